@@ -1,0 +1,1 @@
+"""The gRPC stubs, generated from protos/ by `make stubs`."""

@@ -1,0 +1,1 @@
+"""The tokenwire server. Its flags and its wire contract are public; these modules are not."""

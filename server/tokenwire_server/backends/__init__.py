@@ -1,0 +1,1 @@
+"""The ways to compute logits. None of them picks a token or makes text."""

@@ -1,0 +1,1 @@
+"""Runners turn a batch into logits."""

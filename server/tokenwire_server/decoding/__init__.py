@@ -1,0 +1,1 @@
+"""The decoding policy that every backend shares: prompts, sampling, text and stopping."""
