@@ -1,1 +1,75 @@
-"""The tokenwire client."""
+"""The client of tokenwire, a gRPC inference service for language models."""
+
+import importlib
+import typing
+
+from tokenwire._errors import (
+    DeadlineExceededError,
+    InternalError,
+    InvalidRequestError,
+    OverloadedError,
+    TokenwireError,
+    UnavailableError,
+)
+from tokenwire._options import GenerateOptions
+from tokenwire._results import (
+    Chunk,
+    FinishReason,
+    Limits,
+    ModelInfo,
+    Reply,
+    SamplingParams,
+    Summary,
+    Timings,
+    Tokenization,
+    TokenLogprob,
+    TopLogprob,
+    Usage,
+)
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "Chunk",
+    "Client",
+    "DeadlineExceededError",
+    "FinishReason",
+    "GenerateOptions",
+    "InternalError",
+    "InvalidRequestError",
+    "Limits",
+    "ModelInfo",
+    "OverloadedError",
+    "Reply",
+    "SamplingParams",
+    "Stream",
+    "Summary",
+    "Timings",
+    "TokenLogprob",
+    "Tokenization",
+    "TokenwireError",
+    "TopLogprob",
+    "UnavailableError",
+    "Usage",
+]
+
+if typing.TYPE_CHECKING:
+    from tokenwire._async_client import AsyncClient
+    from tokenwire._client import Client
+    from tokenwire._streams import AsyncStream, Stream
+else:
+    # These load grpc and protobuf, which `tokenwire --help` should not wait for.
+    _LAZY_MODULES = {
+        "AsyncClient": "tokenwire._async_client",
+        "AsyncStream": "tokenwire._streams",
+        "Client": "tokenwire._client",
+        "Stream": "tokenwire._streams",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY_MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_LAZY_MODULES[name]), name)
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,110 @@
+"""The asyncio client."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, Unpack
+
+import grpc
+
+from tokenwire._address import DEFAULT_ADDRESS, checked_address
+from tokenwire._connection import CHANNEL_OPTIONS, Stubs, timeout_seconds
+from tokenwire._options import GenerateOptions
+from tokenwire._requests import generate_request, health_request, tokenize_request
+from tokenwire._responses import is_serving, to_model_info, to_reply, to_tokenization
+from tokenwire._results import ModelInfo, Reply, Tokenization
+from tokenwire._status import translated_async_errors
+from tokenwire._streams import AsyncStream
+from tokenwire.v1 import inference_pb2 as pb
+
+
+class _LoopChannel:
+    """A channel and the event loop that it is tied to."""
+
+    def __init__(self, address: str) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self.stubs = Stubs(self.channel)
+
+
+class AsyncClient:
+    """`Client` for asyncio. It may be built anywhere, and belongs to the event loop of its first call."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
+        self._address = checked_address(address)
+        self._timeout = timeout_seconds(timeout)
+        self._opened: _LoopChannel | None = None
+        self._closed = False
+
+    async def generate(
+        self,
+        prompt: str | None = None,
+        *,
+        messages: Sequence[Mapping[str, str]] | None = None,
+        token_ids: Sequence[int] | None = None,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Reply:
+        """Returns the whole reply to exactly one of `prompt` (raw text), `messages` and `token_ids`."""
+        request = generate_request(prompt, messages, token_ids, options)
+        return to_reply(await self._call(self._stubs().inference.Generate, request, timeout))
+
+    def stream(
+        self,
+        prompt: str | None = None,
+        *,
+        messages: Sequence[Mapping[str, str]] | None = None,
+        token_ids: Sequence[int] | None = None,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> AsyncStream:
+        """Like `generate`, but gives the reply as it is made. Use it with `async for`, without `await`."""
+        request = generate_request(prompt, messages, token_ids, options)
+        seconds = timeout_seconds(timeout, self._timeout)
+        return AsyncStream(self._stubs().inference.GenerateStream(request, timeout=seconds))
+
+    async def tokenize(
+        self,
+        prompt: str | None = None,
+        *,
+        messages: Sequence[Mapping[str, str]] | None = None,
+        token_ids: Sequence[int] | None = None,
+        timeout: float | None = None,
+    ) -> Tokenization:
+        """Shows the tokens and the text that `generate` would give the model."""
+        request = tokenize_request(prompt, messages, token_ids)
+        return to_tokenization(await self._call(self._stubs().inference.Tokenize, request, timeout))
+
+    async def info(self, *, timeout: float | None = None) -> ModelInfo:
+        """Describes the model, how it is run, and the server's defaults and limits."""
+        request = pb.GetModelInfoRequest()
+        return to_model_info(await self._call(self._stubs().inference.GetModelInfo, request, timeout))
+
+    async def health(self, service: str = "", *, timeout: float | None = None) -> bool:
+        """Whether `service` is SERVING: "" asks if the server is ready, "liveness" if it is alive."""
+        return is_serving(await self._call(self._stubs().health.Check, health_request(service), timeout))
+
+    async def close(self) -> None:
+        """Closes the connection and cancels its open calls."""
+        self._closed = True
+        if self._opened is not None:
+            await self._opened.channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    def _stubs(self) -> Stubs:
+        if self._closed:
+            raise ValueError("the client is closed")
+        # Not in __init__: a client that is built before asyncio.run would be tied to the wrong loop.
+        if self._opened is None:
+            self._opened = _LoopChannel(self._address)
+        if self._opened.loop is not asyncio.get_running_loop():
+            raise RuntimeError("this AsyncClient belongs to another event loop; make one for each loop")
+        return self._opened.stubs
+
+    async def _call(self, method: Any, request: object, timeout: float | None) -> Any:
+        with translated_async_errors():
+            return await method(request, timeout=timeout_seconds(timeout, self._timeout))

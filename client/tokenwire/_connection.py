@@ -1,0 +1,35 @@
+"""What the sync and async clients share: channel options, stubs and timeouts."""
+
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2_grpc
+
+from tokenwire._values import as_double
+from tokenwire.v1 import inference_pb2_grpc
+
+CHANNEL_OPTIONS = (
+    # Prompt logprobs easily pass gRPC's default of 4 MiB.
+    ("grpc.max_receive_message_length", -1),
+    # By default, calls can go on failing for two minutes after a server has come back.
+    ("grpc.max_reconnect_backoff_ms", 2000),
+)
+
+# About 30 years. A much later deadline overflows inside gRPC and passes at once.
+_ENDLESS_SECONDS = 1e9
+
+
+class Stubs:
+    def __init__(self, channel: grpc.Channel | grpc.aio.Channel) -> None:
+        self.inference = inference_pb2_grpc.InferenceServiceStub(channel)
+        self.health: Any = health_pb2_grpc.HealthStub(channel)
+
+
+def timeout_seconds(timeout: object, default: float | None = None) -> float | None:
+    """The timeout to give gRPC, where None is no limit."""
+    if timeout is None:
+        return default
+    seconds = as_double("timeout", timeout)
+    if not seconds >= 0:
+        raise ValueError(f"timeout must be at least 0 seconds, not {seconds}")
+    return seconds if seconds < _ENDLESS_SECONDS else None

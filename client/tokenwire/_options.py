@@ -1,0 +1,37 @@
+"""The keywords of a generation call."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, TypedDict
+
+TruncationName = Literal["refuse", "keep_start", "keep_end"]
+
+
+class GenerateOptions(TypedDict, total=False):
+    """The keywords of `generate` and `stream`, each named after its field in inference.proto.
+
+    A keyword that is left out or None takes the server's default. 0 and False are values.
+    """
+
+    max_new_tokens: int | None
+    min_new_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | None
+    ignore_eos: bool | None
+    logit_bias: Mapping[int, float] | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+
+    top_logprobs: int | None
+    prompt_logprobs: bool | None
+    echo_prompt: bool | None
+    skip_special_tokens: bool | None
+
+    truncation: TruncationName | None
+    request_id: str | None
+    cache_salt: str | None

@@ -1,0 +1,117 @@
+"""Builds request messages from a call's arguments."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from google.protobuf.descriptor import FieldDescriptor
+from grpc_health.v1 import health_pb2
+
+from tokenwire._options import GenerateOptions
+from tokenwire._values import (
+    as_bool,
+    as_choice,
+    as_double,
+    as_int32,
+    as_int64,
+    as_list,
+    as_text,
+    wrong_type,
+)
+from tokenwire.v1 import inference_pb2 as pb
+
+_ROLES = {"system": pb.ROLE_SYSTEM, "user": pb.ROLE_USER, "assistant": pb.ROLE_ASSISTANT}
+_TRUNCATIONS = {
+    "refuse": pb.TRUNCATION_REFUSE,
+    "keep_start": pb.TRUNCATION_KEEP_START,
+    "keep_end": pb.TRUNCATION_KEEP_END,
+}
+_SCALAR_CHECKS: dict[int, Callable[[str, object], object]] = {
+    FieldDescriptor.TYPE_BOOL: as_bool,
+    FieldDescriptor.TYPE_INT32: as_int32,
+    FieldDescriptor.TYPE_INT64: as_int64,
+    FieldDescriptor.TYPE_DOUBLE: as_double,
+    FieldDescriptor.TYPE_STRING: as_text,
+}
+
+
+def generate_request(
+    prompt: object, messages: object, token_ids: object, options: Mapping[str, object]
+) -> pb.GenerateRequest:
+    # Keywords first: a misspelt `messages` is better told as that than as a missing input.
+    for name in options:
+        if name not in GenerateOptions.__annotations__:
+            raise _unknown_keyword(name)
+    request = pb.GenerateRequest(**_input_field(prompt, messages, token_ids))
+    for name, value in options.items():
+        if value is not None:
+            _set_option(request, name, value)
+    return request
+
+
+def tokenize_request(prompt: object, messages: object, token_ids: object) -> pb.TokenizeRequest:
+    return pb.TokenizeRequest(**_input_field(prompt, messages, token_ids))
+
+
+def health_request(service: object) -> health_pb2.HealthCheckRequest:
+    return health_pb2.HealthCheckRequest(service=as_text("service", service))
+
+
+def _unknown_keyword(name: str) -> TypeError:
+    known = ["prompt", "messages", "token_ids", "timeout", *GenerateOptions.__annotations__]
+    if nearest := difflib.get_close_matches(name, known, n=1):
+        return TypeError(f"unknown keyword {name!r}; did you mean {nearest[0]!r}?")
+    return TypeError(f"unknown keyword {name!r}; the keywords are {', '.join(known)}")
+
+
+def _input_field(prompt: object, messages: object, token_ids: object) -> dict[str, Any]:
+    inputs = {"prompt": prompt, "messages": messages, "token_ids": token_ids}
+    given = [name for name, value in inputs.items() if value is not None]
+    if len(given) != 1:
+        raise TypeError(
+            f"give exactly one of prompt, messages and token_ids; got {' and '.join(given) or 'none'}"
+        )
+    if messages is not None:
+        return {"chat": pb.Chat(messages=as_list("messages", messages, _as_message))}
+    if token_ids is not None:
+        return {"token_ids": pb.TokenIds(ids=as_list("token_ids", token_ids, as_int32))}
+    if isinstance(prompt, list | tuple):
+        raise TypeError("prompt must be a string; pass a list as messages= or token_ids=")
+    return {"prompt": as_text("prompt", prompt)}
+
+
+def _as_message(name: str, value: object) -> pb.Message:
+    if not isinstance(value, Mapping):
+        raise wrong_type(name, "a mapping with 'role' and 'content'", value)
+    if set(value) != {"role", "content"}:
+        raise ValueError(f"{name} must have exactly the keys 'role' and 'content', not {list(value)}")
+    return pb.Message(
+        role=as_choice(f"{name}.role", value["role"], _ROLES),
+        content=as_text(f"{name}.content", value["content"]),
+    )
+
+
+def _set_option(request: pb.GenerateRequest, name: str, value: object) -> None:
+    match name:
+        case "truncation":
+            request.truncation = as_choice(name, value, _TRUNCATIONS)
+        case "stop":
+            request.sampling.stop.extend(as_list(name, [value] if isinstance(value, str) else value, as_text))
+        case "stop_token_ids":
+            request.sampling.stop_token_ids.extend(as_list(name, value, as_int32))
+        case "logit_bias":
+            request.sampling.logit_bias.update(_as_biases(name, value))
+        case _:
+            parts = (request.sampling, request.output, request)
+            owner = next(part for part in parts if name in part.DESCRIPTOR.fields_by_name)
+            check = _SCALAR_CHECKS[owner.DESCRIPTOR.fields_by_name[name].type]
+            setattr(owner, name, check(name, value))
+
+
+def _as_biases(name: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise wrong_type(name, "a mapping of token ids to numbers", value)
+    return {
+        as_int32(f"a key of {name}", token_id): as_double(f"{name}[{token_id}]", bias)
+        for token_id, bias in value.items()
+    }

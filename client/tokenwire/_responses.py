@@ -1,0 +1,117 @@
+"""Turns response messages into the client's results."""
+
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+from grpc_health.v1 import health_pb2
+
+from tokenwire._results import (
+    Chunk,
+    FinishReason,
+    Limits,
+    ModelInfo,
+    Reply,
+    SamplingParams,
+    Summary,
+    Timings,
+    Tokenization,
+    TokenLogprob,
+    TopLogprob,
+    Usage,
+)
+from tokenwire.v1 import inference_pb2 as pb
+
+_Result = TypeVar("_Result")
+
+_FINISH_REASONS = {
+    pb.FINISH_REASON_EOS: FinishReason.EOS,
+    pb.FINISH_REASON_STOP: FinishReason.STOP,
+    pb.FINISH_REASON_MAX_TOKENS: FinishReason.MAX_TOKENS,
+    pb.FINISH_REASON_CONTEXT_FULL: FinishReason.CONTEXT_FULL,
+}
+
+
+def to_reply(response: pb.GenerateResponse) -> Reply:
+    return Reply(**_generated_fields(response), summary=_to_summary(response.summary))
+
+
+def to_chunk(response: pb.GenerateStreamResponse) -> Chunk:
+    summary = _to_summary(response.summary) if response.HasField("summary") else None
+    return Chunk(**_generated_fields(response), summary=summary)
+
+
+def to_tokenization(response: pb.TokenizeResponse) -> Tokenization:
+    return Tokenization(
+        token_ids=tuple(response.token_ids),
+        rendered_prompt=response.rendered_prompt,
+        token_bytes=tuple(response.token_bytes),
+    )
+
+
+def to_model_info(response: pb.GetModelInfoResponse) -> ModelInfo:
+    sampling = response.default_sampling
+    return _mirror(
+        ModelInfo,
+        response,
+        eos_token_ids=tuple(response.eos_token_ids),
+        limits=_mirror(Limits, response.limits),
+        default_sampling=_mirror(
+            SamplingParams,
+            sampling,
+            logit_bias=dict(sorted(sampling.logit_bias.items())),
+            stop=tuple(sampling.stop),
+            stop_token_ids=tuple(sampling.stop_token_ids),
+        ),
+    )
+
+
+def is_serving(response: health_pb2.HealthCheckResponse) -> bool:
+    return response.status == health_pb2.HealthCheckResponse.SERVING
+
+
+def _generated_fields(response: pb.GenerateResponse | pb.GenerateStreamResponse) -> dict[str, Any]:
+    return {
+        "text": response.text,
+        "token_ids": tuple(response.token_ids),
+        "logprobs": _to_logprobs(response.logprobs),
+        "prompt_logprobs": _to_logprobs(response.prompt_logprobs),
+    }
+
+
+def _to_logprobs(entries: Iterable[pb.TokenLogprob]) -> tuple[TokenLogprob, ...]:
+    # Spelt out, because _mirror is too slow for the 100,000 entries that a long prompt can have.
+    return tuple(
+        TokenLogprob(
+            token_id=entry.token_id,
+            logprob=entry.logprob if entry.HasField("logprob") else None,
+            token_bytes=entry.token_bytes,
+            top_logprobs=tuple(
+                TopLogprob(token_id=top.token_id, logprob=top.logprob, token_bytes=top.token_bytes)
+                for top in entry.top_logprobs
+            ),
+        )
+        for entry in entries
+    )
+
+
+def _to_summary(summary: pb.Summary) -> Summary:
+    return _mirror(
+        Summary,
+        summary,
+        finish_reason=_FINISH_REASONS.get(summary.finish_reason, FinishReason.UNKNOWN),
+        usage=_mirror(Usage, summary.usage),
+        timings=_mirror(Timings, summary.timings),
+    )
+
+
+def _mirror(result_type: type[_Result], message: Message, **converted: object) -> _Result:
+    """Builds a dataclass from the message's scalars of the same names, and from the `converted` fields."""
+    names = (field.name for field in fields(result_type) if field.name not in converted)  # type: ignore[arg-type]
+    return result_type(**{name: _scalar(message, name) for name in names}, **converted)
+
+
+def _scalar(message: Message, name: str) -> object:
+    unset = message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name)
+    return None if unset else getattr(message, name)

@@ -1,0 +1,156 @@
+"""What calls return. Every field has the name and the meaning that it has in inference.proto."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class FinishReason(StrEnum):
+    """Why a reply ended. A reason that only a newer server knows is UNKNOWN."""
+
+    EOS = "eos"
+    STOP = "stop"
+    MAX_TOKENS = "max_tokens"
+    CONTEXT_FULL = "context_full"
+    UNKNOWN = "unknown"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """Token counts of one request."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    cached_prompt_tokens: int
+    truncated_prompt_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timings:
+    """Seconds on the server, each counted from the request's arrival."""
+
+    queue_seconds: float
+    first_token_seconds: float
+    total_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """Why a reply ended and what it cost."""
+
+    finish_reason: FinishReason
+    matched_stop: str
+    usage: Usage
+    seed: int
+    request_id: str
+    timings: Timings
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TopLogprob:
+    """One of the likeliest tokens at a position."""
+
+    token_id: int
+    logprob: float
+    token_bytes: bytes
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TokenLogprob:
+    """How likely a token was. `logprob` is None for a prompt's first token."""
+
+    token_id: int
+    logprob: float | None
+    token_bytes: bytes
+    top_logprobs: tuple[TopLogprob, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    """A whole reply."""
+
+    text: str
+    token_ids: tuple[int, ...]
+    logprobs: tuple[TokenLogprob, ...]
+    prompt_logprobs: tuple[TokenLogprob, ...]
+    summary: Summary
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """A part of a streamed reply. Only the last one has a summary."""
+
+    text: str
+    token_ids: tuple[int, ...]
+    logprobs: tuple[TokenLogprob, ...]
+    prompt_logprobs: tuple[TokenLogprob, ...]
+    summary: Summary | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokenization:
+    """What the model would be given."""
+
+    token_ids: tuple[int, ...]
+    rendered_prompt: str
+    token_bytes: tuple[bytes, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """The values that unset sampling keywords take; None where the server has no default."""
+
+    max_new_tokens: int | None
+    min_new_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | None
+    ignore_eos: bool | None
+    logit_bias: Mapping[int, float]
+    stop: tuple[str, ...]
+    stop_token_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What a request may hold, and how many the server takes."""
+
+    max_running: int
+    max_queued: int
+    max_prompt_bytes: int
+    max_prompt_token_ids: int
+    max_messages: int
+    max_stops: int
+    max_stop_bytes: int
+    max_stop_token_ids: int
+    max_logit_biases: int
+    max_top_logprobs: int
+    max_prompt_logprobs: int
+    max_label_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    """The model, how it is run, and the server's defaults and limits."""
+
+    model: str
+    model_type: str
+    encoder_decoder: bool
+    context_tokens: int
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    has_chat_template: bool
+    backend: str
+    runner: str
+    backend_reason: str
+    device: str
+    dtype: str
+    instruction_set: str
+    default_sampling: SamplingParams
+    limits: Limits
+    server_version: str

@@ -1,0 +1,31 @@
+"""A value for every option, as keywords and as the request that they must become."""
+
+from tokenwire.v1 import inference_pb2 as pb
+
+SAMPLING = {
+    "max_new_tokens": 9,
+    "min_new_tokens": 2,
+    "temperature": 0.5,
+    "top_k": 40,
+    "top_p": 0.9,
+    "min_p": 0.05,
+    "repetition_penalty": 1.1,
+    "presence_penalty": -0.25,
+    "frequency_penalty": 0.75,
+    "seed": 2**63 - 1,
+    "ignore_eos": True,
+    "logit_bias": {3: -1.5, 4: 2},
+    "stop": ("END", "\n"),
+    "stop_token_ids": (5, 6),
+}
+OUTPUT = {"top_logprobs": 0, "prompt_logprobs": True, "echo_prompt": True, "skip_special_tokens": False}
+KEYWORDS = SAMPLING | OUTPUT | {"truncation": "keep_end", "request_id": "r1", "cache_salt": "team"}
+
+REQUEST = pb.GenerateRequest(
+    prompt="Hi",
+    sampling=SAMPLING,
+    output=OUTPUT,
+    truncation=pb.TRUNCATION_KEEP_END,
+    request_id="r1",
+    cache_salt="team",
+)

@@ -1,0 +1,108 @@
+"""A scripted gRPC server that records what it is sent."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from google.rpc import status_pb2
+from grpc_health.v1 import health, health_pb2_grpc
+
+from tokenwire.v1 import inference_pb2 as pb
+from tokenwire.v1 import inference_pb2_grpc
+
+# Only a failing test waits this long.
+PATIENCE_SECONDS = 30
+MAX_REQUEST_BYTES = 100_000
+
+
+def last_chunk(text="", finish_reason=pb.FINISH_REASON_EOS, truncated_prompt_tokens=0):
+    usage = pb.Usage(
+        prompt_tokens=5,
+        completion_tokens=3,
+        cached_prompt_tokens=4,
+        truncated_prompt_tokens=truncated_prompt_tokens,
+    )
+    timings = pb.Timings(queue_seconds=0.125, first_token_seconds=0.25, total_seconds=0.75)
+    summary = pb.Summary(finish_reason=finish_reason, usage=usage, seed=7, request_id="r1", timings=timings)
+    return pb.GenerateStreamResponse(text=text, token_ids=[2], summary=summary)
+
+
+class FakeServer(inference_pb2_grpc.InferenceServiceServicer):
+    """Sends `chunks`; then it fails if `fail_with` was called, or waits for a cancel if `hang` was."""
+
+    def __init__(self):
+        self.chunks = [
+            pb.GenerateStreamResponse(text="Hello", token_ids=[10]),
+            pb.GenerateStreamResponse(text=" 🦙", token_ids=[11]),
+            last_chunk(),
+        ]
+        self.info = pb.GetModelInfoResponse(model="tiny", has_chat_template=True)
+        self.health = health.HealthServicer()
+        self.requests = []
+        self.resume = threading.Event()
+        self.resume.set()
+        self._failure = None
+        self._hangs = False
+        self._hanging = threading.Event()
+        self._cancelled = threading.Event()
+
+        options = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES), ("grpc.so_reuseport", 0)]
+        self._server = grpc.server(ThreadPoolExecutor(4), options=options)
+        inference_pb2_grpc.add_InferenceServiceServicer_to_server(self, self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self.health, self._server)
+        self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        self._server.start()
+
+    def stop(self):
+        self.resume.set()
+        self._server.stop(None).wait()
+
+    def fail_with(self, code, message, *details):
+        status = status_pb2.Status(code=code.value[0], message=message)
+        for detail in details:
+            status.details.add().Pack(detail)
+        self._failure = (code, message, status.SerializeToString())
+
+    def hang(self):
+        self.chunks = self.chunks[:-1]
+        self._hangs = True
+
+    def is_hanging(self):
+        return self._hanging.wait(PATIENCE_SECONDS)
+
+    def saw_cancel(self):
+        return self._cancelled.wait(PATIENCE_SECONDS)
+
+    def Generate(self, request, context):
+        # The two messages have the same fields, and merging joins all of them but the text.
+        chunks = list(self.GenerateStream(request, context))
+        reply = pb.GenerateResponse.FromString(b"".join(chunk.SerializeToString() for chunk in chunks))
+        reply.text = "".join(chunk.text for chunk in chunks)
+        return reply
+
+    def GenerateStream(self, request, context):
+        self.requests.append(request)
+        # A call that hangs can end in no other way.
+        if self._hangs and not context.add_callback(self._cancelled.set):
+            self._cancelled.set()
+        for chunk in self.chunks:
+            yield chunk
+            self.resume.wait()
+        self._abort_if_failing(context)
+        if self._hangs:
+            self._hanging.set()
+            self._cancelled.wait()
+
+    def Tokenize(self, request, context):
+        self.requests.append(request)
+        self._abort_if_failing(context)
+        return pb.TokenizeResponse(token_ids=[1, 20], rendered_prompt="<s>Hi", token_bytes=[b"<s>", b"Hi"])
+
+    def GetModelInfo(self, request, context):
+        return self.info
+
+    def _abort_if_failing(self, context):
+        if self._failure:
+            code, message, status = self._failure
+            context.set_trailing_metadata([("grpc-status-details-bin", status)])
+            context.abort(code, message)
