@@ -1,0 +1,28 @@
+"""Exit statuses, and the line that explains a failed call."""
+
+import re
+
+from tokenwire import OverloadedError, TokenwireError, UnavailableError
+
+FAILED = 1
+BAD_USAGE = 2
+# As a shell reports SIGINT and SIGPIPE.
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+# A server that is loading is UNAVAILABLE too; only gRPC's wording shows that nothing answered.
+_NO_CONNECTION = re.compile("failed to connect|errors resolving|DNS resolution failed", re.IGNORECASE)
+
+
+def describe(error: TokenwireError, address: str) -> str:
+    if isinstance(error, UnavailableError):
+        if _NO_CONNECTION.search(error.message):
+            cause = error.message.rpartition(": ")[2]
+            return (
+                f"cannot connect to {address} ({cause}); "
+                "start a server with `tokenwire-server --model MODEL`, or set --address"
+            )
+        return f"{address} is unavailable: {error.message}"
+    if isinstance(error, OverloadedError):
+        return f"{error}; try again in {error.retry_delay:g} s"
+    return str(error)

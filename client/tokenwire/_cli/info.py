@@ -1,0 +1,37 @@
+"""`tokenwire info`."""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import tokenwire
+from tokenwire._cli import terminal
+from tokenwire._cli.json_output import write_json
+
+HELP = "show the model, how it is run, and the server's defaults and limits"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes only the flags that every command has."""
+
+
+def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
+    info = client.info()
+    if args.json:
+        write_json(info)
+    else:
+        terminal.write("".join(f"{line}\n" for line in _lines(info)))
+    return 0
+
+
+def _lines(result: Any, indent: str = "") -> Iterator[str]:
+    for field in dataclasses.fields(result):
+        value = getattr(result, field.name)
+        if dataclasses.is_dataclass(value):
+            yield f"{indent}{field.name}:"
+            yield from _lines(value, indent + "  ")
+        else:
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            yield f"{indent}{field.name}: {text}".rstrip()

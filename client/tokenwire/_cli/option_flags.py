@@ -1,0 +1,69 @@
+"""A flag for each of GenerateOptions."""
+
+import argparse
+from typing import Any, get_args
+
+from tokenwire._options import GenerateOptions, TruncationName
+
+
+def _token_bias(text: str) -> tuple[int, float]:
+    token_id, _, bias = text.partition("=")
+    try:
+        return int(token_id), float(bias)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected ID=BIAS, such as 42=-1.5, not {text!r}") from None
+
+
+_INTEGER = {"type": int, "metavar": "N"}
+_NUMBER = {"type": float, "metavar": "X"}
+_TEXT = {"metavar": "TEXT"}
+# Both forms, because a deployment may have either value as its default.
+_SWITCH = {"action": argparse.BooleanOptionalAction}
+
+_FLAGS: dict[str, tuple[dict[str, Any], str]] = {
+    "max_new_tokens": (_INTEGER, "the most tokens to generate"),
+    "min_new_tokens": (_INTEGER, "the fewest tokens before an end token may be picked"),
+    "temperature": (_NUMBER, "divides the logits; 0 is greedy"),
+    "top_k": (_INTEGER, "keep the N likeliest tokens; 0 keeps all"),
+    "top_p": (_NUMBER, "keep the likeliest tokens whose probabilities add up to X"),
+    "min_p": (_NUMBER, "drop tokens less likely than this share of the best one"),
+    "repetition_penalty": (_NUMBER, "above 1, makes tokens of the prompt and the reply less likely"),
+    "presence_penalty": (_NUMBER, "subtracted from the logit of each token that the reply holds"),
+    "frequency_penalty": (_NUMBER, "subtracted from a logit for each time that the reply holds the token"),
+    "seed": (_INTEGER, "seeds the request's random stream"),
+    "ignore_eos": (_SWITCH, "carry on past the model's end tokens"),
+    "logit_bias": (
+        {"action": "append", "type": _token_bias, "metavar": "ID=BIAS"},
+        "add BIAS to a token's logit; repeatable",
+    ),
+    "stop": ({"action": "append", "metavar": "TEXT"}, "end the reply before this text; repeatable"),
+    "stop_token_ids": (
+        {"action": "append", "type": int, "metavar": "ID"},
+        "end the reply at this token; repeatable",
+    ),
+    "top_logprobs": (_INTEGER, "give each token's logprob and the N likeliest tokens; needs --json"),
+    "prompt_logprobs": (_SWITCH, "give the logprob of each prompt token; needs --json"),
+    "echo_prompt": (_SWITCH, "start the text with the prompt as the model saw it"),
+    "skip_special_tokens": (_SWITCH, "leave special tokens out of the text"),
+    "truncation": ({"choices": get_args(TruncationName)}, "what to do with a prompt that is too long"),
+    "request_id": (_TEXT, "names the request in the server's log"),
+    "cache_salt": (_TEXT, "share cached prefixes only with requests that have this salt"),
+}
+
+
+def add_option_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "generation", "A flag that is left out takes the server's default; see `tokenwire info`."
+    )
+    for name, (kind, help_text) in _FLAGS.items():
+        group.add_argument("--" + name.replace("_", "-"), help=help_text, **kind)
+
+
+def read_options(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords for a call. A flag that was left out is None."""
+    options = {name: getattr(args, name) for name in GenerateOptions.__annotations__}
+    if args.logit_bias is not None:
+        options["logit_bias"] = dict(args.logit_bias)
+        if len(options["logit_bias"]) < len(args.logit_bias):
+            raise ValueError("--logit-bias names the same token twice")
+    return options

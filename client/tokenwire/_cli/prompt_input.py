@@ -1,0 +1,45 @@
+"""PROMPT, and the flags that say whether it is raw text or a chat."""
+
+import argparse
+import sys
+from typing import Any
+
+import tokenwire
+
+
+def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "input", "PROMPT is a user's chat message if the model has a chat template, and raw text if not."
+    )
+    group.add_argument("prompt", nargs="?", metavar="PROMPT", help="the text; - or a pipe reads stdin")
+    form = group.add_mutually_exclusive_group()
+    form.add_argument("--raw", action="store_true", help="send raw text")
+    form.add_argument("--chat", action="store_true", help="send a chat message")
+    group.add_argument("--system", metavar="TEXT", help="add a system message; implies --chat")
+
+
+def read_input(client: "tokenwire.Client", args: argparse.Namespace) -> dict[str, Any]:
+    """The `prompt` or `messages` keyword for a call."""
+    has_system = args.system is not None
+    if args.raw and has_system:
+        raise ValueError("--system needs a chat, so it cannot go with --raw")
+    text = _read_text(args.prompt)
+    if args.raw or not (args.chat or has_system or client.info().has_chat_template):
+        return {"prompt": text}
+    system = [{"role": "system", "content": args.system}] if has_system else []
+    return {"messages": [*system, {"role": "user", "content": text}]}
+
+
+def _read_text(prompt: str | None) -> str:
+    if prompt is not None and prompt != "-":
+        return prompt
+    if sys.stdin is None or (prompt is None and sys.stdin.isatty()):
+        raise ValueError("give a PROMPT, or pipe one to stdin")
+    try:
+        text = sys.stdin.buffer.read().decode()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"stdin is not UTF-8 text: byte {error.start} is invalid") from None
+    # A chat template would make a valid prompt of nothing, and hide that the command before it failed.
+    if not text:
+        raise ValueError("stdin is empty; give a PROMPT, or pipe one to stdin")
+    return text

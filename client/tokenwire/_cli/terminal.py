@@ -1,0 +1,67 @@
+"""All output. A pipe gets the exact text in UTF-8; a terminal gets only what is safe to show."""
+
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+# Each character is dealt with alone, so an escape code that is split between chunks cannot get through.
+_CONTROLS = (*range(0x20), *range(0x7F, 0xA0))
+_VISIBLE_CONTROLS = {code: f"\\x{code:02x}" for code in _CONTROLS if chr(code) not in "\n\t"}
+# A carriage return could overwrite a line, and spelling it out would litter text with CRLF line ends.
+_VISIBLE_CONTROLS[ord("\r")] = ""
+
+
+def configure_stdout() -> None:
+    # Python has no stdout under `>&-`, which scripts use to silence a command.
+    if sys.stdout is None:
+        sys.stdout = io.StringIO()
+    if not isinstance(sys.stdout, io.TextIOWrapper):
+        return
+    if sys.stdout.isatty():
+        sys.stdout.reconfigure(errors="backslashreplace")
+    else:
+        sys.stdout.reconfigure(encoding="utf-8", newline="")
+
+
+def write(text: str) -> None:
+    sys.stdout.write(text.translate(_VISIBLE_CONTROLS) if sys.stdout.isatty() else text)
+    sys.stdout.flush()
+
+
+@contextmanager
+def text_block() -> Iterator[Callable[[str], None]]:
+    """Gives a `write` for text that may not end its line. On a terminal the line is ended afterwards."""
+    last_text = "\n"
+
+    def write_part(text: str) -> None:
+        nonlocal last_text
+        last_text = text or last_text
+        write(text)
+
+    try:
+        yield write_part
+    finally:
+        if sys.stdout.isatty() and not last_text.endswith("\n"):
+            write("\n")
+
+
+def note(message: str) -> None:
+    """Prints one line on stderr, whatever a server put in the message."""
+    line = " ".join(message.splitlines()).translate(_VISIBLE_CONTROLS)
+    print(f"tokenwire: {line}", file=sys.stderr)
+
+
+def note_if_watched(message: str) -> None:
+    """Prints a line that helps a person and would only clutter a log."""
+    if sys.stderr.isatty():
+        note(message)
+
+
+def drop_unwritable_output() -> None:
+    """Keeps Python from flushing to a closed pipe or a full disk at exit, and printing that error again."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,25 @@
+"""`tokenwire tokenize`."""
+
+import argparse
+
+import tokenwire
+from tokenwire._cli import terminal
+from tokenwire._cli.json_output import write_json
+from tokenwire._cli.prompt_input import add_input_arguments, read_input
+
+HELP = "show the token ids and the text that the model would be given"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_input_arguments(parser)
+
+
+def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
+    tokens = client.tokenize(**read_input(client, args))
+    if args.json:
+        write_json(tokens)
+    else:
+        with terminal.text_block() as write:
+            write(" ".join(map(str, tokens.token_ids)) + "\n" + tokens.rendered_prompt)
+    terminal.note_if_watched(f"{len(tokens.token_ids)} tokens")
+    return 0
