@@ -1,0 +1,58 @@
+"""The `tokenwire-server` command."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+from importlib.util import find_spec
+from typing import NoReturn
+
+from tokenwire_server.config import Config, read_config
+from tokenwire_server.errors import StartupError
+
+# With Python's default of 5 ms, a busy engine thread makes every gRPC message wait for the GIL.
+_SWITCH_INTERVAL_SECONDS = 0.0005
+
+
+async def _serve(config: Config) -> None:
+    from tokenwire_server.app import App
+
+    app = App(config)
+
+    def stop() -> None:
+        if app.stopping.is_set():  # a second signal does not wait for the drain
+            _exit(130)
+        app.stopping.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+    await app.run()
+
+
+def _exit(status: int) -> NoReturn:
+    # A normal exit aborts if the loading thread is inside torch at that moment.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def main() -> NoReturn:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("tokenwire_server").setLevel(logging.INFO)
+    # gRPC's C core would repeat our errors in its own words.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
+    try:
+        config = read_config(sys.argv[1:], os.environ)
+        if not all(map(find_spec, ("torch", "transformers", "grpc_reflection", "psutil"))):
+            raise StartupError("only the client is installed; install tokenwire with its [server] extra")
+        asyncio.run(_serve(config))
+    except StartupError as error:
+        print(f"tokenwire-server: {error}", file=sys.stderr)
+        _exit(1)
+    _exit(0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Who holds which block of the KV cache, and which blocks hold a prefix that can be reused."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+def root_key(cache_salt: str) -> bytes:
+    return hashlib.sha256(b"salt:" + cache_salt.encode()).digest()
+
+
+def block_key(parent: bytes, token_ids: Sequence[int]) -> bytes:
+    """Names a full block with all that precedes it. A collision would leak text, hence a strong hash."""
+    return hashlib.sha256(b"block:" + parent + array("i", token_ids).tobytes()).digest()
+
+
+class BlockPool:
+    """Every block is in exactly one state: held, blank, or idle (not held, but reusable by its key)."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._holders = [0] * size
+        self._blank = list(reversed(range(size)))  # a stack, so that touched memory is used again first
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def match(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest cached prefix of `keys`."""
+        blocks = []
+        for key in keys:
+            if (block := self._block_of.get(key)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def acquire(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
+        """Hold the `shared` blocks and `count` new ones, or nothing at all if there are too few."""
+        if count + sum(block in self._idle for block in shared) > self.free:
+            return None
+        for block in shared:
+            self._idle.pop(block, None)
+        blocks = [*shared, *(self._take() for _ in range(count))]
+        for block in blocks:
+            self._holders[block] += 1
+        return blocks
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Last block first: a prefix is then evicted from its end, and the rest stays usable.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block] == 0:
+                if block in self._key_of:
+                    self._idle[block] = None
+                else:
+                    self._blank.append(block)
+
+    def publish(self, block: int, key: bytes) -> None:
+        """Offer a held, full block for reuse. The first block with a key keeps it."""
+        if key not in self._block_of:
+            self._block_of[key] = block
+            self._key_of[block] = key
+
+    def withdraw(self, block: int) -> None:
+        """Stop offering a block that is not idle."""
+        if block in self._key_of:
+            del self._block_of[self._key_of.pop(block)]
+
+    def audit(self, held: Iterable[Sequence[int]]) -> None:
+        """Raise unless the pool's books agree with the block lists that sequences hold."""
+        holders = Counter(block for blocks in held for block in blocks)
+        rules = {
+            "holder counts match": self._holders == [holders[block] for block in range(self.size)],
+            "each block has one state": sorted([*holders, *self._blank, *self._idle]) == [*range(self.size)],
+            "idle blocks have keys": all(block in self._key_of for block in self._idle),
+            "blank blocks have none": not any(block in self._key_of for block in self._blank),
+            "keys map both ways": self._block_of == {key: block for block, key in self._key_of.items()},
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise AssertionError(f"block pool rules broken: {', '.join(broken)}")
+
+    def _take(self) -> int:
+        if self._blank:
+            return self._blank.pop()
+        block, _ = self._idle.popitem(last=False)
+        self.withdraw(block)
+        return block

@@ -1,0 +1,56 @@
+"""How much the batching engine takes on, where the operator has not said."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+
+from tokenwire_server.backends.batching.batch import BLOCK_TOKENS, blocks_for
+from tokenwire_server.config import Config
+from tokenwire_server.errors import StartupError
+from tokenwire_server.resources import available_memory
+
+log = logging.getLogger(__name__)
+
+_MAX_RUNNING = 64
+# Large enough to keep the arithmetic busy, and small enough that streams hardly pause for a prefill.
+_STEP_TOKENS_CPU = 256
+_STEP_TOKENS_GPU = 1024
+# Reusable prefixes fill whatever the cache is given, so on a CPU it does not take all that it could.
+_ROOMY_CPU_CACHE_BYTES = 4 * 2**30
+
+
+@dataclass(frozen=True)
+class Capacity:
+    max_running: int
+    step_tokens: int
+    block_count: int
+    context_tokens: int
+
+
+def plan_capacity(
+    config: Config, block_bytes: int, context: int, devices: Collection[torch.device]
+) -> Capacity:
+    max_running = config.max_running or _MAX_RUNNING
+    gpus = [device for device in devices if device.type == "cuda"]
+    # Half is left for activations. Layers are spread about evenly, so the fullest card sets the size.
+    free = min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus) * len(gpus) if gpus else available_memory()
+    context_bytes = blocks_for(context) * block_bytes
+    size = config.kv_cache_bytes
+    if size is None:
+        size = min(free // 2, max_running * context_bytes)
+        if not gpus:
+            size = min(size, max(_ROOMY_CPU_CACHE_BYTES, context_bytes))
+    elif size > free:
+        raise StartupError(f"--kv-cache-bytes is {size}, and only {free} bytes of memory are free")
+
+    block_count = size // block_bytes
+    held = block_count * BLOCK_TOKENS
+    if held < context:
+        problem = f"a KV cache of {size} bytes holds {held} tokens, and a context of {context} needs"
+        if config.max_context or not held:
+            raise StartupError(f"{problem} {context_bytes}; change --kv-cache-bytes or --max-context")
+        log.warning("%s %d; serving a context of %d", problem, context_bytes, held)
+    step_tokens = max(_STEP_TOKENS_GPU if gpus else _STEP_TOKENS_CPU, 2 * max_running)
+    return Capacity(max_running, step_tokens, block_count, min(context, held))

@@ -1,0 +1,110 @@
+"""The batching backend: one thread that schedules a step, runs it and records what came of it."""
+
+import logging
+import threading
+
+from tokenwire_server.backends.batching.batch import Batch, Runner
+from tokenwire_server.backends.batching.scheduler import Scheduler, Work
+from tokenwire_server.decoding.job import Job
+from tokenwire_server.decoding.sampler import Logits
+from tokenwire_server.reply import Chunk
+
+log = logging.getLogger(__name__)
+
+
+class Engine:
+    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+        self.runner = runner
+        self.scheduler = scheduler  # belongs to the engine's thread
+        self._arrivals: list[Job] = []
+        self._changed = threading.Condition()
+        self._closed = False
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job) -> None:
+        with self._changed:
+            if self._closed:
+                raise RuntimeError("the engine has stopped")
+            self._arrivals.append(job)
+            self._changed.notify()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while self._take_arrivals():
+                if step := self.scheduler.schedule():
+                    self._run_step(step)
+        except Exception as error:
+            log.exception("the engine has died")
+            with self._changed:
+                self._closed = True
+            sequences = (*self.scheduler.running, *self.scheduler.waiting)
+            for job in (*self._arrivals, *(sequence.job for sequence in sequences)):
+                job.fail(error)
+
+    def _take_arrivals(self) -> bool:
+        """Sleep while there is nothing to do. False means that the engine is closed."""
+        scheduler = self.scheduler
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._closed or self._arrivals or scheduler.running or scheduler.waiting
+            )
+            for job in self._arrivals:
+                scheduler.add(job)
+            self._arrivals.clear()
+            return not self._closed
+
+    def _run_step(self, step: list[Work]) -> None:
+        try:
+            logits = self.runner.run(Batch.of([work.span for work in step]))
+        except Exception as error:
+            if len(step) == 1:
+                self._fail(step[0], error)
+                return
+            log.warning("a step failed with %s; retrying its requests one by one", type(error).__name__)
+        else:
+            self._record_step(step, logits)
+            return
+        # Outside the handler, whose traceback would keep the failed step's memory.
+        for work in step:
+            self._run_step([work])
+
+    def _record_step(self, step: list[Work], logits: Logits) -> None:
+        outgoing: list[tuple[Job, Chunk]] = []
+        row = 0
+        for work in step:
+            rows = logits[row : row + work.span.logit_count]
+            row += work.span.logit_count
+            try:
+                outgoing += [(work.sequence.job, chunk) for chunk in self._record(work, rows)]
+            except Exception as error:
+                self._fail(work, error)
+        # Sent together: the first chunk wakes the event loop, which then competes for the GIL.
+        for job, chunk in outgoing:
+            job.emit(chunk)
+
+    def _record(self, work: Work, rows: Logits) -> list[Chunk]:
+        sequence, job = work.sequence, work.sequence.job
+        self.scheduler.record(work)
+        chunks = []
+        if job.scoring_prompt and (scores := job.score_prompt(rows, work.span.start)).prompt_logprobs:
+            chunks.append(scores)
+        if sequence.computed == len(sequence.tokens):
+            pick = job.pick(rows[-1])
+            sequence.tokens.append(pick.token_id)
+            chunks.append(job.accept(pick))
+        return chunks
+
+    def _fail(self, work: Work, error: Exception) -> None:
+        self.scheduler.distrust(work.sequence)
+        work.sequence.job.fail(error)

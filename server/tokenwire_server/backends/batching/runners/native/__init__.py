@@ -1,0 +1,1 @@
+"""The native runner: one small C++ dense decoder for CPUs."""

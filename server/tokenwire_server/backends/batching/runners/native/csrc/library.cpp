@@ -1,0 +1,33 @@
+// What Python calls through ctypes. No exception crosses this boundary.
+#include "decoder.h"
+
+using namespace tokenwire;
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+int32_t tokenwire_lanes() { return kLanes; }
+
+size_t tokenwire_block_elements(const Model* model) {
+  return page_elements(*model) * model->layer_count * model->kv_heads;
+}
+
+// Null if the threads cannot be started.
+Decoder* tokenwire_open(const Model* model, int32_t threads) try {
+  return new Decoder(*model, threads);
+} catch (const std::exception&) {
+  return nullptr;
+}
+
+void tokenwire_close(Decoder* decoder) { delete decoder; }
+
+// False if there is no memory for the step.
+bool tokenwire_run(Decoder* decoder, const Step* step) try {
+  decoder->run(*step);
+  return true;
+} catch (const std::exception&) {
+  return false;
+}
+
+}
+#pragma GCC visibility pop

@@ -1,0 +1,58 @@
+// The plain data that describes a model and a step. abi.py mirrors these field for field, and Python
+// owns all the memory that they point to.
+#pragma once
+
+#include <cstdint>
+
+namespace tokenwire {
+
+constexpr int kBlockTokens = 16;
+
+enum class Format : int32_t { kFloat32, kBFloat16, kFloat16 };
+enum class Activation : int32_t { kSilu, kGeluTanh };
+
+// A linear layer, packed in panels as matmul.h describes.
+struct Matrix {
+  const void* weights;
+  const float* bias;  // or null
+  int32_t outputs;    // padded to whole strips, as the bias is
+  int32_t depth;
+  Format format;
+};
+
+struct Layer {
+  Matrix query, key, value, output, gate, up, down;
+  const float* attention_norm;
+  const float* mlp_norm;
+  const float* query_norm;  // these four are null in models without them
+  const float* key_norm;
+  const float* attention_output_norm;
+  const float* mlp_output_norm;
+  int32_t window;  // 0: the whole context
+};
+
+struct Model {
+  Matrix embedding, head;
+  const Layer* layers;
+  const float* final_norm;
+  const float* rope;  // [position][head_size]: the cosines, then the sines
+  int32_t layer_count, hidden_size, heads, kv_heads, head_size;
+  Activation activation;
+  Format cache_format;
+  float norm_epsilon, embedding_scale, attention_scale;
+  float attention_softcap, logit_softcap;  // 0: none
+};
+
+// See Batch in batch.py.
+struct Step {
+  const int32_t* token_ids;
+  const int32_t* positions;
+  const int32_t* row_starts;
+  const int32_t* block_tables;
+  const int32_t* logit_rows;
+  void* cache;
+  float* logits;  // [logit_count][head.outputs]
+  int32_t span_count, table_width, logit_count;
+};
+
+}  // namespace tokenwire

@@ -1,0 +1,1 @@
+"""The torch runner: stock transformers decoder classes over the paged cache."""

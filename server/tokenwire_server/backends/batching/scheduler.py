@@ -1,0 +1,127 @@
+"""Decides which tokens each step computes.
+
+There is no prefill phase and no decode phase. A sequence has tokens and a count of those computed, and
+a step has a budget of tokens, handed out oldest sequence first. Chunked prefill is a budget running
+out, a prefix hit is a count that starts above 0, and preemption is a count set back to 0.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from tokenwire_server.backends.batching.batch import BLOCK_TOKENS, Span, blocks_for
+from tokenwire_server.backends.batching.blocks import BlockPool, block_key, root_key
+from tokenwire_server.decoding.job import Job
+
+# A scored prompt token needs a whole row of logits, so a step takes few of them whatever its budget.
+_MAX_SCORED_TOKENS = 128
+
+
+class Sequence:
+    def __init__(self, job: Job) -> None:
+        self.job = job
+        self.tokens = list(job.request.prompt_ids)
+        self.computed = 0
+        self.blocks: list[int] = []
+        self._keys = [root_key(job.request.cache_salt)]
+
+    def key(self, index: int) -> bytes:
+        """The prefix cache's key for this sequence's block `index`, which must be full."""
+        while len(self._keys) < index + 2:
+            start = (len(self._keys) - 1) * BLOCK_TOKENS
+            self._keys.append(block_key(self._keys[-1], self.tokens[start : start + BLOCK_TOKENS]))
+        return self._keys[index + 1]
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    sequence: Sequence
+    span: Span
+
+
+class Scheduler:
+    """The pool must hold one whole context. The oldest sequence can then always go on."""
+
+    def __init__(self, pool: BlockPool, max_running: int, step_tokens: int) -> None:
+        self.pool = pool
+        self._max_running = max_running
+        self._step_tokens = step_tokens
+        # Both are in order of arrival, and every running sequence is older than every waiting one.
+        self.running: list[Sequence] = []
+        self.waiting: deque[Sequence] = deque()
+        self.preemptions = 0
+
+    def add(self, job: Job) -> None:
+        self.waiting.append(Sequence(job))
+
+    def schedule(self) -> list[Work]:
+        """The next step's work, which is empty only if no sequence is left."""
+        self._retire()
+        step: list[Work] = []
+        budget = self._step_tokens
+        scorable = _MAX_SCORED_TOKENS
+        while budget and (len(step) < len(self.running) or self._admit()):
+            sequence = self.running[len(step)]
+            scoring = sequence.job.scoring_prompt
+            if (scoring and not scorable) or not self._grow(sequence):
+                break
+            start = sequence.computed
+            count = min(len(sequence.tokens) - start, budget, scorable if scoring else budget)
+            logit_count = count if scoring else int(start + count == len(sequence.tokens))
+            span = Span(sequence.tokens[start : start + count], start, sequence.blocks, logit_count)
+            step.append(Work(sequence, span))
+            budget -= count
+            scorable -= count if scoring else 0
+        return step
+
+    def record(self, work: Work) -> None:
+        """Note that a span was computed, and offer the blocks that it filled."""
+        sequence = work.sequence
+        sequence.computed += len(work.span.token_ids)
+        for index in range(work.span.start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
+            self.pool.publish(sequence.blocks[index], sequence.key(index))
+
+    def distrust(self, sequence: Sequence) -> None:
+        """Keep a failed sequence's blocks, which may hold NaN, from being reused."""
+        for block in sequence.blocks:
+            self.pool.withdraw(block)
+
+    def audit(self) -> None:
+        self.pool.audit(sequence.blocks for sequence in (*self.running, *self.waiting))
+
+    def _retire(self) -> None:
+        self.waiting = deque(sequence for sequence in self.waiting if not sequence.job.over)
+        for sequence in [sequence for sequence in self.running if sequence.job.over]:
+            self.running.remove(sequence)
+            self.pool.release(sequence.blocks)
+
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) >= self._max_running:
+            return False
+        sequence = self.waiting[0]
+        # The last token is always computed, for its logits; so is every token that has to be scored.
+        reusable = 0 if sequence.job.scoring_prompt else (len(sequence.tokens) - 1) // BLOCK_TOKENS
+        shared = self.pool.match(map(sequence.key, range(reusable)))
+        # Blocks for the whole prompt are taken now, so that a prefill does not start only to be preempted.
+        blocks = self.pool.acquire(blocks_for(len(sequence.tokens)) - len(shared), shared)
+        if blocks is None:
+            return False
+        sequence.blocks = blocks
+        sequence.computed = len(shared) * BLOCK_TOKENS
+        sequence.job.start(cached_tokens=sequence.computed)
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Find a block for the newest token by preempting the youngest; false if that was `sequence`."""
+        while len(sequence.blocks) < blocks_for(len(sequence.tokens)):
+            if blocks := self.pool.acquire(1):
+                sequence.blocks += blocks
+                continue
+            youngest = self.running.pop()
+            self.pool.release(youngest.blocks)
+            youngest.blocks, youngest.computed = [], 0
+            self.waiting.appendleft(youngest)
+            self.preemptions += 1
+            if youngest is sequence:
+                return False
+        return True

@@ -1,0 +1,174 @@
+"""The reference backend: transformers `generate` on a thread, read through a TextIteratorStreamer.
+
+It serves every model that transformers can generate with. Three hooks hand the decisions to the job, so
+that it answers as the batching engine does.
+"""
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, cast
+
+import torch
+from transformers import (
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    StoppingCriteria,
+    StoppingCriteriaList,
+    TextIteratorStreamer,
+)
+
+from tokenwire_server.decoding.job import Job, Pick
+from tokenwire_server.reply import Chunk
+
+_SCORED_ROWS_PER_CHUNK = 128
+
+
+class _JobPicks(LogitsProcessor):
+    """Has the job's sampler pick, and leaves `generate` no other choice."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        # `put` lags a step on some devices, so picks wait here for it.
+        self.pending: deque[Pick] = deque()
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        if self._job.over:
+            return scores
+        pick = self._job.pick(scores[0].float().cpu().numpy())
+        self.pending.append(pick)
+        forced = torch.full_like(scores, -torch.inf)
+        forced[0, pick.token_id] = 0
+        return forced
+
+
+class _JobIsOver(StoppingCriteria):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        return torch.full((1,), self._job.over, dtype=torch.bool, device=input_ids.device)
+
+
+class _ChunkStreamer(TextIteratorStreamer):
+    """Queues the job's chunks. The stock streamer holds text back, and knows nothing of stops."""
+
+    def __init__(self, tokenizer: Any, job: Job, picks: _JobPicks) -> None:
+        super().__init__(tokenizer)
+        self._job = job
+        self._picks = picks
+
+    def put(self, value: Any) -> None:
+        # The prompt comes before any pick, and one late token can come after the end.
+        if self._picks.pending and not self._job.over:
+            self.text_queue.put(self._job.accept(self._picks.pending.popleft()))
+
+    def end(self) -> None:
+        """`generate` skips this when it raises, so its thread calls `close` instead."""
+
+    def close(self) -> None:
+        self.text_queue.put(self.stop_signal)
+
+
+class ModelWrapper:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+
+    def stream(self, job: Job) -> Iterator[Chunk]:
+        """Yield the job's chunks as `generate` makes them, and raise what it raises."""
+        job.start()
+        prompt = torch.tensor([job.request.prompt_ids], device=self._model.device)
+        if job.scoring_prompt:
+            yield from self._score_prompt(job, prompt)
+
+        picks = _JobPicks(job)
+        streamer = _ChunkStreamer(self._tokenizer, job, picks)
+        failures: list[BaseException] = []
+
+        def generate() -> None:
+            try:
+                with torch.inference_mode():
+                    self._model.generate(
+                        input_ids=prompt,
+                        attention_mask=torch.ones_like(prompt),
+                        generation_config=GenerationConfig(
+                            max_new_tokens=job.request.token_limit, do_sample=False, use_cache=True
+                        ),
+                        logits_processor=LogitsProcessorList([picks]),
+                        stopping_criteria=StoppingCriteriaList([_JobIsOver(job)]),
+                        streamer=streamer,
+                    )
+            except BaseException as error:
+                failures.append(error)
+            finally:
+                streamer.close()
+
+        thread = threading.Thread(target=generate, name="generate", daemon=True)
+        thread.start()
+        yield from cast(Iterator[Chunk], streamer)
+        thread.join()
+        if failures:
+            raise failures[0]
+        if not job.over:
+            raise RuntimeError("generate returned before the reply ended")
+
+    def _score_prompt(self, job: Job, prompt: torch.Tensor) -> Iterator[Chunk]:
+        with torch.inference_mode():
+            logits = self._model(input_ids=prompt, use_cache=False).logits[0]
+        for start in range(0, len(logits), _SCORED_ROWS_PER_CHUNK):
+            if not job.over:
+                rows = logits[start : start + _SCORED_ROWS_PER_CHUNK]
+                yield job.score_prompt(rows.float().cpu().numpy(), start)
+
+
+class GenerateBackend:
+    """Runs up to `max_running` jobs at once, in order of arrival."""
+
+    def __init__(self, wrapper: ModelWrapper, max_running: int) -> None:
+        self._wrapper = wrapper
+        self._waiting: deque[Job] = deque()
+        self._changed = threading.Condition()
+        self._closed = False
+        self._workers = [
+            threading.Thread(target=self._work, name="generate-reader", daemon=True)
+            for _ in range(max_running)
+        ]
+        for worker in self._workers:
+            worker.start()
+
+    def submit(self, job: Job) -> None:
+        with self._changed:
+            # Cancelled jobs no longer count against the queue's bound, so they must not pile up.
+            self._waiting = deque(waiting for waiting in self._waiting if not waiting.over)
+            self._waiting.append(job)
+            self._changed.notify()
+
+    @property
+    def alive(self) -> bool:
+        return all(worker.is_alive() for worker in self._workers)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        for worker in self._workers:
+            worker.join()
+
+    def _work(self) -> None:
+        while job := self._next_job():
+            try:
+                for chunk in self._wrapper.stream(job):
+                    job.emit(chunk)
+            except Exception as error:
+                job.fail(error)
+
+    def _next_job(self) -> Job | None:
+        with self._changed:
+            while not self._closed:
+                if not self._waiting:
+                    self._changed.wait()
+                elif not (job := self._waiting.popleft()).over:
+                    return job
+        return None

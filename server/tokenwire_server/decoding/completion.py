@@ -1,0 +1,71 @@
+"""Tokens to text, and every reason to stop."""
+
+import codecs
+
+from tokenwire_server.decoding.stops import StopScanner
+from tokenwire_server.decoding.vocabulary import Vocabulary
+from tokenwire_server.reply import FinishReason
+from tokenwire_server.request import Request
+
+
+class Completion:
+    """The reply so far. It works on bytes, so each token costs the same and no character is split."""
+
+    def __init__(self, request: Request, vocabulary: Vocabulary, continues_prompt: bool) -> None:
+        self._request = request
+        self._vocabulary = vocabulary
+        self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._stops = StopScanner(request.sampling.stop)
+        self._at_text_start = not continues_prompt
+        self.length = 0
+        self.finish_reason: FinishReason | None = None
+        self.matched_stop = ""
+
+    def add(self, token_id: int) -> str:
+        """Take the next token, and return the text that it frees."""
+        sampling = self._request.sampling
+        self.length += 1
+        if token_id in self._vocabulary.end_ids and not sampling.ignore_eos:
+            named = token_id in sampling.stop_token_ids or self._text_of(token_id) in sampling.stop
+            return self._finish_at(token_id) if named else self._finish(FinishReason.EOS)
+        if token_id in sampling.stop_token_ids:
+            return self._finish_at(token_id)
+
+        text = self._feed(token_id)
+        if self._stops.matched is not None:
+            return text + self._finish(FinishReason.STOP)
+        if self.length == sampling.max_new_tokens:
+            return text + self._finish(FinishReason.MAX_TOKENS)
+        if self.length == self._request.room:
+            return text + self._finish(FinishReason.CONTEXT_FULL)
+        return text
+
+    def _feed(self, token_id: int) -> str:
+        if self._request.output.skip_special_tokens and token_id in self._vocabulary.special_ids:
+            name = self._text_of(token_id)
+            # A skipped token counts only for a stop that spells it out; others match straight across it.
+            wanted = any(name in stop for stop in self._request.sampling.stop)
+            return self._stops.feed(name, shown=False) if wanted else ""
+        piece = self._vocabulary.bytes_of(token_id)
+        if self._at_text_start:
+            self._at_text_start = False
+            # SentencePiece puts a space before a text's first word, which is not part of the text.
+            if not self._vocabulary.decode([token_id]).startswith(" "):
+                piece = piece.removeprefix(b" ")
+        return self._stops.feed(self._characters.decode(piece))
+
+    def _finish_at(self, stop_token_id: int) -> str:
+        self.matched_stop = self._text_of(stop_token_id)
+        return self._finish(FinishReason.STOP)
+
+    def _finish(self, reason: FinishReason) -> str:
+        text = ""
+        if self._stops.matched is None:
+            text = self._stops.feed(self._characters.decode(b"", final=True)) + self._stops.flush()
+        if self._stops.matched is not None:
+            reason, self.matched_stop = FinishReason.STOP, self._stops.matched
+        self.finish_reason = reason
+        return text
+
+    def _text_of(self, token_id: int) -> str:
+        return self._vocabulary.bytes_of(token_id).decode(errors="replace")

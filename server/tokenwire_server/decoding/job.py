@@ -1,0 +1,137 @@
+"""One request on its way through a backend. A backend gives it logits and sends on what comes out."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tokenwire_server.decoding.completion import Completion
+from tokenwire_server.decoding.sampler import Logits, Sampler, score_token
+from tokenwire_server.decoding.vocabulary import Vocabulary
+from tokenwire_server.errors import InternalError, NonFiniteLogitsError, RequestError
+from tokenwire_server.reply import Chunk, FinishReason, Summary, Timings, TokenLogprob, Usage
+from tokenwire_server.request import Request
+
+log = logging.getLogger(__name__)
+
+# Called on the backend's thread, so it must not block.
+Deliver = Callable[[Chunk | RequestError], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Pick:
+    token_id: int
+    logprob: TokenLogprob | None
+
+
+class Job:
+    """Unless it is cancelled, a job ends with exactly one last chunk or one error."""
+
+    def __init__(
+        self, request: Request, vocabulary: Vocabulary, deliver: Deliver, decoder_start_id: int | None = None
+    ) -> None:
+        self.request = request
+        self._vocabulary = vocabulary
+        self._deliver = deliver
+        # An encoder-decoder model's reply is a text of its own, and its penalties do not see the prompt.
+        history = request.prompt_ids if decoder_start_id is None else [decoder_start_id]
+        self._sampler = Sampler(
+            request.sampling, request.seed, [i for i in history if i in vocabulary], vocabulary
+        )
+        self._completion = Completion(request, vocabulary, continues_prompt=decoder_start_id is None)
+        self._echo = ""
+        if request.output.echo_prompt:
+            self._echo = vocabulary.decode(request.prompt_ids, request.output.skip_special_tokens)
+        self._cached_tokens = 0
+        self._started: float | None = None
+        self._first_token: float | None = None
+        self._ended = False
+        self.scored_prompt_tokens = 0
+
+    @property
+    def over(self) -> bool:
+        """Whether nothing more needs to be computed."""
+        return self._ended or self._completion.finish_reason is not None
+
+    @property
+    def scoring_prompt(self) -> bool:
+        request = self.request
+        return request.output.prompt_logprobs and self.scored_prompt_tokens < len(request.prompt_ids)
+
+    def cancel(self) -> None:
+        self._ended = True
+
+    def start(self, cached_tokens: int = 0) -> None:
+        """Note that work begins. Resuming after a preemption changes nothing."""
+        if self._started is None:
+            self._started = time.monotonic()
+            self._cached_tokens = cached_tokens
+
+    def score_prompt(self, rows: Logits, position: int) -> Chunk:
+        """Score the prompt tokens that follow `rows`, the logits from `position` on, unless already done."""
+        prompt_ids = self.request.prompt_ids
+        entries = []
+        if self.scored_prompt_tokens == 0:
+            entries.append(TokenLogprob(prompt_ids[0], None, self._vocabulary.bytes_of(prompt_ids[0])))
+        top = self.request.output.top_logprobs or 0
+        for index in range(max(1, self.scored_prompt_tokens), min(position + len(rows) + 1, len(prompt_ids))):
+            entries.append(score_token(rows[index - 1 - position], prompt_ids[index], top, self._vocabulary))
+        self.scored_prompt_tokens += len(entries)
+        return Chunk(prompt_logprobs=entries)
+
+    def pick(self, logits: Logits) -> Pick:
+        token_id = self._sampler.pick(logits)
+        top = self.request.output.top_logprobs
+        return Pick(token_id, None if top is None else score_token(logits, token_id, top, self._vocabulary))
+
+    def accept(self, pick: Pick) -> Chunk:
+        """Add a picked token to the reply."""
+        if self._first_token is None:
+            self._first_token = time.monotonic()
+        text, self._echo = self._echo + self._completion.add(pick.token_id), ""
+        reason = self._completion.finish_reason
+        return Chunk(
+            text=text,
+            token_ids=[pick.token_id],
+            logprobs=[] if pick.logprob is None else [pick.logprob],
+            summary=None if reason is None else self._summary(reason),
+        )
+
+    def emit(self, chunk: Chunk) -> None:
+        if not self._ended:
+            if chunk.summary is not None:
+                self._ended = True
+            self._deliver(chunk)
+
+    def fail(self, error: BaseException) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        request_id = self.request.request_id
+        if isinstance(error, NonFiniteLogitsError):
+            log.error("request %r failed: %s", request_id, error)
+            self._deliver(InternalError(request_id, str(error)))
+        else:
+            log.error("request %r failed", request_id, exc_info=error)
+            self._deliver(InternalError(request_id))
+
+    def _summary(self, reason: FinishReason) -> Summary:
+        request = self.request
+        now = time.monotonic()
+        return Summary(
+            finish_reason=reason,
+            matched_stop=self._completion.matched_stop,
+            usage=Usage(
+                prompt_tokens=len(request.prompt_ids),
+                completion_tokens=self._completion.length,
+                cached_prompt_tokens=self._cached_tokens,
+                truncated_prompt_tokens=request.truncated_tokens,
+            ),
+            seed=request.seed,
+            request_id=request.request_id,
+            timings=Timings(
+                queue_seconds=(self._started or now) - request.arrival,
+                first_token_seconds=(self._first_token or now) - request.arrival,
+                total_seconds=now - request.arrival,
+            ),
+        )

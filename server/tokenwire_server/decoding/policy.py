@@ -1,0 +1,105 @@
+"""A raw request to a job: defaults filled in, the prompt tokenized and fitted, everything checked."""
+
+import secrets
+from typing import Any
+
+from tokenwire_server.decoding.job import Deliver, Job
+from tokenwire_server.decoding.prompt import PromptEncoder, field_of
+from tokenwire_server.decoding.sampler import ending_ids
+from tokenwire_server.decoding.vocabulary import Vocabulary
+from tokenwire_server.errors import InvalidRequestError
+from tokenwire_server.reply import Execution, Tokenized
+from tokenwire_server.request import Chat, Input, Output, RawRequest, Request, Sampling, Truncation
+
+
+class Policy:
+    def __init__(
+        self,
+        tokenizer: Any,
+        vocabulary: Vocabulary,
+        defaults: Sampling,
+        execution: Execution,
+        decoder_start_id: int | None,
+    ) -> None:
+        self.prompts = PromptEncoder(tokenizer, vocabulary, execution.context_tokens)
+        self._vocabulary = vocabulary
+        self._defaults = defaults
+        self._execution = execution
+        self._decoder_start_id = decoder_start_id
+        self._shares_context = decoder_start_id is None
+
+    def tokenize(self, source: Input) -> Tokenized:
+        token_ids = self.prompts.encode(source)
+        pieces = [self._vocabulary.bytes_of(token_id) for token_id in token_ids]
+        return Tokenized(token_ids, self._vocabulary.decode(token_ids), pieces)
+
+    def prepare(self, raw: RawRequest, deliver: Deliver) -> Job:
+        sampling = self._sampling(raw)
+        output = Output(**raw.output)
+        truncation = raw.truncation or Truncation.REFUSE
+        if truncation is Truncation.KEEP_START and isinstance(raw.input, Chat):
+            raise InvalidRequestError("truncation", "a chat must keep its last turn, so use KEEP_END")
+
+        whole = self.prompts.encode(raw.input)
+        prompt_ids = self._fit(raw.input, whole, truncation, sampling.max_new_tokens)
+        room = self._execution.context_tokens - (len(prompt_ids) if self._shares_context else 0)
+        if sampling.min_new_tokens > room:
+            raise InvalidRequestError(
+                "sampling.min_new_tokens",
+                f"{sampling.min_new_tokens} is more than the {room} tokens that the context has left",
+            )
+        if output.prompt_logprobs:
+            self._check_scorable(len(prompt_ids))
+
+        request = Request(
+            request_id=raw.request_id,
+            prompt_ids=prompt_ids,
+            sampling=sampling,
+            output=output,
+            # 53 bits survive a JavaScript number.
+            seed=secrets.randbits(53) if sampling.seed is None else sampling.seed,
+            room=room,
+            truncated_tokens=len(whole) - len(prompt_ids),
+            cache_salt=raw.cache_salt,
+            arrival=raw.arrival,
+        )
+        return Job(request, self._vocabulary, deliver, self._decoder_start_id)
+
+    def _sampling(self, raw: RawRequest) -> Sampling:
+        sampling = self._defaults.overlaid(raw.sampling)
+        vocabulary = self._vocabulary
+        vocabulary.check("sampling.logit_bias", sampling.logit_bias)
+        vocabulary.check("sampling.stop_token_ids", sampling.stop_token_ids)
+        real_tokens = vocabulary.size - vocabulary.gaps.size
+        if sampling.min_new_tokens and len(ending_ids(sampling, vocabulary)) == real_tokens:
+            raise InvalidRequestError("sampling.min_new_tokens", "cannot be met: every token ends the reply")
+        return sampling
+
+    def _fit(self, source: Input, token_ids: list[int], truncation: Truncation, new_tokens: int) -> list[int]:
+        context = self._execution.context_tokens
+        cutting = truncation is not Truncation.REFUSE
+        reserved = (new_tokens if cutting else 1) if self._shares_context else 0
+        budget = context - reserved
+        if cutting and len(token_ids) > budget:
+            token_ids = self.prompts.truncate(source, token_ids, budget, truncation)
+        if len(token_ids) <= budget:
+            return token_ids
+        if cutting:
+            problem = (
+                f"cannot be cut below {len(token_ids)} tokens, which with max_new_tokens of {new_tokens} "
+                f"is more than the context of {context}"
+            )
+        else:
+            problem = (
+                f"has {len(token_ids)} tokens, and the context of {context} takes at most {budget}; "
+                "shorten it or set truncation"
+            )
+        raise InvalidRequestError(field_of(source), problem)
+
+    def _check_scorable(self, prompt_tokens: int) -> None:
+        limit = self._execution.max_prompt_logprobs
+        if prompt_tokens > limit:
+            problem = f"the prompt has {prompt_tokens} tokens, and the limit is {limit}"
+            raise InvalidRequestError(
+                "output.prompt_logprobs", problem if limit else "an encoder-decoder model has none"
+            )

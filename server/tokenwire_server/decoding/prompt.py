@@ -1,0 +1,84 @@
+"""A caller's input to token ids, and cutting those to fit."""
+
+from bisect import bisect_left
+from typing import Any
+
+from tokenwire_server.decoding.chat import ChatTemplate
+from tokenwire_server.decoding.vocabulary import Vocabulary
+from tokenwire_server.errors import InvalidRequestError
+from tokenwire_server.request import MAX_MESSAGES, Chat, Input, TokenIds, Truncation, check_size
+
+
+def field_of(source: Input) -> str:
+    return "prompt" if isinstance(source, str) else "chat" if isinstance(source, Chat) else "token_ids"
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, context_tokens: int) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self.template = ChatTemplate(tokenizer)
+        # Tokenizing costs hundreds of bytes of memory for each byte, so sizes are checked before it.
+        self.max_bytes = min(max(2**18, 16 * context_tokens), 2**23)
+        self.max_token_ids = max(2**16, 2 * context_tokens)
+
+        # The tokens that this tokenizer puts around any text, such as Llama's BOS and T5's EOS.
+        bare, framed = self._encode("a", framed=False), self._encode("a", framed=True)
+        start = next((n for n in range(len(framed)) if framed[n : n + len(bare)] == bare), 0)
+        self._opening, self._closing = framed[:start], framed[start + len(bare) :]
+
+    def encode(self, source: Input) -> list[int]:
+        field = field_of(source)
+        if isinstance(source, TokenIds):
+            check_size(field, len(source.ids), self.max_token_ids, "ids")
+            token_ids = list(source.ids)
+        elif isinstance(source, Chat):
+            check_size("chat.messages", len(source.messages), MAX_MESSAGES, "messages")
+            size = sum(len(message.content.encode()) for message in source.messages)
+            check_size(field, size, self.max_bytes, "bytes")
+            token_ids = self._encode_chat(source) if source.messages else []
+        else:
+            check_size(field, len(source.encode()), self.max_bytes, "bytes")
+            token_ids = self._encode_text(source) if source else []
+        if not token_ids:
+            raise InvalidRequestError(field, "is empty: it has 0 tokens, and at least 1 is needed")
+        self._vocabulary.check(field, token_ids)
+        return token_ids
+
+    def truncate(self, source: Input, token_ids: list[int], budget: int, mode: Truncation) -> list[int]:
+        """Cut towards `budget` tokens. The result is longer if what must stay does not fit."""
+        if isinstance(source, Chat):
+            return self._drop_oldest_turns(source, budget)
+        opening = self._opening or [self._tokenizer.bos_token_id]
+        head = len(opening) if token_ids[: len(opening)] == opening else 0
+        tail = len(self._closing) if token_ids[len(token_ids) - len(self._closing) :] == self._closing else 0
+        end = len(token_ids) - tail
+        body = token_ids[head:end]
+        count = max(1, budget - head - tail)
+        kept = body[:count] if mode is Truncation.KEEP_START else body[-count:]
+        return token_ids[:head] + kept + token_ids[end:]
+
+    def _drop_oldest_turns(self, chat: Chat, budget: int) -> list[int]:
+        turn_starts = [index for index, message in enumerate(chat.messages) if message.role == "user"] or [0]
+
+        def encode_from(start: int) -> list[int]:
+            kept = [m for index, m in enumerate(chat.messages) if index >= start or m.role == "system"]
+            return self._encode_chat(Chat(kept))
+
+        first = bisect_left(turn_starts[:-1], True, key=lambda start: len(encode_from(start)) <= budget)
+        return encode_from(turn_starts[first])
+
+    def _encode_chat(self, chat: Chat) -> list[int]:
+        text = self.template.render(chat.messages)
+        # A template writes its own special tokens.
+        return self._encode(text, framed=False) if self.template.exists else self._encode_text(text)
+
+    def _encode_text(self, text: str) -> list[int]:
+        token_ids = self._encode(text, framed=True)
+        count = len(self._opening)
+        if count and token_ids[count : 2 * count] == self._opening:  # the text brought its own start token
+            return token_ids[count:]
+        return token_ids
+
+    def _encode(self, text: str, framed: bool) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=framed, verbose=False))

@@ -1,0 +1,126 @@
+"""Logits to a token, in transformers' order, with one random stream for each request."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenwire_server.decoding.vocabulary import Vocabulary
+from tokenwire_server.errors import NonFiniteLogitsError
+from tokenwire_server.reply import TokenLogprob
+from tokenwire_server.request import Sampling
+
+Logits = NDArray[np.float32]
+
+# Dividing by less would overflow, and could not give another token anyway.
+GREEDY_BELOW = 1e-5
+
+
+def ending_ids(sampling: Sampling, vocabulary: Vocabulary) -> frozenset[int]:
+    return frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else vocabulary.end_ids)
+
+
+class Sampler:
+    """Each pick draws one random number and counts towards the penalties of the next."""
+
+    def __init__(self, sampling: Sampling, seed: int, history: Sequence[int], vocabulary: Vocabulary) -> None:
+        self._sampling = sampling
+        self._vocabulary = vocabulary
+        self._random = np.random.Generator(np.random.PCG64(seed % 2**64))
+        self._picked = 0
+        self._counts: Counter[int] = Counter()
+        self._seen = np.unique(np.array(history if sampling.repetition_penalty != 1 else (), np.int64))
+        self._biased = np.array(list(sampling.logit_bias), np.int64)
+        self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
+        self._ending = np.array(list(ending_ids(sampling, vocabulary)), np.int64)
+
+    def pick(self, logits: Logits) -> int:
+        check_finite(logits)
+        scores = self._adjust(logits)
+        if self._sampling.temperature < GREEDY_BELOW:
+            token_id = int(scores.argmax())
+        else:
+            token_ids, weights = candidates(scores, self._sampling)
+            bounds = weights.cumsum(dtype=np.float64)
+            token_id = int(token_ids[bounds.searchsorted(self._random.random() * bounds[-1], side="right")])
+
+        if self._sampling.repetition_penalty != 1 and token_id not in self._counts:
+            self._seen = np.append(self._seen, token_id)
+        self._counts[token_id] += 1
+        self._picked += 1
+        return token_id
+
+    def _adjust(self, logits: Logits) -> Logits:
+        sampling = self._sampling
+        scores = logits[: self._vocabulary.size].copy()
+        if self._biased.size:
+            scores[self._biased] += self._biases
+        if self._seen.size:
+            seen = scores[self._seen]
+            penalty = sampling.repetition_penalty
+            scores[self._seen] = np.where(seen < 0, seen * penalty, seen / penalty)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            scores[np.fromiter(self._counts, np.int64)] -= (
+                sampling.presence_penalty + sampling.frequency_penalty * counts
+            )
+        if self._picked < sampling.min_new_tokens:
+            scores[self._ending] = -np.inf
+        if self._vocabulary.gaps.size:
+            scores[self._vocabulary.gaps] = -np.inf
+        return scores
+
+
+def check_finite(logits: Logits) -> None:
+    # NaN spreads to both, and neither needs a temporary array.
+    if not (np.isfinite(logits.max()) and np.isfinite(logits.min())):
+        raise NonFiniteLogitsError
+
+
+def candidates(scores: Logits, sampling: Sampling) -> tuple[NDArray[np.intp], Logits]:
+    """The ids that survive top-k, top-p and min-p, ascending, and their weights. The best weighs 1."""
+    if 0 < sampling.top_k < scores.size:
+        token_ids = np.flatnonzero(scores >= np.partition(scores, -sampling.top_k)[-sampling.top_k])
+        scores = scores[token_ids]
+    else:
+        token_ids = np.arange(scores.size)
+    with np.errstate(over="ignore"):  # a huge gap becomes -inf, which is the right weight of 0
+        weights = np.exp((scores - scores.max()) / np.float32(sampling.temperature))
+    if sampling.top_p < 1:
+        kept = _nucleus(weights, sampling.top_p)
+        token_ids, weights = token_ids[kept], weights[kept]
+    if sampling.min_p > 0:
+        kept = np.flatnonzero(weights >= sampling.min_p)
+        token_ids, weights = token_ids[kept], weights[kept]
+    return token_ids, weights
+
+
+def _nucleus(weights: Logits, top_p: float) -> NDArray[np.intp]:
+    """Indices of the fewest weights that hold `top_p` of the total."""
+    total = float(weights.sum(dtype=np.float64))
+    # The weights under this floor hold less than 1 - top_p together, so they need no sorting.
+    heavy = np.flatnonzero(weights >= min(1.0, (1 - top_p) * total / weights.size))
+    heavy_weights = weights[heavy]
+    ranked = np.sort(heavy_weights)[::-1]
+    count = min(int(ranked.cumsum(dtype=np.float64).searchsorted(top_p * total)) + 1, ranked.size)
+    kept = heavy_weights > ranked[count - 1]
+    ties = np.flatnonzero(heavy_weights == ranked[count - 1])
+    kept[ties[: count - np.count_nonzero(kept)]] = True
+    return heavy[kept]
+
+
+def score_token(logits: Logits, token_id: int, top: int, vocabulary: Vocabulary) -> TokenLogprob:
+    """The token's logprob under the raw logits, with the `top` likeliest real tokens."""
+    check_finite(logits)
+    logprobs = logits - logits.max()
+    logprobs -= np.log(np.exp(logprobs).sum())
+    best: tuple[TokenLogprob, ...] = ()
+    if top:
+        real = logprobs[: vocabulary.size]
+        real[vocabulary.gaps] = -np.inf
+        top = min(top, real.size - vocabulary.gaps.size)
+        leaders = np.flatnonzero(real >= np.partition(real, -top)[-top])
+        ranked = leaders[np.argsort(-real[leaders], kind="stable")[:top]].tolist()
+        best = tuple(TokenLogprob(i, float(real[i]), vocabulary.bytes_of(i)) for i in ranked)
+    return TokenLogprob(token_id, float(logprobs[token_id]), vocabulary.bytes_of(token_id), best)

@@ -1,0 +1,40 @@
+"""Stop strings over a text that arrives in pieces."""
+
+from collections.abc import Sequence
+from itertools import compress
+
+
+class StopScanner:
+    """Lets text through once it cannot be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self._shown: list[bool] = []  # for each held character
+        self.matched: str | None = None
+
+    def feed(self, text: str, shown: bool = True) -> str:
+        """Take more text and return what may go out. Text that is not `shown` only takes part in matches."""
+        self._held += text
+        self._shown += [shown] * len(text)
+        matches = [(start, len(stop), stop) for stop in self._stops if (start := self._held.find(stop)) >= 0]
+        if matches:
+            start, _, self.matched = min(matches)
+            return self._release(start)
+        return self._release(min(map(self._open_match, self._stops), default=len(self._held)))
+
+    def flush(self) -> str:
+        """The held text, for when no more will come."""
+        return "" if self.matched is not None else self._release(len(self._held))
+
+    def _open_match(self, stop: str) -> int:
+        """Where the longest tail of the held text that begins `stop` starts."""
+        start = self._held.find(stop[0], max(0, len(self._held) - len(stop) + 1))
+        while start >= 0 and not stop.startswith(self._held[start:]):
+            start = self._held.find(stop[0], start + 1)
+        return start if start >= 0 else len(self._held)
+
+    def _release(self, count: int) -> str:
+        text = "".join(compress(self._held[:count], self._shown))
+        self._held, self._shown = self._held[count:], self._shown[count:]
+        return text

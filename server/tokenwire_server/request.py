@@ -1,0 +1,168 @@
+"""What a caller asks for, checked when it is built, and the limits that it is checked against."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any, Literal, Self
+
+from tokenwire_server.errors import InvalidRequestError
+
+MAX_MESSAGES = 4096
+MAX_STOPS = 64
+MAX_STOP_BYTES = 256
+MAX_STOP_TOKEN_IDS = 1024
+MAX_LOGIT_BIASES = 4096
+MAX_TOP_LOGPROBS = 20
+MAX_LABEL_BYTES = 256
+MAX_INT32 = 2**31 - 1
+
+_SAMPLING_RANGES: dict[str, tuple[float, float]] = {
+    "max_new_tokens": (1, MAX_INT32),
+    "min_new_tokens": (0, MAX_INT32),
+    "temperature": (0, 100),
+    "top_k": (0, MAX_INT32),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+
+
+def check_range(name: str, value: float, low: float, high: float) -> None:
+    if not (math.isfinite(value) and low <= value <= high):
+        allowed = f"at least {low}" if high == MAX_INT32 else f"from {low} to {high}"
+        raise InvalidRequestError(name, f"must be {allowed}, got {value}")
+
+
+def check_size(name: str, size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise InvalidRequestError(name, f"has {size} {unit}, and the limit is {limit}")
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How tokens are picked and when to stop. The field defaults are the server's last resort."""
+
+    max_new_tokens: int = 512
+    min_new_tokens: int = 0
+    temperature: float = 0.7
+    top_k: int = 50
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    seed: int | None = None
+    ignore_eos: bool = False
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _SAMPLING_RANGES.items():
+            check_range(f"sampling.{name}", getattr(self, name), low, high)
+        if self.min_new_tokens > self.max_new_tokens:
+            raise InvalidRequestError(
+                "sampling.min_new_tokens",
+                f"{self.min_new_tokens} is more than max_new_tokens, which is {self.max_new_tokens}",
+            )
+        check_size("sampling.logit_bias", len(self.logit_bias), MAX_LOGIT_BIASES, "entries")
+        for token_id, bias in self.logit_bias.items():
+            check_range(f"sampling.logit_bias[{token_id}]", bias, -100, 100)
+        check_size("sampling.stop_token_ids", len(self.stop_token_ids), MAX_STOP_TOKEN_IDS, "entries")
+        check_size("sampling.stop", len(self.stop), MAX_STOPS, "entries")
+        for index, stop in enumerate(self.stop):
+            if not stop:
+                raise InvalidRequestError(f"sampling.stop[{index}]", "must not be empty")
+            check_size(f"sampling.stop[{index}]", len(stop.encode()), MAX_STOP_BYTES, "bytes")
+
+    def overlaid(self, values: Mapping[str, Any]) -> Self:
+        """These defaults with `values` on top. Stops add up, and biases merge by token."""
+        merged = {
+            # A default minimum gives way to a lower maximum; only the caller's own values can clash.
+            "min_new_tokens": min(self.min_new_tokens, values.get("max_new_tokens", MAX_INT32)),
+            **values,
+            "logit_bias": {**self.logit_bias, **values.get("logit_bias", {})},
+            "stop": (*values.get("stop", ()), *self.stop),
+            "stop_token_ids": (*values.get("stop_token_ids", ()), *self.stop_token_ids),
+        }
+        return replace(self, **merged)
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    top_logprobs: int | None = None
+    prompt_logprobs: bool = False
+    echo_prompt: bool = False
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        if self.top_logprobs is not None:
+            check_range("output.top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS)
+
+
+class Truncation(Enum):
+    REFUSE = auto()
+    KEEP_START = auto()
+    KEEP_END = auto()
+
+
+Role = Literal["system", "user", "assistant"]
+
+
+@dataclass(frozen=True, slots=True)
+class Message:
+    role: Role
+    content: str
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: Sequence[Message]
+
+
+@dataclass(frozen=True, slots=True)
+class TokenIds:
+    ids: Sequence[int]
+
+
+Input = str | Chat | TokenIds
+
+
+@dataclass(frozen=True, slots=True)
+class RawRequest:
+    """A request as a transport hands it over: not tokenized, and holding only what the caller set."""
+
+    input: Input
+    request_id: str
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    output: Mapping[str, Any] = field(default_factory=dict)
+    truncation: Truncation | None = None
+    cache_salt: str = ""
+    arrival: float = field(default_factory=time.monotonic)
+
+    def __post_init__(self) -> None:
+        check_size("request_id", len(self.request_id.encode()), MAX_LABEL_BYTES, "bytes")
+        check_size("cache_salt", len(self.cache_salt.encode()), MAX_LABEL_BYTES, "bytes")
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """A request that is known to fit the model, with every default filled in."""
+
+    request_id: str
+    prompt_ids: Sequence[int]
+    sampling: Sampling
+    output: Output
+    seed: int
+    room: int  # new tokens that the context can hold; at least 1
+    truncated_tokens: int = 0
+    cache_salt: str = ""
+    arrival: float = field(default_factory=time.monotonic)
+
+    @property
+    def token_limit(self) -> int:
+        return min(self.sampling.max_new_tokens, self.room)

@@ -1,0 +1,54 @@
+"""How much CPU and memory this process may use, which in a container is less than the host has."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+
+def compute_threads(root: Path = Path("/")) -> int:
+    """One thread for each physical core that the affinity mask and the CPU quota allow."""
+    counts = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
+    if hasattr(os, "sched_getaffinity"):
+        counts.append(len(os.sched_getaffinity(0)))
+    for group in _control_groups(root, "cpu"):
+        words = _words(group / "cpu.max") or [
+            *_words(group / "cpu.cfs_quota_us"),
+            *_words(group / "cpu.cfs_period_us"),
+        ]
+        if len(words) == 2 and words[0].isdecimal():
+            # Rounded down: a thread beyond the quota gets them all throttled.
+            counts.append(max(1, int(words[0]) // int(words[1])))
+    return min(counts)
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that can still be allocated. File cache counts as free, because the kernel drops it."""
+    amounts = [psutil.virtual_memory().available]
+    for group in _control_groups(root, "memory"):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        if limit and limit[0].isdecimal():
+            words = _words(group / "memory.stat")
+            stat = dict(zip(words[::2], words[1::2], strict=False))
+            amounts.append(max(0, int(limit[0]) - int(stat.get("anon") or stat.get("total_rss") or 0)))
+    return min(amounts)
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroups (v2 and v1) and their ancestors, since a limit may sit on any of them."""
+    for line in _words(root / "proc/self/cgroup"):
+        if line.count(":") < 2:
+            continue
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for level in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / level
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

@@ -1,0 +1,129 @@
+"""What every transport calls: admit a request, prepare it, stream its chunks, and cancel it on leaving."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncGenerator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass
+
+from tokenwire_server.backends.backend import Backend
+from tokenwire_server.decoding.policy import Policy
+from tokenwire_server.errors import OverloadedError, RequestError, UnavailableError
+from tokenwire_server.reply import Chunk, ModelInfo, Tokenized
+from tokenwire_server.request import Input, RawRequest
+
+_RETRY_SECONDS = 1.0
+# Keeps a merged message, top logprobs and all, well under the 4 MiB that gRPC clients accept by default.
+_MAX_MERGED_TOKENS = 1024
+# Tokenizing takes much memory, so few do it at once; two, so that one long prompt blocks nobody.
+_TOKENIZER_THREADS = 2
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A model that is ready to serve."""
+
+    policy: Policy
+    backend: Backend
+    info: ModelInfo
+
+
+class _Mailbox:
+    """Carries one job's output from a backend's thread to the event loop. The sender never waits."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._items: deque[Chunk | RequestError] = deque()
+        self._filled = asyncio.Event()
+
+    def put(self, item: Chunk | RequestError) -> None:
+        self._items.append(item)
+        self._loop.call_soon_threadsafe(self._filled.set)
+
+    async def take(self) -> Chunk:
+        """The waiting chunks as one, so that a slow reader gets fewer and larger messages."""
+        while not self._items:
+            self._filled.clear()
+            await self._filled.wait()
+        if isinstance(self._items[0], RequestError):
+            raise self._items[0]
+        chunks: list[Chunk] = []
+        tokens = 0
+        while self._items and tokens < _MAX_MERGED_TOKENS and isinstance(chunk := self._items[0], Chunk):
+            self._items.popleft()
+            chunks.append(chunk)
+            tokens += len(chunk.token_ids) + len(chunk.prompt_logprobs)
+        return chunks[0] if len(chunks) == 1 else Chunk.join(chunks)
+
+
+class Service:
+    """Lives on the event loop. It exists before its model does, so that the port can open at once."""
+
+    def __init__(self) -> None:
+        self.deployment: Deployment | None = None
+        self._draining = False
+        self._open: set[_Mailbox] = set()
+        self._idle = asyncio.Event()
+        self._idle.set()
+        self._tokenizers = ThreadPoolExecutor(_TOKENIZER_THREADS, thread_name_prefix="tokenize")
+
+    def info(self) -> ModelInfo:
+        return self._ready().info
+
+    async def tokenize(self, source: Input) -> Tokenized:
+        with self._admitted():
+            return await asyncio.wrap_future(self._tokenizers.submit(self._ready().policy.tokenize, source))
+
+    async def generate(self, raw: RawRequest) -> Chunk:
+        async with aclosing(self.stream(raw)) as chunks:
+            return Chunk.join([chunk async for chunk in chunks])
+
+    async def stream(self, raw: RawRequest) -> AsyncGenerator[Chunk, None]:
+        """Closing the generator, or cancelling the task that reads it, stops the work."""
+        deployment = self._ready()
+        with self._admitted() as mailbox:
+            preparing = self._tokenizers.submit(deployment.policy.prepare, raw, mailbox.put)
+            job = await asyncio.wrap_future(preparing)
+            try:
+                deployment.backend.submit(job)
+                while (chunk := await mailbox.take()).summary is None:
+                    yield chunk
+            finally:
+                job.cancel()
+        # The place is free before the caller hears of the end, so its next call cannot find it taken.
+        yield chunk
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new calls, give open ones `seconds` to finish, and end the rest."""
+        self._draining = True
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._idle.wait(), seconds)
+        for mailbox in self._open:
+            mailbox.put(UnavailableError("the server shut down before the reply was finished"))
+        self._tokenizers.shutdown(wait=False)
+
+    def _ready(self) -> Deployment:
+        if self._draining:
+            raise UnavailableError("the server is shutting down")
+        if self.deployment is None:
+            raise UnavailableError("the model is still loading")
+        return self.deployment
+
+    @contextmanager
+    def _admitted(self) -> Iterator[_Mailbox]:
+        info = self.info()
+        running, queued = info.execution.max_running, info.max_queued
+        if len(self._open) >= running + queued:
+            raise OverloadedError(
+                f"the server is full, with {running} requests running and {queued} queued", _RETRY_SECONDS
+            )
+        mailbox = _Mailbox()
+        self._open.add(mailbox)
+        self._idle.clear()
+        try:
+            yield mailbox
+        finally:
+            self._open.remove(mailbox)
+            if not self._open:
+                self._idle.set()
