@@ -165,7 +165,7 @@ def _start_generate(checkpoint: Checkpoint, config: Config, refusals: list[str])
     model, context = checkpoint.model, checkpoint.context_tokens
     placement.avoid_float16(model, config.dtype)
     # These keep a request's state in their modules, where another thread would overwrite it.
-    stateful = rope_changes_within(model.config, context) or model._is_stateful
+    stateful = rope_changes_within(model.config, context) or model.config.model_type == "recurrent_gemma"
     if stateful and (config.max_running or 1) > 1:
         raise StartupError("--max-running must be 1: this model keeps state that requests cannot share")
     scorable = min(context, _GENERATE_SCORED_LOGITS // checkpoint.vocabulary_rows)

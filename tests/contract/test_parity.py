@@ -1,0 +1,37 @@
+"""In float32, greedy tokens and logprobs equal transformers', alone and in a batch."""
+
+from functools import cache, partial
+
+import pytest
+
+from tests.support.checkpoints import SMOL
+from tests.support.reference import INPUTS, NEW_TOKENS, Reference
+from tests.support.server import PATHS, Server, at_once
+
+
+@cache
+def answers(source):
+    reference = Reference(source)
+    return [reference.answer(entry) for entry in INPUTS]
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen2", "qwen3", "mistral", "gpt2", "resized", SMOL])
+def test_answers_equal_transformers(checkpoints, path, name):
+    source = name if name == SMOL else checkpoints[name]
+    # The native runner has no GPT-2, and left to choose, the server takes the next best.
+    flags, runner = ([], "torch") if (name, path) == ("gpt2", "native") else (PATHS[path], path)
+    expected = answers(source)
+    assert len({tuple(answer.token_ids) for answer in expected}) == len(INPUTS)
+
+    with Server(source, "--dtype", "float32", *flags) as server:
+        info = server.client.info()
+        assert (info.runner or info.backend, info.dtype) == (runner, "float32")
+        ask = partial(server.client.generate, temperature=0, max_new_tokens=NEW_TOKENS, top_logprobs=0)
+        for entry, answer in zip(INPUTS, expected, strict=True):
+            answer.check(ask(**entry))
+        with server.steps(hold_at=1) as steps:
+            calls = [partial(ask, **entry, cache_salt="again") for entry in INPUTS]
+            replies = at_once(*calls, partial(server.release_when_open, steps, len(calls)))[:-1]
+        for reply, answer in zip(replies, expected, strict=True):
+            answer.check(reply)
+        assert path == "generate" or steps.count < 2 * NEW_TOKENS, "the requests did not share steps"

@@ -1,0 +1,142 @@
+"""The whole server on a loopback socket, inside the test process so that faults can be injected."""
+
+import asyncio
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+
+import grpc
+
+import tokenwire
+from tokenwire.v1 import inference_pb2_grpc
+from tokenwire_server.app import App
+from tokenwire_server.backends.batching.engine import Engine
+from tokenwire_server.config import read_config
+from tokenwire_server.deploy import deploy
+
+PATHS = {
+    "generate": ["--backend", "generate"],
+    "torch": ["--runner", "torch"],
+    "native": ["--runner", "native"],
+}
+# Only ever reached by a test that is failing.
+PATIENCE = 120
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.005)
+
+
+def at_once(*calls):
+    """The results of the calls, each made on a thread of its own."""
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return [future.result() for future in [pool.submit(call) for call in calls]]
+
+
+class Steps:
+    """Counts a backend's forward passes, and can hold or break one."""
+
+    def __init__(self):
+        self.count = 0
+        self.failing = set()
+        self.hold_at = None
+        self.held = threading.Event()
+        self.released = threading.Event()
+
+    def __call__(self):
+        self.count += 1
+        if self.count in self.failing:
+            raise RuntimeError("secret detail of an injected fault")
+        if self.hold_at is not None and self.count >= self.hold_at:
+            self.held.set()
+            self.released.wait(PATIENCE)
+
+    def wait_until_held(self):
+        assert self.held.wait(PATIENCE)
+
+
+class Server:
+    def __init__(self, model, *flags, deploy=deploy, wait=True):
+        config = read_config(["--model", str(model), "--listen", "127.0.0.1:0", *map(str, flags)], {})
+        started = Future()
+        self.ended = Future()
+
+        async def run():
+            app = App(config, deploy)
+            started.set_result((app, asyncio.get_running_loop()))
+            await app.run()
+
+        def main():
+            try:
+                self.ended.set_result(asyncio.run(run()))
+            except BaseException as error:
+                self.ended.set_exception(error)
+
+        threading.Thread(target=main, daemon=True).start()
+        self._app, self._loop = started.result(PATIENCE)
+        self.address = self._app.address
+        self.client = tokenwire.Client(self.address, timeout=PATIENCE)
+        self.channel = grpc.insecure_channel(self.address)
+        self.stub = inference_pb2_grpc.InferenceServiceStub(self.channel)
+        if wait:
+            wait_until(lambda: self.ended.done() or self._app._service.deployment)
+            if self.ended.done():
+                self.ended.result()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.begin_stop()
+        self.ended.result(PATIENCE)
+        self.client.close()
+        self.channel.close()
+
+    def begin_stop(self):
+        if not self.ended.done():
+            self._loop.call_soon_threadsafe(self._app.stopping.set)
+
+    @property
+    def backend(self):
+        return self._app._service.deployment.backend
+
+    @property
+    def open_calls(self):
+        return len(self._app._service._open)
+
+    def release_when_open(self, steps, calls):
+        """Let a held step go once that many calls have arrived, so that they run together."""
+        wait_until(lambda: self.open_calls == calls)
+        steps.released.set()
+
+    def settle(self):
+        """Wait until all work has stopped, and check that no cache block is still held."""
+        wait_until(lambda: not self.open_calls)
+        if isinstance(self.backend, Engine):
+            scheduler = self.backend.scheduler
+            wait_until(lambda: scheduler.pool.free == scheduler.pool.size and not scheduler.waiting)
+            scheduler.audit()
+        else:
+            wait_until(lambda: not self.backend._waiting)
+            wait_until(lambda: all(thread.name != "generate" for thread in threading.enumerate()))
+
+    @contextmanager
+    def steps(self, hold_at=None, failing=()):
+        self.settle()
+        steps = Steps()
+        steps.hold_at, steps.failing = hold_at, set(failing)
+        if isinstance(self.backend, Engine):
+            runner, run = self.backend.runner, self.backend.runner.run
+            runner.run = lambda batch: steps() or run(batch)
+            undo = lambda: delattr(runner, "run")  # noqa: E731
+        else:
+            undo = self.backend._wrapper._model.register_forward_pre_hook(lambda *_: steps()).remove
+        try:
+            yield steps
+        finally:
+            steps.released.set()
+            undo()
