@@ -2,10 +2,13 @@
 
 import asyncio
 import logging
+import shlex
+import sysconfig
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from pathlib import Path
 
 from tokenwire_server.config import Config
 from tokenwire_server.service import Deployment, Service
@@ -19,6 +22,13 @@ def _deploy(config: Config) -> Deployment:
     from tokenwire_server.deploy import deploy
 
     return deploy(config)
+
+
+def _sample_command(address: str) -> str:
+    """Ready to paste into another terminal, where this virtual environment may not be active."""
+    client = Path(sysconfig.get_path("scripts")) / "tokenwire"
+    reachable = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+    return shlex.join([str(client), "generate", "--address", reachable, "Tell me about lighthouses."])
 
 
 class App:
@@ -59,11 +69,7 @@ class App:
         started = time.monotonic()
         deployment = self._service.deployment = await self._load()
         await self._grpc.report(ready=True)
-        log.info(
-            'ready after %.1f s. Try: tokenwire generate --address %s "Tell me about lighthouses."',
-            time.monotonic() - started,
-            self.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:"),
-        )
+        log.info("ready after %.1f s. Try: %s", time.monotonic() - started, _sample_command(self.address))
         while deployment.backend.alive:
             await asyncio.sleep(1)
         log.critical("the backend has died; reporting liveness as NOT_SERVING")

@@ -96,7 +96,7 @@ def _assemble(checkpoint: Checkpoint, config: Config) -> Deployment:
 def _pick_runner(checkpoint: Checkpoint, config: Config) -> tuple[_Verified | None, list[str]]:
     """The first allowed runner that works, and why those before it did not."""
     attempts: dict[str, Callable[[Checkpoint, Config], _Verified]] = {"native": _native, "torch": _torch}
-    refusals = []
+    refusals: list[str] = []
     for name, attempt in attempts.items():
         if config.backend == "generate" or config.runner not in ("auto", name):
             continue

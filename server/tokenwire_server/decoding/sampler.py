@@ -107,7 +107,7 @@ def _nucleus(weights: Logits, top_p: float) -> NDArray[np.intp]:
     kept = heavy_weights > ranked[count - 1]
     ties = np.flatnonzero(heavy_weights == ranked[count - 1])
     kept[ties[: count - np.count_nonzero(kept)]] = True
-    return heavy[kept]
+    return heavy.compress(kept)
 
 
 def score_token(logits: Logits, token_id: int, top: int, vocabulary: Vocabulary) -> TokenLogprob:

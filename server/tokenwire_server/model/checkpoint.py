@@ -57,7 +57,8 @@ def _load(source: Source, config: Config) -> Checkpoint:
     context = generation_settings.context_tokens(tokenizer, model_config, config.max_context)
     model = _load_model(source, model_config, config, options)
 
-    generation = model.generation_config.to_dict()
+    # transformers passes over a generation_config.json that it cannot parse, and with it the end tokens.
+    generation = model.generation_config.to_dict() | source.json("generation_config.json")
     start_id = None
     if model_config.is_encoder_decoder:
         stated = (generation.get("decoder_start_token_id"), generation.get("bos_token_id"))

@@ -1,8 +1,9 @@
 """Where a checkpoint lives: a local folder or the hub."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from huggingface_hub.errors import HFValidationError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
@@ -36,6 +37,14 @@ class Source:
             self.location, name, revision=self.revision, _raise_exceptions_for_missing_entries=False
         )
         return Path(found) if found else None
+
+    def json(self, name: str) -> dict[str, Any]:
+        """The object in a JSON file, or an empty one if there is no such file."""
+        path = self.file(name)
+        try:
+            return dict(json.loads(path.read_bytes())) if path else {}
+        except (ValueError, TypeError) as error:
+            raise StartupError(f"{name} of {self.location!r} is not a JSON object: {error}") from None
 
 
 def _could_be_hub_id(name: str) -> bool:

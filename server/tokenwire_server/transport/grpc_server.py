@@ -26,7 +26,7 @@ _STOP_GRACE_SECONDS = 1.0
 class GrpcServer:
     def __init__(self, service: Service, listen: str) -> None:
         self._server = grpc.aio.server(options=_OPTIONS)
-        self._health = health.aio.HealthServicer()  # type: ignore[attr-defined]
+        self._health = health.aio.HealthServicer()
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceServicer(service), self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = [_INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME]

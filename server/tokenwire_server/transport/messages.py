@@ -103,7 +103,9 @@ def _write_logprobs(entries: Iterable[TokenLogprob]) -> list[pb.TokenLogprob]:
 
 
 def _write_summary(summary: Summary) -> pb.Summary:
-    return pb.Summary(**asdict(summary) | {"finish_reason": f"FINISH_REASON_{summary.finish_reason.name}"})
+    values = asdict(summary)
+    values["finish_reason"] = f"FINISH_REASON_{summary.finish_reason.name}"
+    return pb.Summary(**values)
 
 
 def write_tokenized(tokenized: Tokenized) -> pb.TokenizeResponse:

@@ -57,4 +57,4 @@ async def _abort(context: Context, error: RequestError) -> None:
     status = status_pb2.Status(code=code, message=str(error))
     for detail in details:
         status.details.add().Pack(detail)
-    await context.abort_with_status(rpc_status.to_status(status))  # type: ignore[attr-defined]
+    await context.abort_with_status(rpc_status.to_status(status))

@@ -73,8 +73,8 @@ class _Group:
 
 
 def _slots(batch: Batch, spans: NDArray[Any], positions: NDArray[Any]) -> NDArray[np.int64]:
-    blocks = batch.block_tables[spans, positions // BLOCK_TOKENS].astype(np.int64)
-    return blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
+    blocks = batch.block_tables[spans, positions // BLOCK_TOKENS]
+    return np.asarray(blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS, np.int64)
 
 
 class Step:

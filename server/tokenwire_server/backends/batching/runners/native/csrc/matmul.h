@@ -58,7 +58,7 @@ namespace detail {
 constexpr size_t kCacheLine = 64;
 constexpr size_t kPrefetchBytes = 1024;
 // Up to here memory is the limit, and weights are widened in registers each time that they are used.
-constexpr int kStreamedRows = 2 * kTileRows;
+constexpr int kStreamedRows = 4 * kTileRows;
 
 template <class P>
 void multiply_streamed(const P (&panels)[2], int depth, Rows x, int rows, Rows out) {
