@@ -18,7 +18,7 @@ from tokenwire_server.deploy import deploy
 PATHS = {
     "generate": ["--backend", "generate"],
     "torch": ["--runner", "torch"],
-    "native": ["--runner", "native"],
+    "native": ["--runner", "native", "--device", "cpu"],
 }
 # Only ever reached by a test that is failing.
 PATIENCE = 120

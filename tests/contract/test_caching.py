@@ -1,0 +1,36 @@
+"""Prefix reuse and a small cache change what a request costs, never its answer."""
+
+from functools import partial
+
+from tests.support.reference import STORY
+from tests.support.server import at_once
+
+GREEDY = {"temperature": 0, "top_logprobs": 0}
+
+
+def test_a_prefix_is_reused_within_one_salt(llama, llama_reference, path):
+    def cached_tokens(prompt, salt):
+        reply = llama.client.generate(prompt, cache_salt=salt, max_new_tokens=12, **GREEDY)
+        llama_reference.answer({"prompt": prompt}).check(reply)
+        return reply.summary.usage.cached_prompt_tokens
+
+    prompt = STORY[:63]  # four whole blocks, with the start token
+    calls = [(prompt, "a"), (prompt, "a"), (prompt + "!", "a"), (prompt[:40] + "?", "a"), (prompt, "b")]
+    expected = [0] * 5 if path == "generate" else [0, 48, 64, 32, 0]
+    assert [cached_tokens(*call) for call in calls] == expected
+
+
+def test_more_requests_than_the_cache_holds_all_get_their_answers(shared, llama_reference, path):
+    batching = path != "generate"
+    server = shared("llama", *["--kv-cache-bytes", "64KiB"] * batching)
+    prompts = [f"{n} {STORY[: 7 * n]}" for n in range(6)]
+    ask = partial(server.client.generate, max_new_tokens=40, ignore_eos=True, **GREEDY)
+    with server.steps(hold_at=1) as steps:
+        calls = [partial(ask, prompt) for prompt in prompts]
+        replies = at_once(*calls, partial(server.release_when_open, steps, len(calls)))[:-1]
+    for prompt, reply in zip(prompts, replies, strict=True):
+        llama_reference.answer({"prompt": prompt}, 40, eos_token_id=None).check(reply)
+    server.settle()
+    if batching:
+        assert server.client.info().context_tokens == 128
+        assert server.backend.scheduler.preemptions > 0

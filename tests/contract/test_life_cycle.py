@@ -1,0 +1,60 @@
+"""Probes and calls while the server loads, drains and dies."""
+
+import threading
+
+import pytest
+
+from tests.support.scripted import prompt_for
+from tests.support.server import PATHS, PATIENCE, Server, wait_until
+from tokenwire import UnavailableError
+from tokenwire_server.deploy import deploy
+
+
+def probes(server):
+    return [server.client.health(name) for name in ("", "tokenwire.v1.InferenceService", "liveness")]
+
+
+def test_the_server_is_alive_but_not_ready_while_it_loads(checkpoints, path):
+    loading, loaded = threading.Event(), threading.Event()
+
+    def slow_deploy(config):
+        loading.set()
+        loaded.wait(PATIENCE)
+        return deploy(config)
+
+    with Server(checkpoints["scripted"], *PATHS[path], deploy=slow_deploy, wait=False) as server:
+        assert loading.wait(PATIENCE)
+        assert probes(server) == [False, False, True]
+        with pytest.raises(UnavailableError, match="still loading"):
+            server.client.generate("a")
+        loaded.set()
+        wait_until(lambda: probes(server) == [True, True, True])
+
+
+def test_a_drain_finishes_open_calls_and_refuses_new_ones(checkpoints, path):
+    with Server(checkpoints["scripted"], *PATHS[path]) as server, server.steps(hold_at=2) as steps:
+        stream = server.client.stream(prompt_for("thai"))
+        steps.wait_until_held()
+        server.begin_stop()
+        wait_until(lambda: probes(server) == [False, False, True])
+        with pytest.raises(UnavailableError, match="shutting down"):
+            server.client.generate("a")
+        steps.released.set()
+        assert "".join(chunk.text for chunk in stream) == "สวัสดีครับ"
+
+
+def test_calls_that_outlast_the_drain_end_as_unavailable(checkpoints, path):
+    flags = [*PATHS[path], "--drain-seconds", 0]
+    with Server(checkpoints["scripted"], *flags) as server, server.steps(hold_at=2) as steps:
+        stream = server.client.stream(prompt_for("thai"))
+        steps.wait_until_held()
+        server.begin_stop()
+        with pytest.raises(UnavailableError, match="before the reply was finished"):
+            list(stream)
+
+
+def test_liveness_fails_when_the_backend_is_gone(checkpoints, path):
+    with Server(checkpoints["scripted"], *PATHS[path]) as server:
+        assert probes(server) == [True, True, True]
+        server.backend.close()
+        wait_until(lambda: probes(server) == [False, False, False])

@@ -1,0 +1,28 @@
+"""Jobs built by hand, for tests below the service."""
+
+from functools import cache
+
+from tests.support.tokenizers import byte_level
+from tokenwire_server.decoding.job import Job
+from tokenwire_server.decoding.vocabulary import Vocabulary
+from tokenwire_server.request import Output, Request, Sampling
+
+
+def vocabulary_of(tokenizer, end_ids=()):
+    return Vocabulary(tokenizer, len(tokenizer), end_ids)
+
+
+@cache
+def byte_vocabulary():
+    return vocabulary_of(byte_level())
+
+
+def make_request(prompt_ids=(0,), output=None, cache_salt="", **sampling):
+    sampling = Sampling(**sampling)
+    return Request("test", list(prompt_ids), sampling, output or Output(), 0, 10**6, cache_salt=cache_salt)
+
+
+def make_job(prompt_ids, **options):
+    """A job, and the list that receives what it delivers."""
+    delivered = []
+    return Job(make_request(prompt_ids, **options), byte_vocabulary(), delivered.append), delivered

@@ -1,0 +1,52 @@
+"""The installed commands, as real processes."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support.server import PATIENCE, wait_until
+
+BIN = Path(sys.executable).parent
+
+
+def run(*command, **options):
+    return subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, timeout=PATIENCE, **options
+    )
+
+
+@dataclass
+class ServerProcess:
+    process: subprocess.Popen
+    log_path: Path
+
+    @property
+    def log(self):
+        return self.log_path.read_text()
+
+    @property
+    def address(self):
+        return re.search(r"listening on (\S+),", self.log)[1]
+
+
+@contextmanager
+def server_process(model, *flags, command=BIN / "tokenwire-server", until="ready after", **variables):
+    arguments = [command, "--model", model, "--listen", "127.0.0.1:0", *flags]
+    with tempfile.TemporaryDirectory() as folder:
+        log_path = Path(folder) / "log"
+        with log_path.open("w") as log:
+            environment = os.environ | {name: str(value) for name, value in variables.items()}
+            process = subprocess.Popen(arguments, stdout=log, stderr=log, env=environment, cwd=folder)
+        server = ServerProcess(process, log_path)
+        try:
+            wait_until(lambda: until in server.log or process.poll() is not None)
+            assert process.poll() is None, server.log
+            yield server
+        finally:
+            process.kill()
+            process.wait()

@@ -1,0 +1,58 @@
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from tokenwire_server.config import Config, read_config
+from tokenwire_server.errors import StartupError
+
+
+def test_a_flag_beats_a_variable():
+    variables = {"TOKENWIRE_MODEL": "m", "TOKENWIRE_THREADS": "3", "TOKENWIRE_TRUST_REMOTE_CODE": "True"}
+    assert read_config([], variables) == Config("m", threads=3, trust_remote_code=True)
+    assert read_config(["--threads", "4", "--no-trust-remote-code"], variables) == Config("m", threads=4)
+
+
+def test_the_defaults_are_safe():
+    config = read_config(["--model", "m"], {"TOKENWIRE_PORT": "tcp://10.0.0.1:50051"})
+    assert (config.listen, config.trust_remote_code) == ("127.0.0.1:50051", False)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("1000", 1000), ("512MiB", 2**29), ("2 gb", 2 * 10**9), ("1.5Gi", 3 * 2**29)]
+)
+def test_sizes(text, size):
+    assert read_config(["--model", "m", "--kv-cache-bytes", text], {}).kv_cache_bytes == size
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--model=", "--model is required"),
+        ("--threads 0", "--threads must be a whole number from 1 to 1024, got '0'"),
+        ("--dtype fp16", "--dtype must be one of auto, float32, bfloat16, float16"),
+        ("--listen 50051", "--listen must be HOST:PORT"),
+        ("--listen a:70000", "--listen must be HOST:PORT"),
+        ("--drain-seconds nan", "--drain-seconds must be a number"),
+        ("--kv-cache-bytes lots", "--kv-cache-bytes must be a size"),
+        ("--device gpu", "--device must be auto, cpu"),
+        ("--max-run 3", "unrecognized arguments: --max-run"),
+        ("--backend generate --runner torch", "do not apply to --backend generate"),
+    ],
+)
+def test_a_bad_flag_is_named(flags, cause):
+    with pytest.raises(StartupError, match=cause):
+        read_config(["--model", "m", *flags.split()], {})
+
+
+def test_a_bad_variable_is_named():
+    with pytest.raises(StartupError, match="TOKENWIRE_MAX_QUEUED must be"):
+        read_config(["--model", "m"], {"TOKENWIRE_MAX_QUEUED": "-1"})
+
+
+def test_the_manual_lists_every_flag():
+    manual = (Path(__file__).parents[2] / "docs/server.md").read_text()
+    assert set(re.findall(r"^\| `--([a-z-]+)", manual, re.M)) == {
+        f.name.replace("_", "-") for f in fields(Config)
+    }

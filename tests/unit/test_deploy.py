@@ -1,0 +1,196 @@
+"""Which path a model is put on, and the checkpoints that are refused."""
+
+import gc
+import json
+import shutil
+import socket
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import save_random
+from tests.support.reference import STORY, Reference
+from tests.support.server import Server, at_once
+from tokenwire_server import deploy as deploying
+from tokenwire_server.backends.batching.runners.native import description
+from tokenwire_server.config import Config
+from tokenwire_server.errors import StartupError
+from tokenwire_server.model import placement
+
+LONGROPE = {
+    "original_max_position_embeddings": 32,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "short_factor": [1.0] * 8,
+        "long_factor": [4.0] * 8,
+    },
+}
+GREEDY = {"temperature": 0, "max_new_tokens": 12, "top_logprobs": 0}
+
+
+@pytest.fixture
+def folder(checkpoints, tmp_path):
+    return shutil.copytree(checkpoints["llama"], tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "cause"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "it has conv layers"),
+        (
+            "llama4_text",
+            {"attention_chunk_size": 64, "num_local_experts": 2, "head_dim": 16, "intermediate_size_mlp": 32},
+            "chunked_attention",
+        ),
+        ("phi3", LONGROPE, "rope changes with length"),
+        ("bloom", {}, "not the torch runner"),
+        ("mamba", {"state_size": 4}, "not the torch runner"),
+    ],
+)
+def test_a_model_that_batching_would_get_wrong_runs_on_generate(tmp_path, model_type, settings, cause):
+    save_random(tmp_path, model_type, **settings)
+    with Server(tmp_path) as server:
+        info = server.client.info()
+        assert info.backend == "generate"
+        assert cause in info.backend_reason
+        prompts = ["Hi", STORY]
+        replies = at_once(
+            *(lambda prompt=prompt: server.client.generate(prompt, **GREEDY) for prompt in prompts)
+        )
+    for prompt, reply in zip(prompts, replies, strict=True):
+        Reference(tmp_path).answer({"prompt": prompt}).check(reply)
+    with pytest.raises(StartupError, match=cause):
+        Server(tmp_path, "--backend", "batching")
+
+
+def test_a_runner_that_differs_from_the_stock_model_is_passed_over(checkpoints, monkeypatch):
+    monkeypatch.setattr(description, "_window", lambda *_: 8)
+    with Server(checkpoints["llama"]) as server:
+        info = server.client.info()
+    assert info.runner == "torch"
+    assert "not the native runner, because its logits differ" in info.backend_reason
+
+
+def test_the_model_is_stock_again_after_the_torch_runner_fails(checkpoints, monkeypatch):
+    run = deploying.TorchRunner.run
+    monkeypatch.setattr(deploying.TorchRunner, "run", lambda self, batch: -run(self, batch))
+    with Server(checkpoints["gpt2"]) as server:
+        assert server.client.info().backend == "generate"
+        Reference(checkpoints["gpt2"]).answer({"prompt": "Hi"}).check(server.client.generate("Hi", **GREEDY))
+
+
+def test_the_native_runner_lets_go_of_the_stock_model(checkpoints, monkeypatch):
+    models = []
+    load = deploying.load_checkpoint
+
+    def spy(config):
+        checkpoint = load(config)
+        models.append(weakref.ref(checkpoint.model))
+        return checkpoint
+
+    monkeypatch.setattr(deploying, "load_checkpoint", spy)
+    with Server(checkpoints["llama"], "--runner", "native"):
+        gc.collect()
+        assert models[0]() is None
+
+
+@pytest.mark.parametrize(
+    ("saved", "flags", "served"),
+    [
+        (torch.float16, "--runner native", "float16"),
+        (torch.float16, "--runner torch", "float32"),
+        (torch.float16, "--backend generate", "float32"),
+        (torch.float16, "--runner torch --dtype float16", "float16"),
+        (torch.bfloat16, "--runner native", "bfloat16"),
+        (torch.bfloat16, "--runner torch", "bfloat16"),
+        (torch.float32, "--runner native --dtype bfloat16", "bfloat16"),
+    ],
+)
+def test_auto_keeps_the_weights_and_never_computes_in_float16(tmp_path, saved, flags, served):
+    save_random(tmp_path, "llama", dtype=saved)
+    with Server(tmp_path, "--device", "cpu", *flags.split()) as server:
+        assert server.client.info().dtype == served
+        entries = server.client.generate(STORY, max_new_tokens=1, prompt_logprobs=True).prompt_logprobs
+    rows = Reference(tmp_path).logprobs([entry.token_id for entry in entries])
+    errors = [abs(entry.logprob - row[entry.token_id]) for entry, row in zip(entries[1:], rows, strict=False)]
+    assert sum(errors) / len(errors) < 0.1
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [(0, "cpu"), (1, "cuda:0"), (4, "auto")])
+def test_auto_uses_every_gpu(monkeypatch, gpus, expected):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    assert placement.device_map("auto") == expected
+    with pytest.raises(StartupError, match=f"torch finds {gpus} CUDA devices"):
+        placement.device_map(f"cuda:{gpus}")
+
+
+def test_threads_follow_the_quota_unless_given(checkpoints, monkeypatch):
+    counts = []
+    monkeypatch.setattr(deploying, "compute_threads", lambda: 3)
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    for threads in (None, 5):
+        deploying.deploy(
+            Config(str(checkpoints["llama"]), backend="generate", threads=threads)
+        ).backend.close()
+    assert counts == [3, 5]
+
+
+@pytest.mark.parametrize("name", ["./typo", "/no/such/folder", "outputs/typo", "a/b/c", "~/no-such-model"])
+def test_a_mistyped_folder_is_named_without_asking_the_hub(tmp_path, monkeypatch, name):
+    (tmp_path / "outputs").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("the hub was asked"))
+    with pytest.raises(StartupError, match=f"the folder '{name}' does not exist"):
+        deploying.deploy(Config(name))
+
+
+def drop_a_tensor(folder):
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["model.norm.weight"]
+    save_file(tensors, folder / "model.safetensors")
+
+
+def bring_code(folder):
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "mine.py").write_text("raise SystemExit('remote code ran')")
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (drop_a_tensor, "lacks 1 of its tensors, such as model.norm.weight"),
+        (bring_code, "--trust-remote-code"),
+        (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"half"), "cannot load"),
+        (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
+        (
+            lambda folder: (folder / "generation_config.json").write_text('{"top_p": 7}'),
+            "top_p must be from 0 to 1",
+        ),
+        (
+            lambda folder: (folder / "generation_config.json").write_text('{"top_p": '),
+            "generation_config.json",
+        ),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused_in_one_line(folder, damage, cause):
+    damage(folder)
+    with pytest.raises(StartupError, match=cause) as caught:
+        deploying.deploy(Config(str(folder)))
+    assert "\n" not in str(caught.value)
+
+
+def test_a_context_longer_than_the_models_is_refused(folder):
+    with pytest.raises(StartupError, match="more than the model's max_position_embeddings of 256"):
+        deploying.deploy(Config(str(folder), max_context=257))
+
+
+def test_settings_that_are_not_applied_are_logged(folder, caplog):
+    (folder / "generation_config.json").write_text('{"num_beams": 4, "typical_p": 1.0}')
+    deploying.deploy(Config(str(folder))).backend.close()
+    assert "sets num_beams, which tokenwire does not apply" in caplog.text

@@ -1,0 +1,148 @@
+"""The C++ decoder against the stock model, on every instruction set that this machine can run."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.checkpoints import CONTEXT, GEMMA2, random_model
+from tests.support.runners import paged_logits, random_sequences, stock_logits, worst_error
+from tokenwire_server.backends.batching.batch import Batch, Span
+from tokenwire_server.backends.batching.runners.native import build
+from tokenwire_server.backends.batching.runners.native.runner import NativeRunner
+from tokenwire_server.errors import UnsupportedError
+
+RUNNABLE = build.runnable_instruction_sets()
+BUILDS = {name: build.INSTRUCTION_SETS[name] for name in RUNNABLE}
+if "avx512" not in RUNNABLE:
+    # AVX-512's tiles and packing, in portable code.
+    BUILDS["16 lanes"] = ("-DTOKENWIRE_LANES=16", "-O1")
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+YARN_ROPE = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 64}
+MODELS = {
+    "llama": ("llama", {"rope_parameters": LLAMA3_ROPE, "attention_bias": True, "mlp_bias": True}),
+    "odd sizes": (
+        "llama",
+        {
+            "hidden_size": 42,
+            "intermediate_size": 701,
+            "num_attention_heads": 7,
+            "num_key_value_heads": 1,
+            "head_dim": 22,
+        },
+    ),
+    "no groups": ("llama", {"num_key_value_heads": 4, "head_dim": 80}),
+    "mistral": ("mistral", {"sliding_window": 21}),
+    "qwen2": (
+        "qwen2",
+        {
+            "tie_word_embeddings": True,
+            "use_sliding_window": True,
+            "sliding_window": 9,
+            "max_window_layers": 1,
+        },
+    ),
+    "qwen3": ("qwen3", {"head_dim": 32, "rope_parameters": YARN_ROPE}),
+    "gemma2": ("gemma2", GEMMA2),
+}
+SEQUENCES = random_sequences([150, 70, 33, 16, 1])
+BLOCKS = 20
+
+
+@pytest.fixture(params=BUILDS.values(), ids=BUILDS)
+def flags(request):
+    return request.param
+
+
+def make_runner(model, flags, threads=2):
+    runner = NativeRunner(model, CONTEXT, threads, flags)
+    runner.allocate(BLOCKS)
+    runner._cache.fill_(0xFF)  # NaN in every format, wherever a kernel must not look
+    return runner
+
+
+def tiny(name):
+    model_type, settings = MODELS[name]
+    return random_model(model_type, **copy.deepcopy(settings))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_float32_logits_equal_the_stock_models(flags, name):
+    model = tiny(name)
+    assert (
+        worst_error(paged_logits(make_runner(model, flags), SEQUENCES, 1), stock_logits(model, SEQUENCES))
+        < 1e-4
+    )
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.15), (torch.float16, 0.02)])
+@pytest.mark.parametrize("name", ["odd sizes", "qwen2", "gemma2"])
+def test_16_bit_weights_differ_only_by_the_rounding_of_the_cache(flags, name, dtype, tolerance):
+    model = tiny(name)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    runner = make_runner(model, flags)
+    assert worst_error(paged_logits(runner, SEQUENCES, 1), stock_logits(model.float(), SEQUENCES)) < tolerance
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_cache_rounds_as_torch_does(flags, dtype):
+    model = random_model(
+        "llama", num_hidden_layers=1, num_key_value_heads=1, num_attention_heads=1, head_dim=64
+    )
+    scales = torch.logspace(-8, 6, 64)[:, None]  # subnormal to overflowing in float16
+    model.model.layers[0].self_attn.v_proj.weight.mul_(scales).clamp_(-6e4, 6e4)
+    caches = []
+    for kind in (dtype, torch.float32):
+        runner = make_runner(model.to(kind), flags)
+        runner.run(Batch.of([Span(SEQUENCES[3], 0, [0], 0)]))
+        caches.append(runner._cache[: runner.block_bytes].view(kind)[16 * 64 :])
+    assert torch.equal(caches[0], caches[1].to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["odd sizes", "gemma2"])
+def test_batching_chunking_and_threads_change_no_bit(flags, name, dtype):
+    model = tiny(name).to(dtype)
+    alone = make_runner(model, flags, threads=1)
+    whole = [alone.run(Batch.of([Span(s, 0, range(10), len(s))])).copy() for s in SEQUENCES]
+    for seed, threads in enumerate([1, 2, 3, 7]):
+        for rows, expected in zip(
+            paged_logits(make_runner(model, flags, threads), SEQUENCES, seed), whole, strict=True
+        ):
+            assert all(np.array_equal(row, expected[position]) for position, row in rows.items())
+
+
+@pytest.mark.parametrize("name", [n for n in build.buildable_instruction_sets() if n not in RUNNABLE])
+def test_the_instruction_sets_that_cannot_run_here_still_build(name):
+    assert b"tokenwire_run" in build.library_path((*build.INSTRUCTION_SETS[name], "-O0")).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("span", "cause"),
+    [
+        (Span([260], 0, [0], 1), "token id"),
+        (Span([1], 16, [0], 1), "position"),
+        (Span([1], 0, [-1], 1), "block"),
+    ],
+)
+def test_a_bad_index_never_reaches_the_kernels(span, cause):
+    with pytest.raises(IndexError, match=cause):
+        make_runner(tiny("mistral"), BUILDS[RUNNABLE[0]]).run(Batch.of([span]))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "cause"),
+    [("gpt2", {}, "GPT2LMHeadModel is not"), ("llama", {"hidden_act": "relu"}, "no relu activation")],
+)
+def test_other_models_are_refused(model_type, settings, cause):
+    with pytest.raises(UnsupportedError, match=cause):
+        make_runner(random_model(model_type, **settings), ())

@@ -1,0 +1,91 @@
+import os
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from tokenwire_server.backends.batching import capacity
+from tokenwire_server.config import Config
+from tokenwire_server.errors import StartupError
+from tokenwire_server.resources import available_memory, compute_threads
+
+GIB = 2**30
+
+
+@pytest.fixture(autouse=True)
+def large_host(monkeypatch):
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 32)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=64 * GIB))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
+
+
+def container(root, membership, files):
+    for name, text in {
+        "proc/self/cgroup": membership,
+        **{f"sys/fs/cgroup/{n}": t for n, t in files.items()},
+    }.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "threads"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 16),
+        ("0::/", {"cpu.max": "250000 100000"}, 2),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/pod/box", {"pod/cpu.max": "300000 100000", "pod/box/cpu.max": "max 100000"}, 3),
+        (
+            "4:cpu,cpuacct:/box",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            4,
+        ),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
+    ],
+)
+def test_threads_follow_the_cpu_quota(tmp_path, membership, files, threads):
+    assert compute_threads(container(tmp_path, membership, files)) == threads
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "gibibytes"),
+    [
+        ("0::/", {"memory.max": "max"}, 64),
+        ("0::/", {"memory.max": str(4 * GIB), "memory.stat": f"anon {GIB}\nfile {2 * GIB}"}, 3),
+        (
+            "5:memory:/",
+            {"memory/memory.limit_in_bytes": str(8 * GIB), "memory/memory.stat": f"total_rss {GIB}"},
+            7,
+        ),
+    ],
+)
+def test_memory_follows_the_limit(tmp_path, membership, files, gibibytes):
+    assert available_memory(container(tmp_path, membership, files)) == gibibytes * GIB
+
+
+def plan(monkeypatch, free, context, **settings):
+    monkeypatch.setattr(capacity, "available_memory", lambda: free * GIB)
+    return capacity.plan_capacity(Config("m", **settings), 2**20, context, ())
+
+
+@pytest.mark.parametrize(
+    ("free", "context", "blocks", "served"),
+    [(64, 160, 640, 160), (64, 8192, 4096, 8192), (64, 2**17, 8192, 2**17), (2, 2**17, 1024, 2**14)],
+)
+def test_the_default_cache_follows_the_model_and_the_memory(monkeypatch, free, context, blocks, served):
+    planned = plan(monkeypatch, free, context)
+    assert (planned.block_count, planned.context_tokens) == (blocks, served)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"kv_cache_bytes": 3 * GIB}, "only 2147483648 bytes of memory are free"),
+        ({"kv_cache_bytes": 10}, "holds 0 tokens"),
+        ({"kv_cache_bytes": 2**20, "max_context": 32}, "holds 16 tokens, and a context of 32 needs 2097152"),
+    ],
+)
+def test_a_cache_that_cannot_work_is_refused(monkeypatch, settings, cause):
+    with pytest.raises(StartupError, match=cause):
+        plan(monkeypatch, 2, 32, **settings)

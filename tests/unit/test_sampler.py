@@ -1,0 +1,94 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, models
+from transformers import (
+    LogitsProcessorList,
+    MinPLogitsWarper,
+    PreTrainedTokenizerFast,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from tests.support.jobs import byte_vocabulary
+from tokenwire_server.decoding.sampler import Sampler, candidates, score_token
+from tokenwire_server.decoding.vocabulary import Vocabulary
+from tokenwire_server.errors import NonFiniteLogitsError
+from tokenwire_server.request import Sampling
+
+
+def logits_with(values):
+    logits = np.full(byte_vocabulary().size, -50, np.float32)
+    logits[list(values)] = list(values.values())
+    return logits
+
+
+def picks(logits, count, history=(), vocabulary=None, **sampling):
+    sampler = Sampler(Sampling(**sampling), 5, history, vocabulary or byte_vocabulary())
+    return [sampler.pick(logits) for _ in range(count)]
+
+
+@settings(max_examples=300)
+@given(
+    seed=st.integers(0, 2**32),
+    temperature=st.sampled_from([0.05, 0.7, 1.0, 4.0]),
+    top_k=st.sampled_from([0, 1, 5, 50, 1000]),
+    top_p=st.sampled_from([0.0, 0.1, 0.9, 0.99, 1.0]),
+    min_p=st.sampled_from([0.0, 0.05, 0.5]),
+)
+def test_the_distribution_equals_transformers(seed, temperature, top_k, top_p, min_p):
+    scores = np.random.default_rng(seed).normal(0, 3, 300).astype(np.float32)
+    warpers = [TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 300), TopPLogitsWarper(top_p)]
+    warped = LogitsProcessorList([*warpers, MinPLogitsWarper(min_p)])(
+        None, torch.tensor(scores)[None].double()
+    )
+
+    token_ids, weights = candidates(
+        scores, Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+    )
+    ours = np.zeros(300)
+    ours[token_ids] = weights / weights.sum()
+    np.testing.assert_allclose(ours, warped[0].softmax(-1), atol=1e-5)
+
+
+def test_top_p_cuts_through_a_tie():
+    token_ids, _ = candidates(np.zeros(10, np.float32), Sampling(top_k=0, top_p=0.45))
+    assert token_ids.tolist() == [0, 1, 2, 3, 4]
+
+
+def test_picks_follow_the_distribution():
+    shares = {10: 0.6, 20: 0.3, 259: 0.1}
+    counts = Counter(picks(logits_with({i: np.log(p) for i, p in shares.items()}), 5000, temperature=1))
+    assert {i: count / 5000 for i, count in counts.items()} == pytest.approx(shares, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("penalty", "expected"),
+    [
+        ({"presence_penalty": 1.5}, [10, 20, 10, 10, 10]),
+        ({"frequency_penalty": 0.6}, [10, 10, 20, 10, 20]),
+        ({"repetition_penalty": 2}, [20, 10, 10, 10, 10]),
+    ],
+    ids=str,
+)
+def test_only_the_repetition_penalty_sees_the_prompt(penalty, expected):
+    assert picks(logits_with({10: 3, 20: 2}), 5, history=[10], temperature=0, **penalty) == expected
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_non_finite_logits_are_an_error(value):
+    with pytest.raises(NonFiniteLogitsError):
+        picks(logits_with({10: 3, 200: value}), 1, temperature=0)
+
+
+def test_a_gap_in_the_tokenizers_ids_is_never_picked_or_listed():
+    core = Tokenizer(models.BPE({"a": 0, "b": 1, "d": 3}, []))
+    vocabulary = Vocabulary(PreTrainedTokenizerFast(tokenizer_object=core), 5, ())
+    logits = np.array([0, 1, 9, 2, 9], np.float32)
+    assert set(picks(logits, 100, vocabulary=vocabulary, temperature=5)) == {0, 1, 3}
+    assert [top.token_id for top in score_token(logits, 0, 20, vocabulary).top] == [3, 1, 0]

@@ -1,0 +1,177 @@
+"""The scheduler and the engine, on a fake model whose every logit depends on its whole paged context."""
+
+import zlib
+
+import numpy as np
+from hypothesis import event, given, settings
+from hypothesis import strategies as st
+
+from tests.support.jobs import byte_vocabulary, make_job
+from tests.support.server import wait_until
+from tokenwire_server.backends.batching.batch import BLOCK_TOKENS, Batch, blocks_for
+from tokenwire_server.backends.batching.blocks import BlockPool
+from tokenwire_server.backends.batching.engine import Engine
+from tokenwire_server.backends.batching.scheduler import Scheduler
+from tokenwire_server.errors import InternalError
+from tokenwire_server.reply import Chunk
+from tokenwire_server.request import Output
+
+CONTEXT = 96
+STEMS = [[], [7] * 40, [7] * 20 + [8] * 30]
+BREAKS_THE_MODEL = 3
+
+
+def logits_after(context):
+    return np.random.default_rng(zlib.crc32(np.array(context, np.int32))).random(
+        byte_vocabulary().size, np.float32
+    )
+
+
+def plain_answer(prompt, count):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(int(logits_after(tokens).argmax()))
+    return tokens[len(prompt) :]
+
+
+class FakeRunner:
+    def __init__(self, block_count):
+        self.cache = np.full((block_count, BLOCK_TOKENS), -1, np.int32)
+
+    def run(self, batch):
+        if BREAKS_THE_MODEL in batch.token_ids[batch.positions == 0]:
+            raise RuntimeError("injected")
+        tables = np.repeat(batch.block_tables, np.diff(batch.row_starts), axis=0)
+        for table, position, token_id in zip(tables, batch.positions, batch.token_ids, strict=True):
+            self.cache[table[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = token_id
+        contexts = [self.cache[tables[row]].ravel()[: batch.positions[row] + 1] for row in batch.logit_rows]
+        return np.array([logits_after(context) for context in contexts], np.float32)
+
+
+def stepped_by_hand(block_count, max_running, step_tokens):
+    engine = Engine(FakeRunner(block_count), Scheduler(BlockPool(block_count), max_running, step_tokens))
+    engine.close()
+    return engine
+
+
+def run_to_the_end(engine):
+    steps = []
+    while step := engine.scheduler.schedule():
+        engine._run_step(step)
+        steps.append([len(work.span.token_ids) for work in step])
+    return steps
+
+
+def add(engine, prompt, count, **options):
+    job, delivered = make_job(prompt, max_new_tokens=count, temperature=0, **options)
+    engine.scheduler.add(job)
+    return delivered
+
+
+requests = st.fixed_dictionaries(
+    {
+        "prompt": st.builds(
+            list.__add__, st.sampled_from(STEMS), st.lists(st.integers(4, 6), min_size=1, max_size=6)
+        ),
+        "count": st.integers(1, 40),
+        "salt": st.sampled_from(["", "other"]),
+        "scored": st.sampled_from([False, False, True]),
+        "arrives": st.integers(0, 12),
+        "cancelled": st.none() | st.integers(0, 40),
+    }
+)
+
+
+@settings(max_examples=120)
+@given(st.lists(requests, min_size=2, max_size=8), st.integers(0, 4), st.integers(1, 6), st.integers(6, 70))
+def test_any_load_gives_the_plain_answers_and_leaks_nothing(requests, spare_blocks, max_running, step_tokens):
+    engine = stepped_by_hand(blocks_for(CONTEXT) + spare_blocks, max_running, step_tokens)
+    scheduler = engine.scheduler
+    jobs = [
+        make_job(
+            request["prompt"],
+            max_new_tokens=request["count"],
+            temperature=0,
+            cache_salt=request["salt"],
+            output=Output(prompt_logprobs=request["scored"]),
+        )
+        for request in requests
+    ]
+    for clock in range(2000):
+        for request, (job, _) in zip(requests, jobs, strict=True):
+            if clock == request["arrives"]:
+                scheduler.add(job)
+            if clock == request["cancelled"]:
+                job.cancel()
+        step = scheduler.schedule()
+        scheduler.audit()
+        assert len(scheduler.running) <= max_running
+        assert sum(len(work.span.token_ids) for work in step) <= step_tokens
+        assert not any(work.sequence.job.over for work in step)
+        if step:
+            engine._run_step(step)
+        else:
+            assert not scheduler.waiting
+            if clock > 12:
+                break
+    assert scheduler.pool.free == scheduler.pool.size
+    event(f"preempted: {scheduler.preemptions > 0}")
+
+    for request, (_, delivered) in zip(requests, jobs, strict=True):
+        reply = Chunk.join(delivered)
+        expected = plain_answer(request["prompt"], request["count"])
+        assert reply.token_ids == expected[: len(reply.token_ids)]
+        if request["cancelled"] is None:
+            assert len(reply.token_ids) == request["count"]
+            assert sum(chunk.summary is not None for chunk in delivered) == 1
+            assert [entry.token_id for entry in reply.prompt_logprobs] == request["prompt"] * request[
+                "scored"
+            ]
+
+
+def test_a_long_prompt_is_chunked_and_never_pauses_a_stream():
+    engine = stepped_by_hand(16, 4, 32)
+    add(engine, [4], 5)
+    add(engine, [5] * 80, 2)
+    assert run_to_the_end(engine) == [[1, 31], [1, 31], [1, 18], [1, 1], [1]]
+
+
+def test_a_full_cache_preempts_the_youngest_and_both_finish():
+    engine = stepped_by_hand(4, 4, 64)
+    old, young = add(engine, [4] * 10, 50), add(engine, [5] * 10, 50)
+    run_to_the_end(engine)
+    assert engine.scheduler.preemptions == 1
+    assert Chunk.join(old).token_ids == plain_answer([4] * 10, 50)
+    assert Chunk.join(young).token_ids == plain_answer([5] * 10, 50)
+    assert old[-1].summary.timings.total_seconds < young[-1].summary.timings.total_seconds
+    assert young[-1].summary.usage.cached_prompt_tokens == 0
+
+
+def test_a_step_that_fails_is_retried_so_that_one_request_fails_alone():
+    engine = stepped_by_hand(8, 4, 64)
+    before, broken, after = (add(engine, [token_id], 3) for token_id in (4, BREAKS_THE_MODEL, 5))
+    run_to_the_end(engine)
+    assert [type(item) for item in broken] == [InternalError]
+    assert (Chunk.join(before).token_ids, Chunk.join(after).token_ids) == (
+        plain_answer([4], 3),
+        plain_answer([5], 3),
+    )
+
+
+def test_an_engine_that_dies_fails_its_jobs():
+    engine = Engine(FakeRunner(4), Scheduler(BlockPool(4), 1, 8))
+    engine.scheduler.schedule = lambda: 1 / 0
+    job, delivered = make_job([4])
+    engine.submit(job)
+    wait_until(lambda: not engine.alive)
+    assert [type(item) for item in delivered] == [InternalError]
+
+
+def test_the_fake_model_notices_a_wrong_block():
+    engine = stepped_by_hand(4, 1, 64)
+    add(engine, range(4, 24), 2)
+    engine._run_step(engine.scheduler.schedule())
+    batch = Batch.of([work.span for work in engine.scheduler.schedule()])
+    right = engine.runner.run(batch)
+    batch.block_tables[0, 0] = 3
+    assert not np.array_equal(engine.runner.run(batch), right)

@@ -1,0 +1,66 @@
+"""Stock classes on the paged cache against their own eager attention."""
+
+import pytest
+import torch
+
+from tests.support.checkpoints import GEMMA2, random_model
+from tests.support.runners import paged_logits, random_sequences, stock_logits, worst_error
+from tokenwire_server.backends.batching.batch import Batch, Span
+from tokenwire_server.backends.batching.runners.stock import attention
+from tokenwire_server.backends.batching.runners.stock.runner import TorchRunner, paged
+
+EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+MODELS = {
+    "llama": {},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {},
+    "phi3": {},
+    "gemma2": GEMMA2,
+    "gemma3_text": {
+        "head_dim": 16,
+        "sliding_window": 9,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "mistral": {"sliding_window": 21},
+    # It tells its window to the mask alone.
+    "qwen2_moe": {**EXPERTS, "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2},
+    # It has attention sinks.
+    "gpt_oss": {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 9},
+}
+SEQUENCES = random_sequences([300, 70, 33, 16, 1])
+
+
+def make_runner(model, block_count):
+    with paged(model):
+        runner = TorchRunner(model)
+    runner.allocate(block_count)
+    with torch.inference_mode():
+        for layer in runner._cache.layers:
+            for tensor in layer:
+                tensor.fill_(torch.nan)
+    return runner
+
+
+@pytest.mark.parametrize("model_type", MODELS)
+def test_logits_equal_the_stock_models(model_type):
+    model = random_model(model_type, max_position_embeddings=512, **MODELS[model_type])
+    expected = stock_logits(model, SEQUENCES)
+    assert worst_error(paged_logits(make_runner(model, 29), SEQUENCES, 1), expected) < 2e-4
+
+
+def test_attention_is_one_call_a_layer_however_many_sequences_decode(monkeypatch):
+    runner = make_runner(random_model("llama"), 40)
+    batch_sizes = []
+    stock = attention.scaled_dot_product_attention
+    monkeypatch.setattr(
+        attention,
+        "scaled_dot_product_attention",
+        lambda q, *a, **k: batch_sizes.append(len(q)) or stock(q, *a, **k),
+    )
+    runner.run(Batch.of([Span([5], block % 16, [block], 1) for block in range(40)]))
+    assert batch_sizes == [40, 40]
