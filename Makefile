@@ -1,0 +1,71 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+BENCH_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PEERS ?= $(HOME)/.cache/tokenwire/peers
+# More flags for the server, pytest or the benchmark.
+ARGS ?=
+
+BIN := .venv/bin
+PROTOS := $(wildcard protos/tokenwire/v1/*.proto)
+protoc = .build/protoc/bin/python -m grpc_tools.protoc -Iprotos \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
+
+.PHONY: help run test lint format stubs check-stubs bench clean
+
+help: ## list these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+
+run: .venv/.server ## serve MODEL on 127.0.0.1:50051
+	@$(BIN)/tokenwire-server --model "$(MODEL)" $(ARGS)
+
+test: .venv/.dev ## run the tests
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev check-stubs ## check style, types, imports, the proto and its stubs
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	PYTHONPATH=client:server $(BIN)/lint-imports
+	$(BIN)/buf lint protos
+	$(BIN)/buf format --diff --exit-code protos
+
+format: .venv/.dev ## format the Python and the proto
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/buf format --write protos
+
+stubs: .build/protoc/.ready ## regenerate the Python stubs
+	$(call protoc,client)
+
+check-stubs: .build/protoc/.ready ## fail if the stubs differ from the proto
+	rm -rf .build/stubs && mkdir .build/stubs
+	$(call protoc,.build/stubs)
+	diff -r -x __init__.py -x __pycache__ .build/stubs/tokenwire/v1 client/tokenwire/v1
+
+bench: .venv/.server ## measure BENCH_MODEL beside llama.cpp and OpenVINO GenAI
+	benchmarks/prepare_peers "$(PEERS)" "$(BENCH_MODEL)"
+	$(BIN)/python -m benchmarks.throughput --model "$(BENCH_MODEL)" --peers "$(PEERS)" $(ARGS)
+
+clean: ## remove the environments and build products
+	rm -rf .venv .build build dist *.egg-info
+
+.venv/.torch:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON=")'
+	@echo "Installing torch into .venv; this happens once."
+	$(PYTHON) -m venv .venv
+	scripts/install_torch .venv
+	@touch $@
+
+.venv/.server: .venv/.torch pyproject.toml
+	$(BIN)/pip install -q -e '.[server]'
+	@touch $@
+
+.venv/.dev: .venv/.server
+	$(BIN)/pip install -q -e '.[server,dev]'
+	@touch $@
+
+.build/protoc/.ready: pyproject.toml
+	$(PYTHON) -m venv .build/protoc
+	.build/protoc/bin/pip install -q 'pip>=25.1'
+	.build/protoc/bin/pip install -q --group protoc
+	@touch $@

@@ -1,0 +1,1 @@
+"""Benchmarks. They measure real servers, as ratios within one run."""
