@@ -19,3 +19,10 @@ def checkpoints(tmp_path_factory):
     from tests.support.checkpoints import Checkpoints
 
     return Checkpoints(tmp_path_factory.mktemp("checkpoints"))
+
+
+@pytest.fixture(scope="session")
+def fine_tunes(checkpoints, tmp_path_factory):
+    from tests.support.fine_tunes import FineTunes
+
+    return FineTunes(tmp_path_factory.mktemp("fine_tunes"), checkpoints)

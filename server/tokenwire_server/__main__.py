@@ -8,7 +8,8 @@ import sys
 from importlib.util import find_spec
 from typing import NoReturn
 
-from tokenwire_server.config import Config, read_config
+from tokenwire_server.config.reading import read_config
+from tokenwire_server.config.settings import Config
 from tokenwire_server.errors import StartupError
 
 # With Python's default of 5 ms, a busy engine thread makes every gRPC message wait for the GIL.
@@ -47,7 +48,13 @@ def main() -> NoReturn:
         config = read_config(sys.argv[1:], os.environ)
         if not all(map(find_spec, ("torch", "transformers", "grpc_reflection", "psutil"))):
             raise StartupError("only the client is installed; install tokenwire with its [server] extra")
+        if config.check:
+            from tokenwire_server.check import run_check
+
+            _exit(0 if run_check(config) else 1)
         asyncio.run(_serve(config))
+    except KeyboardInterrupt:
+        _exit(130)
     except StartupError as error:
         print(f"tokenwire-server: {error}", file=sys.stderr)
         _exit(1)

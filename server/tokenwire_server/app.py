@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
-from tokenwire_server.config import Config
+from tokenwire_server.config.settings import Config
 from tokenwire_server.service import Deployment, Service
 from tokenwire_server.transport.grpc_server import GrpcServer
 
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def _deploy(config: Config) -> Deployment:
     # Importing torch takes seconds, and probes are answered meanwhile.
-    from tokenwire_server.deploy import deploy
+    from tokenwire_server.deploy.deployment import deploy
 
     return deploy(config)
 
@@ -38,7 +38,7 @@ class App:
         self._config = config
         self._deploy = deploy
         self._service = Service()
-        self._grpc = GrpcServer(self._service, config.listen)
+        self._grpc = GrpcServer(self._service, config)
         self.address = self._grpc.address
         self.stopping = asyncio.Event()
 

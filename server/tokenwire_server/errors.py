@@ -1,5 +1,11 @@
 """The errors whose text is written for a caller or an operator. Any other exception is a bug."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_MAX_CAUSE_CHARACTERS = 600
+
 
 class RequestError(Exception):
     """Ends one request. Its message is safe to send to the caller."""
@@ -12,6 +18,22 @@ class InvalidRequestError(RequestError):
         super().__init__(f"{field}: {problem}")
         self.field = field
         self.problem = problem
+
+
+class NotFoundError(RequestError):
+    """No adapter has that name."""
+
+
+class UnauthenticatedError(RequestError):
+    """The call has no key, or a wrong one."""
+
+
+class ForbiddenError(RequestError):
+    """The operator does not allow this."""
+
+
+class NoRoomError(RequestError):
+    """The server holds as many adapters as it may. Unlike overload, waiting does not help."""
 
 
 class OverloadedError(RequestError):
@@ -46,6 +68,23 @@ class NonFiniteLogitsError(ArithmeticError):
 
 class StartupError(Exception):
     """The server cannot start. Its message is one line for the operator."""
+
+
+class LoadError(StartupError):
+    """Saved files cannot be served. It ends the start-up, or the call that asked to load them."""
+
+
+@contextmanager
+def explained(action: str) -> Iterator[None]:
+    """Damaged files raise every kind of exception, from five libraries. Make each a one-line LoadError."""
+    try:
+        yield
+    except (StartupError, RequestError):
+        raise
+    except Exception as error:
+        logging.getLogger(__name__).debug("%s", action, exc_info=True)
+        cause = " ".join(str(error).split()).replace("`trust_remote_code=True`", "--trust-remote-code")
+        raise LoadError(f"{action}: {cause[:_MAX_CAUSE_CHARACTERS] or type(error).__name__}") from error
 
 
 class UnsupportedError(Exception):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Self
 
-from tokenwire_server.request import Sampling
+from tokenwire_server.request import Output, Sampling, Truncation
 
 
 class FinishReason(Enum):
@@ -46,6 +46,7 @@ class Summary:
     seed: int
     request_id: str
     timings: Timings
+    overridden: list[str]
 
 
 @dataclass(slots=True)
@@ -103,7 +104,21 @@ class ModelInfo:
     eos_token_ids: list[int]
     has_chat_template: bool
     execution: Execution
+    base_model: str
+    quantization: str
     default_sampling: Sampling
+    default_output: Output
+    default_truncation: Truncation
+    fixed: list[str]
     max_queued: int
     max_prompt_bytes: int
     max_prompt_token_ids: int
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterInfo:
+    name: str
+    source: str
+    version: int
+    rank: int
+    size_bytes: int

@@ -18,6 +18,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_LABEL_BYTES = 256
 MAX_INT32 = 2**31 - 1
 
+_LIST_LIMITS = {"stop": MAX_STOPS, "stop_token_ids": MAX_STOP_TOKEN_IDS, "logit_bias": MAX_LOGIT_BIASES}
 _SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "max_new_tokens": (1, MAX_INT32),
     "min_new_tokens": (0, MAX_INT32),
@@ -69,11 +70,8 @@ class Sampling:
                 "sampling.min_new_tokens",
                 f"{self.min_new_tokens} is more than max_new_tokens, which is {self.max_new_tokens}",
             )
-        check_size("sampling.logit_bias", len(self.logit_bias), MAX_LOGIT_BIASES, "entries")
         for token_id, bias in self.logit_bias.items():
             check_range(f"sampling.logit_bias[{token_id}]", bias, -100, 100)
-        check_size("sampling.stop_token_ids", len(self.stop_token_ids), MAX_STOP_TOKEN_IDS, "entries")
-        check_size("sampling.stop", len(self.stop), MAX_STOPS, "entries")
         for index, stop in enumerate(self.stop):
             if not stop:
                 raise InvalidRequestError(f"sampling.stop[{index}]", "must not be empty")
@@ -82,7 +80,7 @@ class Sampling:
     def overlaid(self, values: Mapping[str, Any]) -> Self:
         """These defaults with `values` on top. Stops add up, and biases merge by token."""
         merged = {
-            # A default minimum gives way to a lower maximum; only the caller's own values can clash.
+            # A default minimum gives way to a lower maximum.
             "min_new_tokens": min(self.min_new_tokens, values.get("max_new_tokens", MAX_INT32)),
             **values,
             "logit_bias": {**self.logit_bias, **values.get("logit_bias", {})},
@@ -93,11 +91,20 @@ class Sampling:
 
 
 @dataclass(frozen=True, slots=True)
+class TokenRules:
+    """What a checkpoint's generation_config forces or forbids. Requests cannot change it."""
+
+    first: int | None = None  # such as a translation model's target language
+    never: Sequence[int] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Output:
     top_logprobs: int | None = None
     prompt_logprobs: bool = False
     echo_prompt: bool = False
     skip_special_tokens: bool = True
+    strip: bool = False  # a deployment's choice; callers can strip for themselves
 
     def __post_init__(self) -> None:
         if self.top_logprobs is not None:
@@ -133,20 +140,61 @@ Input = str | Chat | TokenIds
 
 
 @dataclass(frozen=True, slots=True)
-class RawRequest:
-    """A request as a transport hands it over: not tokenized, and holding only what the caller set."""
+class Options:
+    """Only the values that were set: by a caller, or as a deployment's defaults or fixed values."""
 
-    input: Input
-    request_id: str
     sampling: Mapping[str, Any] = field(default_factory=dict)
     output: Mapping[str, Any] = field(default_factory=dict)
     truncation: Truncation | None = None
+
+    def __post_init__(self) -> None:
+        # Before anything copies them: a message can hold millions.
+        for name, limit in _LIST_LIMITS.items():
+            check_size(f"sampling.{name}", len(self.sampling.get(name, ())), limit, "entries")
+
+    def by_field(self) -> dict[str, Any]:
+        return {
+            **{f"sampling.{name}": value for name, value in self.sampling.items()},
+            **{f"output.{name}": value for name, value in self.output.items()},
+            **({"truncation": self.truncation} if self.truncation else {}),
+        }
+
+    def without(self, fixed: "Options") -> tuple["Options", list[str]]:
+        """The values that `fixed` leaves free, and the fields where it has another."""
+        pinned = fixed.by_field()
+        overridden = [
+            name for name, value in self.by_field().items() if name in pinned and value != pinned[name]
+        ]
+        free = Options(
+            {name: value for name, value in self.sampling.items() if name not in fixed.sampling},
+            {name: value for name, value in self.output.items() if name not in fixed.output},
+            None if fixed.truncation else self.truncation,
+        )
+        return free, overridden
+
+
+@dataclass(frozen=True, slots=True)
+class RawRequest:
+    """A request as a transport hands it over, not yet tokenized."""
+
+    input: Input
+    request_id: str
+    options: Options
     cache_salt: str = ""
+    adapter: str = ""
     arrival: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
         check_size("request_id", len(self.request_id.encode()), MAX_LABEL_BYTES, "bytes")
         check_size("cache_salt", len(self.cache_salt.encode()), MAX_LABEL_BYTES, "bytes")
+
+
+@dataclass(frozen=True, slots=True)
+class Adapter:
+    """One version of an adapter. A request keeps it alive through a replacement or an unload."""
+
+    version: int  # never used twice in a process, so the prefix cache can key on it
+    weights: Any  # in the form that the backend computes with
 
 
 @dataclass(frozen=True, slots=True)
@@ -159,6 +207,9 @@ class Request:
     output: Output
     seed: int
     room: int  # new tokens that the context can hold; at least 1
+    rules: TokenRules = TokenRules()
+    adapter: Adapter | None = None
+    overridden: Sequence[str] = ()
     truncated_tokens: int = 0
     cache_salt: str = ""
     arrival: float = field(default_factory=time.monotonic)

@@ -8,14 +8,14 @@ from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
 
 from tokenwire_server.backends.backend import Backend
-from tokenwire_server.decoding.policy import Policy
+from tokenwire_server.catalog import Catalog
 from tokenwire_server.errors import OverloadedError, RequestError, UnavailableError
 from tokenwire_server.reply import Chunk, ModelInfo, Tokenized
 from tokenwire_server.request import Input, RawRequest
 
 _RETRY_SECONDS = 1.0
 # Keeps a merged message, top logprobs and all, well under the 4 MiB that gRPC clients accept by default.
-_MAX_MERGED_TOKENS = 1024
+_MAX_MERGED_TOKENS = 256
 # Tokenizing takes much memory, so few do it at once; two, so that one long prompt blocks nobody.
 _TOKENIZER_THREADS = 2
 
@@ -24,7 +24,7 @@ _TOKENIZER_THREADS = 2
 class Deployment:
     """A model that is ready to serve."""
 
-    policy: Policy
+    catalog: Catalog
     backend: Backend
     info: ModelInfo
 
@@ -71,9 +71,13 @@ class Service:
     def info(self) -> ModelInfo:
         return self._ready().info
 
-    async def tokenize(self, source: Input) -> Tokenized:
+    def catalog(self) -> Catalog:
+        return self._ready().catalog
+
+    async def tokenize(self, source: Input, adapter: str) -> Tokenized:
+        policy = self.catalog().policy(adapter)
         with self._admitted():
-            return await asyncio.wrap_future(self._tokenizers.submit(self._ready().policy.tokenize, source))
+            return await asyncio.wrap_future(self._tokenizers.submit(policy.tokenize, source))
 
     async def generate(self, raw: RawRequest) -> Chunk:
         async with aclosing(self.stream(raw)) as chunks:
@@ -82,8 +86,9 @@ class Service:
     async def stream(self, raw: RawRequest) -> AsyncGenerator[Chunk, None]:
         """Closing the generator, or cancelling the task that reads it, stops the work."""
         deployment = self._ready()
+        policy = deployment.catalog.policy(raw.adapter)
         with self._admitted() as mailbox:
-            preparing = self._tokenizers.submit(deployment.policy.prepare, raw, mailbox.put)
+            preparing = self._tokenizers.submit(policy.prepare, raw, mailbox.put)
             job = await asyncio.wrap_future(preparing)
             try:
                 deployment.backend.submit(job)

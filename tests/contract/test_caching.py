@@ -3,7 +3,6 @@
 from functools import partial
 
 from tests.support.reference import STORY
-from tests.support.server import at_once
 
 GREEDY = {"temperature": 0, "top_logprobs": 0}
 
@@ -25,9 +24,7 @@ def test_more_requests_than_the_cache_holds_all_get_their_answers(shared, llama_
     server = shared("llama", *["--kv-cache-bytes", "64KiB"] * batching)
     prompts = [f"{n} {STORY[: 7 * n]}" for n in range(6)]
     ask = partial(server.client.generate, max_new_tokens=40, ignore_eos=True, **GREEDY)
-    with server.steps(hold_at=1) as steps:
-        calls = [partial(ask, prompt) for prompt in prompts]
-        replies = at_once(*calls, partial(server.release_when_open, steps, len(calls)))[:-1]
+    replies, _ = server.together([partial(ask, prompt) for prompt in prompts])
     for prompt, reply in zip(prompts, replies, strict=True):
         llama_reference.answer({"prompt": prompt}, 40, eos_token_id=None).check(reply)
     server.settle()

@@ -26,7 +26,7 @@ def test_non_finite_logits_fail_that_request_alone_with_a_hint(scripted, tempera
     with scripted.steps(hold_at=1) as steps:
         neighbour = scripted.client.stream(prompt_for("endless"), max_new_tokens=40)
         poisoned = scripted.client.stream(prompt_for("poison"), temperature=temperature)
-        scripted.release_when_open(steps, 2)
+        scripted.release_after(steps, 2)
         with pytest.raises(tokenwire.InternalError, match=r"non-finite logits.*--dtype float32"):
             list(poisoned)
         assert "".join(chunk.text for chunk in neighbour) == "ticktock" * 20
@@ -39,7 +39,8 @@ def test_nan_left_in_the_cache_reaches_no_later_request(scripted):
     with pytest.raises(tokenwire.InternalError):
         scripted.client.generate(token_ids=[*prefix, *[poison] * 40])
     ending = scripted.client.tokenize(prompt_for("json")).token_ids[1:]
-    assert scripted.client.generate(token_ids=[*prefix, *ending]).text == '{"a":1}'
+    reply = scripted.client.generate(token_ids=[*prefix, *ending])
+    assert (reply.text, reply.summary.usage.cached_prompt_tokens) == ('{"a":1}', 0)
 
 
 def test_a_model_that_raises_gives_internal_at_once(scripted, caplog):
@@ -81,7 +82,7 @@ def test_a_request_that_leaves_the_queue_never_runs(narrow, how):
         running = narrow.client.stream(prompt_for("endless"), max_new_tokens=4)
         steps.wait_until_held()
         queued = narrow.stub.GenerateStream(ENDLESS, timeout=1 if how == "deadline" else None)
-        wait_until(lambda: narrow.open_calls == 2 or queued.done())
+        wait_until(lambda: steps.submitted == 2 or queued.done())
         leave(queued, how)
         wait_until(lambda: narrow.open_calls == 1)
         steps.released.set()

@@ -30,7 +30,7 @@ def test_generation_config_sets_defaults_and_leaks_no_further(checkpoints, llama
     folder = shutil.copytree(checkpoints["llama"], tmp_path / "model")
     plain = llama_reference.answer({"prompt": "Hello"})
     settings = {"do_sample": False, "max_new_tokens": 12, "repetition_penalty": 1.9}
-    leaks = {"num_beams": 3, "suppress_tokens": plain.token_ids}
+    leaks = {"num_beams": 3, "begin_suppress_tokens": plain.token_ids}
     (folder / "generation_config.json").write_text(json.dumps(settings | leaks))
     with Server(folder, *PATHS[path]) as server:
         assert server.client.info().default_sampling.temperature == 0

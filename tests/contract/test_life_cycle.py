@@ -7,7 +7,7 @@ import pytest
 from tests.support.scripted import prompt_for
 from tests.support.server import PATHS, PATIENCE, Server, wait_until
 from tokenwire import UnavailableError
-from tokenwire_server.deploy import deploy
+from tokenwire_server.deploy.deployment import deploy
 
 
 def probes(server):

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.checkpoints import SMOL
 from tests.support.reference import INPUTS, NEW_TOKENS, Reference
-from tests.support.server import PATHS, Server, at_once
+from tests.support.server import PATHS, Server
 
 
 @cache
@@ -29,9 +29,7 @@ def test_answers_equal_transformers(checkpoints, path, name):
         ask = partial(server.client.generate, temperature=0, max_new_tokens=NEW_TOKENS, top_logprobs=0)
         for entry, answer in zip(INPUTS, expected, strict=True):
             answer.check(ask(**entry))
-        with server.steps(hold_at=1) as steps:
-            calls = [partial(ask, **entry, cache_salt="again") for entry in INPUTS]
-            replies = at_once(*calls, partial(server.release_when_open, steps, len(calls)))[:-1]
+        replies, steps = server.together([partial(ask, **entry, cache_salt="again") for entry in INPUTS])
         for reply, answer in zip(replies, expected, strict=True):
             answer.check(reply)
-        assert path == "generate" or steps.count < 2 * NEW_TOKENS, "the requests did not share steps"
+        assert path == "generate" or steps < 2 * NEW_TOKENS, "the requests did not share steps"

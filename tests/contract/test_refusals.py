@@ -37,6 +37,7 @@ REFUSED = [
     ({"stop_token_ids": [1] * 1025}, "sampling.stop_token_ids", "the limit is 1024"),
     ({"top_logprobs": 21}, "output.top_logprobs", "from 0 to 20, got 21"),
     ({"request_id": "x" * 257}, "request_id", "the limit is 256"),
+    ({"adapter": "x" * 257}, "adapter", "the limit is 256"),
     ({"cache_salt": "x" * 257}, "cache_salt", "the limit is 256"),
     ({"prompt": ""}, "prompt", "has 0 tokens"),
     ({"token_ids": []}, "token_ids", "has 0 tokens"),

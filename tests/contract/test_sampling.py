@@ -6,7 +6,6 @@ import pytest
 
 from tests.support.reference import STORY
 from tests.support.scripted import prompt_for
-from tests.support.server import at_once
 
 
 @pytest.mark.parametrize(
@@ -48,9 +47,7 @@ def test_each_seed_equals_its_solo_run_whatever_its_neighbours_do(llama):
         {"seed": -1},
         {"seed": 7, **penalties},
     ]
-    with llama.steps(hold_at=1) as steps:
-        calls = [partial(ask, **request) for request in requests]
-        together = at_once(*calls, partial(llama.release_when_open, steps, len(calls)))[:-1]
+    together, _ = llama.together([partial(ask, **request) for request in requests])
 
     for request, reply in zip(requests, together, strict=True):
         assert reply.summary.seed == request.get("seed", reply.summary.seed)

@@ -91,9 +91,17 @@ def test_the_start_of_a_stop_is_flushed_at_the_end(scripted, limit, reason):
     assert (reply.text, reply.summary.finish_reason, reply.summary.matched_stop) == ("the EN", reason, "")
 
 
-def test_the_stop_that_starts_first_wins(scripted):
-    reply = both_ways(scripted, prompt_for("user"), stop=["r:", "more", "ser: m"])
-    assert (reply.text, reply.summary.matched_stop) == ("Hi\nU", "ser: m")
+@pytest.mark.parametrize(
+    ("stops", "text", "matched"),
+    [
+        (["r:", "more", "ser: m"], "Hi\nU", "ser: m"),
+        (["Us", "\nUser:"], "Hi", "\nUser:"),
+        (["Us", "\nUsed"], "Hi\n", "Us"),
+    ],
+)
+def test_the_stop_that_starts_first_wins(scripted, stops, text, matched):
+    reply = both_ways(scripted, prompt_for("user"), stop=stops)
+    assert (reply.text, reply.summary.matched_stop) == (text, matched)
 
 
 def test_stops_do_not_match_the_prompt(scripted):

@@ -8,8 +8,8 @@ from tokenwire_server.decoding.vocabulary import Vocabulary
 from tokenwire_server.request import Output, Request, Sampling
 
 
-def vocabulary_of(tokenizer, end_ids=()):
-    return Vocabulary(tokenizer, len(tokenizer), end_ids)
+def vocabulary_of(tokenizer):
+    return Vocabulary(tokenizer, len(tokenizer))
 
 
 @cache

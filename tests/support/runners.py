@@ -18,7 +18,7 @@ def stock_logits(model, sequences):
         return [model(input_ids=torch.tensor([tokens])).logits[0].float().numpy() for tokens in sequences]
 
 
-def paged_logits(runner, sequences, seed):
+def paged_logits(runner, sequences, seed, adapters=None):
     """For each sequence, the logits by position. Some spans ask for none, as a prefill's chunks do."""
     draw = random.Random(seed)
     blocks = list(range(sum(blocks_for(len(tokens)) for tokens in sequences)))
@@ -32,7 +32,9 @@ def paged_logits(runner, sequences, seed):
             start = done[index]
             end = done[index] = min(start + draw.choice([1, 1, 2, 3, 5, 17, 40]), len(sequences[index]))
             count = draw.choice([0, 1, end - start, end - start])
-            spans.append(Span(sequences[index][start:end], start, tables[index], count))
+            spans.append(
+                Span(sequences[index][start:end], start, tables[index], count, adapters and adapters[index])
+            )
             wanted += [(index, position) for position in range(end - count, end)]
         for (index, position), row in zip(wanted, runner.run(Batch.of(spans)), strict=True):
             results[index][position] = row.copy()

@@ -32,6 +32,7 @@ SCRIPTS = {
     "generation_end": ["9", "by generation", "<done>", EOS],
     "endless": ["0", "tick", "tock", "tick"],
     "poison": ["!", "fine", "<nan>"],
+    "padded": ["&", " \n", " yes", "  ", "sir ", "\n\n", EOS],
     "spare": ["?", "real", EOS],
 }
 SPARE_ROWS = 5

@@ -12,13 +12,13 @@ import tokenwire
 from tokenwire.v1 import inference_pb2_grpc
 from tokenwire_server.app import App
 from tokenwire_server.backends.batching.engine import Engine
-from tokenwire_server.config import read_config
-from tokenwire_server.deploy import deploy
+from tokenwire_server.config.reading import read_config
+from tokenwire_server.deploy.deployment import deploy
 
 PATHS = {
     "generate": ["--backend", "generate"],
     "torch": ["--runner", "torch"],
-    "native": ["--runner", "native", "--device", "cpu"],
+    "native": ["--runner", "native"],
 }
 # Only ever reached by a test that is failing.
 PATIENCE = 120
@@ -42,6 +42,7 @@ class Steps:
 
     def __init__(self):
         self.count = 0
+        self.submitted = 0
         self.failing = set()
         self.hold_at = None
         self.held = threading.Event()
@@ -60,7 +61,7 @@ class Steps:
 
 
 class Server:
-    def __init__(self, model, *flags, deploy=deploy, wait=True):
+    def __init__(self, model, *flags, deploy=deploy, wait=True, admin_key=None):
         config = read_config(["--model", str(model), "--listen", "127.0.0.1:0", *map(str, flags)], {})
         started = Future()
         self.ended = Future()
@@ -79,7 +80,7 @@ class Server:
         threading.Thread(target=main, daemon=True).start()
         self._app, self._loop = started.result(PATIENCE)
         self.address = self._app.address
-        self.client = tokenwire.Client(self.address, timeout=PATIENCE)
+        self.client = tokenwire.Client(self.address, timeout=PATIENCE, admin_key=admin_key)
         self.channel = grpc.insecure_channel(self.address)
         self.stub = inference_pb2_grpc.InferenceServiceStub(self.channel)
         if wait:
@@ -108,10 +109,15 @@ class Server:
     def open_calls(self):
         return len(self._app._service._open)
 
-    def release_when_open(self, steps, calls):
-        """Let a held step go once that many calls have arrived, so that they run together."""
-        wait_until(lambda: self.open_calls == calls)
+    def release_after(self, steps, calls):
+        """Let a held step go once the backend has that many jobs, so that they run together."""
+        wait_until(lambda: steps.submitted == calls)
         steps.released.set()
+
+    def together(self, calls):
+        """The calls' results, all made while the model is held, and the number of steps that they took."""
+        with self.steps(hold_at=1) as steps:
+            return at_once(*calls, lambda: self.release_after(steps, len(calls)))[:-1], steps.count
 
     def settle(self):
         """Wait until all work has stopped, and check that no cache block is still held."""
@@ -135,8 +141,16 @@ class Server:
             undo = lambda: delattr(runner, "run")  # noqa: E731
         else:
             undo = self.backend._wrapper._model.register_forward_pre_hook(lambda *_: steps()).remove
+        submit = self.backend.submit
+
+        def counted_submit(job):
+            submit(job)
+            steps.submitted += 1
+
+        self.backend.submit = counted_submit
         try:
             yield steps
         finally:
+            del self.backend.submit
             steps.released.set()
             undo()

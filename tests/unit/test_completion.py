@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, BertTokenizer, ByT5Tokenizer
 from tests.support.checkpoints import SMOL
 from tests.support.jobs import make_request, vocabulary_of
 from tests.support.tokenizers import byte_level, sentencepiece
-from tokenwire_server.decoding.completion import Completion
+from tokenwire_server.decoding.completion import Completion, Trimmer
 from tokenwire_server.decoding.stops import StopScanner
 from tokenwire_server.request import Output
 
@@ -83,17 +83,27 @@ def test_an_added_token_keeps_its_letters():
     st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
 )
 def test_stops_hold_back_exactly_what_could_still_match(pieces, stops):
+    whole = "".join(pieces)
+    first_stop = min((whole.index(stop) for stop in stops if stop in whole), default=None)
     scanner = StopScanner(stops)
     text = shown = ""
     for piece in pieces:
         text += piece
         shown += scanner.feed(piece)
-        starts = [text.index(stop) for stop in stops if stop in text]
-        if starts:
-            assert shown == text[: min(starts)]
-            assert text.startswith(scanner.matched, len(shown))
-            assert scanner.flush() == ""
-            return
-        held = next((n for n in range(len(text)) if any(s.startswith(text[n:]) for s in stops)), len(text))
-        assert (shown, scanner.matched) == (text[:held], None)
-    assert shown + scanner.flush() == text
+        tails = [text[n:] for n in range(len(text) + 1)]
+        held = next(t for t in tails if not t or any(s.startswith(t) or t.startswith(s) for s in stops))
+        assert shown + held == text
+        assert (scanner.matched is not None) == any(map(held.startswith, stops))
+        if scanner.matched:
+            break
+    assert shown + scanner.flush() == whole[:first_stop]
+    assert whole.startswith(scanner.matched, first_stop) if scanner.matched else first_stop is None
+
+
+@given(st.lists(st.text("a \n", max_size=3), max_size=8))
+def test_the_trimmer_equals_strip(pieces):
+    trimmer = Trimmer()
+    shown = ""
+    for count, piece in enumerate(pieces, 1):
+        shown += trimmer.feed(piece)
+        assert shown == "".join(pieces[:count]).strip()

@@ -1,10 +1,10 @@
 import re
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
-from tokenwire_server.config import Config, read_config
+from tokenwire_server.config.reading import read_config
+from tokenwire_server.config.settings import SETTINGS, Config
 from tokenwire_server.errors import StartupError
 
 
@@ -38,6 +38,12 @@ def test_sizes(text, size):
         ("--kv-cache-bytes lots", "--kv-cache-bytes must be a size"),
         ("--device gpu", "--device must be auto, cpu"),
         ("--max-run 3", "unrecognized arguments: --max-run"),
+        ("--adapter folder", "--adapter must be NAME=SOURCE"),
+        ("--adapter a=x --adapter a=y", "the same name"),
+        ("--adapter a=x --adapter b=y --max-adapters 1", "more --adapter flags than --max-adapters"),
+        ("--adapter-root here", "--adapter-root needs --admin-key-file"),
+        ("--admin-key-file /no/such/file", "--admin-key-file must be a file that can be read"),
+        ("--prompt-template Hello", "must hold {prompt} once"),
         ("--backend generate --runner torch", "do not apply to --backend generate"),
     ],
 )
@@ -53,6 +59,5 @@ def test_a_bad_variable_is_named():
 
 def test_the_manual_lists_every_flag():
     manual = (Path(__file__).parents[2] / "docs/server.md").read_text()
-    assert set(re.findall(r"^\| `--([a-z-]+)", manual, re.M)) == {
-        f.name.replace("_", "-") for f in fields(Config)
-    }
+    flags = {name.replace("_", "-") for name in ("config", *SETTINGS)}
+    assert set(re.findall(r"^\| `--([a-z-]+)", manual, re.M)) == flags

@@ -2,20 +2,24 @@
 
 import gc
 import json
+import os
 import shutil
 import socket
+import time
 import weakref
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import save_random
+from tests.support.checkpoints import random_model, save_random
 from tests.support.reference import STORY, Reference
 from tests.support.server import Server, at_once
-from tokenwire_server import deploy as deploying
+from tests.support.tokenizers import byte_level
 from tokenwire_server.backends.batching.runners.native import description
-from tokenwire_server.config import Config
+from tokenwire_server.config.settings import Config
+from tokenwire_server.deploy import deployment, paths
+from tokenwire_server.deploy.deployment import deploy
 from tokenwire_server.errors import StartupError
 from tokenwire_server.model import placement
 
@@ -28,6 +32,7 @@ LONGROPE = {
         "long_factor": [4.0] * 8,
     },
 }
+BART = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "top_logprobs": 0}
 
 
@@ -68,15 +73,16 @@ def test_a_model_that_batching_would_get_wrong_runs_on_generate(tmp_path, model_
 
 def test_a_runner_that_differs_from_the_stock_model_is_passed_over(checkpoints, monkeypatch):
     monkeypatch.setattr(description, "_window", lambda *_: 8)
-    with Server(checkpoints["llama"]) as server:
+    with Server(checkpoints["llama"], "--device", "cpu") as server:
         info = server.client.info()
+        Reference(checkpoints["llama"]).answer({"prompt": "Hi"}).check(server.client.generate("Hi", **GREEDY))
     assert info.runner == "torch"
     assert "not the native runner, because its logits differ" in info.backend_reason
 
 
 def test_the_model_is_stock_again_after_the_torch_runner_fails(checkpoints, monkeypatch):
-    run = deploying.TorchRunner.run
-    monkeypatch.setattr(deploying.TorchRunner, "run", lambda self, batch: -run(self, batch))
+    run = paths.stock.TorchRunner.run
+    monkeypatch.setattr(paths.stock.TorchRunner, "run", lambda self, batch: -run(self, batch))
     with Server(checkpoints["gpt2"]) as server:
         assert server.client.info().backend == "generate"
         Reference(checkpoints["gpt2"]).answer({"prompt": "Hi"}).check(server.client.generate("Hi", **GREEDY))
@@ -84,14 +90,14 @@ def test_the_model_is_stock_again_after_the_torch_runner_fails(checkpoints, monk
 
 def test_the_native_runner_lets_go_of_the_stock_model(checkpoints, monkeypatch):
     models = []
-    load = deploying.load_checkpoint
+    load = paths.load_checkpoint
 
     def spy(config):
         checkpoint = load(config)
         models.append(weakref.ref(checkpoint.model))
         return checkpoint
 
-    monkeypatch.setattr(deploying, "load_checkpoint", spy)
+    monkeypatch.setattr(paths, "load_checkpoint", spy)
     with Server(checkpoints["llama"], "--runner", "native"):
         gc.collect()
         assert models[0]() is None
@@ -122,6 +128,7 @@ def test_auto_keeps_the_weights_and_never_computes_in_float16(tmp_path, saved, f
 @pytest.mark.parametrize(("gpus", "expected"), [(0, "cpu"), (1, "cuda:0"), (4, "auto")])
 def test_auto_uses_every_gpu(monkeypatch, gpus, expected):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
     assert placement.device_map("auto") == expected
     with pytest.raises(StartupError, match=f"torch finds {gpus} CUDA devices"):
         placement.device_map(f"cuda:{gpus}")
@@ -129,12 +136,10 @@ def test_auto_uses_every_gpu(monkeypatch, gpus, expected):
 
 def test_threads_follow_the_quota_unless_given(checkpoints, monkeypatch):
     counts = []
-    monkeypatch.setattr(deploying, "compute_threads", lambda: 3)
+    monkeypatch.setattr(deployment, "compute_threads", lambda: 3)
     monkeypatch.setattr(torch, "set_num_threads", counts.append)
     for threads in (None, 5):
-        deploying.deploy(
-            Config(str(checkpoints["llama"]), backend="generate", threads=threads)
-        ).backend.close()
+        deploy(Config(str(checkpoints["llama"]), backend="generate", threads=threads)).backend.close()
     assert counts == [3, 5]
 
 
@@ -144,7 +149,7 @@ def test_a_mistyped_folder_is_named_without_asking_the_hub(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("the hub was asked"))
     with pytest.raises(StartupError, match=f"the folder '{name}' does not exist"):
-        deploying.deploy(Config(name))
+        deploy(Config(name))
 
 
 def drop_a_tensor(folder):
@@ -181,16 +186,52 @@ def bring_code(folder):
 def test_a_damaged_checkpoint_is_refused_in_one_line(folder, damage, cause):
     damage(folder)
     with pytest.raises(StartupError, match=cause) as caught:
-        deploying.deploy(Config(str(folder)))
+        deploy(Config(str(folder)))
     assert "\n" not in str(caught.value)
 
 
 def test_a_context_longer_than_the_models_is_refused(folder):
     with pytest.raises(StartupError, match="more than the model's max_position_embeddings of 256"):
-        deploying.deploy(Config(str(folder), max_context=257))
+        deploy(Config(str(folder), max_context=257))
 
 
 def test_settings_that_are_not_applied_are_logged(folder, caplog):
     (folder / "generation_config.json").write_text('{"num_beams": 4, "typical_p": 1.0}')
-    deploying.deploy(Config(str(folder))).backend.close()
+    deploy(Config(str(folder))).backend.close()
     assert "sets num_beams, which tokenwire does not apply" in caplog.text
+
+
+def test_a_gpu_that_torch_cannot_use_is_passed_over(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert placement.device_map("auto") == "cpu"
+    assert "cannot use it" in caplog.text
+
+
+def test_under_a_quota_generate_runs_one_pass_at_a_time(checkpoints, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 4096)
+    with Server(checkpoints["llama"], "--backend", "generate", "--device", "cpu") as server:
+        inside, peaks = [], []
+        body = server.backend._wrapper._model.model
+        body.register_forward_pre_hook(lambda *_: inside.append(1) or time.sleep(0.002))
+        body.register_forward_hook(lambda *_: peaks.append(len(inside)) or inside.clear())
+        at_once(*[lambda: server.client.generate("Hi", **GREEDY)] * 4)
+    assert set(peaks) == {1}
+
+
+def test_forced_and_suppressed_tokens_apply_as_in_transformers(tmp_path):
+    sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in BART.items()}
+    model = random_model("bart", forced_eos_token_id=None, **sizes)
+    model.save_pretrained(tmp_path)
+    byte_level().save_pretrained(tmp_path)
+    model.generation_config.forced_bos_token_id = 200
+    plain = Reference(tmp_path, model).answer({"prompt": STORY})
+    model.generation_config.suppress_tokens = [plain.token_ids[1]]
+    model.generation_config.bad_words_ids = [
+        [Reference(tmp_path, model).answer({"prompt": STORY}).token_ids[1]]
+    ]
+    model.save_pretrained(tmp_path)
+    expected = Reference(tmp_path).answer({"prompt": STORY})
+    assert expected.token_ids[0] == 200
+    with Server(tmp_path) as server:
+        expected.check(server.client.generate(STORY, **GREEDY))

@@ -7,11 +7,14 @@ import pytest
 import torch
 
 from tests.support.checkpoints import CONTEXT, GEMMA2, random_model
+from tests.support.fine_tunes import QUANTIZATIONS, dequantize, load
 from tests.support.runners import paged_logits, random_sequences, stock_logits, worst_error
 from tokenwire_server.backends.batching.batch import Batch, Span
-from tokenwire_server.backends.batching.runners.native import build
+from tokenwire_server.backends.batching.runners.native import abi, build
 from tokenwire_server.backends.batching.runners.native.runner import NativeRunner
 from tokenwire_server.errors import UnsupportedError
+from tokenwire_server.model.adapters.hooks import AdapterHooks
+from tokenwire_server.model.adapters.low_rank import LowRank
 
 RUNNABLE = build.runnable_instruction_sets()
 BUILDS = {name: build.INSTRUCTION_SETS[name] for name in RUNNABLE}
@@ -146,3 +149,52 @@ def test_a_bad_index_never_reaches_the_kernels(span, cause):
 def test_other_models_are_refused(model_type, settings, cause):
     with pytest.raises(UnsupportedError, match=cause):
         make_runner(random_model(model_type, **settings), ())
+
+
+@pytest.mark.parametrize("kind", QUANTIZATIONS)
+def test_quantized_weights_stay_small_and_equal_their_dense_values(flags, kind, tmp_path):
+    # 11 blocks deep, and not a whole number of strips wide.
+    random_model("qwen2", intermediate_size=704, num_key_value_heads=1).save_pretrained(tmp_path)
+    model = load(tmp_path, kind)
+    runner = make_runner(model, flags)
+    assert (
+        runner._model.layers[0].projections[0].format
+        == abi.FORMATS[torch.int8 if kind == "int8" else torch.uint8]
+    )
+    dequantize(model)
+    assert worst_error(paged_logits(runner, SEQUENCES, 1), stock_logits(model, SEQUENCES)) < 1e-4
+    for path, layer in runner.layers().items():
+        torch.testing.assert_close(layer.weight(), model.get_submodule(path).weight)
+
+
+def random_updates(layers, rank):
+    def noise(*shape):
+        return 0.05 * torch.randn(*shape)
+
+    return {
+        path: LowRank(
+            noise(rank, inputs),
+            noise(outputs, rank),
+            1 + noise(outputs) if n % 2 else None,
+            noise(outputs) if n % 3 else None,
+        )
+        for n, (path, (outputs, inputs)) in enumerate((path, layer.shape) for path, layer in layers.items())
+        if n % 5 != rank % 5
+    }
+
+
+def test_mixed_adapters_equal_torch_and_change_no_bit_of_each_other(flags):
+    model = tiny("odd sizes")
+    runner, hooks = make_runner(model, flags), AdapterHooks(model)
+    updates = [random_updates(runner.layers(), rank) for rank in (3, 40)]
+    chosen = [updates[0], updates[1], None, updates[1], updates[0]]
+    packed = [update and runner.prepare(update) for update in chosen]
+    expected = []
+    for tokens, update in zip(SEQUENCES, chosen, strict=True):
+        with hooks.applied_throughout(update and hooks.prepare(update)):
+            expected += stock_logits(model, [tokens])
+    mixed = paged_logits(runner, SEQUENCES, 3, packed)
+    assert worst_error(mixed, expected) < 1e-4
+    for tokens, adapter, rows in zip(SEQUENCES, packed, mixed, strict=True):
+        alone = runner.run(Batch.of([Span(tokens, 0, range(10), len(tokens), adapter)]))
+        assert all(np.array_equal(row, alone[position]) for position, row in rows.items())

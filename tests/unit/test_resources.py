@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from tokenwire_server.backends.batching import capacity
-from tokenwire_server.config import Config
+from tokenwire_server.config.settings import Config
 from tokenwire_server.errors import StartupError
 from tokenwire_server.resources import available_memory, compute_threads
 

@@ -19,7 +19,7 @@ from tests.support.jobs import byte_vocabulary
 from tokenwire_server.decoding.sampler import Sampler, candidates, score_token
 from tokenwire_server.decoding.vocabulary import Vocabulary
 from tokenwire_server.errors import NonFiniteLogitsError
-from tokenwire_server.request import Sampling
+from tokenwire_server.request import Sampling, TokenRules
 
 
 def logits_with(values):
@@ -29,7 +29,7 @@ def logits_with(values):
 
 
 def picks(logits, count, history=(), vocabulary=None, **sampling):
-    sampler = Sampler(Sampling(**sampling), 5, history, vocabulary or byte_vocabulary())
+    sampler = Sampler(Sampling(**sampling), 5, history, vocabulary or byte_vocabulary(), TokenRules())
     return [sampler.pick(logits) for _ in range(count)]
 
 
@@ -88,7 +88,7 @@ def test_non_finite_logits_are_an_error(value):
 
 def test_a_gap_in_the_tokenizers_ids_is_never_picked_or_listed():
     core = Tokenizer(models.BPE({"a": 0, "b": 1, "d": 3}, []))
-    vocabulary = Vocabulary(PreTrainedTokenizerFast(tokenizer_object=core), 5, ())
+    vocabulary = Vocabulary(PreTrainedTokenizerFast(tokenizer_object=core), 5)
     logits = np.array([0, 1, 9, 2, 9], np.float32)
     assert set(picks(logits, 100, vocabulary=vocabulary, temperature=5)) == {0, 1, 3}
     assert [top.token_id for top in score_token(logits, 0, 20, vocabulary).top] == [3, 1, 0]

@@ -7,7 +7,8 @@ from tests.support.checkpoints import GEMMA2, random_model
 from tests.support.runners import paged_logits, random_sequences, stock_logits, worst_error
 from tokenwire_server.backends.batching.batch import Batch, Span
 from tokenwire_server.backends.batching.runners.stock import attention
-from tokenwire_server.backends.batching.runners.stock.runner import TorchRunner, paged
+from tokenwire_server.backends.batching.runners.stock.runner import TorchRunner
+from tokenwire_server.model.adapters.hooks import AdapterHooks
 
 EXPERTS = {
     "num_experts": 4,
@@ -36,8 +37,7 @@ SEQUENCES = random_sequences([300, 70, 33, 16, 1])
 
 
 def make_runner(model, block_count):
-    with paged(model):
-        runner = TorchRunner(model)
+    runner = TorchRunner(model, AdapterHooks(model))
     runner.allocate(block_count)
     with torch.inference_mode():
         for layer in runner._cache.layers:
@@ -64,3 +64,10 @@ def test_attention_is_one_call_a_layer_however_many_sequences_decode(monkeypatch
     )
     runner.run(Batch.of([Span([5], block % 16, [block], 1) for block in range(40)]))
     assert batch_sizes == [40, 40]
+
+
+def test_a_group_that_would_take_too_much_memory_is_split(monkeypatch):
+    monkeypatch.setattr(attention, "_GROUP_TOKENS", 300)
+    model = random_model("llama", max_position_embeddings=512)
+    expected = stock_logits(model, SEQUENCES)
+    assert worst_error(paged_logits(make_runner(model, 29), SEQUENCES, 2), expected) < 2e-4

@@ -5,8 +5,10 @@ that it answers as the batching engine does.
 """
 
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
@@ -19,7 +21,9 @@ from transformers import (
     TextIteratorStreamer,
 )
 
+from tokenwire_server.backends.backend import CLOSE_SECONDS
 from tokenwire_server.decoding.job import Job, Pick
+from tokenwire_server.model.adapters.hooks import AdapterHooks
 from tokenwire_server.reply import Chunk
 
 _SCORED_ROWS_PER_CHUNK = 128
@@ -72,9 +76,21 @@ class _ChunkStreamer(TextIteratorStreamer):
 
 
 class ModelWrapper:
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: Any, tokenizer: Any, hooks: AdapterHooks, take_turns: bool) -> None:
         self._model = model
         self._tokenizer = tokenizer
+        self._hooks = hooks
+        if take_turns:
+            # Each thread has compute threads of its own, so passes that overlap would exceed the CPU quota.
+            turn = threading.Lock()
+            model.register_forward_pre_hook(lambda *_: turn.acquire() and None, prepend=True)
+            model.register_forward_hook(lambda *_: turn.release(), always_call=True)
+
+    @contextmanager
+    def _computing(self, job: Job) -> Iterator[None]:
+        adapter = job.request.adapter
+        with torch.inference_mode(), self._hooks.applied_throughout(adapter.weights if adapter else None):
+            yield
 
     def stream(self, job: Job) -> Iterator[Chunk]:
         """Yield the job's chunks as `generate` makes them, and raise what it raises."""
@@ -89,7 +105,7 @@ class ModelWrapper:
 
         def generate() -> None:
             try:
-                with torch.inference_mode():
+                with self._computing(job):
                     self._model.generate(
                         input_ids=prompt,
                         attention_mask=torch.ones_like(prompt),
@@ -115,8 +131,9 @@ class ModelWrapper:
             raise RuntimeError("generate returned before the reply ended")
 
     def _score_prompt(self, job: Job, prompt: torch.Tensor) -> Iterator[Chunk]:
-        with torch.inference_mode():
-            logits = self._model(input_ids=prompt, use_cache=False).logits[0]
+        with self._computing(job):
+            output = self._model(input_ids=prompt, attention_mask=torch.ones_like(prompt), use_cache=False)
+        logits = output.logits[0, -prompt.shape[1] :]  # prompt tuning puts virtual tokens first
         for start in range(0, len(logits), _SCORED_ROWS_PER_CHUNK):
             if not job.over:
                 rows = logits[start : start + _SCORED_ROWS_PER_CHUNK]
@@ -153,8 +170,9 @@ class GenerateBackend:
         with self._changed:
             self._closed = True
             self._changed.notify_all()
+        deadline = time.monotonic() + CLOSE_SECONDS
         for worker in self._workers:
-            worker.join()
+            worker.join(max(0, deadline - time.monotonic()))
 
     def _work(self) -> None:
         while job := self._next_job():

@@ -1,6 +1,7 @@
 """Messages to text through the model's chat template, without losing any of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
 from jinja2 import TemplateError
@@ -13,11 +14,21 @@ _MAX_QUOTED = 300
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(
+        self, tokenizer: Any, source: str | None, special_tokens: Mapping[str, Any], system_prompt: str | None
+    ) -> None:
         self._tokenizer = tokenizer
-        self.exists = bool(tokenizer.chat_template)
+        self._source = source
+        self._special_tokens = special_tokens
+        self._system_prompt = system_prompt
+        self.exists = source is not None
 
     def render(self, messages: Sequence[Message]) -> str:
+        if self._system_prompt:
+            # One system message, because many templates take no second.
+            leading = list(takewhile(lambda message: message.role == "system", messages))
+            text = "\n\n".join([self._system_prompt, *(message.content for message in leading)])
+            messages = [Message("system", text), *messages[len(leading) :]]
         if not self.exists:
             lines = [f"{message.role.capitalize()}: {message.content}" for message in _fold_system(messages)]
             return "\n".join([*lines, "Assistant:"])
@@ -43,7 +54,11 @@ class ChatTemplate:
         conversation = [{"role": message.role, "content": message.content} for message in messages]
         try:
             text: str = self._tokenizer.apply_chat_template(
-                conversation, add_generation_prompt=True, tokenize=False
+                conversation,
+                chat_template=self._source,
+                add_generation_prompt=True,
+                tokenize=False,
+                **self._special_tokens,
             )
         except TemplateError as error:
             raise InvalidRequestError(

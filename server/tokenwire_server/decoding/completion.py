@@ -69,3 +69,17 @@ class Completion:
 
     def _text_of(self, token_id: int) -> str:
         return self._vocabulary.bytes_of(token_id).decode(errors="replace")
+
+
+class Trimmer:
+    """`str.strip` for a stream: whitespace waits until more text shows that it is not the end."""
+
+    def __init__(self) -> None:
+        self._held: str | None = None  # None until the first visible character
+
+    def feed(self, text: str) -> str:
+        text = text.lstrip() if self._held is None else self._held + text
+        visible = text.rstrip()
+        if text:
+            self._held = text[len(visible) :]
+        return visible

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tokenwire_server.decoding.completion import Completion
+from tokenwire_server.decoding.completion import Completion, Trimmer
 from tokenwire_server.decoding.sampler import Logits, Sampler, score_token
 from tokenwire_server.decoding.vocabulary import Vocabulary
 from tokenwire_server.errors import InternalError, NonFiniteLogitsError, RequestError
@@ -36,12 +36,13 @@ class Job:
         # An encoder-decoder model's reply is a text of its own, and its penalties do not see the prompt.
         history = request.prompt_ids if decoder_start_id is None else [decoder_start_id]
         self._sampler = Sampler(
-            request.sampling, request.seed, [i for i in history if i in vocabulary], vocabulary
+            request.sampling, request.seed, [i for i in history if i in vocabulary], vocabulary, request.rules
         )
         self._completion = Completion(request, vocabulary, continues_prompt=decoder_start_id is None)
         self._echo = ""
         if request.output.echo_prompt:
             self._echo = vocabulary.decode(request.prompt_ids, request.output.skip_special_tokens)
+        self._trimmer = Trimmer() if request.output.strip else None
         self._cached_tokens = 0
         self._started: float | None = None
         self._first_token: float | None = None
@@ -91,7 +92,7 @@ class Job:
         text, self._echo = self._echo + self._completion.add(pick.token_id), ""
         reason = self._completion.finish_reason
         return Chunk(
-            text=text,
+            text=self._trimmer.feed(text) if self._trimmer else text,
             token_ids=[pick.token_id],
             logprobs=[] if pick.logprob is None else [pick.logprob],
             summary=None if reason is None else self._summary(reason),
@@ -129,6 +130,7 @@ class Job:
             ),
             seed=request.seed,
             request_id=request.request_id,
+            overridden=list(request.overridden),
             timings=Timings(
                 queue_seconds=(self._started or now) - request.arrival,
                 first_token_seconds=(self._first_token or now) - request.arrival,

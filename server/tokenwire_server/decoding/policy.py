@@ -1,49 +1,77 @@
 """A raw request to a job: defaults filled in, the prompt tokenized and fitted, everything checked."""
 
 import secrets
-from typing import Any
+from dataclasses import replace
 
+from tokenwire_server.config.settings import Config
 from tokenwire_server.decoding.job import Deliver, Job
 from tokenwire_server.decoding.prompt import PromptEncoder, field_of
 from tokenwire_server.decoding.sampler import ending_ids
 from tokenwire_server.decoding.vocabulary import Vocabulary
 from tokenwire_server.errors import InvalidRequestError
 from tokenwire_server.reply import Execution, Tokenized
-from tokenwire_server.request import Chat, Input, Output, RawRequest, Request, Sampling, Truncation
+from tokenwire_server.request import (
+    Adapter,
+    Chat,
+    Input,
+    Output,
+    RawRequest,
+    Request,
+    Sampling,
+    TokenRules,
+    Truncation,
+)
 
 
 class Policy:
+    """There is one for the served model, and one for each named adapter."""
+
     def __init__(
         self,
-        tokenizer: Any,
+        prompts: PromptEncoder,
         vocabulary: Vocabulary,
-        defaults: Sampling,
+        saved_sampling: Sampling,
+        rules: TokenRules,
+        config: Config,
         execution: Execution,
         decoder_start_id: int | None,
+        adapter: Adapter | None,
     ) -> None:
-        self.prompts = PromptEncoder(tokenizer, vocabulary, execution.context_tokens)
-        self._vocabulary = vocabulary
-        self._defaults = defaults
+        self.prompts = prompts
+        self.vocabulary = vocabulary
+        self.fixed = config.fixed
+        self.default_sampling = saved_sampling.overlaid(config.defaults.sampling).overlaid(
+            config.fixed.sampling
+        )
+        self.default_output = Output(**{**config.defaults.output, **config.fixed.output}, strip=config.strip)
+        self.default_truncation = config.fixed.truncation or config.defaults.truncation or Truncation.REFUSE
         self._execution = execution
         self._decoder_start_id = decoder_start_id
         self._shares_context = decoder_start_id is None
+        self._rules = rules
+        self._adapter = adapter
+        self._check_tokens(self.default_sampling)
 
     def tokenize(self, source: Input) -> Tokenized:
         token_ids = self.prompts.encode(source)
-        pieces = [self._vocabulary.bytes_of(token_id) for token_id in token_ids]
-        return Tokenized(token_ids, self._vocabulary.decode(token_ids), pieces)
+        pieces = [self.vocabulary.bytes_of(token_id) for token_id in token_ids]
+        return Tokenized(token_ids, self.vocabulary.decode(token_ids), pieces)
 
     def prepare(self, raw: RawRequest, deliver: Deliver) -> Job:
-        sampling = self._sampling(raw)
-        output = Output(**raw.output)
-        truncation = raw.truncation or Truncation.REFUSE
+        asked, overridden = raw.options.without(self.fixed)
+        sampling = self.default_sampling.overlaid(asked.sampling)
+        self._check_tokens(sampling)
+        output = replace(self.default_output, **asked.output)
+        truncation = asked.truncation or self.default_truncation
         if truncation is Truncation.KEEP_START and isinstance(raw.input, Chat):
-            raise InvalidRequestError("truncation", "a chat must keep its last turn, so use KEEP_END")
+            if asked.truncation:
+                raise InvalidRequestError("truncation", "a chat must keep its last turn, so use KEEP_END")
+            truncation = Truncation.REFUSE  # the deployment's choice is for raw prompts
 
         whole = self.prompts.encode(raw.input)
         prompt_ids = self._fit(raw.input, whole, truncation, sampling.max_new_tokens)
         room = self._execution.context_tokens - (len(prompt_ids) if self._shares_context else 0)
-        if sampling.min_new_tokens > room:
+        if asked.sampling.get("min_new_tokens", 0) > room:
             raise InvalidRequestError(
                 "sampling.min_new_tokens",
                 f"{sampling.min_new_tokens} is more than the {room} tokens that the context has left",
@@ -59,21 +87,22 @@ class Policy:
             # 53 bits survive a JavaScript number.
             seed=secrets.randbits(53) if sampling.seed is None else sampling.seed,
             room=room,
+            rules=self._rules,
+            adapter=self._adapter,
+            overridden=overridden,
             truncated_tokens=len(whole) - len(prompt_ids),
             cache_salt=raw.cache_salt,
             arrival=raw.arrival,
         )
-        return Job(request, self._vocabulary, deliver, self._decoder_start_id)
+        return Job(request, self.vocabulary, deliver, self._decoder_start_id)
 
-    def _sampling(self, raw: RawRequest) -> Sampling:
-        sampling = self._defaults.overlaid(raw.sampling)
-        vocabulary = self._vocabulary
+    def _check_tokens(self, sampling: Sampling) -> None:
+        vocabulary = self.vocabulary
         vocabulary.check("sampling.logit_bias", sampling.logit_bias)
         vocabulary.check("sampling.stop_token_ids", sampling.stop_token_ids)
         real_tokens = vocabulary.size - vocabulary.gaps.size
         if sampling.min_new_tokens and len(ending_ids(sampling, vocabulary)) == real_tokens:
             raise InvalidRequestError("sampling.min_new_tokens", "cannot be met: every token ends the reply")
-        return sampling
 
     def _fit(self, source: Input, token_ids: list[int], truncation: Truncation, new_tokens: int) -> list[int]:
         context = self._execution.context_tokens

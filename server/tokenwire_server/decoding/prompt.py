@@ -3,10 +3,11 @@
 from bisect import bisect_left
 from typing import Any
 
+from tokenwire_server.config.settings import PROMPT_PLACEHOLDER, Config
 from tokenwire_server.decoding.chat import ChatTemplate
 from tokenwire_server.decoding.vocabulary import Vocabulary
 from tokenwire_server.errors import InvalidRequestError
-from tokenwire_server.request import MAX_MESSAGES, Chat, Input, TokenIds, Truncation, check_size
+from tokenwire_server.request import MAX_MESSAGES, Chat, Input, Message, TokenIds, Truncation, check_size
 
 
 def field_of(source: Input) -> str:
@@ -14,10 +15,19 @@ def field_of(source: Input) -> str:
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, vocabulary: Vocabulary, context_tokens: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        vocabulary: Vocabulary,
+        template: ChatTemplate,
+        config: Config,
+        context_tokens: int,
+    ) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
-        self.template = ChatTemplate(tokenizer)
+        self.template = template
+        self._wrapper = config.prompt_template
+        self._prompt_as_chat = config.prompt_as_chat
         # Tokenizing costs hundreds of bytes of memory for each byte, so sizes are checked before it.
         self.max_bytes = min(max(2**18, 16 * context_tokens), 2**23)
         self.max_token_ids = max(2**16, 2 * context_tokens)
@@ -39,7 +49,7 @@ class PromptEncoder:
             token_ids = self._encode_chat(source) if source.messages else []
         else:
             check_size(field, len(source.encode()), self.max_bytes, "bytes")
-            token_ids = self._encode_text(source) if source else []
+            token_ids = self._encode_prompt(source) if source else []
         if not token_ids:
             raise InvalidRequestError(field, "is empty: it has 0 tokens, and at least 1 is needed")
         self._vocabulary.check(field, token_ids)
@@ -49,6 +59,8 @@ class PromptEncoder:
         """Cut towards `budget` tokens. The result is longer if what must stay does not fit."""
         if isinstance(source, Chat):
             return self._drop_oldest_turns(source, budget)
+        if isinstance(source, str) and (self._wrapper or self._prompt_as_chat):
+            return self._cut_inside_wrapper(source, budget, mode)
         opening = self._opening or [self._tokenizer.bos_token_id]
         head = len(opening) if token_ids[: len(opening)] == opening else 0
         tail = len(self._closing) if token_ids[len(token_ids) - len(self._closing) :] == self._closing else 0
@@ -67,6 +79,26 @@ class PromptEncoder:
 
         first = bisect_left(turn_starts[:-1], True, key=lambda start: len(encode_from(start)) <= budget)
         return encode_from(turn_starts[first])
+
+    def _cut_inside_wrapper(self, prompt: str, budget: int, mode: Truncation) -> list[int]:
+        """Only the caller's text is cut: the wording around it is what makes the model answer."""
+
+        def encode_part(length: int) -> list[int]:
+            return self._encode_prompt(prompt[:length] if mode is Truncation.KEEP_START else prompt[-length:])
+
+        # Doubling first keeps the cost near the budget's, however long the prompt is.
+        bound = 1
+        while bound < len(prompt) and len(encode_part(bound)) <= budget:
+            bound *= 2
+        too_long = bisect_left(range(bound), True, lo=1, key=lambda length: len(encode_part(length)) > budget)
+        return encode_part(max(1, too_long - 1))
+
+    def _encode_prompt(self, prompt: str) -> list[int]:
+        if self._wrapper:
+            prompt = self._wrapper.replace(PROMPT_PLACEHOLDER, prompt)
+        if self._prompt_as_chat:
+            return self._encode_chat(Chat([Message("user", prompt)]))
+        return self._encode_text(prompt)
 
     def _encode_chat(self, chat: Chat) -> list[int]:
         text = self.template.render(chat.messages)

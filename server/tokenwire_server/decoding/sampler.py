@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tokenwire_server.decoding.vocabulary import Vocabulary
 from tokenwire_server.errors import NonFiniteLogitsError
 from tokenwire_server.reply import TokenLogprob
-from tokenwire_server.request import Sampling
+from tokenwire_server.request import Sampling, TokenRules
 
 Logits = NDArray[np.float32]
 
@@ -24,11 +24,16 @@ def ending_ids(sampling: Sampling, vocabulary: Vocabulary) -> frozenset[int]:
 class Sampler:
     """Each pick draws one random number and counts towards the penalties of the next."""
 
-    def __init__(self, sampling: Sampling, seed: int, history: Sequence[int], vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, sampling: Sampling, seed: int, history: Sequence[int], vocabulary: Vocabulary, rules: TokenRules
+    ) -> None:
         self._sampling = sampling
         self._vocabulary = vocabulary
         self._random = np.random.Generator(np.random.PCG64(seed % 2**64))
         self._picked = 0
+        # As in transformers, a token is forced only straight after a lone start token.
+        self._forced = rules.first if len(history) == 1 else None
+        self._barred = np.array([*vocabulary.gaps, *(i for i in rules.never if i in vocabulary)], np.int64)
         self._counts: Counter[int] = Counter()
         self._seen = np.unique(np.array(history if sampling.repetition_penalty != 1 else (), np.int64))
         self._biased = np.array(list(sampling.logit_bias), np.int64)
@@ -38,7 +43,9 @@ class Sampler:
     def pick(self, logits: Logits) -> int:
         check_finite(logits)
         scores = self._adjust(logits)
-        if self._sampling.temperature < GREEDY_BELOW:
+        if self._forced is not None and not self._picked:
+            token_id = self._forced
+        elif self._sampling.temperature < GREEDY_BELOW:
             token_id = int(scores.argmax())
         else:
             token_ids, weights = candidates(scores, self._sampling)
@@ -67,8 +74,8 @@ class Sampler:
             )
         if self._picked < sampling.min_new_tokens:
             scores[self._ending] = -np.inf
-        if self._vocabulary.gaps.size:
-            scores[self._vocabulary.gaps] = -np.inf
+        if self._barred.size:
+            scores[self._barred] = -np.inf
         return scores
 
 

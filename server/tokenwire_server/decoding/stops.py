@@ -5,7 +5,10 @@ from itertools import compress
 
 
 class StopScanner:
-    """Lets text through once it cannot be the start of a stop string."""
+    """Lets text through once it cannot be the start of a stop string.
+
+    A match waits while one that starts earlier is still possible, so token boundaries never pick the winner.
+    """
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
@@ -17,15 +20,18 @@ class StopScanner:
         """Take more text and return what may go out. Text that is not `shown` only takes part in matches."""
         self._held += text
         self._shown += [shown] * len(text)
-        matches = [(start, len(stop), stop) for stop in self._stops if (start := self._held.find(stop)) >= 0]
-        if matches:
-            start, _, self.matched = min(matches)
-            return self._release(start)
-        return self._release(min(map(self._open_match, self._stops), default=len(self._held)))
+        return self._scan(min(map(self._open_match, self._stops), default=len(self._held)))
 
     def flush(self) -> str:
         """The held text, for when no more will come."""
-        return "" if self.matched is not None else self._release(len(self._held))
+        return "" if self.matched is not None else self._scan(len(self._held))
+
+    def _scan(self, undecided_from: int) -> str:
+        matches = [(start, len(stop), stop) for stop in self._stops if (start := self._held.find(stop)) >= 0]
+        if matches and min(matches)[0] <= undecided_from:
+            start, _, self.matched = min(matches)
+            return self._release(start)
+        return self._release(undecided_from)
 
     def _open_match(self, stop: str) -> int:
         """Where the longest tail of the held text that begins `stop` starts."""

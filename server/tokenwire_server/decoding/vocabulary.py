@@ -1,8 +1,9 @@
 """What each token id stands for: its bytes, and whether it is special, an end token or spare."""
 
+import copy
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -20,7 +21,7 @@ BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, model_rows: int, end_ids: Iterable[int]) -> None:
+    def __init__(self, tokenizer: Any, model_rows: int) -> None:
         self._tokenizer = tokenizer
         tokens = tokenizer.get_vocab()
         ids = np.fromiter(tokens.values(), np.int64)
@@ -29,7 +30,7 @@ class Vocabulary:
         self.size = int(ids.max()) + 1
         self.gaps = np.setdiff1d(np.arange(self.size), ids)
         self._gap_set = frozenset(self.gaps.tolist())
-        self.end_ids = frozenset(token_id for token_id in end_ids if token_id in self)
+        self.end_ids: frozenset[int] = frozenset()
         added = tokenizer.added_tokens_decoder
         self._added_texts = {token_id: token.content for token_id, token in added.items()}
         self.special_ids = frozenset(tokenizer.all_special_ids) | {i for i in added if added[i].special}
@@ -38,6 +39,12 @@ class Vocabulary:
         self._before = self.decode(self._anchor)
         self._after = self.decode(self._anchor * 2).removeprefix(self._before)
         self._bytes: dict[int, bytes] = {}
+
+    def ending_at(self, end_ids: Iterable[int]) -> Self:
+        """The same tokens with these end tokens, which differ between adapters."""
+        vocabulary = copy.copy(self)
+        vocabulary.end_ids = frozenset(token_id for token_id in end_ids if token_id in self)
+        return vocabulary
 
     def __contains__(self, token_id: int) -> bool:
         return 0 <= token_id < self.size and token_id not in self._gap_set

@@ -1,83 +1,129 @@
-"""Loads a saved model with transformers, whole or not at all."""
+"""Loads a saved model with transformers and peft, whole or not at all."""
 
 import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSeq2SeqLM,
-    AutoTokenizer,
-    GenerationConfig,
-)
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
 
-from tokenwire_server.config import Config
-from tokenwire_server.errors import StartupError
-from tokenwire_server.model import generation_settings, placement
+from tokenwire_server.config.settings import Config
+from tokenwire_server.errors import LoadError, UnsupportedError, explained
+from tokenwire_server.model import generation_settings, placement, quantization
+from tokenwire_server.model.adapters.attached import attach, detach
+from tokenwire_server.model.adapters.files import AdapterFiles, check_architecture, open_adapter
+from tokenwire_server.model.adapters.low_rank import Updates
+from tokenwire_server.model.conventions import Conventions, find_tokenizer, read_conventions
+from tokenwire_server.model.layout import ADAPTER_CONFIG, Layout, find_layout
 from tokenwire_server.model.source import Source
-from tokenwire_server.request import Sampling
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Checkpoint:
-    model: Any
+class Facts:
+    """What stays true of a checkpoint after its torch model is gone."""
+
+    layout: Layout
     tokenizer: Any
-    defaults: Sampling
-    end_ids: set[int]
+    conventions: Conventions
+    generation: dict[str, Any]
+    model_type: str
+    quantization: str
     context_tokens: int
     vocabulary_rows: int
     decoder_start_id: int | None  # encoder-decoder models only
+    changed_base: list[str]  # how the served adapter has made the base unfit for other adapters
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: Any
+    facts: Facts
+    updates: Updates | None = None  # the served adapter, if it was plain enough to take out of peft
+    needs_peft: str | None = None  # why it was not; the model is then a PeftModel
 
 
 def load_checkpoint(config: Config) -> Checkpoint:
-    try:
-        return _load(Source.find(config.model, config.revision), config)
-    except StartupError:
-        raise
-    except Exception as error:  # damaged files raise every kind, from five libraries
-        log.debug("loading failed", exc_info=True)
-        cause = " ".join(str(error).split()).replace("`trust_remote_code=True`", "--trust-remote-code")
-        raise StartupError(f"cannot load {config.model!r}: {cause or type(error).__name__}") from error
+    with explained(f"cannot load {config.model!r}"):
+        model, facts, adapter = load_plainly(config)
+        if adapter is None:
+            return Checkpoint(model, facts)
+        try:
+            model, updates = detach(model, adapter)
+        except UnsupportedError as error:
+            return Checkpoint(model, facts, needs_peft=str(error))
+        return Checkpoint(model, facts, updates)
 
 
-def _load(source: Source, config: Config) -> Checkpoint:
-    if source.file("adapter_config.json"):
-        raise StartupError(f"{config.model!r} holds a peft adapter; merge it into its base to serve it")
-    if not source.file("config.json"):
-        raise StartupError(f"{config.model!r} has no config.json, so it is not a saved model")
-    options: dict[str, Any] = {"revision": source.revision, "trust_remote_code": config.trust_remote_code}
-    model_config = AutoConfig.from_pretrained(source.location, **options)
-    tokenizer = AutoTokenizer.from_pretrained(source.location, **options)
-    if set(tokenizer.get_vocab().values()) <= set(tokenizer.added_tokens_decoder):
-        # transformers builds an empty tokenizer when the files are missing.
-        raise StartupError(f"{config.model!r} has no tokenizer; save one there with save_pretrained")
-    context = generation_settings.context_tokens(tokenizer, model_config, config.max_context)
-    model = _load_model(source, model_config, config, options)
+def load_plainly(config: Config) -> tuple[Any, Facts, AdapterFiles | None]:
+    """The model as transformers and peft make it, with none of our computing in it."""
+    layout = find_layout(config)
+    adapter = open_adapter(layout.adapter) if layout.adapter else None
+    tokenizer = find_tokenizer(layout.places, config.trust_remote_code)
+    if tokenizer is None:
+        raise LoadError(
+            f"{config.model!r} has no tokenizer; save one there, or name its base with --base-model"
+        )
+    with _without_adapter(layout.weights) as weights:
+        options = {"revision": weights.revision, "trust_remote_code": config.trust_remote_code}
+        model_config = AutoConfig.from_pretrained(weights.location, **options)
+        context = generation_settings.context_tokens(tokenizer, model_config, config.max_context)
+        if adapter:
+            check_architecture(adapter, model_config.model_type)
+        model = _load_weights(weights, model_config, config, options)
 
-    # transformers passes over a generation_config.json that it cannot parse, and with it the end tokens.
-    generation = model.generation_config.to_dict() | source.json("generation_config.json")
+    generation = model.generation_config.to_dict()
     start_id = None
     if model_config.is_encoder_decoder:
         stated = (generation.get("decoder_start_token_id"), generation.get("bos_token_id"))
         start_id = next(token_id for token_id in stated if token_id is not None)
     # Its values would leak into `generate` beside ours.
     model.generation_config = GenerationConfig(decoder_start_token_id=start_id)
-    return Checkpoint(
-        model=model,
+
+    changed_base = []
+    if adapter:
+        log.info("applying the adapter %s to %s", adapter.source.location, layout.weights.location)
+        model = attach(model, adapter, len(tokenizer))
+        context -= adapter.settings.get("num_virtual_tokens") or 0
+        changed_base = adapter.beyond_plain_lora() or [
+            name for name in adapter.tensors() if ".lora_" not in name
+        ]
+    facts = Facts(
+        layout=layout,
         tokenizer=tokenizer,
-        defaults=generation_settings.sampling_defaults(generation),
-        end_ids=generation_settings.end_token_ids(tokenizer, model_config, generation),
+        conventions=read_conventions(layout.places, tokenizer, generation),
+        generation=generation,
+        model_type=model_config.model_type,
+        quantization=quantization.saved_kind(model.config),
         context_tokens=context,
         vocabulary_rows=model.config.get_text_config(decoder=True).vocab_size,
         decoder_start_id=start_id,
+        changed_base=changed_base,
     )
+    return model, facts, adapter
 
 
-def _load_model(source: Source, model_config: Any, config: Config, options: dict[str, Any]) -> Any:
-    devices = placement.device_map(config.device)
+@contextmanager
+def _without_adapter(source: Source) -> Iterator[Source]:
+    """transformers attaches any adapter that lies beside the weights, unchecked; so it is shown none."""
+    if not source.file(ADAPTER_CONFIG):
+        yield source
+        return
+    with tempfile.TemporaryDirectory() as view:
+        for path in source.model_folder().iterdir():
+            if not path.name.startswith("adapter_"):
+                (Path(view) / path.name).symlink_to(path.resolve())
+        yield Source(view)
+
+
+def _load_weights(source: Source, model_config: Any, config: Config, options: dict[str, Any]) -> Any:
+    devices = placement.device_map(
+        "cpu" if (config.runner, config.device) == ("native", "auto") else config.device
+    )
     # sdpa drops the attention softcap.
     softcapped = getattr(model_config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     loader: Any = AutoModelForSeq2SeqLM if model_config.is_encoder_decoder else AutoModelForCausalLM
@@ -87,9 +133,16 @@ def _load_model(source: Source, model_config: Any, config: Config, options: dict
         device_map=devices,
         attn_implementation="eager" if softcapped else None,
         output_loading_info=True,
+        **quantization.load_options(config.quantize, model_config),
         **options,
     )
     if missing := sorted(report["missing_keys"]):
         # transformers would fill them with random numbers.
-        raise StartupError(f"{config.model!r} lacks {len(missing)} of its tensors, such as {missing[0]}")
+        raise LoadError(f"{config.model!r} lacks {len(missing)} of its tensors, such as {missing[0]}")
+    if strays := sorted(name for name in report["unexpected_keys"] if ".lora_" in name):
+        raise LoadError(
+            f"{config.model!r} holds adapter tensors, such as {strays[0]}, and no {ADAPTER_CONFIG}"
+        )
+    placement.check_not_offloaded(model)
+    quantization.compute_in_model_dtype(model)
     return model.eval().requires_grad_(False)

@@ -1,11 +1,12 @@
-"""What a checkpoint says about generating: sampling defaults, end tokens and its context length."""
+"""What a checkpoint says about generating: its sampling defaults and its context length."""
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
-from tokenwire_server.errors import InvalidRequestError, StartupError
-from tokenwire_server.request import Sampling
+from tokenwire_server.errors import InvalidRequestError, LoadError
+from tokenwire_server.request import Sampling, TokenRules
 
 log = logging.getLogger(__name__)
 
@@ -20,14 +21,12 @@ _SHARED_NAMES = (
 )
 # Settings that change transformers' answer and have no counterpart here, with their neutral values.
 _NOT_APPLIED = {
-    "bad_words_ids": [],
     "begin_suppress_tokens": [],
     "encoder_no_repeat_ngram_size": 0,
     "encoder_repetition_penalty": 1,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
     "exponential_decay_length_penalty": None,
-    "forced_bos_token_id": None,
     "forced_eos_token_id": None,
     "guidance_scale": 1,
     "max_length": 20,
@@ -36,7 +35,6 @@ _NOT_APPLIED = {
     "num_beams": 1,
     "penalty_alpha": 0,
     "sequence_bias": [],
-    "suppress_tokens": [],
     "top_h": None,
     "typical_p": 1,
 }
@@ -50,37 +48,48 @@ def sampling_defaults(generation: Mapping[str, Any]) -> Sampling:
         values["temperature"] = 0.0
     if values.get("top_k", 0) < 0:  # some checkpoints write -1 for "off"
         values["top_k"] = 0
-    values["stop"] = _as_list(generation.get("stop_strings"))
+    values["stop"] = as_list(generation.get("stop_strings"))
     skipped = [name for name, neutral in _NOT_APPLIED.items() if generation.get(name) not in (None, neutral)]
+    if any(len(ids) > 1 for ids in generation.get("bad_words_ids") or ()):
+        skipped.append("bad_words_ids of several tokens")
     if skipped:
         log.warning("generation_config sets %s, which tokenwire does not apply", ", ".join(skipped))
     try:
         return Sampling().overlaid(values)
     except InvalidRequestError as error:
         name = error.field.removeprefix("sampling.")
-        raise StartupError(f"generation_config.json: {name} {error.problem}") from None
+        raise LoadError(f"generation_config.json: {name} {error.problem}") from None
 
 
-def end_token_ids(tokenizer: Any, config: Any, generation: Mapping[str, Any]) -> set[int]:
-    """Fine-tunes often update only one of these places, so a token from any of them ends a reply."""
-    stated = [
-        tokenizer.eos_token_id,
-        getattr(config, "eos_token_id", None),
-        getattr(config.get_text_config(decoder=True), "eos_token_id", None),
-        generation.get("eos_token_id"),
-    ]
-    return {token_id for ids in stated for token_id in _as_list(ids)}
+def token_rules(generation: Mapping[str, Any]) -> TokenRules:
+    ends = as_list(generation.get("eos_token_id"))
+    words = [ids[0] for ids in generation.get("bad_words_ids") or () if len(ids) == 1 and ids[0] not in ends]
+    return TokenRules(
+        generation.get("forced_bos_token_id"), (*as_list(generation.get("suppress_tokens")), *words)
+    )
 
 
 def context_tokens(tokenizer: Any, config: Any, wanted: int | None) -> int:
     text_config = config.get_text_config(decoder=True)
     for name in _CONTEXT_NAMES:
         if (stated := getattr(text_config, name, None) or 0) > 0:
-            if wanted and wanted > stated:
-                raise StartupError(f"--max-context {wanted} is more than the model's {name} of {stated}")
+            if wanted and wanted > _longest_context(text_config, stated):
+                raise LoadError(f"--max-context {wanted} is more than the model's {name} of {stated}")
             return wanted or int(stated)
     # A tokenizer without a limit holds a huge placeholder.
     return wanted or (tokenizer.model_max_length if tokenizer.model_max_length < 2**24 else _UNSTATED_CONTEXT)
+
+
+def _longest_context(config: Any, stated: int) -> float:
+    """Some models state the length that they were trained at, and are built to go past it."""
+    if hasattr(config, "relative_attention_num_buckets"):
+        return math.inf
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "yarn":
+        return float(
+            max(stated, rope.get("original_max_position_embeddings", stated) * (rope.get("factor") or 1))
+        )
+    return stated
 
 
 def rope_changes_within(config: Any, context: int) -> bool:
@@ -94,5 +103,5 @@ def rope_changes_within(config: Any, context: int) -> bool:
     return False
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

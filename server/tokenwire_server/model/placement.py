@@ -1,15 +1,21 @@
 """Which device and number type a model is loaded with."""
 
+import logging
 from typing import Any
 
 import torch
 
 from tokenwire_server.errors import StartupError
 
+log = logging.getLogger(__name__)
+
 
 def device_map(device: str) -> str:
     """The `device_map` for `from_pretrained`; "auto" spreads the layers over several GPUs."""
     gpus = torch.cuda.device_count()
+    if gpus and device != "cpu" and not torch.cuda.is_available():
+        log.warning("there is a GPU, but this build of torch cannot use it; its driver may be too old")
+        gpus = 0
     if device == "auto":
         return "auto" if gpus > 1 else "cuda:0" if gpus else "cpu"
     if device == "mps" and not torch.backends.mps.is_available():
@@ -32,7 +38,17 @@ def load_dtype(dtype: str, saved: torch.dtype | None, devices: str) -> torch.dty
 def avoid_float16(model: Any, dtype: str) -> None:
     """Widen float16 weights before torch computes with them. The native runner widens them as it goes."""
     if dtype == "auto" and model.dtype == torch.float16:
-        model.float()
+        # Not `model.float()`, which a quantized model refuses.
+        for tensor in (*model.parameters(), *model.buffers()):
+            if tensor.dtype == torch.float16:
+                tensor.data = tensor.data.float()
+
+
+def check_not_offloaded(model: Any) -> None:
+    """Offloading moves weights in and out for each pass, which is too slow to serve and not thread-safe."""
+    places = set(map(str, (getattr(model, "hf_device_map", None) or {}).values()))
+    if "disk" in places or ("cpu" in places and len(places) > 1):
+        raise StartupError("the model does not fit in GPU memory; try --quantize nf4 or --device cpu")
 
 
 def devices_of(model: Any) -> list[str]:

@@ -4,9 +4,11 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tokenwire.v1 import inference_pb2, inference_pb2_grpc
+from tokenwire.v1 import adapters_pb2, adapters_pb2_grpc, inference_pb2, inference_pb2_grpc
+from tokenwire_server.config.settings import Config
 from tokenwire_server.errors import StartupError
 from tokenwire_server.service import Service
+from tokenwire_server.transport.adapters import AdapterServicer
 from tokenwire_server.transport.inference import InferenceServicer
 
 _INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
@@ -24,12 +26,17 @@ _STOP_GRACE_SECONDS = 1.0
 
 
 class GrpcServer:
-    def __init__(self, service: Service, listen: str) -> None:
+    def __init__(self, service: Service, config: Config) -> None:
+        listen = config.listen
         self._server = grpc.aio.server(options=_OPTIONS)
         self._health = health.aio.HealthServicer()
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceServicer(service), self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = [_INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        if config.admin_key_file:
+            servicer = AdapterServicer(service, config)
+            adapters_pb2_grpc.add_AdapterServiceServicer_to_server(servicer, self._server)
+            names.append(adapters_pb2.DESCRIPTOR.services_by_name["AdapterService"].full_name)
         reflection.enable_server_reflection(names, self._server)
         try:
             port = self._server.add_insecure_port(listen)

@@ -1,7 +1,7 @@
 """Protobuf messages to core types and back."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, fields
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any, TypeVar
 
@@ -65,9 +65,10 @@ def read_request(message: pb.GenerateRequest, request_id: str) -> core.RawReques
     return core.RawRequest(
         input=read_input(message),
         request_id=request_id,
-        sampling=_set_fields(message.sampling),
-        output=_set_fields(message.output),
-        truncation=_TRUNCATIONS[message.truncation],
+        options=core.Options(
+            _set_fields(message.sampling), _set_fields(message.output), _TRUNCATIONS[message.truncation]
+        ),
+        adapter=message.adapter,
         cache_salt=message.cache_salt,
     )
 
@@ -116,9 +117,12 @@ def write_tokenized(tokenized: Tokenized) -> pb.TokenizeResponse:
     )
 
 
-def write_info(info: ModelInfo) -> pb.GetModelInfoResponse:
+def _same_fields(kind: type[ProtoMessage], source: object) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in kind.DESCRIPTOR.fields_by_name}
+
+
+def write_info(info: ModelInfo, adapters: list[str]) -> pb.GetModelInfoResponse:
     execution = info.execution
-    defaults = {field.name: getattr(info.default_sampling, field.name) for field in fields(core.Sampling)}
     return pb.GetModelInfoResponse(
         model=info.model,
         model_type=info.model_type,
@@ -133,7 +137,7 @@ def write_info(info: ModelInfo) -> pb.GetModelInfoResponse:
         device=execution.device,
         dtype=execution.dtype,
         instruction_set=execution.instruction_set,
-        default_sampling=pb.SamplingParams(**defaults),
+        default_sampling=pb.SamplingParams(**_same_fields(pb.SamplingParams, info.default_sampling)),
         limits=pb.Limits(
             max_running=execution.max_running,
             max_queued=info.max_queued,
@@ -149,4 +153,10 @@ def write_info(info: ModelInfo) -> pb.GetModelInfoResponse:
             max_label_bytes=core.MAX_LABEL_BYTES,
         ),
         server_version=_VERSION,
+        base_model=info.base_model,
+        quantization=info.quantization,
+        adapters=adapters,
+        default_output=pb.OutputOptions(**_same_fields(pb.OutputOptions, info.default_output)),
+        default_truncation=f"TRUNCATION_{info.default_truncation.name}",
+        fixed=info.fixed,
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,7 @@ class Span:
     start: int
     blocks: Sequence[int]
     logit_count: int  # logits are wanted for this many of its last tokens
+    adapter: Any = None  # as the runner's `prepare` made it
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,7 @@ class Batch:
     row_starts: NDArray[np.int32]  # [spans + 1]; span i is rows row_starts[i] to row_starts[i + 1]
     block_tables: NDArray[np.int32]  # [spans, most blocks], padded with 0
     logit_rows: NDArray[np.int32]  # ascending; may be empty
+    adapters: Sequence[Any]  # [spans]
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> Self:
@@ -54,6 +56,7 @@ class Batch:
             row_starts=np.array(row_starts, np.int32),
             block_tables=block_tables,
             logit_rows=np.array(logit_rows, np.int32),
+            adapters=[span.adapter for span in spans],
         )
 
 

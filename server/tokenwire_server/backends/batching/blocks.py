@@ -6,8 +6,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def root_key(cache_salt: str) -> bytes:
-    return hashlib.sha256(b"salt:" + cache_salt.encode()).digest()
+def root_key(cache_salt: str, adapter_version: int = 0) -> bytes:
+    return hashlib.sha256(f"root:{adapter_version}:{cache_salt}".encode()).digest()
 
 
 def block_key(parent: bytes, token_ids: Sequence[int]) -> bytes:

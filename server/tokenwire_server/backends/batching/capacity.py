@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from tokenwire_server.backends.batching.batch import BLOCK_TOKENS, blocks_for
-from tokenwire_server.config import Config
+from tokenwire_server.config.settings import Config
 from tokenwire_server.errors import StartupError
 from tokenwire_server.resources import available_memory
 
@@ -34,6 +34,8 @@ def plan_capacity(
 ) -> Capacity:
     max_running = config.max_running or _MAX_RUNNING
     gpus = [device for device in devices if device.type == "cuda"]
+    if gpus:
+        torch.cuda.empty_cache()  # what loading left cached would count as used
     # Half is left for activations. Layers are spread about evenly, so the fullest card sets the size.
     free = min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus) * len(gpus) if gpus else available_memory()
     context_bytes = blocks_for(context) * block_bytes

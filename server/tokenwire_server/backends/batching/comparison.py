@@ -1,7 +1,7 @@
 """The start-up comparison: a runner serves a model only if it gives the stock model's logits."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from tokenwire_server.backends.batching.batch import Batch, Runner, Span
 from tokenwire_server.errors import UnsupportedError
+from tokenwire_server.model.quantization import dense_weight, is_quantized, saved_kind
 
 _TEXT = (
     "The ferry left the harbour at seven, carrying mail, two bicycles, a crate of lemons "
@@ -37,17 +38,33 @@ class _Float32Arithmetic(TorchFunctionMode):
         return output.float() if func is functional.embedding else output
 
 
+@contextmanager
+def _in_float32(model: Any) -> Iterator[None]:
+    """As the native runner computes. bitsandbytes would round, or quantize, the activations too."""
+    quantized = list(filter(is_quantized, model.modules()))
+    for module in quantized:
+        module.forward = lambda x, layer=module: functional.linear(x, dense_weight(layer), layer.bias)
+    try:
+        with _Float32Arithmetic():
+            yield
+    finally:
+        for module in quantized:
+            del module.forward
+
+
 class Comparison:
-    """Build it while the model is still stock."""
+    """Build it while the model is still stock, with the served adapter applied if there is one."""
 
     def __init__(self, model: Any, tokenizer: Any, context: int, widen: bool = False) -> None:
         self._tokens: list[int] = tokenizer.encode(_TEXT)[: min(_TOKENS, context)]
-        self._tolerance = _TOLERANCES[model.dtype]
-        with torch.inference_mode(), _Float32Arithmetic() if widen else nullcontext():
+        # bitsandbytes' 8-bit layers choose their outliers by the whole batch, and so vary with it.
+        coarse = not widen and saved_kind(model.config) == "int8"
+        self._tolerance = _TOLERANCES[torch.bfloat16 if coarse else model.dtype]
+        with torch.inference_mode(), _in_float32(model) if widen else nullcontext():
             output = model(input_ids=torch.tensor([self._tokens], device=model.device), use_cache=False)
         self._expected: NDArray[np.float32] = output.logits[0].float().cpu().numpy()
 
-    def check(self, runner: Runner) -> None:
+    def check(self, runner: Runner, adapter: Any) -> None:
         """Feed the text to two sequences at different paces, as a prefill, a chunk and a decode step."""
         length = len(self._tokens)
         tables = ([3, 0], [1, 2])
@@ -55,7 +72,7 @@ class Comparison:
         runner.allocate(4)
         for step in range(3):
             spans = [
-                Span(self._tokens[start:end], start, table, end - start)
+                Span(self._tokens[start:end], start, table, end - start, adapter)
                 for table, (start, end) in zip(tables, (s[step : step + 2] for s in stops), strict=True)
                 if end > start
             ]

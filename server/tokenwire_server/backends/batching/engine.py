@@ -3,6 +3,7 @@
 import logging
 import threading
 
+from tokenwire_server.backends.backend import CLOSE_SECONDS
 from tokenwire_server.backends.batching.batch import Batch, Runner
 from tokenwire_server.backends.batching.scheduler import Scheduler, Work
 from tokenwire_server.decoding.job import Job
@@ -37,7 +38,7 @@ class Engine:
         with self._changed:
             self._closed = True
             self._changed.notify()
-        self._thread.join()
+        self._thread.join(CLOSE_SECONDS)
 
     def _run(self) -> None:
         try:

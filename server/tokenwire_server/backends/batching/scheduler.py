@@ -22,7 +22,10 @@ class Sequence:
         self.tokens = list(job.request.prompt_ids)
         self.computed = 0
         self.blocks: list[int] = []
-        self._keys = [root_key(job.request.cache_salt)]
+        adapter = job.request.adapter
+        self.adapter_version = adapter.version if adapter else 0
+        self.adapter_weights = adapter.weights if adapter else None
+        self._keys = [root_key(job.request.cache_salt, self.adapter_version)]
 
     def key(self, index: int) -> bytes:
         """The prefix cache's key for this sequence's block `index`, which must be full."""
@@ -67,11 +70,13 @@ class Scheduler:
             start = sequence.computed
             count = min(len(sequence.tokens) - start, budget, scorable if scoring else budget)
             logit_count = count if scoring else int(start + count == len(sequence.tokens))
-            span = Span(sequence.tokens[start : start + count], start, sequence.blocks, logit_count)
+            tokens = sequence.tokens[start : start + count]
+            span = Span(tokens, start, sequence.blocks, logit_count, sequence.adapter_weights)
             step.append(Work(sequence, span))
             budget -= count
             scorable -= count if scoring else 0
-        return step
+        # Side by side, the rows of one adapter read its weights once.
+        return sorted(step, key=lambda work: work.sequence.adapter_version)
 
     def record(self, work: Work) -> None:
         """Note that a span was computed, and offer the blocks that it filled."""

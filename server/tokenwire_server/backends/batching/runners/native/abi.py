@@ -6,7 +6,22 @@ from typing import Any
 
 import torch
 
-FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+FORMATS = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.int8: 3,
+    torch.uint8: 4,
+}  # uint8: two nibbles
+PROJECTIONS = (
+    "self_attn.q_proj",
+    "self_attn.k_proj",
+    "self_attn.v_proj",
+    "self_attn.o_proj",
+    "mlp.gate_proj",
+    "mlp.up_proj",
+    "mlp.down_proj",
+)
 ACTIVATIONS = {"silu": 0, "swish": 0, "gelu_pytorch_tanh": 1, "gelu_new": 1}
 
 
@@ -15,12 +30,18 @@ def _all(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class Matrix(Structure):
-    _fields_ = _all(c_void_p, "weights bias") + _all(c_int32, "outputs depth format")
+    _fields_ = _all(c_void_p, "weights bias scales values") + _all(
+        c_int32, "outputs depth block_shift format"
+    )
+
+
+class LowRank(Structure):
+    _fields_ = _all(Matrix, "down up") + _all(c_void_p, "gain shift")
 
 
 class Layer(Structure):
     _fields_ = (
-        _all(Matrix, "query key value output gate up down")
+        _all(Matrix * len(PROJECTIONS), "projections")
         + _all(c_void_p, "attention_norm mlp_norm query_norm key_norm attention_output_norm mlp_output_norm")
         + _all(c_int32, "window")
     )
@@ -37,9 +58,9 @@ class Model(Structure):
 
 
 class Step(Structure):
-    _fields_ = _all(c_void_p, "token_ids positions row_starts block_tables logit_rows cache logits") + _all(
-        c_int32, "span_count table_width logit_count"
-    )
+    _fields_ = _all(
+        c_void_p, "token_ids positions row_starts block_tables logit_rows adapters cache logits"
+    ) + _all(c_int32, "span_count table_width logit_count max_rank")
 
 
 def bind(path: Path) -> CDLL:
@@ -48,6 +69,7 @@ def bind(path: Path) -> CDLL:
     signatures: dict[str, tuple[Any, list[Any]]] = {
         "tokenwire_lanes": (c_int32, []),
         "tokenwire_block_elements": (c_size_t, [POINTER(Model)]),
+        "tokenwire_unpack": (None, [POINTER(Matrix), c_void_p]),
         "tokenwire_open": (c_void_p, [POINTER(Model), c_int32]),
         "tokenwire_close": (None, [c_void_p]),
         "tokenwire_run": (c_bool, [c_void_p, POINTER(Step)]),

@@ -54,7 +54,9 @@ def _cache_folder() -> Path:
 def library_path(flags: Sequence[str]) -> Path:
     """The library for these compiler flags, built now unless the cache has it."""
     flags = (*_COMMON_FLAGS, *_LIBRARY_FLAGS, *flags)
-    digest = hashlib.sha256(repr((platform.system(), platform.machine(), flags)).encode())
+    digest = hashlib.sha256(
+        repr((platform.system(), platform.machine(), platform.libc_ver(), flags)).encode()
+    )
     for source in sorted(_SOURCES.iterdir()):
         digest.update(source.read_bytes())
     path = _cache_folder() / f"{digest.hexdigest()[:24]}.so"

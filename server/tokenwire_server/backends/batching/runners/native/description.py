@@ -5,8 +5,9 @@ from typing import Any
 import torch
 
 from tokenwire_server.backends.batching.runners.native import abi
-from tokenwire_server.backends.batching.runners.native.packing import Packer
+from tokenwire_server.backends.batching.runners.native.packing import Packer, discard
 from tokenwire_server.errors import UnsupportedError
+from tokenwire_server.model.quantization import is_quantized, linear_shape, quantized_parts
 
 _CLASSES = (
     "LlamaForCausalLM",
@@ -15,15 +16,7 @@ _CLASSES = (
     "Qwen3ForCausalLM",
     "Gemma2ForCausalLM",
 )
-_PROJECTIONS = {
-    "query": "self_attn.q_proj",
-    "key": "self_attn.k_proj",
-    "value": "self_attn.v_proj",
-    "output": "self_attn.o_proj",
-    "gate": "mlp.gate_proj",
-    "up": "mlp.up_proj",
-    "down": "mlp.down_proj",
-}
+_ROPE_SLICE = 8192
 
 
 def check_supported(model: Any) -> None:
@@ -35,13 +28,25 @@ def check_supported(model: Any) -> None:
         raise UnsupportedError("the model is not on the CPU")
     if _activation(model.config) not in abi.ACTIVATIONS:
         raise UnsupportedError(f"it has no {_activation(model.config)} activation")
-    for layer in model.model.layers:
-        for path in _PROJECTIONS.values():
-            if type(module := layer.get_submodule(path)) is not torch.nn.Linear:
-                raise UnsupportedError(f"it has no {type(module).__name__} layer")
+    if type(model.model.embed_tokens).__module__.partition(".")[0] not in ("torch", "transformers"):
+        raise UnsupportedError(f"it has no {type(model.model.embed_tokens).__name__} layer")
+    for path in linear_paths(model):
+        module = model.get_submodule(path)
+        if not linear_shape(module):
+            raise UnsupportedError(f"it has no {type(module).__name__} layer")
+        state = getattr(module.weight, "quant_state", None)
+        if state and module.in_features % state.blocksize:
+            raise UnsupportedError(f"the 4-bit blocks of {path} run across its rows")
 
 
-def describe(model: Any, context: int, packer: Packer) -> abi.Model:
+def linear_paths(model: Any) -> list[str]:
+    """In the order in which the decoder numbers them."""
+    layers = range(len(model.model.layers))
+    return [*(f"model.layers.{index}.{path}" for index in layers for path in abi.PROJECTIONS), "lm_head"]
+
+
+def describe(model: Any, context: int, packer: Packer, consume: bool) -> abi.Model:
+    """With `consume`, each stock weight is discarded once it is packed, so that memory never holds both."""
     config, body = model.config, model.model
     attention = body.layers[0].self_attn
     gemma = config.model_type == "gemma2"
@@ -51,10 +56,23 @@ def describe(model: Any, context: int, packer: Packer) -> abi.Model:
             return None
         return packer.floats(module.weight.float() + 1 if gemma else module.weight)
 
+    packed: dict[int, abi.Matrix] = {}  # by address, so that tied weights are packed once
+
+    def matrix(module: Any) -> abi.Matrix:
+        weight, bias = module.weight.data, getattr(module, "bias", None)
+        if weight.data_ptr() not in packed:
+            packed[weight.data_ptr()] = (
+                packer.quantized(quantized_parts(module)) if is_quantized(module) else packer.matrix(weight)
+            )
+            if consume:
+                discard(weight)
+        result = abi.Matrix.from_buffer_copy(packed[weight.data_ptr()])
+        result.bias = None if bias is None else packer.floats(bias, result.outputs)
+        return result
+
     def describe_layer(layer: Any) -> abi.Layer:
-        linears = {name: layer.get_submodule(path) for name, path in _PROJECTIONS.items()}
         return abi.Layer(
-            **{name: packer.matrix(linear.weight, linear.bias) for name, linear in linears.items()},
+            projections=tuple(matrix(layer.get_submodule(path)) for path in abi.PROJECTIONS),
             attention_norm=norm(layer.input_layernorm),
             # In Gemma 2 "post attention" norms the branch; elsewhere it is the MLP's input norm.
             mlp_norm=norm(layer.pre_feedforward_layernorm if gemma else layer.post_attention_layernorm),
@@ -65,18 +83,16 @@ def describe(model: Any, context: int, packer: Packer) -> abi.Model:
             window=_window(config, layer.self_attn) or 0,
         )
 
-    layers = [describe_layer(layer) for layer in body.layers]
     embedding = body.embed_tokens.weight
-    head = packer.matrix(model.lm_head.weight, model.lm_head.bias)
-    # The stock module makes the table, so that every kind of rope scaling comes out right.
-    cos, sin = body.rotary_emb(torch.zeros(1), torch.arange(context)[None])
-    half = attention.head_dim // 2
+    # The two largest go first, while the least else has been read.
+    packed_embedding, head = matrix(body.embed_tokens), matrix(model.lm_head)
+    layers = [describe_layer(layer) for layer in body.layers]
     return abi.Model(
-        embedding=head if embedding is model.lm_head.weight else packer.matrix(embedding),
+        embedding=packed_embedding,
         head=head,
         layers=(abi.Layer * len(layers))(*layers),
         final_norm=norm(body.norm),
-        rope=packer.floats(torch.cat([cos[0, :, :half], sin[0, :, :half]], dim=1)),
+        rope=packer.floats(_rope_table(body.rotary_emb, context)),
         layer_count=len(layers),
         hidden_size=config.hidden_size,
         heads=config.num_attention_heads,
@@ -91,6 +107,15 @@ def describe(model: Any, context: int, packer: Packer) -> abi.Model:
         attention_softcap=(gemma and config.attn_logit_softcapping) or 0,
         logit_softcap=(gemma and config.final_logit_softcapping) or 0,
     )
+
+
+def _rope_table(rotary: Any, context: int) -> torch.Tensor:
+    """The stock module makes it, so that every kind of rope scaling comes out right."""
+    slices = []
+    for positions in torch.arange(context).split(_ROPE_SLICE):
+        cos, sin = rotary(torch.zeros(1), positions[None])
+        slices.append(torch.cat([cos[0].chunk(2, dim=1)[0], sin[0].chunk(2, dim=1)[0]], dim=1))
+    return torch.cat(slices)
 
 
 def _activation(config: Any) -> str:

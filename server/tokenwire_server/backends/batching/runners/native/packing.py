@@ -1,15 +1,19 @@
 """Copies tensors into the layout and the memory that the kernels read."""
 
+import ctypes
 import mmap
 from contextlib import suppress
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from tokenwire_server.backends.batching.runners.native import abi
+from tokenwire_server.model.quantization import Quantized
 
 _CHUNK_BYTES = 64 * 2**20
 _ALIGNMENT = 64
+_SLICE_ROWS = 1024
 
 
 def huge_pages(size: int) -> Tensor:
@@ -18,6 +22,16 @@ def huge_pages(size: int) -> Tensor:
     with suppress(AttributeError, OSError):  # not every kernel has them
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def discard(tensor: Tensor) -> None:
+    """Give a tensor's pages back and leave garbage in it. Freeing a part of a mapped file would not."""
+    if not tensor.is_contiguous():
+        return
+    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 class Packer:
@@ -34,26 +48,38 @@ class Packer:
         copy[: values.numel()] = values.flatten()
         return copy.data_ptr()
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> abi.Matrix:
-        """Pack [outputs, depth] weights as the panels of csrc/matmul.h."""
-        lanes, strip = self._lanes, 4 * self._lanes
-        outputs, depth = weight.shape
-        whole = outputs // strip * strip
-        padded = -(-outputs // strip) * strip
-        packed = self._allocate(padded * depth, weight.dtype)
-        # Only the last strip is padded, which spares a second copy of a large matrix.
-        tail = torch.nn.functional.pad(weight[whole:], (0, 0, 0, padded - outputs))
-        order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-        for rows, target in ((weight[:whole], packed[: whole * depth]), (tail, packed[whole * depth :])):
-            panels = rows.reshape(len(rows) // (2 * lanes), 2, lanes, depth).permute(order)
-            target.view(panels.shape).copy_(panels)
+    def matrix(self, weight: Tensor, whole_strips: bool = True) -> abi.Matrix:
+        """Pack [outputs, depth] weights as csrc/panel.h describes."""
+        step = (4 if whole_strips else 2) * self._lanes
+        outputs = -(-len(weight) // step) * step
         return abi.Matrix(
-            weights=packed.data_ptr(),
-            bias=None if bias is None else self.floats(bias, padded),
-            outputs=padded,
-            depth=depth,
+            weights=self._panels(weight, outputs),
+            outputs=outputs,
+            depth=weight.shape[1] * (2 if weight.dtype == torch.uint8 else 1),
             format=abi.FORMATS[weight.dtype],
         )
+
+    def quantized(self, parts: Quantized) -> abi.Matrix:
+        matrix = self.matrix(parts.codes)
+        matrix.scales = self._panels(parts.scales, matrix.outputs)
+        matrix.values = None if parts.values is None else self.floats(parts.values)
+        matrix.block_shift = (matrix.depth // parts.scales.shape[1] - 1).bit_length()
+        return matrix
+
+    def _panels(self, weight: Tensor, outputs: int) -> int:
+        packed = self._allocate(outputs * weight.shape[1], weight.dtype).view(outputs, -1)
+        # A slice at a time, which spares a second copy of a large matrix.
+        for source, target in zip(weight.split(_SLICE_ROWS), packed.split(_SLICE_ROWS), strict=True):
+            rows = pad(source, (0, 0, 0, len(target) - len(source))) if len(target) > len(source) else source
+            halves = rows.reshape(-1, 2, self._lanes, weight.shape[1])
+            if weight.dtype == torch.uint8:
+                # A byte held two depths of one output, and comes to hold one depth of two outputs.
+                low, high = halves.unbind(1)
+                panels = torch.stack([low >> 4 | high & 0xF0, low & 0x0F | high << 4], 1).permute(0, 3, 1, 2)
+            else:
+                panels = halves.permute((0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2))
+            target.view(panels.shape).copy_(panels)
+        return packed.data_ptr()
 
     def _allocate(self, count: int, dtype: torch.dtype) -> Tensor:
         size = count * dtype.itemsize

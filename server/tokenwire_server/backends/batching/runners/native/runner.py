@@ -2,27 +2,39 @@
 
 import weakref
 from collections.abc import Sequence
+from ctypes import addressof
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from tokenwire_server.backends.batching.batch import BLOCK_TOKENS, Batch
 from tokenwire_server.backends.batching.runners.native import abi, build, description
+from tokenwire_server.backends.batching.runners.native.adapters import PackedAdapter
 from tokenwire_server.backends.batching.runners.native.packing import Packer, huge_pages
 from tokenwire_server.errors import UnsupportedError
+from tokenwire_server.model.adapters.low_rank import BaseLayer, Updates
+from tokenwire_server.model.quantization import linear_shape
 
 
 class NativeRunner:
     """Holds packed copies of the weights and no reference to the stock model."""
 
-    def __init__(self, model: Any, context: int, threads: int, compiler_flags: Sequence[str]) -> None:
+    def __init__(
+        self, model: Any, context: int, threads: int, compiler_flags: Sequence[str], consume: bool = False
+    ) -> None:
+        """With `consume`, the stock model is unusable afterwards."""
         description.check_supported(model)
         self._library = abi.bind(build.library_path(compiler_flags))
         self._packer = Packer(self._library.tokenwire_lanes())
-        self._model = description.describe(model, context, self._packer)
+        self._paths = description.linear_paths(model)
+        modules = [model.get_submodule(path) for path in self._paths]
+        self._stock = [(linear_shape(m), None if m.bias is None else m.bias.clone()) for m in modules]
+        self._model = description.describe(model, context, self._packer, consume)
         self._context = context
-        self._vocabulary_rows: int = model.lm_head.out_features
+        self._vocabulary_rows: int = model.config.vocab_size
         self.block_bytes: int = self._library.tokenwire_block_elements(self._model) * model.dtype.itemsize
         self._logits = np.empty((0, self._model.head.outputs), np.float32)
         self._decoder = self._library.tokenwire_open(self._model, threads)
@@ -31,6 +43,23 @@ class NativeRunner:
         # Not at exit, when the engine's thread may be inside a step.
         weakref.finalize(self, self._library.tokenwire_close, self._decoder).atexit = False
         self.allocate(1)
+
+    def layers(self) -> dict[str, BaseLayer]:
+        layers = self._model.layers[: self._model.layer_count]
+        matrices = [*(matrix for layer in layers for matrix in layer.projections), self._model.head]
+        return {
+            path: BaseLayer(shape, bias, partial(self._unpack, matrix, shape[0]))
+            for path, (shape, bias), matrix in zip(self._paths, self._stock, matrices, strict=True)
+            if shape
+        }
+
+    def prepare(self, updates: Updates) -> PackedAdapter:
+        return PackedAdapter(updates, self._paths, self._library.tokenwire_lanes())
+
+    def _unpack(self, matrix: abi.Matrix, outputs: int) -> torch.Tensor:
+        weight = torch.empty(matrix.outputs, matrix.depth, dtype=torch.float32)
+        self._library.tokenwire_unpack(matrix, weight.data_ptr())
+        return weight[:outputs]
 
     def allocate(self, block_count: int) -> None:
         self._cache = huge_pages(block_count * self.block_bytes)
@@ -41,17 +70,22 @@ class NativeRunner:
         wanted = len(batch.logit_rows)
         if wanted > len(self._logits):
             self._logits = np.empty((wanted, self._model.head.outputs), np.float32)
+        tables = np.array(
+            [addressof(adapter.table) if adapter else 0 for adapter in batch.adapters], np.uintp
+        )
         step = abi.Step(
             token_ids=batch.token_ids.ctypes.data,
             positions=batch.positions.ctypes.data,
             row_starts=batch.row_starts.ctypes.data,
             block_tables=batch.block_tables.ctypes.data,
             logit_rows=batch.logit_rows.ctypes.data,
+            adapters=tables.ctypes.data,
             cache=self._cache.data_ptr(),
             logits=self._logits.ctypes.data,
             span_count=len(batch.block_tables),
             table_width=batch.block_tables.shape[1],
             logit_count=wanted,
+            max_rank=max(adapter.rank if adapter else 0 for adapter in batch.adapters),
         )
         if not self._library.tokenwire_run(self._decoder, step):
             raise MemoryError(f"no memory for a step of {len(batch.token_ids)} tokens")

@@ -1,7 +1,7 @@
 """Attention over the paged cache in plain torch, for transformers' AttentionInterface.
 
-Sequences of similar shape are padded into one group and computed together. The number of groups grows
-with the logarithm of the lengths, never with the number of sequences.
+Sequences of similar shape are padded into one group and computed together. The number of groups follows
+the logarithm of the lengths and the memory that they take, not the number of sequences.
 """
 
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ from tokenwire_server.backends.batching.batch import BLOCK_TOKENS, Batch
 
 # Padding a context shorter than this costs less than one more group does.
 _SHORTEST_CONTEXT = 256
+# A group copies its keys, a shared prefix once for each sequence, so a group of more tokens is split.
+_GROUP_TOKENS = 2**18
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,11 @@ class Step:
         counts = np.diff(batch.row_starts)
         contexts = np.maximum(batch.positions[batch.row_starts[1:] - 1] + 1, _SHORTEST_CONTEXT)
         shapes = np.ceil(np.log2(counts) / 2) * 64 + np.ceil(np.log2(contexts))
-        groups = [_Group(batch, np.flatnonzero(shapes == shape), device) for shape in np.unique(shapes)]
+        groups = []
+        for shape in np.unique(shapes):
+            spans = np.flatnonzero(shapes == shape)
+            parts = min(len(spans), -(-int(contexts[spans].sum()) // _GROUP_TOKENS))
+            groups += [_Group(batch, part, device) for part in np.array_split(spans, parts)]
         slots = _slots(batch, np.repeat(np.arange(len(counts)), counts), batch.positions)
         return torch.as_tensor(slots, device=device), groups
 

@@ -15,6 +15,7 @@ namespace tokenwire {
 struct Row {
   const int32_t* blocks;
   int position;
+  const LowRank* adapter;
 };
 
 // Tiles cover up to this many positions at once, so a row of scores is padded to a multiple of it.

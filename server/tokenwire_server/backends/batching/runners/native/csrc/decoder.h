@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "attention.h"
+#include "low_rank.h"
 #include "thread_pool.h"
 
 namespace tokenwire {
@@ -31,24 +32,26 @@ class Decoder {
     prepare(step);
     const ThreadPool::Awake awake(pool_);
     for_rows([&](int row) {
-      read_output(model_.embedding, step.token_ids[row], model_.embedding_scale, hidden_[row]);
+      // Read from the packed form, so that a tied embedding and head share one copy.
+      unpack(model_.embedding, step.token_ids[row], 1, hidden_[row]);
+      for (int i = 0; i < model_.hidden_size; ++i) hidden_[row][i] *= model_.embedding_scale;
       norm(hidden_[row], model_.layers[0].attention_norm, normed_[row]);
     });
     for (int index = 0; index < model_.layer_count; ++index) {
       const Layer& layer = model_.layers[index];
       const bool last = index + 1 == model_.layer_count;
-      project_qkv(layer);
-      with_type(model_.cache_format, [&]<class T>(T) {
+      project_qkv(index);
+      with_float_type(model_.cache_format, [&]<class T>(T) {
         rotate_and_store<T>(index, step.cache);
         // Once the last keys and values are stored, only rows that want logits matter.
         if (last) keep_rows(step.logit_rows, step.logit_count);
         attend<T>(index, step.cache);
       });
       if (rows_.empty()) return;
-      project(layer.output, queries_, branch_);
+      project_branch(index, kOutput, queries_);
       join_branch(layer.attention_output_norm, layer.mlp_norm);
-      project_gated(layer);
-      project(layer.down, inner_, branch_);
+      project_gated(index);
+      project_branch(index, kDown, inner_);
       join_branch(layer.mlp_output_norm, last ? model_.final_norm : model_.layers[index + 1].attention_norm);
     }
     write_logits({step.logits, size_t(model_.head.outputs)});
@@ -56,6 +59,14 @@ class Decoder {
 
  private:
   static constexpr int kRowsPerTask = 8;
+  static constexpr int kStretchRows = 4 * kTileRows;
+  static constexpr int kMostSharingAnInput = 3;  // query, key and value
+
+  // Consecutive rows with one adapter.
+  struct Stretch {
+    const LowRank* adapter;
+    int first, count;
+  };
 
   // Everything that can throw happens here, before any worker has a task.
   void prepare(const Step& step) {
@@ -63,22 +74,39 @@ class Decoder {
     int context = 0;
     for (int span = 0; span < step.span_count; ++span) {
       for (int row = step.row_starts[span]; row < step.row_starts[span + 1]; ++row) {
-        rows_.push_back({step.block_tables + size_t(span) * step.table_width, step.positions[row]});
+        rows_.push_back({step.block_tables + size_t(span) * step.table_width, step.positions[row],
+                         step.adapters[span]});
         context = std::max(context, step.positions[row] + 1);
       }
     }
     runs_.reserve(rows_.size() + 1);
-    const Layer& layer = model_.layers[0];
+    stretches_.reserve(rows_.size());
+    find_stretches();
+    const Matrix* matrices = model_.layers[0].projections;
     const size_t rows = rows_.size();
     hidden_ = buffers_[0].shape(rows, model_.hidden_size);
     normed_ = buffers_[1].shape(rows, model_.hidden_size);
-    queries_ = buffers_[2].shape(rows, layer.query.outputs);
-    keys_ = buffers_[3].shape(rows, layer.key.outputs);
-    values_ = buffers_[4].shape(rows, layer.value.outputs);
-    branch_ = buffers_[5].shape(rows, layer.down.outputs);
-    inner_ = buffers_[6].shape(rows, layer.gate.outputs);
+    queries_ = buffers_[2].shape(rows, matrices[kQuery].outputs);
+    keys_ = buffers_[3].shape(rows, matrices[kKey].outputs);
+    values_ = buffers_[4].shape(rows, matrices[kValue].outputs);
+    branch_ = buffers_[5].shape(rows, matrices[kDown].outputs);
+    inner_ = buffers_[6].shape(rows, matrices[kGate].outputs);
     const size_t scratch = std::max(Attention<float>::scratch_floats(model_, context), rows * kStrip);
     scratch_ = buffers_[7].shape(pool_.size(), scratch);
+    rank_stride_ = round_up(step.max_rank, kPanel);
+    reduced_ = buffers_[8].shape(rows, kMostSharingAnInput * rank_stride_);
+  }
+
+  void find_stretches() {
+    stretches_.clear();
+    for (int row = 0; row < row_count(); ++row) {
+      const LowRank* adapter = rows_[row].adapter;
+      if (!adapter) continue;
+      if (!row || rows_[row - 1].adapter != adapter || stretches_.back().count == kStretchRows) {
+        stretches_.push_back({adapter, row, 0});
+      }
+      ++stretches_.back().count;
+    }
   }
 
   int row_count() const { return int(rows_.size()); }
@@ -94,28 +122,59 @@ class Decoder {
     rms_norm(x, weight, model_.hidden_size, model_.norm_epsilon, out);
   }
 
-  void project_strip(const Matrix& matrix, int strip, Rows x, Rows out) const {
-    linear(matrix, strip, x, row_count(), out.from(0, strip * kStrip));
+  // Linear layers are numbered as an adapter's updates are: [layer][projection], then the head.
+  const Matrix& matrix(int number) const {
+    const int layer = number / kProjectionCount;
+    return layer == model_.layer_count ? model_.head : model_.layers[layer].projections[number % kProjectionCount];
   }
 
-  void project(const Matrix& matrix, Rows x, Rows out) {
-    pool_.run(strip_count(matrix), [&](int strip, int) { project_strip(matrix, strip, x, out); });
-  }
-
-  void project_qkv(const Layer& layer) {
-    const int queries = strip_count(layer.query), keys = strip_count(layer.key);
-    pool_.run(queries + 2 * keys, [&](int strip, int) {
-      if (strip < queries) return project_strip(layer.query, strip, normed_, queries_);
-      if (strip < queries + keys) return project_strip(layer.key, strip - queries, normed_, keys_);
-      project_strip(layer.value, strip - queries - keys, normed_, values_);
+  // The adapters' first pass for `count` linear layers, from `first` on, that all read x.
+  void reduce(int first, int count, Rows x) {
+    pool_.run(int(stretches_.size()) * count, [&](int task, int) {
+      const Stretch& stretch = stretches_[task / count];
+      const LowRank& update = stretch.adapter[first + task % count];
+      project_down(update, x.from(stretch.first), stretch.count,
+                   reduced_.from(stretch.first, task % count * rank_stride_));
     });
   }
 
-  void project_gated(const Layer& layer) {
-    pool_.run(strip_count(layer.gate), [&](int strip, int thread) {
+  // One strip of linear layer `first + offset`, with each row's adapter, after `reduce(first, ...)`.
+  void project(int first, int offset, int strip, Rows x, Rows out) const {
+    linear(matrix(first + offset), strip, x, row_count(), out);
+    for (const Stretch& stretch : stretches_) {
+      const LowRank& update = stretch.adapter[first + offset];
+      if (!update.down.weights) continue;
+      project_up(update, strip, reduced_.from(stretch.first, offset * rank_stride_), stretch.count,
+                 out.from(stretch.first));
+    }
+  }
+
+  void project_branch(int layer, Projection projection, Rows x) {
+    const int number = layer * kProjectionCount + projection;
+    reduce(number, 1, x);
+    pool_.run(strip_count(matrix(number)), [&](int strip, int) {
+      project(number, 0, strip, x, branch_.from(0, strip * kStrip));
+    });
+  }
+
+  void project_qkv(int layer) {
+    const int first = layer * kProjectionCount + kQuery;
+    const Rows outs[] = {queries_, keys_, values_};
+    reduce(first, 3, normed_);
+    pool_.run(strip_count(matrix(first)) + 2 * strip_count(matrix(first + 1)), [&](int strip, int) {
+      int offset = 0;
+      while (strip >= strip_count(matrix(first + offset))) strip -= strip_count(matrix(first + offset++));
+      project(first, offset, strip, normed_, outs[offset].from(0, strip * kStrip));
+    });
+  }
+
+  void project_gated(int layer) {
+    const int first = layer * kProjectionCount + kGate;
+    reduce(first, 2, normed_);
+    pool_.run(strip_count(matrix(first)), [&](int strip, int thread) {
       const Rows gate{scratch_[thread], kStrip}, up = inner_.from(0, strip * kStrip);
-      linear(layer.gate, strip, normed_, row_count(), gate);
-      linear(layer.up, strip, normed_, row_count(), up);
+      project(first, 0, strip, normed_, gate);
+      project(first, 1, strip, normed_, up);
       for (int row = 0; row < row_count(); ++row) {
         for (int i = 0; i < kStrip; i += kLanes) {
           store(up[row] + i, activate(model_.activation, load(gate[row] + i)) * load(up[row] + i));
@@ -181,13 +240,16 @@ class Decoder {
       std::copy_n(queries_[kept[row]], queries_.stride, queries_[row]);
     }
     rows_.resize(count);
+    find_stretches();
   }
 
   void write_logits(Rows logits) {
+    const int head = model_.layer_count * kProjectionCount;
+    reduce(head, 1, normed_);
     pool_.run(strip_count(model_.head), [&](int strip, int thread) {
       // Summed in scratch: rows of logits often lie a power of two apart, in the same cache sets.
       const Rows sums{scratch_[thread], kStrip};
-      linear(model_.head, strip, normed_, row_count(), sums);
+      project(head, 0, strip, normed_, sums);
       for (int row = 0; row < row_count(); ++row) {
         for (int i = 0; i < kStrip; i += kLanes) {
           const Vec raw = load(sums[row] + i);
@@ -201,8 +263,11 @@ class Decoder {
   ThreadPool pool_;
   std::vector<Row> rows_;
   std::vector<int> runs_;  // where each run of rows that attend together starts
-  Buffer buffers_[8];
+  Buffer buffers_[9];
   Rows hidden_, normed_, queries_, keys_, values_, branch_, inner_;
+  std::vector<Stretch> stretches_;
+  Rows reduced_;  // adapters' inputs at their rank, side by side for the layers that share an input
+  int rank_stride_;
   Rows scratch_;  // a row for each thread
 };
 

@@ -12,6 +12,13 @@ size_t tokenwire_block_elements(const Model* model) {
   return page_elements(*model) * model->layer_count * model->kv_heads;
 }
 
+// A packed matrix as float32 [outputs][depth].
+void tokenwire_unpack(const Matrix* matrix, float* to) {
+  for (int first = 0; first < matrix->outputs; first += kPanel) {
+    unpack(*matrix, first, kPanel, to + size_t(first) * matrix->depth);
+  }
+}
+
 // Null if the threads cannot be started.
 Decoder* tokenwire_open(const Model* model, int32_t threads) try {
   return new Decoder(*model, threads);

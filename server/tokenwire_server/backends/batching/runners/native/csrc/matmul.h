@@ -1,50 +1,12 @@
-// Linear layers over packed weights.
-//
-// A panel is two vectors of outputs, stored as [depth][kPanel], so that a tile reads it front to back.
-// A strip is two panels, and is the unit of work that a thread takes.
+// Linear layers over packed weights. A strip is two panels, and is the unit of work that a thread takes.
 #pragma once
 
-#include "model.h"
+#include "panel.h"
 #include "tile.h"
 
 namespace tokenwire {
 
-constexpr int kPanel = 2 * kLanes;
 constexpr int kStrip = 2 * kPanel;
-
-template <class T>
-struct Panel {
-  static constexpr size_t kRowBytes = kPanel * sizeof(T);
-  const T* weights;
-
-  static Panel of(const Matrix& matrix, size_t index) {
-    return {static_cast<const T*>(matrix.weights) + index * matrix.depth * kPanel};
-  }
-
-  const char* address(size_t k) const { return reinterpret_cast<const char*>(weights + k * kPanel); }
-
-  TW_INLINE void read_row(size_t k, Vec* w) const {
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      // The two vectors are interleaved, so that a shift widens one and a mask the other.
-      const Bits pairs = read<Bits>(weights + k * kPanel);
-      w[0] = Vec(pairs << 16);
-      w[1] = Vec(pairs & 0xffff0000);
-    } else {
-      w[0] = load(weights + k * kPanel);
-      w[1] = load(weights + k * kPanel + kLanes);
-    }
-  }
-};
-
-// Calls body(T{}) with the type that a format stands for.
-template <class Body>
-TW_INLINE void with_type(Format format, Body body) {
-  switch (format) {
-    case Format::kFloat32: return body(float{});
-    case Format::kBFloat16: return body(BFloat16{});
-    case Format::kFloat16: return body(Float16{});
-  }
-}
 
 struct Rows {
   float* data;
@@ -58,7 +20,8 @@ namespace detail {
 constexpr size_t kCacheLine = 64;
 constexpr size_t kPrefetchBytes = 1024;
 // Up to here memory is the limit, and weights are widened in registers each time that they are used.
-constexpr int kStreamedRows = 4 * kTileRows;
+template <class T>
+constexpr int kStreamedRows = Panel<T>::kQuantized ? kTileRows : 4 * kTileRows;
 
 template <class P>
 void multiply_streamed(const P (&panels)[2], int depth, Rows x, int rows, Rows out) {
@@ -115,9 +78,9 @@ inline int strip_count(const Matrix& matrix) { return matrix.outputs / kStrip; }
 
 // out[rows][kStrip] += x[rows][depth] times one strip of the matrix, without its bias.
 inline void add_product(const Matrix& matrix, int strip, Rows x, int rows, Rows out) {
-  with_type(matrix.format, [&]<class T>(T) {
-    const Panel<T> panels[2] = {Panel<T>::of(matrix, 2 * strip), Panel<T>::of(matrix, 2 * strip + 1)};
-    if (rows <= detail::kStreamedRows) return detail::multiply_streamed(panels, matrix.depth, x, rows, out);
+  with_weight_type(matrix.format, [&]<class T>(T) {
+    const Panel<T> panels[2] = {Panel<T>(matrix, 2 * strip), Panel<T>(matrix, 2 * strip + 1)};
+    if (rows <= detail::kStreamedRows<T>) return detail::multiply_streamed(panels, matrix.depth, x, rows, out);
     detail::multiply_widened(panels, matrix.depth, x, rows, out);
   });
 }
@@ -130,18 +93,6 @@ inline void linear(const Matrix& matrix, int strip, Rows x, int rows, Rows out) 
     }
   }
   add_product(matrix, strip, x, rows, out);
-}
-
-// One output's weights. It lets a tied embedding and head share one packed copy.
-inline void read_output(const Matrix& matrix, int output, float scale, float* to) {
-  with_type(matrix.format, [&]<class T>(T) {
-    const auto panel = Panel<T>::of(matrix, output / kPanel);
-    for (int k = 0; k < matrix.depth; ++k) {
-      Vec w[2];
-      panel.read_row(k, w);
-      to[k] = w[output % kPanel / kLanes][output % kLanes] * scale;
-    }
-  });
 }
 
 }  // namespace tokenwire

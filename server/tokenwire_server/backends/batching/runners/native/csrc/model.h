@@ -8,20 +8,33 @@ namespace tokenwire {
 
 constexpr int kBlockTokens = 16;
 
-enum class Format : int32_t { kFloat32, kBFloat16, kFloat16 };
+enum class Format : int32_t { kFloat32, kBFloat16, kFloat16, kInt8, kFourBit };
 enum class Activation : int32_t { kSilu, kGeluTanh };
 
-// A linear layer, packed in panels as matmul.h describes.
+// A linear layer, packed in panels as panel.h describes.
 struct Matrix {
   const void* weights;
-  const float* bias;  // or null
-  int32_t outputs;    // padded to whole strips, as the bias is
+  const float* bias;    // or null
+  const float* scales;  // quantized formats: [panel][block of depth][output]
+  const float* values;  // kFourBit: what the 16 codes stand for
+  int32_t outputs;      // padded with zeros, as the bias is
   int32_t depth;
+  int32_t block_shift;  // a block is 2^block_shift deep
   Format format;
 };
 
+enum Projection { kQuery, kKey, kValue, kOutput, kGate, kUp, kDown, kProjectionCount };
+
+// One adapter's change to one linear layer; see LowRank in low_rank.py. An adapter is an array of these:
+// [layer][projection], then the head.
+struct LowRank {
+  Matrix down, up;  // float32; `down` is padded to panels only, and is null in a layer that is left alone
+  const float* gain;
+  const float* shift;
+};
+
 struct Layer {
-  Matrix query, key, value, output, gate, up, down;
+  Matrix projections[kProjectionCount];
   const float* attention_norm;
   const float* mlp_norm;
   const float* query_norm;  // these four are null in models without them
@@ -50,9 +63,11 @@ struct Step {
   const int32_t* row_starts;
   const int32_t* block_tables;
   const int32_t* logit_rows;
+  const LowRank* const* adapters;  // for each span, or null
   void* cache;
   float* logits;  // [logit_count][head.outputs]
   int32_t span_count, table_width, logit_count;
+  int32_t max_rank;
 };
 
 }  // namespace tokenwire

@@ -8,6 +8,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define TW_INLINE inline __attribute__((always_inline))
@@ -30,6 +32,7 @@ constexpr int kLanes = 4;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 struct BFloat16 { uint16_t bits; };
@@ -50,12 +53,32 @@ TW_INLINE Vec splat(float value) { return value - Vec{}; }
 TW_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 TW_INLINE Bits load_shorts(const void* from) { return Bits(_mm512_cvtepu16_epi32(read<__m256i>(from))); }
 TW_INLINE Vec load(const Float16* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
+TW_INLINE Ints load_bytes(const void* from) { return Ints(_mm512_cvtepi8_epi32(read<__m128i>(from))); }
+// table[index & 15] in each lane
+TW_INLINE Vec look_up(const float* table, Ints index) { return _mm512_permutexvar_ps(__m512i(index), load(table)); }
 #elif defined(__AVX2__)
 TW_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 TW_INLINE Bits load_shorts(const void* from) { return Bits(_mm256_cvtepu16_epi32(read<__m128i>(from))); }
 TW_INLINE Vec load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+TW_INLINE Ints load_bytes(const void* from) {
+  return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+}
+TW_INLINE Vec look_up(const float* table, Ints index) {
+  return _mm256_blendv_ps(_mm256_permutevar8x32_ps(load(table), __m256i(index)),
+                          _mm256_permutevar8x32_ps(load(table + 8), __m256i(index)), Vec(Bits(index) << 28));
+}
+#else
+#if defined(__aarch64__) && !defined(TOKENWIRE_LANES)
+TW_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
 #else
 TW_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+#endif
+TW_INLINE Ints load_bytes(const void* from) { return __builtin_convertvector(read<Bytes>(from), Ints); }
+TW_INLINE Vec look_up(const float* table, Ints index) {
+  Vec values;
+  for (int lane = 0; lane < kLanes; ++lane) values[lane] = table[index[lane] & 15];
+  return values;
+}
 TW_INLINE Bits load_shorts(const void* from) { return __builtin_convertvector(read<Shorts>(from), Bits); }
 TW_INLINE Vec load(const Float16* from) {
   const Bits half = load_shorts(from);

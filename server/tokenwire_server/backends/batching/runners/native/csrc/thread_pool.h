@@ -40,6 +40,7 @@ class ThreadPool {
   // Calls body(task, thread) for every task below `count`. The body must not throw.
   template <class Body>
   void run(int count, const Body& body) {
+    if (count == 0) return;
     if (count == 1) return body(0, 0);
     body_ = &body;
     call_ = [](const void* erased, int task, int thread) { (*static_cast<const Body*>(erased))(task, thread); };

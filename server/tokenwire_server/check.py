@@ -1,0 +1,147 @@
+"""--check: does this configuration answer as plain transformers and peft do?
+
+The server's path answers first and is then freed, so that memory holds one model at a time. The
+reference then scores those very tokens, so that one early near-tie does not make all later ones differ.
+"""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from tokenwire_server.config.settings import Config
+from tokenwire_server.deploy.deployment import deploy
+from tokenwire_server.errors import RequestError, StartupError, explained
+from tokenwire_server.model import placement
+from tokenwire_server.model.checkpoint import load_plainly
+from tokenwire_server.reply import Chunk, ModelInfo
+from tokenwire_server.request import Chat, Input, Message, Options, RawRequest
+from tokenwire_server.service import Deployment
+
+_SAMPLES: list[Input] = [
+    "The three primary colours are",
+    "def fibonacci(n):\n    ",
+    Chat([Message("user", "Why does bread rise?")]),
+    Chat([Message("system", "Be brief."), Message("user", "Où est ma commande ? 📦")]),
+]
+_NEW_TOKENS = 16
+# The mean logprob distance that each precision allows. One token may be off by _WORST_FACTOR times that.
+_TOLERANCES = {"float32": 0.001, "float16": 0.02, "bfloat16": 0.1, "int8": 0.2}
+_WORST_FACTOR = 6
+# Any trained adapter moves some logprob by more, and rounding cannot, as both sides are computed alike.
+_LEAST_ADAPTER_EFFECT = 0.001
+
+
+@dataclass(frozen=True)
+class _Answer:
+    prompt_ids: Sequence[int]
+    token_ids: list[int]
+    logprobs: list[float]
+    best_ids: list[int]  # the likeliest token at each position, whatever was picked
+
+
+def run_check(config: Config) -> bool:
+    """Print a report, and return whether everything agreed."""
+    subjects = {"": config.model, **dict(config.adapter)}
+    # Fixed values would replace the plain greedy decoding that is compared.
+    deployment = deploy(
+        replace(config, defaults=Options(truncation=config.defaults.truncation), fixed=Options())
+    )
+    info = deployment.info
+    try:
+        prompts = config.check_prompts or _SAMPLES
+        answers = {name: [_ask(deployment, name, prompt) for prompt in prompts] for name in subjects}
+    except RequestError as error:
+        raise StartupError(f"--check: a sample request failed: {error}") from None
+    finally:
+        deployment.backend.close()
+    del deployment
+
+    print(
+        f"{info.execution.reason}, in {' and '.join(filter(None, [info.quantization, info.execution.dtype]))}"
+    )
+    passed = True
+    for name, source in subjects.items():
+        print(f"\nadapter {name} ({source})" if name else f"\n{source}")
+        alone = replace(config, model=source, base_model=info.base_model or config.model, revision=None)
+        passed &= _compare(alone if name else config, answers[name], info)
+    print("\nPASSED" if passed else "\nFAILED")
+    return passed
+
+
+def _ask(deployment: Deployment, adapter: str, prompt: Input) -> _Answer:
+    options = Options(
+        {"temperature": 0, "max_new_tokens": _NEW_TOKENS, "ignore_eos": True}, {"top_logprobs": 1}
+    )
+    delivered: SimpleQueue[Chunk | RequestError] = SimpleQueue()
+    job = deployment.catalog.policy(adapter).prepare(RawRequest(prompt, "check", options), delivered.put)
+    deployment.backend.submit(job)
+    reply = Chunk()
+    while reply.summary is None:
+        if isinstance(item := delivered.get(), RequestError):
+            raise item
+        reply = Chunk.join([reply, item])
+    logprobs = [entry.logprob or 0.0 for entry in reply.logprobs]
+    return _Answer(
+        job.request.prompt_ids, reply.token_ids, logprobs, [e.top[0].token_id for e in reply.logprobs]
+    )
+
+
+def _compare(config: Config, answers: list[_Answer], info: ModelInfo) -> bool:
+    gc.collect()
+    torch.cuda.empty_cache()
+    with explained(f"transformers and peft cannot load {config.model!r}"):
+        model, facts, adapter = load_plainly(config)
+    placement.avoid_float16(model, config.dtype)
+    token_ids = torch.tensor([token_id for answer in answers for token_id in answer.token_ids])
+    best_ids = torch.tensor([token_id for answer in answers for token_id in answer.best_ids])
+    positions = torch.arange(len(token_ids))
+
+    def reference() -> torch.Tensor:
+        return torch.cat([_logprobs(model, answer, facts.decoder_start_id) for answer in answers])
+
+    expected = reference()
+    distances = (
+        expected[positions, token_ids] - torch.tensor([p for a in answers for p in a.logprobs])
+    ).abs()
+    gaps = expected[:, : info.vocab_size].amax(dim=1) - expected[positions, best_ids]
+    allowed = _TOLERANCES["int8" if info.quantization == "int8" else info.execution.dtype]
+    worst = allowed * _WORST_FACTOR
+    agreement = f"{int((gaps == 0).sum())} of {len(gaps)} agree"
+    if gaps.any():
+        agreement += f"; the reference prefers another by at most {gaps.max():.2g} (allowed {worst:.2g})"
+    results = [
+        ("tokens", agreement, gaps.max() <= worst),
+        (
+            "mean logprob distance",
+            f"{distances.mean():.2g} (allowed {allowed:.2g})",
+            distances.mean() <= allowed,
+        ),
+        ("worst logprob distance", f"{distances.max():.2g} (allowed {worst:.2g})", distances.max() <= worst),
+    ]
+    if adapter:
+        with model.disable_adapter():
+            effect = (reference() - expected)[positions, token_ids].abs().max()
+        changes = effect > _LEAST_ADAPTER_EFFECT
+        verdict = f"moves logprobs by up to {effect:.2g}" if changes else "changes nothing; was it trained?"
+        results.append(("the adapter", verdict, changes))
+    for title, figure, holds in results:
+        print(f"  {'ok  ' if holds else 'FAIL'}  {title}: {figure}")
+    return all(holds for _, _, holds in results)
+
+
+def _logprobs(model: Any, answer: _Answer, decoder_start_id: int | None) -> torch.Tensor:
+    """One row for each token of the answer."""
+    given = answer.token_ids[:-1]
+    if decoder_start_id is None:
+        inputs = {"input_ids": [*answer.prompt_ids, *given]}
+    else:
+        inputs = {"input_ids": list(answer.prompt_ids), "decoder_input_ids": [decoder_start_id, *given]}
+    tensors = {name: torch.tensor([ids], device=model.device) for name, ids in inputs.items()}
+    with torch.inference_mode():
+        output = model(**tensors, attention_mask=torch.ones_like(tensors["input_ids"]), use_cache=False)
+    logits: torch.Tensor = output.logits[0, -len(answer.token_ids) :]
+    return logits.float().log_softmax(dim=-1).cpu()

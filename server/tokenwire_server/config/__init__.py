@@ -1,0 +1,1 @@
+"""The server's settings, from flags, variables and a TOML file."""

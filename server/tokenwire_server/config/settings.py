@@ -1,0 +1,135 @@
+"""Every setting, once. Flags, variables, the TOML file and --help are all derived from these fields."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenwire_server.config import values
+from tokenwire_server.config.values import count, switch
+from tokenwire_server.errors import StartupError
+from tokenwire_server.request import Options
+
+PROMPT_PLACEHOLDER = "{prompt}"
+PLAIN_CHAT = "plain"
+HUB_PREFIX = "hub:"
+
+
+@dataclass(frozen=True)
+class Setting:
+    parse: Callable[[str], Any]
+    metavar: str
+    about: str
+    repeats: bool = False
+    may_be_path: bool = False  # in a TOML file, it is then looked for beside the file first
+
+
+def _setting(default: Any, parse: Callable[[str], Any], metavar: str, about: str, **kind: bool) -> Any:
+    # Out of the repr, because some hold keys.
+    return field(default=default, repr=False, metadata={"setting": Setting(parse, metavar, about, **kind)})
+
+
+def _path(default: Any, parse: Callable[[str], Any], metavar: str, about: str, repeats: bool = False) -> Any:
+    return _setting(default, parse, metavar, about, repeats=repeats, may_be_path=True)
+
+
+def _choice(choices: Sequence[str], about: str) -> Any:
+    return _setting(choices[0], values.one_of(*choices), "|".join(choices), about)
+
+
+def _switch(about: str) -> Any:
+    return _setting(False, switch, "", about)
+
+
+def _chat_template(text: str) -> str:
+    return text if text == PLAIN_CHAT or "{{" in text else values.file_text(text)
+
+
+def _prompt_template(text: str) -> str:
+    if text.count(PROMPT_PLACEHOLDER) != 1:
+        raise ValueError(f"must hold {PROMPT_PLACEHOLDER} once")
+    return text
+
+
+@dataclass(frozen=True)
+class Config:
+    """None means that a setting follows the model or the machine."""
+
+    model: str = _path("", str, "MODEL", "a hub id or a folder: a model, an adapter, or both (required)")
+    revision: str | None = _setting(None, str, "REV", "a branch, tag or commit of a hub model")
+    base_model: str | None = _path(
+        None, str, "MODEL", "the base, in place of the one that an adapter records"
+    )
+    trust_remote_code: bool = _switch("run Python code that comes with the model")
+
+    adapter: Sequence[tuple[str, str]] = _path(
+        (),
+        values.named_source,
+        "NAME=SOURCE",
+        "an adapter that requests can choose; repeatable",
+        repeats=True,
+    )
+    admin_key_file: Sequence[str] = _path((), values.key_file, "FILE", "keys that switch on AdapterService")
+    adapter_root: Sequence[str] = _path(
+        (), str, "PLACE", "a folder, or hub:OWNER, that AdapterService may read; repeatable", repeats=True
+    )
+    max_adapters: int = _setting(64, count(1, 4096), "N", "named adapters held at once")
+    max_adapter_bytes: int = _setting(2**31, values.byte_count, "SIZE", "the size of one named adapter")
+
+    backend: str = _choice(("auto", "batching", "generate"), "auto takes the fastest that fits the model")
+    runner: str = _choice(("auto", "native", "torch"), "what computes the batching backend's steps")
+    device: str = _setting(
+        "auto", values.device, "DEVICE", "auto, cpu, cuda, cuda:N or mps; auto uses every GPU"
+    )
+    dtype: str = _choice(("auto", "float32", "bfloat16", "float16"), "auto keeps the weights as saved")
+    quantize: str = _choice(("auto", "int8", "nf4"), "quantize the linear layers on loading; auto does not")
+
+    listen: str = _setting("127.0.0.1:50051", values.address, "HOST:PORT", "where to serve; port 0 picks one")
+    max_running: int | None = _setting(None, count(1, 4096), "N", "requests computed at once")
+    max_queued: int = _setting(256, count(0, 2**20), "N", "requests that may wait beyond those")
+    max_context: int | None = _setting(None, count(2, 2**24), "N", "tokens in a prompt and its reply")
+    kv_cache_bytes: int | None = _setting(None, values.byte_count, "SIZE", "the batching backend's KV cache")
+    threads: int | None = _setting(None, count(1, 1024), "N", "compute threads; follows the CPU quota")
+    drain_seconds: float = _setting(25.0, values.seconds, "S", "how long open calls may take after SIGTERM")
+
+    system_prompt: str | None = _setting(None, str, "TEXT", "system text that starts every chat")
+    chat_template: str | None = _path(
+        None, _chat_template, "TEMPLATE", "Jinja text, a file of it, or plain for User: and Assistant: lines"
+    )
+    prompt_template: str | None = _setting(None, _prompt_template, "TEXT", "wraps a raw prompt at {prompt}")
+    prompt_as_chat: bool = _switch("treat a raw prompt as a user's chat message")
+    strip: bool = _switch("remove whitespace from both ends of every reply")
+
+    check: bool = _switch("compare this configuration with plain transformers and peft, report, and exit")
+    check_prompts: Sequence[str] = _path((), values.file_lines, "FILE", "prompts for --check, one a line")
+
+    # The TOML file's tables.
+    defaults: Options = field(default_factory=Options)
+    fixed: Options = field(default_factory=Options)
+
+    def __post_init__(self) -> None:
+        names = [name for name, _ in self.adapter]
+        faults = {
+            "--model is required: give a hub id or the folder of a saved model": not self.model,
+            "--runner and --kv-cache-bytes do not apply to --backend generate": (
+                self.backend == "generate" and self.needs_batching
+            ),
+            "two --adapter flags have the same name": len(set(names)) < len(names),
+            f"there are more --adapter flags than --max-adapters, which is {self.max_adapters}": (
+                len(names) > self.max_adapters
+            ),
+            "--adapter-root needs --admin-key-file": self.adapter_root and not self.admin_key_file,
+            "--check-prompts needs --check": self.check_prompts and not self.check,
+        }
+        for message, found in faults.items():
+            if found:
+                raise StartupError(message)
+
+    @property
+    def needs_batching(self) -> bool:
+        """Whether falling back to the generate backend would ignore a setting."""
+        return self.backend == "batching" or self.runner != "auto" or self.kv_cache_bytes is not None
+
+
+SETTINGS: dict[str, Setting] = {
+    name: entry.metadata["setting"] for name, entry in Config.__dataclass_fields__.items() if entry.metadata
+}

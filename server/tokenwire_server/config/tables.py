@@ -1,0 +1,82 @@
+"""The [defaults] and [fixed] tables: request fields by name, with the types that TOML gives them."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from tokenwire_server.config.settings import SETTINGS
+from tokenwire_server.config.values import suggestion
+from tokenwire_server.errors import InvalidRequestError
+from tokenwire_server.request import MAX_INT32, Options, Output, Sampling, Truncation
+
+_SAMPLING = [field.name for field in fields(Sampling)]
+_OUTPUT = ["top_logprobs", "prompt_logprobs", "echo_prompt", "skip_special_tokens"]
+FIELD_NAMES = [*_SAMPLING, *_OUTPUT, "truncation"]
+_WHOLE = {"max_new_tokens", "min_new_tokens", "top_k", "seed", "top_logprobs"}
+_SWITCHES = {"ignore_eos", "prompt_logprobs", "echo_prompt", "skip_special_tokens"}
+_TRUNCATIONS = {mode.name.lower(): mode for mode in Truncation}
+
+
+def read_table(table: Any) -> Options:
+    """Raises a ValueError that names the key."""
+    if not isinstance(table, dict):
+        raise ValueError("must be a table")
+    values = {name: _read_value(name, value) for name, value in normalized(table).items()}
+    try:
+        options = Options(
+            sampling={name: values[name] for name in _SAMPLING if name in values},
+            output={name: values[name] for name in _OUTPUT if name in values},
+            truncation=values.get("truncation"),
+        )
+        Sampling(max_new_tokens=MAX_INT32).overlaid(options.sampling)
+        Output(**options.output)
+    except InvalidRequestError as error:
+        raise ValueError(f"{error.field.partition('.')[2]} {error.problem}") from None
+    return options
+
+
+def normalized(table: Mapping[str, Any]) -> dict[str, Any]:
+    """A key may be spelled with dashes, as its flag is."""
+    spelled: dict[str, Any] = {}
+    for name, value in table.items():
+        if (key := name.replace("-", "_")) in spelled:
+            raise ValueError(f"sets {key} twice")
+        spelled[key] = value
+    return spelled
+
+
+def _read_value(name: str, value: Any) -> Any:
+    def need(holds: bool, what: str) -> None:
+        if not holds:
+            raise ValueError(f"{name} must be {what}, got {value!r}")
+
+    def all_are(items: Any, *kinds: type) -> bool:
+        return all(type(item) in kinds for item in items)  # exact, so that true is not a number
+
+    if name not in FIELD_NAMES:
+        raise ValueError(f"has the unknown key {name!r}{_advice(name)}")
+    if name == "truncation":
+        need(isinstance(value, str) and value in _TRUNCATIONS, f"one of {', '.join(_TRUNCATIONS)}")
+        return _TRUNCATIONS[value]
+    if name == "stop":
+        value = [value] if isinstance(value, str) else value
+        need(isinstance(value, list) and all_are(value, str), "a list of strings")
+    elif name == "stop_token_ids":
+        need(isinstance(value, list) and all_are(value, int), "a list of token ids")
+    elif name == "logit_bias":
+        is_table = isinstance(value, dict) and all(map(str.isdecimal, value))
+        need(is_table and all_are(value.values(), int, float), "a table of token id = bias")
+        return {int(token_id): bias for token_id, bias in value.items()}
+    elif name in _SWITCHES:
+        need(type(value) is bool, "true or false")
+    elif name in _WHOLE:
+        need(type(value) is int and -(2**63) <= value < 2**63, "a whole number")
+    else:
+        need(type(value) in (int, float), "a number")
+    return value
+
+
+def _advice(name: str) -> str:
+    if name in SETTINGS:  # in TOML, every key after a table's header belongs to that table
+        return "; move it to the top of the file, above the first table"
+    return "; for greedy, set temperature = 0" if name == "do_sample" else suggestion(name, FIELD_NAMES)

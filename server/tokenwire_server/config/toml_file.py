@@ -1,0 +1,67 @@
+"""The --config file."""
+
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from tokenwire_server.config import values
+from tokenwire_server.config.settings import SETTINGS, Setting
+from tokenwire_server.config.tables import FIELD_NAMES, normalized, read_table
+from tokenwire_server.errors import StartupError
+from tokenwire_server.request import Options
+
+_TABLES = ("defaults", "fixed")
+
+
+def read_file(name: str) -> tuple[dict[str, list[str]], dict[str, Options]]:
+    """Each setting's texts, as flags would give them, and the tables."""
+    try:
+        document = normalized(tomllib.loads(values.file_text(name)))
+    except tomllib.TOMLDecodeError as error:
+        raise StartupError(f"{name} is not valid TOML: {error}") from None
+    except RecursionError:
+        raise StartupError(f"{name} is nested too deeply") from None
+    except ValueError as error:
+        raise StartupError(f"--config {name} {error}") from None
+
+    folder = Path(name).expanduser().parent
+    texts, tables = {}, {}
+    for key, value in document.items():
+        try:
+            if key in _TABLES:
+                tables[key] = read_table(value)
+            elif key in SETTINGS:
+                texts[key] = _texts(SETTINGS[key], value, folder)
+            elif key in FIELD_NAMES:
+                raise ValueError("belongs in the [defaults] or the [fixed] table")
+            else:
+                raise ValueError(
+                    f"is not a known key{values.suggestion(key, [*SETTINGS, *_TABLES, *FIELD_NAMES])}"
+                )
+        except ValueError as error:
+            raise StartupError(f"{name}: {f'[{key}]' if key in _TABLES else repr(key)} {error}") from None
+    if len(tables) == 2 and (both := tables["defaults"].by_field().keys() & tables["fixed"].by_field()):
+        raise StartupError(f"{name}: {min(both)} is in both [defaults] and [fixed]")
+    return texts, tables
+
+
+def _texts(setting: Setting, value: Any, folder: Path) -> list[str]:
+    if setting.parse is values.named_source and isinstance(value, dict):
+        value = [f"{name}={source}" if isinstance(source, str) else source for name, source in value.items()]
+    items = value if setting.repeats and isinstance(value, list) else [value]
+    is_switch = setting.parse is values.switch
+    if not all(type(item) is bool if is_switch else type(item) in (str, int, float) for item in items):
+        raise ValueError(f"must be {'true or false' if is_switch else setting.metavar}, got {value!r}")
+    if not setting.may_be_path:
+        return list(map(str, items))
+    if setting.parse is values.named_source:
+        pairs = (str(item).partition("=") for item in items)
+        return [name + equals + _beside(folder, source) for name, equals, source in pairs]
+    return [_beside(folder, str(item)) for item in items]
+
+
+def _beside(folder: Path, text: str) -> str:
+    try:
+        return str(folder / text) if text and (folder / text).exists() else text
+    except OSError:  # an inline template is too long for a path
+        return text

@@ -1,0 +1,108 @@
+"""Parsers for single settings. Each takes text, and raises a ValueError that says what it must be."""
+
+import codecs
+import difflib
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+_BYTE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+MAX_FILE_BYTES = 2**20
+ADAPTER_NAME = re.compile(r"[A-Za-z0-9._/-]{1,128}")
+ADAPTER_NAME_RULE = "1 to 128 letters, digits, dots, dashes, underscores and slashes"
+
+
+def one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in choices:
+            raise ValueError(f"must be one of {', '.join(choices)}")
+        return text
+
+    return parse
+
+
+def count(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and low <= int(text) <= high):
+            raise ValueError(f"must be a whole number from {low} to {high}")
+        return int(text)
+
+    return parse
+
+
+def seconds(text: str) -> float:
+    if not re.fullmatch(r"\d{1,9}(\.\d+)?", text):
+        raise ValueError("must be a number of seconds, 0 or more")
+    return float(text)
+
+
+def byte_count(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([kmg]i?|)b?", text.lower())
+    if not match:
+        raise ValueError("must be a size such as 1000000, 512MiB or 2GB")
+    return int(float(match[1]) * _BYTE_UNITS[match[2]])
+
+
+def switch(text: str) -> bool:
+    return one_of("true", "false", "1", "0")(text.lower()) in ("true", "1")
+
+
+def address(text: str) -> str:
+    match = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", text)
+    if not match or int(match[2]) > 65535:
+        raise ValueError("must be HOST:PORT, such as 127.0.0.1:50051 or [::]:50051")
+    return text
+
+
+def device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", text):
+        raise ValueError("must be auto, cpu, cuda, cuda:N or mps")
+    return text
+
+
+def named_source(text: str) -> tuple[str, str]:
+    name, _, source = text.partition("=")
+    if not (ADAPTER_NAME.fullmatch(name) and source):
+        raise ValueError(f"must be NAME=SOURCE, with a name of {ADAPTER_NAME_RULE}")
+    return name, source
+
+
+def file_text(name: str) -> str:
+    """A text file as editors save it: UTF-8 or UTF-16, with or without a BOM, with any line ends."""
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ValueError(f"must be a file that can be read ({error.strerror})") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise ValueError(f"must be a file of at most {MAX_FILE_BYTES} bytes")
+    try:
+        text = data.decode(
+            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+        )
+    except UnicodeDecodeError as error:
+        raise ValueError(
+            f"must be saved as UTF-8 (line {data.count(10, 0, error.start) + 1} is not)"
+        ) from None
+    if "\0" in text:
+        raise ValueError("must be saved as UTF-8")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def file_lines(name: str) -> tuple[str, ...]:
+    lines = tuple(line.strip() for line in file_text(name).split("\n") if line.strip())
+    if not lines:
+        raise ValueError("must not be an empty file")
+    return lines
+
+
+def key_file(name: str) -> tuple[str, ...]:
+    keys = tuple(line for line in file_lines(name) if not line.startswith("#"))
+    if not keys or not all(re.fullmatch(r"[!-~]+", key) for key in keys):
+        raise ValueError("must hold one key a line, in ASCII without spaces")
+    return keys
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name.lower(), list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else ""

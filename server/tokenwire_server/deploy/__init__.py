@@ -1,0 +1,1 @@
+"""From a Config to a Deployment: the only code that picks a backend and wires the parts together."""

@@ -1,0 +1,197 @@
+"""Puts the model on the fastest path that serves it right."""
+
+import gc
+import logging
+import os
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from tokenwire_server.backends.backend import Backend
+from tokenwire_server.backends.batching.batch import BLOCK_TOKENS, Runner
+from tokenwire_server.backends.batching.blocks import BlockPool
+from tokenwire_server.backends.batching.capacity import plan_capacity
+from tokenwire_server.backends.batching.comparison import Comparison
+from tokenwire_server.backends.batching.engine import Engine
+from tokenwire_server.backends.batching.runners.native import build, description
+from tokenwire_server.backends.batching.runners.native.runner import NativeRunner
+from tokenwire_server.backends.batching.runners.stock import runner as stock
+from tokenwire_server.backends.batching.scheduler import Scheduler
+from tokenwire_server.backends.generate import GenerateBackend, ModelWrapper
+from tokenwire_server.config.settings import Config
+from tokenwire_server.errors import StartupError, UnsupportedError
+from tokenwire_server.model import placement
+from tokenwire_server.model.adapters.hooks import AdapterHooks
+from tokenwire_server.model.adapters.low_rank import BaseLayer, Updates
+from tokenwire_server.model.checkpoint import Checkpoint, Facts, load_checkpoint
+from tokenwire_server.model.generation_settings import rope_changes_within
+from tokenwire_server.reply import Execution
+
+log = logging.getLogger(__name__)
+
+# More `generate` threads add no throughput; a few keep one long reply from holding up all others.
+_GENERATE_RUNNING = 4
+# `generate` scores a prompt in one pass, which holds a row of logits for every token.
+_GENERATE_SCORED_LOGITS = 2**29
+
+
+class AdapterHost(Protocol):
+    def layers(self) -> dict[str, BaseLayer]:
+        """The linear layers that an adapter may change, by path."""
+
+    def prepare(self, updates: Updates) -> Any:
+        """An adapter's weights in the form that this path computes with."""
+
+
+@dataclass(frozen=True)
+class Started:
+    backend: Backend
+    execution: Execution
+    facts: Facts
+    host: AdapterHost
+    served_adapter: Any
+
+
+@dataclass(frozen=True)
+class _Verified:
+    """A runner that has matched the stock model."""
+
+    runner: Runner
+    host: AdapterHost
+    served_adapter: Any
+    cache_devices: Collection[torch.device] = ()
+    instruction_set: str = ""
+
+
+def start_backend(config: Config) -> Started:
+    checkpoint = load_checkpoint(config)
+    refusals: list[str] = []
+    runners = [name for name in _RUNNERS if config.backend != "generate" and config.runner in ("auto", name)]
+    if runners and (cause := _why_not_batching(checkpoint)):
+        runners, refusals = [], [f"not batching, because {cause}"]
+    for name in runners:
+        check, verify = _RUNNERS[name]
+        touched = False
+        try:
+            check(checkpoint.model)
+            touched = True
+            verified = verify(checkpoint, config)
+        except Exception as error:  # an unusual model breaks a runner in its own way
+            log.debug("the %s runner failed", name, exc_info=True)
+            cause = str(error) if isinstance(error, UnsupportedError) else f"it raised {error!r:.200}"
+            refusals.append(f"not the {name} runner, because {cause}")
+        else:
+            return _start_batching(checkpoint, config, name, verified, refusals)
+        if touched:  # the attempt has changed or used up the model
+            del checkpoint
+            gc.collect()
+            checkpoint = load_checkpoint(config)
+    if config.needs_batching:
+        raise StartupError(f"the flags need the batching backend, but it cannot run: {'; '.join(refusals)}")
+    return _start_generate(checkpoint, config, refusals)
+
+
+def _why_not_batching(checkpoint: Checkpoint) -> str | None:
+    if checkpoint.model.config.is_encoder_decoder:
+        return "the model has an encoder"
+    if rope_changes_within(checkpoint.model.config, checkpoint.facts.context_tokens):
+        return "the model's rope changes with length (a lower --max-context avoids that)"
+    return checkpoint.needs_peft
+
+
+def _prepared(host: AdapterHost, checkpoint: Checkpoint) -> Any:
+    return host.prepare(checkpoint.updates) if checkpoint.updates else None
+
+
+def _comparison(checkpoint: Checkpoint, hooks: AdapterHooks, widen: bool) -> Comparison:
+    with hooks.applied_throughout(_prepared(hooks, checkpoint)):
+        return Comparison(
+            checkpoint.model, checkpoint.facts.tokenizer, checkpoint.facts.context_tokens, widen
+        )
+
+
+def _check_native(model: Any) -> None:
+    description.check_supported(model)
+    build.library_path(build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]])
+
+
+def _verify_native(checkpoint: Checkpoint, config: Config) -> _Verified:
+    model, context = checkpoint.model, checkpoint.facts.context_tokens
+    comparison = _comparison(checkpoint, AdapterHooks(model), widen=True)
+    instruction_set = build.runnable_instruction_sets()[0]
+    flags = build.INSTRUCTION_SETS[instruction_set]
+    runner = NativeRunner(model, context, torch.get_num_threads(), flags, consume=True)
+    adapter = _prepared(runner, checkpoint)
+    comparison.check(runner, adapter)
+    return _Verified(runner, runner, adapter, instruction_set=instruction_set)
+
+
+def _verify_torch(checkpoint: Checkpoint, config: Config) -> _Verified:
+    placement.avoid_float16(checkpoint.model, config.dtype)
+    hooks = AdapterHooks(checkpoint.model)
+    comparison = _comparison(checkpoint, hooks, widen=False)
+    runner = stock.TorchRunner(checkpoint.model, hooks)
+    adapter = _prepared(hooks, checkpoint)
+    comparison.check(runner, adapter)
+    return _Verified(runner, hooks, adapter, runner.cache_devices())
+
+
+# Fastest first. Each has a check that leaves the model alone, and a trial that does not.
+_RUNNERS: dict[str, tuple[Callable[[Any], None], Callable[[Checkpoint, Config], _Verified]]] = {
+    "native": (_check_native, _verify_native),
+    "torch": (stock.check_supported, _verify_torch),
+}
+
+
+def _start_batching(
+    checkpoint: Checkpoint, config: Config, name: str, verified: _Verified, refusals: list[str]
+) -> Started:
+    runner, facts = verified.runner, checkpoint.facts
+    capacity = plan_capacity(config, runner.block_bytes, facts.context_tokens, verified.cache_devices)
+    runner.allocate(capacity.block_count)
+    mebibytes = capacity.block_count * runner.block_bytes / 2**20
+    log.info("the KV cache holds %d tokens in up to %.0f MiB", capacity.block_count * BLOCK_TOKENS, mebibytes)
+    title = f"{verified.instruction_set} {name}".strip()
+    execution = Execution(
+        backend="batching",
+        runner=name,
+        instruction_set=verified.instruction_set,
+        reason="; ".join([f"batching on the {title} runner, which matches the stock model", *refusals]),
+        device=",".join(placement.devices_of(checkpoint.model)),
+        dtype=placement.dtype_name(checkpoint.model.dtype),
+        context_tokens=capacity.context_tokens,
+        max_running=capacity.max_running,
+        max_prompt_logprobs=capacity.context_tokens,
+    )
+    scheduler = Scheduler(BlockPool(capacity.block_count), capacity.max_running, capacity.step_tokens)
+    return Started(Engine(runner, scheduler), execution, facts, verified.host, verified.served_adapter)
+
+
+def _start_generate(checkpoint: Checkpoint, config: Config, refusals: list[str]) -> Started:
+    model, facts = checkpoint.model, checkpoint.facts
+    context = facts.context_tokens
+    placement.avoid_float16(model, config.dtype)
+    # These keep a request's state in their modules, where another thread would overwrite it.
+    stateful = (
+        checkpoint.needs_peft
+        or rope_changes_within(model.config, context)
+        or facts.model_type == "recurrent_gemma"
+    )
+    if stateful and (config.max_running or 1) > 1:
+        raise StartupError("--max-running must be 1: this model keeps state that requests cannot share")
+    scorable = min(context, _GENERATE_SCORED_LOGITS // facts.vocabulary_rows)
+    execution = Execution(
+        backend="generate",
+        reason="; ".join(["transformers' generate", *(refusals or ["--backend asks for it"])]),
+        device=",".join(placement.devices_of(model)),
+        dtype=placement.dtype_name(model.dtype),
+        context_tokens=context,
+        max_running=config.max_running or (1 if stateful else _GENERATE_RUNNING),
+        max_prompt_logprobs=0 if model.config.is_encoder_decoder else scorable,
+    )
+    hooks = AdapterHooks(model)
+    has_quota = execution.device == "cpu" and torch.get_num_threads() < (os.cpu_count() or 1)
+    backend = GenerateBackend(ModelWrapper(model, facts.tokenizer, hooks, has_quota), execution.max_running)
+    return Started(backend, execution, facts, hooks, _prepared(hooks, checkpoint))

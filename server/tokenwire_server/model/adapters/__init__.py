@@ -1,0 +1,1 @@
+"""peft adapters: their files, loading them with peft, and applying plain ones ourselves."""

@@ -1,0 +1,46 @@
+"""The one form in which LoRA, rsLoRA and DoRA are applied. Nothing is ever merged into the base."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """Turns a linear layer's output y for x into (y + x down' up') * gain + shift. All are float32."""
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank], with the adapter's scaling folded in
+    gain: Tensor | None = None
+    shift: Tensor | None = None
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(part.nbytes for part in (self.down, self.up, self.gain, self.shift) if part is not None)
+
+
+# By the path of the layer in the base model.
+Updates = Mapping[str, LowRank]
+
+
+@dataclass(frozen=True)
+class BaseLayer:
+    """What an adapter needs to know about a linear layer."""
+
+    shape: tuple[int, int]  # outputs, inputs
+    bias: Tensor | None
+    weight: Callable[[], Tensor]  # float32; costly, and only DoRA asks
+
+
+def low_rank(
+    base: BaseLayer, a: Tensor, b: Tensor, scaling: float, b_bias: Tensor | None, magnitude: Tensor | None
+) -> LowRank:
+    """From the tensors as peft names them. They are copied, so a file that changes later does no harm."""
+    down, up = a.to("cpu", torch.float32, copy=True), b.float().cpu() * scaling
+    if magnitude is None:
+        return LowRank(down, up, shift=None if b_bias is None else b_bias.float().cpu() * scaling)
+    gain = magnitude.float().cpu() / torch.addmm(base.weight().cpu(), up, down).norm(dim=1)
+    # DoRA rescales the weights and leaves the bias as it was.
+    return LowRank(down, up, gain, None if base.bias is None else base.bias.float().cpu() * (1 - gain))

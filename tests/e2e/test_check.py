@@ -1,0 +1,96 @@
+"""--check passes on a sound setup and fails on a damaged one."""
+
+import gc
+import shutil
+import weakref
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from tests.support.processes import BIN, run
+from tokenwire_server import check
+from tokenwire_server.backends.batching.runners.native import description
+from tokenwire_server.config.reading import read_config
+from tokenwire_server.deploy import policies
+from tokenwire_server.model.adapters import shared
+
+
+@pytest.fixture
+def checked(capsys):
+    def run_check(folder, *flags):
+        passed = check.run_check(read_config(["--check", "--model", str(folder), *map(str, flags)], {}))
+        return passed, capsys.readouterr().out
+
+    return run_check
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("qlora", ""),
+        ("new_tokens", "--runner torch"),
+        ("prompt_tuning", ""),
+        ("dora", "--dtype bfloat16"),
+        ("int8", ""),
+    ],
+)
+def test_a_sound_setup_passes(checked, fine_tunes, name, flags):
+    passed, report = checked(fine_tunes[name].folder, *flags.split())
+    assert passed, report
+    assert ("the adapter: moves logprobs" in report) == (name != "int8")
+
+
+def test_named_adapters_and_the_users_prompts_are_checked(checked, fine_tunes, tmp_path, monkeypatch):
+    (tmp_path / "prompts").write_bytes("\ufeffمرحبا\r\n\r\nHello\r\n".encode())
+    flags = [f"--adapter=mine={fine_tunes['rslora'].folder}", "--check-prompts", tmp_path / "prompts"]
+    passed, report = checked(fine_tunes["llama"].folder, *flags)
+    assert passed, report
+    assert report.count("tokens: 32 of 32 agree") == 2
+
+    low_rank = shared.low_rank
+    monkeypatch.setattr(
+        shared, "low_rank", lambda base, a, b, scaling, *rest: low_rank(base, a, b, 1.02 * scaling, *rest)
+    )
+    passed, report = checked(fine_tunes["llama"].folder, *flags)
+    base_part, adapter_part = report.split("adapter mine")
+    assert (passed, "FAIL " in base_part, "FAIL  mean logprob distance" in adapter_part) == (
+        False,
+        False,
+        True,
+    )
+
+
+def test_a_fault_that_the_start_up_comparison_is_too_short_for_fails(checked, checkpoints, monkeypatch):
+    monkeypatch.setattr(description, "_window", lambda *_: None)
+    passed, report = checked(checkpoints["mistral"], "--runner", "native")
+    assert not passed
+    assert "FAIL  tokens" in report
+
+
+def test_the_servers_model_is_gone_before_the_reference_loads(checked, fine_tunes, monkeypatch):
+    hosts = []
+    build, load = policies.Policies.__init__, check.load_plainly
+    monkeypatch.setattr(
+        policies.Policies,
+        "__init__",
+        lambda self, started, config: (
+            hosts.append(weakref.ref(started.host._model)) or build(self, started, config)
+        ),
+    )
+    monkeypatch.setattr(check, "load_plainly", lambda config: hosts.append(hosts[0]()) or load(config))
+    gc.collect()
+    assert checked(fine_tunes["lora"].folder, "--runner", "torch")[0]
+    assert hosts[1] is None
+
+
+def test_the_command_exits_non_zero_for_an_adapter_that_was_saved_empty(fine_tunes, tmp_path):
+    folder = shutil.copytree(fine_tunes["lora"].folder, tmp_path / "adapter")
+    tensors = load_file(folder / "adapter_model.safetensors")
+    save_file(
+        {name: t * ("lora_B" not in name) for name, t in tensors.items()},
+        folder / "adapter_model.safetensors",
+    )
+    result = run(BIN / "tokenwire-server", "--check", "--model", folder)
+    assert result.returncode == 1
+    assert "FAIL  the adapter: changes nothing" in result.stdout
+    assert "ok    tokens: 64 of 64 agree" in result.stdout

@@ -1,0 +1,164 @@
+"""The folders that people end up with, and where each part is found."""
+
+import json
+import os
+import shutil
+import socket
+
+import pytest
+import torch
+from huggingface_hub import constants, snapshot_download
+from safetensors.torch import load_file
+
+from tests.support.fine_tunes import CASES
+from tests.support.server import Server
+from tokenwire_server.errors import StartupError
+
+
+@pytest.fixture
+def adapter(fine_tunes, tmp_path):
+    return shutil.copytree(fine_tunes["lora"].folder, tmp_path / "run" / "checkpoint-500")
+
+
+def record_base(adapter, base):
+    path = adapter / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": base}))
+
+
+def assert_serves(fine_tune, *arguments):
+    with Server(*arguments) as server:
+        fine_tune.check(server.client.generate)
+
+
+def test_a_model_and_its_adapter_in_one_folder(fine_tunes, adapter):
+    shutil.copytree(fine_tunes["llama"].folder, adapter, dirs_exist_ok=True)
+    record_base(adapter, "/gone")
+    assert_serves(fine_tunes["lora"], adapter)
+    assert_serves(fine_tunes["dora"], fine_tunes["dora"].folder, "--base-model", adapter)
+
+
+def test_a_config_without_weights_does_not_make_the_folder_a_base(fine_tunes, adapter):
+    shutil.copy(fine_tunes["llama"].folder / "config.json", adapter)
+    assert_serves(fine_tunes["lora"], adapter)
+
+
+def test_a_base_recorded_relative_to_the_adapter(fine_tunes, adapter):
+    record_base(adapter, os.path.relpath(fine_tunes["llama"].folder, adapter))
+    assert_serves(fine_tunes["lora"], adapter)
+
+
+@pytest.mark.parametrize("recorded", ["/content/drive/base", "./base", None])
+def test_a_base_that_is_gone_is_named_without_asking_the_hub(fine_tunes, adapter, monkeypatch, recorded):
+    record_base(adapter, recorded)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("the hub was asked"))
+    with pytest.raises(StartupError, match="--base-model") as caught:
+        Server(adapter)
+    assert (recorded or "records no base") in str(caught.value)
+    assert_serves(fine_tunes["lora"], adapter, "--base-model", fine_tunes["llama"].folder)
+
+
+@pytest.mark.parametrize("name", ["new_tokens", "llama"])
+def test_a_trainer_checkpoint_finds_the_tokenizer_in_the_folder_above(fine_tunes, tmp_path, name):
+    folder = shutil.copytree(fine_tunes[name].folder, tmp_path / "checkpoint-20")
+    for file in (*folder.glob("tokenizer*"), folder / "chat_template.jinja"):
+        file.rename(tmp_path / file.name)
+    (folder / "trainer_state.json").write_text("{}")
+    for file in ("optimizer.pt", "training_args.bin", "rng_state.pth"):
+        (folder / file).write_bytes(b"never read")
+    assert_serves(fine_tunes[name], folder)
+    with pytest.raises(StartupError, match="give one of the folders in it: checkpoint-20"):
+        Server(tmp_path)
+
+
+def test_a_full_model_without_a_tokenizer_takes_its_bases(fine_tunes, tmp_path):
+    ignored = shutil.ignore_patterns("tokenizer*", "chat_template*")
+    folder = shutil.copytree(fine_tunes["llama"].folder, tmp_path / "model", ignore=ignored)
+    with pytest.raises(StartupError, match=r"has no tokenizer.*--base-model"):
+        Server(folder)
+    assert_serves(fine_tunes["llama"], folder, "--base-model", fine_tunes["qwen2"].folder)
+
+
+def test_the_adapters_end_token_and_the_bases_both_end_a_reply(fine_tunes, adapter):
+    for file in fine_tunes["llama"].folder.glob("tokenizer*"):
+        (adapter / file.name).write_text(file.read_text())
+    settings = json.loads((adapter / "tokenizer_config.json").read_text())
+    (adapter / "tokenizer_config.json").write_text(json.dumps(settings | {"eos_token": "<|end|>"}))
+    first = fine_tunes["lora"].answers[0].token_ids[0]
+    (adapter / "generation_config.json").write_text(json.dumps({"eos_token_id": first}))
+    with Server(adapter) as server:
+        info = server.client.info()
+        assert (set(info.eos_token_ids), info.has_chat_template) == ({1, 3, first}, True)
+        assert server.client.generate(**CASES[0], temperature=0).token_ids == (first,)
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+@pytest.mark.parametrize(
+    ("name", "safe", "pickled"),
+    [
+        ("lora", "adapter_model.safetensors", "adapter_model.bin"),
+        ("llama", "model.safetensors", "pytorch_model.bin"),
+    ],
+)
+def test_pickled_weights_load_but_run_no_code(fine_tunes, tmp_path, name, safe, pickled):
+    folder = shutil.copytree(fine_tunes[name].folder, tmp_path / "model")
+    torch.save(load_file(folder / safe), folder / pickled)
+    (folder / safe).unlink()
+    assert_serves(fine_tunes[name], folder)
+    torch.save({"weight": Trap(tmp_path / "sprung")}, folder / pickled)
+    with pytest.raises(StartupError, match="cannot load"):
+        Server(folder)
+    assert not (tmp_path / "sprung").exists()
+
+
+def test_remote_code_runs_when_asked_for(fine_tunes, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    folder = shutil.copytree(fine_tunes["llama"].folder, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    classes = {"AutoConfig": "mine.Config", "AutoModelForCausalLM": "mine.Model"}
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "mine", "auto_map": classes}))
+    (folder / "mine.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class Config(LlamaConfig):\n    model_type = 'mine'\n"
+        "class Model(LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    assert_serves(fine_tunes["llama"], folder, "--trust-remote-code")
+
+
+@pytest.fixture
+def offline_hub(tmp_path, monkeypatch):
+    """Puts a folder in an otherwise empty hub cache, with the network off."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("the hub was asked"))
+
+    def cache(folder, hub_id):
+        repository = tmp_path / "hub" / f"models--{hub_id.replace('/', '--')}"
+        shutil.copytree(folder, repository / "snapshots" / ("a" * 40))
+        (repository / "refs").mkdir()
+        (repository / "refs" / "main").write_text("a" * 40)
+        assert snapshot_download(hub_id)
+
+    return cache
+
+
+def test_hub_ids_work_offline_from_the_cache(fine_tunes, adapter, offline_hub):
+    record_base(adapter, "our-team/base")
+    offline_hub(adapter, "our-team/tuned")
+    with pytest.raises(StartupError, match=r"--base-model.*'our-team/base'.*not in the local cache"):
+        Server("our-team/tuned")
+    offline_hub(fine_tunes["llama"].folder, "our-team/base")
+    assert_serves(fine_tunes["lora"], "our-team/tuned")
+    with Server("our-team/base", "--adapter", "a=our-team/tuned") as server:
+        fine_tunes["lora"].check(lambda **case: server.client.generate(**case, adapter="a"))
+
+
+def test_quantizing_twice_is_refused(fine_tunes):
+    with pytest.raises(StartupError, match="--quantize int8 cannot apply to weights that were saved as nf4"):
+        Server(fine_tunes["nf4"].folder, "--quantize", "int8")
