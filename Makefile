@@ -10,10 +10,10 @@ PROTOS := $(wildcard protos/tokenwire/v1/*.proto)
 protoc = .build/protoc/bin/python -m grpc_tools.protoc -Iprotos \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
 
-.PHONY: help run test lint format stubs check-stubs bench clean
+.PHONY: help run test lint format stubs check-stubs bench bench-adapters bench-memory clean
 
 help: ## list these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
 
 run: .venv/.server ## serve MODEL on 127.0.0.1:50051
 	@$(BIN)/tokenwire-server --model "$(MODEL)" $(ARGS)
@@ -45,6 +45,12 @@ check-stubs: .build/protoc/.ready ## fail if the stubs differ from the proto
 bench: .venv/.server ## measure BENCH_MODEL beside llama.cpp and OpenVINO GenAI
 	benchmarks/prepare_peers "$(PEERS)" "$(BENCH_MODEL)"
 	$(BIN)/python -m benchmarks.throughput --model "$(BENCH_MODEL)" --peers "$(PEERS)" $(ARGS)
+
+bench-adapters: .venv/.server ## measure a batch over 8 adapters beside the base alone
+	$(BIN)/python -m benchmarks.adapters --model "$(BENCH_MODEL)" $(ARGS)
+
+bench-memory: .venv/.server ## measure peak memory for a random 8B QLoRA; needs 6 GB of disk
+	$(BIN)/python -m benchmarks.memory $(ARGS)
 
 clean: ## remove the environments and build products
 	rm -rf .venv .build build dist *.egg-info

@@ -11,6 +11,7 @@ import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import cycle
 from pathlib import Path
 
 import tokenwire
@@ -18,7 +19,7 @@ import tokenwire
 # Takes prompts and a number of new tokens, and returns how many tokens each prompt got.
 Burst = Callable[[list[list[int]], int], list[int]]
 
-_START_SECONDS = 900
+_START_SECONDS = 1800
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -28,7 +29,7 @@ def _free_port() -> int:
 
 
 @contextmanager
-def _serving(command: Sequence[str | Path], ready: Callable[[], bool]) -> Iterator[None]:
+def _serving(command: Sequence[str | Path], ready: Callable[[], bool]) -> Iterator[int]:
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
             deadline = time.monotonic() + _START_SECONDS
@@ -40,34 +41,50 @@ def _serving(command: Sequence[str | Path], ready: Callable[[], bool]) -> Iterat
                     log.seek(0)
                     raise SystemExit(f"{command[0]} did not start:\n{log.read()}")
                 time.sleep(0.2)
-            yield
+            yield process.pid
         finally:
             process.terminate()
 
 
 @contextmanager
-def tokenwire_server(model: str, *flags: str) -> Iterator[Burst]:
+def tokenwire_process(model: str, *flags: str) -> Iterator[tuple[str, int]]:
+    """The address and the process id of a server that is ready."""
     address = f"127.0.0.1:{_free_port()}"
 
     def ready() -> bool:
         with tokenwire.Client(address) as client:
             return client.health()
 
+    command = [sys.executable, "-m", "tokenwire_server", "--model", model, "--listen", address, *flags]
+    with _serving(command, ready) as process_id:
+        yield address, process_id
+
+
+def grpc_burst(address: str, adapters: Sequence[str] = ("",)) -> Burst:
+    """Streams each prompt, handing out the adapters in turn."""
+
     async def burst(prompts: list[list[int]], new_tokens: int) -> list[int]:
         async with tokenwire.AsyncClient(address) as client:
 
-            async def stream(prompt: list[int]) -> int:
+            async def stream(prompt: list[int], adapter: str) -> int:
                 chunks = client.stream(
-                    token_ids=prompt, max_new_tokens=new_tokens, temperature=0, ignore_eos=True
+                    token_ids=prompt,
+                    adapter=adapter,
+                    max_new_tokens=new_tokens,
+                    temperature=0,
+                    ignore_eos=True,
                 )
                 return sum([len(chunk.token_ids) async for chunk in chunks])
 
-            return await asyncio.gather(*map(stream, prompts))
+            return await asyncio.gather(*map(stream, prompts, cycle(adapters)))
 
-    with _serving(
-        [sys.executable, "-m", "tokenwire_server", "--model", model, "--listen", address, *flags], ready
-    ):
-        yield lambda prompts, new_tokens: asyncio.run(burst(prompts, new_tokens))
+    return lambda prompts, new_tokens: asyncio.run(burst(prompts, new_tokens))
+
+
+@contextmanager
+def tokenwire_server(model: str, *flags: str) -> Iterator[Burst]:
+    with tokenwire_process(model, *flags) as (address, _):
+        yield grpc_burst(address)
 
 
 @contextmanager

@@ -1,0 +1,27 @@
+"""One server, with its streams spread over several adapters and then all on the base."""
+
+import tempfile
+from pathlib import Path
+
+from benchmarks.random_adapter import save_random_adapter
+from benchmarks.systems import grpc_burst, tokenwire_process
+from benchmarks.workload import measure, table, workload_parser
+
+
+def main() -> None:
+    parser = workload_parser(__doc__, streams=[32])
+    parser.add_argument("--adapters", type=int, default=8)
+    parser.add_argument("--rank", type=int, default=16)
+    options = parser.parse_args()
+    names = [f"adapter{number}" for number in range(options.adapters)]
+    with tempfile.TemporaryDirectory() as folder:
+        for name in names:
+            save_random_adapter(Path(folder) / name, options.model, options.rank)
+        flags = [f"--adapter={name}={folder}/{name}" for name in names]
+        with tokenwire_process(options.model, *flags) as (address, _):
+            bursts = {f"{len(names)} adapters": grpc_burst(address, names), "base": grpc_burst(address)}
+            print(table(measure(bursts, options)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Peak memory of a server that loads and streams a random QLoRA of Llama 3.1 8B's shape. Linux only."""
+
+import argparse
+import json
+import re
+import tempfile
+import time
+from functools import cache
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from transformers import AutoTokenizer, BitsAndBytesConfig, LlamaConfig
+
+import tokenwire
+from benchmarks.random_adapter import projection_shapes, save_random_adapter
+from benchmarks.systems import tokenwire_process
+from tokenwire_server.model.quantization import bitsandbytes
+
+_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_HIDDEN, _VOCABULARY = 4096, 128256
+_CACHE_BYTES = 2**28
+
+
+def _noise(*shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16).normal_(std=0.02)
+
+
+@cache
+def _nf4(shape: tuple[int, ...]) -> dict[str, torch.Tensor]:
+    """Quantizing is slow, so layers of one shape get the same values. Each is stored separately."""
+    codes, state = bitsandbytes().functional.quantize_4bit(
+        _noise(*shape), quant_type="nf4", compress_statistics=True
+    )
+    return {"weight": codes, **{f"weight.{name}": part for name, part in state.as_dict(packed=True).items()}}
+
+
+def save_random_base(folder: Path, layers: int) -> None:
+    config = LlamaConfig(
+        vocab_size=_VOCABULARY,
+        hidden_size=_HIDDEN,
+        intermediate_size=14336,
+        num_hidden_layers=layers,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        max_position_embeddings=131072,
+        dtype="bfloat16",
+    )
+    config.save_pretrained(folder)
+    ones = torch.ones(_HIDDEN, dtype=torch.bfloat16)
+    tensors = {name: _noise(_VOCABULARY, _HIDDEN) for name in ("model.embed_tokens.weight", "lm_head.weight")}
+    norms = [
+        f"model.layers.{n}.{name}_layernorm" for n in range(layers) for name in ("input", "post_attention")
+    ]
+    tensors |= {f"{path}.weight": ones.clone() for path in (*norms, "model.norm")}
+    for path, shape in projection_shapes(str(folder)).items():
+        tensors |= {f"{path}.{name}": part.clone() for name, part in _nf4(shape).items()}
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+    quantization = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+    settings = json.loads((folder / "config.json").read_text()) | {
+        "quantization_config": quantization.to_dict()
+    }
+    (folder / "config.json").write_text(json.dumps(settings))
+    AutoTokenizer.from_pretrained(_TOKENIZER).save_pretrained(folder)
+
+
+def _memory(process_id: int, field: str) -> int:
+    """Resident bytes, with the pages of mapped files."""
+    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{process_id}/status").read_text())[0])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=32)
+    layers = parser.parse_args().layers
+    with tempfile.TemporaryDirectory() as name:
+        base, adapter = Path(name) / "base", Path(name) / "adapter"
+        save_random_base(base, layers)
+        save_random_adapter(adapter, str(base), rank=16)
+        on_disk = sum(path.stat().st_size for path in Path(name).glob("*/*.safetensors"))
+
+        started = time.monotonic()
+        flags = ["--device", "cpu", "--kv-cache-bytes", str(_CACHE_BYTES)]
+        with (
+            tokenwire_process(str(adapter), *flags) as (address, process_id),
+            tokenwire.Client(address) as client,
+        ):
+            print(f"ready after {time.monotonic() - started:.0f} s: {client.info().backend_reason}")
+            chunks = client.stream("The tide was out", max_new_tokens=9, ignore_eos=True)
+            arrivals = [time.monotonic() for _ in chunks]
+            print(
+                f"{len(arrivals)} messages, {(arrivals[-1] - arrivals[0]) / (len(arrivals) - 1):.2f} s apart"
+            )
+            peak, now = _memory(process_id, "VmHWM"), _memory(process_id, "VmRSS")
+    print(f"on disk {on_disk / 1e9:.2f} GB, serving {now / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB")
+    print(f"peak / disk = {peak / on_disk:.2f}, with the part of the KV cache that was used")
+
+
+if __name__ == "__main__":
+    main()
