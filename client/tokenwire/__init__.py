@@ -7,16 +7,22 @@ from tokenwire._errors import (
     DeadlineExceededError,
     InternalError,
     InvalidRequestError,
+    NotFoundError,
     OverloadedError,
+    PermissionDeniedError,
     TokenwireError,
+    UnauthenticatedError,
     UnavailableError,
 )
 from tokenwire._options import GenerateOptions
 from tokenwire._results import (
+    Adapter,
+    AdapterList,
     Chunk,
     FinishReason,
     Limits,
     ModelInfo,
+    OutputOptions,
     Reply,
     SamplingParams,
     Summary,
@@ -28,6 +34,8 @@ from tokenwire._results import (
 )
 
 __all__ = [
+    "Adapter",
+    "AdapterList",
     "AsyncClient",
     "AsyncStream",
     "Chunk",
@@ -39,7 +47,10 @@ __all__ = [
     "InvalidRequestError",
     "Limits",
     "ModelInfo",
+    "NotFoundError",
+    "OutputOptions",
     "OverloadedError",
+    "PermissionDeniedError",
     "Reply",
     "SamplingParams",
     "Stream",
@@ -49,6 +60,7 @@ __all__ = [
     "Tokenization",
     "TokenwireError",
     "TopLogprob",
+    "UnauthenticatedError",
     "UnavailableError",
     "Usage",
 ]

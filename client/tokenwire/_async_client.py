@@ -1,19 +1,35 @@
 """The asyncio client."""
 
 import asyncio
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
 import grpc
 
 from tokenwire._address import DEFAULT_ADDRESS, checked_address
+from tokenwire._admin_key import Metadata, admin_metadata
 from tokenwire._connection import CHANNEL_OPTIONS, Stubs, timeout_seconds
 from tokenwire._options import GenerateOptions
-from tokenwire._requests import generate_request, health_request, tokenize_request
-from tokenwire._responses import is_serving, to_model_info, to_reply, to_tokenization
-from tokenwire._results import ModelInfo, Reply, Tokenization
-from tokenwire._status import translated_async_errors
+from tokenwire._requests import (
+    generate_request,
+    health_request,
+    load_adapter_request,
+    tokenize_request,
+    unload_adapter_request,
+)
+from tokenwire._responses import (
+    is_serving,
+    to_adapter,
+    to_adapter_list,
+    to_model_info,
+    to_reply,
+    to_tokenization,
+)
+from tokenwire._results import Adapter, AdapterList, ModelInfo, Reply, Tokenization
+from tokenwire._status import explained_missing_adapter_service, translated_async_errors
 from tokenwire._streams import AsyncStream
+from tokenwire.v1 import adapters_pb2
 from tokenwire.v1 import inference_pb2 as pb
 
 
@@ -29,9 +45,12 @@ class _LoopChannel:
 class AsyncClient:
     """`Client` for asyncio. It may be built anywhere, and belongs to the event loop of its first call."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None, admin_key: str | None = None
+    ) -> None:
         self._address = checked_address(address)
         self._timeout = timeout_seconds(timeout)
+        self._admin_metadata = admin_metadata(admin_key)
         self._opened: _LoopChannel | None = None
         self._closed = False
 
@@ -68,10 +87,11 @@ class AsyncClient:
         *,
         messages: Sequence[Mapping[str, str]] | None = None,
         token_ids: Sequence[int] | None = None,
+        adapter: str | None = None,
         timeout: float | None = None,
     ) -> Tokenization:
         """Shows the tokens and the text that `generate` would give the model."""
-        request = tokenize_request(prompt, messages, token_ids)
+        request = tokenize_request(prompt, messages, token_ids, adapter)
         return to_tokenization(await self._call(self._stubs().inference.Tokenize, request, timeout))
 
     async def info(self, *, timeout: float | None = None) -> ModelInfo:
@@ -82,6 +102,23 @@ class AsyncClient:
     async def health(self, service: str = "", *, timeout: float | None = None) -> bool:
         """Whether `service` is SERVING: "" asks if the server is ready, "liveness" if it is alive."""
         return is_serving(await self._call(self._stubs().health.Check, health_request(service), timeout))
+
+    async def load_adapter(
+        self, name: str, source: str | os.PathLike[str], *, timeout: float | None = None
+    ) -> Adapter:
+        """Loads `source`, a folder on the server or a hub id, as `name`. It replaces any of that name."""
+        request = load_adapter_request(name, source)
+        response = await self._admin_call(self._stubs().adapters.LoadAdapter, request, timeout)
+        return to_adapter(response.adapter)
+
+    async def unload_adapter(self, name: str, *, timeout: float | None = None) -> None:
+        """Removes an adapter. Requests that have begun still finish."""
+        await self._admin_call(self._stubs().adapters.UnloadAdapter, unload_adapter_request(name), timeout)
+
+    async def list_adapters(self, *, timeout: float | None = None) -> AdapterList:
+        """Lists the adapters that requests can choose, and the limits on them."""
+        request = adapters_pb2.ListAdaptersRequest()
+        return to_adapter_list(await self._admin_call(self._stubs().adapters.ListAdapters, request, timeout))
 
     async def close(self) -> None:
         """Closes the connection and cancels its open calls."""
@@ -105,6 +142,12 @@ class AsyncClient:
             raise RuntimeError("this AsyncClient belongs to another event loop; make one for each loop")
         return self._opened.stubs
 
-    async def _call(self, method: Any, request: object, timeout: float | None) -> Any:
+    async def _call(
+        self, method: Any, request: object, timeout: float | None, metadata: Metadata = ()
+    ) -> Any:
         with translated_async_errors():
-            return await method(request, timeout=timeout_seconds(timeout, self._timeout))
+            return await method(request, timeout=timeout_seconds(timeout, self._timeout), metadata=metadata)
+
+    async def _admin_call(self, method: Any, request: object, timeout: float | None) -> Any:
+        with explained_missing_adapter_service():
+            return await self._call(method, request, timeout, self._admin_metadata)

@@ -1,18 +1,34 @@
 """The blocking client."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
 
 import grpc
 
 from tokenwire._address import DEFAULT_ADDRESS, checked_address
+from tokenwire._admin_key import Metadata, admin_metadata
 from tokenwire._connection import CHANNEL_OPTIONS, Stubs, timeout_seconds
 from tokenwire._options import GenerateOptions
-from tokenwire._requests import generate_request, health_request, tokenize_request
-from tokenwire._responses import is_serving, to_model_info, to_reply, to_tokenization
-from tokenwire._results import ModelInfo, Reply, Tokenization
-from tokenwire._status import translated_errors
+from tokenwire._requests import (
+    generate_request,
+    health_request,
+    load_adapter_request,
+    tokenize_request,
+    unload_adapter_request,
+)
+from tokenwire._responses import (
+    is_serving,
+    to_adapter,
+    to_adapter_list,
+    to_model_info,
+    to_reply,
+    to_tokenization,
+)
+from tokenwire._results import Adapter, AdapterList, ModelInfo, Reply, Tokenization
+from tokenwire._status import explained_missing_adapter_service, translated_errors
 from tokenwire._streams import Stream
+from tokenwire.v1 import adapters_pb2
 from tokenwire.v1 import inference_pb2 as pb
 
 
@@ -20,10 +36,14 @@ class Client:
     """A connection to a tokenwire server, opened by the first call. Threads may share it.
 
     `timeout` is the seconds that a whole call may take, unless the call gives its own. None is no limit.
+    `admin_key` is sent with `load_adapter`, `unload_adapter` and `list_adapters`, and with no other call.
     """
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None, admin_key: str | None = None
+    ) -> None:
         self._timeout = timeout_seconds(timeout)
+        self._admin_metadata = admin_metadata(admin_key)
         self._channel = grpc.insecure_channel(checked_address(address), CHANNEL_OPTIONS)
         self._stubs = Stubs(self._channel)
 
@@ -59,10 +79,11 @@ class Client:
         *,
         messages: Sequence[Mapping[str, str]] | None = None,
         token_ids: Sequence[int] | None = None,
+        adapter: str | None = None,
         timeout: float | None = None,
     ) -> Tokenization:
         """Shows the tokens and the text that `generate` would give the model."""
-        request = tokenize_request(prompt, messages, token_ids)
+        request = tokenize_request(prompt, messages, token_ids, adapter)
         return to_tokenization(self._call(self._stubs.inference.Tokenize, request, timeout))
 
     def info(self, *, timeout: float | None = None) -> ModelInfo:
@@ -74,6 +95,23 @@ class Client:
         """Whether `service` is SERVING: "" asks if the server is ready, "liveness" if it is alive."""
         return is_serving(self._call(self._stubs.health.Check, health_request(service), timeout))
 
+    def load_adapter(
+        self, name: str, source: str | os.PathLike[str], *, timeout: float | None = None
+    ) -> Adapter:
+        """Loads `source`, a folder on the server or a hub id, as `name`. It replaces any of that name."""
+        request = load_adapter_request(name, source)
+        response = self._admin_call(self._stubs.adapters.LoadAdapter, request, timeout)
+        return to_adapter(response.adapter)
+
+    def unload_adapter(self, name: str, *, timeout: float | None = None) -> None:
+        """Removes an adapter. Requests that have begun still finish."""
+        self._admin_call(self._stubs.adapters.UnloadAdapter, unload_adapter_request(name), timeout)
+
+    def list_adapters(self, *, timeout: float | None = None) -> AdapterList:
+        """Lists the adapters that requests can choose, and the limits on them."""
+        request = adapters_pb2.ListAdaptersRequest()
+        return to_adapter_list(self._admin_call(self._stubs.adapters.ListAdapters, request, timeout))
+
     def close(self) -> None:
         """Closes the connection and cancels its open calls."""
         self._channel.close()
@@ -84,6 +122,10 @@ class Client:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _call(self, method: Any, request: object, timeout: float | None) -> Any:
+    def _call(self, method: Any, request: object, timeout: float | None, metadata: Metadata = ()) -> Any:
         with translated_errors():
-            return method(request, timeout=timeout_seconds(timeout, self._timeout))
+            return method(request, timeout=timeout_seconds(timeout, self._timeout), metadata=metadata)
+
+    def _admin_call(self, method: Any, request: object, timeout: float | None) -> Any:
+        with explained_missing_adapter_service():
+            return self._call(method, request, timeout, self._admin_metadata)

@@ -6,7 +6,7 @@ import grpc
 from grpc_health.v1 import health_pb2_grpc
 
 from tokenwire._values import as_double
-from tokenwire.v1 import inference_pb2_grpc
+from tokenwire.v1 import adapters_pb2_grpc, inference_pb2_grpc
 
 CHANNEL_OPTIONS = (
     # Prompt logprobs easily pass gRPC's default of 4 MiB.
@@ -22,6 +22,7 @@ _ENDLESS_SECONDS = 1e9
 class Stubs:
     def __init__(self, channel: grpc.Channel | grpc.aio.Channel) -> None:
         self.inference = inference_pb2_grpc.InferenceServiceStub(channel)
+        self.adapters = adapters_pb2_grpc.AdapterServiceStub(channel)
         self.health: Any = health_pb2_grpc.HealthStub(channel)
 
 

@@ -44,6 +44,18 @@ class OverloadedError(TokenwireError):
         self.retry_delay = retry_delay
 
 
+class NotFoundError(TokenwireError):
+    """The server has no adapter, or no health service, of that name."""
+
+
+class UnauthenticatedError(TokenwireError):
+    """The admin key is missing or wrong."""
+
+
+class PermissionDeniedError(TokenwireError):
+    """The adapter's source is outside the places that the server's operator allows."""
+
+
 class UnavailableError(TokenwireError):
     """The server cannot be reached, or is loading or draining."""
 

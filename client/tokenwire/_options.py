@@ -35,3 +35,4 @@ class GenerateOptions(TypedDict, total=False):
     truncation: TruncationName | None
     request_id: str | None
     cache_salt: str | None
+    adapter: str | None

@@ -1,6 +1,7 @@
 """Builds request messages from a call's arguments."""
 
 import difflib
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,10 +19,11 @@ from tokenwire._values import (
     as_text,
     wrong_type,
 )
+from tokenwire.v1 import adapters_pb2
 from tokenwire.v1 import inference_pb2 as pb
 
 _ROLES = {"system": pb.ROLE_SYSTEM, "user": pb.ROLE_USER, "assistant": pb.ROLE_ASSISTANT}
-_TRUNCATIONS = {
+TRUNCATIONS = {
     "refuse": pb.TRUNCATION_REFUSE,
     "keep_start": pb.TRUNCATION_KEEP_START,
     "keep_end": pb.TRUNCATION_KEEP_END,
@@ -49,8 +51,20 @@ def generate_request(
     return request
 
 
-def tokenize_request(prompt: object, messages: object, token_ids: object) -> pb.TokenizeRequest:
-    return pb.TokenizeRequest(**_input_field(prompt, messages, token_ids))
+def tokenize_request(
+    prompt: object, messages: object, token_ids: object, adapter: object
+) -> pb.TokenizeRequest:
+    name = None if adapter is None else as_text("adapter", adapter)
+    return pb.TokenizeRequest(**_input_field(prompt, messages, token_ids), adapter=name)
+
+
+def load_adapter_request(name: object, source: object) -> adapters_pb2.LoadAdapterRequest:
+    folder_or_id = os.fspath(source) if isinstance(source, os.PathLike) else source
+    return adapters_pb2.LoadAdapterRequest(name=as_text("name", name), source=as_text("source", folder_or_id))
+
+
+def unload_adapter_request(name: object) -> adapters_pb2.UnloadAdapterRequest:
+    return adapters_pb2.UnloadAdapterRequest(name=as_text("name", name))
 
 
 def health_request(service: object) -> health_pb2.HealthCheckRequest:
@@ -94,7 +108,7 @@ def _as_message(name: str, value: object) -> pb.Message:
 def _set_option(request: pb.GenerateRequest, name: str, value: object) -> None:
     match name:
         case "truncation":
-            request.truncation = as_choice(name, value, _TRUNCATIONS)
+            request.truncation = as_choice(name, value, TRUNCATIONS)
         case "stop":
             request.sampling.stop.extend(as_list(name, [value] if isinstance(value, str) else value, as_text))
         case "stop_token_ids":

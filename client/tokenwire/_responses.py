@@ -7,11 +7,15 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 
+from tokenwire._requests import TRUNCATIONS
 from tokenwire._results import (
+    Adapter,
+    AdapterList,
     Chunk,
     FinishReason,
     Limits,
     ModelInfo,
+    OutputOptions,
     Reply,
     SamplingParams,
     Summary,
@@ -21,6 +25,7 @@ from tokenwire._results import (
     TopLogprob,
     Usage,
 )
+from tokenwire.v1 import adapters_pb2
 from tokenwire.v1 import inference_pb2 as pb
 
 _Result = TypeVar("_Result")
@@ -31,6 +36,7 @@ _FINISH_REASONS = {
     pb.FINISH_REASON_MAX_TOKENS: FinishReason.MAX_TOKENS,
     pb.FINISH_REASON_CONTEXT_FULL: FinishReason.CONTEXT_FULL,
 }
+_TRUNCATION_NAMES = {number: name for name, number in TRUNCATIONS.items()}
 
 
 def to_reply(response: pb.GenerateResponse) -> Reply:
@@ -56,6 +62,10 @@ def to_model_info(response: pb.GetModelInfoResponse) -> ModelInfo:
         ModelInfo,
         response,
         eos_token_ids=tuple(response.eos_token_ids),
+        adapters=tuple(response.adapters),
+        fixed=tuple(response.fixed),
+        default_output=_mirror(OutputOptions, response.default_output),
+        default_truncation=_TRUNCATION_NAMES.get(response.default_truncation),
         limits=_mirror(Limits, response.limits),
         default_sampling=_mirror(
             SamplingParams,
@@ -65,6 +75,14 @@ def to_model_info(response: pb.GetModelInfoResponse) -> ModelInfo:
             stop_token_ids=tuple(sampling.stop_token_ids),
         ),
     )
+
+
+def to_adapter(adapter: adapters_pb2.Adapter) -> Adapter:
+    return _mirror(Adapter, adapter)
+
+
+def to_adapter_list(response: adapters_pb2.ListAdaptersResponse) -> AdapterList:
+    return _mirror(AdapterList, response, adapters=tuple(map(to_adapter, response.adapters)))
 
 
 def is_serving(response: health_pb2.HealthCheckResponse) -> bool:
@@ -103,6 +121,7 @@ def _to_summary(summary: pb.Summary) -> Summary:
         finish_reason=_FINISH_REASONS.get(summary.finish_reason, FinishReason.UNKNOWN),
         usage=_mirror(Usage, summary.usage),
         timings=_mirror(Timings, summary.timings),
+        overridden=tuple(summary.overridden),
     )
 
 

@@ -1,8 +1,10 @@
-"""What calls return. Every field has the name and the meaning that it has in inference.proto."""
+"""What calls return. Every field has the name and the meaning that it has in the protos."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum
+
+from tokenwire._options import TruncationName
 
 
 class FinishReason(StrEnum):
@@ -44,6 +46,7 @@ class Summary:
     seed: int
     request_id: str
     timings: Timings
+    overridden: tuple[str, ...]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -117,6 +120,16 @@ class SamplingParams:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OutputOptions:
+    """The values that unset output keywords take; None where the server has no default."""
+
+    top_logprobs: int | None
+    prompt_logprobs: bool | None
+    echo_prompt: bool | None
+    skip_special_tokens: bool | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Limits:
     """What a request may hold, and how many the server takes."""
 
@@ -136,9 +149,14 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelInfo:
-    """The model, how it is run, and the server's defaults and limits."""
+    """The model, how it is run, and the server's defaults and limits.
+
+    `default_truncation` is None if the server names none, or one that only a newer client knows.
+    """
 
     model: str
+    base_model: str
+    adapters: tuple[str, ...]
     model_type: str
     encoder_decoder: bool
     context_tokens: int
@@ -150,7 +168,31 @@ class ModelInfo:
     backend_reason: str
     device: str
     dtype: str
+    quantization: str
     instruction_set: str
     default_sampling: SamplingParams
+    default_output: OutputOptions
+    default_truncation: TruncationName | None
+    fixed: tuple[str, ...]
     limits: Limits
     server_version: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adapter:
+    """An adapter that requests can choose."""
+
+    name: str
+    source: str
+    version: int
+    rank: int
+    size_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterList:
+    """The adapters in order of name, and the limits on them."""
+
+    adapters: tuple[Adapter, ...]
+    max_adapters: int
+    max_adapter_bytes: int

@@ -13,13 +13,19 @@ from tokenwire._errors import (
     DeadlineExceededError,
     InternalError,
     InvalidRequestError,
+    NotFoundError,
     OverloadedError,
+    PermissionDeniedError,
     TokenwireError,
+    UnauthenticatedError,
     UnavailableError,
 )
 
 _DETAILS_KEY = "grpc-status-details-bin"
 _ERRORS_BY_CODE = {
+    "NOT_FOUND": NotFoundError,
+    "UNAUTHENTICATED": UnauthenticatedError,
+    "PERMISSION_DENIED": PermissionDeniedError,
     "UNAVAILABLE": UnavailableError,
     "DEADLINE_EXCEEDED": DeadlineExceededError,
     "INTERNAL": InternalError,
@@ -45,6 +51,18 @@ def translated_async_errors() -> Iterator[None]:
             raise
         # grpc.aio reports a closed call this way too, which would silently end a task that nobody cancelled.
         raise cancelled_error() from None
+
+
+@contextmanager
+def explained_missing_adapter_service() -> Iterator[None]:
+    try:
+        yield
+    except TokenwireError as error:
+        if error.code != "UNIMPLEMENTED":
+            raise
+        # gRPC itself gives this answer, and says only that it found no such method.
+        message = "the server was started without --admin-key-file, so it has no adapter service"
+        raise TokenwireError(error.code, message) from None
 
 
 def cancelled_error() -> TokenwireError:

@@ -19,13 +19,13 @@ SAMPLING = {
     "stop_token_ids": (5, 6),
 }
 OUTPUT = {"top_logprobs": 0, "prompt_logprobs": True, "echo_prompt": True, "skip_special_tokens": False}
-KEYWORDS = SAMPLING | OUTPUT | {"truncation": "keep_end", "request_id": "r1", "cache_salt": "team"}
+LABELS = {"request_id": "r1", "cache_salt": "team", "adapter": "sql"}
+KEYWORDS = SAMPLING | OUTPUT | LABELS | {"truncation": "keep_end"}
 
 REQUEST = pb.GenerateRequest(
     prompt="Hi",
     sampling=SAMPLING,
     output=OUTPUT,
     truncation=pb.TRUNCATION_KEEP_END,
-    request_id="r1",
-    cache_salt="team",
+    **LABELS,
 )

@@ -7,8 +7,9 @@ import grpc
 from google.rpc import status_pb2
 from grpc_health.v1 import health, health_pb2_grpc
 
+from tests.client.fake_adapters import FakeAdapters
+from tokenwire.v1 import adapters_pb2_grpc, inference_pb2_grpc
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire.v1 import inference_pb2_grpc
 
 # Only a failing test waits this long.
 PATIENCE_SECONDS = 30
@@ -27,10 +28,22 @@ def last_chunk(text="", finish_reason=pb.FINISH_REASON_EOS, truncated_prompt_tok
     return pb.GenerateStreamResponse(text=text, token_ids=[2], summary=summary)
 
 
+class AuthorizationLog(grpc.ServerInterceptor):
+    """Appends each call's method and its authorization, or None, to `calls`."""
+
+    def __init__(self, calls):
+        self._calls = calls
+
+    def intercept_service(self, continuation, details):
+        authorization = dict(details.invocation_metadata).get("authorization")
+        self._calls.append((details.method.rpartition("/")[2], authorization))
+        return continuation(details)
+
+
 class FakeServer(inference_pb2_grpc.InferenceServiceServicer):
     """Sends `chunks`; then it fails if `fail_with` was called, or waits for a cancel if `hang` was."""
 
-    def __init__(self):
+    def __init__(self, adapter_service=True):
         self.chunks = [
             pb.GenerateStreamResponse(text="Hello", token_ids=[10]),
             pb.GenerateStreamResponse(text=" 🦙", token_ids=[11]),
@@ -39,15 +52,20 @@ class FakeServer(inference_pb2_grpc.InferenceServiceServicer):
         self.info = pb.GetModelInfoResponse(model="tiny", has_chat_template=True)
         self.health = health.HealthServicer()
         self.requests = []
+        self.calls = []
         self.resume = threading.Event()
         self.resume.set()
+        self.adapters = FakeAdapters(self.resume)
         self._failure = None
         self._hangs = False
         self._hanging = threading.Event()
         self._cancelled = threading.Event()
 
         options = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES), ("grpc.so_reuseport", 0)]
-        self._server = grpc.server(ThreadPoolExecutor(4), options=options)
+        log = AuthorizationLog(self.calls)
+        self._server = grpc.server(ThreadPoolExecutor(4), interceptors=[log], options=options)
+        if adapter_service:
+            adapters_pb2_grpc.add_AdapterServiceServicer_to_server(self.adapters, self._server)
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(self, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self.health, self._server)
         self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"

@@ -11,7 +11,6 @@ import tty
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
-from subprocess import DEVNULL, PIPE
 
 import pytest
 from google.rpc.error_details_pb2 import RetryInfo
@@ -25,38 +24,6 @@ from tokenwire.v1 import inference_pb2 as pb
 
 USER = {"role": pb.ROLE_USER, "content": "Hi"}
 SYSTEM = {"role": pb.ROLE_SYSTEM, "content": "Be brief."}
-
-
-@pytest.fixture
-def start(server):
-    processes = []
-
-    def start_process(*args, env=None, stdin=DEVNULL, stdout=PIPE, stderr=PIPE):
-        environment = os.environ | {"TOKENWIRE_ADDRESS": server.address} | (env or {})
-        # Users' output is buffered, which hides missing flushes and changes how a closed pipe shows.
-        environment.pop("PYTHONUNBUFFERED", None)
-        command = [sys.executable, "-m", "tokenwire", *args]
-        processes.append(
-            subprocess.Popen(command, env=environment, stdin=stdin, stdout=stdout, stderr=stderr)
-        )
-        return processes[-1]
-
-    yield start_process
-    for process in processes:
-        with process:
-            process.kill()
-
-
-@pytest.fixture
-def cli(start):
-    """Runs the command on pipes, and returns its exit status, stdout and stderr."""
-
-    def run(*args, piped=b"", env=None):
-        process = start(*args, env=env, stdin=PIPE)
-        stdout, stderr = process.communicate(piped)
-        return process.returncode, stdout.decode(), stderr.decode()
-
-    return run
 
 
 @pytest.fixture
@@ -121,7 +88,7 @@ def test_every_flag_and_the_json_reply(cli, server):
         f"--repetition-penalty 1.1 --presence-penalty -0.25 --frequency-penalty 0.75 --seed {2**63 - 1} "
         "--ignore-eos --logit-bias 3=-1.5 --logit-bias 4=2 --stop END --stop \n --stop-token-ids 5 "
         "--stop-token-ids 6 --top-logprobs 0 --prompt-logprobs --echo-prompt --no-skip-special-tokens "
-        "--truncation keep_end --request-id r1 --cache-salt team"
+        "--truncation keep_end --request-id r1 --cache-salt team --adapter sql"
     )
     status, stdout, stderr = cli("generate", *flags.split(" "), "Hi", "--raw", "--json")
     assert server.requests == [every_option.REQUEST]
@@ -150,6 +117,14 @@ def test_cuts_are_always_told(cli, server, finish_reason, limit):
         "tokenwire: the prompt was truncated from 25 tokens to 5\n"
         f"tokenwire: the reply was cut at token 3 by {limit}\n",
     )
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_overridden_fields_are_always_told(cli, server, flags):
+    server.chunks[-1].summary.overridden.extend(["sampling.temperature", "truncation"])
+    status, _, stderr = cli("generate", "Hi", *flags)
+    assert status == 0
+    assert stderr == "tokenwire: the server used its fixed value for sampling.temperature, truncation\n"
 
 
 def test_a_terminal_gets_no_escape_codes_and_a_summary(cli_on_terminal, server):
@@ -250,8 +225,8 @@ def test_health_with_stdout_closed(server):
 
 
 def test_tokenize(cli, server):
-    assert cli("tokenize", "-", piped=b"Hi") == (0, "1 20\n<s>Hi", "")
-    assert server.requests == [pb.TokenizeRequest(chat={"messages": [USER]})]
+    assert cli("tokenize", "-", "--adapter", "sql", piped=b"Hi") == (0, "1 20\n<s>Hi", "")
+    assert server.requests == [pb.TokenizeRequest(chat={"messages": [USER]}, adapter="sql")]
     assert json.loads(cli("tokenize", "Hi", "--json")[1]) == {
         "token_ids": [1, 20],
         "rendered_prompt": "<s>Hi",
@@ -267,6 +242,26 @@ def test_info(cli, server):
     assert lines <= set(stdout.splitlines())
     info = json.loads(cli("info", "--json")[1])
     assert (info["model"], info["default_sampling"]["logit_bias"]) == ("tiny", {"3": -1})
+
+
+def test_info_shows_the_deployment(cli, server):
+    server.info = pb.GetModelInfoResponse(
+        base_model="org/base",
+        quantization="nf4",
+        adapters=["chat", "sql"],
+        default_output={"echo_prompt": True},
+        default_truncation=pb.TRUNCATION_KEEP_END,
+        fixed=["sampling.seed"],
+    )
+    assert set(cli("info")[1].splitlines()) >= {
+        "base_model: org/base",
+        "quantization: nf4",
+        'adapters: ["chat", "sql"]',
+        "default_output:",
+        "  echo_prompt: true",
+        "default_truncation: keep_end",
+        'fixed: ["sampling.seed"]',
+    }
 
 
 def test_health(cli, server):

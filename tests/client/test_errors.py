@@ -27,6 +27,9 @@ REQUEST_INFO = RequestInfo(request_id="r1")
             {"retry_delay": 1.5, "request_id": "r1"},
         ),
         ("RESOURCE_EXHAUSTED", [RetryInfo()], tokenwire.OverloadedError, {"retry_delay": 0}),
+        ("NOT_FOUND", [REQUEST_INFO], tokenwire.NotFoundError, {"request_id": "r1"}),
+        ("UNAUTHENTICATED", [], tokenwire.UnauthenticatedError, {}),
+        ("PERMISSION_DENIED", [], tokenwire.PermissionDeniedError, {}),
         ("UNAVAILABLE", [], tokenwire.UnavailableError, {}),
         ("INTERNAL", [REQUEST_INFO], tokenwire.InternalError, {"request_id": "r1"}),
         ("UNIMPLEMENTED", [], tokenwire.TokenwireError, {}),
@@ -59,6 +62,6 @@ def test_no_server(call, dead_address):
 
 
 def test_an_unknown_health_service(call):
-    with pytest.raises(tokenwire.TokenwireError) as caught:
+    with pytest.raises(tokenwire.NotFoundError) as caught:
         call("health", "typo")
     assert caught.value.code == "NOT_FOUND"

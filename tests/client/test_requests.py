@@ -55,6 +55,14 @@ def test_each_kind_of_input(call, server, method):
     ]
 
 
+def test_tokenize_takes_an_adapter(call, server):
+    call("tokenize", "Hi", adapter="sql")
+    call("tokenize", "Hi", adapter=None)
+    with pytest.raises(TypeError, match="adapter must be a string, not int"):
+        call("tokenize", "Hi", adapter=0)
+    assert [request.adapter for request in server.requests] == ["sql", ""]
+
+
 def test_an_empty_input_is_sent_for_the_server_to_judge(client, server):
     client.generate("")
     client.generate(messages=[])

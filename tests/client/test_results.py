@@ -9,6 +9,7 @@ import tokenwire
 from tests.client import every_option
 from tests.client.fake_server import last_chunk
 from tokenwire import Chunk, FinishReason, TokenLogprob, TopLogprob
+from tokenwire.v1 import adapters_pb2
 from tokenwire.v1 import inference_pb2 as pb
 
 SUMMARY = tokenwire.Summary(
@@ -20,6 +21,7 @@ SUMMARY = tokenwire.Summary(
     seed=7,
     request_id="r1",
     timings=tokenwire.Timings(queue_seconds=0.125, first_token_seconds=0.25, total_seconds=0.75),
+    overridden=(),
 )
 NO_LOGPROBS = {"logprobs": (), "prompt_logprobs": ()}
 
@@ -59,6 +61,11 @@ def test_finish_reasons_with_one_from_a_newer_server(client, server):
     assert [chunk.summary.finish_reason for chunk in client.stream("Hi")] == [*expected, "unknown"]
 
 
+def test_overridden_fields(call, server):
+    server.chunks[-1].summary.overridden.extend(["sampling.top_k", "truncation"])
+    assert call("generate", "Hi").summary.overridden == ("sampling.top_k", "truncation")
+
+
 def test_a_reply_may_pass_the_default_size_limit(call, server):
     server.chunks = [last_chunk("x" * 5_000_000)]
     assert len(call("generate", "Hi").text) == 5_000_000
@@ -79,6 +86,36 @@ def test_info(call, server):
     assert (info.model, info.eos_token_ids, info.has_chat_template) == ("tiny", (2, 3), False)
     assert info.default_sampling == tokenwire.SamplingParams(**sampling)
     assert (info.limits.max_queued, info.limits.max_prompt_logprobs) == (64, 0)
+
+
+def test_info_of_a_deployment(call, server):
+    output = every_option.OUTPUT | {"echo_prompt": None}
+    server.info = pb.GetModelInfoResponse(
+        base_model="org/base",
+        quantization="nf4",
+        adapters=["a", "b"],
+        default_output=output,
+        fixed=["truncation"],
+    )
+    info = call("info")
+    assert (info.base_model, info.quantization) == ("org/base", "nf4")
+    assert (info.adapters, info.fixed) == (("a", "b"), ("truncation",))
+    assert info.default_output == tokenwire.OutputOptions(**output)
+
+
+@pytest.mark.parametrize(
+    ("number", "name"),
+    [
+        (pb.TRUNCATION_REFUSE, "refuse"),
+        (pb.TRUNCATION_KEEP_START, "keep_start"),
+        (pb.TRUNCATION_KEEP_END, "keep_end"),
+        (pb.TRUNCATION_UNSPECIFIED, None),
+        (99, None),
+    ],
+)
+def test_the_default_truncation_is_a_value_of_the_keyword(client, server, number, name):
+    server.info.default_truncation = number
+    assert client.info().default_truncation == name
 
 
 def test_health(call, server):
@@ -102,6 +139,9 @@ def test_health(call, server):
         (tokenwire.ModelInfo, pb.GetModelInfoResponse),
         (tokenwire.SamplingParams, pb.SamplingParams),
         (tokenwire.Limits, pb.Limits),
+        (tokenwire.OutputOptions, pb.OutputOptions),
+        (tokenwire.Adapter, adapters_pb2.Adapter),
+        (tokenwire.AdapterList, adapters_pb2.ListAdaptersResponse),
     ],
 )
 def test_results_have_the_fields_of_the_contract(result, message):

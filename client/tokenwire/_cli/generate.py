@@ -34,6 +34,8 @@ def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
     else:
         summary = _write_stream(client.stream(**keywords))
     if summary is not None:
+        if summary.overridden:
+            terminal.note(f"the server used its fixed value for {', '.join(summary.overridden)}")
         _warn_of_cuts(summary)
         terminal.note_if_watched(_summary_line(summary))
     return 0

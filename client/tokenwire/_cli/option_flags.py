@@ -48,6 +48,7 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "truncation": ({"choices": get_args(TruncationName)}, "what to do with a prompt that is too long"),
     "request_id": (_TEXT, "names the request in the server's log"),
     "cache_salt": (_TEXT, "share cached prefixes only with requests that have this salt"),
+    "adapter": ({"metavar": "NAME"}, "answer with this adapter, not the served model"),
 }
 
 

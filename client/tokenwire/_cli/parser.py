@@ -1,14 +1,13 @@
-"""The subcommands, and the flags that all of them take."""
+"""The parser of the whole command line."""
 
 import argparse
-import os
 from typing import NoReturn
 
-from tokenwire._address import DEFAULT_ADDRESS
-from tokenwire._cli import generate, health, info, terminal, tokenize
+from tokenwire._cli import adapters, generate, health, info, terminal, tokenize
+from tokenwire._cli.common_flags import add_common_arguments, default_address
 
 # Each module has HELP, add_arguments(parser) and run(client, args), which returns the exit status.
-_COMMANDS = {"generate": generate, "tokenize": tokenize, "info": info, "health": health}
+_COMMANDS = {"generate": generate, "tokenize": tokenize, "info": info, "health": health, "adapters": adapters}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -35,23 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
         subparser = subparsers.add_parser(
             name, help=command.HELP, description=command.HELP, allow_abbrev=False
         )
-        _add_common_arguments(subparser)
+        add_common_arguments(subparser)
         command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run)
+        subparser.set_defaults(run=command.run, address=default_address())
     return parser
-
-
-def _add_common_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--address",
-        metavar="HOST:PORT",
-        default=os.environ.get("TOKENWIRE_ADDRESS") or DEFAULT_ADDRESS,
-        help=f"the server (default: $TOKENWIRE_ADDRESS, else {DEFAULT_ADDRESS})",
-    )
-    parser.add_argument(
-        "--timeout",
-        type=float,
-        metavar="SECONDS",
-        help="the longest that a call may take (default: no limit)",
-    )
-    parser.add_argument("--json", action="store_true", help="print the result as one line of JSON")

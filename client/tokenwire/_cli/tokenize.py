@@ -12,10 +12,11 @@ HELP = "show the token ids and the text that the model would be given"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser)
+    parser.add_argument("--adapter", metavar="NAME", help="use this adapter's chat template")
 
 
 def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
-    tokens = client.tokenize(**read_input(client, args))
+    tokens = client.tokenize(**read_input(client, args), adapter=args.adapter)
     if args.json:
         write_json(tokens)
     else:

@@ -1,0 +1,26 @@
+"""The key of the adapter service. No message here may hold a key, or any part of one."""
+
+Metadata = tuple[tuple[str, str], ...]
+
+# gRPC servers start to refuse calls at 8 KiB of metadata in all.
+_MAX_CHARACTERS = 4096
+
+
+def checked_admin_key(name: str, value: object) -> str:
+    # Not as_text, whose errors quote the value.
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+    if not 1 <= len(value) <= _MAX_CHARACTERS:
+        raise ValueError(f"{name} must have 1 to {_MAX_CHARACTERS} characters")
+    if not (value.isascii() and value.isprintable()) or value != value.strip():
+        raise ValueError(
+            f"{name} cannot be sent as gRPC metadata: it must be printable ASCII, "
+            "with no line break and no space at either end"
+        )
+    return value
+
+
+def admin_metadata(admin_key: object) -> Metadata:
+    if admin_key is None:
+        return ()
+    return (("authorization", f"Bearer {checked_admin_key('admin_key', admin_key)}"),)
