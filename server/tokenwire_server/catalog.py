@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 from tokenwire_server.config import values
@@ -79,8 +79,10 @@ class Catalog:
 
         candidates = [path.resolve() for path in (root / source for root in roots) if inside(path)]
         for folder in filter(Path.is_dir, candidates):
-            if not all(map(inside, folder.iterdir())):
-                raise ForbiddenError(f"{source!r} holds a link that leads outside every --adapter-root")
+            # A Trainer checkpoint's tokenizer is looked for in the folder above it.
+            read = folder.parent if (folder / "trainer_state.json").exists() else folder
+            if not all(map(inside, chain([read], read.rglob("*")))):
+                raise ForbiddenError(f"{source!r} would be read from outside every --adapter-root")
             return str(folder)
         owner, _, repository = source.partition("/")
         # A folder of the same name would be read in place of the hub's.

@@ -17,6 +17,8 @@ from tokenwire_server.deploy.deployment import deploy
 from tokenwire_server.errors import RequestError, StartupError, explained
 from tokenwire_server.model import placement
 from tokenwire_server.model.checkpoint import load_plainly
+from tokenwire_server.model.layout import Layout, find_layout
+from tokenwire_server.model.source import Source
 from tokenwire_server.reply import Chunk, ModelInfo
 from tokenwire_server.request import Chat, Input, Message, Options, RawRequest
 from tokenwire_server.service import Deployment
@@ -33,6 +35,8 @@ _TOLERANCES = {"float32": 0.001, "float16": 0.02, "bfloat16": 0.1, "int8": 0.2}
 _WORST_FACTOR = 6
 # Any trained adapter moves some logprob by more, and rounding cannot, as both sides are computed alike.
 _LEAST_ADAPTER_EFFECT = 0.001
+# The share of that move which the server makes too: 1 with the adapter, 0 without, 0.5 if it is all rounding.
+_LEAST_FOLLOWED = 0.25
 
 
 @dataclass(frozen=True)
@@ -63,11 +67,12 @@ def run_check(config: Config) -> bool:
     print(
         f"{info.execution.reason}, in {' and '.join(filter(None, [info.quantization, info.execution.dtype]))}"
     )
+    layout = find_layout(config)
     passed = True
     for name, source in subjects.items():
         print(f"\nadapter {name} ({source})" if name else f"\n{source}")
-        alone = replace(config, model=source, base_model=info.base_model or config.model, revision=None)
-        passed &= _compare(alone if name else config, answers[name], info)
+        parts = replace(layout, adapter=Source.find(source)) if name else layout
+        passed &= _compare(parts, config, answers[name], info)
     print("\nPASSED" if passed else "\nFAILED")
     return passed
 
@@ -90,11 +95,11 @@ def _ask(deployment: Deployment, adapter: str, prompt: Input) -> _Answer:
     )
 
 
-def _compare(config: Config, answers: list[_Answer], info: ModelInfo) -> bool:
+def _compare(layout: Layout, config: Config, answers: list[_Answer], info: ModelInfo) -> bool:
     gc.collect()
     torch.cuda.empty_cache()
     with explained(f"transformers and peft cannot load {config.model!r}"):
-        model, facts, adapter = load_plainly(config)
+        model, facts, adapter = load_plainly(layout, config)
     placement.avoid_float16(model, config.dtype)
     token_ids = torch.tensor([token_id for answer in answers for token_id in answer.token_ids])
     best_ids = torch.tensor([token_id for answer in answers for token_id in answer.best_ids])
@@ -104,16 +109,15 @@ def _compare(config: Config, answers: list[_Answer], info: ModelInfo) -> bool:
         return torch.cat([_logprobs(model, answer, facts.decoder_start_id) for answer in answers])
 
     expected = reference()
-    distances = (
-        expected[positions, token_ids] - torch.tensor([p for a in answers for p in a.logprobs])
-    ).abs()
+    ours = torch.tensor([logprob for answer in answers for logprob in answer.logprobs])
+    distances = (expected[positions, token_ids] - ours).abs()
     gaps = expected[:, : info.vocab_size].amax(dim=1) - expected[positions, best_ids]
     allowed = _TOLERANCES["int8" if info.quantization == "int8" else info.execution.dtype]
     worst = allowed * _WORST_FACTOR
     agreement = f"{int((gaps == 0).sum())} of {len(gaps)} agree"
     if gaps.any():
         agreement += f"; the reference prefers another by at most {gaps.max():.2g} (allowed {worst:.2g})"
-    results = [
+    results: list[tuple[str, str, torch.Tensor | bool]] = [
         ("tokens", agreement, gaps.max() <= worst),
         (
             "mean logprob distance",
@@ -124,13 +128,24 @@ def _compare(config: Config, answers: list[_Answer], info: ModelInfo) -> bool:
     ]
     if adapter:
         with model.disable_adapter():
-            effect = (reference() - expected)[positions, token_ids].abs().max()
-        changes = effect > _LEAST_ADAPTER_EFFECT
-        verdict = f"moves logprobs by up to {effect:.2g}" if changes else "changes nothing; was it trained?"
-        results.append(("the adapter", verdict, changes))
+            without = reference()[positions, token_ids]
+        results.append(
+            ("the adapter", *_adapter_effect(expected[positions, token_ids] - without, ours - without))
+        )
     for title, figure, holds in results:
         print(f"  {'ok  ' if holds else 'FAIL'}  {title}: {figure}")
     return all(holds for _, _, holds in results)
+
+
+def _adapter_effect(expected: torch.Tensor, ours: torch.Tensor) -> tuple[str, torch.Tensor | bool]:
+    """A light fine-tune moves less than 16-bit tolerances allow, so the move itself is compared."""
+    if not (largest := expected.abs().max()) > _LEAST_ADAPTER_EFFECT:
+        return "changes nothing; was it trained?", False
+    followed = ours.dot(expected) / expected.dot(expected)
+    return (
+        f"moves logprobs by up to {largest:.2g}, and the server follows {followed:.0%} of that",
+        followed > _LEAST_FOLLOWED,
+    )
 
 
 def _logprobs(model: Any, answer: _Answer, decoder_start_id: int | None) -> torch.Tensor:

@@ -170,6 +170,7 @@ BROKEN = {
     ),
     "unknown key": (changed_config(use_new_trick=True, unset_new_trick=None), "sets use_new_trick, which"),
     "unknown type": (changed_config(peft_type="NEXT"), "does not know the peft_type 'NEXT'"),
+    "unrepeatable base": (changed_config(init_lora_weights="lora_ga"), "convert it to plain LoRA"),
     "classifier": (changed_config(task_type="SEQ_CLS"), "trained for SEQ_CLS"),
     "cut short": (lambda folder: (folder / "adapter_model.safetensors").write_bytes(b"half"), "cannot load"),
     "no weights": (lambda folder: (folder / "adapter_model.safetensors").unlink(), "has no adapter_model"),
@@ -188,6 +189,19 @@ def test_a_broken_adapter_is_refused_by_name_and_changes_nothing(server, fine_tu
     assert_refused(server, fine_tunes, folder, cause)
     with pytest.raises(StartupError, match=cause):
         Server(folder)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"unsloth_training_method": "qlora", "revision": "unsloth"}, {"target_modules": "all-linear"}],
+    ids=str,
+)
+def test_what_other_tools_write_in_the_config_is_understood(server, fine_tunes, place, changes):
+    changed_config(**changes)(folder := place("lora"))
+    server.client.load_adapter("kept", str(folder))
+    fine_tunes["lora"].check(lambda **case: server.client.generate(**case, adapter="kept"))
+    with Server(folder) as alone:
+        fine_tunes["lora"].check(alone.client.generate)
 
 
 def test_a_base_of_another_architecture_is_refused(server, fine_tunes, place):

@@ -11,8 +11,15 @@ from tests.support.processes import BIN, run
 from tokenwire_server import check
 from tokenwire_server.backends.batching.runners.native import description
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.deploy import policies
+from tokenwire_server.deploy import paths, policies
 from tokenwire_server.model.adapters import shared
+
+
+def scaled_copy(adapter, tmp_path, factor):
+    folder = shutil.copytree(adapter, tmp_path / "adapter")
+    path = folder / "adapter_model.safetensors"
+    save_file({name: t * (factor if "lora_B" in name else 1) for name, t in load_file(path).items()}, path)
+    return folder
 
 
 @pytest.fixture
@@ -67,6 +74,15 @@ def test_a_fault_that_the_start_up_comparison_is_too_short_for_fails(checked, ch
     assert "FAIL  tokens" in report
 
 
+def test_a_dropped_adapter_fails_even_within_16_bit_tolerances(checked, fine_tunes, tmp_path, monkeypatch):
+    folder = scaled_copy(fine_tunes["lora"].folder, tmp_path, 0.03)
+    assert checked(folder, "--dtype", "bfloat16")[0]
+    monkeypatch.setattr(paths, "_prepared", lambda *_: None)
+    _, report = checked(folder, "--dtype", "bfloat16")
+    assert "ok    mean logprob distance" in report
+    assert "FAIL  the adapter" in report
+
+
 def test_the_servers_model_is_gone_before_the_reference_loads(checked, fine_tunes, monkeypatch):
     hosts = []
     build, load = policies.Policies.__init__, check.load_plainly
@@ -77,19 +93,14 @@ def test_the_servers_model_is_gone_before_the_reference_loads(checked, fine_tune
             hosts.append(weakref.ref(started.host._model)) or build(self, started, config)
         ),
     )
-    monkeypatch.setattr(check, "load_plainly", lambda config: hosts.append(hosts[0]()) or load(config))
+    monkeypatch.setattr(check, "load_plainly", lambda *given: hosts.append(hosts[0]()) or load(*given))
     gc.collect()
     assert checked(fine_tunes["lora"].folder, "--runner", "torch")[0]
     assert hosts[1] is None
 
 
 def test_the_command_exits_non_zero_for_an_adapter_that_was_saved_empty(fine_tunes, tmp_path):
-    folder = shutil.copytree(fine_tunes["lora"].folder, tmp_path / "adapter")
-    tensors = load_file(folder / "adapter_model.safetensors")
-    save_file(
-        {name: t * ("lora_B" not in name) for name, t in tensors.items()},
-        folder / "adapter_model.safetensors",
-    )
+    folder = scaled_copy(fine_tunes["lora"].folder, tmp_path, 0)
     result = run(BIN / "tokenwire-server", "--check", "--model", folder)
     assert result.returncode == 1
     assert "FAIL  the adapter: changes nothing" in result.stdout

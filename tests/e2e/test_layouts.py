@@ -7,12 +7,16 @@ import socket
 
 import pytest
 import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from huggingface_hub import constants, snapshot_download
 from safetensors.torch import load_file
+from tokenizers.processors import TemplateProcessing
 
 from tests.support.fine_tunes import CASES
 from tests.support.server import Server
+from tests.support.tokenizers import byte_level
 from tokenwire_server.errors import StartupError
+from tokenwire_server.model import checkpoint
 
 
 @pytest.fixture
@@ -162,3 +166,58 @@ def test_hub_ids_work_offline_from_the_cache(fine_tunes, adapter, offline_hub):
 def test_quantizing_twice_is_refused(fine_tunes):
     with pytest.raises(StartupError, match="--quantize int8 cannot apply to weights that were saved as nf4"):
         Server(fine_tunes["nf4"].folder, "--quantize", "int8")
+
+
+def test_weights_beside_an_adapter_on_the_hub_are_not_its_base(fine_tunes, adapter, offline_hub):
+    for name in ("config.json", "model.safetensors"):
+        shutil.copy(fine_tunes["resized"].folder / name, adapter)
+    offline_hub(adapter, "our-team/both")
+    assert_serves(fine_tunes["lora"], "our-team/both")
+
+
+def test_a_base_that_is_recorded_by_hub_id_is_checked_or_warned_of(fine_tunes, adapter, offline_hub, caplog):
+    record_base(adapter, "our-team/other")
+    assert_serves(fine_tunes["lora"], adapter, "--base-model", fine_tunes["llama"].folder)
+    assert "'our-team/other', and cannot be verified" in caplog.text
+    offline_hub(fine_tunes["mistral"].folder, "our-team/other")
+    with pytest.raises(StartupError, match="trained on a mistral model"):
+        Server(adapter, "--base-model", fine_tunes["llama"].folder)
+
+
+def test_a_named_adapter_finds_its_parts_by_the_same_rule_and_takes_none_from_the_served(fine_tunes, adapter):
+    (adapter / "trainer_state.json").write_text("{}")
+    tokenizer = byte_level(chat_template="{{ messages[0].content }}{{ eos_token }}")
+    tokenizer.eos_token = "<|end|>"
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single="<|turn|> $A", special_tokens=[("<|turn|>", 2)]
+    )
+    tokenizer.save_pretrained(adapter.parent)
+    flags = [f"--adapter=own={adapter}", f"--adapter=bare={fine_tunes['dora'].folder}"]
+    with Server(adapter, *flags) as server:
+        for name, chat, raw in [
+            ("", "Hi<|end|>", "<|turn|>Hi"),
+            ("own", "Hi<|end|>", "<|turn|>Hi"),
+            ("bare", "<s><|turn|>user\nHi<|end|><|turn|>assistant\n", "<s>Hi"),
+        ]:
+            assert (
+                server.client.tokenize(
+                    messages=[{"role": "user", "content": "Hi"}], adapter=name
+                ).rendered_prompt
+                == chat
+            )
+            assert server.client.tokenize("Hi", adapter=name).rendered_prompt == raw
+
+
+def test_trained_token_rows_survive_the_hooks_that_spread_a_model_over_devices(fine_tunes, monkeypatch):
+    load = checkpoint._load_weights
+
+    def spread(*arguments):
+        model = load(*arguments)
+        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+            add_hook_to_module(table, AlignDevicesHook("cpu"))
+        return model
+
+    monkeypatch.setattr(checkpoint, "_load_weights", spread)
+    assert_serves(
+        fine_tunes["token_rows"], fine_tunes["token_rows"].folder, "--runner", "torch", "--device", "cpu"
+    )

@@ -158,6 +158,5 @@ class FineTunes:
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data + 0.05 * torch.randn_like(parameter)
-        # peft would save a copy of the base's head beside a LoRA on it.
-        model.save_pretrained(folder, save_embedding_layers=False if folder.name == "head" else "auto")
+        model.save_pretrained(folder)
         return model.eval()

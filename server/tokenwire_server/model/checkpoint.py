@@ -49,7 +49,7 @@ class Checkpoint:
 
 def load_checkpoint(config: Config) -> Checkpoint:
     with explained(f"cannot load {config.model!r}"):
-        model, facts, adapter = load_plainly(config)
+        model, facts, adapter = load_plainly(find_layout(config), config)
         if adapter is None:
             return Checkpoint(model, facts)
         try:
@@ -59,9 +59,8 @@ def load_checkpoint(config: Config) -> Checkpoint:
         return Checkpoint(model, facts, updates)
 
 
-def load_plainly(config: Config) -> tuple[Any, Facts, AdapterFiles | None]:
+def load_plainly(layout: Layout, config: Config) -> tuple[Any, Facts, AdapterFiles | None]:
     """The model as transformers and peft make it, with none of our computing in it."""
-    layout = find_layout(config)
     adapter = open_adapter(layout.adapter) if layout.adapter else None
     tokenizer = find_tokenizer(layout.places, config.trust_remote_code)
     if tokenizer is None:
@@ -73,7 +72,7 @@ def load_plainly(config: Config) -> tuple[Any, Facts, AdapterFiles | None]:
         model_config = AutoConfig.from_pretrained(weights.location, **options)
         context = generation_settings.context_tokens(tokenizer, model_config, config.max_context)
         if adapter:
-            check_architecture(adapter, model_config.model_type)
+            check_architecture(adapter, layout.weights, model_config.model_type)
         model = _load_weights(weights, model_config, config, options)
 
     generation = model.generation_config.to_dict()

@@ -1,11 +1,14 @@
 """Which saved folders make up the served model."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 from tokenwire_server.config.settings import Config
 from tokenwire_server.errors import LoadError
 from tokenwire_server.model.source import Source
+
+log = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
 
@@ -14,23 +17,28 @@ ADAPTER_CONFIG = "adapter_config.json"
 class Layout:
     weights: Source
     adapter: Source | None
-    # Where the tokenizer, the chat template and the generation settings are looked for, nearest first.
-    places: list[Source]
+    base_places: list[Source]  # where the base's tokenizer, chat template and settings may be, nearest first
+
+    @property
+    def places(self) -> list[Source]:
+        return list(dict.fromkeys([*(own_places(self.adapter) if self.adapter else ()), *self.base_places]))
 
 
 def find_layout(config: Config) -> Layout:
     model = Source.find(config.model, config.revision)
     if config.revision and model.folder:
         raise LoadError(f"--revision is for hub models, and {config.model!r} is a local folder")
-    places = own_places(model)
     given_base = Source.find(config.base_model) if config.base_model else None
     if not model.file(ADAPTER_CONFIG):
         _check_is_model(model)
-        return Layout(model, None, [*places, given_base] if given_base else places)
+        return Layout(model, None, [*own_places(model), *filter(None, [given_base])])
 
-    base = given_base or (model if model.has_model() else _recorded_base(model))
+    # As in transformers, only a folder is its own base. On the hub, weights beside it are often merged.
+    base = given_base or (model if model.folder and model.has_model() else _recorded_base(model))
+    if base == model:
+        log.warning("%s holds a model and an adapter; if they were merged, remove the adapter", config.model)
     _check_is_model(base)
-    return Layout(base, model, list(dict.fromkeys([*places, *own_places(base)])))
+    return Layout(base, model, own_places(base))
 
 
 def own_places(source: Source) -> list[Source]:
@@ -48,7 +56,8 @@ def _recorded_base(adapter: Source) -> Source:
     if adapter.folder and not Path(name).exists() and (adapter.folder / name).is_dir():
         name = str(adapter.folder / name)
     try:
-        return Source.find(name, settings.get("revision"))
+        # Older versions of unsloth wrote their name there.
+        return Source.find(name, None if settings.get("revision") == "unsloth" else settings.get("revision"))
     except LoadError as error:
         raise LoadError(f"the adapter's recorded base is gone; name it with --base-model ({error})") from None
 

@@ -1,16 +1,18 @@
 """Where saved files live: a local folder or the hub."""
 
 import json
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.errors import HFValidationError
+from huggingface_hub import constants, hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError, HFValidationError, LocalEntryNotFoundError
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
-from transformers.utils.hub import cached_file
 
 from tokenwire_server.errors import LoadError
+
+log = logging.getLogger(__name__)
 
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -20,11 +22,12 @@ _WEIGHT_FILES = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Source:
     location: str
     revision: str | None = None
-    _found: dict[str, str | None] = field(default_factory=dict, compare=False)
+    _found: dict[str, Path | None] = field(default_factory=dict, compare=False)
+    _cut_off: bool = field(default=False, compare=False)
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> Self:
@@ -34,7 +37,7 @@ class Source:
             return cls(str(path))
         if path.exists():
             raise LoadError(f"{name!r} is a file; give the folder that holds it")
-        if not could_be_hub_id(name):
+        if not _could_be_hub_id(name):
             raise LoadError(f"the folder {name!r} does not exist")
         source = cls(name, revision)
         try:
@@ -42,7 +45,7 @@ class Source:
                 return source
             cause = "the hub cannot be reached and it is not in the local cache, or it is not a model"
         except OSError as error:
-            cause = str(error).splitlines()[0]
+            cause = " ".join(str(error).split())[:300]
         raise LoadError(f"{name!r} is not a folder, and was not found on the hub: {cause}")
 
     @property
@@ -55,11 +58,24 @@ class Source:
         """The first of these files that exists, downloaded if need be."""
         for name in names:
             if name not in self._found:  # on the hub, each look-up is a request
-                self._found[name] = cached_file(
-                    self.location, name, revision=self.revision, _raise_exceptions_for_missing_entries=False
-                )
+                self._found[name] = self._fetch(name)
             if found := self._found[name]:
-                return Path(found)
+                return found
+        return None
+
+    def _fetch(self, name: str) -> Path | None:
+        if self.folder:
+            return self.folder / name if (self.folder / name).is_file() else None
+        try:
+            return Path(
+                hf_hub_download(self.location, name, revision=self.revision, local_files_only=self._cut_off)
+            )
+        except LocalEntryNotFoundError:
+            if not (self._cut_off or constants.HF_HUB_OFFLINE):
+                log.warning("the hub cannot be reached; using only the cached files of %r", self.location)
+            self._cut_off = True
+        except EntryNotFoundError:
+            pass
         return None
 
     def json(self, name: str) -> dict[str, Any]:
@@ -86,7 +102,7 @@ class Source:
         )
 
 
-def could_be_hub_id(name: str) -> bool:
+def _could_be_hub_id(name: str) -> bool:
     try:
         validate_repo_id(name)
     except HFValidationError:

@@ -94,6 +94,7 @@ def detach(wrapped: Any, adapter: AdapterFiles) -> tuple[Any, Updates]:
     model = wrapped.get_base_model()
     adaptable = adaptable_layers(model)
     replacements: dict[str, Any] = {}
+    tables = {}
     updates = {}
     for path, module in model.named_modules():
         if any(path.startswith(f"{outer}.") for outer in replacements):
@@ -104,7 +105,8 @@ def detach(wrapped: Any, adapter: AdapterFiles) -> tuple[Any, Updates]:
         elif isinstance(module, ModulesToSaveWrapper):
             replacements[path] = module.modules_to_save[_NAME]
         elif isinstance(module, TrainableTokensWrapper):
-            replacements[path] = _with_trained_rows(module.token_adapter)
+            replacements[path] = module.token_adapter.base_layer
+            tables[path] = module.token_adapter.get_merged_weights([_NAME])
         elif isinstance(module, LoraLayer):
             if f"{path}.base_layer" not in adaptable:
                 raise UnsupportedError(f"only peft can run the adapter's LoRA on {path}")
@@ -120,12 +122,7 @@ def detach(wrapped: Any, adapter: AdapterFiles) -> tuple[Any, Updates]:
             )
     for path, module in replacements.items():
         model.set_submodule(path, module)
+    for path, weight in tables.items():
+        # A new parameter, so that a table that was tied to this one is left as it was.
+        replacements[path].weight = torch.nn.Parameter(weight, requires_grad=False)
     return model, updates
-
-
-def _with_trained_rows(layer: Any) -> Any:
-    """The table gets weights of its own, so that a table tied to it is left as it was."""
-    table = copy.copy(layer.base_layer)
-    weight = torch.nn.Parameter(layer.get_merged_weights([_NAME]), requires_grad=False)
-    table._parameters = {**table._parameters, "weight": weight}
-    return table

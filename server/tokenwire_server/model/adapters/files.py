@@ -1,17 +1,23 @@
 """Reads a saved adapter's config and tensors."""
 
 import inspect
+import json
+import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import load_file
 
 from tokenwire_server.errors import LoadError
 from tokenwire_server.model.layout import ADAPTER_CONFIG
 from tokenwire_server.model.quantization import bitsandbytes
 from tokenwire_server.model.source import Source
+
+log = logging.getLogger(__name__)
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # Initialisers that leave the base as it is. PiSSA, OLoRA, LoftQ and their kin rewrite it on loading.
@@ -59,7 +65,8 @@ def open_adapter(source: Source) -> AdapterFiles:
     bitsandbytes()
     from peft import PEFT_TYPE_TO_CONFIG_MAPPING
 
-    settings = source.json(ADAPTER_CONFIG)
+    # unsloth adds notes on how it trained.
+    settings = {name: v for name, v in source.json(ADAPTER_CONFIG).items() if not name.startswith("unsloth_")}
     if not settings:
         raise LoadError(f"{source.location!r} has no {ADAPTER_CONFIG}, so it is not a saved adapter")
     kind: Any = PEFT_TYPE_TO_CONFIG_MAPPING.get(settings.get("peft_type", ""))
@@ -71,6 +78,8 @@ def open_adapter(source: Source) -> AdapterFiles:
         raise LoadError(f"{ADAPTER_CONFIG} sets {', '.join(unknown)}, which the installed peft does not know")
     if settings.get("task_type") not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
         raise LoadError(f"the adapter was trained for {settings['task_type']}, not for generating text")
+    if settings.get("init_lora_weights") == "lora_ga":
+        raise LoadError("LoRA-GA changed the base in a way that peft cannot repeat; convert it to plain LoRA")
     weights = source.file(*WEIGHT_FILES)
     if weights is None:
         raise LoadError(f"{source.location!r} has no {WEIGHT_FILES[0]}")
@@ -78,9 +87,19 @@ def open_adapter(source: Source) -> AdapterFiles:
     return AdapterFiles(source, settings, config, weights)
 
 
-def check_architecture(adapter: AdapterFiles, model_type: str) -> None:
+def check_architecture(adapter: AdapterFiles, base: Source, model_type: str) -> None:
     """Layers of another architecture can have the same names and shapes, so the record is asked too."""
-    recorded = Source(str(adapter.settings.get("base_model_name_or_path")))
-    trained_on = recorded.json("config.json").get("model_type") if recorded.folder else None
-    if trained_on and trained_on != model_type:
+    recorded = str(adapter.settings.get("base_model_name_or_path"))
+    if recorded == base.location:
+        return
+    trained_on = None
+    with suppress(OSError, ValueError, AttributeError):  # the record may name anything at all
+        path = Path(recorded) / "config.json"
+        found = path if path.is_file() else try_to_load_from_cache(recorded, "config.json")
+        trained_on = json.loads(Path(str(found)).read_bytes()).get("model_type")
+    if trained_on is None:
+        log.warning(
+            "an adapter records the base %r, and cannot be verified to fit %r", recorded, base.location
+        )
+    elif trained_on != model_type:
         raise LoadError(f"the adapter was trained on a {trained_on} model, and this base is a {model_type}")

@@ -31,7 +31,7 @@ class BaseLayer:
 
     shape: tuple[int, int]  # outputs, inputs
     bias: Tensor | None
-    weight: Callable[[], Tensor]  # float32; costly, and only DoRA asks
+    weight: Callable[[], Tensor]  # float32; costly, so only asked for when needed
 
 
 def low_rank(

@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from tokenwire_server.errors import LoadError
@@ -24,13 +25,23 @@ def read_shared(adapter: AdapterFiles, layers: Mapping[str, BaseLayer]) -> Updat
     for name, tensor in adapter.tensors().items():
         match = _TENSOR_NAME.fullmatch(name)
         if not match:
+            # peft saves the head's own weights beside a LoRA on it.
+            base = layers.get(name.removesuffix(".base_layer.weight"))
+            if base and tensor.shape == base.shape and torch.equal(tensor.float(), base.weight().cpu()):
+                continue
             raise LoadError(f"the adapter's tensor {name} would change the shared base; {ADVICE}")
         if match[1] not in layers:
-            raise LoadError(f"the adapter's tensor {name} matches no linear layer of the base")
+            raise LoadError(
+                f"the adapter's tensor {name} matches no linear layer of the base; "
+                f"if this is the right base, {ADVICE}"
+            )
         if not tensor.isfinite().all():
             raise LoadError(f"the adapter's tensor {name} is not finite")
         by_layer[match[1]][match[2]] = tensor
-    targets = [path for path in layers if check_target_module_exists(adapter.config, path)]
+    if adapter.config.target_modules == "all-linear":
+        targets = [path for path in layers if path != "lm_head"]
+    else:
+        targets = [path for path in layers if check_target_module_exists(adapter.config, path)]
     if not by_layer or (lacking := [path for path in targets if path not in by_layer]):
         layer = lacking[0] if by_layer else "any layer"
         raise LoadError(f"the adapter has no tensors for {layer}; was it trained on another base?")
