@@ -1,6 +1,7 @@
 """The `tokenwire-server` command."""
 
 import asyncio
+import io
 import logging
 import os
 import signal
@@ -51,6 +52,8 @@ def main() -> NoReturn:
         if config.check:
             from tokenwire_server.check import run_check
 
+            if isinstance(sys.stdout, io.TextIOWrapper):  # a folder's name may not fit the terminal
+                sys.stdout.reconfigure(errors="backslashreplace")
             _exit(0 if run_check(config) else 1)
         asyncio.run(_serve(config))
     except KeyboardInterrupt:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.fine_tunes import CASES, RECIPES
+from tests.support.fine_tunes import CASES, RECIPES, load
 from tests.support.server import PATHS, Server
 
 ONLY_IN_PEFT = {
@@ -55,3 +55,13 @@ def test_8_bit_weights(fine_tunes, path, name, flags):
             scored = server.client.generate(token_ids=given, prompt_logprobs=True, max_new_tokens=1)
             logprobs = [entry.logprob for entry in scored.prompt_logprobs[len(answer.prompt_ids) :]]
             assert logprobs == pytest.approx(answer.logprobs, abs=0.25), case
+
+
+@pytest.mark.parametrize(("saved", "asked"), [("bfloat16", "float32"), ("float32", "bfloat16")])
+def test_dtype_applies_to_a_quantized_checkpoint(fine_tunes, path, tmp_path, saved, asked):
+    load(fine_tunes["llama"].folder, "nf4", saved).save_pretrained(tmp_path)
+    with Server(
+        tmp_path, "--base-model", fine_tunes["llama"].folder, "--dtype", asked, *PATHS[path]
+    ) as server:
+        assert server.client.info().dtype == asked
+        assert len(server.client.generate("Hi", max_new_tokens=2, ignore_eos=True).token_ids) == 2

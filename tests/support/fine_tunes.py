@@ -25,12 +25,12 @@ QUANTIZATIONS = {
 }
 
 
-def load(folder, quantization=None):
+def load(folder, quantization=None, dtype="float32"):
     options = (
         {"quantization_config": BitsAndBytesConfig(**QUANTIZATIONS[quantization])} if quantization else {}
     )
     model = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", device_map="cpu", **options
+        folder, dtype=dtype, attn_implementation="eager", device_map="cpu", **options
     )
     return model.requires_grad_(False)
 

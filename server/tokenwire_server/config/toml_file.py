@@ -1,5 +1,6 @@
 """The --config file."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,14 @@ _TABLES = ("defaults", "fixed")
 def read_file(name: str) -> tuple[dict[str, list[str]], dict[str, Options]]:
     """Each setting's texts, as flags would give them, and the tables."""
     try:
-        document = normalized(tomllib.loads(values.file_text(name)))
+        text = values.file_text(name)
+        document = normalized(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
-        raise StartupError(f"{name} is not valid TOML: {error}") from None
+        # The repr shows what an editor hides, such as a no-break space.
+        lines = [text.split("\n")[int(number) - 1] for number in re.findall(r"at line (\d+)", str(error))]
+        raise StartupError(
+            " ".join([f"{name} is not valid TOML: {error}", *(f"{line!r:.200}" for line in lines[-1:])])
+        ) from None
     except RecursionError:
         raise StartupError(f"{name} is nested too deeply") from None
     except ValueError as error:

@@ -86,14 +86,13 @@ def file_text(name: str) -> str:
         ) from None
     if "\0" in text:
         raise ValueError("must be saved as UTF-8")
+    if not text.strip():
+        raise ValueError("must not be an empty file")
     return re.sub(r"\r\n?", "\n", text)
 
 
 def file_lines(name: str) -> tuple[str, ...]:
-    lines = tuple(line.strip() for line in file_text(name).split("\n") if line.strip())
-    if not lines:
-        raise ValueError("must not be an empty file")
-    return lines
+    return tuple(line.strip() for line in file_text(name).split("\n") if line.strip())
 
 
 def key_file(name: str) -> tuple[str, ...]:

@@ -123,12 +123,13 @@ def _load_weights(source: Source, model_config: Any, config: Config, options: di
     devices = placement.device_map(
         "cpu" if (config.runner, config.device) == ("native", "auto") else config.device
     )
+    dtype = placement.load_dtype(config.dtype, model_config.dtype, devices)
     # sdpa drops the attention softcap.
     softcapped = getattr(model_config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     loader: Any = AutoModelForSeq2SeqLM if model_config.is_encoder_decoder else AutoModelForCausalLM
     model, report = loader.from_pretrained(
         source.location,
-        dtype=placement.load_dtype(config.dtype, model_config.dtype, devices),
+        dtype=dtype,
         device_map=devices,
         attn_implementation="eager" if softcapped else None,
         output_loading_info=True,
@@ -143,5 +144,7 @@ def _load_weights(source: Source, model_config: Any, config: Config, options: di
             f"{config.model!r} holds adapter tensors, such as {strays[0]}, and no {ADAPTER_CONFIG}"
         )
     placement.check_not_offloaded(model)
+    if not isinstance(dtype, str):  # transformers leaves a quantized checkpoint's other tensors as saved
+        placement.convert(model, dtype)
     quantization.compute_in_model_dtype(model)
     return model.eval().requires_grad_(False)

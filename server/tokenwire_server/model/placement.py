@@ -38,10 +38,16 @@ def load_dtype(dtype: str, saved: torch.dtype | None, devices: str) -> torch.dty
 def avoid_float16(model: Any, dtype: str) -> None:
     """Widen float16 weights before torch computes with them. The native runner widens them as it goes."""
     if dtype == "auto" and model.dtype == torch.float16:
-        # Not `model.float()`, which a quantized model refuses.
-        for tensor in (*model.parameters(), *model.buffers()):
-            if tensor.dtype == torch.float16:
-                tensor.data = tensor.data.float()
+        convert(model, torch.float32)
+
+
+def convert(model: Any, dtype: torch.dtype) -> None:
+    """Like `model.to(dtype)`, which a quantized model refuses. Tensors kept in another type stay in it."""
+    current = model.dtype
+    for tensor in model.parameters():
+        # 4-bit codes can be stored under a floating type.
+        if tensor.dtype == current and not hasattr(tensor, "quant_state"):
+            tensor.data = tensor.data.to(dtype)
 
 
 def check_not_offloaded(model: Any) -> None:

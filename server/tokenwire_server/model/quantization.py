@@ -17,6 +17,8 @@ from tokenwire_server.errors import LoadError
 @cache
 def bitsandbytes() -> Any:
     """Call this before anything else imports the package, peft included."""
+    # An 8-bit layer would warn of a cast on every call.
+    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
     # On a CPU with AVX-512 its import would download a kernel from the hub and run it.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     kernels = sys.modules.get("kernels")

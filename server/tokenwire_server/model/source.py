@@ -43,7 +43,7 @@ class Source:
         try:
             if source.file("config.json", "adapter_config.json"):
                 return source
-            cause = "the hub cannot be reached and it is not in the local cache, or it is not a model"
+            cause = "it is no model there, or the hub cannot be reached and it is not in the local cache"
         except OSError as error:
             cause = " ".join(str(error).split())[:300]
         raise LoadError(f"{name!r} is not a folder, and was not found on the hub: {cause}")
@@ -70,10 +70,14 @@ class Source:
             return Path(
                 hf_hub_download(self.location, name, revision=self.revision, local_files_only=self._cut_off)
             )
-        except LocalEntryNotFoundError:
-            if not (self._cut_off or constants.HF_HUB_OFFLINE):
+        except LocalEntryNotFoundError as error:
+            # A mirror's plain 404 arrives here too, and means only that there is no such file.
+            response = getattr(error.__cause__, "response", None)
+            if response is not None and response.status_code != 404:
+                log.warning("the hub answered %d for %s of %r", response.status_code, name, self.location)
+            elif response is None and not (self._cut_off or constants.HF_HUB_OFFLINE):
                 log.warning("the hub cannot be reached; using only the cached files of %r", self.location)
-            self._cut_off = True
+                self._cut_off = True
         except EntryNotFoundError:
             pass
         return None
