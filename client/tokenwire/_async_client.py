@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, Unpack
+from weakref import WeakSet
 
 import grpc
 
@@ -52,6 +53,7 @@ class AsyncClient:
         self._timeout = timeout_seconds(timeout)
         self._admin_metadata = admin_metadata(admin_key)
         self._opened: _LoopChannel | None = None
+        self._streams: WeakSet[AsyncStream] = WeakSet()
         self._closed = False
 
     async def generate(
@@ -79,7 +81,9 @@ class AsyncClient:
         """Like `generate`, but gives the reply as it is made. Use it with `async for`, without `await`."""
         request = generate_request(prompt, messages, token_ids, options)
         seconds = timeout_seconds(timeout, self._timeout)
-        return AsyncStream(self._stubs().inference.GenerateStream(request, timeout=seconds))
+        stream = AsyncStream(self._stubs().inference.GenerateStream(request, timeout=seconds))
+        self._streams.add(stream)
+        return stream
 
     async def tokenize(
         self,
@@ -123,6 +127,9 @@ class AsyncClient:
     async def close(self) -> None:
         """Closes the connection and cancels its open calls."""
         self._closed = True
+        # Older versions of grpcio leave a stream's reader waiting for good when its channel closes.
+        for stream in list(self._streams):
+            await stream.close()
         if self._opened is not None:
             await self._opened.channel.close()
 
