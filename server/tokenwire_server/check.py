@@ -64,9 +64,7 @@ def run_check(config: Config) -> bool:
         deployment.backend.close()
     del deployment
 
-    print(
-        f"{info.execution.reason}, in {' and '.join(filter(None, [info.quantization, info.execution.dtype]))}"
-    )
+    print(f"{info.execution.reason}, in {info.precision}")
     layout = find_layout(config)
     passed = True
     for name, source in subjects.items():

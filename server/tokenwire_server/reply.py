@@ -114,6 +114,11 @@ class ModelInfo:
     max_prompt_bytes: int
     max_prompt_token_ids: int
 
+    @property
+    def precision(self) -> str:
+        """For people to read, such as "nf4 and bfloat16"."""
+        return " and ".join(filter(None, [self.quantization, self.execution.dtype]))
+
 
 @dataclass(frozen=True, slots=True)
 class AdapterInfo:

@@ -34,10 +34,10 @@ class Job:
         self._vocabulary = vocabulary
         self._deliver = deliver
         # An encoder-decoder model's reply is a text of its own, and its penalties do not see the prompt.
-        history = request.prompt_ids if decoder_start_id is None else [decoder_start_id]
-        self._sampler = Sampler(
-            request.sampling, request.seed, [i for i in history if i in vocabulary], vocabulary, request.rules
-        )
+        history = request.prompt_ids
+        if decoder_start_id is not None:
+            history = [decoder_start_id] if decoder_start_id in vocabulary else []
+        self._sampler = Sampler(request.sampling, request.seed, history, vocabulary, request.rules)
         self._completion = Completion(request, vocabulary, continues_prompt=decoder_start_id is None)
         self._echo = ""
         if request.output.echo_prompt:

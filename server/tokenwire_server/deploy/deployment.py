@@ -34,17 +34,18 @@ def deploy(config: Config) -> Deployment:
         started.backend.close()
         raise
 
-    execution = started.execution
+    info = _info(started, catalog.policy(""), config)
+    execution = info.execution
     log.info(
         "serving %s in %s on %s with %d threads and a context of %d tokens: %s",
-        started.facts.model_type,
-        " and ".join(filter(None, [started.facts.quantization, execution.dtype])),
+        info.model_type,
+        info.precision,
         execution.device,
         torch.get_num_threads(),
         execution.context_tokens,
         execution.reason,
     )
-    return Deployment(catalog, started.backend, _info(started, catalog.policy(""), config))
+    return Deployment(catalog, started.backend, info)
 
 
 def _info(started: Started, policy: Policy, config: Config) -> ModelInfo:

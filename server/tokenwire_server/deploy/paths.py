@@ -105,8 +105,10 @@ def _prepared(host: AdapterHost, checkpoint: Checkpoint) -> Any:
     return host.prepare(checkpoint.updates) if checkpoint.updates else None
 
 
-def _comparison(checkpoint: Checkpoint, hooks: AdapterHooks, widen: bool) -> Comparison:
-    with hooks.applied_throughout(_prepared(hooks, checkpoint)):
+def _comparison(
+    checkpoint: Checkpoint, hooks: AdapterHooks, adapter: Updates | None, widen: bool
+) -> Comparison:
+    with hooks.applied_throughout(adapter):
         return Comparison(
             checkpoint.model, checkpoint.facts.tokenizer, checkpoint.facts.context_tokens, widen
         )
@@ -119,7 +121,8 @@ def _check_native(model: Any) -> None:
 
 def _verify_native(checkpoint: Checkpoint, config: Config) -> _Verified:
     model, context = checkpoint.model, checkpoint.facts.context_tokens
-    comparison = _comparison(checkpoint, AdapterHooks(model), widen=True)
+    hooks = AdapterHooks(model)
+    comparison = _comparison(checkpoint, hooks, _prepared(hooks, checkpoint), widen=True)
     instruction_set = build.runnable_instruction_sets()[0]
     flags = build.INSTRUCTION_SETS[instruction_set]
     runner = NativeRunner(model, context, torch.get_num_threads(), flags, consume=True)
@@ -131,9 +134,9 @@ def _verify_native(checkpoint: Checkpoint, config: Config) -> _Verified:
 def _verify_torch(checkpoint: Checkpoint, config: Config) -> _Verified:
     placement.avoid_float16(checkpoint.model, config.dtype)
     hooks = AdapterHooks(checkpoint.model)
-    comparison = _comparison(checkpoint, hooks, widen=False)
-    runner = stock.TorchRunner(checkpoint.model, hooks)
     adapter = _prepared(hooks, checkpoint)
+    comparison = _comparison(checkpoint, hooks, adapter, widen=False)
+    runner = stock.TorchRunner(checkpoint.model, hooks)
     comparison.check(runner, adapter)
     return _Verified(runner, hooks, adapter, runner.cache_devices())
 

@@ -89,7 +89,7 @@ def load_plainly(layout: Layout, config: Config) -> tuple[Any, Facts, AdapterFil
         model = attach(model, adapter, len(tokenizer))
         context -= adapter.settings.get("num_virtual_tokens") or 0
         changed_base = adapter.beyond_plain_lora() or [
-            name for name in adapter.tensors() if ".lora_" not in name
+            name for name in adapter.shapes if ".lora_" not in name
         ]
     facts = Facts(
         layout=layout,

@@ -63,8 +63,8 @@ def _resize_embeddings(model: Any, adapter: AdapterFiles, token_count: int) -> N
         rf"({paths})(\.token_adapter)?(\.base_layer)?\.(weight|lora_B\.weight|lora_embedding_A)"
     )
     saved_rows = [
-        tensor.shape[name.endswith("lora_embedding_A")]
-        for name, tensor in adapter.tensors().items()
+        shape[name.endswith("lora_embedding_A")]
+        for name, shape in adapter.shapes.items()
         if table_name.fullmatch(name)
     ]
     old_rows = len(tables[0].weight)

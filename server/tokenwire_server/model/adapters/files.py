@@ -5,6 +5,7 @@ import json
 import logging
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,10 @@ class AdapterFiles:
         else:
             tensors = torch.load(self.weights, map_location="cpu", weights_only=True)
         return {name.removeprefix("base_model.model."): tensor for name, tensor in tensors.items()}
+
+    @cached_property
+    def shapes(self) -> dict[str, torch.Size]:
+        return {name: tensor.shape for name, tensor in self.tensors().items()}
 
     def beyond_plain_lora(self) -> list[str]:
         """The settings that do more than add a low-rank update to linear layers."""
