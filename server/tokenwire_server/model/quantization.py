@@ -13,6 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from tokenwire_server.errors import LoadError
 
+_SLICE_ROWS = 1024  # spares a float32 copy of a whole matrix
+
 
 @cache
 def bitsandbytes() -> Any:
@@ -106,6 +108,18 @@ def quantized_parts(module: Any) -> Quantized:
     state = module.weight.quant_state
     codes = module.weight.data.view(torch.uint8).view(module.out_features, -1)
     return Quantized(codes, _block_scales(state).view(module.out_features, -1), state.code.float())
+
+
+def to_int8(weight: Tensor) -> Quantized:
+    """With one scale for each output, as bitsandbytes has."""
+    codes = torch.empty(weight.shape, dtype=torch.int8)
+    scales = torch.empty(len(weight), 1)
+    for start in range(0, len(weight), _SLICE_ROWS):
+        rows = slice(start, start + _SLICE_ROWS)
+        values = weight[rows].float()
+        scales[rows] = values.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127
+        codes[rows] = (values / scales[rows]).round()
+    return Quantized(codes, scales, None)
 
 
 def dense_weight(module: Any) -> Tensor:

@@ -22,6 +22,7 @@ PROJECTIONS = (
     "mlp.up_proj",
     "mlp.down_proj",
 )
+DEPTH_STEP = 64  # kDepthStep in csrc/arithmetic.h
 ACTIVATIONS = {"silu": 0, "swish": 0, "gelu_pytorch_tanh": 1, "gelu_new": 1}
 
 
@@ -30,8 +31,8 @@ def _all(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class Matrix(Structure):
-    _fields_ = _all(c_void_p, "weights bias scales values") + _all(
-        c_int32, "outputs depth block_shift format"
+    _fields_ = _all(c_void_p, "weights bias scales tables") + _all(
+        c_int32, "outputs depth block_shift format integer_products"
     )
 
 
@@ -69,6 +70,10 @@ def bind(path: Path) -> CDLL:
     signatures: dict[str, tuple[Any, list[Any]]] = {
         "tokenwire_lanes": (c_int32, []),
         "tokenwire_block_elements": (c_size_t, [POINTER(Model)]),
+        "tokenwire_packed_bytes": (c_size_t, [POINTER(Matrix)]),
+        "tokenwire_pack": (None, [POINTER(Matrix), c_void_p, c_int32]),
+        "tokenwire_table_bytes": (c_size_t, []),
+        "tokenwire_fill_tables": (None, [c_void_p, c_void_p]),
         "tokenwire_unpack": (None, [POINTER(Matrix), c_void_p]),
         "tokenwire_open": (c_void_p, [POINTER(Model), c_int32]),
         "tokenwire_close": (None, [c_void_p]),

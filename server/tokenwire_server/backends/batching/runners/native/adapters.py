@@ -1,6 +1,7 @@
 """Adapters in the form that the C++ decoder reads."""
 
 from collections.abc import Sequence
+from ctypes import CDLL
 
 from tokenwire_server.backends.batching.runners.native import abi
 from tokenwire_server.backends.batching.runners.native.packing import Packer
@@ -10,8 +11,8 @@ from tokenwire_server.model.adapters.low_rank import Updates
 class PackedAdapter:
     """Owns its memory, which goes when the last request that uses it does."""
 
-    def __init__(self, updates: Updates, paths: Sequence[str], lanes: int) -> None:
-        self._packer = packer = Packer(lanes)
+    def __init__(self, updates: Updates, paths: Sequence[str], library: CDLL) -> None:
+        self._packer = packer = Packer(library)
         self.rank = max((len(update.down) for update in updates.values()), default=0)
         self.table = (abi.LowRank * len(paths))()
         numbers = {path: number for number, path in enumerate(paths)}

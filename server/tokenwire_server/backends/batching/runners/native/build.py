@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from tokenwire_server.errors import UnsupportedError
@@ -24,25 +25,42 @@ _SOURCES = Path(__file__).parent / "csrc"
 _COMMON_FLAGS = ("-std=c++20", "-O3", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi")
 _LIBRARY_FLAGS = ("-shared", "-fPIC", "-pthread", "-fvisibility=hidden")
 _AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
-# Best first. Each is a library of its own, so no wide instruction can stray into a narrower build.
+_AVX512_FLAGS = (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+# Each is a library of its own, so no wide instruction can stray into a narrower build.
 INSTRUCTION_SETS: dict[str, Sequence[str]] = {
-    "avx512": (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"),
+    "avx512_bf16": (*_AVX512_FLAGS, "-mavx512vnni", "-mavx512bf16"),
+    "avx512_vnni": (*_AVX512_FLAGS, "-mavx512vnni"),
+    "avx512": _AVX512_FLAGS,
     "avx2": _AVX2_FLAGS,
-    "portable": (),
+    "neon": (),
+    "portable": ("-DTOKENWIRE_LANES=4",),
 }
 
 
 def buildable_instruction_sets() -> list[str]:
-    return list(INSTRUCTION_SETS) if platform.machine() == "x86_64" else ["portable"]
+    """Best first. A CPU that has one has all that follow it."""
+    if platform.machine() == "x86_64":
+        return [name for name in INSTRUCTION_SETS if name != "neon"]
+    return ["neon", "portable"] if platform.machine() in ("aarch64", "arm64") else ["portable"]
 
 
 def runnable_instruction_sets() -> list[str]:
     """Best first."""
+    names = buildable_instruction_sets()
+    return names[names.index(_best_for_x86()) :] if platform.machine() == "x86_64" else names
+
+
+def _best_for_x86() -> str:
     import torch
 
-    names = buildable_instruction_sets()
+    # torch also knows whether the system has enabled the registers, and obeys ATEN_CPU_CAPABILITY.
     best = torch.backends.cpu.get_cpu_capability().lower()
-    return names[names.index(best) :] if best in names else ["portable"]
+    with suppress(OSError):
+        flags = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].split()
+        if best == "avx512" and "avx512_vnni" in flags:
+            # Intel's bfloat16 products are slower than its float32 ones.
+            return "avx512_bf16" if {"avx512_bf16", "AuthenticAMD"} <= set(flags) else "avx512_vnni"
+    return best if best in INSTRUCTION_SETS else "portable"
 
 
 def _cache_folder() -> Path:

@@ -7,7 +7,7 @@ import torch
 from tokenwire_server.backends.batching.runners.native import abi
 from tokenwire_server.backends.batching.runners.native.packing import Packer, discard
 from tokenwire_server.errors import UnsupportedError
-from tokenwire_server.model.quantization import is_quantized, linear_shape, quantized_parts
+from tokenwire_server.model.quantization import is_quantized, linear_shape, quantized_parts, to_int8
 
 _CLASSES = (
     "LlamaForCausalLM",
@@ -45,7 +45,7 @@ def linear_paths(model: Any) -> list[str]:
     return [*(f"model.layers.{index}.{path}" for index in layers for path in abi.PROJECTIONS), "lm_head"]
 
 
-def describe(model: Any, context: int, packer: Packer, consume: bool) -> abi.Model:
+def describe(model: Any, context: int, packer: Packer, consume: bool, int8_head: bool) -> abi.Model:
     """With `consume`, each stock weight is discarded once it is packed, so that memory never holds both."""
     config, body = model.config, model.model
     attention = body.layers[0].self_attn
@@ -56,19 +56,34 @@ def describe(model: Any, context: int, packer: Packer, consume: bool) -> abi.Mod
             return None
         return packer.floats(module.weight.float() + 1 if gemma else module.weight)
 
+    in_float32 = model.dtype == torch.float32
     packed: dict[int, abi.Matrix] = {}  # by address, so that tied weights are packed once
 
+    def with_bias(weights: abi.Matrix, module: Any) -> abi.Matrix:
+        result = abi.Matrix.from_buffer_copy(weights)
+        bias = getattr(module, "bias", None)
+        result.bias = None if bias is None else packer.floats(bias, result.outputs)
+        return result
+
     def matrix(module: Any) -> abi.Matrix:
-        weight, bias = module.weight.data, getattr(module, "bias", None)
+        weight = module.weight.data
         if weight.data_ptr() not in packed:
             packed[weight.data_ptr()] = (
-                packer.quantized(quantized_parts(module)) if is_quantized(module) else packer.matrix(weight)
+                packer.quantized(quantized_parts(module), in_float32)
+                if is_quantized(module)
+                else packer.matrix(weight)
             )
             if consume:
                 discard(weight)
-        result = abi.Matrix.from_buffer_copy(packed[weight.data_ptr()])
-        result.bias = None if bias is None else packer.floats(bias, result.outputs)
-        return result
+        return with_bias(packed[weight.data_ptr()], module)
+
+    def describe_head(head: Any) -> abi.Matrix:
+        if not int8_head or in_float32 or is_quantized(head):
+            return matrix(head)
+        weights = packer.quantized(to_int8(head.weight), in_float32)
+        if consume and head.weight.data_ptr() != body.embed_tokens.weight.data_ptr():
+            discard(head.weight.data)
+        return with_bias(weights, head)
 
     def describe_layer(layer: Any) -> abi.Layer:
         return abi.Layer(
@@ -85,7 +100,7 @@ def describe(model: Any, context: int, packer: Packer, consume: bool) -> abi.Mod
 
     embedding = body.embed_tokens.weight
     # The two largest go first, while the least else has been read.
-    packed_embedding, head = matrix(body.embed_tokens), matrix(model.lm_head)
+    head, packed_embedding = describe_head(model.lm_head), matrix(body.embed_tokens)
     layers = [describe_layer(layer) for layer in body.layers]
     return abi.Model(
         embedding=packed_embedding,

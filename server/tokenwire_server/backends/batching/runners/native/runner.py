@@ -23,16 +23,22 @@ class NativeRunner:
     """Holds packed copies of the weights and no reference to the stock model."""
 
     def __init__(
-        self, model: Any, context: int, threads: int, compiler_flags: Sequence[str], consume: bool = False
+        self,
+        model: Any,
+        context: int,
+        threads: int,
+        compiler_flags: Sequence[str],
+        consume: bool = False,
+        int8_head: bool = False,
     ) -> None:
         """With `consume`, the stock model is unusable afterwards."""
         description.check_supported(model)
         self._library = abi.bind(build.library_path(compiler_flags))
-        self._packer = Packer(self._library.tokenwire_lanes())
+        self._packer = Packer(self._library)
         self._paths = description.linear_paths(model)
         modules = [model.get_submodule(path) for path in self._paths]
         self._stock = [(linear_shape(m), None if m.bias is None else m.bias.clone()) for m in modules]
-        self._model = description.describe(model, context, self._packer, consume)
+        self._model = description.describe(model, context, self._packer, consume, int8_head)
         self._context = context
         self._vocabulary_rows: int = model.config.vocab_size
         self.block_bytes: int = self._library.tokenwire_block_elements(self._model) * model.dtype.itemsize
@@ -54,7 +60,7 @@ class NativeRunner:
         }
 
     def prepare(self, updates: Updates) -> PackedAdapter:
-        return PackedAdapter(updates, self._paths, self._library.tokenwire_lanes())
+        return PackedAdapter(updates, self._paths, self._library)
 
     def _unpack(self, matrix: abi.Matrix, outputs: int) -> torch.Tensor:
         weight = torch.empty(matrix.outputs, matrix.depth, dtype=torch.float32)

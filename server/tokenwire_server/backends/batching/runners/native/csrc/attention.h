@@ -1,203 +1,228 @@
 // Attention over the paged cache.
 //
-// The cache is [block][layer][kv head], each a page of keys as [head size][16 tokens] followed by values
-// as [16 tokens][head size]. In that order both products are the ordinary tile, and need no shuffles.
+// Positions are cut into fixed segments. Each segment is summed alone, and the sums are merged in order, so
+// the result is the same whether one thread does all the segments or many threads share them.
 #pragma once
 
 #include <limits>
 
 #include "elementwise.h"
-#include "matmul.h"
+#include "pages.h"
+#include "tile.h"
 
 namespace tokenwire {
 
-// A token being computed. The rows of one sequence share `blocks`.
-struct Row {
-  const int32_t* blocks;
-  int position;
-  const LowRank* adapter;
-};
-
-// Tiles cover up to this many positions at once, so a row of scores is padded to a multiple of it.
-constexpr int kScoreStep = 4 * kLanes;
+constexpr int kSegment = 256;
 // Rows of one sequence that are attended together, and so read each page once.
-constexpr int kAttentionRows = 8;
+constexpr int kAttentionRows = 24;
 
-inline int padded_head_size(const Model& model) { return round_up(model.head_size, kLanes); }
-inline size_t page_elements(const Model& model) {
-  return size_t(kBlockTokens) * (model.head_size + padded_head_size(model));
-}
-
-// One layer's and one kv head's part of the cache.
-template <class T>
-class Pages {
- public:
-  Pages(const Model& model, void* cache, int layer, int kv_head)
-      : head_size_(model.head_size),
-        value_stride_(padded_head_size(model)),
-        block_stride_(page_elements(model) * model.layer_count * model.kv_heads),
-        base_(static_cast<T*>(cache) + page_elements(model) * (layer * model.kv_heads + kv_head)) {}
-
-  T* key(const int32_t* blocks, int position) const { return page(blocks, position) + position % kBlockTokens; }
-
-  T* value(const int32_t* blocks, int position) const {
-    return page(blocks, position) + head_size_ * kBlockTokens + position % kBlockTokens * value_stride_;
-  }
-
-  void write(Row row, const float* new_key, const float* new_value) const {
-    T* const to_key = key(row.blocks, row.position);
-    T* const to_value = value(row.blocks, row.position);
-    for (int i = 0; i < head_size_; ++i) narrow(new_key[i], to_key + i * kBlockTokens);
-    for (int i = 0; i < head_size_; ++i) narrow(new_value[i], to_value + i);
-  }
-
-  // Pages lie far apart, where the hardware cannot guess the next.
-  void prefetch(const T* half_page) const {
-    const char* bytes = reinterpret_cast<const char*>(half_page);
-    for (size_t at = 0; at < head_size_ * kBlockTokens * sizeof(T); at += 64) __builtin_prefetch(bytes + at);
-  }
-
- private:
-  T* page(const int32_t* blocks, int position) const {
-    return base_ + blocks[position / kBlockTokens] * block_stride_;
-  }
-
-  int head_size_, value_stride_;
-  size_t block_stride_;
-  T* base_;
-};
-
-// Turns scores[from, to) into weights, zero outside [first, last], and returns their sum. `from` is a
-// multiple of the lane count, so a position always falls in the same lane whatever its neighbours are.
-inline float softmax(const Model& model, float* scores, int from, int to, int first, int last) {
-  constexpr float kMasked = -std::numeric_limits<float>::infinity();
-  for (int i = from; i < to; i += kLanes) {
-    const Vec scaled = load(scores + i) * model.attention_scale;
-    store(scores + i, model.attention_softcap ? softcap(scaled, model.attention_softcap) : scaled);
-  }
-  std::fill(scores + from, scores + first, kMasked);
-  std::fill(scores + last + 1, scores + to, kMasked);
-
-  Vec peaks = splat(kMasked);
-  for (int i = from; i < to; i += kLanes) peaks = select(load(scores + i) > peaks, load(scores + i), peaks);
-  float peak = kMasked;
-  for (int lane = 0; lane < kLanes; ++lane) peak = std::max(peak, peaks[lane]);
-
-  Vec sums{};
-  for (int i = from; i < to; i += kLanes) {
-    const Vec weights = exp(load(scores + i) - peak);
-    store(scores + i, weights);
-    sums += weights;
-  }
-  return sum_lanes(sums);
-}
-
-// Attends consecutive rows of one sequence, for the heads that share one kv head.
+// Consecutive rows of one sequence, and the queries of the heads that share one kv head.
+//
+// A query's sums over some positions are a row of floats: its weighted values, then the largest score,
+// then the total of the weights, which are relative to that score.
 template <class T>
 class Attention {
  public:
-  static size_t scratch_floats(const Model& model, int context) {
-    const size_t per_query = 2 * padded_head_size(model) + score_stride(context) + 1;
-    return kAttentionRows * (model.heads / model.kv_heads) * per_query;
+  static size_t sums_stride(const Model& model) { return padded_head_size(model) + 16; }
+  static size_t scratch_floats(const Model& model) {
+    return kAttentionRows * (model.heads / model.kv_heads) * (3 * sums_stride(model) + kScoreStride) +
+           model.head_size * kScoreStep;
   }
 
-  Attention(const Model& model, Pages<T> pages, int window, const Row* rows, int row_count, float* scratch)
+  // `heads` is [row][head of the group][head size]. The results will replace the queries there.
+  Attention(const Model& model, Pages<T> pages, int window, const Row* rows, int row_count, Rows heads, float* scratch)
       : model_(model),
         pages_(pages),
         window_(window),
         rows_(rows),
         group_(model.heads / model.kv_heads),
         count_(row_count * group_),
+        width_(padded_head_size(model)),
         first_(first_visible(rows[0].position)),
         last_(rows[row_count - 1].position),
-        queries_{scratch, size_t(padded_head_size(model))},
-        mixed_{queries_[count_], queries_.stride},
-        scores_{mixed_[count_], score_stride(last_ + 1)},
-        totals_(scores_[count_]) {}
+        heads_(heads),
+        queries_{scratch, sums_stride(model)},
+        merged_(queries_.from(count_)),
+        latest_(merged_.from(count_)),
+        scores_{latest_[count_], kScoreStride} {}
 
-  // Replaces the queries in `heads`, [row][head of the group][head size], with their results.
-  void run(Rows heads) {
-    const int size = model_.head_size;
-    const auto head = [&](int query) { return heads[query / group_] + query % group_ * size; };
-    for (int query = 0; query < count_; ++query) std::copy_n(head(query), size, queries_[query]);
+  int first_segment() const { return first_ / kSegment; }
+  int segment_count() const { return last_ / kSegment - first_segment() + 1; }
 
-    const int from = first_ / kScoreStep * kScoreStep, to = round_up(last_ + 1, kLanes);
-    score(from, to);
+  void run() const {
+    finish([&](int index) {
+      sum_segment(index, latest_);
+      return latest_;
+    });
+  }
+
+  // Fills a row of `sums` for each query.
+  void sum_segment(int index, Rows sums) const {
+    const int base = (first_segment() + index) * kSegment;
+    const int start = std::max(first_, base), end = std::min(last_ + 1, base + kSegment);
+    for (int query = 0; query < count_; ++query) {
+      const float* const from = head(query);
+      float* const to = queries_[query];
+      for (int i = 0, size = model_.head_size; i < size; ++i) to[i] = from[i] * model_.attention_scale;
+    }
+    // From here on, positions count from the segment's start.
+    const int32_t* blocks = rows_[0].blocks + base / kBlockTokens;
+    const int from = (start - base) / kScoreStep * kScoreStep, to = round_up(end - base, kLanes);
+    count_ > kMostStreamedQueries ? score_widened(blocks, from, to) : score(blocks, from, to);
     for (int query = 0; query < count_; ++query) {
       const int position = rows_[query / group_].position;
-      totals_[query] = softmax(model_, scores_[query], from, to, first_visible(position), position);
+      weigh(scores_[query], from, to, first_visible(position) - base, position + 1 - base, sums[query] + width_);
     }
-    mix();
+    mix(blocks, start - base, end - base, sums);
+  }
 
+  // Merges `sums_of(index)` over the segments, and writes the results.
+  template <class Sums>
+  void finish(Sums sums_of) const {
+    for (int index = 0; index < segment_count(); ++index) {
+      const Rows sums = sums_of(index);
+      for (int query = 0; query < count_; ++query) {
+        if (index) merge(sums[query], merged_[query]);
+        else std::copy_n(sums[query], width_ + 2, merged_[query]);
+      }
+    }
     for (int query = 0; query < count_; ++query) {
-      const float scale = 1 / totals_[query];
-      float* const out = head(query);
-      for (int i = 0; i < size; ++i) out[i] = mixed_[query][i] * scale;
+      const float* const from = merged_[query];
+      const float scale = 1 / from[width_ + 1];
+      float* const to = head(query);
+      for (int i = 0, size = model_.head_size; i < size; ++i) to[i] = from[i] * scale;
     }
   }
 
  private:
+  static constexpr int kScoreStep = 4 * kLanes;  // the most positions that a tile covers
   // The extra cache line keeps rows from falling into the same cache sets.
-  static size_t score_stride(int context) { return round_up(context, kScoreStep) + 16; }
+  static constexpr size_t kScoreStride = kSegment + 16;
+  static constexpr int kMostStreamedQueries = 2 * kTileRows;
+  static constexpr int kParts = Pages<T>::kParts;
+  // The peak of a segment that a query cannot see. Its sums are 0, and merging them changes no bit.
+  static constexpr float kNoPeak = std::numeric_limits<float>::lowest();
 
+  float* head(int query) const { return heads_[query / group_] + query % group_ * model_.head_size; }
   int first_visible(int position) const { return window_ ? std::max(0, position - window_ + 1) : 0; }
 
-  void score(int from, int to) {
-    const int32_t* blocks = rows_[0].blocks;
-    for (int step = from; step < to; step += kScoreStep) {
-      for (int next = step + kScoreStep; next <= last_ && next < step + 2 * kScoreStep; next += kBlockTokens) {
-        pages_.prefetch(pages_.key(blocks, next));
-      }
+  void score(const int32_t* blocks, int from, int to) const {
+    const int steps = model_.head_size / kParts;
+    for (int stretch = from; stretch < to; stretch += kScoreStep) {
+      const int stretch_end = std::min(stretch + kScoreStep, to);
       for_row_tiles(count_, [&](size_t query, auto count) {
         constexpr int kVectors = tile_vectors(count);
-        for (int start = step; start < std::min(step + kScoreStep, to); start += kVectors * kLanes) {
-          // Past the end, the last vector is read again. Softmax masks it, along with any stale lanes.
-          const T* keys[kVectors];
-          for (int v = 0; v < kVectors; ++v) keys[v] = pages_.key(blocks, std::min(start + v * kLanes, to - kLanes));
-          const auto weights = [&](size_t k, Vec* w) TW_LAMBDA_INLINE {
-            TW_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = load(keys[v] + k * kBlockTokens);
+        for (int start = stretch; start < stretch_end; start += kVectors * kLanes) {
+          const T *keys[kVectors], *next_keys[kVectors], *values[kVectors];
+          for (int v = 0; v < kVectors; ++v) {
+            // Past the end, the last vector is read again. `weigh` masks it, along with any stale lanes.
+            const int position = std::min(start + v * kLanes, to - kLanes);
+            keys[v] = pages_.key(blocks, position);
+            next_keys[v] = pages_.key(blocks, std::min(position + kScoreStep, to - kLanes));
+            values[v] = keys[v] + model_.head_size * kBlockTokens;
+          }
+          const auto multiply = [&](auto prefetches) TW_LAMBDA_INLINE {
+            const auto weights = [&](size_t step, int part, Bits* w) TW_LAMBDA_INLINE {
+              TW_UNROLL for (int v = 0; v < kVectors; ++v) {
+                // Pages lie far apart, where the hardware cannot guess the next.
+                if (prefetches && !part && v * kLanes % kBlockTokens == 0) {
+                  __builtin_prefetch(next_keys[v] + step * kParts * kBlockTokens);
+                  __builtin_prefetch(values[v] + step * kParts * kBlockTokens, 0, 2);
+                }
+                w[v] = Bits(Pages<T>::read_keys(keys[v], step, part));
+              }
+            };
+            multiply_tile<count, kVectors, kParts>(queries_.from(query), steps, weights, scores_.from(query, start));
           };
-          tile<count, kVectors>(queries_[query], queries_.stride, model_.head_size, weights,
-                                scores_[query] + start, scores_.stride, false);
+          query ? multiply(std::false_type{}) : multiply(std::true_type{});
         }
       });
     }
   }
 
-  // Reads written slots only. A position that a row cannot see has weight 0, which changes no sum.
-  void mix() {
-    const int32_t* blocks = rows_[0].blocks;
-    const int width = mixed_.stride;
-    for (int start = first_, end; start <= last_; start = end) {
-      end = std::min(round_up(start + 1, kBlockTokens), last_ + 1);
-      if (end <= last_) pages_.prefetch(pages_.value(blocks, end));
-      const T* values = pages_.value(blocks, start);
-      for_row_tiles(count_, [&](size_t query, auto count) {
-        const auto mix_columns = [&]<int V>(int column) TW_LAMBDA_INLINE {
-          const auto weights = [&](size_t k, Vec* w) TW_LAMBDA_INLINE {
-            TW_UNROLL for (int v = 0; v < V; ++v) w[v] = load(values + k * width + column + v * kLanes);
-          };
-          tile<decltype(count)::value, V>(scores_[query] + start, scores_.stride, end - start, weights,
-                                          mixed_[query] + column, width, start != first_);
-        };
-        constexpr int kVectors = tile_vectors(count);
-        int column = 0;
-        for (; column + kVectors * kLanes <= width; column += kVectors * kLanes) {
-          mix_columns.template operator()<kVectors>(column);
+  // With many queries, keys are widened once and then read from the first-level cache.
+  void score_widened(const int32_t* blocks, int from, int to) const {
+    constexpr int kVectors = tile_vectors(kTileRows);
+    const int size = model_.head_size;
+    float* const widened = scores_[count_];
+    for (int start = from; start < to; start += kVectors * kLanes) {
+      for (int v = 0; v < kVectors; ++v) {
+        const int position = std::min(start + v * kLanes, to - kLanes);
+        const T* const key = pages_.key(blocks, position);
+        const T* const next = pages_.key(blocks, std::min(position + kVectors * kLanes, to - kLanes));
+        for (int step = 0; step < size / kParts; ++step) {
+          __builtin_prefetch((v % 2 ? key + size * kBlockTokens : next) + step * kParts * kBlockTokens, 0, 2);
+          TW_UNROLL for (int part = 0; part < kParts; ++part) {
+            store(widened + ((step * kParts + part) * kVectors + v) * kLanes, Pages<T>::read_keys(key, step, part));
+          }
         }
-        for (; column < width; column += kLanes) mix_columns.template operator()<1>(column);
+      }
+      const auto weights = [&](size_t step, int, Bits* w) TW_LAMBDA_INLINE {
+        TW_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = read<Bits>(widened + (step * kVectors + v) * kLanes);
+      };
+      for_row_tiles(count_, [&](size_t query, auto count) TW_LAMBDA_INLINE {
+        multiply_tile<count, kVectors, 1>(queries_.from(query), size, weights, scores_.from(query, start));
       });
     }
+  }
+
+  // Turns scores[from, to) into weights, zero outside [start, end), and writes their peak and total. `from`
+  // is a multiple of the lane count, so a position always falls in the same lane whatever its neighbours are.
+  void weigh(float* scores, int from, int to, int start, int end, float* peak_and_total) const {
+    if (const float cap = model_.attention_softcap) {
+      for (int i = from; i < to; i += kLanes) store(scores + i, softcap(load(scores + i), cap));
+    }
+    constexpr float kMasked = -std::numeric_limits<float>::infinity();
+    std::fill(scores + from, scores + std::clamp(start, from, to), kMasked);
+    std::fill(scores + std::clamp(end, from, to), scores + to, kMasked);
+
+    Vec peaks = splat(kNoPeak), totals{};
+    for (int i = from; i < to; i += kLanes) peaks = larger(load(scores + i), peaks);
+    const float peak = largest_lane(peaks);
+    for (int i = from; i < to; i += kLanes) {
+      const Vec weights = exp_of_small(load(scores + i) - peak);
+      store(scores + i, weights);
+      totals += weights;
+    }
+    peak_and_total[0] = peak;
+    peak_and_total[1] = sum_lanes(totals);
+  }
+
+  // Reads written slots only. A position that a row cannot see has weight 0, which changes no sum.
+  void mix(const int32_t* blocks, int start, int end, Rows sums) const {
+    const T* values[kSegment];
+    for (int position = start; position < end; ++position) values[position - start] = pages_.value(blocks, position);
+    for_row_tiles(count_, [&](size_t query, auto count) {
+      const auto mix_columns = [&]<int V>(size_t column) TW_LAMBDA_INLINE {
+        const auto weights = [&](size_t step, int, Bits* w) TW_LAMBDA_INLINE {
+          TW_UNROLL for (int v = 0; v < V; ++v) w[v] = Bits(Pages<T>::read_value(values[step] + column, v));
+        };
+        multiply_tile<decltype(count)::value, V, 1>(scores_.from(query, start), end - start, weights, sums.from(query, column));
+      };
+      constexpr int kVectors = tile_vectors(count);
+      int column = 0;
+      for (; column + kVectors * kLanes <= width_; column += kVectors * kLanes) {
+        mix_columns.template operator()<kVectors>(column);
+      }
+      if (kVectors > 2 && column < width_) mix_columns.template operator()<2>(column);
+    });
+  }
+
+  void merge(const float* sums, float* into) const {
+    const float peak = std::max(sums[width_], into[width_]);
+    const Vec factors = exp_of_small(Vec{sums[width_] - peak, into[width_] - peak});
+    for (int i = 0; i < width_; i += kLanes) store(into + i, load(sums + i) * factors[0] + load(into + i) * factors[1]);
+    into[width_] = peak;
+    into[width_ + 1] = sums[width_ + 1] * factors[0] + into[width_ + 1] * factors[1];
   }
 
   const Model& model_;
   const Pages<T> pages_;
   const int window_;
   const Row* const rows_;
-  const int group_, count_;
+  const int group_, count_, width_;
   const int first_, last_;  // the positions that any of the rows can see
-  const Rows queries_, mixed_, scores_;
-  float* const totals_;
+  const Rows heads_, queries_, merged_, latest_, scores_;
 };
 
 }  // namespace tokenwire

@@ -1,32 +1,17 @@
-// A dense decoder's forward pass over one step's rows. All arithmetic is float32.
+// A dense decoder's forward pass over one step's rows. All but the linear layers' products is float32.
 #pragma once
 
 #include <vector>
 
-#include "attention.h"
+#include "attention_tasks.h"
 #include "low_rank.h"
-#include "thread_pool.h"
+#include "packing.h"
 
 namespace tokenwire {
 
-// Memory that is kept between steps. Reshaping it does not keep its contents in place.
-class Buffer {
- public:
-  Rows shape(size_t rows, size_t columns) {
-    // An odd number of cache lines, so that the rows of a tile fall into different cache sets.
-    const size_t lines = (columns + 15) / 16 | 1;
-    if (lines_.size() < rows * lines) lines_.resize(rows * lines);
-    return {reinterpret_cast<float*>(lines_.data()), lines * 16};
-  }
-
- private:
-  struct alignas(64) Line { float values[16]; };
-  std::vector<Line> lines_;
-};
-
 class Decoder {
  public:
-  Decoder(const Model& model, int threads) : model_(model), pool_(threads) {}
+  Decoder(const Model& model, int threads) : model_(model), pool_(threads), attention_(model_, pool_) {}
 
   void run(const Step& step) {
     prepare(step);
@@ -45,7 +30,7 @@ class Decoder {
         rotate_and_store<T>(index, step.cache);
         // Once the last keys and values are stored, only rows that want logits matter.
         if (last) keep_rows(step.logit_rows, step.logit_count);
-        attend<T>(index, step.cache);
+        attention_.run<T>(index, step.cache, rows_, queries_);
       });
       if (rows_.empty()) return;
       project_branch(index, kOutput, queries_);
@@ -71,15 +56,13 @@ class Decoder {
   // Everything that can throw happens here, before any worker has a task.
   void prepare(const Step& step) {
     rows_.clear();
-    int context = 0;
     for (int span = 0; span < step.span_count; ++span) {
       for (int row = step.row_starts[span]; row < step.row_starts[span + 1]; ++row) {
         rows_.push_back({step.block_tables + size_t(span) * step.table_width, step.positions[row],
                          step.adapters[span]});
-        context = std::max(context, step.positions[row] + 1);
       }
     }
-    runs_.reserve(rows_.size() + 1);
+    attention_.reserve(rows_);
     stretches_.reserve(rows_.size());
     find_stretches();
     const Matrix* matrices = model_.layers[0].projections;
@@ -91,10 +74,13 @@ class Decoder {
     values_ = buffers_[4].shape(rows, matrices[kValue].outputs);
     branch_ = buffers_[5].shape(rows, matrices[kDown].outputs);
     inner_ = buffers_[6].shape(rows, matrices[kGate].outputs);
-    const size_t scratch = std::max(Attention<float>::scratch_floats(model_, context), rows * kStrip);
-    scratch_ = buffers_[7].shape(pool_.size(), scratch);
+    scratch_ = buffers_[7].shape(pool_.size(), rows * kStrip);
     rank_stride_ = round_up(step.max_rank, kPanel);
     reduced_ = buffers_[8].shape(rows, kMostSharingAnInput * rank_stride_);
+    const int depth = round_up(std::max({model_.hidden_size, matrices[kOutput].depth, matrices[kDown].depth}), kDepthStep);
+    inputs_.bfloat16s = buffers_[9].shape(kHasBFloat16Dot ? rows : 0, depth / 2);
+    inputs_.int16s = buffers_[10].shape(rows, depth / 2);
+    inputs_.scales = buffers_[11].shape(rows, depth / kDepthStep);
   }
 
   void find_stretches() {
@@ -128,8 +114,21 @@ class Decoder {
     return layer == model_.layer_count ? model_.head : model_.layers[layer].projections[number % kProjectionCount];
   }
 
-  // The adapters' first pass for `count` linear layers, from `first` on, that all read x.
-  void reduce(int first, int count, Rows x) {
+  // Readies x for `count` linear layers, from `first` on: in the forms that they take, and at each adapter's rank.
+  void take_inputs(int first, int count, Rows x) {
+    inputs_.floats = x;
+    bool bfloat16 = false;
+    int block = 0;  // layers that share an input are never quantized in two ways
+    for (int number = first; number < first + count; ++number) {
+      bfloat16 |= takes_bfloat16(matrix(number));
+      if (matrix(number).integer_products) block = input_block(matrix(number).format);
+    }
+    if (bfloat16 || block) {
+      for_rows([&, depth = matrix(first).depth](int row) {
+        if (bfloat16) BFloat16Dot::convert(x[row], depth, inputs_.bfloat16s[row]);
+        if (block) Int16Dot::convert(x[row], depth, block, inputs_.int16s[row], inputs_.scales[row]);
+      });
+    }
     pool_.run(int(stretches_.size()) * count, [&](int task, int) {
       const Stretch& stretch = stretches_[task / count];
       const LowRank& update = stretch.adapter[first + task % count];
@@ -138,9 +137,9 @@ class Decoder {
     });
   }
 
-  // One strip of linear layer `first + offset`, with each row's adapter, after `reduce(first, ...)`.
-  void project(int first, int offset, int strip, Rows x, Rows out) const {
-    linear(matrix(first + offset), strip, x, row_count(), out);
+  // One strip of linear layer `first + offset`, with each row's adapter, after `take_inputs(first, ...)`.
+  void project(int first, int offset, int strip, Rows out) const {
+    linear(matrix(first + offset), strip, inputs_, row_count(), out);
     for (const Stretch& stretch : stretches_) {
       const LowRank& update = stretch.adapter[first + offset];
       if (!update.down.weights) continue;
@@ -151,30 +150,30 @@ class Decoder {
 
   void project_branch(int layer, Projection projection, Rows x) {
     const int number = layer * kProjectionCount + projection;
-    reduce(number, 1, x);
+    take_inputs(number, 1, x);
     pool_.run(strip_count(matrix(number)), [&](int strip, int) {
-      project(number, 0, strip, x, branch_.from(0, strip * kStrip));
+      project(number, 0, strip, branch_.from(0, strip * kStrip));
     });
   }
 
   void project_qkv(int layer) {
     const int first = layer * kProjectionCount + kQuery;
     const Rows outs[] = {queries_, keys_, values_};
-    reduce(first, 3, normed_);
+    take_inputs(first, 3, normed_);
     pool_.run(strip_count(matrix(first)) + 2 * strip_count(matrix(first + 1)), [&](int strip, int) {
       int offset = 0;
       while (strip >= strip_count(matrix(first + offset))) strip -= strip_count(matrix(first + offset++));
-      project(first, offset, strip, normed_, outs[offset].from(0, strip * kStrip));
+      project(first, offset, strip, outs[offset].from(0, strip * kStrip));
     });
   }
 
   void project_gated(int layer) {
     const int first = layer * kProjectionCount + kGate;
-    reduce(first, 2, normed_);
+    take_inputs(first, 2, normed_);
     pool_.run(strip_count(matrix(first)), [&](int strip, int thread) {
       const Rows gate{scratch_[thread], kStrip}, up = inner_.from(0, strip * kStrip);
-      project(first, 0, strip, normed_, gate);
-      project(first, 1, strip, normed_, up);
+      project(first, 0, strip, gate);
+      project(first, 1, strip, up);
       for (int row = 0; row < row_count(); ++row) {
         for (int i = 0; i < kStrip; i += kLanes) {
           store(up[row] + i, activate(model_.activation, load(gate[row] + i)) * load(up[row] + i));
@@ -212,26 +211,6 @@ class Decoder {
     });
   }
 
-  // The results replace the queries.
-  template <class T>
-  void attend(int layer_index, void* cache) {
-    runs_.clear();
-    for (int row = 0; row < row_count(); ++row) {
-      if (!row || rows_[row].blocks != rows_[row - 1].blocks || row - runs_.back() == kAttentionRows) {
-        runs_.push_back(row);
-      }
-    }
-    const int run_count = int(runs_.size());
-    runs_.push_back(row_count());
-    const int group_width = model_.heads / model_.kv_heads * model_.head_size;
-    pool_.run(run_count * model_.kv_heads, [&](int task, int thread) {
-      const int kv_head = task / run_count, first = runs_[task % run_count], end = runs_[task % run_count + 1];
-      const Pages<T> pages(model_, cache, layer_index, kv_head);
-      Attention<T>(model_, pages, model_.layers[layer_index].window, &rows_[first], end - first, scratch_[thread])
-          .run(queries_.from(first, kv_head * group_width));
-    });
-  }
-
   void keep_rows(const int32_t* kept, int count) {
     for (int row = 0; row < count; ++row) {
       if (kept[row] == row) continue;
@@ -245,11 +224,11 @@ class Decoder {
 
   void write_logits(Rows logits) {
     const int head = model_.layer_count * kProjectionCount;
-    reduce(head, 1, normed_);
+    take_inputs(head, 1, normed_);
     pool_.run(strip_count(model_.head), [&](int strip, int thread) {
       // Summed in scratch: rows of logits often lie a power of two apart, in the same cache sets.
       const Rows sums{scratch_[thread], kStrip};
-      project(head, 0, strip, normed_, sums);
+      project(head, 0, strip, sums);
       for (int row = 0; row < row_count(); ++row) {
         for (int i = 0; i < kStrip; i += kLanes) {
           const Vec raw = load(sums[row] + i);
@@ -261,9 +240,10 @@ class Decoder {
 
   const Model model_;
   ThreadPool pool_;
+  AttentionTasks attention_;
   std::vector<Row> rows_;
-  std::vector<int> runs_;  // where each run of rows that attend together starts
-  Buffer buffers_[9];
+  Buffer buffers_[12];
+  Inputs inputs_{};
   Rows hidden_, normed_, queries_, keys_, values_, branch_, inner_;
   std::vector<Stretch> stretches_;
   Rows reduced_;  // adapters' inputs at their rank, side by side for the layers that share an input

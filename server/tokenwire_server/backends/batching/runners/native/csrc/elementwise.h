@@ -3,15 +3,13 @@
 
 #include <cmath>
 
-#include "model.h"
-#include "simd.h"
+#include "floats.h"
 
 namespace tokenwire {
 
-// Within 2e-7 of e^x. It is exactly 0 under -80, which keeps slow subnormal numbers out of attention.
-TW_INLINE Vec exp(Vec x) {
+// Within 2e-7 of e^x, up to x = 80. It is exactly 0 under -80, which keeps slow subnormal numbers out.
+TW_INLINE Vec exp_of_small(Vec x) {
   const Ints vanishes = x < -80.0f;
-  x = select(vanishes, Vec{}, select(x > 80.0f, splat(80.0f), x));
   // x = n ln 2 + r. Adding 1.5 * 2^23 rounds n and leaves it in the low bits.
   const Vec shifted = fma(x, splat(1.44269504f), splat(0x1.8p23f));
   const Vec n = shifted - 0x1.8p23f;
@@ -22,6 +20,8 @@ TW_INLINE Vec exp(Vec x) {
   }
   return select(vanishes, Vec{}, series * Vec((Bits(shifted) + 127) << 23));
 }
+
+TW_INLINE Vec exp(Vec x) { return exp_of_small(select(x > 80.0f, splat(80.0f), x)); }
 
 // cap * tanh(x / cap)
 TW_INLINE Vec softcap(Vec x, float cap) {

@@ -12,6 +12,14 @@ size_t tokenwire_block_elements(const Model* model) {
   return page_elements(*model) * model->layer_count * model->kv_heads;
 }
 
+size_t tokenwire_packed_bytes(const Matrix* matrix) { return packed_bytes(*matrix); }
+
+void tokenwire_pack(const Matrix* matrix, const uint8_t* rows, int32_t outputs) { pack(*matrix, rows, outputs); }
+
+size_t tokenwire_table_bytes() { return sizeof(FourBitFormat::Tables); }
+
+void tokenwire_fill_tables(FourBitFormat::Tables* tables, const float* values) { FourBitFormat::fill(*tables, values); }
+
 // A packed matrix as float32 [outputs][depth].
 void tokenwire_unpack(const Matrix* matrix, float* to) {
   for (int first = 0; first < matrix->outputs; first += kPanel) {

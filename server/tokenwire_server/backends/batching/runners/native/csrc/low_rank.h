@@ -8,21 +8,20 @@ namespace tokenwire {
 // A rank is often narrower than a strip, so this goes by panels.
 inline void project_down(const LowRank& update, Rows x, int rows, Rows reduced) {
   for (int index = 0; index < update.down.outputs / kPanel; ++index) {
-    const Panel<float> panel(update.down, index);
-    const auto weights = [&](size_t k, Vec* w) TW_LAMBDA_INLINE {
-      __builtin_prefetch(panel.address(k) + detail::kPrefetchBytes);
-      panel.read_row(k, w);
+    const Panels panel(update.down, FloatFormat<float>(update.down), index);
+    const auto weights = [&](size_t k, int, Bits* w) TW_LAMBDA_INLINE {
+      __builtin_prefetch(panel.address(k, 0) + kPrefetchBytes);
+      for (int v = 0; v < 2; ++v) w[v] = panel.operand<Float32Dot>(k, 0, v);
     };
     for_row_tiles(rows, [&](size_t first, auto count) {
-      tile<count, 2>(x[first], x.stride, update.down.depth, weights, reduced[first] + index * kPanel,
-                     reduced.stride, false);
+      multiply_tile<count, 2, 1>(x.from(first), update.down.depth, weights, reduced.from(first, index * kPanel));
     });
   }
 }
 
 // Turns one strip of the base layer's output into the adapted layer's.
 inline void project_up(const LowRank& update, int strip, Rows reduced, int rows, Rows out) {
-  add_product(update.up, strip, reduced, rows, out);
+  multiply(update.up, strip, Inputs{reduced}, rows, out, true);
   if (!update.gain && !update.shift) return;
   for (int row = 0; row < rows; ++row) {
     for (int i = 0; i < kStrip; i += kLanes) {

@@ -7,92 +7,145 @@
 namespace tokenwire {
 
 constexpr int kStrip = 2 * kPanel;
-
-struct Rows {
-  float* data;
-  size_t stride;
-  float* operator[](size_t row) const { return data + row * stride; }
-  Rows from(size_t row, size_t column = 0) const { return {(*this)[row] + column, stride}; }
-};
-
-namespace detail {
-
-constexpr size_t kCacheLine = 64;
 constexpr size_t kPrefetchBytes = 1024;
-// Up to here memory is the limit, and weights are widened in registers each time that they are used.
-template <class T>
-constexpr int kStreamedRows = Panel<T>::kQuantized ? kTileRows : 4 * kTileRows;
-
-template <class P>
-void multiply_streamed(const P (&panels)[2], int depth, Rows x, int rows, Rows out) {
-  for_row_tiles(rows, [&](size_t first, auto count) {
-    constexpr int kVectors = tile_vectors(count);
-    for (int panel = 0; panel < 2; panel += kVectors / 2) {
-      const auto weights = [&](size_t k, Vec* w) TW_LAMBDA_INLINE {
-        TW_UNROLL for (int p = 0; p < kVectors / 2; ++p) {
-          __builtin_prefetch(panels[panel + p].address(k) + kPrefetchBytes);
-          panels[panel + p].read_row(k, w + 2 * p);
-        }
-      };
-      tile<count, kVectors>(x[first], x.stride, depth, weights, out[first] + panel * kPanel, out.stride, true);
-    }
-  });
-}
-
-// With many rows, a slab of weights is widened once and then read from the first-level cache.
-template <class P>
-void multiply_widened(const P (&panels)[2], int depth, Rows x, int rows, Rows out) {
-  constexpr int kVectors = tile_vectors(kTileRows);
-  constexpr int kPanels = kVectors / 2;
-  constexpr int kSlabDepth = 20 * 1024 / (kVectors * sizeof(Vec));
-  Vec slab[kSlabDepth][kVectors];
-  const int slab_depth = ceil_div(depth, ceil_div(depth, kSlabDepth));
-  for (int panel = 0; panel < 2; panel += kPanels) {
-    for (int start = 0; start < depth; start += slab_depth) {
-      const int length = std::min(slab_depth, depth - start);
-      for (int p = 0; p < kPanels; ++p) {
-        for (int k = 0; k < length; ++k) panels[panel + p].read_row(start + k, slab[k] + 2 * p);
-      }
-      const size_t next_bytes = slab_depth * P::kRowBytes;
-      for_row_tiles(rows, [&](size_t first, auto count) {
-        // Each tile fetches its share of the next slab, which hides the wait for memory.
-        for (int p = 0; p < kPanels; ++p) {
-          const char* next = panels[panel + p].address(start + length);
-          for (size_t at = next_bytes * first / rows; at < next_bytes * (first + count) / rows; at += kCacheLine) {
-            __builtin_prefetch(next + at, 0, 2);
-          }
-        }
-        const auto weights = [&](size_t k, Vec* w) TW_LAMBDA_INLINE {
-          TW_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = slab[k][v];
-        };
-        tile<count, kVectors>(x[first] + start, x.stride, length, weights, out[first] + panel * kPanel,
-                              out.stride, true);
-      });
-    }
-  }
-}
-
-}  // namespace detail
 
 inline int strip_count(const Matrix& matrix) { return matrix.outputs / kStrip; }
+inline bool takes_bfloat16(const Matrix& matrix) { return kHasBFloat16Dot && matrix.format == Format::kBFloat16; }
 
-// out[rows][kStrip] += x[rows][depth] times one strip of the matrix, without its bias.
-inline void add_product(const Matrix& matrix, int strip, Rows x, int rows, Rows out) {
-  with_weight_type(matrix.format, [&]<class T>(T) {
-    const Panel<T> panels[2] = {Panel<T>(matrix, 2 * strip), Panel<T>(matrix, 2 * strip + 1)};
-    if (rows <= detail::kStreamedRows<T>) return detail::multiply_streamed(panels, matrix.depth, x, rows, out);
-    detail::multiply_widened(panels, matrix.depth, x, rows, out);
+// x[rows][depth] times one strip of weights in format F, written or added to out[rows][kStrip].
+template <class Dot, class F>
+class StripProduct {
+ public:
+  StripProduct(const Matrix& matrix, F format, int strip, const Inputs& x, int rows, Rows out, bool adds)
+      : panels_(matrix, format, 2 * strip),
+        x_(kInteger ? x.int16s : std::is_same_v<Dot, BFloat16Dot> ? x.bfloat16s : x.floats),
+        x_scales_(x.scales),
+        rows_(rows),
+        out_(out),
+        adds_(adds) {}
+
+  void run() const { rows_ <= kStreamedRows ? run_streamed() : run_decoded(); }
+
+ private:
+  static constexpr bool kInteger = std::is_same_v<Dot, Int16Dot>;
+  static constexpr int kParts = F::kDepth / Dot::kDepthPerWord;  // words in a step
+  static constexpr size_t kBlockWords = [] {
+    if constexpr (kInteger) return input_block(F::kFormat) / 2;
+    return kParts;
+  }();
+  static constexpr size_t kStepBytes = Panels<F>::kStepBytes;
+  static constexpr int kSlabBytes = 20 * 1024;
+  // Decoding needs registers too.
+  static constexpr int kStreamedTileRows = !F::kScaled ? kTileRows : !kInteger ? 2 : kRegisters == 16 ? 4 : kTileRows;
+  // Up to here weights are decoded in registers for each tile. The cheaper that is, the longer it pays.
+  static constexpr int kStreamedRows = !F::kScaled || (kInteger && F::kBits == 8) ? 32 : kStreamedTileRows;
+
+  // Adds words [start, end) of the depth, for rows from `first` and columns from vector `first_v`.
+  template <int Count, int V, int Parts, class Weights>
+  TW_INLINE void add_tile(size_t first, int first_v, size_t start, size_t end, Weights weights) const {
+    const Rows out = out_.from(first, first_v * kLanes);
+    const auto add_words = [&](Tile<Dot, Count, V>& tile, size_t from, size_t words) TW_LAMBDA_INLINE {
+      tile.template add<Parts>(x_.from(first, from), words / Parts, [&](size_t step, int part, Bits* w) TW_LAMBDA_INLINE {
+        weights(from / Parts + step, part, w);
+      });
+    };
+    if constexpr (kInteger) {
+      for (size_t block = start / kBlockWords; block * kBlockWords < end; ++block) {
+        Tile<Dot, Count, V> tile;
+        add_words(tile, block * kBlockWords, std::min(kBlockWords, end - block * kBlockWords));
+        Vec scales[V];
+        TW_UNROLL for (int v = 0; v < V; ++v) scales[v] = panels_.scales(2 * block * kBlockWords, first_v + v) * F::kPairUnit;
+        float input_scale;
+        tile.each([&](int row, int v, Ints sum) TW_LAMBDA_INLINE {
+          if (v == 0) input_scale = x_scales_[first + row][block];
+          float* const to = out[row] + v * kLanes;
+          store(to, fma(to_floats(sum) * input_scale, scales[v], block || adds_ ? load(to) : Vec{}));
+        });
+      }
+    } else {
+      Tile<Dot, Count, V> tile;
+      if (start || adds_) tile.load_from(out);
+      add_words(tile, start, end - start);
+      tile.store_to(out);
+    }
+  }
+
+  void run_streamed() const {
+    for_row_tiles<kStreamedTileRows>(rows_, [&](size_t first, auto count) {
+      constexpr int kVectors = tile_vectors(count);
+      for (int panel = 0; panel < 2; panel += kVectors / 2) {
+        const auto weights = [&](size_t step, int part, Bits* w) TW_LAMBDA_INLINE {
+          TW_UNROLL for (int v = 0; v < kVectors; ++v) {
+            if (!part && v % 2 * kCacheLine < kStepBytes) {
+              __builtin_prefetch(panels_.address(step, 2 * panel + v / 2 * 2) + v % 2 * kCacheLine + kPrefetchBytes);
+            }
+            w[v] = panels_.template operand<Dot>(step, part, 2 * panel + v);
+          }
+        };
+        add_tile<count, kVectors, kParts>(first, 2 * panel, 0, panels_.steps * kParts, weights);
+      }
+    });
+  }
+
+  // With many rows, a slab of weights is decoded once and then read from the first-level cache.
+  void run_decoded() const {
+    constexpr int kVectors = tile_vectors(kTileRows);
+    constexpr int kSlabWords = round_up(kSlabBytes / (kVectors * sizeof(Bits)), kBlockWords);
+    Bits slab[kSlabWords][kVectors];
+    const int words = panels_.steps * kParts;
+    const int slab_words = round_up(ceil_div(words, ceil_div(words, kSlabWords)), kBlockWords);
+    for (int first_v = 0; first_v < 4; first_v += kVectors) {
+      for (int start = 0; start < words; start += slab_words) {
+        const int end = std::min(start + slab_words, words);
+        for (int step = start / kParts; step < end / kParts; ++step) {
+          Bits w[kParts][kVectors];
+          TW_UNROLL for (int i = 0; i < kParts * kVectors; ++i) {
+            w[i / kVectors][i % kVectors] = panels_.template operand<Dot>(step, i / kVectors, first_v / 2 * 2 + i % kVectors);
+          }
+          TW_UNROLL for (int i = 0; i < kParts * kVectors; ++i) {
+            slab[step * kParts - start + i / kVectors][i % kVectors] = w[i / kVectors][i % kVectors];
+          }
+        }
+        const size_t next_bytes = slab_words / kParts * kStepBytes;
+        const size_t share = round_up(ceil_div(next_bytes, ceil_div(rows_, kTileRows)), kCacheLine);
+        size_t fetched = 0;
+        for_row_tiles(rows_, [&](size_t first, auto count) {
+          // Each tile fetches its share of the next slab, which hides the wait for memory.
+          for (const size_t goal = std::min(fetched + share, next_bytes); fetched < goal; fetched += kCacheLine) {
+            for (int v = 0; v < kVectors; v += 2) __builtin_prefetch(panels_.address(end / kParts, first_v + v) + fetched, 0, 2);
+          }
+          const auto weights = [&](size_t word, int, Bits* w) TW_LAMBDA_INLINE {
+            TW_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = slab[word - start][v];
+          };
+          add_tile<count, kVectors, 1>(first, first_v, start, end, weights);
+        });
+      }
+    }
+  }
+
+  const Panels<F> panels_;
+  const Rows x_, x_scales_;
+  const int rows_;
+  const Rows out_;
+  const bool adds_;
+};
+
+// x[rows][depth] times one strip of the matrix, without its bias, written or added to out[rows][kStrip].
+inline void multiply(const Matrix& matrix, int strip, const Inputs& x, int rows, Rows out, bool adds) {
+  with_format(matrix, [&]<class F>(F format) {
+    if constexpr (F::kScaled) {
+      if (matrix.integer_products) return StripProduct<Int16Dot, F>(matrix, format, strip, x, rows, out, adds).run();
+    }
+    constexpr bool kPairs = kHasBFloat16Dot && std::is_same_v<F, FloatFormat<BFloat16>>;
+    using Dot = std::conditional_t<kPairs, BFloat16Dot, Float32Dot>;
+    StripProduct<Dot, F>(matrix, format, strip, x, rows, out, adds).run();
   });
 }
 
 // out[rows][kStrip] = one strip of the linear layer's output.
-inline void linear(const Matrix& matrix, int strip, Rows x, int rows, Rows out) {
-  for (int row = 0; row < rows; ++row) {
-    for (int column = 0; column < kStrip; column += kLanes) {
-      store(out[row] + column, matrix.bias ? load(matrix.bias + strip * kStrip + column) : Vec{});
-    }
-  }
-  add_product(matrix, strip, x, rows, out);
+inline void linear(const Matrix& matrix, int strip, const Inputs& x, int rows, Rows out) {
+  for (int row = 0; matrix.bias && row < rows; ++row) std::copy_n(matrix.bias + strip * kStrip, kStrip, out[row]);
+  multiply(matrix, strip, x, rows, out, matrix.bias);
 }
 
 }  // namespace tokenwire

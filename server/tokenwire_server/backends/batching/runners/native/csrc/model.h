@@ -16,11 +16,12 @@ struct Matrix {
   const void* weights;
   const float* bias;    // or null
   const float* scales;  // quantized formats: [panel][block of depth][output]
-  const float* values;  // kFourBit: what the 16 codes stand for
+  const void* tables;   // kFourBit: what the 16 codes stand for
   int32_t outputs;      // padded with zeros, as the bias is
   int32_t depth;
   int32_t block_shift;  // a block is 2^block_shift deep
   Format format;
+  int32_t integer_products;  // quantized formats: whether inputs are rounded to int16
 };
 
 enum Projection { kQuery, kKey, kValue, kOutput, kGate, kUp, kDown, kProjectionCount };

@@ -1,92 +1,130 @@
-// How each weight format is stored and widened to float32.
+// How each weight format is stored, and read as float32 or as pairs of 16-bit values.
 //
-// A panel is two vectors of outputs, stored as [depth][kPanel], so that a tile reads it front to back.
+// A panel is two vectors of outputs. It is stored as steps along the depth, so that a tile reads it front
+// to back. A format says how deep and how large a step is, and `slot` gives each weight's place in it.
 #pragma once
 
-#include "model.h"
-#include "simd.h"
+#include <cmath>
+
+#include "arithmetic.h"
 
 namespace tokenwire {
 
 constexpr int kPanel = 2 * kLanes;
 
-struct Int8 {};
-struct FourBit {};
-
 template <class T>
-class Panel {
- public:
-  static constexpr size_t kRowBytes = std::is_same_v<T, FourBit> ? kPanel / 2 : kPanel * sizeof(T);
+struct FloatFormat {
+  static constexpr int kDepth = kPerLane<T>, kBits = 8 * sizeof(T);
+  static constexpr bool kScaled = false;
+  static constexpr int slot(int column, int k) { return column * kDepth + k; }
 
-  Panel(const Matrix& matrix, size_t index)
-      : bytes_(static_cast<const char*>(matrix.weights) + index * matrix.depth * kRowBytes),
-        scales_(kQuantized ? matrix.scales + index * (((matrix.depth - 1) >> matrix.block_shift) + 1) * kPanel
-                           : nullptr),
-        values_(matrix.values),
-        block_shift_(matrix.block_shift) {}
+  explicit FloatFormat(const Matrix&) {}
+  TW_INLINE Vec floats(const char* step, int k, int v) const {
+    return load_part(reinterpret_cast<const T*>(step) + v * kLanes * kDepth, k);
+  }
+  TW_INLINE Bits pairs(const char* step, int, int v) const { return read<Bits>(step + v * sizeof(Bits)); }
+};
 
-  const char* address(size_t k) const { return bytes_ + k * kRowBytes; }
+// Each 16 bits hold a weight of either vector.
+struct Int8Format {
+  static constexpr int kDepth = 2, kBits = 8;
+  static constexpr bool kScaled = true;
+  static constexpr Format kFormat = Format::kInt8;
+  static constexpr float kPairUnit = 1;
+  static constexpr int slot(int column, int k) { return (column % kLanes * 2 + k) * 2 + column / kLanes; }
 
-  TW_INLINE void read_row(size_t k, Vec* w) const {
-    if constexpr (std::is_same_v<T, BFloat16>) {
-      // The two vectors are interleaved, so that a shift widens one and a mask the other.
-      const Bits pairs = read<Bits>(address(k));
-      w[0] = Vec(pairs << 16);
-      w[1] = Vec(pairs & 0xffff0000);
-    } else if constexpr (std::is_same_v<T, FourBit>) {
-      const Ints pairs = load_bytes(address(k));
-      w[0] = look_up(values_, pairs);
-      w[1] = look_up(values_, pairs >> 4);
-    } else if constexpr (std::is_same_v<T, Int8>) {
-      w[0] = __builtin_convertvector(load_bytes(address(k)), Vec);
-      w[1] = __builtin_convertvector(load_bytes(address(k) + kLanes), Vec);
-    } else {
-      w[0] = load(reinterpret_cast<const T*>(address(k)));
-      w[1] = load(reinterpret_cast<const T*>(address(k)) + kLanes);
-    }
-    if constexpr (kQuantized) {
-      const float* scales = scales_ + (k >> block_shift_) * kPanel;
-      w[0] *= load(scales);
-      w[1] *= load(scales + kLanes);
+  explicit Int8Format(const Matrix&) {}
+  TW_INLINE Vec floats(const char* step, int k, int v) const {
+    return to_floats(Ints(read<Bits>(step) << (24 - 16 * k - 8 * v)) >> 24);
+  }
+  TW_INLINE Bits pairs(const char* step, int, int v) const {
+    return Bits(Shorts(v ? read<Bits>(step) : read<Bits>(step) << 8) >> 8);
+  }
+};
+
+// Low nibbles hold the first two depths, in the order that `zip` undoes. Codes stand for values in [-1, 1].
+struct FourBitFormat {
+  static constexpr int kDepth = 4, kBits = 4;
+  static constexpr bool kScaled = true;
+  static constexpr Format kFormat = Format::kFourBit;
+  static constexpr float kPairUnit = 1.0f / kLargestWeight;
+  static constexpr int slot(int column, int k) {
+    const int element = column % kLanes * 2 + k % 2;
+    return (element / 8 * 16 + column / kLanes * 8 + element % 8) * 2 + k / 2;
+  }
+
+  // One byte of every code's value, for `look_up`.
+  struct Tables { Bytes int16[2], float32[4]; };
+
+  static void fill(Tables& tables, const float* values) {
+    for (int at = 0; at < 4 * kLanes; ++at) {
+      const auto rounded = uint32_t(std::lrint(values[at % 16] * kLargestWeight));
+      for (int byte = 0; byte < 2; ++byte) tables.int16[byte][at] = rounded >> 8 * byte;
+      for (int byte = 0; byte < 4; ++byte) tables.float32[byte][at] = read<uint32_t>(values + at % 16) >> 8 * byte;
     }
   }
 
-  static constexpr bool kQuantized = std::is_empty_v<T>;
+  explicit FourBitFormat(const Matrix& matrix) : tables_(static_cast<const Tables*>(matrix.tables)) {}
+  TW_INLINE Vec floats(const char* step, int k, int v) const {
+    const Bits low = decode(tables_->float32, step, k / 2, v), high = decode(tables_->float32 + 2, step, k / 2, v);
+    return Vec(k % 2 ? (high & 0xffff0000) | low >> 16 : high << 16 | (low & 0xffff));
+  }
+  TW_INLINE Bits pairs(const char* step, int pair, int v) const { return decode(tables_->int16, step, pair, v); }
 
  private:
-  const char* bytes_;
-  const float* scales_;
-  const float* values_;
-  int block_shift_;
+  static TW_INLINE Bits decode(const Bytes* table, const char* step, int pair, int v) {
+    const Bytes codes = Bytes(read<Bits>(step) >> 4 * pair & 0x0f0f0f0f);
+    return zip(look_up(table[0], codes), look_up(table[1], codes), v);
+  }
+
+  const Tables* tables_;
 };
 
-// These call body(T{}) with the type that a format stands for.
+// Calls body(format) with the class that a matrix's format stands for.
 template <class Body>
-TW_INLINE void with_float_type(Format format, Body body) {
-  if (format == Format::kBFloat16) return body(BFloat16{});
-  if (format == Format::kFloat16) return body(Float16{});
-  body(float{});
+TW_INLINE void with_format(const Matrix& matrix, Body body) {
+  if (matrix.format == Format::kInt8) return body(Int8Format(matrix));
+  if (matrix.format == Format::kFourBit) return body(FourBitFormat(matrix));
+  with_float_type(matrix.format, [&]<class T>(T) { body(FloatFormat<T>(matrix)); });
 }
 
-template <class Body>
-TW_INLINE void with_weight_type(Format format, Body body) {
-  if (format == Format::kInt8) return body(Int8{});
-  if (format == Format::kFourBit) return body(FourBit{});
-  with_float_type(format, body);
-}
+// A packed matrix's panels, from one of them on. A vector is numbered from there too.
+template <class F>
+class Panels {
+ public:
+  static constexpr size_t kStepBytes = kPanel * F::kDepth * F::kBits / 8;
+  static int step_count(int depth) { return round_up(depth, F::kScaled ? kDepthStep : F::kDepth) / F::kDepth; }
 
-// The weights of outputs [first, first + count), which lie in one panel, as rows of `to`.
-inline void unpack(const Matrix& matrix, int first, int count, float* to) {
-  with_weight_type(matrix.format, [&]<class T>(T) {
-    const Panel<T> panel(matrix, first / kPanel);
-    for (int k = 0; k < matrix.depth; ++k) {
-      Vec w[2];
-      panel.read_row(k, w);
-      for (int i = 0, column = first % kPanel; i < count; ++i, ++column) {
-        to[size_t(i) * matrix.depth + k] = w[column / kLanes][column % kLanes];
-      }
-    }
-  });
-}
+  Panels(const Matrix& matrix, F format, size_t first)
+      : steps(step_count(matrix.depth)),
+        format_(format),
+        block_shift_(matrix.block_shift),
+        blocks_(((steps * F::kDepth - 1) >> block_shift_) + 1),
+        bytes_(static_cast<const char*>(matrix.weights) + first * steps * kStepBytes),
+        scales_(F::kScaled ? matrix.scales + first * blocks_ * kPanel : nullptr) {}
+
+  const char* address(size_t step, int v) const { return bytes_ + (v / 2 * steps + step) * kStepBytes; }
+
+  TW_INLINE Vec scales(size_t k, int v) const {
+    return load(scales_ + (v / 2 * blocks_ + (k >> block_shift_)) * kPanel + v % 2 * kLanes);
+  }
+
+  // What `Dot` multiplies one word of a step by. Integers still lack their scales.
+  template <class Dot>
+  TW_INLINE Bits operand(size_t step, int part, int v) const {
+    if constexpr (Dot::kDepthPerWord == 2) return format_.pairs(address(step, v), part, v % 2);
+    const Vec values = format_.floats(address(step, v), part, v % 2);
+    return Bits(F::kScaled ? values * scales(step * F::kDepth, v) : values);
+  }
+
+  const size_t steps;
+
+ private:
+  const F format_;
+  const int block_shift_;
+  const size_t blocks_;
+  const char* const bytes_;
+  const float* const scales_;
+};
 
 }  // namespace tokenwire

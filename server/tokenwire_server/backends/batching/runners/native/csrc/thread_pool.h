@@ -1,5 +1,7 @@
-// Threads that take tasks one at a time. The gRPC loop shares the cores, so equal shares would leave
-// everyone waiting for whichever thread was interrupted.
+// Threads that each start on their own share of the tasks, and then take what is left of the others'.
+//
+// Own shares keep a thread reading memory in order. Taking from others matters because the gRPC loop
+// shares the cores: everyone would otherwise wait for whichever thread was interrupted.
 #pragma once
 
 #include <atomic>
@@ -24,7 +26,7 @@ class ThreadPool {
   };
 
   // The calling thread is thread 0.
-  explicit ThreadPool(int threads) {
+  explicit ThreadPool(int threads) : shares_(threads) {
     try {
       for (int thread = 1; thread < threads; ++thread) workers_.emplace_back([this, thread] { work(thread); });
     } catch (...) {
@@ -35,7 +37,7 @@ class ThreadPool {
 
   ~ThreadPool() { close(); }
 
-  int size() const { return int(workers_.size()) + 1; }
+  int size() const { return int(shares_.size()); }
 
   // Calls body(task, thread) for every task below `count`. The body must not throw.
   template <class Body>
@@ -44,30 +46,56 @@ class ThreadPool {
     if (count == 1) return body(0, 0);
     body_ = &body;
     call_ = [](const void* erased, int task, int thread) { (*static_cast<const Body*>(erased))(task, thread); };
-    first_ = end_.load(std::memory_order_relaxed);
-    const uint64_t end = first_ + count;
-    end_.store(end, std::memory_order_release);
-    while (run_one(0)) {}
-    for (int spins = 0; done_.load(std::memory_order_acquire) != end;) relax(spins);
+    const uint64_t target = done_.load(std::memory_order_relaxed) + count;
+    for (int thread = size() - 1; thread >= 0; --thread) {
+      const auto edge = [&](int64_t index) { return (index * count + size() - 1) / size(); };
+      shares_[thread].offer(edge(thread), edge(thread + 1));
+    }
+    round_.fetch_add(1, std::memory_order_release);
+    take_tasks(0);
+    for (int spins = 0; done_.load(std::memory_order_acquire) != target;) relax(spins);
   }
 
  private:
   enum class State { kAsleep, kAwake, kClosed };
 
   // Tickets only ever count up. Holding one keeps `run` from returning, and so keeps its body valid.
-  bool run_one(int thread) {
-    uint64_t ticket = next_.load(std::memory_order_relaxed);
-    do {
-      if (ticket >= end_.load(std::memory_order_acquire)) return false;
-    } while (!next_.compare_exchange_weak(ticket, ticket + 1, std::memory_order_relaxed));
-    call_(body_, int(ticket - first_), thread);
-    done_.fetch_add(1, std::memory_order_release);
-    return true;
+  class alignas(128) Share {
+   public:
+    void offer(uint64_t first_task, uint64_t end_task) {
+      ticket_of_task_0_ = end_.load(std::memory_order_relaxed) - first_task;
+      end_.store(ticket_of_task_0_ + end_task, std::memory_order_release);
+    }
+
+    // A task, or -1.
+    int take() {
+      uint64_t ticket = next_.load(std::memory_order_relaxed);
+      do {
+        if (ticket >= end_.load(std::memory_order_acquire)) return -1;
+      } while (!next_.compare_exchange_weak(ticket, ticket + 1, std::memory_order_relaxed));
+      return int(ticket - ticket_of_task_0_);
+    }
+
+   private:
+    std::atomic<uint64_t> next_{0}, end_{0};
+    uint64_t ticket_of_task_0_ = 0;
+  };
+
+  void take_tasks(int thread) {
+    int finished = 0;
+    for (int offset = 0; offset < size(); ++offset) {
+      Share& share = shares_[(thread + offset) % size()];
+      for (int task; (task = share.take()) >= 0; ++finished) call_(body_, task, thread);
+    }
+    if (finished) done_.fetch_add(finished, std::memory_order_release);
   }
 
   void work(int thread) {
+    uint64_t seen = 0;
     for (int spins = 0;;) {
-      if (run_one(thread)) {
+      if (const uint64_t round = round_.load(std::memory_order_acquire); round != seen) {
+        seen = round;
+        take_tasks(thread);
         spins = 0;
       } else if (state_.load(std::memory_order_relaxed) == State::kAwake) {
         relax(spins);
@@ -101,16 +129,15 @@ class ThreadPool {
     for (std::thread& worker : workers_) worker.join();
   }
 
+  std::vector<Share> shares_;
   std::vector<std::thread> workers_;
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::atomic<State> state_{State::kAsleep};
+  alignas(128) std::atomic<State> state_{State::kAsleep};
+  std::atomic<uint64_t> round_{0};
   const void* body_ = nullptr;
   void (*call_)(const void*, int, int) = nullptr;
-  uint64_t first_ = 0;
-  std::atomic<uint64_t> end_{0};
-  alignas(64) std::atomic<uint64_t> next_{0};
-  alignas(64) std::atomic<uint64_t> done_{0};
+  alignas(128) std::atomic<uint64_t> done_{0};
 };
 
 }  // namespace tokenwire

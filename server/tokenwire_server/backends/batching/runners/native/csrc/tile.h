@@ -6,36 +6,56 @@
 
 #include <algorithm>
 
-#include "simd.h"
+#include "arithmetic.h"
 
 namespace tokenwire {
 
-// A tile's sums stay in registers: 16 of those with 4 or 8 lanes, and 32 with 16.
+// A tile's sums stay in registers.
 constexpr int kTileRows = 6;
-constexpr int tile_vectors(int rows) { return kLanes == 16 || rows <= 2 ? 4 : 2; }
+constexpr int tile_vectors(int rows) { return kRegisters == 32 || rows <= 2 ? 4 : 2; }
 
-// out[row][column] (+)= sum over k < depth of x[row][k] * weight(k, column), for V vectors of columns.
-// `weights(k, w)` fills w[0..V).
-template <int Rows, int V, class Weights>
-TW_INLINE void tile(const float* x, size_t x_stride, int depth, Weights weights, float* out,
-                    size_t out_stride, bool accumulate) {
-  Vec sums[Rows][V];
-  TW_UNROLL for (int row = 0; row < Rows; ++row) {
-    TW_UNROLL for (int v = 0; v < V; ++v) {
-      sums[row][v] = accumulate ? load(out + row * out_stride + v * kLanes) : Vec{};
+// Sums for `Count` rows and V vectors of columns.
+template <class Dot, int Count, int V>
+struct Tile {
+  typename Dot::Sums sums[Count][V] = {};
+
+  template <class Body>
+  TW_INLINE void each(Body body) {
+    TW_UNROLL for (int row = 0; row < Count; ++row) {
+      TW_UNROLL for (int v = 0; v < V; ++v) body(row, v, sums[row][v]);
     }
   }
-  for (size_t k = 0; k < size_t(depth); ++k) {
-    Vec w[V];
-    weights(k, w);
-    TW_UNROLL for (int row = 0; row < Rows; ++row) {
-      const Vec input = splat(x[row * x_stride + k]);
-      TW_UNROLL for (int v = 0; v < V; ++v) sums[row][v] = fma(input, w[v], sums[row][v]);
+
+  TW_INLINE void load_from(Rows out) {
+    each([&](int row, int v, Vec& sum) TW_LAMBDA_INLINE { sum = load(out[row] + v * kLanes); });
+  }
+
+  TW_INLINE void store_to(Rows out) {
+    each([&](int row, int v, Vec sum) TW_LAMBDA_INLINE { store(out[row] + v * kLanes, sum); });
+  }
+
+  // A step is `Parts` words deep. `weights(step, part, w)` fills w[0..V) for one of those.
+  template <int Parts, class Weights>
+  TW_INLINE void add(Rows x, size_t steps, Weights weights) {
+    for (size_t step = 0; step < steps; ++step) {
+      TW_UNROLL for (int part = 0; part < Parts; ++part) {
+        Bits w[V];
+        weights(step, part, w);
+        TW_UNROLL for (int row = 0; row < Count; ++row) {
+          const Bits input = read<uint32_t>(x[row] + step * Parts + part) - Bits{};
+          TW_UNROLL for (int v = 0; v < V; ++v) sums[row][v] = Dot::add(input, w[v], sums[row][v]);
+        }
+      }
     }
   }
-  TW_UNROLL for (int row = 0; row < Rows; ++row) {
-    TW_UNROLL for (int v = 0; v < V; ++v) store(out + row * out_stride + v * kLanes, sums[row][v]);
-  }
+};
+
+// out = x times the weights, in float32.
+template <int Count, int V, int Parts, class Weights>
+TW_INLINE void multiply_tile(Rows x, int steps, Weights weights, Rows out) {
+  Tile<Float32Dot, Count, V> tile;
+  tile.template add<Parts>(x, steps, weights);
+  tile.store_to(out);
 }
 
 // Calls body(count) with `count` as a compile-time constant from 1 to Max.
@@ -46,11 +66,12 @@ TW_INLINE void with_constant(int count, Body body) {
 }
 
 // Calls body(first row, constant count) over even shares of the rows: 8 are 4 + 4, as 2 would idle the CPU.
-template <class Body>
+template <int Max = kTileRows, class Body>
 TW_INLINE void for_row_tiles(int rows, Body body) {
-  for (int first = 0, tiles = ceil_div(rows, kTileRows); tiles > 0; --tiles) {
-    const int count = ceil_div(rows - first, tiles);
-    with_constant<kTileRows>(count, [&](auto constant) { body(size_t(first), constant); });
+  const int tiles = ceil_div(rows, Max), smallest = rows / tiles, larger_tiles = rows % tiles;
+  for (int tile = 0, first = 0; tile < tiles; ++tile) {
+    const int count = smallest + (tile < larger_tiles);
+    with_constant<Max>(count, [&](auto constant) TW_LAMBDA_INLINE { body(size_t(first), constant); });
     first += count;
   }
 }

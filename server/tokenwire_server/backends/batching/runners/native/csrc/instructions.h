@@ -1,0 +1,94 @@
+// The few primitives that differ by instruction set. Every kernel is written once, over these.
+//
+//   fma           a * b + c
+//   load          float16 to float32
+//   dot_int16     each lane's two int16 products, added to its int32 sum
+//   dot_bfloat16  the same for bfloat16 and a float32 sum; used only where it is an instruction
+//   look_up       table[index], within each 16 bytes
+//   zip           the bytes of a and b in turn, from the first or the second half of each 16 bytes
+#pragma once
+
+#include "vectors.h"
+
+namespace tokenwire {
+
+#if defined(TOKENWIRE_AVX512)
+
+TW_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+TW_INLINE Vec load(const Float16* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
+TW_INLINE Ints dot_int16(Bits a, Bits b, Ints sums) {
+#if defined(TOKENWIRE_VNNI)
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+#else
+  return sums + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#endif
+}
+TW_INLINE Bytes look_up(Bytes table, Bytes index) { return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(index))); }
+TW_INLINE Bits zip(Bytes a, Bytes b, int half) {
+  return Bits(half ? _mm512_unpackhi_epi8(__m512i(a), __m512i(b)) : _mm512_unpacklo_epi8(__m512i(a), __m512i(b)));
+}
+
+#elif defined(TOKENWIRE_AVX2)
+
+TW_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+TW_INLINE Vec load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+TW_INLINE Ints dot_int16(Bits a, Bits b, Ints sums) {
+  sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  asm("" : "+x"(sums));  // or the compiler regroups the additions, and runs out of registers
+  return sums;
+}
+TW_INLINE Bytes look_up(Bytes table, Bytes index) { return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(index))); }
+TW_INLINE Bits zip(Bytes a, Bytes b, int half) {
+  return Bits(half ? _mm256_unpackhi_epi8(__m256i(a), __m256i(b)) : _mm256_unpacklo_epi8(__m256i(a), __m256i(b)));
+}
+
+#elif defined(TOKENWIRE_NEON)
+
+TW_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+TW_INLINE Vec load(const Float16* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
+TW_INLINE Ints dot_int16(Bits a, Bits b, Ints sums) {
+  sums = vmlal_s16(sums, vmovn_s32(int32x4_t(a)), vmovn_s32(int32x4_t(b)));
+  return vmlal_s16(sums, vshrn_n_s32(int32x4_t(a), 16), vshrn_n_s32(int32x4_t(b), 16));
+}
+TW_INLINE Bytes look_up(Bytes table, Bytes index) { return vqtbl1q_u8(table, index); }
+TW_INLINE Bits zip(Bytes a, Bytes b, int half) { return Bits(half ? vzip2q_u8(a, b) : vzip1q_u8(a, b)); }
+
+#else
+
+TW_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+TW_INLINE Vec load(const Float16* from) {
+  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+  const Bits half = __builtin_convertvector(read<Halves>(from), Bits);
+  // Scaling moves the exponent's bias, and is right for subnormals too.
+  const Bits finite = Bits(Vec((half & 0x7fff) << 13) * 0x1p112f);
+  const Bits not_finite = Bits((half & 0x7c00) == 0x7c00) & 0x7f800000;
+  return Vec(finite | not_finite | (half & 0x8000) << 16);
+}
+TW_INLINE Ints dot_int16(Bits a, Bits b, Ints sums) {
+  return sums + (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
+}
+__attribute__((noinline, const)) inline Bytes look_up(Bytes table, Bytes index) {
+  Bytes found;
+  for (int at = 0; at < 4 * kLanes; ++at) found[at] = table[at / 16 * 16 + index[at]];
+  return found;
+}
+__attribute__((noinline, const)) inline Bits zip(Bytes a, Bytes b, int half) {
+  Bytes zipped;
+  for (int at = 0; at < 4 * kLanes; ++at) zipped[at] = (at % 2 ? b : a)[at / 16 * 16 + half * 8 + at % 16 / 2];
+  return Bits(zipped);
+}
+
+#endif
+
+// One of the two bfloat16 values in each lane.
+TW_INLINE Vec widen(Bits pairs, int part) { return Vec(part ? pairs & 0xffff0000 : pairs << 16); }
+
+TW_INLINE Vec dot_bfloat16(Bits a, Bits b, Vec sums) {
+#if defined(TOKENWIRE_AVX512) && defined(TOKENWIRE_BFLOAT16_DOT)
+  return _mm512_dpbf16_ps(sums, __m512bh(a), __m512bh(b));
+#else
+  return fma(widen(a, 0), widen(b, 0), fma(widen(a, 1), widen(b, 1), sums));
+#endif
+}
+
+}  // namespace tokenwire

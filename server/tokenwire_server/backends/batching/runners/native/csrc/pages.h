@@ -1,0 +1,73 @@
+// The KV cache: [block][layer][kv head], each a page of 16 tokens' keys followed by their values.
+//
+// Keys are stored as [head size][token] and values as [token][head size]. In that order both products of
+// attention are the ordinary tile, and need no shuffles.
+#pragma once
+
+#include "floats.h"
+
+namespace tokenwire {
+
+// A token being computed. The rows of one sequence share `blocks`.
+struct Row {
+  const int32_t* blocks;
+  int position;
+  const LowRank* adapter;
+};
+
+inline int padded_head_size(const Model& model) { return round_up(model.head_size, 2 * kLanes); }
+inline size_t page_elements(const Model& model) {
+  return size_t(kBlockTokens) * (model.head_size + padded_head_size(model));
+}
+
+// One layer's and one kv head's part of the cache.
+template <class T>
+class Pages {
+ public:
+  static constexpr int kParts = kPerLane<T>;
+
+  Pages(const Model& model, void* cache, int layer, int kv_head)
+      : head_size_(model.head_size),
+        value_stride_(padded_head_size(model)),
+        block_stride_(page_elements(model) * model.layer_count * model.kv_heads),
+        base_(static_cast<T*>(cache) + page_elements(model) * (layer * model.kv_heads + kv_head)) {}
+
+  T* key(const int32_t* blocks, int position) const {
+    return page(blocks, position) + position % kBlockTokens * kParts;
+  }
+
+  T* value(const int32_t* blocks, int position) const {
+    return page(blocks, position) + head_size_ * kBlockTokens + position % kBlockTokens * value_stride_;
+  }
+
+  // Element `step * kParts + part` of the keys of a vector of tokens.
+  static TW_INLINE Vec read_keys(const T* key, size_t step, int part) {
+    return load_part(key + step * kParts * kBlockTokens, part);
+  }
+
+  // Vector `v` of one token's value.
+  static TW_INLINE Vec read_value(const T* value, int v) {
+    return load_part(value + v / kParts * kParts * kLanes, v % kParts);
+  }
+
+  void write(Row row, const float* new_key, const float* new_value) const {
+    T* const to_key = key(row.blocks, row.position);
+    T* const to_value = value(row.blocks, row.position);
+    for (unsigned i = 0; i < unsigned(head_size_); ++i) {
+      const unsigned v = i / kLanes;
+      narrow(new_key[i], to_key + i / kParts * kParts * kBlockTokens + i % kParts);
+      narrow(new_value[i], to_value + (v / kParts * kLanes + i % kLanes) * kParts + v % kParts);
+    }
+  }
+
+ private:
+  T* page(const int32_t* blocks, int position) const {
+    return base_ + blocks[position / kBlockTokens] * block_stride_;
+  }
+
+  int head_size_, value_stride_;
+  size_t block_stride_;
+  T* base_;
+};
+
+}  // namespace tokenwire

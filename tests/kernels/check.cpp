@@ -1,0 +1,173 @@
+// The kernels against plain loops in double precision. It needs no Python, so it can run under an emulator.
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+#include <vector>
+
+#include "attention_tasks.h"
+#include "matmul.h"
+#include "packing.h"
+
+using namespace tokenwire;
+
+namespace {
+
+std::mt19937 engine(0);
+int checks = 0;
+
+float noise() { return std::uniform_real_distribution<float>(-1, 1)(engine); }
+
+void expect(bool holds, const char* what, int format) {
+  ++checks;
+  if (holds) return;
+  std::printf("FAILED: %s, in format %d\n", what, format);
+  std::exit(1);
+}
+
+// A value that all three floating types hold exactly.
+float exact_noise() { return std::round(noise() * 127) / 64; }
+
+struct Weights {
+  std::vector<double> values;  // [output][depth]
+  std::vector<char> packed, packed_scales;
+  FourBitFormat::Tables tables;
+  Matrix matrix{};
+};
+
+void pack_into(std::vector<char>& memory, Matrix& matrix, const void* rows) {
+  memory.assign(packed_bytes(matrix), 0);
+  matrix.weights = memory.data();
+  pack(matrix, static_cast<const uint8_t*>(rows), matrix.outputs);
+}
+
+// With `extreme`, every weight is the largest that its format has, as a test of overflow.
+void make_weights(Weights& w, Format format, int depth, bool extreme) {
+  const int outputs = 2 * kStrip, blocks = format == Format::kFourBit ? depth / 64 : 1;
+  w.matrix = {.outputs = outputs, .depth = depth, .block_shift = blocks > 1 ? 6 : 20, .format = format};
+  std::vector<uint8_t> rows(outputs * depth * sizeof(float));
+  std::vector<float> scales(outputs * blocks), table(16);
+  for (float& scale : scales) scale = 1.5f + noise();
+  for (float& value : table) value = extreme ? -1 : noise();
+  for (int at = 0; at < outputs * depth; ++at) {
+    const int code = engine() % 256;
+    if (format == Format::kInt8) {
+      rows[at] = extreme ? 128 : code;
+      w.values.push_back(int8_t(rows[at]) * scales[at / depth]);
+    } else if (format == Format::kFourBit) {
+      rows[at / 2] |= code % 16 << (at % 2 ? 0 : 4);
+      w.values.push_back(table[code % 16] * scales[at / 64]);
+    } else {
+      w.values.push_back(exact_noise());
+      with_float_type(format, [&]<class T>(T) { narrow(w.values.back(), reinterpret_cast<T*>(rows.data()) + at); });
+    }
+  }
+  pack_into(w.packed, w.matrix, rows.data());
+  Matrix scale_matrix{.outputs = outputs, .depth = blocks, .format = Format::kFloat32};
+  pack_into(w.packed_scales, scale_matrix, scales.data());
+  FourBitFormat::fill(w.tables, table.data());
+  w.matrix.scales = static_cast<const float*>(scale_matrix.weights);
+  w.matrix.tables = &w.tables;
+}
+
+void check_linear(Format format, bool integer, int depth, bool extreme = false) {
+  constexpr int kRows = 37;
+  Weights w;
+  make_weights(w, format, depth, extreme);
+  w.matrix.integer_products = integer;
+  Buffer buffers[6];
+  const Inputs x{buffers[0].shape(kRows, depth), buffers[1].shape(kRows, depth), buffers[2].shape(kRows, depth),
+                 buffers[3].shape(kRows, depth)};
+  for (int row = 0; row < kRows; ++row) {
+    for (int k = 0; k < depth; ++k) x.floats[row][k] = extreme ? 3 : exact_noise();
+    BFloat16Dot::convert(x.floats[row], depth, x.bfloat16s[row]);
+    Int16Dot::convert(x.floats[row], depth, input_block(format), x.int16s[row], x.scales[row]);
+  }
+  const Rows all = buffers[4].shape(kRows, kStrip), some = buffers[5].shape(kRows, kStrip);
+  linear(w.matrix, 1, x, kRows, all);
+  for (int row = 0; row < kRows; ++row) {
+    for (int column = 0; column < kStrip; ++column) {
+      double sum = 0, squares = 0;
+      for (int k = 0; k < depth; ++k) {
+        const double product = x.floats[row][k] * w.values[(kStrip + column) * depth + k];
+        sum += product;
+        squares += product * product;
+      }
+      expect(std::abs(all[row][column] - sum) <= (integer ? 2e-3 : 2e-5) * std::sqrt(squares), "a product", int(format));
+    }
+  }
+  for (const int rows : {1, 2, 3, 4, 5, 6, 7, 11}) {
+    linear(w.matrix, 1, x, rows, some);
+    for (int row = 0; row < rows; ++row) {
+      expect(std::equal(all[row], all[row] + kStrip, some[row]), "the same bits in a smaller batch", int(format));
+    }
+  }
+}
+
+template <class T>
+void check_attention(Format format, int head_size, int window, float cap) {
+  constexpr int kGroup = 3, kLength = kSegment + 40, kRows = 45, kBlocks = ceil_div(kLength, kBlockTokens);
+  const Layer layer{.window = window};
+  const Model model{.layers = &layer, .layer_count = 1, .heads = kGroup, .kv_heads = 1, .head_size = head_size,
+                    .attention_scale = 0.3f, .attention_softcap = cap};
+  std::vector<T> cache(kBlocks * page_elements(model));
+  for (T& slot : cache) narrow(NAN, &slot);
+  std::vector<int32_t> blocks;
+  for (int block = kBlocks; block--;) blocks.push_back(block);
+  std::vector<Row> rows;
+  std::vector<float> keys(kLength * head_size), values(keys), queries(kRows * kGroup * head_size);
+  for (auto* numbers : {&keys, &values, &queries}) std::generate(numbers->begin(), numbers->end(), exact_noise);
+  for (int position = 0; position < kLength; ++position) {
+    const Row row{blocks.data(), position, nullptr};
+    Pages<T>(model, cache.data(), 0, 0).write(row, &keys[position * head_size], &values[position * head_size]);
+    if (position >= kLength - kRows) rows.push_back(row);
+  }
+
+  const auto attend = [&](int threads, size_t rows_at_once) {
+    ThreadPool pool(threads);
+    AttentionTasks tasks(model, pool);
+    std::vector<float> results(queries);
+    for (size_t first = 0; first < kRows; first += rows_at_once) {
+      const auto part = std::span(rows).subspan(first, rows_at_once);
+      tasks.reserve(part);
+      tasks.run<T>(0, cache.data(), part, Rows{results.data(), size_t(kGroup * head_size)}.from(first));
+    }
+    return results;
+  };
+  const std::vector<float> together = attend(1, kRows);
+  expect(together == attend(2, 1), "the same bits row by row, with segments shared out", int(format));
+
+  for (int query = 0; query < kRows * kGroup; ++query) {
+    const int last = rows[query / kGroup].position;
+    std::vector<double> mixed(head_size);
+    double total = 0;
+    for (int position = window ? last - window + 1 : 0; position <= last; ++position) {
+      double score = 0;
+      for (int i = 0; i < head_size; ++i) score += 0.3 * queries[query * head_size + i] * keys[position * head_size + i];
+      const double weight = std::exp(cap ? cap * std::tanh(score / cap) : score);
+      total += weight;
+      for (int i = 0; i < head_size; ++i) mixed[i] += weight * values[position * head_size + i];
+    }
+    for (int i = 0; i < head_size; ++i) {
+      expect(std::abs(together[query * head_size + i] - mixed[i] / total) < 2e-5, "attention", int(format));
+    }
+  }
+}
+
+}  // namespace
+
+int main() {
+  for (const Format format : {Format::kFloat32, Format::kBFloat16, Format::kFloat16}) {
+    check_linear(format, false, 701);
+    with_float_type(format, [&]<class T>(T) {
+      check_attention<T>(format, 64, 0, 0);
+      check_attention<T>(format, 22, 19, 4);
+    });
+  }
+  for (const bool integer : {false, true}) {
+    check_linear(Format::kInt8, integer, 1401);
+    check_linear(Format::kFourBit, integer, 1408);
+  }
+  check_linear(Format::kInt8, true, 1024, true);
+  check_linear(Format::kFourBit, true, 1024, true);
+  std::printf("%d checks passed with %d lanes\n", checks, kLanes);
+}
