@@ -82,6 +82,7 @@ class Config:
     )
     dtype: str = _choice(("auto", "float32", "bfloat16", "float16"), "auto keeps the weights as saved")
     quantize: str = _choice(("auto", "int8", "nf4"), "quantize the linear layers on loading; auto does not")
+    speculation: str = _choice(("auto", "off"), "auto drafts from a request's own text on the native runner")
 
     listen: str = _setting("127.0.0.1:50051", values.address, "HOST:PORT", "where to serve; port 0 picks one")
     max_running: int | None = _setting(None, count(1, 4096), "N", "requests computed at once")

@@ -59,6 +59,10 @@ class Job:
         request = self.request
         return request.output.prompt_logprobs and self.scored_prompt_tokens < len(request.prompt_ids)
 
+    @property
+    def tokens_left(self) -> int:
+        return min(self.request.sampling.max_new_tokens, self.request.room) - self._completion.length
+
     def cancel(self) -> None:
         self._ended = True
 

@@ -125,7 +125,9 @@ def _verify_native(checkpoint: Checkpoint, config: Config) -> _Verified:
     comparison = _comparison(checkpoint, hooks, _prepared(hooks, checkpoint), widen=True)
     instruction_set = build.runnable_instruction_sets()[0]
     flags = build.INSTRUCTION_SETS[instruction_set]
-    runner = NativeRunner(model, context, torch.get_num_threads(), flags, consume=True)
+    runner = NativeRunner(
+        model, context, torch.get_num_threads(), flags, consume=True, int8_head=config.quantize != "auto"
+    )
     adapter = _prepared(runner, checkpoint)
     comparison.check(runner, adapter)
     return _Verified(runner, runner, adapter, instruction_set=instruction_set)
@@ -168,7 +170,10 @@ def _start_batching(
         max_running=capacity.max_running,
         max_prompt_logprobs=capacity.context_tokens,
     )
-    scheduler = Scheduler(BlockPool(capacity.block_count), capacity.max_running, capacity.step_tokens)
+    # Only there do a draft's rows leave every bit of the answer as it was.
+    speculate = config.speculation == "auto" and name == "native"
+    pool = BlockPool(capacity.block_count)
+    scheduler = Scheduler(pool, capacity.max_running, capacity.step_tokens, speculate)
     return Started(Engine(runner, scheduler), execution, facts, verified.host, verified.served_adapter)
 
 

@@ -86,25 +86,35 @@ class Engine:
         for work in step:
             rows = logits[row : row + work.span.logit_count]
             row += work.span.logit_count
+            job = work.sequence.job
+            chunks: list[Chunk] = []
             try:
-                outgoing += [(work.sequence.job, chunk) for chunk in self._record(work, rows)]
+                self._record(work, rows, chunks)
             except Exception as error:
+                for chunk in chunks:
+                    job.emit(chunk)
                 self._fail(work, error)
+            else:
+                outgoing += [(job, chunk) for chunk in chunks]
         # Sent together: the first chunk wakes the event loop, which then competes for the GIL.
         for job, chunk in outgoing:
             job.emit(chunk)
 
-    def _record(self, work: Work, rows: Logits) -> list[Chunk]:
+    def _record(self, work: Work, rows: Logits, chunks: list[Chunk]) -> None:
         sequence, job = work.sequence, work.sequence.job
-        self.scheduler.record(work)
-        chunks = []
         if job.scoring_prompt and (scores := job.score_prompt(rows, work.span.start)).prompt_logprobs:
             chunks.append(scores)
-        if sequence.computed == len(sequence.tokens):
-            pick = job.pick(rows[-1])
-            sequence.tokens.append(pick.token_id)
-            chunks.append(job.accept(pick))
-        return chunks
+        confirmed = 0
+        if work.span.start + len(work.span.token_ids) >= len(sequence.tokens):
+            # The sampler picks as it would without a draft. A right guess only makes the next row valid.
+            for row, guess in zip(rows[-1 - len(work.draft) :], [*work.draft, None], strict=True):
+                pick = job.pick(row)
+                sequence.append(pick.token_id)
+                chunks.append(job.accept(pick))
+                if job.over or pick.token_id != guess:
+                    break
+                confirmed += 1
+        self.scheduler.record(work, confirmed)
 
     def _fail(self, work: Work, error: Exception) -> None:
         self.scheduler.distrust(work.sequence)

@@ -2,14 +2,16 @@
 
 There is no prefill phase and no decode phase. A sequence has tokens and a count of those computed, and
 a step has a budget of tokens, handed out oldest sequence first. Chunked prefill is a budget running
-out, a prefix hit is a count that starts above 0, and preemption is a count set back to 0.
+out, a prefix hit is a count that starts above 0, and preemption is a count set back to 0. Budget that is
+left over goes to drafts: guessed tokens that count as computed only if the sampler then picks them.
 """
 
-from collections import deque
-from dataclasses import dataclass
+from collections import abc, deque
+from dataclasses import dataclass, replace
 
 from tokenwire_server.backends.batching.batch import BLOCK_TOKENS, Span, blocks_for
 from tokenwire_server.backends.batching.blocks import BlockPool, block_key, root_key
+from tokenwire_server.backends.batching.drafting import Drafter, least_useful_chance
 from tokenwire_server.decoding.job import Job
 
 # A scored prompt token needs a whole row of logits, so a step takes few of them whatever its budget.
@@ -22,10 +24,16 @@ class Sequence:
         self.tokens = list(job.request.prompt_ids)
         self.computed = 0
         self.blocks: list[int] = []
+        self.drafter: Drafter | None = None
         adapter = job.request.adapter
         self.adapter_version = adapter.version if adapter else 0
         self.adapter_weights = adapter.weights if adapter else None
         self._keys = [root_key(job.request.cache_salt, self.adapter_version)]
+
+    def append(self, token_id: int) -> None:
+        self.tokens.append(token_id)
+        if self.drafter:
+            self.drafter.append(token_id)
 
     def key(self, index: int) -> bytes:
         """The prefix cache's key for this sequence's block `index`, which must be full."""
@@ -39,15 +47,17 @@ class Sequence:
 class Work:
     sequence: Sequence
     span: Span
+    draft: abc.Sequence[int] = ()  # the span ends with these
 
 
 class Scheduler:
     """The pool must hold one whole context. The oldest sequence can then always go on."""
 
-    def __init__(self, pool: BlockPool, max_running: int, step_tokens: int) -> None:
+    def __init__(self, pool: BlockPool, max_running: int, step_tokens: int, speculate: bool = False) -> None:
         self.pool = pool
         self._max_running = max_running
         self._step_tokens = step_tokens
+        self._speculate = speculate
         # Both are in order of arrival, and every running sequence is older than every waiting one.
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
@@ -75,13 +85,15 @@ class Scheduler:
             step.append(Work(sequence, span))
             budget -= count
             scorable -= count if scoring else 0
+        if self._speculate:
+            self._add_drafts(step, budget)
         # Side by side, the rows of one adapter read its weights once.
         return sorted(step, key=lambda work: work.sequence.adapter_version)
 
-    def record(self, work: Work) -> None:
-        """Note that a span was computed, and offer the blocks that it filled."""
+    def record(self, work: Work, confirmed: int) -> None:
+        """Count a span as computed, with `confirmed` of its draft, and offer the blocks that it filled."""
         sequence = work.sequence
-        sequence.computed += len(work.span.token_ids)
+        sequence.computed += len(work.span.token_ids) - len(work.draft) + confirmed
         for index in range(work.span.start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
             self.pool.publish(sequence.blocks[index], sequence.key(index))
 
@@ -92,6 +104,22 @@ class Scheduler:
 
     def audit(self) -> None:
         self.pool.audit(sequence.blocks for sequence in (*self.running, *self.waiting))
+
+    def _add_drafts(self, step: list[Work], budget: int) -> None:
+        least_chance = least_useful_chance(self._step_tokens - budget)
+        for index, work in enumerate(step):
+            sequence, span = work.sequence, work.span
+            if span.start + 1 != len(sequence.tokens) or sequence.job.scoring_prompt:
+                continue
+            sequence.drafter = sequence.drafter or Drafter(sequence.tokens)
+            # A guess never preempts anyone.
+            room = (len(sequence.blocks) + self.pool.free) * BLOCK_TOKENS - len(sequence.tokens)
+            if draft := sequence.drafter.draft(min(budget, room, sequence.job.tokens_left - 1), least_chance):
+                missing = blocks_for(len(sequence.tokens) + len(draft)) - len(sequence.blocks)
+                sequence.blocks += self.pool.acquire(max(missing, 0)) or []
+                drafted = replace(span, token_ids=[*span.token_ids, *draft], logit_count=1 + len(draft))
+                step[index] = Work(sequence, drafted, draft)
+                budget -= len(draft)
 
     def _retire(self) -> None:
         self.waiting = deque(sequence for sequence in self.waiting if not sequence.job.over)

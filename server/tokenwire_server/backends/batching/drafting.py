@@ -1,0 +1,63 @@
+"""Guesses a sequence's next tokens from what followed its last few tokens before.
+
+Every new token scores the guess that would have been made for it, whether or not one was computed. So a
+text that does not repeat itself costs no arithmetic, and one that starts to is noticed at once.
+"""
+
+import sys
+from collections.abc import Iterable
+
+# The length of a match, and how often a guess from such a match is right until the text shows otherwise.
+_FIRST_CHANCES = {2: 0.2, 4: 0.4, 8: 0.7}
+_LEARNING_RATE = 0.2
+# No text repeats itself for ever.
+_BEST_CHANCE = 0.97
+MAX_DRAFT_TOKENS = 11
+# About how many rows of arithmetic take as long as reading the weights once. More cores only raise it.
+_ROWS_PER_READ = 4
+
+
+def least_useful_chance(rows: int) -> float:
+    """What one more row costs in a step of `rows`, as a share of what a token costs there."""
+    return rows / (_ROWS_PER_READ + rows)
+
+
+def _spell(token_ids: Iterable[int]) -> str:
+    """One character a token, so that `str.rfind` does the searching."""
+    return "".join([chr(token_id % sys.maxunicode) for token_id in token_ids])
+
+
+class Drafter:
+    def __init__(self, token_ids: Iterable[int]) -> None:
+        self._text = _spell(token_ids)
+        self._chances = dict(_FIRST_CHANCES)
+        self._search()
+
+    def append(self, token_id: int) -> None:
+        self._text += _spell([token_id])
+        if self._matched:
+            right = self._text[self._source] == self._text[-1]
+            self._chances[self._matched] += _LEARNING_RATE * (
+                right * _BEST_CHANCE - self._chances[self._matched]
+            )
+        self._search()
+
+    def draft(self, most: int, least_chance: float) -> list[int]:
+        """The next tokens, for as long as the chance that all are right stays above `least_chance`."""
+        draft: list[int] = []
+        chance = 1.0
+        while self._matched and len(draft) < min(most, MAX_DRAFT_TOKENS):
+            chance *= self._chances[max(size for size in self._chances if size <= self._matched + len(draft))]
+            if chance <= least_chance:
+                break
+            # A match near the end runs on into the draft itself.
+            draft.append(ord(self._text[self._source + len(draft) % (len(self._text) - self._source)]))
+        return draft
+
+    def _search(self) -> None:
+        """Find the latest earlier place of the longest ending, and so the source of the next token."""
+        self._matched = self._source = 0
+        for size in self._chances:
+            if (found := self._text.rfind(self._text[-size:], 0, -1)) < 0:
+                break
+            self._matched, self._source = size, found + size
