@@ -1,5 +1,6 @@
 """How much CPU and memory this process may use, which in a container is less than the host has."""
 
+import ctypes
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,6 +34,12 @@ def available_memory(root: Path = Path("/")) -> int:
             stat = dict(zip(words[::2], words[1::2], strict=False))
             amounts.append(max(0, int(limit[0]) - int(stat.get("anon") or stat.get("total_rss") or 0)))
     return min(amounts)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what loading has freed, which can be more than the model takes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:

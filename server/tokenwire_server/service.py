@@ -1,7 +1,6 @@
 """What every transport calls: admit a request, prepare it, stream its chunks, and cancel it on leaving."""
 
 import asyncio
-from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager, suppress
@@ -9,13 +8,12 @@ from dataclasses import dataclass
 
 from tokenwire_server.backends.backend import Backend
 from tokenwire_server.catalog import Catalog
-from tokenwire_server.errors import OverloadedError, RequestError, UnavailableError
+from tokenwire_server.errors import OverloadedError, UnavailableError
+from tokenwire_server.mailbox import Doorbell, Mailbox
 from tokenwire_server.reply import Chunk, ModelInfo, Tokenized
 from tokenwire_server.request import Input, RawRequest
 
 _RETRY_SECONDS = 1.0
-# Keeps a merged message, top logprobs and all, well under the 4 MiB that gRPC clients accept by default.
-_MAX_MERGED_TOKENS = 256
 # Tokenizing takes much memory, so few do it at once; two, so that one long prompt blocks nobody.
 _TOKENIZER_THREADS = 2
 
@@ -29,41 +27,14 @@ class Deployment:
     info: ModelInfo
 
 
-class _Mailbox:
-    """Carries one job's output from a backend's thread to the event loop. The sender never waits."""
-
-    def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._items: deque[Chunk | RequestError] = deque()
-        self._filled = asyncio.Event()
-
-    def put(self, item: Chunk | RequestError) -> None:
-        self._items.append(item)
-        self._loop.call_soon_threadsafe(self._filled.set)
-
-    async def take(self) -> Chunk:
-        """The waiting chunks as one, so that a slow reader gets fewer and larger messages."""
-        while not self._items:
-            self._filled.clear()
-            await self._filled.wait()
-        if isinstance(self._items[0], RequestError):
-            raise self._items[0]
-        chunks: list[Chunk] = []
-        tokens = 0
-        while self._items and tokens < _MAX_MERGED_TOKENS and isinstance(chunk := self._items[0], Chunk):
-            self._items.popleft()
-            chunks.append(chunk)
-            tokens += len(chunk.token_ids) + len(chunk.prompt_logprobs)
-        return chunks[0] if len(chunks) == 1 else Chunk.join(chunks)
-
-
 class Service:
     """Lives on the event loop. It exists before its model does, so that the port can open at once."""
 
     def __init__(self) -> None:
         self.deployment: Deployment | None = None
         self._draining = False
-        self._open: set[_Mailbox] = set()
+        self._open: set[Mailbox] = set()
+        self._doorbell = Doorbell()
         self._idle = asyncio.Event()
         self._idle.set()
         self._tokenizers = ThreadPoolExecutor(_TOKENIZER_THREADS, thread_name_prefix="tokenize")
@@ -116,14 +87,14 @@ class Service:
         return self.deployment
 
     @contextmanager
-    def _admitted(self) -> Iterator[_Mailbox]:
+    def _admitted(self) -> Iterator[Mailbox]:
         info = self.info()
         running, queued = info.execution.max_running, info.max_queued
         if len(self._open) >= running + queued:
             raise OverloadedError(
                 f"the server is full, with {running} requests running and {queued} queued", _RETRY_SECONDS
             )
-        mailbox = _Mailbox()
+        mailbox = Mailbox(self._doorbell)
         self._open.add(mailbox)
         self._idle.clear()
         try:

@@ -16,7 +16,7 @@ from transformers import (
 )
 
 from tests.support.jobs import byte_vocabulary
-from tokenwire_server.decoding.sampler import Sampler, candidates, score_token
+from tokenwire_server.decoding.sampler import Sampler, _locate, candidates, score_token
 from tokenwire_server.decoding.vocabulary import Vocabulary
 from tokenwire_server.errors import NonFiniteLogitsError
 from tokenwire_server.request import Sampling, TokenRules
@@ -40,10 +40,11 @@ def picks(logits, count, history=(), vocabulary=None, **sampling):
     top_k=st.sampled_from([0, 1, 5, 50, 1000]),
     top_p=st.sampled_from([0.0, 0.1, 0.9, 0.99, 1.0]),
     min_p=st.sampled_from([0.0, 0.05, 0.5]),
+    size=st.sampled_from([300, 2100]),
 )
-def test_the_distribution_equals_transformers(seed, temperature, top_k, top_p, min_p):
-    scores = np.random.default_rng(seed).normal(0, 3, 300).astype(np.float32)
-    warpers = [TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 300), TopPLogitsWarper(top_p)]
+def test_the_distribution_equals_transformers(seed, temperature, top_k, top_p, min_p, size):
+    scores = np.random.default_rng(seed).normal(0, 3, size).astype(np.float32)
+    warpers = [TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or size), TopPLogitsWarper(top_p)]
     warped = LogitsProcessorList([*warpers, MinPLogitsWarper(min_p)])(
         None, torch.tensor(scores)[None].double()
     )
@@ -51,7 +52,7 @@ def test_the_distribution_equals_transformers(seed, temperature, top_k, top_p, m
     token_ids, weights = candidates(
         scores, Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
     )
-    ours = np.zeros(300)
+    ours = np.zeros(size)
     ours[token_ids] = weights / weights.sum()
     np.testing.assert_allclose(ours, warped[0].softmax(-1), atol=1e-5)
 
@@ -59,6 +60,15 @@ def test_the_distribution_equals_transformers(seed, temperature, top_k, top_p, m
 def test_top_p_cuts_through_a_tie():
     token_ids, _ = candidates(np.zeros(10, np.float32), Sampling(top_k=0, top_p=0.45))
     assert token_ids.tolist() == [0, 1, 2, 3, 4]
+
+
+@given(st.integers(0, 2**32), st.sampled_from([0, 0.3, 0.77, 1 - 2**-53]))
+def test_a_long_list_of_weights_is_searched_as_one_running_sum_would_be(seed, share):
+    draw = np.random.default_rng(seed)
+    # Small whole numbers add up exactly, and the zeros must never be picked.
+    weights = np.pad(draw.integers(0, 3, 3000), draw.integers(0, 900, 2)).astype(np.float32)
+    bounds = weights.cumsum(dtype=np.float64)
+    assert _locate(weights, share) == bounds.searchsorted(share * bounds[-1], side="right")
 
 
 def test_picks_follow_the_distribution():

@@ -15,6 +15,9 @@ Logits = NDArray[np.float32]
 
 # Dividing by less would overflow, and could not give another token anyway.
 GREEDY_BELOW = 1e-5
+_HOPEFUL_FLOOR = 4
+_STRETCH = 512
+_BELOW_ONE = 1 - 2**-53
 
 
 def ending_ids(sampling: Sampling, vocabulary: Vocabulary) -> frozenset[int]:
@@ -49,8 +52,7 @@ class Sampler:
             token_id = int(scores.argmax())
         else:
             token_ids, weights = candidates(scores, self._sampling)
-            bounds = weights.cumsum(dtype=np.float64)
-            token_id = int(token_ids[bounds.searchsorted(self._random.random() * bounds[-1], side="right")])
+            token_id = int(token_ids[_locate(weights, self._random.random())])
 
         if self._sampling.repetition_penalty != 1 and token_id not in self._counts:
             self._seen = np.append(self._seen, token_id)
@@ -87,34 +89,61 @@ def check_finite(logits: Logits) -> None:
 
 def candidates(scores: Logits, sampling: Sampling) -> tuple[NDArray[np.intp], Logits]:
     """The ids that survive top-k, top-p and min-p, ascending, and their weights. The best weighs 1."""
+    token_ids = None  # all of them
     if 0 < sampling.top_k < scores.size:
-        token_ids = np.flatnonzero(scores >= np.partition(scores, -sampling.top_k)[-sampling.top_k])
+        token_ids = _top(scores, sampling.top_k)
         scores = scores[token_ids]
-    else:
-        token_ids = np.arange(scores.size)
+    weights = scores - scores.max()
     with np.errstate(over="ignore"):  # a huge gap becomes -inf, which is the right weight of 0
-        weights = np.exp((scores - scores.max()) / np.float32(sampling.temperature))
-    if sampling.top_p < 1:
-        kept = _nucleus(weights, sampling.top_p)
-        token_ids, weights = token_ids[kept], weights[kept]
+        weights /= np.float32(sampling.temperature)
+    np.exp(weights, out=weights)
+    kept = _nucleus(weights, sampling.top_p) if sampling.top_p < 1 else np.arange(weights.size)
+    if kept.size < weights.size:
+        weights = weights.take(kept)
     if sampling.min_p > 0:
-        kept = np.flatnonzero(weights >= sampling.min_p)
-        token_ids, weights = token_ids[kept], weights[kept]
-    return token_ids, weights
+        likely = weights >= sampling.min_p
+        kept, weights = kept.compress(likely), weights.compress(likely)
+    return kept if token_ids is None else token_ids[kept], weights
+
+
+def _top(scores: Logits, count: int) -> NDArray[np.intp]:
+    """Indices of the `count` best scores, and of any that tie with the last of those."""
+    # Each column's best is a different score, so `count` of them give a floor that few others pass.
+    columns = min(scores.size, max(_STRETCH, 4 * count))
+    leaders = scores[: scores.size // columns * columns].reshape(-1, columns).max(axis=0)
+    floor = np.partition(leaders, -count)[-count]
+    passed = np.flatnonzero(scores >= floor)
+    best = scores.take(passed)
+    return passed.compress(best >= np.partition(best, -count)[-count])
 
 
 def _nucleus(weights: Logits, top_p: float) -> NDArray[np.intp]:
     """Indices of the fewest weights that hold `top_p` of the total."""
-    total = float(weights.sum(dtype=np.float64))
-    # The weights under this floor hold less than 1 - top_p together, so they need no sorting.
-    heavy = np.flatnonzero(weights >= min(1.0, (1 - top_p) * total / weights.size))
-    heavy_weights = weights[heavy]
+    total = float(weights.sum())
+    # The weights under the last floor hold less than 1 - top_p together. Most often a higher one will do.
+    for floor in (_HOPEFUL_FLOOR, 1):
+        heavy = np.flatnonzero(weights >= min(1.0, floor * (1 - top_p) * total / weights.size))
+        heavy_weights = weights.take(heavy)
+        if heavy_weights.sum() > top_p * total:
+            break
     ranked = np.sort(heavy_weights)[::-1]
-    count = min(int(ranked.cumsum(dtype=np.float64).searchsorted(top_p * total)) + 1, ranked.size)
+    count = min(int(ranked.astype(np.float64).cumsum().searchsorted(top_p * total)) + 1, ranked.size)
     kept = heavy_weights > ranked[count - 1]
     ties = np.flatnonzero(heavy_weights == ranked[count - 1])
     kept[ties[: count - np.count_nonzero(kept)]] = True
     return heavy.compress(kept)
+
+
+def _locate(weights: Logits, share: float) -> int:
+    """The index at which the running sum of the weights passes `share` of their total."""
+    # A running sum is slow, so a long one is taken over stretches, and then within one.
+    starts = np.arange(0, weights.size, _STRETCH)
+    bounds = np.add.reduceat(weights, starts).astype(np.float64).cumsum()
+    stretch = int(bounds.searchsorted(share * bounds[-1], side="right"))
+    before = bounds[stretch - 1] if stretch else 0.0
+    share = min((share * bounds[-1] - before) / (bounds[stretch] - before), _BELOW_ONE)
+    bounds = weights[starts[stretch] :][:_STRETCH].astype(np.float64).cumsum()
+    return int(starts[stretch] + bounds.searchsorted(share * bounds[-1], side="right"))
 
 
 def score_token(logits: Logits, token_id: int, top: int, vocabulary: Vocabulary) -> TokenLogprob:
@@ -127,7 +156,7 @@ def score_token(logits: Logits, token_id: int, top: int, vocabulary: Vocabulary)
         real = logprobs[: vocabulary.size]
         real[vocabulary.gaps] = -np.inf
         top = min(top, real.size - vocabulary.gaps.size)
-        leaders = np.flatnonzero(real >= np.partition(real, -top)[-top])
+        leaders = _top(real, top)
         ranked = leaders[np.argsort(-real[leaders], kind="stable")[:top]].tolist()
         best = tuple(TokenLogprob(i, float(real[i]), vocabulary.bytes_of(i)) for i in ranked)
     return TokenLogprob(token_id, float(logprobs[token_id]), vocabulary.bytes_of(token_id), best)

@@ -12,7 +12,7 @@ from tokenwire_server.deploy.paths import Started, start_backend
 from tokenwire_server.deploy.policies import Policies
 from tokenwire_server.errors import LoadError
 from tokenwire_server.reply import ModelInfo
-from tokenwire_server.resources import compute_threads
+from tokenwire_server.resources import compute_threads, return_freed_memory
 from tokenwire_server.service import Deployment
 
 log = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ def deploy(config: Config) -> Deployment:
     torch.set_num_threads(config.threads or compute_threads())
     started = start_backend(config)
     gc.collect()  # frees the stock model, if the native runner has replaced it
+    return_freed_memory()
     try:
         policies = Policies(started, config)
         catalog = Catalog(policies.served(), policies.read_adapter, config)
