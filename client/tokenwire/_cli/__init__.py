@@ -5,7 +5,7 @@ import sys
 
 import tokenwire
 from tokenwire._cli import failures, terminal
-from tokenwire._cli.key_input import read_admin_key
+from tokenwire._cli.connection import client_settings
 from tokenwire._cli.parser import build_parser
 
 
@@ -33,7 +33,7 @@ def main() -> int:
 def _run(argv: list[str]) -> int:
     args = build_parser().parse_args(argv)
     try:
-        with tokenwire.Client(args.address, timeout=args.timeout, admin_key=read_admin_key(args)) as client:
+        with tokenwire.Client(args.address, **client_settings(args)) as client:
             status: int = args.run(client, args)
     except tokenwire.TokenwireError as error:
         terminal.note(failures.describe(error, args.address))

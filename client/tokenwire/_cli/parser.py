@@ -3,11 +3,18 @@
 import argparse
 from typing import NoReturn
 
-from tokenwire._cli import adapters, generate, health, info, terminal, tokenize
+from tokenwire._cli import adapters, bench, generate, health, info, terminal, tokenize
 from tokenwire._cli.common_flags import add_common_arguments, default_address
 
 # Each module has HELP, add_arguments(parser) and run(client, args), which returns the exit status.
-_COMMANDS = {"generate": generate, "tokenize": tokenize, "info": info, "health": health, "adapters": adapters}
+_COMMANDS = {
+    "generate": generate,
+    "tokenize": tokenize,
+    "info": info,
+    "health": health,
+    "adapters": adapters,
+    "bench": bench,
+}
 
 
 class _Parser(argparse.ArgumentParser):
