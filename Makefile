@@ -6,11 +6,12 @@ PEERS ?= $(HOME)/.cache/tokenwire/peers
 ARGS ?=
 
 BIN := .venv/bin
+LARGER_MODEL := $(PEERS)/models/random-1b
 PROTOS := $(wildcard protos/tokenwire/v1/*.proto)
 protoc = .build/protoc/bin/python -m grpc_tools.protoc -Iprotos \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
 
-.PHONY: help run test lint format stubs check-stubs bench bench-adapters bench-memory clean
+.PHONY: help run test test-kernels lint format stubs check-stubs bench bench-paths bench-adapters bench-memory clean
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -19,7 +20,10 @@ run: .venv/.server ## serve MODEL on 127.0.0.1:50051
 	@$(BIN)/tokenwire-server --model "$(MODEL)" $(ARGS)
 
 test: .venv/.dev ## run the tests
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-kernels: ## check the NEON and AVX-512 kernels under emulation; see tests/kernels/run
+	tests/kernels/run
 
 lint: .venv/.dev check-stubs ## check style, types, imports, the proto and its stubs
 	$(BIN)/ruff check
@@ -42,9 +46,14 @@ check-stubs: .build/protoc/.ready ## fail if the stubs differ from the proto
 	$(call protoc,.build/stubs)
 	diff -r -x __init__.py -x __pycache__ .build/stubs/tokenwire/v1 client/tokenwire/v1
 
-bench: .venv/.server ## measure BENCH_MODEL beside llama.cpp and OpenVINO GenAI
+bench: .venv/.bench $(LARGER_MODEL)/tokenizer.json ## measure BENCH_MODEL beside llama.cpp and OpenVINO GenAI
 	benchmarks/prepare_peers "$(PEERS)" "$(BENCH_MODEL)"
-	$(BIN)/python -m benchmarks.throughput --model "$(BENCH_MODEL)" --peers "$(PEERS)" $(ARGS)
+	benchmarks/prepare_peers "$(PEERS)" "$(LARGER_MODEL)" 16
+	$(BIN)/python -m benchmarks --model "$(BENCH_MODEL)" --larger-model "$(LARGER_MODEL)" \
+		--peers "$(PEERS)" --out .build/bench $(ARGS)
+
+bench-paths: .venv/.server ## measure the native runner beside the torch runner and generate
+	$(BIN)/python -m benchmarks.paths --model "$(BENCH_MODEL)" $(ARGS)
 
 bench-adapters: .venv/.server ## measure a batch over 8 adapters beside the base alone
 	$(BIN)/python -m benchmarks.adapters --model "$(BENCH_MODEL)" $(ARGS)
@@ -69,6 +78,13 @@ clean: ## remove the environments and build products
 .venv/.dev: .venv/.server
 	$(BIN)/pip install -q -e '.[server,dev]'
 	@touch $@
+
+.venv/.bench: .venv/.server
+	$(BIN)/pip install -q -e '.[server,bench]'
+	@touch $@
+
+$(LARGER_MODEL)/tokenizer.json: | .venv/.bench
+	$(BIN)/python -m benchmarks.larger_model "$(LARGER_MODEL)" HuggingFaceTB/SmolLM2-135M-Instruct
 
 .build/protoc/.ready: pyproject.toml
 	$(PYTHON) -m venv .build/protoc

@@ -4,8 +4,9 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.random_adapter import save_random_adapter
-from benchmarks.systems import grpc_burst, tokenwire_process
-from benchmarks.workload import measure, table, workload_parser
+from benchmarks.results import Results
+from benchmarks.systems import grpc_burst, tokenwire_server
+from benchmarks.workload import measure, workload_parser
 
 
 def main() -> None:
@@ -18,9 +19,9 @@ def main() -> None:
         for name in names:
             save_random_adapter(Path(folder) / name, options.model, options.rank)
         flags = [f"--adapter={name}={folder}/{name}" for name in names]
-        with tokenwire_process(options.model, *flags) as (address, _):
-            bursts = {f"{len(names)} adapters": grpc_burst(address, names), "base": grpc_burst(address)}
-            print(table(measure(bursts, options)))
+        with tokenwire_server(options.model, "--speculation", "off", *flags) as ours:
+            bursts = {f"{len(names)} adapters": grpc_burst(ours.address, names), "base": ours.burst}
+            print(measure(bursts, options, Results("tokens/s")).table())
 
 
 if __name__ == "__main__":

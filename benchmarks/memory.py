@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, BitsAndBytesConfig, LlamaConfig
 
 import tokenwire
 from benchmarks.random_adapter import projection_shapes, save_random_adapter
-from benchmarks.systems import tokenwire_process
+from benchmarks.systems import tokenwire_server
 from tokenwire_server.model.quantization import bitsandbytes
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -67,9 +67,9 @@ def save_random_base(folder: Path, layers: int) -> None:
     AutoTokenizer.from_pretrained(_TOKENIZER).save_pretrained(folder)
 
 
-def _memory(process_id: int, field: str) -> int:
+def _peak_memory(process_id: int) -> int:
     """Resident bytes, with the pages of mapped files."""
-    return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path(f"/proc/{process_id}/status").read_text())[0])
+    return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{process_id}/status").read_text())[0])
 
 
 def main() -> None:
@@ -82,19 +82,18 @@ def main() -> None:
         save_random_adapter(adapter, str(base), rank=16)
         on_disk = sum(path.stat().st_size for path in Path(name).glob("*/*.safetensors"))
 
-        started = time.monotonic()
-        flags = ["--device", "cpu", "--kv-cache-bytes", str(_CACHE_BYTES)]
+        flags = ["--device", "cpu", "--speculation", "off", "--kv-cache-bytes", str(_CACHE_BYTES)]
         with (
-            tokenwire_process(str(adapter), *flags) as (address, process_id),
-            tokenwire.Client(address) as client,
+            tokenwire_server(str(adapter), *flags) as ours,
+            tokenwire.Client(ours.address) as client,
         ):
-            print(f"ready after {time.monotonic() - started:.0f} s: {client.info().backend_reason}")
+            print(f"ready after {ours.start_seconds:.0f} s: {client.info().backend_reason}")
             chunks = client.stream("The tide was out", max_new_tokens=9, ignore_eos=True)
             arrivals = [time.monotonic() for _ in chunks]
             print(
                 f"{len(arrivals)} messages, {(arrivals[-1] - arrivals[0]) / (len(arrivals) - 1):.2f} s apart"
             )
-            peak, now = _memory(process_id, "VmHWM"), _memory(process_id, "VmRSS")
+            peak, now = _peak_memory(ours.process_id), ours.memory()
     print(f"on disk {on_disk / 1e9:.2f} GB, serving {now / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB")
     print(f"peak / disk = {peak / on_disk:.2f}, with the part of the KV cache that was used")
 

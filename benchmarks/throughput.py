@@ -1,46 +1,39 @@
-"""The native runner beside its peers and beside the slower paths."""
+"""The native runner beside its peers, at each width of weights and number of streams."""
 
-import json
-from contextlib import AbstractContextManager, ExitStack
-from pathlib import Path
+import argparse
+import statistics
+from collections.abc import Iterator
 
-from benchmarks.systems import Burst, llama_cpp, openvino, tokenwire_server
-from benchmarks.workload import measure, table, workload_parser
+from benchmarks.chart import draw_chart
+from benchmarks.contest import contestants, lead
+from benchmarks.results import Results, markdown
+from benchmarks.workload import measure
 
-_OURS = "native runner"
-
-
-def _systems(model: str, peers: Path) -> dict[str, AbstractContextManager[Burst]]:
-    converted = peers / Path(model).name
-    return {
-        _OURS: tokenwire_server(model, "--runner", "native"),
-        "llama.cpp BF16": llama_cpp(peers, converted / "bf16.gguf"),
-        "llama.cpp F16": llama_cpp(peers, converted / "f16.gguf"),
-        "OpenVINO GenAI": openvino(peers, converted / "openvino-16"),
-        "torch runner, float32": tokenwire_server(model, "--runner", "torch", "--dtype", "float32"),
-        "generate, 16-bit": tokenwire_server(model, "--backend", "generate"),
-        # Without bfloat16 instructions torch is faster in float32, and the baseline should be at its best.
-        "generate, float32": tokenwire_server(model, "--backend", "generate", "--dtype", "float32"),
-    }
+_LEAST_SLOT_TOKENS = 512
 
 
-def main() -> None:
-    parser = workload_parser(__doc__, streams=[1, 8, 32])
-    parser.add_argument("--peers", type=Path, required=True, help="the folder that prepare_peers filled")
-    parser.add_argument("--skip", nargs="+", default=[], metavar="WORD", help="leave out systems so named")
-    parser.add_argument("--json", type=Path, help="also write every round's rate to this file")
-    options = parser.parse_args()
-    with ExitStack() as stack:
-        bursts = {
-            name: stack.enter_context(system)
-            for name, system in _systems(options.model, options.peers).items()
-            if name == _OURS or not any(word in name for word in options.skip)
-        }
-        rates = measure(bursts, options)
-    print(table(rates))
-    if options.json:
-        options.json.write_text(json.dumps(rates, indent=1))
+def peer_capacity(options: argparse.Namespace) -> tuple[int, int]:
+    """llama.cpp's slots, and the tokens in each."""
+    return max(32, *options.streams), max(
+        _LEAST_SLOT_TOKENS, 2 * (options.prompt_tokens + options.new_tokens)
+    )
 
 
-if __name__ == "__main__":
-    main()
+def lead_table(rates: Results, widths: list[int]) -> str:
+    leads = {bits: [lead(rates, bits, column) for column in rates.columns] for bits in widths}
+    body = [[f"{bits}-bit", *(f"{ratio:.2f}x" for ratio in row)] for bits, row in leads.items()]
+    ratios = [ratio for row in leads.values() for ratio in row]
+    summary = f"Geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x."
+    return f"{markdown([['lead over the faster peer', *rates.columns], *body])}\n\n{summary}"
+
+
+def report(options: argparse.Namespace) -> Iterator[Results | str]:
+    rates, costs = Results("tokens/s"), Results("cost")
+    for bits in options.bits:
+        with contestants(options.model, options.peers, bits, *peer_capacity(options)) as systems:
+            measure({name: system.burst for name, system in systems.items()}, options, rates)
+            for name, system in systems.items():
+                costs.add(name, "memory, MB", system.memory() / 1e6)
+                costs.add(name, "start-up, s", system.start_seconds)
+    yield from (rates, lead_table(rates, options.bits), costs)
+    draw_chart(rates, options.bits, options.model, options.out / "throughput.svg")

@@ -2,17 +2,17 @@
 
 import argparse
 import random
-import statistics
-import sys
-import time
+from collections.abc import Sequence
 
+from benchmarks.results import Results
 from benchmarks.systems import Burst
+from tokenwire._load.figures import Timeline
 
 # Ordinary tokens in any real vocabulary.
 _TOKEN_IDS = range(1000, 30000)
-
-# system -> streams -> one rate for each round
-Rates = dict[str, dict[int, list[float]]]
+# One stream ends so soon that a moment's noise decides a round, so it gets more of them.
+_EXTRA_ROUNDS_ALONE = 4
+_draw = random.Random(0)
 
 
 def workload_parser(description: str | None, streams: list[int]) -> argparse.ArgumentParser:
@@ -25,46 +25,40 @@ def workload_parser(description: str | None, streams: list[int]) -> argparse.Arg
     return parser
 
 
-def measure(bursts: dict[str, Burst], options: argparse.Namespace) -> Rates:
-    draw = random.Random(0)
+def new_prompts(count: int, tokens: int) -> list[list[int]]:
+    """No prompt is seen twice, so no cache helps."""
+    return [_draw.choices(_TOKEN_IDS, k=tokens) for _ in range(count)]
 
-    def new_prompts(count: int) -> list[list[int]]:
-        return [draw.choices(_TOKEN_IDS, k=options.prompt_tokens) for _ in range(count)]
 
+def streams_column(streams: int) -> str:
+    return "1 stream" if streams == 1 else f"{streams} streams"
+
+
+def complete(burst: Burst, prompts: list[list[int]], new_tokens: int) -> list[Timeline]:
+    timelines = burst(prompts, new_tokens)
+    if (counts := [len(timeline.tokens) for timeline in timelines]) != [new_tokens] * len(prompts):
+        raise SystemExit(f"a burst gave {counts} tokens, not {new_tokens} each")
+    return timelines
+
+
+def tokens_per_second(timelines: Sequence[Timeline]) -> float:
+    seconds = max(line.tokens[-1] for line in timelines) - min(line.sent for line in timelines)
+    return sum(len(line.tokens) for line in timelines) / seconds
+
+
+def decode_rate(timeline: Timeline) -> float:
+    """Tokens a second after the first."""
+    return (len(timeline.tokens) - 1) / (timeline.tokens[-1] - timeline.tokens[0])
+
+
+def measure(bursts: dict[str, Burst], options: argparse.Namespace, results: Results) -> Results:
     for burst in bursts.values():
-        burst(new_prompts(4), 4)  # warm-up
-    rates: Rates = {name: {streams: [] for streams in options.streams} for name in bursts}
-    # Systems take turns, so that a noisy minute falls on all of them. No prompt is seen twice.
+        burst(new_prompts(4, options.prompt_tokens), 4)  # warm-up
+    # Systems take turns, so that a noisy minute falls on all of them.
     for streams in options.streams:
-        for turn in range(options.rounds):
-            prompts = new_prompts(streams)
+        for _ in range(options.rounds + _EXTRA_ROUNDS_ALONE * (streams == 1)):
             for name, burst in bursts.items():
-                if name.startswith("generate") and turn and streams > 1:
-                    continue  # a burst takes it minutes, which already evens out the noise
-                started = time.perf_counter()
-                counts = burst(prompts, options.new_tokens)
-                rate = sum(counts) / (time.perf_counter() - started)
-                if counts != [options.new_tokens] * streams:
-                    raise SystemExit(f"{name} gave {counts} tokens, not {options.new_tokens} each")
-                rates[name][streams].append(rate)
-                print(f"{streams:3} streams  {name:24} {rate:7.1f} tokens/s", file=sys.stderr)
-    return rates
-
-
-def table(rates: Rates) -> str:
-    """Markdown: each system's median with its range, then the first system's ratio to it."""
-    first = next(iter(rates))
-    streams = list(next(iter(rates.values())))
-    medians = {name: [statistics.median(cell) for cell in cells.values()] for name, cells in rates.items()}
-    rows = [
-        ["tokens/s at streams", *map(str, streams), f"{first} / this"],
-        ["---"] * (len(streams) + 2),
-    ]
-    for name, cells in rates.items():
-        figures = [
-            f"{statistics.median(cell):.1f}" + (f" ({min(cell):.1f}-{max(cell):.1f})" if cell[1:] else "")
-            for cell in cells.values()
-        ]
-        ratios = [f"{ours / theirs:.2f}x" for ours, theirs in zip(medians[first], medians[name], strict=True)]
-        rows.append([name, *figures, "" if name == first else ", ".join(ratios)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+                prompts = new_prompts(streams, options.prompt_tokens)
+                rate = tokens_per_second(complete(burst, prompts, options.new_tokens))
+                results.add(name, streams_column(streams), rate)
+    return results

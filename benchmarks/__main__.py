@@ -1,0 +1,41 @@
+"""Measures tokenwire beside llama.cpp and OpenVINO GenAI, and writes tables, every round and a chart."""
+
+import json
+from pathlib import Path
+
+from benchmarks import larger_model, long_prompt, quality, sampling, speculation, throughput
+from benchmarks.contest import QUANTIZE
+from benchmarks.results import Results
+from benchmarks.workload import workload_parser
+
+_PARTS = {
+    "throughput": throughput.report,
+    "long-prompt": long_prompt.report,
+    "sampling": sampling.report,
+    "speculation": speculation.report,
+    "quality": quality.report,
+    "larger-model": larger_model.report,
+}
+
+
+def main() -> None:
+    parser = workload_parser(__doc__, streams=[1, 8, 32])
+    parser.add_argument("--peers", type=Path, required=True, help="the folder that prepare_peers filled")
+    parser.add_argument("--larger-model", type=Path, required=True, help="the folder of the 1B model")
+    parser.add_argument("--out", type=Path, required=True, help="the folder for the results")
+    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=list(_PARTS))
+    parser.add_argument("--bits", type=int, nargs="+", choices=QUANTIZE, default=list(QUANTIZE))
+    parser.add_argument("--long-prompt-tokens", type=int, default=2048)
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    for part in options.parts:
+        findings = list(_PARTS[part](options))
+        text = "\n\n".join(item.table() if isinstance(item, Results) else item for item in findings)
+        rounds = {item.title: item.rounds for item in findings if isinstance(item, Results)}
+        print(f"\n## {part}\n\n{text}", flush=True)
+        (options.out / f"{part}.md").write_text(text + "\n")
+        (options.out / f"{part}.json").write_text(json.dumps(rounds, indent=1))
+
+
+if __name__ == "__main__":
+    main()
