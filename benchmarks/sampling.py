@@ -15,7 +15,10 @@ _SAMPLING: dict[str, Any] = {"temperature": 0.7, "top_p": 0.9, "repetition_penal
 
 def report(options: argparse.Namespace) -> Iterator[Results | str]:
     results = Results("tokens/s")
-    busiest = argparse.Namespace(**vars(options) | {"streams": [max(options.streams)]})
+    # Drift outweighs what sampling costs, so bursts are short and many, with as much prefill as usual.
+    lengths = {"prompt_tokens": options.prompt_tokens // 4, "new_tokens": options.new_tokens // 4}
+    turns = {"streams": [max(options.streams)], "rounds": 5 * options.rounds}
+    busiest = argparse.Namespace(**vars(options) | lengths | turns)
     shares = []
     for bits in options.bits:
         greedy, sampled = row_name(bits, "greedy"), row_name(bits, "sampled")

@@ -110,7 +110,10 @@ def _compare(layout: Layout, config: Config, answers: list[_Answer], info: Model
     ours = torch.tensor([logprob for answer in answers for logprob in answer.logprobs])
     distances = (expected[positions, token_ids] - ours).abs()
     gaps = expected[:, : info.vocab_size].amax(dim=1) - expected[positions, best_ids]
-    allowed = _TOLERANCES["int8" if info.quantization == "int8" else info.execution.dtype]
+    precision = "int8" if info.quantization == "int8" else info.execution.dtype
+    if (precision, info.execution.runner) == ("float16", "native") and config.quantize != "auto":
+        precision = "bfloat16"  # the 8-bit head is about that coarse
+    allowed = _TOLERANCES[precision]
     worst = allowed * _WORST_FACTOR
     agreement = f"{int((gaps == 0).sum())} of {len(gaps)} agree"
     if gaps.any():

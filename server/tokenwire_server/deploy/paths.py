@@ -106,11 +106,11 @@ def _prepared(host: AdapterHost, checkpoint: Checkpoint) -> Any:
 
 
 def _comparison(
-    checkpoint: Checkpoint, hooks: AdapterHooks, adapter: Updates | None, widen: bool
+    checkpoint: Checkpoint, hooks: AdapterHooks, adapter: Updates | None, widen: bool, int8_head: bool = False
 ) -> Comparison:
     with hooks.applied_throughout(adapter):
         return Comparison(
-            checkpoint.model, checkpoint.facts.tokenizer, checkpoint.facts.context_tokens, widen
+            checkpoint.model, checkpoint.facts.tokenizer, checkpoint.facts.context_tokens, widen, int8_head
         )
 
 
@@ -122,12 +122,11 @@ def _check_native(model: Any) -> None:
 def _verify_native(checkpoint: Checkpoint, config: Config) -> _Verified:
     model, context = checkpoint.model, checkpoint.facts.context_tokens
     hooks = AdapterHooks(model)
-    comparison = _comparison(checkpoint, hooks, _prepared(hooks, checkpoint), widen=True)
+    int8_head = config.quantize != "auto" and model.dtype != torch.float32
+    comparison = _comparison(checkpoint, hooks, _prepared(hooks, checkpoint), widen=True, int8_head=int8_head)
     instruction_set = build.runnable_instruction_sets()[0]
     flags = build.INSTRUCTION_SETS[instruction_set]
-    runner = NativeRunner(
-        model, context, torch.get_num_threads(), flags, consume=True, int8_head=config.quantize != "auto"
-    )
+    runner = NativeRunner(model, context, torch.get_num_threads(), flags, consume=True, int8_head=int8_head)
     adapter = _prepared(runner, checkpoint)
     comparison.check(runner, adapter)
     return _Verified(runner, runner, adapter, instruction_set=instruction_set)

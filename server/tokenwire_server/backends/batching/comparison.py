@@ -55,10 +55,12 @@ def _in_float32(model: Any) -> Iterator[None]:
 class Comparison:
     """Build it while the model is still stock, with the served adapter applied if there is one."""
 
-    def __init__(self, model: Any, tokenizer: Any, context: int, widen: bool = False) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, context: int, widen: bool = False, int8_head: bool = False
+    ) -> None:
         self._tokens: list[int] = tokenizer.encode(_TEXT)[: min(_TOKENS, context)]
         # bitsandbytes' 8-bit layers choose their outliers by the whole batch, and so vary with it.
-        coarse = not widen and saved_kind(model.config) == "int8"
+        coarse = int8_head or (not widen and saved_kind(model.config) == "int8")
         self._tolerance = _TOLERANCES[torch.bfloat16 if coarse else model.dtype]
         with torch.inference_mode(), _in_float32(model) if widen else nullcontext():
             output = model(input_ids=torch.tensor([self._tokens], device=model.device), use_cache=False)

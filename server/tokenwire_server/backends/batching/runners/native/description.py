@@ -78,7 +78,7 @@ def describe(model: Any, context: int, packer: Packer, consume: bool, int8_head:
         return with_bias(packed[weight.data_ptr()], module)
 
     def describe_head(head: Any) -> abi.Matrix:
-        if not int8_head or in_float32 or is_quantized(head):
+        if not int8_head or is_quantized(head):
             return matrix(head)
         weights = packer.quantized(to_int8(head.weight), in_float32)
         if consume and head.weight.data_ptr() != body.embed_tokens.weight.data_ptr():

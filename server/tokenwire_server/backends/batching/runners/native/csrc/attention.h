@@ -132,7 +132,7 @@ class Attention {
                 w[v] = Bits(Pages<T>::read_keys(keys[v], step, part));
               }
             };
-            multiply_tile<count, kVectors, kParts>(queries_.from(query), steps, weights, scores_.from(query, start));
+            multiply_tile<decltype(count)::value, kVectors, kParts>(queries_.from(query), steps, weights, scores_.from(query, start));
           };
           query ? multiply(std::false_type{}) : multiply(std::true_type{});
         }

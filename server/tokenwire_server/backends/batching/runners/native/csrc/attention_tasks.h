@@ -20,9 +20,8 @@ class AttentionTasks {
     most_segments_ = last_position / kSegment + 1;
     runs_.reserve(rows.size() + 1);
     scratch_ = scratch_buffer_.shape(pool_.size(), Attention<float>::scratch_floats(model_));
-    const size_t split_rows = std::min<size_t>(rows.size(), most_split_runs() * kAttentionRows);
-    const size_t sums = split_rows * model_.heads * most_segments_;
-    sums_ = sums_buffer_.shape(most_segments_ > 1 ? sums : 0, Attention<float>::sums_stride(model_));
+    const size_t split_rows = most_segments_ > 1 ? std::min(rows.size(), most_split_rows()) : 0;
+    sums_ = sums_buffer_.shape(split_rows * model_.heads * most_segments_, Attention<float>::sums_stride(model_));
   }
 
   // The results replace the queries.
@@ -35,7 +34,7 @@ class AttentionTasks {
       return Attention<T>(model_, Pages<T>(model_, cache, layer, kv_head), model_.layers[layer].window, &rows[first],
                           end - first, queries.from(first, kv_head * group * model_.head_size), scratch_[thread]);
     };
-    if (run_count > most_split_runs() || most_segments_ == 1) {
+    if (most_segments_ == 1 || rows.size() > most_split_rows() || tasks >= kTasksPerThread * pool_.size()) {
       return pool_.run(tasks, [&](int task, int thread) { attention(task, thread).run(); });
     }
     // So few tasks would leave threads idle, so each segment becomes one.
@@ -54,7 +53,13 @@ class AttentionTasks {
   }
 
  private:
-  int most_split_runs() const { return pool_.size() == 1 ? 0 : ceil_div(4 * pool_.size(), model_.kv_heads); }
+  static constexpr int kTasksPerThread = 4;
+  static constexpr size_t kMostSumsBytes = 32 << 20;
+
+  size_t most_split_rows() const {
+    const size_t row_bytes = sizeof(float) * Attention<float>::sums_stride(model_) * model_.heads * most_segments_;
+    return pool_.size() == 1 ? 0 : kMostSumsBytes / row_bytes;
+  }
 
   int find_runs(std::span<const Row> rows) {
     runs_.clear();
