@@ -1,5 +1,8 @@
 """Where a server listens. The CLI reads this before it loads gRPC."""
 
+import ipaddress
+from contextlib import suppress
+
 from tokenwire._values import as_text
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -11,3 +14,19 @@ def checked_address(value: object) -> str:
     if not address or address.startswith(("http://", "https://")):
         raise ValueError(f"address must be HOST:PORT, such as {DEFAULT_ADDRESS}, not {address!r}")
     return address
+
+
+def grpc_target(address: str) -> str:
+    """gRPC takes a list of replicas only as IP addresses of one family, under that family's scheme."""
+    if "," not in address or address.startswith(("ipv4:", "ipv6:")):
+        return address
+    replicas = [replica.strip() for replica in address.split(",")]
+    hosts, _, ports = zip(*(replica.rpartition(":") for replica in replicas), strict=True)
+    with suppress(ValueError):
+        (version,) = {ipaddress.ip_address(host.strip("[]")).version for host in hosts}
+        if all(port.isdecimal() for port in ports):
+            return f"ipv{version}:{','.join(replicas)}"
+    raise ValueError(
+        f"a list of addresses must be all IPv4 or all IPv6, each with its port, not {address!r}; "
+        "to use names, give one that resolves to every replica, and turn on balancing"
+    )

@@ -8,9 +8,10 @@ from weakref import WeakSet
 
 import grpc
 
-from tokenwire._address import DEFAULT_ADDRESS, checked_address
-from tokenwire._admin_key import Metadata, admin_metadata
-from tokenwire._connection import CHANNEL_OPTIONS, Stubs, timeout_seconds
+from tokenwire._address import DEFAULT_ADDRESS
+from tokenwire._connection import Stubs, timeout_seconds
+from tokenwire._endpoint import ConnectionOptions, Endpoint
+from tokenwire._keys import Metadata
 from tokenwire._options import GenerateOptions
 from tokenwire._requests import (
     generate_request,
@@ -37,9 +38,9 @@ from tokenwire.v1 import inference_pb2 as pb
 class _LoopChannel:
     """A channel and the event loop that it is tied to."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, endpoint: Endpoint) -> None:
         self.loop = asyncio.get_running_loop()
-        self.channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self.channel = endpoint.open(grpc.aio)
         self.stubs = Stubs(self.channel)
 
 
@@ -47,11 +48,14 @@ class AsyncClient:
     """`Client` for asyncio. It may be built anywhere, and belongs to the event loop of its first call."""
 
     def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None, admin_key: str | None = None
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ConnectionOptions],
     ) -> None:
-        self._address = checked_address(address)
+        self._endpoint = Endpoint(address, options)
         self._timeout = timeout_seconds(timeout)
-        self._admin_metadata = admin_metadata(admin_key)
         self._opened: _LoopChannel | None = None
         self._streams: WeakSet[AsyncStream] = WeakSet()
         self._closed = False
@@ -81,7 +85,8 @@ class AsyncClient:
         """Like `generate`, but gives the reply as it is made. Use it with `async for`, without `await`."""
         request = generate_request(prompt, messages, token_ids, options)
         seconds = timeout_seconds(timeout, self._timeout)
-        stream = AsyncStream(self._stubs().inference.GenerateStream(request, timeout=seconds))
+        start = self._stubs().inference.GenerateStream
+        stream = AsyncStream(start(request, timeout=seconds, metadata=self._endpoint.metadata))
         self._streams.add(stream)
         return stream
 
@@ -144,17 +149,18 @@ class AsyncClient:
             raise ValueError("the client is closed")
         # Not in __init__: a client that is built before asyncio.run would be tied to the wrong loop.
         if self._opened is None:
-            self._opened = _LoopChannel(self._address)
+            self._opened = _LoopChannel(self._endpoint)
         if self._opened.loop is not asyncio.get_running_loop():
             raise RuntimeError("this AsyncClient belongs to another event loop; make one for each loop")
         return self._opened.stubs
 
     async def _call(
-        self, method: Any, request: object, timeout: float | None, metadata: Metadata = ()
+        self, method: Any, request: object, timeout: float | None, metadata: Metadata | None = None
     ) -> Any:
+        metadata = self._endpoint.metadata if metadata is None else metadata
         with translated_async_errors():
             return await method(request, timeout=timeout_seconds(timeout, self._timeout), metadata=metadata)
 
     async def _admin_call(self, method: Any, request: object, timeout: float | None) -> Any:
         with explained_missing_adapter_service():
-            return await self._call(method, request, timeout, self._admin_metadata)
+            return await self._call(method, request, timeout, self._endpoint.admin_metadata())

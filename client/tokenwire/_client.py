@@ -6,9 +6,10 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from tokenwire._address import DEFAULT_ADDRESS, checked_address
-from tokenwire._admin_key import Metadata, admin_metadata
-from tokenwire._connection import CHANNEL_OPTIONS, Stubs, timeout_seconds
+from tokenwire._address import DEFAULT_ADDRESS
+from tokenwire._connection import Stubs, timeout_seconds
+from tokenwire._endpoint import ConnectionOptions, Endpoint
+from tokenwire._keys import Metadata
 from tokenwire._options import GenerateOptions
 from tokenwire._requests import (
     generate_request,
@@ -36,15 +37,20 @@ class Client:
     """A connection to a tokenwire server, opened by the first call. Threads may share it.
 
     `timeout` is the seconds that a whole call may take, unless the call gives its own. None is no limit.
-    `admin_key` is sent with `load_adapter`, `unload_adapter` and `list_adapters`, and with no other call.
+    `admin_key` is sent with the three adapter calls, and `api_key` with the rest. `tls`, `tls_ca`, `tls_cert`
+    and `tls_key` secure the connection, and `balance` spreads calls over replicas.
     """
 
     def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None, admin_key: str | None = None
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ConnectionOptions],
     ) -> None:
         self._timeout = timeout_seconds(timeout)
-        self._admin_metadata = admin_metadata(admin_key)
-        self._channel = grpc.insecure_channel(checked_address(address), CHANNEL_OPTIONS)
+        self._endpoint = Endpoint(address, options)
+        self._channel = self._endpoint.open(grpc)
         self._stubs = Stubs(self._channel)
 
     def generate(
@@ -122,10 +128,13 @@ class Client:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _call(self, method: Any, request: object, timeout: float | None, metadata: Metadata = ()) -> Any:
+    def _call(
+        self, method: Any, request: object, timeout: float | None, metadata: Metadata | None = None
+    ) -> Any:
+        metadata = self._endpoint.metadata if metadata is None else metadata
         with translated_errors():
             return method(request, timeout=timeout_seconds(timeout, self._timeout), metadata=metadata)
 
     def _admin_call(self, method: Any, request: object, timeout: float | None) -> Any:
         with explained_missing_adapter_service():
-            return self._call(method, request, timeout, self._admin_metadata)
+            return self._call(method, request, timeout, self._endpoint.admin_metadata())

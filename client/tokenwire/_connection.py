@@ -1,4 +1,4 @@
-"""What the sync and async clients share: channel options, stubs and timeouts."""
+"""What the sync and async clients share: stubs and timeouts."""
 
 from typing import Any
 
@@ -7,13 +7,6 @@ from grpc_health.v1 import health_pb2_grpc
 
 from tokenwire._values import as_double
 from tokenwire.v1 import adapters_pb2_grpc, inference_pb2_grpc
-
-CHANNEL_OPTIONS = (
-    # Prompt logprobs easily pass gRPC's default of 4 MiB.
-    ("grpc.max_receive_message_length", -1),
-    # By default, calls can go on failing for two minutes after a server has come back.
-    ("grpc.max_reconnect_backoff_ms", 2000),
-)
 
 # About 30 years. A much later deadline overflows inside gRPC and passes at once.
 _ENDLESS_SECONDS = 1e9

@@ -49,11 +49,11 @@ class NotFoundError(TokenwireError):
 
 
 class UnauthenticatedError(TokenwireError):
-    """The admin key is missing or wrong."""
+    """The API key or the admin key is missing or wrong."""
 
 
 class PermissionDeniedError(TokenwireError):
-    """The adapter's source is outside the places that the server's operator allows."""
+    """An adapter call had an API key, or a source outside the places that the operator allows."""
 
 
 class UnavailableError(TokenwireError):

@@ -145,6 +145,7 @@ class Limits:
     max_top_logprobs: int
     max_prompt_logprobs: int
     max_label_bytes: int
+    max_typed_control_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,11 @@ _SWITCH_INTERVAL_SECONDS = 0.0005
 
 async def _serve(config: Config) -> None:
     from tokenwire_server.app import App
+    from tokenwire_server.observing.reporter import request_log
 
+    # A handler of its own leaves out the prefix, so that the whole line is JSON.
+    request_log.addHandler(logging.StreamHandler())
+    request_log.propagate = False
     app = App(config)
 
     def stop() -> None:

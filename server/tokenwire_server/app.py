@@ -1,6 +1,7 @@
-"""The server's life: open the port, load the model, serve, drain."""
+"""The server's life: open the ports, load the model, serve, drain."""
 
 import asyncio
+import gc
 import logging
 import shlex
 import sysconfig
@@ -8,27 +9,50 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from itertools import count
 from pathlib import Path
 
+from tokenwire_server.backends.backend import Backend
 from tokenwire_server.config.settings import Config
+from tokenwire_server.observing.reporter import Reporter
+from tokenwire_server.resources import return_freed_memory
 from tokenwire_server.service import Deployment, Service
 from tokenwire_server.transport.grpc_server import GrpcServer
+from tokenwire_server.transport.http_server import HttpServer
+from tokenwire_server.transport.tls import Certificates
 
 log = logging.getLogger(__name__)
+
+_WATCH_SECONDS = 1.0
+_TICKS_BETWEEN_TRIMS = 10
 
 
 def _deploy(config: Config) -> Deployment:
     # Importing torch takes seconds, and probes are answered meanwhile.
     from tokenwire_server.deploy.deployment import deploy
 
-    return deploy(config)
+    deployment = deploy(config)
+    # A full collection would walk all of torch and transformers, and hold up probes while it did.
+    gc.freeze()
+    return deployment
 
 
-def _sample_command(address: str) -> str:
+def _sample_command(address: str, config: Config) -> str:
     """Ready to paste into another terminal, where this virtual environment may not be active."""
     client = Path(sysconfig.get_path("scripts")) / "tokenwire"
     reachable = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
-    return shlex.join([str(client), "generate", "--address", reachable, "Tell me about lighthouses."])
+    flags = ["--address", reachable, *["--tls"] * bool(config.tls_cert)]
+    flags += ["--api-key-file", "FILE"] * bool(config.api_key_file)
+    return shlex.join([str(client), "generate", *flags, "Tell me about lighthouses."])
+
+
+def _warn_if_exposed(config: Config) -> None:
+    if config.listen.startswith(("127.", "[::1]:", "localhost:")):
+        return
+    if not (config.api_key_file or config.tls_client_ca):
+        log.warning("whoever can reach %s can use the model; see --api-key-file", config.listen)
+    if not config.tls_cert:
+        log.warning("prompts and keys reach %s in plaintext; see --tls-cert", config.listen)
 
 
 class App:
@@ -37,43 +61,76 @@ class App:
     def __init__(self, config: Config, deploy: Callable[[Config], Deployment] = _deploy) -> None:
         self._config = config
         self._deploy = deploy
-        self._service = Service()
-        self._grpc = GrpcServer(self._service, config)
+        self._service = service = Service(config)
+        certificates = Certificates(config) if config.tls_cert else None
+        self._reporter = Reporter(service.metrics, config.otlp_endpoint)
+        self._grpc = GrpcServer(service, config, self._reporter, certificates)
+        self._http = HttpServer(service, config.http_listen, certificates) if config.http_listen else None
         self.address = self._grpc.address
+        self.health_address = self._grpc.health_address
+        self.http_address = self._http.address if self._http else ""
         self.stopping = asyncio.Event()
 
     async def run(self) -> None:
         """Serve until `stopping` is set."""
-        await self._grpc.start()
+        ports: list[GrpcServer | HttpServer] = [self._grpc, self._http] if self._http else [self._grpc]
+        for port in ports:
+            await port.start()
+        for kind, address in (("health probes", self.health_address), ("HTTP", self.http_address)):
+            if address:
+                log.info("%s on %s", kind, address)
         log.info("listening on %s, loading %s", self.address, self._config.model)
+        _warn_if_exposed(self._config)
         serving = asyncio.create_task(self._serve())
         stopping = asyncio.create_task(self.stopping.wait())
         try:
             await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
             if serving.done():
                 serving.result()
-                await stopping
             log.info("shutting down")
         finally:
             serving.cancel()
             stopping.cancel()
-            await self._grpc.report(ready=False)
-            # gRPC's own graceful stop would refuse probes, so the service drains first.
-            await self._service.drain(self._config.drain_seconds)
-            await self._grpc.stop()
+            await self._drain()
+            await asyncio.gather(*(port.stop() for port in ports))
             if self._service.deployment is not None:
                 await asyncio.to_thread(self._service.deployment.backend.close)
+            await asyncio.to_thread(self._reporter.close)
+
+    async def _drain(self) -> None:
+        """gRPC's own graceful stop would refuse probes, so the service drains first."""
+        was_ready = self._service.ready
+        self._service.leaving = True
+        await self._report_health()
+        if was_ready:
+            await asyncio.sleep(self._config.drain_delay_seconds)
+        await self._service.drain(self._config.drain_seconds)
 
     async def _serve(self) -> None:
-        """Load the model, and return only if its backend dies."""
+        """Load the model, and then watch its backend."""
         started = time.monotonic()
         deployment = self._service.deployment = await self._load()
-        await self._grpc.report(ready=True)
-        log.info("ready after %.1f s. Try: %s", time.monotonic() - started, _sample_command(self.address))
-        while deployment.backend.alive:
-            await asyncio.sleep(1)
-        log.critical("the backend has died; reporting liveness as NOT_SERVING")
-        await self._grpc.report(ready=False, alive=False)
+        await self._report_health()
+        sample = _sample_command(self.address, self._config)
+        log.info("ready after %.1f s. Try: %s", time.monotonic() - started, sample)
+        for tick in count(1):
+            await asyncio.sleep(_WATCH_SECONDS)
+            if tick % _TICKS_BETWEEN_TRIMS == 0:  # or a burst of large requests would set memory use for good
+                asyncio.get_running_loop().run_in_executor(None, return_freed_memory)
+            if (fault := self._fault_of(deployment.backend)) != self._service.fault:
+                log.critical("%s", f"{fault}; liveness fails" if fault else "the backend is working again")
+                self._service.set_fault(fault)
+                await self._report_health()
+
+    def _fault_of(self, backend: Backend) -> str:
+        if not backend.alive:
+            return "the backend has died"
+        if backend.stalled_seconds > (limit := self._config.stuck_seconds):
+            return f"the backend has made no progress for {limit} s"
+        return ""
+
+    async def _report_health(self) -> None:
+        await self._grpc.report(ready=self._service.ready, alive=not self._service.fault)
 
     async def _load(self) -> Deployment:
         # A daemon thread, because a download cannot be interrupted and must not hold up the exit.

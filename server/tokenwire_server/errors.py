@@ -45,7 +45,18 @@ class OverloadedError(RequestError):
 
 
 class UnavailableError(RequestError):
-    """The server is loading or draining."""
+    """The server is loading or draining, or its backend is dead or stuck."""
+
+
+class DeadlineError(RequestError):
+    """The caller no longer wants the reply."""
+
+    def __init__(self) -> None:
+        super().__init__("the deadline has passed")
+
+
+class UnreadError(RequestError):
+    """The caller stopped reading, and the memory was needed."""
 
 
 class InternalError(RequestError):
@@ -68,6 +79,11 @@ class NonFiniteLogitsError(ArithmeticError):
 
 class StartupError(Exception):
     """The server cannot start. Its message is one line for the operator."""
+
+
+class ListenError(StartupError):
+    def __init__(self, address: str) -> None:
+        super().__init__(f"cannot listen on {address}: it is in use, or not this machine's")
 
 
 class LoadError(StartupError):

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections import deque
+from typing import cast
 
+from tokenwire_server.decoding.job import Job
 from tokenwire_server.errors import RequestError
 from tokenwire_server.reply import Chunk
 
@@ -37,10 +39,27 @@ class Mailbox:
         self._doorbell = doorbell
         self._items: deque[Chunk | RequestError] = deque()
         self._filled = asyncio.Event()
+        self.finished = False  # whether the last item has come
+        self.job: Job | None = None
 
     def put(self, item: Chunk | RequestError) -> None:
+        # First, so that the place is free before the caller hears of the end and calls again.
+        if isinstance(item, RequestError) or item.summary is not None:
+            self.finished = True
         self._items.append(item)
         self._doorbell.ring(self._filled)
+
+    def drop_job(self) -> None:
+        """Stop the work, and let go of its prompt and its adapter."""
+        if self.job:
+            self.job.cancel()
+        self.job = None
+
+    def discard(self, error: RequestError) -> None:
+        """Free what has not been read. The reader gets the error in its place."""
+        self.drop_job()
+        self._items = deque([error])
+        self._filled.set()
 
     async def take(self) -> Chunk:
         """The waiting chunks as one, so that a slow reader gets fewer and larger messages."""
@@ -48,7 +67,7 @@ class Mailbox:
             self._filled.clear()
             await self._filled.wait()
         if isinstance(self._items[0], RequestError):
-            raise self._items[0]
+            raise cast(RequestError, self._items.popleft())
         chunks: list[Chunk] = []
         tokens = 0
         while self._items and tokens < _MAX_MERGED_TOKENS and isinstance(chunk := self._items[0], Chunk):

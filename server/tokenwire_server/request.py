@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 from tokenwire_server.errors import InvalidRequestError
 
 MAX_MESSAGES = 4096
+MAX_TYPED_CONTROL_TOKENS = 4096
 MAX_STOPS = 64
 MAX_STOP_BYTES = 256
 MAX_STOP_TOKEN_IDS = 1024
@@ -182,7 +183,9 @@ class RawRequest:
     options: Options
     cache_salt: str = ""
     adapter: str = ""
+    caller: str = ""  # callers share no cached prefixes; it holds no colon
     arrival: float = field(default_factory=time.monotonic)
+    deadline: float = math.inf  # on the same clock
 
     def __post_init__(self) -> None:
         check_size("request_id", len(self.request_id.encode()), MAX_LABEL_BYTES, "bytes")
@@ -213,6 +216,7 @@ class Request:
     truncated_tokens: int = 0
     cache_salt: str = ""
     arrival: float = field(default_factory=time.monotonic)
+    deadline: float = math.inf
 
     @property
     def token_limit(self) -> int:

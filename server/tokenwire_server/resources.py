@@ -37,7 +37,7 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what loading has freed, which can be more than the model takes."""
+    """glibc keeps what has been freed, which after loading can be more than the model takes."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

@@ -1,19 +1,22 @@
 """What every transport calls: admit a request, prepare it, stream its chunks, and cancel it on leaving."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import AbstractContextManager, aclosing, suppress
 from dataclasses import dataclass
 
+from tokenwire_server.admission import Admission
 from tokenwire_server.backends.backend import Backend
 from tokenwire_server.catalog import Catalog
-from tokenwire_server.errors import OverloadedError, UnavailableError
-from tokenwire_server.mailbox import Doorbell, Mailbox
+from tokenwire_server.config.settings import Config
+from tokenwire_server.errors import RequestError, UnavailableError
+from tokenwire_server.mailbox import Mailbox
+from tokenwire_server.observing.metrics import Metrics, State
+from tokenwire_server.observing.record import Record
 from tokenwire_server.reply import Chunk, ModelInfo, Tokenized
 from tokenwire_server.request import Input, RawRequest
 
-_RETRY_SECONDS = 1.0
 # Tokenizing takes much memory, so few do it at once; two, so that one long prompt blocks nobody.
 _TOKENIZER_THREADS = 2
 
@@ -30,76 +33,82 @@ class Deployment:
 class Service:
     """Lives on the event loop. It exists before its model does, so that the port can open at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: Config) -> None:
         self.deployment: Deployment | None = None
+        self.fault = ""  # why the backend cannot work
+        self.leaving = False  # unready, though calls are taken until the drain begins
+        self.metrics = Metrics(config, self._state)
         self._draining = False
-        self._open: set[Mailbox] = set()
-        self._doorbell = Doorbell()
-        self._idle = asyncio.Event()
-        self._idle.set()
+        self._admission = Admission()
         self._tokenizers = ThreadPoolExecutor(_TOKENIZER_THREADS, thread_name_prefix="tokenize")
 
+    @property
+    def ready(self) -> bool:
+        return self.deployment is not None and not (self.fault or self.leaving)
+
     def info(self) -> ModelInfo:
-        return self._ready().info
+        return self._serving().info
 
     def catalog(self) -> Catalog:
-        return self._ready().catalog
+        return self._serving().catalog
 
     async def tokenize(self, source: Input, adapter: str) -> Tokenized:
         policy = self.catalog().policy(adapter)
         with self._admitted():
             return await asyncio.wrap_future(self._tokenizers.submit(policy.tokenize, source))
 
-    async def generate(self, raw: RawRequest) -> Chunk:
-        async with aclosing(self.stream(raw)) as chunks:
+    async def generate(self, raw: RawRequest, record: Record) -> Chunk:
+        async with aclosing(self.stream(raw, record)) as chunks:
             return Chunk.join([chunk async for chunk in chunks])
 
-    async def stream(self, raw: RawRequest) -> AsyncGenerator[Chunk, None]:
+    async def stream(self, raw: RawRequest, record: Record) -> AsyncGenerator[Chunk, None]:
         """Closing the generator, or cancelling the task that reads it, stops the work."""
-        deployment = self._ready()
+        deployment = self._serving()
         policy = deployment.catalog.policy(raw.adapter)
+        record.adapter = raw.adapter
         with self._admitted() as mailbox:
-            preparing = self._tokenizers.submit(policy.prepare, raw, mailbox.put)
-            job = await asyncio.wrap_future(preparing)
-            try:
-                deployment.backend.submit(job)
-                while (chunk := await mailbox.take()).summary is None:
-                    yield chunk
-            finally:
-                job.cancel()
-        # The place is free before the caller hears of the end, so its next call cannot find it taken.
-        yield chunk
+
+            def deliver(item: Chunk | RequestError) -> None:
+                if isinstance(item, Chunk):
+                    self.metrics.note_chunk(record, item)
+                mailbox.put(item)
+
+            mailbox.job = await asyncio.wrap_future(self._tokenizers.submit(policy.prepare, raw, deliver))
+            del policy  # a reader that never returns keeps this frame, which must not keep an adapter
+            record.prompt_tokens = len(mailbox.job.request.prompt_ids)
+            deployment.backend.submit(mailbox.job)
+            while (chunk := await mailbox.take()).summary is None:
+                yield chunk
+            yield chunk
+
+    def set_fault(self, fault: str) -> None:
+        """Open calls are ended, so that their callers can go elsewhere."""
+        self.fault = fault
+        if fault:
+            self._admission.end_all(UnavailableError(fault))
 
     async def drain(self, seconds: float) -> None:
         """Refuse new calls, give open ones `seconds` to finish, and end the rest."""
         self._draining = True
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._idle.wait(), seconds)
-        for mailbox in self._open:
-            mailbox.put(UnavailableError("the server shut down before the reply was finished"))
+            await asyncio.wait_for(self._admission.idle.wait(), seconds)
+        self._admission.end_all(UnavailableError("the server shut down before the reply was finished"))
         self._tokenizers.shutdown(wait=False)
 
-    def _ready(self) -> Deployment:
+    def _serving(self) -> Deployment:
         if self._draining:
             raise UnavailableError("the server is shutting down")
-        if self.deployment is None:
-            raise UnavailableError("the model is still loading")
+        if self.deployment is None or self.fault:
+            raise UnavailableError(self.fault or "the model is still loading")
         return self.deployment
 
-    @contextmanager
-    def _admitted(self) -> Iterator[Mailbox]:
+    def _admitted(self) -> AbstractContextManager[Mailbox]:
         info = self.info()
-        running, queued = info.execution.max_running, info.max_queued
-        if len(self._open) >= running + queued:
-            raise OverloadedError(
-                f"the server is full, with {running} requests running and {queued} queued", _RETRY_SECONDS
-            )
-        mailbox = Mailbox(self._doorbell)
-        self._open.add(mailbox)
-        self._idle.clear()
-        try:
-            yield mailbox
-        finally:
-            self._open.remove(mailbox)
-            if not self._open:
-                self._idle.set()
+        return self._admission.admit(info.execution.max_running, info.max_queued)
+
+    def _state(self) -> State:
+        if self.deployment is None:
+            return State()
+        load = self.deployment.backend.load
+        waiting = max(0, self._admission.unfinished - load.running)
+        return State(self.ready, waiting, load, self.deployment.catalog.names())

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.client.fake_adapters import CHAT, KEY, LIMITS, SQL
-from tokenwire._cli.key_input import read_admin_key
+from tokenwire._cli.connection import client_settings
 from tokenwire._cli.parser import build_parser
 
 
@@ -20,7 +20,7 @@ def key_file(tmp_path):
 
 
 def key_for(*args):
-    return read_admin_key(build_parser().parse_args(map(str, args)))
+    return client_settings(build_parser().parse_args(map(str, args))).get("admin_key")
 
 
 def test_load_list_and_unload(cli, server):

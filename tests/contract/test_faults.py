@@ -1,12 +1,19 @@
 """Failures, cancels and overload end one request and leave the server as it was."""
 
+import time
+from dataclasses import replace
+
 import grpc
 import pytest
+import torch
 
 import tokenwire
+from tests.support.jobs import byte_vocabulary, make_request
 from tests.support.scripted import prompt_for
 from tests.support.server import wait_until
 from tokenwire.v1 import inference_pb2 as pb
+from tokenwire_server.decoding.job import Job
+from tokenwire_server.errors import DeadlineError
 
 ENDLESS = pb.GenerateRequest(prompt=prompt_for("endless"))
 
@@ -53,6 +60,30 @@ def test_a_model_that_raises_gives_internal_at_once(scripted, caplog):
     assert "secret" in caplog.text
     assert r"request 'mine\n' failed" in caplog.text
     assert_still_serves(scripted)
+
+
+@pytest.mark.parametrize("error", [MemoryError, torch.OutOfMemoryError])
+def test_running_out_of_memory_fails_one_request(scripted, path, error):
+    # A batch that fails is tried again one request at a time, so it takes two faults to fail a request.
+    with scripted.steps(hold_at=1, failing=[4] if path == "generate" else [3, 4]) as steps:
+        steps.error = error
+        calls = [
+            scripted.stub.Generate.future(pb.GenerateRequest(prompt=prompt_for("thai"))) for _ in range(3)
+        ]
+        scripted.release_after(steps, 3)
+        outcomes = [call.details() if call.exception() else call.result().text for call in calls]
+    assert outcomes.count("สวัสดีครับ") == 2
+    assert sum("ran out of memory" in outcome for outcome in outcomes) == 1
+    assert_still_serves(scripted)
+
+
+def test_a_backend_never_starts_a_job_whose_deadline_has_passed(scripted):
+    delivered = []
+    with scripted.steps() as steps:
+        late = replace(make_request([5]), deadline=time.monotonic())
+        scripted.backend.submit(Job(late, byte_vocabulary(), delivered.append))
+        wait_until(lambda: delivered)
+        assert ([type(item) for item in delivered], steps.count) == ([DeadlineError], 0)
 
 
 def leave(call, how):

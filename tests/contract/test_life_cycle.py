@@ -1,6 +1,7 @@
 """Probes and calls while the server loads, drains and dies."""
 
 import threading
+import time
 
 import pytest
 
@@ -58,3 +59,37 @@ def test_liveness_fails_when_the_backend_is_gone(checkpoints, path):
         assert probes(server) == [True, True, True]
         server.backend.close()
         wait_until(lambda: probes(server) == [False, False, False])
+
+
+def test_a_stuck_step_fails_liveness_and_frees_its_callers_until_it_ends(checkpoints, path):
+    with Server(checkpoints["scripted"], *PATHS[path], "--stuck-seconds", 2) as server:
+        with server.steps(hold_at=2):
+            with pytest.raises(UnavailableError, match="no progress for 2 s"):
+                list(server.client.stream(prompt_for("thai")))
+            wait_until(lambda: probes(server) == [False, False, False])
+            with pytest.raises(UnavailableError, match="no progress"):
+                server.client.generate("a")
+        wait_until(lambda: probes(server) == [True, True, True])
+        assert server.client.generate(prompt_for("json")).text == '{"a":1}'
+
+
+def test_a_stall_counts_from_the_last_step_and_idling_is_none(scripted):
+    with scripted.steps(hold_at=2) as steps:
+        wait_until(lambda: scripted.backend.stalled_seconds == 0)
+        stream = scripted.client.stream(prompt_for("thai"))
+        steps.wait_until_held()
+        steps.hold_at, first_hold, steps.released = 3, steps.released, threading.Event()
+        resumed = time.monotonic()
+        first_hold.set()
+        wait_until(lambda: steps.count == 3)
+        assert 0 < scripted.backend.stalled_seconds < time.monotonic() - resumed
+        steps.released.set()
+        list(stream)
+
+
+def test_during_the_drain_delay_the_server_is_unready_and_still_answers(checkpoints, path):
+    server = Server(checkpoints["scripted"], *PATHS[path], "--drain-delay-seconds", 3)
+    with server:
+        server.begin_stop()
+        wait_until(lambda: probes(server) == [False, False, True])
+        assert server.client.generate(prompt_for("json")).text == '{"a":1}'

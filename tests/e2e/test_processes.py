@@ -1,7 +1,6 @@
 """The server and its callers as separate processes."""
 
 import json
-import os
 import re
 import shlex
 import shutil
@@ -12,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import SMOL
-from tests.support.processes import BIN, run, server_process
+from tests.support.processes import BIN, needs, run, server_process
 from tests.support.scripted import prompt_for
 from tests.support.server import PATIENCE
 
@@ -48,7 +47,7 @@ def test_info_health_and_tokenize(smol):
     )
 
 
-@pytest.mark.skipif(not shutil.which("grpcurl") and not os.environ.get("CI"), reason="needs grpcurl")
+@needs("grpcurl")
 def test_grpcurl_streams_through_reflection(smol):
     body = {"prompt": "The capital of France is", "sampling": {"temperature": 0, "max_new_tokens": 12}}
     call = [smol.address, "tokenwire.v1.InferenceService/GenerateStream"]
@@ -61,12 +60,25 @@ def test_grpcurl_streams_through_reflection(smol):
     assert "google.rpc.BadRequest" in refused.stderr
 
 
-def test_a_taken_port_is_one_line(smol):
-    result = run(BIN / "tokenwire-server", "--model", SMOL, "--listen", smol.address)
+@pytest.mark.parametrize("flag", ["--listen", "--health-listen", "--http-listen"])
+def test_a_taken_port_is_one_line(smol, flag):
+    result = run(BIN / "tokenwire-server", "--model", SMOL, "--listen", "127.0.0.1:0", flag, smol.address)
     assert result.returncode == 1
     assert result.stderr.splitlines() == [
         f"tokenwire-server: cannot listen on {smol.address}: it is in use, or not this machine's"
     ]
+
+
+def test_a_model_too_big_for_memory_is_one_line(checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints["llama"], tmp_path / "huge")
+    sizes = {"hidden_size": 2**20, "intermediate_size": 2**22}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | sizes))
+    result = run(BIN / "tokenwire-server", "--model", folder, "--listen", "127.0.0.1:0", "--device", "cpu")
+    listening, failure = result.stderr.splitlines()
+    assert (result.returncode, "listening on" in listening) == (1, True)
+    assert re.fullmatch(
+        r"tokenwire-server: the model's weights need at least 983\d\d\.\d GiB, .*nf4", failure
+    )
 
 
 def test_a_signal_during_loading_exits_cleanly(checkpoints):

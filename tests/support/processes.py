@@ -2,16 +2,34 @@
 
 import os
 import re
+import shutil
+import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+
+import pytest
 
 from tests.support.server import PATIENCE, wait_until
 
 BIN = Path(sys.executable).parent
+
+
+def needs(program):
+    """In CI a missing tool is a failure."""
+    return pytest.mark.skipif(
+        not shutil.which(program) and not os.environ.get("CI"), reason=f"needs {program}"
+    )
+
+
+def free_ports(count):
+    with ExitStack() as stack:
+        return [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
+        ]
 
 
 def run(*command, **options):
@@ -33,10 +51,18 @@ class ServerProcess:
     def address(self):
         return re.search(r"listening on (\S+),", self.log)[1]
 
+    @property
+    def health_address(self):
+        return re.search(r"health probes on (\S+)", self.log)[1]
+
+    @property
+    def http_address(self):
+        return re.search(r"HTTP on (\S+)", self.log)[1]
+
 
 @contextmanager
 def server_process(model, *flags, command=BIN / "tokenwire-server", until="ready after", **variables):
-    arguments = [command, "--model", model, "--listen", "127.0.0.1:0", *flags]
+    arguments = list(map(str, [command, "--model", model, "--listen", "127.0.0.1:0", *flags]))
     with tempfile.TemporaryDirectory() as folder:
         log_path = Path(folder) / "log"
         with log_path.open("w") as log:

@@ -44,6 +44,7 @@ class Steps:
         self.count = 0
         self.submitted = 0
         self.failing = set()
+        self.error = RuntimeError
         self.hold_at = None
         self.held = threading.Event()
         self.released = threading.Event()
@@ -51,17 +52,18 @@ class Steps:
     def __call__(self):
         self.count += 1
         if self.count in self.failing:
-            raise RuntimeError("secret detail of an injected fault")
+            raise self.error("secret detail of an injected fault")
         if self.hold_at is not None and self.count >= self.hold_at:
+            released = self.released
             self.held.set()
-            self.released.wait(PATIENCE)
+            released.wait(PATIENCE)
 
     def wait_until_held(self):
         assert self.held.wait(PATIENCE)
 
 
 class Server:
-    def __init__(self, model, *flags, deploy=deploy, wait=True, admin_key=None):
+    def __init__(self, model, *flags, deploy=deploy, wait=True, **connection):
         config = read_config(["--model", str(model), "--listen", "127.0.0.1:0", *map(str, flags)], {})
         started = Future()
         self.ended = Future()
@@ -80,7 +82,8 @@ class Server:
         threading.Thread(target=main, daemon=True).start()
         self._app, self._loop = started.result(PATIENCE)
         self.address = self._app.address
-        self.client = tokenwire.Client(self.address, timeout=PATIENCE, admin_key=admin_key)
+        self.health_address, self.http_address = self._app.health_address, self._app.http_address
+        self.client = tokenwire.Client(self.address, timeout=PATIENCE, **connection)
         self.channel = grpc.insecure_channel(self.address)
         self.stub = inference_pb2_grpc.InferenceServiceStub(self.channel)
         if wait:
@@ -107,7 +110,7 @@ class Server:
 
     @property
     def open_calls(self):
-        return len(self._app._service._open)
+        return len(self._app._service._admission.open)
 
     def release_after(self, steps, calls):
         """Let a held step go once the backend has that many jobs, so that they run together."""

@@ -158,6 +158,21 @@ def test_a_step_that_fails_is_retried_so_that_one_request_fails_alone():
     )
 
 
+def test_a_guess_that_spoils_its_step_costs_only_that_step():
+    engine = stepped_by_hand(8, 1, 64)
+    engine.scheduler._speculate = True
+    run, drafts = engine.runner.run, []
+
+    def spoiled_by_drafts(batch):
+        drafts.append(len(batch.logit_rows) > 1)
+        return run(batch) * (np.nan if drafts[-1] else 1)
+
+    engine.runner.run = spoiled_by_drafts
+    delivered = add(engine, [9] * 20, 10, logit_bias={9: 50})
+    run_to_the_end(engine)
+    assert (Chunk.join(delivered).token_ids, sum(drafts)) == ([9] * 10, 1)
+
+
 def test_an_engine_that_dies_fails_its_jobs():
     engine = Engine(FakeRunner(4), Scheduler(BlockPool(4), 1, 8))
     engine.scheduler.schedule = lambda: 1 / 0

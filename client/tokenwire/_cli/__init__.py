@@ -32,8 +32,9 @@ def main() -> int:
 
 def _run(argv: list[str]) -> int:
     args = build_parser().parse_args(argv)
+    args.client_settings = client_settings(args)  # read once, since a key file may be a pipe
     try:
-        with tokenwire.Client(args.address, **client_settings(args)) as client:
+        with tokenwire.Client(args.address, **args.client_settings) as client:
             status: int = args.run(client, args)
     except tokenwire.TokenwireError as error:
         terminal.note(failures.describe(error, args.address))

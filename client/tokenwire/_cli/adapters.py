@@ -14,7 +14,7 @@ HELP = "list, load or unload adapters, with an admin key"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_key_arguments(parser)
+    add_key_arguments(parser, "admin")
     actions = parser.add_subparsers(title="actions", metavar="[ACTION]", dest="action", prog=parser.prog)
 
     def add_action(name: str, help_text: str) -> argparse.ArgumentParser:
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             argument_default=argparse.SUPPRESS,
         )
         add_common_arguments(action)
-        add_key_arguments(action)
+        add_key_arguments(action, "admin")
         return action
 
     add_action("list", "show the adapters and the limits on them; the default action")

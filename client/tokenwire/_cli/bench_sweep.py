@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import random
+import string
 import sys
 import time
 from collections.abc import Sequence
@@ -16,7 +17,6 @@ from rich.table import Table
 
 import tokenwire
 from tokenwire._cli import failures, terminal
-from tokenwire._cli.connection import client_settings
 from tokenwire._cli.json_output import write_json
 from tokenwire._load.driver import at_concurrency, at_rate, timed_stream
 from tokenwire._load.figures import Figures, Percentiles, Timeline
@@ -45,10 +45,13 @@ def run_sweep(client: "tokenwire.Client", args: argparse.Namespace) -> int:
     info = client.info()
     # Not seeded: a second run would find its prompts in the server's prefix cache.
     draw = random.Random()
+    # Some vocabularies have ids that stand for nothing, so the server names the ones to use.
+    gibberish = "".join(draw.choices(string.ascii_letters + " " * 12, k=20_000))
+    token_ids = sorted(set(client.tokenize(gibberish, adapter=args.adapter).token_ids))
 
     def new_request() -> dict[str, Any]:
         return {
-            "token_ids": draw.choices(range(info.vocab_size), k=args.prompt_tokens),
+            "token_ids": draw.choices(token_ids, k=args.prompt_tokens),
             "max_new_tokens": args.max_new_tokens,
             "temperature": args.temperature,
             "adapter": args.adapter,
@@ -64,7 +67,7 @@ def run_sweep(client: "tokenwire.Client", args: argparse.Namespace) -> int:
             usual = _CALLS_PER_PLACE * concurrency if concurrency else round(_SECONDS_AT_A_RATE * rate)
             count = args.requests or max(usual, _CALLS_PER_PLACE)
             bar = progress.add_task(f"{concurrency} at once" if concurrency else f"{rate:g}/s", total=count)
-            async with tokenwire.AsyncClient(args.address, **client_settings(args)) as caller:
+            async with tokenwire.AsyncClient(args.address, **args.client_settings) as caller:
                 await caller.health()  # connects, so that no call is charged for that
 
                 async def call() -> Timeline:

@@ -2,8 +2,10 @@
 
 import argparse
 import os
+from typing import Any
 
 from tokenwire._address import DEFAULT_ADDRESS
+from tokenwire._cli.key_input import add_key_arguments
 
 
 def default_address() -> str:
@@ -23,3 +25,10 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
         help="the longest that a call may take (default: no limit)",
     )
     parser.add_argument("--json", action="store_true", help="print the result as one line of JSON")
+    add_key_arguments(parser, "api")
+    switch: dict[str, Any] = {"action": "store_const", "const": True}
+    parser.add_argument("--tls", help="connect with TLS; each of the next three flags implies it", **switch)
+    parser.add_argument("--tls-ca", metavar="FILE", help="trust these PEM certificates, and no others")
+    parser.add_argument("--tls-cert", metavar="FILE", help="show this PEM certificate to the server")
+    parser.add_argument("--tls-key", metavar="FILE", help="its PEM private key")
+    parser.add_argument("--balance", help="spread calls over the replicas that the address names", **switch)

@@ -20,7 +20,7 @@ def describe(error: TokenwireError, address: str) -> str:
             cause = error.message.rpartition(": ")[2]
             return (
                 f"cannot connect to {address} ({cause}); "
-                "start a server with `tokenwire-server --model MODEL`, or set --address"
+                "start a server with `tokenwire-server --model MODEL`, or set --address and any --tls flags"
             )
         return f"{address} is unavailable: {error.message}"
     if isinstance(error, OverloadedError):

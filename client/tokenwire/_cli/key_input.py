@@ -1,52 +1,55 @@
-"""Finds the admin key. It is never a flag's value, which `ps` and the shell's history would show."""
+"""Finds a key. It is never a flag's value, which `ps` and the shell's history would show."""
 
 import argparse
 import json
 import os
 from pathlib import Path
-from typing import NoReturn
+from typing import Literal, NoReturn
 
-from tokenwire._admin_key import checked_admin_key
+from tokenwire._keys import checked_key
 
-_VARIABLE = "TOKENWIRE_ADMIN_KEY"
-_HOW = f"give --admin-key-file FILE, or set {_VARIABLE}"
+Kind = Literal["api", "admin"]
 
 
-def add_key_arguments(parser: argparse.ArgumentParser) -> None:
+def _variable(kind: Kind) -> str:
+    return f"TOKENWIRE_{kind.upper()}_KEY"
+
+
+def how_to_give(kind: Kind) -> str:
+    return f"give --{kind}-key-file FILE, or set {_variable(kind)}"
+
+
+def add_key_arguments(parser: argparse.ArgumentParser, kind: Kind) -> None:
+    def refuse_key(_: str) -> NoReturn:
+        raise argparse.ArgumentTypeError(f"other users can see a command line, so {how_to_give(kind)}")
+
     parser.add_argument(
-        "--admin-key-file",
+        f"--{kind}-key-file",
         type=Path,
         metavar="FILE",
-        help=f"use the first key in this file (default: the key in ${_VARIABLE})",
+        help=f"use the first key in this file (default: the key in ${_variable(kind)})",
     )
     # The obvious guess. If it were unknown, argparse would print the key in its complaint.
-    parser.add_argument("--admin-key", type=_refuse_key, help=argparse.SUPPRESS)
+    parser.add_argument(f"--{kind}-key", type=refuse_key, help=argparse.SUPPRESS)
 
 
-def read_admin_key(args: argparse.Namespace) -> str | None:
-    """The key, or None for a command that takes none."""
-    if "admin_key_file" not in args:
-        return None
-    if args.admin_key_file is not None:
-        return checked_admin_key("the key in --admin-key-file", _first_key(args.admin_key_file))
-    if key := os.environ.get(_VARIABLE, "").strip():
-        return checked_admin_key(_VARIABLE, key)
-    raise ValueError(f"an admin key is needed: {_HOW} (`tokenwire info` names the adapters without one)")
+def read_key(args: argparse.Namespace, kind: Kind) -> str | None:
+    if (path := getattr(args, f"{kind}_key_file")) is not None:
+        flag = f"--{kind}-key-file"
+        return checked_key(f"the key in {flag}", _first_key(path, flag))
+    key = os.environ.get(_variable(kind), "").strip()
+    return checked_key(_variable(kind), key) if key else None
 
 
-def _refuse_key(_: str) -> NoReturn:
-    raise argparse.ArgumentTypeError(f"other users can see a command line, so {_HOW}")
-
-
-def _first_key(path: Path) -> str:
+def _first_key(path: Path, flag: str) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:
         # Without the path, in case it is the key itself.
-        raise ValueError(f"cannot read --admin-key-file: {error.strerror}") from None
+        raise ValueError(f"cannot read {flag}: {error.strerror}") from None
     # This tells UTF-8 from UTF-16, with or without a BOM. A comment may hold bytes of any other encoding.
     text = data.decode(json.detect_encoding(data), errors="replace")
     for line in map(str.strip, text.splitlines()):
         if line and not line.startswith("#"):
             return line
-    raise ValueError("--admin-key-file holds no key: every line is blank or a comment")
+    raise ValueError(f"{flag} holds no key: every line is blank or a comment")

@@ -30,7 +30,8 @@ class InferenceServiceStub(object):
 
     A bad value is INVALID_ARGUMENT with a google.rpc.BadRequest that names the field. A full queue is
     RESOURCE_EXHAUSTED with a google.rpc.RetryInfo. A server that is loading or draining is UNAVAILABLE.
-    A fault of the server is INTERNAL with a google.rpc.RequestInfo.
+    A fault of the server is INTERNAL with a google.rpc.RequestInfo. If the server has API keys, every
+    call needs one, sent as "authorization: Bearer KEY".
     """
 
     def __init__(self, channel):
@@ -66,7 +67,8 @@ class InferenceServiceServicer(object):
 
     A bad value is INVALID_ARGUMENT with a google.rpc.BadRequest that names the field. A full queue is
     RESOURCE_EXHAUSTED with a google.rpc.RetryInfo. A server that is loading or draining is UNAVAILABLE.
-    A fault of the server is INTERNAL with a google.rpc.RequestInfo.
+    A fault of the server is INTERNAL with a google.rpc.RequestInfo. If the server has API keys, every
+    call needs one, sent as "authorization: Bearer KEY".
     """
 
     def Generate(self, request, context):
@@ -133,7 +135,8 @@ class InferenceService(object):
 
     A bad value is INVALID_ARGUMENT with a google.rpc.BadRequest that names the field. A full queue is
     RESOURCE_EXHAUSTED with a google.rpc.RetryInfo. A server that is loading or draining is UNAVAILABLE.
-    A fault of the server is INTERNAL with a google.rpc.RequestInfo.
+    A fault of the server is INTERNAL with a google.rpc.RequestInfo. If the server has API keys, every
+    call needs one, sent as "authorization: Bearer KEY".
     """
 
     @staticmethod

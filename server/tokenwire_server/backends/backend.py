@@ -1,11 +1,19 @@
 """What the service needs from a backend."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 from tokenwire_server.decoding.job import Job
 
 # A step cannot be interrupted, and a long one must not hold up the exit.
 CLOSE_SECONDS = 3.0
+
+
+@dataclass(frozen=True)
+class Load:
+    running: int = 0
+    cache_usage: float = 0.0  # the share that requests hold; a prefix that is only kept counts as free
+    preemptions: int = 0
 
 
 class Backend(Protocol):
@@ -15,6 +23,14 @@ class Backend(Protocol):
     @property
     def alive(self) -> bool:
         """Whether submitted jobs will be worked on."""
+
+    @property
+    def stalled_seconds(self) -> float:
+        """How long it has had work without making progress. A long queue does not raise it."""
+
+    @property
+    def load(self) -> Load:
+        """A glance from another thread, which may be a step out of date."""
 
     def close(self) -> None:
         """Stop, and wait up to CLOSE_SECONDS for the threads. The caller has cancelled every open job."""

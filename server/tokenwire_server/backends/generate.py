@@ -21,7 +21,7 @@ from transformers import (
     TextIteratorStreamer,
 )
 
-from tokenwire_server.backends.backend import CLOSE_SECONDS
+from tokenwire_server.backends.backend import CLOSE_SECONDS, Load
 from tokenwire_server.decoding.job import Job, Pick
 from tokenwire_server.model.adapters.hooks import AdapterHooks
 from tokenwire_server.reply import Chunk
@@ -80,11 +80,19 @@ class ModelWrapper:
         self._model = model
         self._tokenizer = tokenizer
         self._hooks = hooks
+        self.last_progress = time.monotonic()
+        # Each layer counts, since one pass over a long prompt can take minutes.
+        lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+        for module in (model, *(layer for layers in lists for layer in layers if layer is not None)):
+            module.register_forward_hook(self.note_progress)
         if take_turns:
             # Each thread has compute threads of its own, so passes that overlap would exceed the CPU quota.
             turn = threading.Lock()
             model.register_forward_pre_hook(lambda *_: turn.acquire() and None, prepend=True)
             model.register_forward_hook(lambda *_: turn.release(), always_call=True)
+
+    def note_progress(self, *_: object) -> None:
+        self.last_progress = time.monotonic()
 
     @contextmanager
     def _computing(self, job: Job) -> Iterator[None]:
@@ -148,6 +156,7 @@ class GenerateBackend:
         self._waiting: deque[Job] = deque()
         self._changed = threading.Condition()
         self._closed = False
+        self._running = 0
         self._workers = [
             threading.Thread(target=self._work, name="generate-reader", daemon=True)
             for _ in range(max_running)
@@ -166,6 +175,14 @@ class GenerateBackend:
     def alive(self) -> bool:
         return all(worker.is_alive() for worker in self._workers)
 
+    @property
+    def stalled_seconds(self) -> float:
+        return time.monotonic() - self._wrapper.last_progress if self._running else 0.0
+
+    @property
+    def load(self) -> Load:
+        return Load(self._running)
+
     def close(self) -> None:
         with self._changed:
             self._closed = True
@@ -181,12 +198,20 @@ class GenerateBackend:
                     job.emit(chunk)
             except Exception as error:
                 job.fail(error)
+            with self._changed:
+                self._running -= 1
 
     def _next_job(self) -> Job | None:
         with self._changed:
             while not self._closed:
                 if not self._waiting:
                     self._changed.wait()
-                elif not (job := self._waiting.popleft()).over:
+                    continue
+                job = self._waiting.popleft()
+                job.end_if_late()
+                if not job.over:
+                    if not self._running:  # being idle was no stall
+                        self._wrapper.note_progress()
+                    self._running += 1
                     return job
         return None

@@ -10,6 +10,9 @@ from tokenwire_server.config.settings import SETTINGS, Config
 from tokenwire_server.config.toml_file import read_file
 from tokenwire_server.errors import StartupError
 
+# Left empty by mistake, these would open the server. Any other empty variable counts as unset.
+_GUARDS = ("api_key_file", "tls_cert", "tls_key", "tls_client_ca")
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -18,6 +21,10 @@ class _Parser(argparse.ArgumentParser):
 
 def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def _refuse_key(_: str) -> NoReturn:
+    raise argparse.ArgumentTypeError("other users can see a command line, so put the key in a file")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -31,6 +38,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=version("tokenwire"))
     parser.add_argument("--config", metavar="FILE", help="a TOML file of settings, defaults and fixed values")
+    # The obvious guesses. If they were unknown, argparse would print the key in its complaint.
+    parser.add_argument("--api-key", "--admin-key", type=_refuse_key, help=argparse.SUPPRESS)
     for name, setting in SETTINGS.items():
         if setting.parse is values.switch:
             parser.add_argument(_flag(name), action=argparse.BooleanOptionalAction, help=setting.about)
@@ -56,6 +65,8 @@ def read_config(arguments: Sequence[str], environment: Mapping[str, str]) -> Con
             source, texts = _flag(name), flags[name] if setting.repeats else [str(flags[name])]
         elif text := environment.get(variable):
             source, texts = variable, text.split(",") if setting.repeats else [text]
+        elif text is not None and name in _GUARDS:
+            raise StartupError(f"{variable} is empty; name a file, or unset it")
         elif name in in_file:
             source, texts = f"{file_name}: {name}", in_file[name]
         else:
@@ -65,6 +76,8 @@ def read_config(arguments: Sequence[str], environment: Mapping[str, str]) -> Con
             try:
                 parsed.append(setting.parse(text))
             except ValueError as error:
-                raise StartupError(f"{source} {error}, got {text!r}") from None
+                # What was given for a key file may be the key itself.
+                given = "" if setting.parse is values.key_file else f", got {text!r}"
+                raise StartupError(f"{source} {error}{given}") from None
         chosen[name] = tuple(parsed) if setting.repeats else parsed[0]
     return Config(**chosen)

@@ -85,12 +85,32 @@ class Config:
     speculation: str = _choice(("auto", "off"), "auto drafts from a request's own text on the native runner")
 
     listen: str = _setting("127.0.0.1:50051", values.address, "HOST:PORT", "where to serve; port 0 picks one")
+    http_listen: str | None = _setting(None, values.address, "HOST:PORT", "serve /metrics and /health there")
+    health_listen: str | None = _setting(
+        None, values.address, "HOST:PORT", "a plaintext port for probes alone"
+    )
+    api_key_file: Sequence[str] = _path((), values.key_file, "FILE", "keys, of which inference needs one")
+    tls_cert: str | None = _path(None, values.file_name, "FILE", "a PEM certificate chain; switches on TLS")
+    tls_key: str | None = _path(None, values.file_name, "FILE", "its PEM private key")
+    tls_client_ca: str | None = _path(
+        None, values.file_name, "FILE", "callers need a certificate from these CAs"
+    )
+    max_connection_seconds: int | None = _setting(
+        None, count(1, 10**6), "S", "ask callers to reconnect this often, so that they find new replicas"
+    )
+    vllm_metrics: bool = _switch("also give the queue and cache gauges under vLLM's names")
+    otlp_endpoint: str | None = _setting(None, values.url, "URL", "send spans to this OTLP/gRPC collector")
+
     max_running: int | None = _setting(None, count(1, 4096), "N", "requests computed at once")
-    max_queued: int = _setting(256, count(0, 2**20), "N", "requests that may wait beyond those")
+    max_queued: int | None = _setting(None, count(0, 2**20), "N", "requests that may wait beyond those")
     max_context: int | None = _setting(None, count(2, 2**24), "N", "tokens in a prompt and its reply")
     kv_cache_bytes: int | None = _setting(None, values.byte_count, "SIZE", "the batching backend's KV cache")
     threads: int | None = _setting(None, count(1, 1024), "N", "compute threads; follows the CPU quota")
-    drain_seconds: float = _setting(25.0, values.seconds, "S", "how long open calls may take after SIGTERM")
+    stuck_seconds: int = _setting(300, count(1, 10**6), "S", "liveness fails after this long in one step")
+    drain_delay_seconds: float = _setting(
+        0.0, values.seconds, "S", "how long to go on accepting after SIGTERM"
+    )
+    drain_seconds: float = _setting(25.0, values.seconds, "S", "how long open calls may take after that")
 
     system_prompt: str | None = _setting(None, str, "TEXT", "system text that starts every chat")
     chat_template: str | None = _path(
@@ -119,6 +139,12 @@ class Config:
                 len(names) > self.max_adapters
             ),
             "--adapter-root needs --admin-key-file": self.adapter_root and not self.admin_key_file,
+            "--tls-cert and --tls-key need each other": bool(self.tls_cert) != bool(self.tls_key),
+            "--tls-client-ca needs --tls-cert": self.tls_client_ca and not self.tls_cert,
+            "--vllm-metrics needs --http-listen": self.vllm_metrics and not self.http_listen,
+            "a key is in both --api-key-file and --admin-key-file": (
+                set(self.api_key_file) & set(self.admin_key_file)
+            ),
             "--check-prompts needs --check": self.check_prompts and not self.check,
         }
         for message, found in faults.items():

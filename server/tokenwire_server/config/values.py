@@ -54,6 +54,19 @@ def address(text: str) -> str:
     return text
 
 
+def url(text: str) -> str:
+    if not re.fullmatch(r"https?://(\[[0-9a-fA-F:.]+\]|[\w.-]+)(:\d{1,5})?/?", text):
+        raise ValueError("must be a URL without a path, such as http://127.0.0.1:4317")
+    return text
+
+
+def file_name(text: str) -> str:
+    """An empty one, as from an unset shell variable, must not pass for an absent flag."""
+    if not text:
+        raise ValueError("must name a file")
+    return text
+
+
 def device(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", text):
         raise ValueError("must be auto, cpu, cuda, cuda:N or mps")

@@ -1,6 +1,7 @@
 """Messages to text through the model's chat template, without losing any of them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -38,6 +39,15 @@ class ChatTemplate:
             except InvalidRequestError:
                 messages = _fold_system(messages)
         return self._render_all(messages)
+
+    def sample(self) -> str:
+        """Chats with each role in them, as far as the template takes those."""
+        turns = [Message("user", "x"), Message("assistant", "x"), Message("user", "x")]
+        texts = []
+        for messages in (turns[:1], turns, [Message("system", "x"), *turns]):
+            with suppress(Exception):  # a request with such a chat will get the error
+                texts.append(self.render(messages))
+        return "\n".join(texts)
 
     def _render_all(self, messages: Sequence[Message]) -> str:
         # Templates skip roles that they do not expect. Markers show that; real text could occur by chance.

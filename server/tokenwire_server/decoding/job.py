@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tokenwire_server.decoding.completion import Completion, Trimmer
 from tokenwire_server.decoding.sampler import Logits, Sampler, score_token
 from tokenwire_server.decoding.vocabulary import Vocabulary
-from tokenwire_server.errors import InternalError, NonFiniteLogitsError, RequestError
+from tokenwire_server.errors import DeadlineError, InternalError, NonFiniteLogitsError, RequestError
 from tokenwire_server.reply import Chunk, FinishReason, Summary, Timings, TokenLogprob, Usage
 from tokenwire_server.request import Request
 
@@ -16,6 +16,12 @@ log = logging.getLogger(__name__)
 
 # Called on the backend's thread, so it must not block.
 Deliver = Callable[[Chunk | RequestError], None]
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for it on a GPU, and only a wording on a CPU."""
+    by_torch = type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
+    return by_torch or isinstance(error, MemoryError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +71,12 @@ class Job:
 
     def cancel(self) -> None:
         self._ended = True
+
+    def end_if_late(self) -> None:
+        """The transport cancels a late call too, but a busy event loop may be slow to."""
+        if not self.over and time.monotonic() >= self.request.deadline:
+            self._ended = True
+            self._deliver(DeadlineError())
 
     def start(self, cached_tokens: int = 0) -> None:
         """Note that work begins. Resuming after a preemption changes nothing."""
@@ -116,6 +128,9 @@ class Job:
         if isinstance(error, NonFiniteLogitsError):
             log.error("request %r failed: %s", request_id, error)
             self._deliver(InternalError(request_id, str(error)))
+        elif _is_out_of_memory(error):
+            log.error("request %r ran out of memory", request_id, exc_info=error)
+            self._deliver(InternalError(request_id, "the server ran out of memory for it"))
         else:
             log.error("request %r failed", request_id, exc_info=error)
             self._deliver(InternalError(request_id))

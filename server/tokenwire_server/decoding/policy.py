@@ -1,6 +1,7 @@
 """A raw request to a job: defaults filled in, the prompt tokenized and fitted, everything checked."""
 
 import secrets
+import time
 from dataclasses import replace
 
 from tokenwire_server.config.settings import Config
@@ -8,7 +9,7 @@ from tokenwire_server.decoding.job import Deliver, Job
 from tokenwire_server.decoding.prompt import PromptEncoder, field_of
 from tokenwire_server.decoding.sampler import ending_ids
 from tokenwire_server.decoding.vocabulary import Vocabulary
-from tokenwire_server.errors import InvalidRequestError
+from tokenwire_server.errors import DeadlineError, InvalidRequestError
 from tokenwire_server.reply import Execution, Tokenized
 from tokenwire_server.request import (
     Adapter,
@@ -58,6 +59,8 @@ class Policy:
         return Tokenized(token_ids, self.vocabulary.decode(token_ids), pieces)
 
     def prepare(self, raw: RawRequest, deliver: Deliver) -> Job:
+        if time.monotonic() >= raw.deadline:
+            raise DeadlineError
         asked, overridden = raw.options.without(self.fixed)
         sampling = self.default_sampling.overlaid(asked.sampling)
         self._check_tokens(sampling)
@@ -91,9 +94,18 @@ class Policy:
             adapter=self._adapter,
             overridden=overridden,
             truncated_tokens=len(whole) - len(prompt_ids),
-            cache_salt=raw.cache_salt,
+            cache_salt=f"{raw.caller}:{raw.cache_salt}",
             arrival=raw.arrival,
+            deadline=raw.deadline,
         )
+        return Job(request, self.vocabulary, deliver, self._decoder_start_id)
+
+    def warm_up_job(self, deliver: Deliver) -> Job:
+        """A prefill and a decoding step, whatever the deployment has fixed."""
+        token_id = next(i for i in range(self.vocabulary.size) if i in self.vocabulary)
+        sampling = Sampling(max_new_tokens=2, ignore_eos=True)
+        room = self._execution.context_tokens - 1
+        request = Request("warm-up", [token_id], sampling, Output(), 0, room, self._rules, self._adapter)
         return Job(request, self.vocabulary, deliver, self._decoder_start_id)
 
     def _check_tokens(self, sampling: Sampling) -> None:

@@ -1,10 +1,12 @@
 """A caller's input to token ids, and cutting those to fit."""
 
 from bisect import bisect_left
+from functools import partial
 from typing import Any
 
 from tokenwire_server.config.settings import PROMPT_PLACEHOLDER, Config
 from tokenwire_server.decoding.chat import ChatTemplate
+from tokenwire_server.decoding.control_tokens import ControlTokens, new_mark
 from tokenwire_server.decoding.vocabulary import Vocabulary
 from tokenwire_server.errors import InvalidRequestError
 from tokenwire_server.request import MAX_MESSAGES, Chat, Input, Message, TokenIds, Truncation, check_size
@@ -36,6 +38,10 @@ class PromptEncoder:
         bare, framed = self._encode("a", framed=False), self._encode("a", framed=True)
         start = next((n for n in range(len(framed)) if framed[n : n + len(bare)] == bare), 0)
         self._opening, self._closing = framed[:start], framed[start + len(bare) :]
+        encode_bare = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+        self._control_tokens = ControlTokens(
+            vocabulary, tokenizer.unk_token_id, encode_bare, template.sample()
+        )
 
     def encode(self, source: Input) -> list[int]:
         field = field_of(source)
@@ -94,19 +100,27 @@ class PromptEncoder:
         return encode_part(max(1, too_long - 1))
 
     def _encode_prompt(self, prompt: str) -> list[int]:
-        if self._wrapper:
-            prompt = self._wrapper.replace(PROMPT_PLACEHOLDER, prompt)
         if self._prompt_as_chat:
-            return self._encode_chat(Chat([Message("user", prompt)]))
-        return self._encode_text(prompt)
+            return self._encode_chat(Chat([Message("user", prompt)]), self._wrapper)
+        text = self._wrapper.replace(PROMPT_PLACEHOLDER, prompt) if self._wrapper else prompt
+        return self._with_one_opening(self._encode(text, framed=True))
 
-    def _encode_chat(self, chat: Chat) -> list[int]:
-        text = self.template.render(chat.messages)
-        # A template writes its own special tokens.
-        return self._encode(text, framed=False) if self.template.exists else self._encode_text(text)
+    def _encode_chat(self, chat: Chat, wrapper: str | None = None) -> list[int]:
+        def render(contents: list[str]) -> str:
+            wrapped = [wrapper.replace(PROMPT_PLACEHOLDER, text) if wrapper else text for text in contents]
+            return self.template.render(
+                [Message(m.role, text) for m, text in zip(chat.messages, wrapped, strict=True)]
+            )
 
-    def _encode_text(self, text: str) -> list[int]:
-        token_ids = self._encode(text, framed=True)
+        # Only the caller's text is marked. The deployment's own wording may mean its control tokens.
+        mark, contents = new_mark(), [message.content for message in chat.messages]
+        marked = render(self._control_tokens.mark(contents, mark))
+        token_ids = self._control_tokens.encode(marked, mark, render([text and "x" for text in contents]))
+        if self.template.exists:  # it writes its own special tokens
+            return token_ids
+        return self._with_one_opening([*self._opening, *token_ids, *self._closing])
+
+    def _with_one_opening(self, token_ids: list[int]) -> list[int]:
         count = len(self._opening)
         if count and token_ids[count : 2 * count] == self._opening:  # the text brought its own start token
             return token_ids[count:]

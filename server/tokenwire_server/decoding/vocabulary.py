@@ -33,6 +33,7 @@ class Vocabulary:
         self.end_ids: frozenset[int] = frozenset()
         added = tokenizer.added_tokens_decoder
         self._added_texts = {token_id: token.content for token_id, token in added.items()}
+        self.added_ids = frozenset(added)
         self.special_ids = frozenset(tokenizer.all_special_ids) | {i for i in added if added[i].special}
 
         self._anchor = [tokens["a"]] if "a" in tokens else tokenizer.encode("a", add_special_tokens=False)[:1]

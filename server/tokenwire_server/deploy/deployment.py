@@ -2,20 +2,26 @@
 
 import gc
 import logging
+from queue import SimpleQueue
 
 import torch
 
+from tokenwire_server.backends.backend import Backend
 from tokenwire_server.catalog import Catalog
 from tokenwire_server.config.settings import Config
 from tokenwire_server.decoding.policy import Policy
 from tokenwire_server.deploy.paths import Started, start_backend
 from tokenwire_server.deploy.policies import Policies
-from tokenwire_server.errors import LoadError
-from tokenwire_server.reply import ModelInfo
-from tokenwire_server.resources import compute_threads, return_freed_memory
+from tokenwire_server.errors import LoadError, RequestError, StartupError
+from tokenwire_server.reply import Chunk, ModelInfo
+from tokenwire_server.resources import available_memory, compute_threads, return_freed_memory
 from tokenwire_server.service import Deployment
 
 log = logging.getLogger(__name__)
+
+_MOST_QUEUED = 256
+# A waiting prompt is held as a message and as text, and as a list of up to a token for each 16 of its bytes.
+_COPIES_OF_A_PROMPT = 6
 
 
 def deploy(config: Config) -> Deployment:
@@ -31,6 +37,7 @@ def deploy(config: Config) -> Deployment:
                 catalog.load(name, source)
             except LoadError as error:
                 raise LoadError(f"--adapter {name}: {error}") from None
+        _warm_up(started.backend, catalog.policy(""))
     except BaseException:
         started.backend.close()
         raise
@@ -49,6 +56,21 @@ def deploy(config: Config) -> Deployment:
     return Deployment(catalog, started.backend, info)
 
 
+def _warm_up(backend: Backend, policy: Policy) -> None:
+    """The first request pays for lazy imports and buffers, and shows a model that cannot answer at all."""
+    delivered: SimpleQueue[Chunk | RequestError] = SimpleQueue()
+    backend.submit(policy.warm_up_job(delivered.put))
+    while isinstance(item := delivered.get(), Chunk):
+        if item.summary:
+            return
+    raise StartupError(f"the model cannot answer: {item}")
+
+
+def _queue_that_fits(policy: Policy) -> int:
+    """As many of the largest prompts as fit in a quarter of the free memory."""
+    return min(_MOST_QUEUED, available_memory() // 4 // (_COPIES_OF_A_PROMPT * policy.prompts.max_bytes))
+
+
 def _info(started: Started, policy: Policy, config: Config) -> ModelInfo:
     facts = started.facts
     return ModelInfo(
@@ -65,7 +87,7 @@ def _info(started: Started, policy: Policy, config: Config) -> ModelInfo:
         default_output=policy.default_output,
         default_truncation=policy.default_truncation,
         fixed=list(config.fixed.by_field()),
-        max_queued=config.max_queued,
+        max_queued=_queue_that_fits(policy) if config.max_queued is None else config.max_queued,
         max_prompt_bytes=policy.prompts.max_bytes,
         max_prompt_token_ids=policy.prompts.max_token_ids,
     )

@@ -17,6 +17,7 @@ from tokenwire_server.model.adapters.attached import attach, detach
 from tokenwire_server.model.adapters.files import AdapterFiles, check_architecture, open_adapter
 from tokenwire_server.model.adapters.low_rank import Updates
 from tokenwire_server.model.conventions import Conventions, find_tokenizer, read_conventions
+from tokenwire_server.model.footprint import check_fits_in_memory
 from tokenwire_server.model.layout import ADAPTER_CONFIG, Layout, find_layout
 from tokenwire_server.model.source import Source
 
@@ -127,6 +128,9 @@ def _load_weights(source: Source, model_config: Any, config: Config, options: di
     # sdpa drops the attention softcap.
     softcapped = getattr(model_config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     loader: Any = AutoModelForSeq2SeqLM if model_config.is_encoder_decoder else AutoModelForCausalLM
+    if devices == "cpu":
+        kind = quantization.saved_kind(model_config) or config.quantize.removeprefix("auto")
+        check_fits_in_memory(loader, model_config, dtype, kind)
     model, report = loader.from_pretrained(
         source.location,
         dtype=dtype,

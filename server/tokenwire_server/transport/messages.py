@@ -1,5 +1,7 @@
 """Protobuf messages to core types and back."""
 
+import math
+import time
 from collections.abc import Iterable
 from dataclasses import asdict
 from importlib.metadata import version
@@ -10,6 +12,7 @@ from google.protobuf.message import Message as ProtoMessage
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_server import request as core
 from tokenwire_server.errors import InvalidRequestError
+from tokenwire_server.observing.record import Record
 from tokenwire_server.reply import Chunk, ModelInfo, Summary, Tokenized, TokenLogprob
 
 Response = TypeVar("Response", pb.GenerateResponse, pb.GenerateStreamResponse)
@@ -58,18 +61,21 @@ def _read_message(index: int, message: pb.Message) -> core.Message:
     return core.Message(_ROLES[message.role], message.content)
 
 
-def read_request(message: pb.GenerateRequest, request_id: str) -> core.RawRequest:
+def read_request(message: pb.GenerateRequest, record: Record, seconds_left: float | None) -> core.RawRequest:
     refuse_unknown_fields(message)
     if message.truncation not in _TRUNCATIONS:
         raise InvalidRequestError("truncation", f"{message.truncation} is not a known value")
     return core.RawRequest(
         input=read_input(message),
-        request_id=request_id,
+        request_id=record.request_id,
         options=core.Options(
             _set_fields(message.sampling), _set_fields(message.output), _TRUNCATIONS[message.truncation]
         ),
         adapter=message.adapter,
         cache_salt=message.cache_salt,
+        caller=record.caller,
+        arrival=record.arrival,
+        deadline=math.inf if seconds_left is None else time.monotonic() + seconds_left,
     )
 
 
@@ -151,6 +157,7 @@ def write_info(info: ModelInfo, adapters: list[str]) -> pb.GetModelInfoResponse:
             max_top_logprobs=core.MAX_TOP_LOGPROBS,
             max_prompt_logprobs=execution.max_prompt_logprobs,
             max_label_bytes=core.MAX_LABEL_BYTES,
+            max_typed_control_tokens=core.MAX_TYPED_CONTROL_TOKENS,
         ),
         server_version=_VERSION,
         base_model=info.base_model,

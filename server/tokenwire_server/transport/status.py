@@ -1,9 +1,5 @@
 """Errors to gRPC statuses with google.rpc details."""
 
-import logging
-import uuid
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -13,6 +9,7 @@ from google.rpc import code_pb2, error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
 from tokenwire_server.errors import (
+    DeadlineError,
     ForbiddenError,
     InternalError,
     InvalidRequestError,
@@ -22,9 +19,8 @@ from tokenwire_server.errors import (
     RequestError,
     UnauthenticatedError,
     UnavailableError,
+    UnreadError,
 )
-
-log = logging.getLogger(__name__)
 
 _CODES: dict[type[RequestError], int] = {
     InvalidRequestError: code_pb2.INVALID_ARGUMENT,
@@ -34,32 +30,19 @@ _CODES: dict[type[RequestError], int] = {
     NoRoomError: code_pb2.FAILED_PRECONDITION,
     OverloadedError: code_pb2.RESOURCE_EXHAUSTED,
     UnavailableError: code_pb2.UNAVAILABLE,
+    DeadlineError: code_pb2.DEADLINE_EXCEEDED,
+    UnreadError: code_pb2.ABORTED,
     InternalError: code_pb2.INTERNAL,
 }
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-def new_request_id() -> str:
-    return uuid.uuid4().hex
+def status_name(error: RequestError) -> str:
+    return str(code_pb2.Code.Name(_CODES[type(error)]))
 
 
-@asynccontextmanager
-async def reporting_errors(context: Context, request_id: str) -> AsyncIterator[None]:
-    """gRPC would send the text of an uncaught exception to the caller, so none gets past this."""
-    try:
-        yield
-    except RequestError as error:
-        await _abort(context, error)
-    except grpc.aio.BaseError:
-        # A write fails when the caller has gone, and then there is nobody to tell.
-        log.debug("request %r lost its caller", request_id)
-    except Exception:
-        log.exception("request %r failed", request_id)
-        await _abort(context, InternalError(request_id))
-
-
-async def _abort(context: Context, error: RequestError) -> None:
+async def abort(context: Context, error: RequestError) -> None:
     details: list[Message] = []
     match error:
         case InvalidRequestError():

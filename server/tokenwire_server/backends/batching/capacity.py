@@ -13,7 +13,9 @@ from tokenwire_server.resources import available_memory
 
 log = logging.getLogger(__name__)
 
-_MAX_RUNNING = 64
+_RUNNING_PER_THREAD = 32
+_MOST_RUNNING_CPU = 128
+_RUNNING_GPU = 64
 # Large enough to keep the arithmetic busy, and small enough that streams hardly pause for a prefill.
 _STEP_TOKENS_CPU = 256
 _STEP_TOKENS_GPU = 1024
@@ -32,8 +34,9 @@ class Capacity:
 def plan_capacity(
     config: Config, block_bytes: int, context: int, devices: Collection[torch.device]
 ) -> Capacity:
-    max_running = config.max_running or _MAX_RUNNING
     gpus = [device for device in devices if device.type == "cuda"]
+    usual = _RUNNING_GPU if gpus else min(_RUNNING_PER_THREAD * torch.get_num_threads(), _MOST_RUNNING_CPU)
+    max_running = config.max_running or usual
     if gpus:
         torch.cuda.empty_cache()  # what loading left cached would count as used
     # Half is left for activations. Layers are spread about evenly, so the fullest card sets the size.

@@ -2,12 +2,16 @@
 
 import logging
 import threading
+import time
 
-from tokenwire_server.backends.backend import CLOSE_SECONDS
+import numpy as np
+
+from tokenwire_server.backends.backend import CLOSE_SECONDS, Load
 from tokenwire_server.backends.batching.batch import Batch, Runner
 from tokenwire_server.backends.batching.scheduler import Scheduler, Work
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.decoding.sampler import Logits
+from tokenwire_server.errors import UnavailableError
 from tokenwire_server.reply import Chunk
 
 log = logging.getLogger(__name__)
@@ -20,19 +24,32 @@ class Engine:
         self._arrivals: list[Job] = []
         self._changed = threading.Condition()
         self._closed = False
+        self._step_started: float | None = None
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     def submit(self, job: Job) -> None:
         with self._changed:
             if self._closed:
-                raise RuntimeError("the engine has stopped")
+                raise UnavailableError("the backend has stopped")
             self._arrivals.append(job)
             self._changed.notify()
 
     @property
     def alive(self) -> bool:
         return self._thread.is_alive()
+
+    @property
+    def stalled_seconds(self) -> float:
+        started = self._step_started
+        return 0.0 if started is None else time.monotonic() - started
+
+    @property
+    def load(self) -> Load:
+        scheduler = self.scheduler
+        return Load(
+            len(scheduler.running), 1 - scheduler.pool.free / scheduler.pool.size, scheduler.preemptions
+        )
 
     def close(self) -> None:
         with self._changed:
@@ -43,8 +60,10 @@ class Engine:
     def _run(self) -> None:
         try:
             while self._take_arrivals():
+                self._step_started = time.monotonic()
                 if step := self.scheduler.schedule():
                     self._run_step(step)
+                self._step_started = None
         except Exception as error:
             log.exception("the engine has died")
             with self._changed:
@@ -78,6 +97,7 @@ class Engine:
             return
         # Outside the handler, whose traceback would keep the failed step's memory.
         for work in step:
+            self._step_started = time.monotonic()
             self._run_step([work])
 
     def _record_step(self, step: list[Work], logits: Logits) -> None:
@@ -102,6 +122,10 @@ class Engine:
 
     def _record(self, work: Work, rows: Logits, chunks: list[Chunk]) -> None:
         sequence, job = work.sequence, work.sequence.job
+        if work.draft and not np.isfinite(rows[:, 0]).all():
+            # A wrong guess that overflows can spoil the rows before it, so the next step goes without.
+            sequence.may_draft = False
+            return
         if job.scoring_prompt and (scores := job.score_prompt(rows, work.span.start)).prompt_logprobs:
             chunks.append(scores)
         confirmed = 0

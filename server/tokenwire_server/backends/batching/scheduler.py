@@ -25,6 +25,7 @@ class Sequence:
         self.computed = 0
         self.blocks: list[int] = []
         self.drafter: Drafter | None = None
+        self.may_draft = True
         adapter = job.request.adapter
         self.adapter_version = adapter.version if adapter else 0
         self.adapter_weights = adapter.weights if adapter else None
@@ -96,6 +97,10 @@ class Scheduler:
         sequence.computed += len(work.span.token_ids) - len(work.draft) + confirmed
         for index in range(work.span.start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
             self.pool.publish(sequence.blocks[index], sequence.key(index))
+        if work.draft:  # blocks that only wrong guesses reached
+            needed = blocks_for(len(sequence.tokens))
+            self.pool.release(sequence.blocks[needed:])
+            del sequence.blocks[needed:]
 
     def distrust(self, sequence: Sequence) -> None:
         """Keep a failed sequence's blocks, which may hold NaN, from being reused."""
@@ -109,7 +114,11 @@ class Scheduler:
         least_chance = least_useful_chance(self._step_tokens - budget)
         for index, work in enumerate(step):
             sequence, span = work.sequence, work.span
-            if span.start + 1 != len(sequence.tokens) or sequence.job.scoring_prompt:
+            if (
+                span.start + 1 != len(sequence.tokens)
+                or sequence.job.scoring_prompt
+                or not sequence.may_draft
+            ):
                 continue
             sequence.drafter = sequence.drafter or Drafter(sequence.tokens)
             # A guess never preempts anyone.
@@ -122,6 +131,8 @@ class Scheduler:
                 budget -= len(draft)
 
     def _retire(self) -> None:
+        for sequence in (*self.running, *self.waiting):
+            sequence.job.end_if_late()
         self.waiting = deque(sequence for sequence in self.waiting if not sequence.job.over)
         for sequence in [sequence for sequence in self.running if sequence.job.over]:
             self.running.remove(sequence)

@@ -1,4 +1,4 @@
-"""The key of the adapter service. No message here may hold a key, or any part of one."""
+"""API and admin keys. No message here may hold a key, or any part of one."""
 
 Metadata = tuple[tuple[str, str], ...]
 
@@ -6,7 +6,7 @@ Metadata = tuple[tuple[str, str], ...]
 _MAX_CHARACTERS = 4096
 
 
-def checked_admin_key(name: str, value: object) -> str:
+def checked_key(name: str, value: object) -> str:
     # Not as_text, whose errors quote the value.
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, not {type(value).__name__}")
@@ -20,7 +20,5 @@ def checked_admin_key(name: str, value: object) -> str:
     return value
 
 
-def admin_metadata(admin_key: object) -> Metadata:
-    if admin_key is None:
-        return ()
-    return (("authorization", f"Bearer {checked_admin_key('admin_key', admin_key)}"),)
+def key_metadata(name: str, key: object) -> Metadata:
+    return () if key is None else (("authorization", f"Bearer {checked_key(name, key)}"),)

@@ -1,0 +1,43 @@
+"""Who a call is from."""
+
+import hashlib
+import hmac
+
+from tokenwire_server.config.settings import Config
+from tokenwire_server.errors import ForbiddenError, UnauthenticatedError
+
+
+def _digest(key: str) -> bytes:
+    """Digests have one length, so comparing them tells nothing of a key's."""
+    return hashlib.sha256(key.encode(errors="replace")).digest()
+
+
+class Keys:
+    """A caller is named by its key's place in its file, such as "api-2". That name is safe to log."""
+
+    def __init__(self, config: Config) -> None:
+        self._inference_is_open = not config.api_key_file
+        self._callers = {
+            _digest(key): f"{kind}-{number}"
+            for kind, keys in (("api", config.api_key_file), ("admin", config.admin_key_file))
+            for number, key in enumerate(keys, start=1)
+        }
+
+    def inference_caller(self, authorization: str) -> str:
+        """Empty if the server has no API keys."""
+        return "" if self._inference_is_open else self._caller(authorization, "an API key")
+
+    def admin_caller(self, authorization: str) -> str:
+        caller = self._caller(authorization, "an admin key")
+        if not caller.startswith("admin"):
+            raise ForbiddenError("this call needs an admin key, and was given an API key")
+        return caller
+
+    def _caller(self, authorization: str, wanted: str) -> str:
+        scheme, _, key = authorization.partition(" ")
+        given = _digest(key.strip())
+        # Every key is compared, so the time tells nothing of which one matched.
+        matches = [caller for known, caller in self._callers.items() if hmac.compare_digest(given, known)]
+        if scheme.lower() != "bearer" or not matches:
+            raise UnauthenticatedError(f"this call needs {wanted}, sent as 'authorization: Bearer KEY'")
+        return matches[0]
