@@ -1,0 +1,17 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: tokenwire
+spec:
+  template:
+    spec:
+      containers:
+        - name: server
+          # Threads, the KV cache and the queue follow these limits.
+          resources:
+            requests:
+              cpu: "4"
+              memory: 8Gi
+            limits:
+              cpu: "4"
+              memory: 8Gi
