@@ -11,7 +11,7 @@ PROTOS := $(wildcard protos/tokenwire/v1/*.proto)
 protoc = .build/protoc/bin/python -m grpc_tools.protoc -Iprotos \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
 
-.PHONY: help run test test-kernels lint format stubs check-stubs bench bench-paths bench-adapters bench-memory clean
+.PHONY: help run test test-kernels soak lint format stubs check-stubs bench bench-paths bench-adapters bench-memory clean
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -25,11 +25,15 @@ test: .venv/.dev ## run the tests
 test-kernels: ## check the NEON and AVX-512 kernels under emulation; see tests/kernels/run
 	tests/kernels/run
 
-lint: .venv/.dev check-stubs ## check style, types, imports, the proto and its stubs
+soak: .venv/.dev ## run BENCH_MODEL for 10 minutes under a hostile load at 4 times its capacity
+	$(BIN)/python -m tests.soak --model "$(BENCH_MODEL)" $(ARGS)
+
+lint: .venv/.dev check-stubs ## check style, types, imports, the Dockerfile, the proto and its stubs
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	PYTHONPATH=client:server $(BIN)/lint-imports
+	$(BIN)/hadolint Dockerfile
 	$(BIN)/buf lint protos
 	$(BIN)/buf format --diff --exit-code protos
 
@@ -76,7 +80,7 @@ clean: ## remove the environments and build products
 	@touch $@
 
 .venv/.dev: .venv/.server
-	$(BIN)/pip install -q -e '.[server,dev]'
+	$(BIN)/pip install -q -e '.[server,otel,dev]'
 	@touch $@
 
 .venv/.bench: .venv/.server
