@@ -29,7 +29,13 @@ def lead(results: Results, bits: int, column: str) -> float:
 
 @contextmanager
 def contestants(
-    model: str, peers: Path, bits: int, slots: int, slot_tokens: int, skip: Collection[str] = ()
+    model: str,
+    peers: Path,
+    bits: int,
+    slots: int,
+    slot_tokens: int,
+    skip: Collection[str] = (),
+    time_each_token: bool = False,
 ) -> Iterator[dict[str, System]]:
     converted = peers / Path(model).name
     flags = ("--runner", "native", "--quantize", QUANTIZE[bits], "--speculation", "off")
@@ -38,7 +44,7 @@ def contestants(
         systems[f"llama.cpp {kind.upper()}"] = llama_cpp(
             peers, converted / f"{kind}.gguf", slots, slot_tokens
         )
-    systems["OpenVINO GenAI"] = openvino(peers, converted / f"openvino-{bits}")
+    systems["OpenVINO GenAI"] = openvino(peers, converted / f"openvino-{bits}", time_each_token)
     rows = {row_name(bits, name): system for name, system in systems.items()}
     with ExitStack() as stack:
         yield {row: stack.enter_context(system) for row, system in rows.items() if row not in skip}

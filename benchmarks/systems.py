@@ -121,9 +121,10 @@ def llama_cpp(peers: Path, gguf: Path, slots: int, slot_tokens: int) -> Iterator
 
 
 @contextmanager
-def openvino(peers: Path, folder: Path) -> Iterator[System]:
+def openvino(peers: Path, folder: Path, time_each_token: bool) -> Iterator[System]:
     """It pays for no RPC and makes no text, which favours it."""
-    command = [peers / "venv/bin/python", Path(__file__).with_name("openvino_worker.py"), folder]
+    script, mode = Path(__file__).with_name("openvino_worker.py"), "stepped" if time_each_token else "whole"
+    command: list[str | Path] = [peers / "venv/bin/python", script, folder, mode]
     started = time.monotonic()
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as worker:
 

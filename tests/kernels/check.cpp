@@ -92,7 +92,8 @@ void check_linear(Format format, bool integer, int depth, bool extreme = false) 
         sum += product;
         squares += product * product;
       }
-      expect(std::abs(all[row][column] - sum) <= (integer ? 2e-3 : 2e-5) * std::sqrt(squares), "a product", int(format));
+      const double allowed = (integer ? 2e-3 : 2e-5) * std::sqrt(squares);
+      expect(std::abs(all[row][column] - sum) <= allowed, "a product", int(format));
     }
   }
   for (const int rows : {1, 2, 3, 4, 5, 6, 7, 11}) {
@@ -142,7 +143,9 @@ void check_attention(Format format, int head_size, int window, float cap) {
     double total = 0;
     for (int position = window ? last - window + 1 : 0; position <= last; ++position) {
       double score = 0;
-      for (int i = 0; i < head_size; ++i) score += 0.3 * queries[query * head_size + i] * keys[position * head_size + i];
+      for (int i = 0; i < head_size; ++i) {
+        score += 0.3 * queries[query * head_size + i] * keys[position * head_size + i];
+      }
       const double weight = std::exp(cap ? cap * std::tanh(score / cap) : score);
       total += weight;
       for (int i = 0; i < head_size; ++i) mixed[i] += weight * values[position * head_size + i];

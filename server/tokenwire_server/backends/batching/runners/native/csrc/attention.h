@@ -132,7 +132,8 @@ class Attention {
                 w[v] = Bits(Pages<T>::read_keys(keys[v], step, part));
               }
             };
-            multiply_tile<decltype(count)::value, kVectors, kParts>(queries_.from(query), steps, weights, scores_.from(query, start));
+            multiply_tile<decltype(count)::value, kVectors, kParts>(queries_.from(query), steps, weights,
+                                                                    scores_.from(query, start));
           };
           query ? multiply(std::false_type{}) : multiply(std::true_type{});
         }
@@ -197,7 +198,8 @@ class Attention {
         const auto weights = [&](size_t step, int, Bits* w) TW_LAMBDA_INLINE {
           TW_UNROLL for (int v = 0; v < V; ++v) w[v] = Bits(Pages<T>::read_value(values[step] + column, v));
         };
-        multiply_tile<decltype(count)::value, V, 1>(scores_.from(query, start), end - start, weights, sums.from(query, column));
+        multiply_tile<decltype(count)::value, V, 1>(scores_.from(query, start), end - start, weights,
+                                                    sums.from(query, column));
       };
       constexpr int kVectors = tile_vectors(count);
       int column = 0;

@@ -77,7 +77,8 @@ class Decoder {
     scratch_ = buffers_[7].shape(pool_.size(), rows * kStrip);
     rank_stride_ = round_up(step.max_rank, kPanel);
     reduced_ = buffers_[8].shape(rows, kMostSharingAnInput * rank_stride_);
-    const int depth = round_up(std::max({model_.hidden_size, matrices[kOutput].depth, matrices[kDown].depth}), kDepthStep);
+    const int deepest = std::max({model_.hidden_size, matrices[kOutput].depth, matrices[kDown].depth});
+    const int depth = round_up(deepest, kDepthStep);
     inputs_.bfloat16s = buffers_[9].shape(kHasBFloat16Dot ? rows : 0, depth / 2);
     inputs_.int16s = buffers_[10].shape(rows, depth / 2);
     inputs_.scales = buffers_[11].shape(rows, depth / kDepthStep);

@@ -45,16 +45,19 @@ class StripProduct {
   TW_INLINE void add_tile(size_t first, int first_v, size_t start, size_t end, Weights weights) const {
     const Rows out = out_.from(first, first_v * kLanes);
     const auto add_words = [&](Tile<Dot, Count, V>& tile, size_t from, size_t words) TW_LAMBDA_INLINE {
-      tile.template add<Parts>(x_.from(first, from), words / Parts, [&](size_t step, int part, Bits* w) TW_LAMBDA_INLINE {
+      const auto from_there = [&](size_t step, int part, Bits* w) TW_LAMBDA_INLINE {
         weights(from / Parts + step, part, w);
-      });
+      };
+      tile.template add<Parts>(x_.from(first, from), words / Parts, from_there);
     };
     if constexpr (kInteger) {
       for (size_t block = start / kBlockWords; block * kBlockWords < end; ++block) {
         Tile<Dot, Count, V> tile;
         add_words(tile, block * kBlockWords, std::min(kBlockWords, end - block * kBlockWords));
         Vec scales[V];
-        TW_UNROLL for (int v = 0; v < V; ++v) scales[v] = panels_.scales(2 * block * kBlockWords, first_v + v) * F::kPairUnit;
+        TW_UNROLL for (int v = 0; v < V; ++v) {
+          scales[v] = panels_.scales(2 * block * kBlockWords, first_v + v) * F::kPairUnit;
+        }
         float input_scale;
         tile.each([&](int row, int v, Ints sum) TW_LAMBDA_INLINE {
           if (v == 0) input_scale = x_scales_[first + row][block];
@@ -98,9 +101,10 @@ class StripProduct {
       for (int start = 0; start < words; start += slab_words) {
         const int end = std::min(start + slab_words, words);
         for (int step = start / kParts; step < end / kParts; ++step) {
-          Bits w[kParts][kVectors];
+          Bits w[kParts][kVectors];  // all are read before any is stored, so that the parts share their decoding
           TW_UNROLL for (int i = 0; i < kParts * kVectors; ++i) {
-            w[i / kVectors][i % kVectors] = panels_.template operand<Dot>(step, i / kVectors, first_v / 2 * 2 + i % kVectors);
+            const int part = i / kVectors, v = i % kVectors;
+            w[part][v] = panels_.template operand<Dot>(step, part, first_v / 2 * 2 + v);
           }
           TW_UNROLL for (int i = 0; i < kParts * kVectors; ++i) {
             slab[step * kParts - start + i / kVectors][i % kVectors] = w[i / kVectors][i % kVectors];
@@ -112,7 +116,9 @@ class StripProduct {
         for_row_tiles(rows_, [&](size_t first, auto count) {
           // Each tile fetches its share of the next slab, which hides the wait for memory.
           for (const size_t goal = std::min(fetched + share, next_bytes); fetched < goal; fetched += kCacheLine) {
-            for (int v = 0; v < kVectors; v += 2) __builtin_prefetch(panels_.address(end / kParts, first_v + v) + fetched, 0, 2);
+            for (int v = 0; v < kVectors; v += 2) {
+              __builtin_prefetch(panels_.address(end / kParts, first_v + v) + fetched, 0, 2);
+            }
           }
           const auto weights = [&](size_t word, int, Bits* w) TW_LAMBDA_INLINE {
             TW_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = slab[word - start][v];
