@@ -30,9 +30,7 @@ def main():
     probe, slowest = statistics.quantiles(found.probe_seconds, n=100)[-1], max(found.probe_seconds)
     print(f"{found.swaps} adapter changes, {found.metrics['tokenwire_preemptions_total']:.0f} preemptions")
     print("median MB in each tenth of the run:", *(f"{median:.0f}" for median in medians))
-    print(
-        f"after warm-up, {growth:.1%} apart; samples from {min(settled) / 1e6:.0f} to {max(settled) / 1e6:.0f}"
-    )
+    print(f"after warm-up, {growth:.1%} apart; samples: {min(settled) / 1e6:.0f} to {max(settled) / 1e6:.0f}")
     print(f"{len(found.probe_seconds)} probes: p99 {1000 * probe:.1f} ms, slowest {1000 * slowest:.0f} ms")
     faults = found.faults + ["memory was not flat"] * (growth > _MOST_GROWTH)
     faults += ["probes were slow"] * (probe >= _SLOWEST_PROBE_SECONDS)

@@ -1,6 +1,6 @@
 """Probes a server as a kubelet does, from a process of its own and with a new connection each time.
 
-Until stdin closes, it prints one line of JSON for each probe: the answer, its seconds and the server's memory.
+Until stdin closes, it prints JSON for each probe: the answer, its seconds and the server's memory.
 """
 
 import json
