@@ -64,7 +64,8 @@ def test_memory_follows_the_limit(tmp_path, membership, files, gibibytes):
     assert available_memory(container(tmp_path, membership, files)) == gibibytes * GIB
 
 
-def plan(monkeypatch, free, context, **settings):
+def plan(monkeypatch, free, context, cores=2, **settings):
+    monkeypatch.setattr(capacity.torch, "get_num_threads", lambda: cores)
     monkeypatch.setattr(capacity, "available_memory", lambda: free * GIB)
     return capacity.plan_capacity(Config("m", **settings), 2**20, context, ())
 
@@ -76,6 +77,10 @@ def plan(monkeypatch, free, context, **settings):
 def test_the_default_cache_follows_the_model_and_the_memory(monkeypatch, free, context, blocks, served):
     planned = plan(monkeypatch, free, context)
     assert (planned.block_count, planned.context_tokens) == (blocks, served)
+
+
+def test_the_running_requests_follow_the_threads(monkeypatch):
+    assert [plan(monkeypatch, 64, 160, cores).max_running for cores in (1, 2, 48)] == [32, 64, 128]
 
 
 @pytest.mark.parametrize(
