@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.processes import BIN, run
 from tokenwire_server import check
-from tokenwire_server.backends.batching.runners.native import description
+from tokenwire_server.backends.batching.runners.native import build, description
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.deploy import paths, policies
 from tokenwire_server.model.adapters import shared
@@ -75,6 +75,8 @@ def test_a_fault_that_the_start_up_comparison_is_too_short_for_fails(checked, ch
 
 
 def test_a_dropped_adapter_fails_even_within_16_bit_tolerances(checked, fine_tunes, tmp_path, monkeypatch):
+    # An adapter this light is lost in the rounding of avx512_bf16's inputs.
+    monkeypatch.setattr(build, "runnable_instruction_sets", lambda: ["portable"])
     folder = scaled_copy(fine_tunes["lora"].folder, tmp_path, 0.03)
     assert checked(folder, "--dtype", "bfloat16")[0]
     monkeypatch.setattr(paths, "_prepared", lambda *_: None)
@@ -85,12 +87,12 @@ def test_a_dropped_adapter_fails_even_within_16_bit_tolerances(checked, fine_tun
 
 def test_the_servers_model_is_gone_before_the_reference_loads(checked, fine_tunes, monkeypatch):
     hosts = []
-    build, load = policies.Policies.__init__, check.load_plainly
+    init, load = policies.Policies.__init__, check.load_plainly
     monkeypatch.setattr(
         policies.Policies,
         "__init__",
         lambda self, started, config: (
-            hosts.append(weakref.ref(started.host._model)) or build(self, started, config)
+            hosts.append(weakref.ref(started.host._model)) or init(self, started, config)
         ),
     )
     monkeypatch.setattr(check, "load_plainly", lambda *given: hosts.append(hosts[0]()) or load(*given))
