@@ -3,13 +3,11 @@
 import grpc
 import pytest
 
-from tests.support.server import Server, wait_until
+from tests.support.server import SMALL_WINDOW, Server, wait_until
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire.v1 import inference_pb2_grpc
 from tokenwire_server import admission
 
-# A window that stays small, so that the server's writes block after a few tokens.
-SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 LARGE = pb.GenerateRequest(
     prompt="a", sampling={"max_new_tokens": 250, "ignore_eos": True}, output={"top_logprobs": 20}
 )

@@ -13,7 +13,6 @@ from tokenwire.v1.inference_pb2_grpc import InferenceServiceStub
 # The name that is loaded and unloaded during the run, and the two adapters that it can stand for.
 SWAPPED, SOURCES = "swapped", ("first", "second")
 KINDS = {"stream": 5, "unary": 3, "cancel": 2, "deadline": 2, "stall": 1, "invalid": 1}
-SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 _INVALID = [
     pb.GenerateRequest(),
     pb.GenerateRequest(prompt="a", sampling={"temperature": float("nan")}),

@@ -19,10 +19,10 @@ import torch
 
 import tokenwire
 from benchmarks.random_adapter import save_random_adapter
-from tests.soak.callers import SMALL_WINDOW, SOURCES, SWAPPED, Callers, changed, make_cases, scored_tokens
+from tests.soak.callers import SOURCES, SWAPPED, Callers, changed, make_cases, scored_tokens
 from tests.support.metrics import scrape
 from tests.support.processes import server_process
-from tests.support.server import PATIENCE, wait_until
+from tests.support.server import PATIENCE, SMALL_WINDOW, wait_until
 from tokenwire.v1.inference_pb2_grpc import InferenceServiceStub
 
 _OVERLOAD = 4

@@ -22,6 +22,8 @@ PATHS = {
 }
 # Only ever reached by a test that is failing.
 PATIENCE = 120
+# A channel whose window stays small, so that the server's writes block after a few tokens.
+SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 
 
 def wait_until(condition):

@@ -67,7 +67,7 @@ class Job:
 
     @property
     def tokens_left(self) -> int:
-        return min(self.request.sampling.max_new_tokens, self.request.room) - self._completion.length
+        return self.request.token_limit - self._completion.length
 
     def cancel(self) -> None:
         self._ended = True
