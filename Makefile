@@ -8,10 +8,18 @@ ARGS ?=
 BIN := .venv/bin
 LARGER_MODEL := $(PEERS)/models/random-1b
 PROTOS := $(wildcard protos/tokenwire/v1/*.proto)
-protoc = .build/protoc/bin/python -m grpc_tools.protoc -Iprotos \
-	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
+RELEASED := protos/released.binpb
+PROTOC := .build/protoc/bin/python -m grpc_tools.protoc -Iprotos
+python_stubs = $(PROTOC) --python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
+GO := examples/go
+TS := examples/typescript
+# Those of the programs $(1) that are not on PATH.
+missing = $(strip $(foreach program,$(1),$(if $(shell command -v $(program)),,$(program))))
+GO_MISSING := $(call missing,protoc-gen-go protoc-gen-go-grpc)
+TS_MISSING := $(call missing,npm)
 
-.PHONY: help run test test-kernels soak lint format stubs check-stubs bench bench-paths bench-adapters bench-memory clean
+.PHONY: help run test test-kernels soak lint format bench bench-paths bench-adapters bench-memory clean
+.PHONY: stubs stubs-python check-stubs check-breaking baseline example-go example-ts
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -28,7 +36,7 @@ test-kernels: ## check the NEON and AVX-512 kernels under emulation; see tests/k
 soak: .venv/.dev ## run BENCH_MODEL for 10 minutes under a hostile load at 4 times its capacity
 	$(BIN)/python -m tests.soak --model "$(BENCH_MODEL)" $(ARGS)
 
-lint: .venv/.dev check-stubs ## check style, types, imports, the Dockerfile, the proto and its stubs
+lint: .venv/.dev check-stubs check-breaking ## check style, types, imports, the Dockerfile, the proto and its stubs
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -42,13 +50,27 @@ format: .venv/.dev ## format the Python and the proto
 	$(BIN)/ruff format
 	$(BIN)/buf format --write protos
 
-stubs: .build/protoc/.ready ## regenerate the Python stubs
-	$(call protoc,client)
+stubs: stubs-python ## regenerate the Python stubs, and Go's and TypeScript's if their tools are here
+	@$(if $(GO_MISSING),echo "Skipped the Go stubs. Not on PATH: $(GO_MISSING)",$(MAKE) $(GO)/gen/.ready)
+	@$(if $(TS_MISSING),echo "Skipped the TypeScript stubs. Not on PATH: $(TS_MISSING)",$(MAKE) $(TS)/src/gen/.ready)
+
+stubs-python: .build/protoc/.ready ## regenerate the Python stubs alone
+	$(call python_stubs,client)
 
 check-stubs: .build/protoc/.ready ## fail if the stubs differ from the proto
 	rm -rf .build/stubs && mkdir .build/stubs
-	$(call protoc,.build/stubs)
+	$(call python_stubs,.build/stubs)
 	diff -r -x __init__.py -x __pycache__ .build/stubs/tokenwire/v1 client/tokenwire/v1
+
+check-breaking: .venv/.dev ## fail if the proto breaks clients of the last release
+	$(BIN)/buf breaking protos --against $(RELEASED)
+
+baseline: .venv/.dev ## at a release, record the proto for check-breaking
+	$(BIN)/buf build protos --exclude-source-info --output $(RELEASED)
+
+example-go: .build/go/client ## build the Go client
+
+example-ts: $(TS)/dist/main.js ## build the TypeScript client
 
 bench: .venv/.bench $(LARGER_MODEL)/tokenizer.json ## measure BENCH_MODEL beside llama.cpp and OpenVINO GenAI
 	benchmarks/prepare_peers "$(PEERS)" "$(BENCH_MODEL)"
@@ -66,7 +88,7 @@ bench-memory: .venv/.server ## measure peak memory for a random 8B QLoRA; needs 
 	$(BIN)/python -m benchmarks.memory $(ARGS)
 
 clean: ## remove the environments and build products
-	rm -rf .venv .build build dist *.egg-info
+	rm -rf .venv .build build dist *.egg-info $(GO)/gen $(TS)/src/gen $(TS)/dist $(TS)/node_modules
 
 .venv/.torch:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON=")'
@@ -94,4 +116,33 @@ $(LARGER_MODEL)/tokenizer.json: | .venv/.bench
 	$(PYTHON) -m venv .build/protoc
 	.build/protoc/bin/pip install -q 'pip>=25.1'
 	.build/protoc/bin/pip install -q --group protoc
+	@touch $@
+
+$(GO)/gen/.ready: $(PROTOS) .build/protoc/.ready
+	rm -rf $(@D) && mkdir $(@D)
+	$(PROTOC) --go_out=paths=source_relative:$(@D) --go-grpc_out=paths=source_relative:$(@D) $(PROTOS)
+	@touch $@
+
+.build/go/client: $(GO)/gen/.ready $(GO)/go.mod $(wildcard $(GO)/*.go) scripts/build_go_example
+	scripts/build_go_example
+	@touch $@
+
+# For google/rpc/*.proto. Google's npm package of them is over 100 MB.
+.build/googleapis/.ready: .build/protoc/.ready
+	.build/protoc/bin/pip install -q --upgrade --no-deps --target $(@D) 'googleapis-common-protos>=1.66'
+	@touch $@
+
+$(TS)/node_modules/.ready: $(TS)/package-lock.json
+	cd $(TS) && npm ci --ignore-scripts --no-audit --no-fund
+	@touch $@
+
+$(TS)/src/gen/.ready: $(PROTOS) .build/googleapis/.ready $(TS)/node_modules/.ready
+	rm -rf $(@D) && mkdir $(@D)
+	$(PROTOC) -I.build/googleapis --plugin=$(TS)/node_modules/.bin/protoc-gen-ts_proto --ts_proto_out=$(@D) \
+		--ts_proto_opt=outputServices=grpc-js,importSuffix=.js \
+		$(PROTOS) google/rpc/status.proto google/rpc/error_details.proto
+	@touch $@
+
+$(TS)/dist/main.js: $(TS)/src/gen/.ready $(TS)/tsconfig.json $(wildcard $(TS)/src/*.ts)
+	cd $(TS) && npm run --silent build
 	@touch $@
