@@ -28,6 +28,14 @@ def last_chunk(text="", finish_reason=pb.FINISH_REASON_EOS, truncated_prompt_tok
     return pb.GenerateStreamResponse(text=text, token_ids=[2], summary=summary)
 
 
+def abort(context, code, message, *details):
+    status = status_pb2.Status(code=code.value[0], message=message)
+    for detail in details:
+        status.details.add().Pack(detail)
+    context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
+    context.abort(code, message)
+
+
 class AuthorizationLog(grpc.ServerInterceptor):
     """Appends each call's method and its authorization, or None, to `calls`."""
 
@@ -76,10 +84,10 @@ class FakeServer(inference_pb2_grpc.InferenceServiceServicer):
         self._server.stop(None).wait()
 
     def fail_with(self, code, message, *details):
-        status = status_pb2.Status(code=code.value[0], message=message)
-        for detail in details:
-            status.details.add().Pack(detail)
-        self._failure = (code, message, status.SerializeToString())
+        self._failure = (code, message, *details)
+
+    def recover(self):
+        self._failure = None
 
     def hang(self):
         self.chunks = self.chunks[:-1]
@@ -121,6 +129,4 @@ class FakeServer(inference_pb2_grpc.InferenceServiceServicer):
 
     def _abort_if_failing(self, context):
         if self._failure:
-            code, message, status = self._failure
-            context.set_trailing_metadata([("grpc-status-details-bin", status)])
-            context.abort(code, message)
+            abort(context, *self._failure)

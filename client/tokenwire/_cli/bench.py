@@ -1,50 +1,36 @@
 """`tokenwire bench`."""
 
 import argparse
-import math
-from collections.abc import Callable
 from typing import Any
 
 import tokenwire
+from tokenwire._cli.number_flags import count_up_to, number_between
 
 HELP = "measure a server's latency and throughput at several loads"
 
 _MOST_REQUESTS = 100_000
 
 
-def _count(most: int) -> Callable[[str], int]:
-    def parse(text: str) -> int:
-        if not (text.isdecimal() and 1 <= int(text) <= most):
-            raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {most}, not {text!r}")
-        return int(text)
-
-    return parse
-
-
-def _rate(text: str) -> float:
-    try:
-        rate = float(text)
-    except ValueError:
-        rate = math.nan
-    if not 0.001 <= rate <= 10_000:
-        raise argparse.ArgumentTypeError(f"expected a number from 0.001 to 10000, not {text!r}")
-    return rate
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     load = parser.add_mutually_exclusive_group()
     many: dict[str, Any] = {"nargs": "+", "action": "extend"}
     load.add_argument(
-        "--concurrency", type=_count(4096), metavar="N", help="calls kept open (default: 1 8 32)", **many
+        "--concurrency", type=count_up_to(4096), metavar="N", help="calls kept open (default: 1 8 32)", **many
     )
-    load.add_argument("--rate", type=_rate, metavar="X", help="calls a second, at random times", **many)
+    load.add_argument(
+        "--rate",
+        type=number_between(0.001, 10_000),
+        metavar="X",
+        help="calls a second, at random times",
+        **many,
+    )
     parser.add_argument(
         "--requests",
-        type=_count(_MOST_REQUESTS),
+        type=count_up_to(_MOST_REQUESTS),
         metavar="N",
         help="calls at each load (default: 4 times the concurrency, or 30 seconds' worth at a rate)",
     )
-    tokens: dict[str, Any] = {"type": _count(2**24), "metavar": "N"}
+    tokens: dict[str, Any] = {"type": count_up_to(2**24), "metavar": "N"}
     parser.add_argument("--prompt-tokens", default=128, help="random tokens in a prompt (128)", **tokens)
     parser.add_argument("--max-new-tokens", default=64, help="tokens in each reply (64)", **tokens)
     parser.add_argument("--temperature", type=float, metavar="X", help="default: the server's")

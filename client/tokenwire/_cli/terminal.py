@@ -25,8 +25,12 @@ def configure_stdout() -> None:
         sys.stdout.reconfigure(encoding="utf-8", newline="")
 
 
+def visible(text: str) -> str:
+    return text.translate(_VISIBLE_CONTROLS)
+
+
 def write(text: str) -> None:
-    sys.stdout.write(text.translate(_VISIBLE_CONTROLS) if sys.stdout.isatty() else text)
+    sys.stdout.write(visible(text) if sys.stdout.isatty() else text)
     sys.stdout.flush()
 
 
@@ -49,7 +53,7 @@ def text_block() -> Iterator[Callable[[str], None]]:
 
 def note(message: str) -> None:
     """Prints one line on stderr, whatever a server put in the message."""
-    line = " ".join(message.splitlines()).translate(_VISIBLE_CONTROLS)
+    line = visible(" ".join(message.splitlines()))
     print(f"tokenwire: {line}", file=sys.stderr)
 
 

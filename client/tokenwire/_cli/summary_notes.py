@@ -1,0 +1,39 @@
+"""What stderr is told after a reply."""
+
+from tokenwire import FinishReason, Summary
+from tokenwire._cli import terminal
+
+_LIMIT_NAMES = {
+    FinishReason.MAX_TOKENS: "--max-new-tokens",
+    FinishReason.CONTEXT_FULL: "the end of the model's context",
+}
+
+
+def note_summary(summary: Summary) -> None:
+    if summary.overridden:
+        terminal.note(f"the server used its fixed value for {', '.join(summary.overridden)}")
+    _warn_of_cuts(summary)
+    terminal.note_if_watched(_summary_line(summary))
+
+
+def _warn_of_cuts(summary: Summary) -> None:
+    usage = summary.usage
+    if usage.truncated_prompt_tokens:
+        whole = usage.prompt_tokens + usage.truncated_prompt_tokens
+        terminal.note(f"the prompt was truncated from {whole} tokens to {usage.prompt_tokens}")
+    if limit := _LIMIT_NAMES.get(summary.finish_reason):
+        terminal.note(f"the reply was cut at token {usage.completion_tokens} by {limit}")
+
+
+def _summary_line(summary: Summary) -> str:
+    usage, timings = summary.usage, summary.timings
+    parts = [
+        f"finished with {summary.finish_reason}",
+        f"{usage.prompt_tokens} prompt + {usage.completion_tokens} new tokens",
+        f"first after {timings.first_token_seconds:.2f} s",
+    ]
+    # Counted from the first token, so that the queue and the prompt's length do not blur the rate.
+    seconds = timings.total_seconds - timings.first_token_seconds
+    if usage.completion_tokens > 1 and seconds > 0:
+        parts.append(f"{(usage.completion_tokens - 1) / seconds:.1f} tokens/s")
+    return ", ".join([*parts, f"seed {summary.seed}"])
