@@ -32,6 +32,8 @@ def main() -> int:
 
 def _run(argv: list[str]) -> int:
     args = build_parser().parse_args(argv)
+    if "run_offline" in args:
+        return int(args.run_offline(args))
     args.client_settings = client_settings(args)  # read once, since a key file may be a pipe
     try:
         with tokenwire.Client(args.address, **args.client_settings) as client:

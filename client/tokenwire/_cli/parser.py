@@ -1,14 +1,28 @@
 """The parser of the whole command line."""
 
 import argparse
+from functools import partial
 from typing import NoReturn
 
-from tokenwire._cli import adapters, bench, generate, health, info, terminal, tokenize
+from tokenwire._cli import (
+    adapters,
+    batch,
+    bench,
+    chat,
+    completion,
+    generate,
+    health,
+    info,
+    terminal,
+    tokenize,
+)
 from tokenwire._cli.common_flags import add_common_arguments, default_address
 
 # Each module has HELP, add_arguments(parser) and run(client, args), which returns the exit status.
 _COMMANDS = {
     "generate": generate,
+    "chat": chat,
+    "batch": batch,
     "tokenize": tokenize,
     "info": info,
     "health": health,
@@ -44,4 +58,10 @@ def build_parser() -> argparse.ArgumentParser:
         add_common_arguments(subparser)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run, address=default_address())
+    # The one command without a server, and so without the flags that find one.
+    offline = subparsers.add_parser(
+        "completion", help=completion.HELP, description=completion.HELP, allow_abbrev=False
+    )
+    completion.add_arguments(offline)
+    offline.set_defaults(run_offline=partial(completion.run, parser))
     return parser

@@ -1,0 +1,57 @@
+"""`tokenwire batch`."""
+
+import argparse
+import math
+from pathlib import Path
+
+import tokenwire
+from tokenwire._cli.number_flags import count_up_to, number_between
+from tokenwire._cli.option_flags import add_option_arguments
+
+HELP = "answer each row of a file; the same command resumes a run that was stopped"
+
+MAX_CONCURRENCY = 1024
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group(
+        "rows", "A prompt is a user's chat message if the model has a chat template, and raw text if not."
+    )
+    group.add_argument("input", metavar="IN", help="JSON Lines, CSV or one prompt a line; - reads stdin")
+    group.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="the file of results")
+    group.add_argument("--format", choices=("jsonl", "csv", "lines"), help="default: by IN's name or start")
+    group.add_argument("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8, -16 or -32)")
+    group.add_argument(
+        "--keep",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="copy this column or key to the row's result; repeatable",
+    )
+    form = group.add_mutually_exclusive_group()
+    form.add_argument("--raw", action="store_true", help="send prompts as raw text")
+    form.add_argument("--chat", action="store_true", help="send prompts as chat messages")
+    group.add_argument("--system", metavar="TEXT", help="for rows with no system message; implies --chat")
+    group.add_argument(
+        "--concurrency",
+        type=count_up_to(MAX_CONCURRENCY),
+        metavar="N",
+        help="calls kept open (default: as many as the server runs at once)",
+    )
+    group.add_argument(
+        "--wait",
+        type=number_between(0, math.inf),
+        default=60,
+        metavar="SECONDS",
+        help="how long to wait for a server that went away (60)",
+    )
+    add_option_arguments(parser)
+
+
+def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
+    if args.raw and args.system is not None:
+        raise ValueError("--system needs a chat, so it cannot go with --raw")
+    # Imported here because asyncio and rich are slow to load.
+    from tokenwire._cli.batch_run import run_batch
+
+    return run_batch(client, args)

@@ -1,0 +1,125 @@
+"""Reads the file of `tokenwire batch` into rows."""
+
+import hashlib
+import json
+import re
+import sys
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tokenwire._cli.batch_csv import csv_rows, looks_like_csv
+from tokenwire._cli.batch_rows import Row, check_names, lines_of, normal_name
+
+MAX_BYTES = 2**30
+MAX_ROWS = 5_000_000
+
+_FORMATS_BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
+_JSON_START = re.compile(r'\s*\[?\s*\{\s*"')
+_JSON_DOCUMENT_START = re.compile(r"\s*(\[\s*\{|\{[ \t]*\n)")
+
+
+@dataclass(frozen=True)
+class BatchInput:
+    sha256: str
+    format: str
+    rows: list[Row]
+
+
+def read_batch(
+    source: str, format_name: str | None, encoding: str | None, kept: Collection[str]
+) -> BatchInput:
+    try:
+        data = _read_bytes(source)
+        text = _decode(data, encoding)
+        format_name = (
+            format_name or _FORMATS_BY_SUFFIX.get(Path(source).suffix.lower()) or _guess_format(text)
+        )
+        rows = list(islice(_rows(text, format_name, kept), MAX_ROWS + 1))
+        if not rows:
+            raise ValueError("it has no rows")
+        if len(rows) > MAX_ROWS:
+            raise ValueError(f"it has more than {MAX_ROWS:,} rows; split it")
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else error
+        raise ValueError(f"cannot read {'stdin' if source == '-' else source}: {reason}") from None
+    return BatchInput(hashlib.sha256(data).hexdigest(), format_name, rows)
+
+
+def _read_bytes(source: str) -> bytearray:
+    if source == "-" and (sys.stdin is None or sys.stdin.isatty()):
+        raise ValueError("nothing is piped to it")
+    data = bytearray()
+    with sys.stdin.buffer if source == "-" else Path(source).open("rb") as file:
+        while block := file.read(2**20):
+            data += block
+            if len(data) > MAX_BYTES:
+                raise ValueError(f"it is larger than {MAX_BYTES:,} bytes; split it")
+    return data
+
+
+def _decode(data: bytearray, encoding: str | None) -> str:
+    if data.startswith((b"PK\x03\x04", b"\x1f\x8b")):
+        raise ValueError("it is a workbook or a compressed file; save it as CSV, or unpack it")
+    encoding = encoding or json.detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except LookupError:
+        raise ValueError(f"--encoding {encoding} is not a known encoding") from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
+        hint = "save it as UTF-8, or give --encoding, such as cp1252"
+        raise ValueError(f"line {line} is not {error.encoding} text; {hint}") from None
+    if "\0" in text:
+        raise ValueError(f"it holds zero bytes, so it is not {encoding} text")
+    # Files that were joined have a BOM at the start of each.
+    return re.sub("\r\n?", "\n", text).removeprefix("\ufeff").replace("\n\ufeff", "\n")
+
+
+def _guess_format(text: str) -> str:
+    if _JSON_START.match(text):
+        return "jsonl"
+    return "csv" if looks_like_csv(text) else "lines"
+
+
+def _rows(text: str, format_name: str, kept: Collection[str]) -> Iterator[Row]:
+    if format_name == "csv" and text.strip():
+        return csv_rows(text, kept)
+    lines = ((number, line) for number, line in enumerate(lines_of(text), 1) if line.strip())
+    if format_name == "lines":
+        return (Row(number, {"prompt": line.rstrip()}) for number, line in lines)
+    if _JSON_DOCUMENT_START.match(text):
+        raise ValueError("it is a JSON list or indented JSON, not one object a line; `jq -c` can convert it")
+    return (_json_row(number, line, kept) for number, line in lines)
+
+
+def _json_row(number: int, line: str, kept: Collection[str]) -> Row:
+    fields = {}
+    try:
+        value = json.loads(line.rstrip(), object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
+        if not isinstance(value, dict):
+            raise ValueError('a row must be a JSON object, such as {"prompt": "Hi"}')
+        fields = {normal_name(name): item for name, item in value.items()}
+        check_names([*map(normal_name, value)], kept, "key")
+    except json.JSONDecodeError as error:
+        return Row(number, problem=f"not JSON at column {error.colno}: {error.msg}")
+    except RecursionError:
+        return Row(number, problem="the JSON is nested too deeply")
+    except ValueError as error:
+        return Row(number, fields, str(error))
+    return Row(number, fields)
+
+
+def _refuse_constant(_: str) -> NoReturn:
+    raise ValueError("JSON cannot hold NaN or an infinity; use null")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    unique: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in unique:
+            raise ValueError(f"the key {name!r} appears twice")
+        unique[name] = value
+    return unique

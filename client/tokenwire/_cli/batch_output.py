@@ -1,0 +1,119 @@
+"""The file of results. It is its own record of progress, so no second file can disagree with it.
+
+docs/cli.md describes the format. Every later release has to open version 1.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tokenwire._cli.batch_rows import Row
+from tokenwire._cli.json_output import json_line
+
+_FORMAT = "tokenwire-batch"
+_VERSION = 1
+_HEADER_START = f'{{"format": "{_FORMAT}", '.encode()
+_RESULT_START = b'{"line": '
+
+
+class Results:
+    """`done` counts the rows that have a result, and `failed` those whose result is an error."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.done = self.failed = 0
+
+    def append(self, result: Mapping[str, Any]) -> None:
+        self._file.write(json_line(result).encode())
+        self._file.flush()
+        self.count(result)
+
+    def count(self, result: Mapping[str, Any]) -> None:
+        self.done += 1
+        self.failed += "error" in result
+
+
+@contextmanager
+def open_results(
+    path: Path, input_sha256: str, settings: Mapping[str, Any], rows: Sequence[Row]
+) -> Iterator[Results]:
+    if str(path) == "-" or (path.exists() and not path.is_file()):
+        raise ValueError(f"-o needs a regular file, from which a run can resume, and {path} is not one")
+    header = {"format": _FORMAT, "version": _VERSION, "rows": len(rows), "input_sha256": input_sha256}
+    header_line = json_line(header | {"settings": settings}).encode()
+    with path.open("a+b") as file:
+        _lock(file, path)
+        results = Results(file)
+        try:
+            file.truncate(_read_back(file, json.loads(header_line), rows, results))
+        except ValueError as error:
+            raise ValueError(f"{path} {error}; it is unchanged, so give another -o, or remove it") from None
+        if not results.done:
+            file.write(header_line)
+            file.flush()
+        yield results
+        os.fsync(file.fileno())
+
+
+def _lock(file: BinaryIO, path: Path) -> None:
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"another `tokenwire batch` is writing {path}") from None
+
+
+def _read_back(file: BinaryIO, header: dict[str, Any], rows: Sequence[Row], results: Results) -> int:
+    """Counts the results that are there, and returns how many bytes of the file to keep."""
+    file.seek(0)
+    start = file.read(len(_HEADER_START))
+    if not _HEADER_START.startswith(start):
+        raise ValueError("is not a file of `tokenwire batch` results")
+    first_line = start + file.readline()
+    if not first_line.endswith(b"\n"):
+        return 0
+    stored = _parse(first_line)
+    if stored.get("version") != _VERSION:
+        raise ValueError(f"has format version {stored.get('version')}, and this release reads {_VERSION}")
+    end = 0  # with no result under it, a header protects nothing
+    for number, line in enumerate(file, 2):
+        if not line.endswith(b"\n") and _RESULT_START.startswith(line[: len(_RESULT_START)]):
+            break  # torn by a kill
+        if not results.done:
+            _check_same_run(stored, header)
+        result = _parse(line)
+        if results.done == len(rows) or result.get("line") != rows[results.done].line:
+            raise ValueError(f"was edited or damaged: its line {number} is not the next row's result")
+        results.count(result)
+        end = file.tell()
+    return end
+
+
+def _parse(line: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(line)
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _check_same_run(stored: dict[str, Any], header: dict[str, Any]) -> None:
+    if stored.get("input_sha256") != header["input_sha256"]:
+        raise ValueError("holds the results of another input")
+    then, now = stored.get("settings"), header["settings"]
+    if not isinstance(then, dict):
+        raise ValueError("was edited or damaged: its header has no settings")
+    if changed := [name for name in then | now if then.get(name) != now.get(name)]:
+        changes = (f"{name} was {_brief(then.get(name))} and is {_brief(now.get(name))}" for name in changed)
+        raise ValueError(f"was made with other settings ({', '.join(changes)})")
+
+
+def _brief(value: object) -> str:
+    text = "unset" if value is None else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -1,0 +1,81 @@
+"""What a row of a batch may hold, and the call that it stands for."""
+
+import difflib
+import re
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenwire import GenerateOptions
+
+INPUT_NAMES = ("prompt", "messages", "token_ids")
+KNOWN_NAMES = ("id", "system", *INPUT_NAMES, *GenerateOptions.__annotations__)
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """`line` is where it starts in the file. `problem` says why it could not be read."""
+
+    line: int
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+
+
+def lines_of(text: str) -> Iterator[str]:
+    # Not splitlines, which also splits at characters that a prompt may hold, and copies the whole text.
+    return (match[0] for match in re.finditer(".*\n|.+", text))
+
+
+def normal_name(name: str) -> str:
+    """`Max new tokens`, `max-new-tokens` and `maxNewTokens` are all `max_new_tokens`."""
+    return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
+
+
+def check_names(names: list[str], kept: Collection[str], kind: str) -> None:
+    for index, name in enumerate(names):
+        if name in names[:index]:
+            raise ValueError(f"the {kind} {name!r} appears twice")
+        if name not in KNOWN_NAMES and name not in kept:
+            nearest = difflib.get_close_matches(name, KNOWN_NAMES, n=1)
+            guess = f"rename it {nearest[0]!r}, or " if nearest else ""
+            raise ValueError(f"unknown {kind} {name!r}; {guess}copy it to the results with --keep {name}")
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """What the flags say of every row. A row's own value replaces the flag's."""
+
+    as_chat: bool
+    raw: bool
+    system: str | None
+    options: Mapping[str, Any]
+    kept: tuple[str, ...]
+
+    def keywords_for(self, row: Row) -> dict[str, Any]:
+        if row.problem:
+            raise ValueError(row.problem)
+        own = {name: value for name, value in row.fields.items() if name in KNOWN_NAMES and value is not None}
+        own.pop("id", None)
+        if isinstance(biases := own.get("logit_bias"), dict):  # JSON's keys are always text
+            own["logit_bias"] = {int(key) if key.isdecimal() else key: bias for key, bias in biases.items()}
+        given = {name: own.pop(name) for name in INPUT_NAMES if name in own}
+        if len(given) != 1:
+            names = " and ".join(given) or "none"
+            raise ValueError(f"a row needs one of prompt, messages and token_ids, and this has {names}")
+        return self._input(given, own.pop("system", None)) | dict(self.options) | own
+
+    def _input(self, given: dict[str, Any], own_system: Any) -> dict[str, Any]:
+        system = self.system if own_system is None else own_system
+        start = [] if system is None else [{"role": "system", "content": system}]
+        match given:
+            case {"prompt": prompt} if not (isinstance(prompt, str) and prompt.strip()):
+                raise ValueError("prompt must be text that is not blank")
+            case {"prompt": prompt} if not self.raw and (self.as_chat or start):
+                return {"messages": [*start, {"role": "user", "content": prompt}]}
+            case {"messages": [{"role": "system"}, *_]} if own_system is None:
+                return given
+            case {"messages": list(messages)}:
+                return {"messages": [*start, *messages]}
+        if start and "messages" not in given:
+            raise ValueError("a system message needs a chat, so it cannot go with --raw or token_ids")
+        return given

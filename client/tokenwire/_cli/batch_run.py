@@ -1,0 +1,141 @@
+"""Runs the rows of `tokenwire batch`, several at once, and records them in order."""
+
+import argparse
+import asyncio
+import hashlib
+import sys
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+import tokenwire
+from tokenwire._cli import failures, terminal
+from tokenwire._cli.batch import MAX_CONCURRENCY
+from tokenwire._cli.batch_calls import Caller, RowError
+from tokenwire._cli.batch_input import read_batch
+from tokenwire._cli.batch_output import open_results
+from tokenwire._cli.batch_rows import Defaults, Row, normal_name
+from tokenwire._cli.json_output import write_json
+from tokenwire._cli.option_flags import read_options
+from tokenwire._requests import generate_request
+
+# Rows go on past a slow one, but only so far, since a kill loses the replies that wait for it.
+_ROWS_AHEAD_PER_CALL = 16
+
+_Result = dict[str, Any]
+
+
+def run_batch(client: "tokenwire.Client", args: argparse.Namespace) -> int:
+    options = {name: value for name, value in read_options(args).items() if value is not None}
+    generate_request(None, [], None, options)  # a bad flag is told once, and not for each row
+    kept = tuple(sorted(set(map(normal_name, args.keep))))
+    source = read_batch(args.input, args.format, args.encoding, kept)
+    rows = source.rows
+    if all(row.problem for row in rows):
+        raise ValueError(f"no row can be read as {source.format}; line {rows[0].line}: {rows[0].problem}")
+    if absent := [name for name in kept if not any(name in row.fields for row in rows)]:
+        raise ValueError(f"--keep {absent[0]}: the input has no column or key of that name")
+    info = client.info()
+    as_chat = not args.raw and (args.chat or args.system is not None or info.has_chat_template)
+    defaults = Defaults(as_chat, args.raw, args.system, options, kept)
+    concurrency = args.concurrency or min(max(info.limits.max_running, 1), MAX_CONCURRENCY)
+    settings = _settings(info.model, source.format, args.encoding, defaults)
+
+    with open_results(args.output, source.sha256, settings, rows) as results:
+        resumed = results.done
+        if resumed:
+            terminal.note(f"{args.output} already has {resumed} of {len(rows)} rows")
+
+        def record(result: _Result) -> None:
+            results.append(result)
+            if error := result.get("error"):
+                terminal.note(f"line {result['line']}: {error['message']}")
+
+        def how_to_resume() -> str:
+            if not results.done:
+                return "no row is done"
+            return f"{results.done} of {len(rows)} rows are in {args.output}, and the same command resumes"
+
+        try:
+            with _progress_bar() as progress:
+                bar = progress.add_task("", total=len(rows), completed=resumed)
+                rest = rows[resumed:]
+                asyncio.run(_answer(rest, args, defaults, concurrency, record, lambda: progress.advance(bar)))
+        except tokenwire.TokenwireError as error:
+            terminal.note(f"{failures.describe(error, args.address)}; {how_to_resume()}")
+            return failures.FAILED
+        except KeyboardInterrupt:
+            terminal.note_if_watched(how_to_resume())
+            raise
+
+    if args.json:
+        write_json({"rows": len(rows), "failed": results.failed, "resumed": resumed})
+    if results.failed:
+        terminal.note(f"{results.failed} of {len(rows)} rows failed; {args.output} has the error of each")
+        return failures.FAILED
+    terminal.note_if_watched(f"{len(rows)} rows are in {args.output}")
+    return 0
+
+
+def _settings(model: str, input_format: str, encoding: str | None, defaults: Defaults) -> dict[str, Any]:
+    """All that shapes the results. What is unset is left out, so that a new flag breaks no old file."""
+    settings = {
+        "model": model,
+        "input_format": input_format,
+        "encoding": encoding,
+        "prompts": "chat" if defaults.as_chat else "raw",
+        "system": defaults.system,
+        "keep": defaults.kept or None,
+        **defaults.options,
+    }
+    if salt := defaults.options.get("cache_salt"):  # results get shared, and a salt is a secret
+        settings["cache_salt"] = hashlib.sha256(salt.encode()).hexdigest()
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _progress_bar() -> Progress:
+    columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
+    # Soft wrapping, so that a note above the bar stays one line.
+    console = Console(stderr=True, soft_wrap=True)
+    return Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty())
+
+
+async def _answer(
+    rows: Sequence[Row],
+    args: argparse.Namespace,
+    defaults: Defaults,
+    concurrency: int,
+    record: Callable[[_Result], None],
+    advance: Callable[[], None],
+) -> None:
+    places = asyncio.Semaphore(concurrency)
+    client = tokenwire.AsyncClient(args.address, **args.client_settings)
+    caller = Caller(client, defaults, args.wait)
+
+    async def result_of(row: Row) -> _Result:
+        result = {"line": row.line, "id": row.fields.get("id")}
+        if defaults.kept:
+            result["kept"] = {name: row.fields.get(name) for name in defaults.kept}
+        async with places:
+            try:
+                result |= vars(await caller.answer(row))
+            except RowError as error:
+                result["error"] = {"code": error.code, "message": error.message}
+        advance()
+        return result
+
+    tasks = (asyncio.create_task(result_of(row)) for row in rows)
+    async with client:
+        started = deque(islice(tasks, concurrency * _ROWS_AHEAD_PER_CALL))
+        try:
+            while started:
+                record(await started.popleft())
+                started.extend(islice(tasks, 1))
+        finally:
+            for task in started:
+                task.cancel()
+            await asyncio.gather(*started, return_exceptions=True)

@@ -1,0 +1,30 @@
+"""`tokenwire chat`."""
+
+import argparse
+
+import tokenwire
+from tokenwire._cli.option_flags import add_option_arguments, read_options
+
+HELP = "talk with the model over several turns"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("chat", "If stdin is a pipe or a file, each of its lines is a turn.")
+    group.add_argument("--system", metavar="TEXT", help="start with this system message")
+    group.add_argument("--plain", action="store_true", help="show replies as text, not as Markdown")
+    group.add_argument("--no-history", action="store_true", help="neither read nor write the history file")
+    add_option_arguments(parser)
+
+
+def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
+    options = read_options(args)
+    if not args.json and (args.top_logprobs is not None or args.prompt_logprobs):
+        raise ValueError("--top-logprobs and --prompt-logprobs need --json, which shows the logprobs")
+    if args.echo_prompt:
+        raise ValueError("--echo-prompt would copy the whole chat into each reply; use `tokenwire generate`")
+    if options.get("tools"):
+        raise ValueError("a chat cannot run tools; use `tokenwire generate`, which prints the calls")
+    # Imported here because grpc, rich and prompt_toolkit are slow to load.
+    from tokenwire._cli.chat_session import run_chat
+
+    return run_chat(client, args, options)

@@ -1,0 +1,123 @@
+"""The turns of `tokenwire chat`."""
+
+import argparse
+import dataclasses
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import tokenwire
+from tokenwire import Chunk, InvalidRequestError, Reply, TokenwireError
+from tokenwire._cli import chat_input, failures, terminal
+from tokenwire._cli.json_output import write_json
+from tokenwire._cli.markdown_view import can_show_markdown, markdown_block
+from tokenwire._cli.summary_notes import note_summary
+from tokenwire._requests import generate_request
+
+_CLEAR = "/clear"
+_KEYS = f"Ctrl-C stops a reply, Ctrl-D leaves, Alt-Enter adds a line, {_CLEAR} starts over"
+
+
+def run_chat(client: "tokenwire.Client", args: argparse.Namespace, options: dict[str, Any]) -> int:
+    generate_request("", None, None, options)  # a bad flag is told before anything is typed
+    info = client.info()
+    if not (info.has_chat_template or args.adapter):
+        raise ValueError(f"{info.model} has no chat template; use `tokenwire generate`")
+    if info.default_output.echo_prompt:
+        options = options | {"echo_prompt": False}
+    chat = _Chat(client, args, options)
+    if not chat_input.is_interactive():
+        answered = [chat.take_turn(text) for text in chat_input.piped_turns()]
+        if not answered:
+            raise ValueError("stdin is empty; pipe one turn a line to it, or use a terminal")
+        return 0 if all(answered) else failures.FAILED
+
+    terminal.note_if_watched(f"{args.adapter or info.model}; {_KEYS}")
+    # Not an exception, which could strike in the middle of drawing, or between two turns.
+    signal.signal(signal.SIGINT, lambda *_: chat.stop_reply())
+    for text in chat_input.typed_turns(keep_history=not args.no_history):
+        with chat_input.typing_hidden():
+            chat.take_turn(text)
+    return 0
+
+
+class _Chat:
+    def __init__(self, client: "tokenwire.Client", args: argparse.Namespace, options: dict[str, Any]) -> None:
+        self._client, self._args, self._options = client, args, options
+        self._system = [] if args.system is None else [{"role": "system", "content": args.system}]
+        self._turns: list[dict[str, str]] = []
+        self._stream: tokenwire.Stream | None = None
+        self._stopped = False
+
+    def stop_reply(self) -> None:
+        self._stopped = True
+        if self._stream is not None:
+            self._stream.close()
+
+    def take_turn(self, text: str) -> bool:
+        """False if the turn failed. The conversation then goes on as if it had not been sent."""
+        if text.strip() == _CLEAR:
+            self._turns.clear()
+            terminal.note_if_watched("the conversation is forgotten")
+            return True
+        asked = [*self._turns, {"role": "user", "content": text}]
+        try:
+            chunks = self._show_reply([*self._system, *asked])
+        except (TokenwireError, ValueError) as error:
+            terminal.note(self._describe(error))
+            return False
+        answer = "".join(chunk.text for chunk in chunks)
+        if chunks and (summary := chunks[-1].summary):
+            if self._args.json:
+                write_json(_joined(chunks))
+            note_summary(summary)
+        else:
+            terminal.note("the reply was stopped")
+            if self._args.json or not answer:  # the user saw none of it
+                return True
+        self._turns = [*asked, {"role": "assistant", "content": answer}]
+        return True
+
+    def _show_reply(self, messages: list[dict[str, str]]) -> list[Chunk]:
+        chunks = []
+        self._stopped = False
+        self._stream = self._client.stream(messages=messages, **self._options)
+        try:
+            with self._stream, self._display() as write:
+                for chunk in self._stream:
+                    chunks.append(chunk)
+                    write(chunk.text)
+        except TokenwireError:
+            if not self._stopped:
+                raise
+        return chunks
+
+    @contextmanager
+    def _display(self) -> Iterator[Callable[[str], None]]:
+        if self._args.json:
+            yield lambda _: None
+        elif sys.stdout.isatty():
+            as_markdown = can_show_markdown() and not self._args.plain
+            with markdown_block() if as_markdown else terminal.text_block() as write:
+                yield write
+        else:
+            try:
+                yield terminal.write
+            finally:
+                terminal.write("\n")
+
+    def _describe(self, error: TokenwireError | ValueError) -> str:
+        if isinstance(error, InvalidRequestError) and self._turns:
+            return f"{error}; {_CLEAR} starts over, and --truncation keep_end drops the oldest turns"
+        return (
+            failures.describe(error, self._args.address) if isinstance(error, TokenwireError) else str(error)
+        )
+
+
+def _joined(chunks: Sequence[Chunk]) -> Reply:
+    fields: dict[str, Any] = {"text": "".join(chunk.text for chunk in chunks), "summary": chunks[-1].summary}
+    for name in {field.name for field in dataclasses.fields(Reply)} - fields.keys():
+        fields[name] = tuple(item for chunk in chunks for item in getattr(chunk, name))
+    return Reply(**fields)

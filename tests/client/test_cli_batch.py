@@ -1,0 +1,167 @@
+"""`tokenwire batch`, run as a process."""
+
+import json
+import sys
+import threading
+
+import pytest
+from google.rpc.error_details_pb2 import BadRequest, RetryInfo
+from grpc import StatusCode
+from grpc_health.v1.health_pb2 import HealthCheckResponse
+
+from tests.client.fake_server import PATIENCE_SECONDS, FakeServer, abort, last_chunk
+from tests.client.pseudo_terminal import on_terminal
+
+PROMPTS = list("abcdef")
+ANSWERS = list("ABCDEF")
+
+
+class ShoutingServer(FakeServer):
+    """Answers a prompt in capitals, after `before(prompt, context)`, which may wait or abort."""
+
+    def __init__(self):
+        super().__init__()
+        self.info.has_chat_template = False
+        self.info.limits.max_running = 3
+        self.before = lambda prompt, context: None
+
+    def GenerateStream(self, request, context):
+        self.requests.append(request)
+        self.before(request.prompt, context)
+        yield last_chunk(request.prompt.upper())
+
+
+@pytest.fixture
+def server():
+    fake = ShoutingServer()
+    yield fake
+    fake.stop()
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.jsonl"
+
+
+@pytest.fixture
+def batch(tmp_path, out):
+    (tmp_path / "in.txt").write_text("\n".join(PROMPTS))
+    return ["batch", tmp_path / "in.txt", "-o", out]
+
+
+def results(out):
+    return [json.loads(line) for line in out.read_text().splitlines()[1:]]
+
+
+def answers(out):
+    return [result.get("text") or result["error"]["code"] for result in results(out)]
+
+
+def test_rows_pass_a_slow_one_and_are_recorded_in_order(cli, server, batch, out):
+    last_arrived, overtaken = threading.Event(), []
+
+    def hold_the_first(prompt, _):
+        if prompt == "a":
+            overtaken.append(last_arrived.wait(PATIENCE_SECONDS))
+        if prompt == "f":
+            last_arrived.set()
+
+    server.before = hold_the_first
+    assert cli(*batch, "--cache-salt", "secret") == (0, "", "")
+    assert (answers(out), overtaken) == (ANSWERS, [True])
+    assert "secret" not in out.read_text()
+
+
+def test_bad_rows_are_told_by_line_and_the_rest_go_on(cli, server, out):
+    def refuse(prompt, context):
+        if prompt == "long":
+            abort(context, StatusCode.INVALID_ARGUMENT, "no \x1b[2J", blame("sampling.top_k"))
+
+    server.before = refuse
+    rows = b'{"id": 7, "prompt": "a", "seed": 1}\n\n{\n{"prompt": "long"}\n{"prompt": "b", "seed": "x"}\n'
+    status, stdout, stderr = cli("batch", "-", "-o", out, "--top-k", "5", piped=rows + b'{"prompt": "c"}')
+    assert (status, stdout) == (1, "")
+    assert [line.split(": ")[1][:11] for line in stderr.splitlines()] == [
+        "line 3",
+        "line 4",
+        "line 5",
+        "3 of 5 rows",
+    ]
+    assert "line 4: no \\x1b[2J" in stderr
+    assert answers(out) == ["A", "BAD_ROW", "INVALID_ARGUMENT", "BAD_ROW", "C"]
+    assert [(result["line"], result["id"]) for result in results(out)][:2] == [(1, 7), (3, None)]
+    sampling = next(request.sampling for request in server.requests if request.prompt == "a")
+    assert (sampling.seed, sampling.top_k) == (1, 5)
+
+
+def blame(field):
+    return BadRequest(field_violations=[{"field": field}])
+
+
+def test_it_resumes_after_a_kill(start, cli, server, out, tmp_path):
+    (tmp_path / "in.csv").write_text("prompt,id\na,1\nb,2\n,3\nd,4\ne,5\n")
+    batch = ["batch", tmp_path / "in.csv", "-o", out]
+    server.resume.clear()
+    server.before = lambda prompt, _: prompt == "d" and server.resume.wait()
+    process = start(*batch)
+    assert b"line 4" in process.stderr.readline()  # told once it is in the file
+    process.kill()
+    process.wait()
+    with out.open("a") as file:
+        file.write('{"line": 5, "id": "4", "te')
+    server.resume.set()
+
+    status, _, stderr = cli(*batch, "--seed", "1")
+    assert (status, stderr.count("\n")) == (2, 1)
+    assert "seed was unset and is 1" in stderr
+    assert cli(*batch)[0] == 1
+    assert answers(out) == ["A", "B", "BAD_ROW", "D", "E"]
+    assert [request.prompt for request in server.requests].count("a") == 1
+
+
+def test_passing_trouble_is_retried_and_a_lasting_fault_fails_its_row(cli, server, batch, out):
+    troubles = {
+        "a": [(StatusCode.RESOURCE_EXHAUSTED, "full", RetryInfo(retry_delay={"nanos": 1000}))] * 2,
+        "b": [(StatusCode.UNAVAILABLE, "loading")] * 2,
+        "c": [(StatusCode.INTERNAL, "oops")] * 2,
+        "d": [(StatusCode.INTERNAL, "oops")] * 3,
+    }
+    server.before = lambda prompt, context: troubles.get(prompt) and abort(context, *troubles[prompt].pop())
+    assert cli(*batch)[0] == 1
+    assert answers(out) == ["A", "B", "C", "INTERNAL", "E", "F"]
+
+
+@pytest.mark.parametrize(
+    "code", [StatusCode.UNAVAILABLE, StatusCode.INTERNAL, StatusCode.DEADLINE_EXCEEDED, StatusCode.NOT_FOUND]
+)
+def test_trouble_that_no_row_caused_stops_the_run_and_fails_none(cli, server, batch, out, code):
+    server.health.set("", HealthCheckResponse.NOT_SERVING)
+    server.before = lambda prompt, context: prompt >= "c" and abort(context, code, "gone")
+    status, _, stderr = cli(*batch, "--wait", "0")
+    assert (status, stderr.count("\n"), answers(out)) == (1, 1, ["A", "B"])
+    assert "2 of 6 rows are in" in stderr
+
+
+def test_a_flag_that_the_server_refuses_is_told_once(cli, server, batch, out):
+    server.before = lambda _, context: abort(
+        context, StatusCode.INVALID_ARGUMENT, "no", blame("sampling.top_p")
+    )
+    status, _, stderr = cli(*batch, "--top-p", "2")
+    assert (status, stderr.count("\n"), answers(out)) == (1, 1, [])
+
+
+def test_an_unreadable_input_makes_no_file(cli, out):
+    status, _, stderr = cli("batch", "-", "-o", out, piped=b'{"question": "Why?"}')
+    assert (status, stderr.count("\n"), out.exists()) == (2, 1, False)
+    assert "line 1: unknown key 'question'" in stderr
+
+
+def test_a_terminal_gets_a_progress_bar_and_ctrl_c_says_how_to_resume(server, batch):
+    server.resume.clear()
+    server.before = lambda prompt, _: prompt == "f" and server.resume.wait()
+    command = [sys.executable, "-m", "tokenwire", *batch, "--address", server.address]
+    with on_terminal(command, PYTHONIOENCODING="ascii") as terminal:
+        terminal.expect("5/6")
+        terminal.type("\x03")
+        assert terminal.exit_status() == 130
+    assert terminal.text.endswith("the same command resumes\r\n")

@@ -1,0 +1,133 @@
+"""The files that `tokenwire batch` reads."""
+
+import json
+
+import pytest
+
+from tokenwire._cli.batch_input import read_batch
+from tokenwire._cli.batch_rows import Defaults, Row
+
+TABLE = 'id,prompt,temperature,ignore_eos\na,"Café, ""x""\nnext",0.5,true\nb,Bye,,\n'
+CALLS = [{"prompt": 'Café, "x"\nnext', "temperature": 0.5, "ignore_eos": True}, {"prompt": "Bye"}]
+JSON_LINES = "".join(json.dumps(call, ensure_ascii=False) + "\n" for call in CALLS)
+RAW = Defaults(as_chat=False, raw=False, system=None, options={}, kept=())
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(content, name="in.txt", format_name=None, encoding=None, kept=()):
+        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_batch(str(tmp_path / name), format_name, encoding, kept).rows
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TABLE,
+        TABLE.encode("utf-8-sig"),
+        TABLE.replace("\n", "\r\n").encode("utf-16"),
+        TABLE.replace("\n", "\r"),
+        'ID;Prompt ;Temperature;Ignore EOS;\na;"Café, ""x""\nnext";0,5;TRUE;\n;;;;\n\nb;Bye',
+        'My prompts\t\t\n\nprompt\ttemperature\tignoreEos\n"Café, ""x""\nnext"\t.5\t1\nBye\t\t\n',
+        TABLE.replace("b,Bye", "id,prompt,temperature,ignore_eos\nb,Bye"),
+        JSON_LINES,
+        JSON_LINES.replace("\n", "\r\n\r\n").replace('"prompt"', '"Prompt"').encode("utf-16"),
+        JSON_LINES.replace("{", "\ufeff{"),
+    ],
+)
+def test_files_as_people_save_them(read, content):
+    assert [RAW.keywords_for(row) for row in read(content)] == CALLS
+
+
+def test_rows_know_their_lines(read):
+    assert [(row.line, row.fields["id"]) for row in read(TABLE)] == [(2, "a"), (4, "b")]
+    assert read(' a, "b\u2028c \n\nprompt\n') == [
+        Row(1, {"prompt": ' a, "b\u2028c'}),
+        Row(3, {"prompt": "prompt"}),
+    ]
+
+
+def test_a_lone_column_keeps_its_commas_and_may_be_long(read):
+    prompts = [row.fields["prompt"] for row in read(f'prompt\na, b; c\n"d, e"\n{"x" * 200_000}')]
+    assert prompts == ["a, b; c", "d, e", "x" * 200_000]
+
+
+def test_the_format_and_the_encoding_can_be_given(read):
+    rows = read("prompt\nCafé".encode("cp1252"), "in.csv", format_name="lines", encoding="cp1252")
+    assert [row.fields["prompt"] for row in rows] == ["prompt", "Café"]
+
+
+def test_cells_take_the_type_of_their_option(read):
+    text = 'prompt;stop;seed;logit_bias;truncation;note\n1;2;3.0;{"4": -1};Keep_End;5\na;["b", "c"]'
+    assert [RAW.keywords_for(row) for row in read(text, kept=["note"])] == [
+        {"prompt": "1", "stop": "2", "seed": 3, "logit_bias": {4: -1}, "truncation": "keep_end"},
+        {"prompt": "a", "stop": ["b", "c"]},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "message"),
+    [
+        ("\n \n", "in.csv", "no rows"),
+        (b"a\nCaf\xe9", "in.txt", "line 2 is not utf-8 text"),
+        (b"PK\x03\x04", "in.xlsx", "save it as CSV"),
+        ("question\nWhy?", "in.csv", "a column named prompt"),
+        ("prompt,temprature\na,1", "in.csv", "unknown column 'temprature'; rename it 'temperature'"),
+        ("prompt,Prompt\na,b", "in.csv", "'prompt' appears twice"),
+        ('prompt,id\n"a,1\nb,2', "in.csv", "line 2: a quote is not closed"),
+        (json.dumps(CALLS, indent=2), "in.json", "not one object a line"),
+    ],
+)
+def test_a_file_that_cannot_be_read_names_the_cause(read, content, name, message):
+    with pytest.raises(ValueError, match=message):
+        read(content, name)
+
+
+@pytest.mark.parametrize(
+    ("limit", "message"), [("MAX_BYTES", "larger than 2 bytes"), ("MAX_ROWS", "than 2 rows")]
+)
+def test_limits(read, monkeypatch, limit, message):
+    monkeypatch.setattr(f"tokenwire._cli.batch_input.{limit}", 2)
+    with pytest.raises(ValueError, match=message):
+        read("a\nb\nc")
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ("a,1,b", "column 3 has no name"),
+        ("a,1.000", "whole number"),
+        ('"a" b,1', "not doubled"),
+        (",1", "this has none"),
+        ('{"prompt": "a"', "not JSON at column 15"),
+        ('{"prompt": " "}', "not blank"),
+        ('{"prompt": "a", "label": 1}', "--keep label"),
+        ('{"prompt": "a", "prompt": "b"}', "appears twice"),
+        ('{"prompt": "a", "id": NaN}', "NaN or an infinity"),
+        ('{"prompt": "a", "messages": []}', "this has prompt and messages"),
+        ('{"token_ids": [1], "system": "a"}', "needs a chat"),
+        pytest.param('{"prompt": ' + "[" * 100_000, "nested too deeply", id="deep"),
+    ],
+)
+def test_a_bad_row_spoils_no_other(read, bad, message):
+    first, last = ('{"prompt": "a"}', '{"prompt": "z"}') if bad.startswith("{") else ("prompt,seed", "z,")
+    *_, bad_row, last_row = read(f"{first}\n{bad}\n{last}")
+    with pytest.raises(ValueError, match=message):
+        RAW.keywords_for(bad_row)
+    assert (bad_row.line, RAW.keywords_for(last_row)) == (2, {"prompt": "z"})
+
+
+def test_a_row_overrides_the_flags():
+    defaults = Defaults(as_chat=True, raw=False, system="flag", options={"seed": 1, "top_k": 2}, kept=())
+    user = {"role": "user", "content": "Hi"}
+    flag, own = ({"role": "system", "content": text} for text in ("flag", "own"))
+    for fields, messages in [
+        ({"prompt": "Hi"}, [flag, user]),
+        ({"prompt": "Hi", "system": "own"}, [own, user]),
+        ({"messages": [user]}, [flag, user]),
+        ({"messages": [own, user]}, [own, user]),
+    ]:
+        row = Row(1, fields | {"seed": 0, "top_k": None})
+        assert defaults.keywords_for(row) == {"messages": messages, "seed": 0, "top_k": 2}

@@ -1,0 +1,91 @@
+"""The file of results: a stored format."""
+
+import json
+
+import pytest
+
+from tokenwire._cli.batch_output import open_results
+from tokenwire._cli.batch_rows import Row
+
+ROWS = [Row(2), Row(3), Row(5)]
+RESULTS = [{"line": 2, "text": "é\n"}, {"line": 3, "error": {}}, {"line": 5, "text": ""}]
+
+# Never edit these: they stand for the files that users have.
+INPUT_OF_VERSION_1 = b"id,prompt,label\na,One,x\nb,,y\nc,Three,z\n"
+VERSION_1 = (
+    '{"format": "tokenwire-batch", "version": 1, "rows": 3, "input_sha256": '
+    '"6efaf97729bcc90cf59b3605513fd230d9844e0a5b2792fd77e73fc6670eb5cb", "settings": {"model": "tiny", '
+    '"input_format": "csv", "prompts": "chat", "keep": ["label"], "temperature": 0.0, "stop": ["END"]}}\n'
+    '{"line": 2, "id": "a", "kept": {"label": "x"}, "text": "Hi", "token_ids": [2], "logprobs": [], '
+    '"prompt_logprobs": [], "summary": {"finish_reason": "eos", "matched_stop": "", "usage": '
+    '{"prompt_tokens": 5, "completion_tokens": 3, "cached_prompt_tokens": 4, "truncated_prompt_tokens": 0}, '
+    '"seed": 7, "request_id": "r1", "timings": {"queue_seconds": 0.125, "first_token_seconds": 0.25, '
+    '"total_seconds": 0.75}, "overridden": []}}\n'
+    '{"line": 3, "id": "b", "kept": {"label": "y"}, "error": {"code": "BAD_ROW", "message": "no prompt"}}\n'
+)
+
+
+def finish(path, sha256="abc", settings=None):
+    with open_results(path, sha256, settings or {"seed": 1}, ROWS) as results:
+        for result in RESULTS[results.done :]:
+            results.append(result)
+    return results.done, results.failed
+
+
+@pytest.fixture
+def out(tmp_path):
+    finish(tmp_path / "out")
+    return tmp_path / "out"
+
+
+def test_version_1_resumes_and_its_fields_are_still_written(cli, server, tmp_path):
+    out = tmp_path / "out"
+    out.write_text(VERSION_1)
+    flags = ["--keep", "label", "--temperature", "0", "--stop", "END", "--json"]
+    status, stdout, _ = cli("batch", "-", "-o", out, *flags, piped=INPUT_OF_VERSION_1)
+    assert (status, json.loads(stdout)) == (1, {"rows": 3, "failed": 1, "resumed": 2})
+    old, new = json.loads(VERSION_1.splitlines()[1]), json.loads(out.read_text().removeprefix(VERSION_1))
+    assert (new["id"], new["kept"], len(server.requests)) == ("c", {"label": "z"}, 1)
+    assert old.keys() <= new.keys()
+    assert old["summary"].items() <= new["summary"].items()
+
+
+def test_a_kill_at_any_byte_loses_and_doubles_nothing(out, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda _: None)
+    whole = out.read_bytes()
+    for size in range(len(whole) + 1):
+        out.write_bytes(whole[:size])
+        assert (finish(out), out.read_bytes()) == ((3, 1), whole)
+
+
+@pytest.mark.parametrize(
+    ("edit", "other", "message"),
+    [
+        (str, {"sha256": "def"}, "another input"),
+        (str, {"settings": {"top_k": 2}}, "seed was 1 and is unset, top_k was unset and is 2"),
+        (lambda _: "notes", {}, "not a file of"),
+        (lambda _: '{"prompt": "Hi"}\n', {}, "not a file of"),
+        (lambda text: text.replace('"version": 1', '"version": 2'), {}, "format version 2"),
+        (lambda text: text.replace('{"line": 3, "error": {}}\n', ""), {}, "its line 3 is not"),
+        (lambda text: text + "my note", {}, "its line 5 is not"),
+    ],
+)
+def test_a_file_of_something_else_is_left_alone(out, edit, other, message):
+    text = edit(out.read_text())
+    out.write_text(text)
+    with pytest.raises(ValueError, match=message):
+        finish(out, **other)
+    assert out.read_text() == text
+
+
+def test_a_run_that_got_no_result_binds_no_other(out):
+    out.write_text(out.read_text().splitlines(keepends=True)[0])
+    assert finish(out, settings={"seed": 2}) == (3, 1)
+    assert json.loads(out.read_text().splitlines()[0])["settings"] == {"seed": 2}
+
+
+def test_two_runs_cannot_share_a_file_and_a_folder_is_none(out):
+    with open_results(out, "abc", {"seed": 1}, ROWS), pytest.raises(ValueError, match="another `tokenwire"):
+        finish(out)
+    with pytest.raises(ValueError, match="regular file"):
+        finish(out.parent)
