@@ -29,8 +29,10 @@ ENV PATH=/opt/tokenwire/bin:$PATH \
     XDG_CACHE_HOME=/cache \
     TOKENWIRE_KERNEL_CACHE=/opt/tokenwire/kernels \
     TOKENWIRE_LISTEN=0.0.0.0:50051 \
-    TOKENWIRE_HEALTH_LISTEN=0.0.0.0:50052
-EXPOSE 50051 50052
+    TOKENWIRE_HEALTH_LISTEN=0.0.0.0:50052 \
+    TOKENWIRE_HTTP_LISTEN=0.0.0.0:8000 \
+    TOKENWIRE_REPOSITORY=/repository
+EXPOSE 8000 50051 50052
 HEALTHCHECK --start-period=30m CMD ["tokenwire", "health", "--address", "127.0.0.1:50052"]
 ENTRYPOINT ["tokenwire-server"]
 

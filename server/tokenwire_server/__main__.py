@@ -51,7 +51,7 @@ def main() -> NoReturn:
     sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
     try:
         config = read_config(sys.argv[1:], os.environ)
-        if not all(map(find_spec, ("torch", "transformers", "grpc_reflection", "psutil"))):
+        if not all(map(find_spec, ("torch", "transformers", "grpc_reflection", "psutil", "llguidance"))):
             raise StartupError("only the client is installed; install tokenwire with its [server] extra")
         if config.check:
             from tokenwire_server.check import run_check

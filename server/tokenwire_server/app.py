@@ -17,8 +17,11 @@ from tokenwire_server.config.settings import Config
 from tokenwire_server.observing.reporter import Reporter
 from tokenwire_server.resources import return_freed_memory
 from tokenwire_server.service import Deployment, Service
-from tokenwire_server.transport.grpc_server import GrpcServer
-from tokenwire_server.transport.http_server import HttpServer
+from tokenwire_server.transport.calls import Calls
+from tokenwire_server.transport.http.routes import application
+from tokenwire_server.transport.http.server import HttpServer
+from tokenwire_server.transport.keys import Keys
+from tokenwire_server.transport.rpc.server import GrpcServer
 from tokenwire_server.transport.tls import Certificates
 
 log = logging.getLogger(__name__)
@@ -47,12 +50,13 @@ def _sample_command(address: str, config: Config) -> str:
 
 
 def _warn_if_exposed(config: Config) -> None:
-    if config.listen.startswith(("127.", "[::1]:", "localhost:")):
-        return
-    if not (config.api_key_file or config.tls_client_ca):
-        log.warning("whoever can reach %s can use the model; see --api-key-file", config.listen)
-    if not config.tls_cert:
-        log.warning("prompts and keys reach %s in plaintext; see --tls-cert", config.listen)
+    for address in filter(None, [config.listen, config.http_listen]):
+        if address.startswith(("127.", "[::1]:", "localhost:")):
+            continue
+        if not (config.api_key_file or config.tls_client_ca):
+            log.warning("whoever can reach %s can use the model; see --api-key-file", address)
+        if not config.tls_cert:
+            log.warning("prompts and keys reach %s in plaintext; see --tls-cert", address)
 
 
 class App:
@@ -64,8 +68,11 @@ class App:
         self._service = service = Service(config)
         certificates = Certificates(config) if config.tls_cert else None
         self._reporter = Reporter(service.metrics, config.otlp_endpoint)
-        self._grpc = GrpcServer(service, config, self._reporter, certificates)
-        self._http = HttpServer(service, config.http_listen, certificates) if config.http_listen else None
+        calls = Calls(Keys(config), self._reporter)
+        self._grpc = GrpcServer(service, config, calls, certificates)
+        self._http = None
+        if config.http_listen:
+            self._http = HttpServer(application(service, calls, config), config.http_listen, certificates)
         self.address = self._grpc.address
         self.health_address = self._grpc.health_address
         self.http_address = self._http.address if self._http else ""

@@ -11,8 +11,8 @@ from tokenwire_server.config import values
 from tokenwire_server.config.settings import HUB_PREFIX, Config
 from tokenwire_server.decoding.policy import Policy
 from tokenwire_server.errors import ForbiddenError, InvalidRequestError, NoRoomError, NotFoundError
+from tokenwire_server.limits import MAX_LABEL_BYTES, check_size
 from tokenwire_server.reply import AdapterInfo
-from tokenwire_server.request import MAX_LABEL_BYTES, check_size
 
 log = logging.getLogger(__name__)
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from tokenwire_server.config.settings import Config
+from tokenwire_server.conversation import Chat, Message
 from tokenwire_server.deploy.deployment import deploy
 from tokenwire_server.errors import RequestError, StartupError, explained
 from tokenwire_server.model import placement
@@ -20,7 +21,7 @@ from tokenwire_server.model.checkpoint import load_plainly
 from tokenwire_server.model.layout import Layout, find_layout
 from tokenwire_server.model.source import Source
 from tokenwire_server.reply import Chunk, ModelInfo
-from tokenwire_server.request import Chat, Input, Message, Options, RawRequest
+from tokenwire_server.request import Input, Options, RawRequest
 from tokenwire_server.service import Deployment
 
 _SAMPLES: list[Input] = [

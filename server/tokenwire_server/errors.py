@@ -10,9 +10,13 @@ _MAX_CAUSE_CHARACTERS = 600
 class RequestError(Exception):
     """Ends one request. Its message is safe to send to the caller."""
 
+    status: str  # the name of a gRPC status, which the log and the metrics use for HTTP too
+
 
 class InvalidRequestError(RequestError):
     """A field of the request has a value that cannot be served."""
+
+    status = "INVALID_ARGUMENT"
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"{field}: {problem}")
@@ -23,33 +27,53 @@ class InvalidRequestError(RequestError):
 class NotFoundError(RequestError):
     """No adapter has that name."""
 
+    status = "NOT_FOUND"
+
 
 class UnauthenticatedError(RequestError):
     """The call has no key, or a wrong one."""
+
+    status = "UNAUTHENTICATED"
 
 
 class ForbiddenError(RequestError):
     """The operator does not allow this."""
 
+    status = "PERMISSION_DENIED"
+
 
 class NoRoomError(RequestError):
     """The server holds as many adapters as it may. Unlike overload, waiting does not help."""
 
+    status = "FAILED_PRECONDITION"
+
 
 class OverloadedError(RequestError):
     """The queue is full."""
+
+    status = "RESOURCE_EXHAUSTED"
 
     def __init__(self, message: str, retry_seconds: float) -> None:
         super().__init__(message)
         self.retry_seconds = retry_seconds
 
 
+class TooLargeError(RequestError):
+    """An HTTP body is over the limit. gRPC refuses such a message by itself."""
+
+    status = "RESOURCE_EXHAUSTED"
+
+
 class UnavailableError(RequestError):
     """The server is loading or draining, or its backend is dead or stuck."""
+
+    status = "UNAVAILABLE"
 
 
 class DeadlineError(RequestError):
     """The caller no longer wants the reply."""
+
+    status = "DEADLINE_EXCEEDED"
 
     def __init__(self) -> None:
         super().__init__("the deadline has passed")
@@ -58,9 +82,13 @@ class DeadlineError(RequestError):
 class UnreadError(RequestError):
     """The caller stopped reading, and the memory was needed."""
 
+    status = "ABORTED"
+
 
 class InternalError(RequestError):
     """Our fault. The caller gets an id to quote, and the details stay in the log."""
+
+    status = "INTERNAL"
 
     def __init__(self, request_id: str, hint: str = "the server's log has the details") -> None:
         super().__init__(f"request {request_id!r} failed: {hint}")

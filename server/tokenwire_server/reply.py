@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Self
 
+from tokenwire_server.conversation import ToolCall
 from tokenwire_server.request import Output, Sampling, Truncation
 
 
@@ -13,6 +14,7 @@ class FinishReason(Enum):
     STOP = auto()
     MAX_TOKENS = auto()
     CONTEXT_FULL = auto()
+    TOOL_CALL = auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +23,10 @@ class TokenLogprob:
     logprob: float | None
     token_bytes: bytes
     top: tuple["TokenLogprob", ...] = ()
+
+    @property
+    def text(self) -> str:
+        return self.token_bytes.decode(errors="replace")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +63,7 @@ class Chunk:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[TokenLogprob] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
     summary: Summary | None = None
 
     @classmethod
@@ -68,6 +75,7 @@ class Chunk:
             whole.token_ids += chunk.token_ids
             whole.logprobs += chunk.logprobs
             whole.prompt_logprobs += chunk.prompt_logprobs
+            whole.tool_calls += chunk.tool_calls
             whole.summary = chunk.summary
         whole.text = "".join(texts)
         return whole

@@ -1,4 +1,4 @@
-"""What a caller asks for, checked when it is built, and the limits that it is checked against."""
+"""What a caller asks for, checked when it is built."""
 
 import math
 import time
@@ -7,17 +7,19 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Literal, Self
 
+from tokenwire_server.conversation import Chat
 from tokenwire_server.errors import InvalidRequestError
-
-MAX_MESSAGES = 4096
-MAX_TYPED_CONTROL_TOKENS = 4096
-MAX_STOPS = 64
-MAX_STOP_BYTES = 256
-MAX_STOP_TOKEN_IDS = 1024
-MAX_LOGIT_BIASES = 4096
-MAX_TOP_LOGPROBS = 20
-MAX_LABEL_BYTES = 256
-MAX_INT32 = 2**31 - 1
+from tokenwire_server.limits import (
+    MAX_INT32,
+    MAX_LABEL_BYTES,
+    MAX_LOGIT_BIASES,
+    MAX_STOP_BYTES,
+    MAX_STOP_TOKEN_IDS,
+    MAX_STOPS,
+    MAX_TOP_LOGPROBS,
+    check_range,
+    check_size,
+)
 
 _LIST_LIMITS = {"stop": MAX_STOPS, "stop_token_ids": MAX_STOP_TOKEN_IDS, "logit_bias": MAX_LOGIT_BIASES}
 _SAMPLING_RANGES: dict[str, tuple[float, float]] = {
@@ -31,17 +33,6 @@ _SAMPLING_RANGES: dict[str, tuple[float, float]] = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
 }
-
-
-def check_range(name: str, value: float, low: float, high: float) -> None:
-    if not (math.isfinite(value) and low <= value <= high):
-        allowed = f"at least {low}" if high == MAX_INT32 else f"from {low} to {high}"
-        raise InvalidRequestError(name, f"must be {allowed}, got {value}")
-
-
-def check_size(name: str, size: int, limit: int, unit: str) -> None:
-    if size > limit:
-        raise InvalidRequestError(name, f"has {size} {unit}, and the limit is {limit}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,26 +109,18 @@ class Truncation(Enum):
     KEEP_END = auto()
 
 
-Role = Literal["system", "user", "assistant"]
-
-
-@dataclass(frozen=True, slots=True)
-class Message:
-    role: Role
-    content: str
-
-
-@dataclass(frozen=True, slots=True)
-class Chat:
-    messages: Sequence[Message]
-
-
 @dataclass(frozen=True, slots=True)
 class TokenIds:
     ids: Sequence[int]
 
 
 Input = str | Chat | TokenIds
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    kind: Literal["json_schema", "regex", "choices", "lark_grammar"]  # the name of the request's field
+    texts: Sequence[str]  # one, but for choices
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,6 +164,7 @@ class RawRequest:
     input: Input
     request_id: str
     options: Options
+    constraint: Constraint | None = None
     cache_salt: str = ""
     adapter: str = ""
     caller: str = ""  # callers share no cached prefixes; it holds no colon

@@ -10,6 +10,8 @@ from tokenwire_server.admission import Admission
 from tokenwire_server.backends.backend import Backend
 from tokenwire_server.catalog import Catalog
 from tokenwire_server.config.settings import Config
+from tokenwire_server.conversation import Chat
+from tokenwire_server.decoding.tools.forms import needs_grammar
 from tokenwire_server.errors import RequestError, UnavailableError
 from tokenwire_server.mailbox import Mailbox
 from tokenwire_server.observing.metrics import Metrics, State
@@ -19,6 +21,8 @@ from tokenwire_server.request import Input, RawRequest
 
 # Tokenizing takes much memory, so few do it at once; two, so that one long prompt blocks nobody.
 _TOKENIZER_THREADS = 2
+# Compiling a grammar can take seconds, so it has threads that no other request waits for.
+_COMPILER_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Service:
         self._draining = False
         self._admission = Admission()
         self._tokenizers = ThreadPoolExecutor(_TOKENIZER_THREADS, thread_name_prefix="tokenize")
+        self._compilers = ThreadPoolExecutor(_COMPILER_THREADS, thread_name_prefix="compile")
 
     @property
     def ready(self) -> bool:
@@ -73,7 +78,9 @@ class Service:
                     self.metrics.note_chunk(record, item)
                 mailbox.put(item)
 
-            mailbox.job = await asyncio.wrap_future(self._tokenizers.submit(policy.prepare, raw, deliver))
+            compiles = raw.constraint or (isinstance(raw.input, Chat) and needs_grammar(raw.input))
+            threads = self._compilers if compiles else self._tokenizers
+            mailbox.job = await asyncio.wrap_future(threads.submit(policy.prepare, raw, deliver))
             del policy  # a reader that never returns keeps this frame, which must not keep an adapter
             record.prompt_tokens = len(mailbox.job.request.prompt_ids)
             deployment.backend.submit(mailbox.job)
@@ -94,6 +101,7 @@ class Service:
             await asyncio.wait_for(self._admission.idle.wait(), seconds)
         self._admission.end_all(UnavailableError("the server shut down before the reply was finished"))
         self._tokenizers.shutdown(wait=False)
+        self._compilers.shutdown(wait=False)
 
     def _serving(self) -> Deployment:
         if self._draining:

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any, NoReturn
 
 from tokenwire_server.config import values
@@ -12,6 +13,7 @@ from tokenwire_server.errors import StartupError
 
 # Left empty by mistake, these would open the server. Any other empty variable counts as unset.
 _GUARDS = ("api_key_file", "tls_cert", "tls_key", "tls_client_ca")
+_MOUNTED_CONFIG = "tokenwire.toml"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -30,7 +32,7 @@ def _refuse_key(_: str) -> NoReturn:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="tokenwire-server",
-        description="Serve a language model over gRPC.",
+        description="Serve a language model over gRPC and HTTP.",
         epilog="Each flag is also a variable and a key of the --config file: --max-running is "
         "TOKENWIRE_MAX_RUNNING and max_running. A flag beats a variable, and a variable beats the file.",
         argument_default=argparse.SUPPRESS,
@@ -54,11 +56,22 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _mounted(environment: Mapping[str, str]) -> Path | None:
+    """Where a platform mounts the model. Unlike TOKENWIRE_MODEL, it gives way to a config file."""
+    folder = environment.get("TOKENWIRE_REPOSITORY")
+    return Path(folder) if folder and Path(folder).is_dir() else None
+
+
 def read_config(arguments: Sequence[str], environment: Mapping[str, str]) -> Config:
     flags = vars(_parser().parse_args(arguments))
     file_name = flags.get("config") or environment.get("TOKENWIRE_CONFIG")
+    chosen: dict[str, Any] = {}
+    if "model" not in flags and not environment.get("TOKENWIRE_MODEL") and (mounted := _mounted(environment)):
+        chosen["model"] = str(mounted)
+        if not file_name and (mounted / _MOUNTED_CONFIG).is_file():
+            file_name = str(mounted / _MOUNTED_CONFIG)
     in_file, tables = read_file(file_name) if file_name else ({}, {})
-    chosen: dict[str, Any] = dict(tables)
+    chosen |= tables
     for name, setting in SETTINGS.items():
         variable = f"TOKENWIRE_{name.upper()}"
         if name in flags:

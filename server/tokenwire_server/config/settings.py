@@ -85,7 +85,15 @@ class Config:
     speculation: str = _choice(("auto", "off"), "auto drafts from a request's own text on the native runner")
 
     listen: str = _setting("127.0.0.1:50051", values.address, "HOST:PORT", "where to serve; port 0 picks one")
-    http_listen: str | None = _setting(None, values.address, "HOST:PORT", "serve /metrics and /health there")
+    http_listen: str | None = _setting(
+        None, values.address, "HOST:PORT", "serve the HTTP API, /metrics and /health there"
+    )
+    model_name: Sequence[str] = _setting(
+        (), str, "NAME", "another name for the model over HTTP; repeatable", repeats=True
+    )
+    reply_shape: str = _choice(
+        ("generated_text_list", "generated_text", "response"), "the JSON that POST / answers inputs with"
+    )
     health_listen: str | None = _setting(
         None, values.address, "HOST:PORT", "a plaintext port for probes alone"
     )
@@ -138,6 +146,7 @@ class Config:
             f"there are more --adapter flags than --max-adapters, which is {self.max_adapters}": (
                 len(names) > self.max_adapters
             ),
+            "a --model-name is also the name of an --adapter": set(names) & set(self.model_name),
             "--adapter-root needs --admin-key-file": self.adapter_root and not self.admin_key_file,
             "--tls-cert and --tls-key need each other": bool(self.tls_cert) != bool(self.tls_key),
             "--tls-client-ca needs --tls-cert": self.tls_client_ca and not self.tls_cert,

@@ -1,6 +1,7 @@
 """Tokens to text, and every reason to stop."""
 
 import codecs
+from collections.abc import Collection
 
 from tokenwire_server.decoding.stops import StopScanner
 from tokenwire_server.decoding.vocabulary import Vocabulary
@@ -11,7 +12,11 @@ from tokenwire_server.request import Request
 class Completion:
     """The reply so far. It works on bytes, so each token costs the same and no character is split."""
 
-    def __init__(self, request: Request, vocabulary: Vocabulary, continues_prompt: bool) -> None:
+    def __init__(
+        self, request: Request, vocabulary: Vocabulary, continues_prompt: bool, shown: Collection[int] = ()
+    ) -> None:
+        """The special tokens in `shown` are never skipped."""
+        self._skipped = vocabulary.special_ids.difference(shown) if request.output.skip_special_tokens else ()
         self._request = request
         self._vocabulary = vocabulary
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -41,7 +46,7 @@ class Completion:
         return text
 
     def _feed(self, token_id: int) -> str:
-        if self._request.output.skip_special_tokens and token_id in self._vocabulary.special_ids:
+        if token_id in self._skipped:
             name = self._text_of(token_id)
             # A skipped token counts only for a stop that spells it out; others match straight across it.
             wanted = any(name in stop for stop in self._request.sampling.stop)

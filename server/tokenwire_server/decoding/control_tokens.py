@@ -9,9 +9,11 @@ import secrets
 from collections import Counter
 from collections.abc import Callable
 
+from tokenwire_server.conversation import Chat
+from tokenwire_server.decoding.chat import Rendered
 from tokenwire_server.decoding.vocabulary import Vocabulary
 from tokenwire_server.errors import InvalidRequestError
-from tokenwire_server.request import MAX_TYPED_CONTROL_TOKENS, check_size
+from tokenwire_server.limits import MAX_TYPED_CONTROL_TOKENS, check_size
 
 # A piece is tokenized after this, so that it does not get the space that starts a text.
 _ANCHOR = "\n"
@@ -39,8 +41,8 @@ class ControlTokens:
         # A lone character that was named as a pad token is ordinary text.
         self._texts = {token_id: text for token_id, text in texts.items() if len(text) > 1}
 
-    def mark(self, contents: list[str], mark: str) -> list[str]:
-        joined = "\0".join(contents)
+    def mark(self, chat: Chat, mark: str) -> Chat:
+        joined = "\0".join(chat.texts())
         typed = [text for text in self._texts.values() if text in joined]
         check_size("chat", sum(map(joined.count, typed)), MAX_TYPED_CONTROL_TOKENS, "control tokens as text")
 
@@ -50,17 +52,16 @@ class ControlTokens:
                     content = content.replace(text, text[0] + mark + text[1:])
             return content
 
-        return list(map(marked, contents))
+        return chat.edited(marked) if typed else chat
 
-    def encode(self, rendered: str, mark: str, frame: str) -> list[int]:
-        """`frame` is the same chat with harmless messages, and so has every control token that belongs."""
-        first, *others = rendered.split(mark)
+    def encode(self, rendered: Rendered, mark: str) -> list[int]:
+        first, *others = rendered.text.split(mark)
         token_ids = self._encode(first)
         for piece in others:
             anchored, count = self._encode(_ANCHOR + piece), len(self._anchor_ids)
             token_ids += anchored[count:] if anchored[:count] == self._anchor_ids else self._encode(piece)
         # A template that edits a message can put one together, and so can a tokenizer that normalizes.
         for token_id, count in Counter(filter(self._texts.__contains__, token_ids)).items():
-            if token_id != self._unknown_id and count > frame.count(self._texts[token_id]):
+            if token_id != self._unknown_id and count > rendered.frame.count(self._texts[token_id]):
                 raise InvalidRequestError("chat", f"has text that would become the control token {token_id}")
         return token_ids

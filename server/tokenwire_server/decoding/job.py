@@ -5,8 +5,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tokenwire_server.conversation import ToolCall
 from tokenwire_server.decoding.completion import Completion, Trimmer
+from tokenwire_server.decoding.constraints.guide import Guide
 from tokenwire_server.decoding.sampler import Logits, Sampler, score_token
+from tokenwire_server.decoding.tools.reader import CallReader
 from tokenwire_server.decoding.vocabulary import Vocabulary
 from tokenwire_server.errors import DeadlineError, InternalError, NonFiniteLogitsError, RequestError
 from tokenwire_server.reply import Chunk, FinishReason, Summary, Timings, TokenLogprob, Usage
@@ -34,7 +37,13 @@ class Job:
     """Unless it is cancelled, a job ends with exactly one last chunk or one error."""
 
     def __init__(
-        self, request: Request, vocabulary: Vocabulary, deliver: Deliver, decoder_start_id: int | None = None
+        self,
+        request: Request,
+        vocabulary: Vocabulary,
+        deliver: Deliver,
+        decoder_start_id: int | None = None,
+        guide: Guide | None = None,
+        calls: CallReader | None = None,
     ) -> None:
         self.request = request
         self._vocabulary = vocabulary
@@ -43,8 +52,12 @@ class Job:
         history = request.prompt_ids
         if decoder_start_id is not None:
             history = [decoder_start_id] if decoder_start_id in vocabulary else []
-        self._sampler = Sampler(request.sampling, request.seed, history, vocabulary, request.rules)
-        self._completion = Completion(request, vocabulary, continues_prompt=decoder_start_id is None)
+        self._sampler = Sampler(request.sampling, request.seed, history, vocabulary, request.rules, guide)
+        self._completion = Completion(
+            request, vocabulary, decoder_start_id is None, calls.markers if calls else ()
+        )
+        self._calls = calls
+        self._finish_reason: FinishReason | None = None
         self._echo = ""
         if request.output.echo_prompt:
             self._echo = vocabulary.decode(request.prompt_ids, request.output.skip_special_tokens)
@@ -58,7 +71,7 @@ class Job:
     @property
     def over(self) -> bool:
         """Whether nothing more needs to be computed."""
-        return self._ended or self._completion.finish_reason is not None
+        return self._ended or self._finish_reason is not None
 
     @property
     def scoring_prompt(self) -> bool:
@@ -105,12 +118,20 @@ class Job:
         """Add a picked token to the reply."""
         if self._first_token is None:
             self._first_token = time.monotonic()
-        text, self._echo = self._echo + self._completion.add(pick.token_id), ""
+        text, calls = self._completion.add(pick.token_id), list[ToolCall]()
         reason = self._completion.finish_reason
+        if reader := self._calls:
+            text, calls = reader.feed(text, last=reason is not None)
+            if reader.satisfied or (
+                reader.has_read_a_call and reason in (FinishReason.EOS, FinishReason.STOP)
+            ):
+                reason = FinishReason.TOOL_CALL
+        text, self._echo, self._finish_reason = self._echo + text, "", reason
         return Chunk(
             text=self._trimmer.feed(text) if self._trimmer else text,
             token_ids=[pick.token_id],
             logprobs=[] if pick.logprob is None else [pick.logprob],
+            tool_calls=calls,
             summary=None if reason is None else self._summary(reason),
         )
 
@@ -125,7 +146,9 @@ class Job:
             return
         self._ended = True
         request_id = self.request.request_id
-        if isinstance(error, NonFiniteLogitsError):
+        if isinstance(error, RequestError):
+            self._deliver(error.with_traceback(None))
+        elif isinstance(error, NonFiniteLogitsError):
             log.error("request %r failed: %s", request_id, error)
             self._deliver(InternalError(request_id, str(error)))
         elif _is_out_of_memory(error):

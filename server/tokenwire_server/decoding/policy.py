@@ -5,15 +5,19 @@ import time
 from dataclasses import replace
 
 from tokenwire_server.config.settings import Config
+from tokenwire_server.conversation import Chat
+from tokenwire_server.decoding.constraints.grammar import Grammar, grammar_of
+from tokenwire_server.decoding.constraints.guide import GrammarCompiler
 from tokenwire_server.decoding.job import Deliver, Job
 from tokenwire_server.decoding.prompt import PromptEncoder, field_of
 from tokenwire_server.decoding.sampler import ending_ids
+from tokenwire_server.decoding.tools.calling import ToolCalling
 from tokenwire_server.decoding.vocabulary import Vocabulary
 from tokenwire_server.errors import DeadlineError, InvalidRequestError
 from tokenwire_server.reply import Execution, Tokenized
 from tokenwire_server.request import (
     Adapter,
-    Chat,
+    Constraint,
     Input,
     Output,
     RawRequest,
@@ -30,6 +34,8 @@ class Policy:
     def __init__(
         self,
         prompts: PromptEncoder,
+        tool_calling: ToolCalling,
+        compiler: GrammarCompiler,
         vocabulary: Vocabulary,
         saved_sampling: Sampling,
         rules: TokenRules,
@@ -39,6 +45,8 @@ class Policy:
         adapter: Adapter | None,
     ) -> None:
         self.prompts = prompts
+        self._tool_calling = tool_calling
+        self._compiler = compiler
         self.vocabulary = vocabulary
         self.fixed = config.fixed
         self.default_sampling = saved_sampling.overlaid(config.defaults.sampling).overlaid(
@@ -54,7 +62,7 @@ class Policy:
         self._check_tokens(self.default_sampling)
 
     def tokenize(self, source: Input) -> Tokenized:
-        token_ids = self.prompts.encode(source)
+        token_ids = self.prompts.encode(self.prompts.checked(source))
         pieces = [self.vocabulary.bytes_of(token_id) for token_id in token_ids]
         return Tokenized(token_ids, self.vocabulary.decode(token_ids), pieces)
 
@@ -71,8 +79,9 @@ class Policy:
                 raise InvalidRequestError("truncation", "a chat must keep its last turn, so use KEEP_END")
             truncation = Truncation.REFUSE  # the deployment's choice is for raw prompts
 
-        whole = self.prompts.encode(raw.input)
-        prompt_ids = self._fit(raw.input, whole, truncation, sampling.max_new_tokens)
+        source = self.prompts.checked(raw.input)
+        whole = self.prompts.encode(source)
+        prompt_ids = self._fit(source, whole, truncation, sampling.max_new_tokens)
         room = self._execution.context_tokens - (len(prompt_ids) if self._shares_context else 0)
         if asked.sampling.get("min_new_tokens", 0) > room:
             raise InvalidRequestError(
@@ -81,6 +90,18 @@ class Policy:
             )
         if output.prompt_logprobs:
             self._check_scorable(len(prompt_ids))
+        calls = self._tool_calling.reader(source) if isinstance(source, Chat) else None
+        guide = None
+        if grammar := self._grammar(source, raw.constraint):
+            for name in ("ignore_eos", "min_new_tokens"):
+                if asked.sampling.get(name):
+                    raise InvalidRequestError(
+                        f"sampling.{name}",
+                        f"cannot go with {grammar.field}, which decides where the reply may end",
+                    )
+            sampling = replace(sampling, ignore_eos=False, min_new_tokens=0)
+            output = replace(output, strip=False) if raw.constraint else output
+            guide = self._compiler.compile(grammar, self.vocabulary)
 
         request = Request(
             request_id=raw.request_id,
@@ -98,7 +119,7 @@ class Policy:
             arrival=raw.arrival,
             deadline=raw.deadline,
         )
-        return Job(request, self.vocabulary, deliver, self._decoder_start_id)
+        return Job(request, self.vocabulary, deliver, self._decoder_start_id, guide, calls)
 
     def warm_up_job(self, deliver: Deliver) -> Job:
         """A prefill and a decoding step, whatever the deployment has fixed."""
@@ -107,6 +128,13 @@ class Policy:
         room = self._execution.context_tokens - 1
         request = Request("warm-up", [token_id], sampling, Output(), 0, room, self._rules, self._adapter)
         return Job(request, self.vocabulary, deliver, self._decoder_start_id)
+
+    def _grammar(self, source: Input, constraint: Constraint | None) -> Grammar | None:
+        if not (isinstance(source, Chat) and source.offered_tools):
+            return grammar_of(constraint) if constraint else None
+        if constraint:
+            raise InvalidRequestError(constraint.kind, "cannot go with tools that the model may call")
+        return self._tool_calling.grammar(source)
 
     def _check_tokens(self, sampling: Sampling) -> None:
         vocabulary = self.vocabulary

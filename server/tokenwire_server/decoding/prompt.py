@@ -1,15 +1,18 @@
 """A caller's input to token ids, and cutting those to fit."""
 
 from bisect import bisect_left
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from tokenwire_server.config.settings import PROMPT_PLACEHOLDER, Config
+from tokenwire_server.conversation import Chat, Message
 from tokenwire_server.decoding.chat import ChatTemplate
 from tokenwire_server.decoding.control_tokens import ControlTokens, new_mark
 from tokenwire_server.decoding.vocabulary import Vocabulary
 from tokenwire_server.errors import InvalidRequestError
-from tokenwire_server.request import MAX_MESSAGES, Chat, Input, Message, TokenIds, Truncation, check_size
+from tokenwire_server.limits import check_size
+from tokenwire_server.request import Input, TokenIds, Truncation
 
 
 def field_of(source: Input) -> str:
@@ -39,22 +42,29 @@ class PromptEncoder:
         start = next((n for n in range(len(framed)) if framed[n : n + len(bare)] == bare), 0)
         self._opening, self._closing = framed[:start], framed[start + len(bare) :]
         encode_bare = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
-        self._control_tokens = ControlTokens(
-            vocabulary, tokenizer.unk_token_id, encode_bare, template.sample()
-        )
+        # A call's tag is a control token only in a chat with tools. Elsewhere people type it on purpose.
+        self._control_tokens = {
+            tools: ControlTokens(vocabulary, tokenizer.unk_token_id, encode_bare, template.sample(tools))
+            for tools in (False, True)
+        }
+
+    def checked(self, source: Input) -> Input:
+        """What the other methods take."""
+        if isinstance(source, Chat):
+            return source.checked(self.max_bytes)
+        if isinstance(source, TokenIds):
+            check_size("token_ids", len(source.ids), self.max_token_ids, "ids")
+        else:
+            check_size("prompt", len(source.encode()), self.max_bytes, "bytes")
+        return source
 
     def encode(self, source: Input) -> list[int]:
         field = field_of(source)
         if isinstance(source, TokenIds):
-            check_size(field, len(source.ids), self.max_token_ids, "ids")
             token_ids = list(source.ids)
         elif isinstance(source, Chat):
-            check_size("chat.messages", len(source.messages), MAX_MESSAGES, "messages")
-            size = sum(len(message.content.encode()) for message in source.messages)
-            check_size(field, size, self.max_bytes, "bytes")
             token_ids = self._encode_chat(source) if source.messages else []
         else:
-            check_size(field, len(source.encode()), self.max_bytes, "bytes")
             token_ids = self._encode_prompt(source) if source else []
         if not token_ids:
             raise InvalidRequestError(field, "is empty: it has 0 tokens, and at least 1 is needed")
@@ -81,7 +91,7 @@ class PromptEncoder:
 
         def encode_from(start: int) -> list[int]:
             kept = [m for index, m in enumerate(chat.messages) if index >= start or m.role == "system"]
-            return self._encode_chat(Chat(kept))
+            return self._encode_chat(replace(chat, messages=kept))
 
         first = bisect_left(turn_starts[:-1], True, key=lambda start: len(encode_from(start)) <= budget)
         return encode_from(turn_starts[first])
@@ -106,16 +116,10 @@ class PromptEncoder:
         return self._with_one_opening(self._encode(text, framed=True))
 
     def _encode_chat(self, chat: Chat, wrapper: str | None = None) -> list[int]:
-        def render(contents: list[str]) -> str:
-            wrapped = [wrapper.replace(PROMPT_PLACEHOLDER, text) if wrapper else text for text in contents]
-            return self.template.render(
-                [Message(m.role, text) for m, text in zip(chat.messages, wrapped, strict=True)]
-            )
-
         # Only the caller's text is marked. The deployment's own wording may mean its control tokens.
-        mark, contents = new_mark(), [message.content for message in chat.messages]
-        marked = render(self._control_tokens.mark(contents, mark))
-        token_ids = self._control_tokens.encode(marked, mark, render([text and "x" for text in contents]))
+        mark, control_tokens = new_mark(), self._control_tokens[chat.involves_tools]
+        rendered = self.template.render(control_tokens.mark(chat, mark), wrapper)
+        token_ids = control_tokens.encode(rendered, mark)
         if self.template.exists:  # it writes its own special tokens
             return token_ids
         return self._with_one_opening([*self._opening, *token_ids, *self._closing])

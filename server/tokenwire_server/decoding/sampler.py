@@ -6,8 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenwire_server.decoding.constraints.guide import DEAD_END, Guide
 from tokenwire_server.decoding.vocabulary import Vocabulary
-from tokenwire_server.errors import NonFiniteLogitsError
+from tokenwire_server.errors import InvalidRequestError, NonFiniteLogitsError
 from tokenwire_server.reply import TokenLogprob
 from tokenwire_server.request import Sampling, TokenRules
 
@@ -28,9 +29,16 @@ class Sampler:
     """Each pick draws one random number and counts towards the penalties of the next."""
 
     def __init__(
-        self, sampling: Sampling, seed: int, history: Sequence[int], vocabulary: Vocabulary, rules: TokenRules
+        self,
+        sampling: Sampling,
+        seed: int,
+        history: Sequence[int],
+        vocabulary: Vocabulary,
+        rules: TokenRules,
+        guide: Guide | None = None,
     ) -> None:
         self._sampling = sampling
+        self._guide = guide
         self._vocabulary = vocabulary
         self._random = np.random.Generator(np.random.PCG64(seed % 2**64))
         self._picked = 0
@@ -45,19 +53,32 @@ class Sampler:
 
     def pick(self, logits: Logits) -> int:
         check_finite(logits)
-        scores = self._adjust(logits)
         if self._forced is not None and not self._picked:
             token_id = self._forced
-        elif self._sampling.temperature < GREEDY_BELOW:
-            token_id = int(scores.argmax())
+        elif self._guide:
+            token_id = self._choose_allowed(self._adjust(logits), self._guide)
         else:
-            token_ids, weights = candidates(scores, self._sampling)
-            token_id = int(token_ids[_locate(weights, self._random.random())])
+            token_id = self._choose(self._adjust(logits))
 
         if self._sampling.repetition_penalty != 1 and token_id not in self._counts:
             self._seen = np.append(self._seen, token_id)
         self._counts[token_id] += 1
         self._picked += 1
+        return token_id
+
+    def _choose(self, scores: Logits) -> int:
+        if self._sampling.temperature < GREEDY_BELOW:
+            return int(scores.argmax())
+        token_ids, weights = candidates(scores, self._sampling)
+        return int(token_ids[_locate(weights, self._random.random())])
+
+    def _choose_allowed(self, scores: Logits, guide: Guide) -> int:
+        allowed = guide.allowed()
+        np.putmask(scores, ~allowed, -np.inf)
+        if scores.max() == -np.inf:
+            raise InvalidRequestError(guide.field, f"cannot be enforced: {DEAD_END}")
+        token_id = self._choose(scores)
+        guide.advance(token_id)
         return token_id
 
     def _adjust(self, logits: Logits) -> Logits:

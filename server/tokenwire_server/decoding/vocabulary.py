@@ -40,6 +40,9 @@ class Vocabulary:
         self._before = self.decode(self._anchor)
         self._after = self.decode(self._anchor * 2).removeprefix(self._before)
         self._bytes: dict[int, bytes] = {}
+        self.special_texts = {
+            i: self.bytes_of(i).decode(errors="replace") for i in self.special_ids if i in self
+        }
 
     def ending_at(self, end_ids: Iterable[int]) -> Self:
         """The same tokens with these end tokens, which differ between adapters."""
@@ -49,6 +52,9 @@ class Vocabulary:
 
     def __contains__(self, token_id: int) -> bool:
         return 0 <= token_id < self.size and token_id not in self._gap_set
+
+    def special_id_of(self, text: str) -> int | None:
+        return next((token_id for token_id, known in self.special_texts.items() if known == text), None)
 
     def check(self, field: str, token_ids: Iterable[int]) -> None:
         for token_id in token_ids:

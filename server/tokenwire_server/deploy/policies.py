@@ -8,9 +8,12 @@ from weakref import WeakValueDictionary
 
 from tokenwire_server.catalog import SERVED_VERSION, Entry
 from tokenwire_server.config.settings import PLAIN_CHAT, Config
+from tokenwire_server.conversation import Chat, Message
 from tokenwire_server.decoding.chat import ChatTemplate
+from tokenwire_server.decoding.constraints.guide import GrammarCompiler
 from tokenwire_server.decoding.policy import Policy
 from tokenwire_server.decoding.prompt import PromptEncoder
+from tokenwire_server.decoding.tools.calling import ToolCalling
 from tokenwire_server.decoding.vocabulary import Vocabulary
 from tokenwire_server.deploy.paths import Started
 from tokenwire_server.errors import InvalidRequestError, LoadError, explained
@@ -20,7 +23,7 @@ from tokenwire_server.model.conventions import Conventions, find_tokenizer, read
 from tokenwire_server.model.layout import own_places
 from tokenwire_server.model.source import Source
 from tokenwire_server.reply import AdapterInfo
-from tokenwire_server.request import Adapter, Message
+from tokenwire_server.request import Adapter
 
 
 class Policies:
@@ -29,6 +32,7 @@ class Policies:
         self._facts = started.facts
         self._config = config
         self._vocabulary = Vocabulary(self._facts.tokenizer, self._facts.vocabulary_rows)
+        self._compiler = GrammarCompiler(self._vocabulary, self._facts.decoder_start_id is not None)
         self._tokenizers: WeakValueDictionary[tuple[bytes, str], Any] = WeakValueDictionary()
 
     def served(self) -> Policy:
@@ -96,14 +100,19 @@ class Policies:
         source = (
             None if config.chat_template == PLAIN_CHAT else config.chat_template or conventions.chat_template
         )
-        template = ChatTemplate(tokenizer, source, conventions.special_tokens, config.system_prompt)
+        tool_source = None if config.chat_template else conventions.tool_template
+        template = ChatTemplate(
+            tokenizer, source, conventions.special_tokens, config.system_prompt, tool_source
+        )
         vocabulary = self._vocabulary.ending_at(conventions.end_ids)
         prompts = PromptEncoder(tokenizer, vocabulary, template, config, execution.context_tokens)
         try:
             if config.chat_template or config.prompt_as_chat:
-                template.render([Message("user", "Hello")])
+                template.render(Chat([Message("user", "Hello")]))
             return Policy(
                 prompts,
+                ToolCalling(tokenizer, template, conventions.response_template, vocabulary),
+                self._compiler,
                 vocabulary,
                 conventions.sampling,
                 conventions.rules,

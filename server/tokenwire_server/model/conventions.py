@@ -28,6 +28,8 @@ _VOCABULARY_FILES = (
 @dataclass(frozen=True)
 class Conventions:
     chat_template: str | None
+    tool_template: str | None  # some models have another for chats with tools
+    response_template: dict[str, Any] | None
     special_tokens: dict[str, Any]  # the template's bos_token, eos_token and so on
     end_ids: set[int]
     sampling: Sampling
@@ -65,8 +67,12 @@ def read_conventions(
             token_id = tokenizer.convert_tokens_to_ids(end_token)
             if token_id is not None and tokenizer.convert_ids_to_tokens(token_id) == end_token:
                 end_ids.append(token_id)
+    templates = next(filter(None, map(_chat_templates, places)), {})
+    response_templates = (place.json("tokenizer_config.json").get("response_template") for place in places)
     return Conventions(
-        chat_template=next(filter(None, map(_chat_template, places)), None),
+        chat_template=templates.get("default"),
+        tool_template=templates.get("tool_use"),
+        response_template=next(filter(None, response_templates), None),
         special_tokens=dict(tokenizer.special_tokens_map),
         end_ids={token_id for token_id in end_ids if token_id is not None},
         sampling=sampling_defaults(generation),
@@ -74,16 +80,17 @@ def read_conventions(
     )
 
 
-def _chat_template(place: Source) -> str | None:
+def _chat_templates(place: Source) -> dict[str, str]:
+    """By name. If there are any, one is the default."""
     if path := place.file("chat_template.jinja"):
-        return path.read_text(encoding="utf-8-sig")
+        paths = {"default": path, "tool_use": place.file("additional_chat_templates/tool_use.jinja")}
+        texts = {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items() if path}
+        return texts if texts["default"] else {}
     template = place.json("tokenizer_config.json").get("chat_template")
     template = template or place.json("chat_template.json").get("chat_template")
-    if isinstance(template, list):
-        named = {entry["name"]: entry["template"] for entry in template}
-        if "default" not in named:
-            raise LoadError(
-                f"{place.location!r} has several chat templates and no default; use --chat-template"
-            )
-        template = named["default"]
-    return template or None
+    if not isinstance(template, list):
+        return {"default": template} if template else {}
+    named = {entry["name"]: entry["template"] for entry in template}
+    if "default" not in named:
+        raise LoadError(f"{place.location!r} has several chat templates and no default; use --chat-template")
+    return named

@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from tokenwire_server.limits import MAX_LABEL_BYTES
 from tokenwire_server.reply import Summary
-from tokenwire_server.request import MAX_LABEL_BYTES
 
 
 @dataclass

@@ -15,8 +15,8 @@ from tokenwire_server.config.settings import Config
 from tokenwire_server.errors import InvalidRequestError, LoadError
 from tokenwire_server.service import Service
 from tokenwire_server.transport.calls import Calls
-from tokenwire_server.transport.messages import refuse_unknown_fields
-from tokenwire_server.transport.status import Context
+from tokenwire_server.transport.rpc.messages import refuse_unknown_fields
+from tokenwire_server.transport.rpc.status import Context, open_call
 
 
 class AdapterServicer(adapters_pb2_grpc.AdapterServiceServicer):
@@ -57,6 +57,6 @@ class AdapterServicer(adapters_pb2_grpc.AdapterServiceServicer):
     @asynccontextmanager
     async def _authorized(self, request: Message, context: Context) -> AsyncIterator[Catalog]:
         method = type(request).__name__.removesuffix("Request")
-        async with self._calls.open(context, method, admin=True):
+        async with open_call(self._calls, context, method, admin=True):
             refuse_unknown_fields(request)
             yield self._service.catalog()

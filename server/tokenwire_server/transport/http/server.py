@@ -1,4 +1,4 @@
-"""The HTTP port: metrics, and readiness for proxies that cannot probe gRPC."""
+"""The HTTP port."""
 
 import asyncio
 import socket
@@ -6,28 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import uvicorn
-from prometheus_client.exposition import choose_encoder
 from starlette.applications import Starlette
-from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
-from starlette.routing import Route
 
 from tokenwire_server.errors import ListenError
-from tokenwire_server.service import Service
 from tokenwire_server.transport.tls import Certificates
 
 _STOP_GRACE_SECONDS = 1
-
-
-def _application(service: Service) -> Starlette:
-    async def metrics(request: Request) -> Response:
-        encode, content_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(service.metrics.registry), headers={"content-type": content_type})
-
-    async def health(_: Request) -> Response:
-        return PlainTextResponse("SERVING\n") if service.ready else PlainTextResponse("NOT_SERVING\n", 503)
-
-    return Starlette(routes=[Route("/metrics", metrics), Route("/health", health)])
+# Longer than proxies keep an idle connection, or they would send a request into one that is closing.
+_IDLE_SECONDS = 620
 
 
 class _Uvicorn(uvicorn.Server):
@@ -38,7 +24,7 @@ class _Uvicorn(uvicorn.Server):
 
 
 class HttpServer:
-    def __init__(self, service: Service, listen: str, certificates: Certificates | None) -> None:
+    def __init__(self, application: Starlette, listen: str, certificates: Certificates | None) -> None:
         host, _, port = listen.rpartition(":")
         is_ipv6 = host.startswith("[")
         try:
@@ -49,15 +35,18 @@ class HttpServer:
             )
         except OSError:
             raise ListenError(listen) from None
+        # Accepted sockets inherit it. Without it, a token would wait for the last one to be acknowledged.
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.address = f"{host}:{self._socket.getsockname()[1]}"
         settings = uvicorn.Config(
-            _application(service),
+            application,
             lifespan="off",
             ws="none",
             log_config=None,
             log_level="error",
             access_log=False,
             server_header=False,
+            timeout_keep_alive=_IDLE_SECONDS,
             timeout_graceful_shutdown=_STOP_GRACE_SECONDS,
         )
         settings.load()

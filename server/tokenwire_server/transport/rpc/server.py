@@ -9,12 +9,11 @@ from grpc_reflection.v1alpha import reflection
 from tokenwire.v1 import adapters_pb2, adapters_pb2_grpc, inference_pb2, inference_pb2_grpc
 from tokenwire_server.config.settings import Config
 from tokenwire_server.errors import ListenError
-from tokenwire_server.observing.reporter import Reporter
+from tokenwire_server.limits import MAX_REQUEST_BYTES
 from tokenwire_server.service import Service
-from tokenwire_server.transport.adapters import AdapterServicer
 from tokenwire_server.transport.calls import Calls
-from tokenwire_server.transport.inference import InferenceServicer
-from tokenwire_server.transport.keys import Keys
+from tokenwire_server.transport.rpc.adapters import AdapterServicer
+from tokenwire_server.transport.rpc.inference import InferenceServicer
 from tokenwire_server.transport.tls import Certificates
 
 _INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
@@ -22,7 +21,7 @@ _INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_
 _OWN_PORT = ("grpc.so_reuseport", 0)
 _OPTIONS = [
     _OWN_PORT,
-    ("grpc.max_receive_message_length", 16 * 2**20),
+    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     # A queued call is silent for long, and by default a client's keepalive pings would end it.
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.keepalive_permit_without_calls", 1),
@@ -47,14 +46,13 @@ def _listen(server: grpc.aio.Server, address: str, certificates: Certificates | 
 
 class GrpcServer:
     def __init__(
-        self, service: Service, config: Config, reporter: Reporter, certificates: Certificates | None
+        self, service: Service, config: Config, calls: Calls, certificates: Certificates | None
     ) -> None:
         options = list(_OPTIONS)
         if config.max_connection_seconds:  # open calls still finish
             options.append(("grpc.max_connection_age_ms", 1000 * config.max_connection_seconds))
         server = grpc.aio.server(options=options)
         self._servers = [server]
-        calls = Calls(Keys(config), reporter)
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceServicer(service, calls), server)
         names = [_INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME]
         if config.admin_key_file:

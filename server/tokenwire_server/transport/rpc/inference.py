@@ -6,9 +6,9 @@ from contextlib import aclosing
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire.v1 import inference_pb2_grpc
 from tokenwire_server.service import Service
-from tokenwire_server.transport import messages
 from tokenwire_server.transport.calls import Calls
-from tokenwire_server.transport.status import Context
+from tokenwire_server.transport.rpc import messages
+from tokenwire_server.transport.rpc.status import Context, open_call
 
 # Converting more takes long enough to delay a health probe.
 _LOGPROBS_ON_THE_LOOP = 256
@@ -20,7 +20,7 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
         self._calls = calls
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with self._calls.open(context, "Generate", request.request_id) as record:
+        async with open_call(self._calls, context, "Generate", request.request_id) as record:
             raw = messages.read_request(request, record, context.time_remaining())
             reply = await self._service.generate(raw, record)
             if len(reply.logprobs) + len(reply.prompt_logprobs) > _LOGPROBS_ON_THE_LOOP:
@@ -29,14 +29,14 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
         # Not a generator: gRPC leaves an abandoned one to the garbage collector, and the work would go on.
-        async with self._calls.open(context, "GenerateStream", request.request_id) as record:
+        async with open_call(self._calls, context, "GenerateStream", request.request_id) as record:
             raw = messages.read_request(request, record, context.time_remaining())
             async with aclosing(self._service.stream(raw, record)) as chunks:
                 async for chunk in chunks:
                     await context.write(messages.write_chunk(pb.GenerateStreamResponse, chunk))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with self._calls.open(context, "Tokenize"):
+        async with open_call(self._calls, context, "Tokenize"):
             messages.refuse_unknown_fields(request)
             tokenized = await self._service.tokenize(messages.read_input(request), request.adapter)
             return messages.write_tokenized(tokenized)
@@ -44,6 +44,6 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
     async def GetModelInfo(
         self, request: pb.GetModelInfoRequest, context: Context
     ) -> pb.GetModelInfoResponse:
-        async with self._calls.open(context, "GetModelInfo"):
+        async with open_call(self._calls, context, "GetModelInfo"):
             messages.refuse_unknown_fields(request)
             return messages.write_info(self._service.info(), self._service.catalog().names())

@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message as ProtoMessage
 
 from tokenwire.v1 import inference_pb2 as pb
+from tokenwire_server import limits
 from tokenwire_server import request as core
+from tokenwire_server.conversation import Chat, Message, Role, Tool, ToolCall, ToolMode
 from tokenwire_server.errors import InvalidRequestError
 from tokenwire_server.observing.record import Record
 from tokenwire_server.reply import Chunk, ModelInfo, Summary, Tokenized, TokenLogprob
@@ -18,10 +20,17 @@ from tokenwire_server.reply import Chunk, ModelInfo, Summary, Tokenized, TokenLo
 Response = TypeVar("Response", pb.GenerateResponse, pb.GenerateStreamResponse)
 
 _VERSION = version("tokenwire")
-_ROLES: dict[int, core.Role] = {
+_ROLES: dict[int, Role] = {
     pb.ROLE_SYSTEM: "system",
     pb.ROLE_USER: "user",
     pb.ROLE_ASSISTANT: "assistant",
+    pb.ROLE_TOOL: "tool",
+}
+_TOOL_MODES = {
+    pb.TOOL_MODE_UNSPECIFIED: ToolMode.AUTO,
+    pb.TOOL_MODE_AUTO: ToolMode.AUTO,
+    pb.TOOL_MODE_NONE: ToolMode.NONE,
+    pb.TOOL_MODE_REQUIRED: ToolMode.REQUIRED,
 }
 _TRUNCATIONS = {
     pb.TRUNCATION_UNSPECIFIED: None,
@@ -46,19 +55,41 @@ def read_input(message: pb.GenerateRequest | pb.TokenizeRequest) -> core.Input:
         case "token_ids":
             return core.TokenIds(message.token_ids.ids)
         case "chat":
-            messages = message.chat.messages
-            # Checked here too, because this copy is made on the event loop.
-            core.check_size("chat.messages", len(messages), core.MAX_MESSAGES, "messages")
-            return core.Chat([_read_message(index, entry) for index, entry in enumerate(messages)])
+            return _read_chat(message.chat)
     raise InvalidRequestError("input", "set one of prompt, chat and token_ids")
 
 
-def _read_message(index: int, message: pb.Message) -> core.Message:
+def _read_chat(chat: pb.Chat) -> Chat:
+    # Checked here too, because this copy is made on the event loop.
+    limits.check_size("chat.messages", len(chat.messages), limits.MAX_MESSAGES, "messages")
+    limits.check_size("chat.tools", len(chat.tools), limits.MAX_TOOLS, "tools")
+    calls = sum(len(message.tool_calls) for message in chat.messages)
+    limits.check_size("chat.messages", calls, limits.MAX_MESSAGES, "tool calls")
+    choice = chat.tool_choice
+    if choice.mode not in _TOOL_MODES:
+        raise InvalidRequestError("chat.tool_choice.mode", f"{choice.mode} is not a known value")
+    return Chat(
+        [_read_message(index, entry) for index, entry in enumerate(chat.messages)],
+        [Tool(**_same_fields(pb.Tool, tool)) for tool in chat.tools],
+        choice.name if choice.HasField("name") else _TOOL_MODES[choice.mode],
+        chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
+    )
+
+
+def _read_message(index: int, message: pb.Message) -> Message:
     if message.role not in _ROLES:
         raise InvalidRequestError(
-            f"chat.messages[{index}].role", f"must be system, user or assistant, got {message.role}"
+            f"chat.messages[{index}].role", f"must be system, user, assistant or tool, got {message.role}"
         )
-    return core.Message(_ROLES[message.role], message.content)
+    calls = [ToolCall(**_same_fields(pb.ToolCall, call)) for call in message.tool_calls]
+    return Message(_ROLES[message.role], message.content, calls, message.tool_call_id)
+
+
+def _read_constraint(message: pb.GenerateRequest) -> core.Constraint | None:
+    kind: Any = message.WhichOneof("constraint")
+    if kind is None:
+        return None
+    return core.Constraint(kind, message.choices.values if kind == "choices" else [getattr(message, kind)])
 
 
 def read_request(message: pb.GenerateRequest, record: Record, seconds_left: float | None) -> core.RawRequest:
@@ -71,6 +102,7 @@ def read_request(message: pb.GenerateRequest, record: Record, seconds_left: floa
         options=core.Options(
             _set_fields(message.sampling), _set_fields(message.output), _TRUNCATIONS[message.truncation]
         ),
+        constraint=_read_constraint(message),
         adapter=message.adapter,
         cache_salt=message.cache_salt,
         caller=record.caller,
@@ -89,6 +121,8 @@ def write_chunk(kind: type[Response], chunk: Chunk) -> Response:
         message.logprobs.extend(_write_logprobs(chunk.logprobs))
     if chunk.prompt_logprobs:
         message.prompt_logprobs.extend(_write_logprobs(chunk.prompt_logprobs))
+    if chunk.tool_calls:
+        message.tool_calls.extend(pb.ToolCall(**asdict(call)) for call in chunk.tool_calls)
     if chunk.summary is not None:
         message.summary.CopyFrom(_write_summary(chunk.summary))
     return message
@@ -149,15 +183,19 @@ def write_info(info: ModelInfo, adapters: list[str]) -> pb.GetModelInfoResponse:
             max_queued=info.max_queued,
             max_prompt_bytes=info.max_prompt_bytes,
             max_prompt_token_ids=info.max_prompt_token_ids,
-            max_messages=core.MAX_MESSAGES,
-            max_stops=core.MAX_STOPS,
-            max_stop_bytes=core.MAX_STOP_BYTES,
-            max_stop_token_ids=core.MAX_STOP_TOKEN_IDS,
-            max_logit_biases=core.MAX_LOGIT_BIASES,
-            max_top_logprobs=core.MAX_TOP_LOGPROBS,
+            max_messages=limits.MAX_MESSAGES,
+            max_stops=limits.MAX_STOPS,
+            max_stop_bytes=limits.MAX_STOP_BYTES,
+            max_stop_token_ids=limits.MAX_STOP_TOKEN_IDS,
+            max_logit_biases=limits.MAX_LOGIT_BIASES,
+            max_top_logprobs=limits.MAX_TOP_LOGPROBS,
             max_prompt_logprobs=execution.max_prompt_logprobs,
-            max_label_bytes=core.MAX_LABEL_BYTES,
-            max_typed_control_tokens=core.MAX_TYPED_CONTROL_TOKENS,
+            max_label_bytes=limits.MAX_LABEL_BYTES,
+            max_typed_control_tokens=limits.MAX_TYPED_CONTROL_TOKENS,
+            max_constraint_bytes=limits.MAX_CONSTRAINT_BYTES,
+            max_choices=limits.MAX_CHOICES,
+            max_tools=limits.MAX_TOOLS,
+            max_nesting=limits.MAX_NESTING,
         ),
         server_version=_VERSION,
         base_model=info.base_model,

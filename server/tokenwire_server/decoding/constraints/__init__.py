@@ -1,0 +1,1 @@
+"""Holding a reply to a JSON Schema, a regular expression, choices or a grammar, with llguidance."""

@@ -1,0 +1,74 @@
+"""A request's constraint as a grammar for llguidance."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from tokenwire_server.errors import InvalidRequestError
+from tokenwire_server.limits import MAX_CHOICES, MAX_CONSTRAINT_BYTES, check_size, read_json
+from tokenwire_server.request import Constraint
+
+# Enough for indented JSON, and no more, so that a small model cannot pad until its limit.
+_WHITESPACE = r" |\n[ \t]{0,20}"
+# llguidance accepts these attributes of a rule, and leaves it to its caller to honour them.
+_UNHONOURED = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[[^\]\n]*\b(temperature|stop)[ \t]*=", re.MULTILINE)
+
+Part = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Grammar:
+    field: str  # of the request, for errors
+    body: str  # our own Lark for the whole reply, which calls each part as @name
+    parts: Mapping[str, Part]  # what the caller wrote
+    rules: str = ""  # more of our own, which the body calls
+
+    def serialized(self, opening: str = "") -> str:
+        # Forcing would need our tokenizer inside every step. Without it the model spells as it likes.
+        lark = f'%llguidance {{"no_forcing": true}}\nstart: {opening} ({self.body})\n{self.rules}'
+        parts = [{"name": name, **part} for name, part in self.parts.items()]
+        return json.dumps({"grammars": [{"name": "reply", "lark_grammar": lark}, *parts]})
+
+    def of_parts(self) -> "Grammar":
+        """The caller's parts alone, which name none of the model's tokens."""
+        return Grammar(self.field, " | ".join(f"@{name}" for name in self.parts), self.parts)
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def schema_part(field: str, schema: Any) -> Part:
+    if schema is True:
+        schema = {}
+    if not isinstance(schema, dict) or not isinstance(options := schema.get("x-guidance", {}), dict):
+        raise InvalidRequestError(field, "must be a JSON Schema, which is an object")
+    ours = {"whitespace_pattern": _WHITESPACE, "lenient": False}
+    if strays := sorted(options.keys() - {"coerce_one_of"}):
+        raise InvalidRequestError(field, f"x-guidance takes only coerce_one_of, and not {strays[0][:64]!r}")
+    return {"json_schema": {**schema, "x-guidance": options | ours}}
+
+
+def grammar_of(constraint: Constraint) -> Grammar:
+    field, texts = constraint.kind, constraint.texts
+    check_size(field, len(texts), MAX_CHOICES, "values")
+    check_size(field, sum(len(text.encode()) for text in texts), MAX_CONSTRAINT_BYTES, "bytes")
+    if not any(texts):
+        raise InvalidRequestError(field, "is empty")
+    match field:
+        case "json_schema":
+            part = schema_part(field, read_json(field, texts[0]))
+        case "regex":
+            part = {"lark_grammar": f"start: /{regex_to_lark(texts[0], use_ascii='d')}/"}
+        case "choices":
+            alternatives = " | ".join(map(literal, filter(None, texts)))
+            part = {"lark_grammar": f"start: CHOICE{'' if all(texts) else '?'}\nCHOICE: {alternatives}"}
+        case "lark_grammar":
+            if found := _UNHONOURED.search(texts[0]):
+                raise InvalidRequestError(field, f"a rule's {found[1]}= is not supported")
+            part = {"lark_grammar": texts[0]}
+    return Grammar(field, "@constraint", {"constraint": part})

@@ -1,0 +1,54 @@
+"""How one model calls tools, as its chat template and its tokenizer tell."""
+
+from functools import partial
+from typing import Any
+
+from tokenwire_server.conversation import Chat
+from tokenwire_server.decoding.chat import SAMPLE_TOOL, ChatTemplate, describe_tool
+from tokenwire_server.decoding.constraints.grammar import Grammar
+from tokenwire_server.decoding.tools.forms import FORMS, needs_grammar
+from tokenwire_server.decoding.tools.reader import CallReader
+from tokenwire_server.decoding.vocabulary import Vocabulary
+from tokenwire_server.errors import InvalidRequestError
+
+_DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
+
+
+class ToolCalling:
+    def __init__(
+        self, tokenizer: Any, template: ChatTemplate, response_template: Any, vocabulary: Vocabulary
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        sample = template.sample(with_tools=True)
+        self._form = next((form for form in FORMS if form.is_written_in(sample, SAMPLE_TOOL)), None)
+        # Only its calls: the text of its other regions, such as thinking, stays in the reply.
+        own = (response_template or {}).get("fields", {}).get("tool_calls")
+        self._field = own or (self._form and self._form.parser_field)
+        delimiters = " ".join(str((self._field or {}).get(key, "")) for key in _DELIMITERS).replace("\\", "")
+        self._markers = {i for i, text in vocabulary.special_texts.items() if text in delimiters}
+
+    def reader(self, chat: Chat) -> CallReader | None:
+        if not chat.offered_tools:
+            return None
+        if not self._field:
+            raise InvalidRequestError(
+                "chat.tools",
+                "the model writes calls in neither Llama 3's form nor Qwen's, "
+                "and its tokenizer has no response_template that reads them",
+            )
+        # The parser never sees the prompt, so it needs no real anchor.
+        template = {"start_anchor": "\0", "fields": {"tool_calls": self._field, "content": {}}}
+        tools = [describe_tool(tool) for tool in chat.tools]
+        new_parser = partial(self._tokenizer.get_response_parser, template, prefix="", tools=tools)
+        return CallReader(new_parser, chat, self._markers)
+
+    def grammar(self, chat: Chat) -> Grammar | None:
+        if not needs_grammar(chat):
+            return None
+        if not self._form:
+            raise InvalidRequestError(
+                "chat.tool_choice",
+                "a required, named or strict tool can be enforced only in Llama 3's form and in Qwen's",
+            )
+        return self._form.grammar(chat, self._vocabulary)
