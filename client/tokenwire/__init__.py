@@ -29,6 +29,7 @@ from tokenwire._results import (
     Timings,
     Tokenization,
     TokenLogprob,
+    ToolCall,
     TopLogprob,
     Usage,
 )
@@ -59,6 +60,7 @@ __all__ = [
     "TokenLogprob",
     "Tokenization",
     "TokenwireError",
+    "ToolCall",
     "TopLogprob",
     "UnauthenticatedError",
     "UnavailableError",

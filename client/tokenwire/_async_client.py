@@ -64,7 +64,7 @@ class AsyncClient:
         self,
         prompt: str | None = None,
         *,
-        messages: Sequence[Mapping[str, str]] | None = None,
+        messages: Sequence[Mapping[str, Any]] | None = None,
         token_ids: Sequence[int] | None = None,
         timeout: float | None = None,
         **options: Unpack[GenerateOptions],
@@ -77,7 +77,7 @@ class AsyncClient:
         self,
         prompt: str | None = None,
         *,
-        messages: Sequence[Mapping[str, str]] | None = None,
+        messages: Sequence[Mapping[str, Any]] | None = None,
         token_ids: Sequence[int] | None = None,
         timeout: float | None = None,
         **options: Unpack[GenerateOptions],
@@ -94,13 +94,14 @@ class AsyncClient:
         self,
         prompt: str | None = None,
         *,
-        messages: Sequence[Mapping[str, str]] | None = None,
+        messages: Sequence[Mapping[str, Any]] | None = None,
         token_ids: Sequence[int] | None = None,
         adapter: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         timeout: float | None = None,
     ) -> Tokenization:
         """Shows the tokens and the text that `generate` would give the model."""
-        request = tokenize_request(prompt, messages, token_ids, adapter)
+        request = tokenize_request(prompt, messages, token_ids, adapter, tools)
         return to_tokenization(await self._call(self._stubs().inference.Tokenize, request, timeout))
 
     async def info(self, *, timeout: float | None = None) -> ModelInfo:

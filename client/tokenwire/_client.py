@@ -57,7 +57,7 @@ class Client:
         self,
         prompt: str | None = None,
         *,
-        messages: Sequence[Mapping[str, str]] | None = None,
+        messages: Sequence[Mapping[str, Any]] | None = None,
         token_ids: Sequence[int] | None = None,
         timeout: float | None = None,
         **options: Unpack[GenerateOptions],
@@ -70,7 +70,7 @@ class Client:
         self,
         prompt: str | None = None,
         *,
-        messages: Sequence[Mapping[str, str]] | None = None,
+        messages: Sequence[Mapping[str, Any]] | None = None,
         token_ids: Sequence[int] | None = None,
         timeout: float | None = None,
         **options: Unpack[GenerateOptions],
@@ -83,13 +83,14 @@ class Client:
         self,
         prompt: str | None = None,
         *,
-        messages: Sequence[Mapping[str, str]] | None = None,
+        messages: Sequence[Mapping[str, Any]] | None = None,
         token_ids: Sequence[int] | None = None,
         adapter: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         timeout: float | None = None,
     ) -> Tokenization:
         """Shows the tokens and the text that `generate` would give the model."""
-        request = tokenize_request(prompt, messages, token_ids, adapter)
+        request = tokenize_request(prompt, messages, token_ids, adapter, tools)
         return to_tokenization(self._call(self._stubs.inference.Tokenize, request, timeout))
 
     def info(self, *, timeout: float | None = None) -> ModelInfo:

@@ -1,9 +1,17 @@
 """The keywords of a generation call."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
 
 TruncationName = Literal["refuse", "keep_start", "keep_end"]
+
+
+class PydanticModel(Protocol):
+    def model_json_schema(self) -> dict[str, Any]: ...
+
+
+# JSON text, a dict, or a pydantic model's class.
+Schema = str | Mapping[str, Any] | PydanticModel
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -36,3 +44,12 @@ class GenerateOptions(TypedDict, total=False):
     request_id: str | None
     cache_salt: str | None
     adapter: str | None
+
+    json_schema: Schema | None
+    regex: str | None
+    choices: Sequence[str] | None
+    lark_grammar: str | None
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None

@@ -8,6 +8,7 @@ from typing import Any
 from google.protobuf.descriptor import FieldDescriptor
 from grpc_health.v1 import health_pb2
 
+from tokenwire._chats import as_message, set_tool_option
 from tokenwire._options import GenerateOptions
 from tokenwire._values import (
     as_bool,
@@ -16,13 +17,14 @@ from tokenwire._values import (
     as_int32,
     as_int64,
     as_list,
+    as_schema,
     as_text,
     wrong_type,
 )
 from tokenwire.v1 import adapters_pb2
 from tokenwire.v1 import inference_pb2 as pb
 
-_ROLES = {"system": pb.ROLE_SYSTEM, "user": pb.ROLE_USER, "assistant": pb.ROLE_ASSISTANT}
+_CONSTRAINTS = ("json_schema", "regex", "choices", "lark_grammar")
 TRUNCATIONS = {
     "refuse": pb.TRUNCATION_REFUSE,
     "keep_start": pb.TRUNCATION_KEEP_START,
@@ -44,6 +46,8 @@ def generate_request(
     for name in options:
         if name not in GenerateOptions.__annotations__:
             raise _unknown_keyword(name)
+    if len(constraints := [name for name in _CONSTRAINTS if options.get(name) is not None]) > 1:
+        raise TypeError(f"give at most one of {', '.join(_CONSTRAINTS)}; got {' and '.join(constraints)}")
     request = pb.GenerateRequest(**_input_field(prompt, messages, token_ids))
     for name, value in options.items():
         if value is not None:
@@ -52,10 +56,13 @@ def generate_request(
 
 
 def tokenize_request(
-    prompt: object, messages: object, token_ids: object, adapter: object
+    prompt: object, messages: object, token_ids: object, adapter: object, tools: object
 ) -> pb.TokenizeRequest:
     name = None if adapter is None else as_text("adapter", adapter)
-    return pb.TokenizeRequest(**_input_field(prompt, messages, token_ids), adapter=name)
+    request = pb.TokenizeRequest(**_input_field(prompt, messages, token_ids), adapter=name)
+    if tools is not None:
+        set_tool_option(request, "tools", tools)
+    return request
 
 
 def load_adapter_request(name: object, source: object) -> adapters_pb2.LoadAdapterRequest:
@@ -86,7 +93,7 @@ def _input_field(prompt: object, messages: object, token_ids: object) -> dict[st
             f"give exactly one of prompt, messages and token_ids; got {' and '.join(given) or 'none'}"
         )
     if messages is not None:
-        return {"chat": pb.Chat(messages=as_list("messages", messages, _as_message))}
+        return {"chat": pb.Chat(messages=as_list("messages", messages, as_message))}
     if token_ids is not None:
         return {"token_ids": pb.TokenIds(ids=as_list("token_ids", token_ids, as_int32))}
     if isinstance(prompt, list | tuple):
@@ -94,21 +101,16 @@ def _input_field(prompt: object, messages: object, token_ids: object) -> dict[st
     return {"prompt": as_text("prompt", prompt)}
 
 
-def _as_message(name: str, value: object) -> pb.Message:
-    if not isinstance(value, Mapping):
-        raise wrong_type(name, "a mapping with 'role' and 'content'", value)
-    if set(value) != {"role", "content"}:
-        raise ValueError(f"{name} must have exactly the keys 'role' and 'content', not {list(value)}")
-    return pb.Message(
-        role=as_choice(f"{name}.role", value["role"], _ROLES),
-        content=as_text(f"{name}.content", value["content"]),
-    )
-
-
 def _set_option(request: pb.GenerateRequest, name: str, value: object) -> None:
     match name:
         case "truncation":
             request.truncation = as_choice(name, value, TRUNCATIONS)
+        case "tools" | "tool_choice" | "parallel_tool_calls":
+            set_tool_option(request, name, value)
+        case "json_schema":
+            request.json_schema = as_schema(name, value)
+        case "choices":
+            request.choices.CopyFrom(pb.Choices(values=as_list(name, value, as_text)))
         case "stop":
             request.sampling.stop.extend(as_list(name, [value] if isinstance(value, str) else value, as_text))
         case "stop_token_ids":

@@ -22,6 +22,7 @@ from tokenwire._results import (
     Timings,
     Tokenization,
     TokenLogprob,
+    ToolCall,
     TopLogprob,
     Usage,
 )
@@ -35,6 +36,7 @@ _FINISH_REASONS = {
     pb.FINISH_REASON_STOP: FinishReason.STOP,
     pb.FINISH_REASON_MAX_TOKENS: FinishReason.MAX_TOKENS,
     pb.FINISH_REASON_CONTEXT_FULL: FinishReason.CONTEXT_FULL,
+    pb.FINISH_REASON_TOOL_CALL: FinishReason.TOOL_CALL,
 }
 _TRUNCATION_NAMES = {number: name for name, number in TRUNCATIONS.items()}
 
@@ -95,6 +97,7 @@ def _generated_fields(response: pb.GenerateResponse | pb.GenerateStreamResponse)
         "token_ids": tuple(response.token_ids),
         "logprobs": _to_logprobs(response.logprobs),
         "prompt_logprobs": _to_logprobs(response.prompt_logprobs),
+        "tool_calls": tuple(_mirror(ToolCall, call) for call in response.tool_calls),
     }
 
 

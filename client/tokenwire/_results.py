@@ -1,8 +1,10 @@
 """What calls return. Every field has the name and the meaning that it has in the protos."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import StrEnum
+from typing import Any
 
 from tokenwire._options import TruncationName
 
@@ -14,6 +16,7 @@ class FinishReason(StrEnum):
     STOP = "stop"
     MAX_TOKENS = "max_tokens"
     CONTEXT_FULL = "context_full"
+    TOOL_CALL = "tool_call"
     UNKNOWN = "unknown"
 
 
@@ -69,6 +72,19 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """The model's wish to run a tool."""
+
+    id: str
+    name: str
+    arguments_json: str
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(json.loads(self.arguments_json))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Reply:
     """A whole reply."""
 
@@ -77,6 +93,13 @@ class Reply:
     logprobs: tuple[TokenLogprob, ...]
     prompt_logprobs: tuple[TokenLogprob, ...]
     summary: Summary
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as the next entry of `messages`."""
+        calls = {"tool_calls": [asdict(call) for call in self.tool_calls]} if self.tool_calls else {}
+        return {"role": "assistant", "content": self.text, **calls}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,6 +111,7 @@ class Chunk:
     logprobs: tuple[TokenLogprob, ...]
     prompt_logprobs: tuple[TokenLogprob, ...]
     summary: Summary | None
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -146,6 +170,10 @@ class Limits:
     max_prompt_logprobs: int
     max_label_bytes: int
     max_typed_control_tokens: int = 0
+    max_constraint_bytes: int = 0
+    max_choices: int = 0
+    max_tools: int = 0
+    max_nesting: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

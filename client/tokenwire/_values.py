@@ -3,6 +3,7 @@
 Ranges are left to the server, which knows the model and the deployment.
 """
 
+import json
 import numbers
 import operator
 import reprlib
@@ -63,6 +64,23 @@ def as_text(name: str, value: object) -> str:
             f"at index {error.start}"
         ) from None
     return value
+
+
+def as_json(name: str, value: object) -> str:
+    """JSON text as it is, or a mapping written as JSON."""
+    if isinstance(value, str):
+        return as_text(name, value)
+    if not isinstance(value, Mapping):
+        raise wrong_type(name, "a mapping or JSON text", value)
+    try:
+        return as_text(name, json.dumps(dict(value), ensure_ascii=False, allow_nan=False))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"{name} cannot be written as JSON: {error}") from None
+
+
+def as_schema(name: str, value: object) -> str:
+    # By its method, so that the client does not depend on pydantic.
+    return as_json(name, value.model_json_schema() if hasattr(value, "model_json_schema") else value)
 
 
 def as_choice(name: str, value: object, choices: Mapping[str, _Item]) -> _Item:

@@ -1,6 +1,8 @@
 """A flag for each of GenerateOptions."""
 
 import argparse
+import json
+from pathlib import Path
 from typing import Any, get_args
 
 from tokenwire._options import GenerateOptions, TruncationName
@@ -12,6 +14,23 @@ def _token_bias(text: str) -> tuple[int, float]:
         return int(token_id), float(bias)
     except ValueError:
         raise argparse.ArgumentTypeError(f"expected ID=BIAS, such as 42=-1.5, not {text!r}") from None
+
+
+def _text_or_file(text: str) -> str:
+    if not text.startswith("@"):
+        return text
+    try:
+        data = Path(text[1:]).read_bytes()
+        return data.decode(json.detect_encoding(data))  # by its BOM, or else UTF-8
+    except (OSError, UnicodeError) as error:
+        raise argparse.ArgumentTypeError(f"cannot read {text[1:]!r}: {error}") from None
+
+
+def _json_or_file(text: str) -> object:
+    try:
+        return json.loads(_text_or_file(text))
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"not valid JSON ({error}); for a file, write @FILE") from None
 
 
 _INTEGER = {"type": int, "metavar": "N"}
@@ -49,6 +68,16 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "request_id": (_TEXT, "names the request in the server's log"),
     "cache_salt": (_TEXT, "share cached prefixes only with requests that have this salt"),
     "adapter": ({"metavar": "NAME"}, "answer with this adapter, not the served model"),
+    "json_schema": ({"type": _json_or_file, "metavar": "JSON|@FILE"}, "reply with JSON of this schema"),
+    "regex": ({"metavar": "PATTERN"}, "reply with text that matches in full"),
+    "choices": ({"action": "append", "metavar": "TEXT"}, "reply with one of these texts; repeatable"),
+    "lark_grammar": (
+        {"type": _text_or_file, "metavar": "LARK|@FILE"},
+        "reply with a sentence of this grammar",
+    ),
+    "tools": ({"type": _json_or_file, "metavar": "JSON|@FILE"}, "a list of tools that the model may call"),
+    "tool_choice": ({"metavar": "CHOICE"}, "auto, none, required, or the name of a tool"),
+    "parallel_tool_calls": (_SWITCH, "allow several calls in one reply"),
 }
 
 
@@ -67,4 +96,6 @@ def read_options(args: argparse.Namespace) -> dict[str, Any]:
         options["logit_bias"] = dict(args.logit_bias)
         if len(options["logit_bias"]) < len(args.logit_bias):
             raise ValueError("--logit-bias names the same token twice")
+    if args.tools is not None and not args.json:
+        raise ValueError("--tools needs --json, which shows the calls")
     return options
