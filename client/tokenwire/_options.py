@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol, TypedDict
 
 TruncationName = Literal["refuse", "keep_start", "keep_end"]
+CONSTRAINTS = ("json_schema", "regex", "choices", "lark_grammar")
 
 
 class PydanticModel(Protocol):
@@ -53,3 +54,7 @@ class GenerateOptions(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+
+
+def uses_tools(options: Mapping[str, object]) -> bool:
+    return any(options.get(name) is not None for name in ("tools", "tool_choice", "parallel_tool_calls"))

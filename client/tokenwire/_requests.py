@@ -9,7 +9,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from grpc_health.v1 import health_pb2
 
 from tokenwire._chats import as_message, set_tool_option
-from tokenwire._options import GenerateOptions
+from tokenwire._options import CONSTRAINTS, GenerateOptions
 from tokenwire._values import (
     as_bool,
     as_choice,
@@ -24,7 +24,6 @@ from tokenwire._values import (
 from tokenwire.v1 import adapters_pb2
 from tokenwire.v1 import inference_pb2 as pb
 
-_CONSTRAINTS = ("json_schema", "regex", "choices", "lark_grammar")
 TRUNCATIONS = {
     "refuse": pb.TRUNCATION_REFUSE,
     "keep_start": pb.TRUNCATION_KEEP_START,
@@ -46,8 +45,8 @@ def generate_request(
     for name in options:
         if name not in GenerateOptions.__annotations__:
             raise _unknown_keyword(name)
-    if len(constraints := [name for name in _CONSTRAINTS if options.get(name) is not None]) > 1:
-        raise TypeError(f"give at most one of {', '.join(_CONSTRAINTS)}; got {' and '.join(constraints)}")
+    if len(constraints := [name for name in CONSTRAINTS if options.get(name) is not None]) > 1:
+        raise TypeError(f"give at most one of {', '.join(CONSTRAINTS)}; got {' and '.join(constraints)}")
     request = pb.GenerateRequest(**_input_field(prompt, messages, token_ids))
     for name, value in options.items():
         if value is not None:

@@ -29,3 +29,27 @@ REQUEST = pb.GenerateRequest(
     truncation=pb.TRUNCATION_KEEP_END,
     **LABELS,
 )
+
+# A request has one constraint at most, and tools need a chat, so these are apart.
+SCHEMA = {"type": "object", "properties": {"größe": {"type": "integer"}}}
+SCHEMA_TEXT = '{"type": "object", "properties": {"größe": {"type": "integer"}}}'
+CONSTRAINTS = {
+    "json_schema": (SCHEMA, SCHEMA_TEXT),
+    "regex": (r"\d+", r"\d+"),
+    "choices": (["yes", "no"], {"values": ["yes", "no"]}),
+    "lark_grammar": ('start: "é"\n', 'start: "é"\n'),
+}
+TOOL = {"name": "measure", "description": "Measures.", "parameters": SCHEMA, "strict": True}
+TOOL_KEYWORDS = {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False}
+TOOL_REQUEST = pb.GenerateRequest(
+    chat={
+        "messages": [{"role": pb.ROLE_USER, "content": "Hi"}],
+        "tools": [
+            pb.Tool(name="measure", description="Measures.", parameters_json_schema=SCHEMA_TEXT, strict=True)
+        ],
+        "tool_choice": {"mode": pb.TOOL_MODE_REQUIRED},
+        "parallel_tool_calls": False,
+    }
+)
+NAMES = {*KEYWORDS, *CONSTRAINTS, *TOOL_KEYWORDS}
+CALL = {"id": "c1", "name": "measure", "arguments_json": '{"größe": 3}'}

@@ -1,14 +1,18 @@
 """What the arguments of a call become on the wire."""
 
+import json
 import math
 import re
 from fractions import Fraction
 
+import pydantic
 import pytest
 
 import tokenwire
 from tests.client import every_option
 from tokenwire.v1 import inference_pb2 as pb
+
+HI = [{"role": "user", "content": "Hi"}]
 
 
 @pytest.mark.parametrize("method", ["generate", "stream"])
@@ -18,14 +22,81 @@ def test_every_option_reaches_its_field(call, server, method):
 
 
 def test_there_is_a_keyword_for_every_field_of_the_contract():
-    messages = (pb.GenerateRequest, pb.SamplingParams, pb.OutputOptions)
+    messages = (pb.GenerateRequest, pb.SamplingParams, pb.OutputOptions, pb.Chat)
     fields = {name for message in messages for name in message.DESCRIPTOR.fields_by_name}
-    options = fields - {"prompt", "chat", "token_ids", "sampling", "output"}
-    assert set(tokenwire.GenerateOptions.__annotations__) == options == set(every_option.KEYWORDS)
+    options = fields - {"prompt", "chat", "messages", "token_ids", "sampling", "output"}
+    assert set(tokenwire.GenerateOptions.__annotations__) == options == every_option.NAMES
+
+
+@pytest.mark.parametrize("name", every_option.CONSTRAINTS)
+def test_each_constraint_reaches_its_field(call, server, name):
+    given, sent = every_option.CONSTRAINTS[name]
+    call("stream", "Hi", **{name: given})
+    assert server.requests == [pb.GenerateRequest(prompt="Hi", **{name: sent})]
+
+
+def test_an_empty_constraint_is_sent_for_the_server_to_judge(client, server):
+    for name, empty in {"json_schema": "", "regex": "", "choices": [], "lark_grammar": ""}.items():
+        client.generate("Hi", **{name: empty})
+        assert server.requests[-1].WhichOneof("constraint") == name
+
+
+def test_a_schema_is_a_pydantic_model_or_json_text(client, server):
+    class Size(pydantic.BaseModel):
+        metres: float
+
+    client.generate("Hi", json_schema=Size)
+    client.generate(messages=HI, tools=[{"name": "measure", "parameters": Size}])
+    client.generate("Hi", json_schema="{ }")
+    model, tool, text = server.requests
+    assert json.loads(model.json_schema) == Size.model_json_schema()
+    assert tool.chat.tools[0].parameters_json_schema == model.json_schema
+    assert text.json_schema == "{ }"
+
+
+@pytest.mark.parametrize("tool", [every_option.TOOL, {"type": "function", "function": every_option.TOOL}])
+def test_tools_are_flat_or_nested(call, server, tool):
+    call("generate", messages=HI, **every_option.TOOL_KEYWORDS | {"tools": [tool]})
+    call("tokenize", messages=HI, tools=[tool])
+    assert server.requests[0] == every_option.TOOL_REQUEST
+    assert server.requests[1].chat.tools == every_option.TOOL_REQUEST.chat.tools
+
+
+@pytest.mark.parametrize(
+    ("choice", "sent"),
+    [
+        ("auto", {"mode": pb.TOOL_MODE_AUTO}),
+        ("none", {"mode": pb.TOOL_MODE_NONE}),
+        ("measure", {"name": "measure"}),
+        ({"name": "none"}, {"name": "none"}),
+        ({"type": "function", "function": {"name": "measure"}}, {"name": "measure"}),
+    ],
+)
+def test_a_tool_choice_is_a_mode_or_a_name(client, server, choice, sent):
+    client.generate(messages=HI, tool_choice=choice)
+    assert server.requests[0].chat.tool_choice == pb.ToolChoice(**sent)
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        every_option.CALL,
+        tokenwire.ToolCall(**every_option.CALL),
+        {"id": "c1", "name": "measure", "arguments": {"größe": 3}},
+        {"id": "c1", "type": "function", "function": {"name": "measure", "arguments": '{"größe": 3}'}},
+    ],
+)
+def test_calls_and_their_results_go_back_in_the_chat(client, server, made):
+    result = {"role": "tool", "content": "4", "tool_call_id": "c1"}
+    client.generate(messages=[{"role": "assistant", "content": None, "tool_calls": [made]}, result])
+    assert list(server.requests[0].chat.messages) == [
+        pb.Message(role=pb.ROLE_ASSISTANT, tool_calls=[every_option.CALL]),
+        pb.Message(role=pb.ROLE_TOOL, content="4", tool_call_id="c1"),
+    ]
 
 
 def test_none_is_unset(client, server):
-    client.generate("Hi", messages=None, **dict.fromkeys(every_option.KEYWORDS))
+    client.generate("Hi", messages=None, **dict.fromkeys(every_option.NAMES))
     assert server.requests == [pb.GenerateRequest(prompt="Hi")]
 
 
@@ -103,10 +174,23 @@ def user_message(**changes):
         ({"prompt": None, "token_ids": [1, 2**31]}, ValueError, "token_ids[1] must fit in a signed 32-bit"),
         ({"prompt": None, "messages": {"role": "user"}}, TypeError, "messages must be a list, not dict"),
         ({"prompt": None, "messages": ["Hi"]}, TypeError, "messages[0] must be a mapping"),
-        ({"prompt": None, "messages": [{"role": "user"}]}, ValueError, "and 'content', not ['role']"),
-        (user_message(name="Al"), ValueError, "messages[0] must have exactly the keys 'role' and 'content'"),
-        (user_message(role="tool"), ValueError, "messages[0].role must be one of 'system', 'user', "),
-        (user_message(content=None), TypeError, "messages[0].content must be a string, not NoneType"),
+        ({"prompt": None, "messages": [{"role": "user"}]}, ValueError, "must have 'role' and 'content'"),
+        (user_message(name="Al"), ValueError, "messages[0] has the key 'name'; it takes role, content, "),
+        (user_message(role="robot"), ValueError, "messages[0].role must be one of 'system', 'user', "),
+        (user_message(content=None), ValueError, "messages[0] must have 'role' and 'content'"),
+        (user_message(content=7), TypeError, "messages[0].content must be a string, not int"),
+        (user_message(tool_calls=[{"id": "a"}]), ValueError, "messages[0].tool_calls[0] must have 'name'"),
+        ({"regex": "a", "choices": ["a"]}, TypeError, "got regex and choices"),
+        ({"choices": "yes"}, TypeError, "choices must be a list, not str"),
+        ({"regex": re.compile("a")}, TypeError, "regex must be a string, not Pattern"),
+        ({"json_schema": int}, TypeError, "json_schema must be a mapping or JSON text, not type"),
+        ({"json_schema": {"const": math.nan}}, ValueError, "json_schema cannot be written as JSON"),
+        ({"json_schema": {"enum": {1}}}, ValueError, "json_schema cannot be written as JSON"),
+        ({"tools": []}, TypeError, "tools needs a chat, so pass messages="),
+        (user_message() | {"tools": {"name": "f"}}, TypeError, "tools must be a list, not dict"),
+        (user_message() | {"tools": [{"name": "f", "params": {}}]}, ValueError, "has the key 'params'"),
+        (user_message() | {"tools": [{"type": "web", "function": {"name": "f"}}]}, ValueError, "key 'type'"),
+        (user_message() | {"tool_choice": True}, TypeError, "tool_choice must be a string"),
         ({"top_k": -(2**31) - 1}, ValueError, "top_k must fit in a signed 32-bit integer, not -2147483649"),
         ({"seed": 2**63}, ValueError, "seed must fit in a signed 64-bit integer"),
         ({"max_new_tokens": 5.0}, TypeError, "max_new_tokens must be an integer, not float (5.0)"),

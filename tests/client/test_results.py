@@ -41,6 +41,17 @@ def test_stream(call):
     ]
 
 
+def test_tool_calls(call, server):
+    assert call("generate", "Hi").message == {"role": "assistant", "content": "Hello 🦙"}
+    server.chunks[1].tool_calls.add(**every_option.CALL)
+    made = tokenwire.ToolCall(**every_option.CALL)
+    assert [chunk.tool_calls for chunk in call("stream", "Hi")] == [(), (made,), ()]
+    reply = call("generate", "Hi")
+    assert reply.tool_calls == (made,)
+    assert made.arguments == {"größe": 3}
+    assert reply.message == {"role": "assistant", "content": "Hello 🦙", "tool_calls": [every_option.CALL]}
+
+
 def test_a_missing_logprob_is_none_and_zero_is_zero(client, server):
     top = {"token_id": 9, "logprob": -1.5, "token_bytes": b"\xf0\x9f"}
     server.chunks[0].prompt_logprobs.add(token_id=1, token_bytes=b"<s>")
@@ -132,6 +143,7 @@ def test_health(call, server):
         (Chunk, pb.GenerateStreamResponse),
         (TokenLogprob, pb.TokenLogprob),
         (TopLogprob, pb.TopLogprob),
+        (tokenwire.ToolCall, pb.ToolCall),
         (tokenwire.Summary, pb.Summary),
         (tokenwire.Usage, pb.Usage),
         (tokenwire.Timings, pb.Timings),

@@ -45,7 +45,7 @@ CUES = {
 
 _TURNS = (
     "{{ bos_token }}"
-    "{% if tools %}<|turn|>system\nTools:\n{% for t in tools %}{{ t | tojson }}\n{% endfor %}<|end|>{% endif %}"
+    "{% if tools %}<|turn|>system\n{% for t in tools %}{{ t | tojson }}\n{% endfor %}<|end|>{% endif %}"
     "{% for m in messages %}<|turn|>{{ m.role }}\n BODY <|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{{ messages[-1].content[-1:] }}{% endif %}"
 )

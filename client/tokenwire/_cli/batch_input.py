@@ -8,10 +8,11 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from tokenwire._cli.batch_csv import csv_rows, looks_like_csv
 from tokenwire._cli.batch_rows import Row, check_names, lines_of, normal_name
+from tokenwire._cli.option_flags import without_repeats
 
 MAX_BYTES = 2**30
 MAX_ROWS = 5_000_000
@@ -98,7 +99,7 @@ def _rows(text: str, format_name: str, kept: Collection[str]) -> Iterator[Row]:
 def _json_row(number: int, line: str, kept: Collection[str]) -> Row:
     fields = {}
     try:
-        value = json.loads(line.rstrip(), object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
+        value = json.loads(line.rstrip(), object_pairs_hook=without_repeats, parse_constant=_refuse_constant)
         if not isinstance(value, dict):
             raise ValueError('a row must be a JSON object, such as {"prompt": "Hi"}')
         fields = {normal_name(name): item for name, item in value.items()}
@@ -114,12 +115,3 @@ def _json_row(number: int, line: str, kept: Collection[str]) -> Row:
 
 def _refuse_constant(_: str) -> NoReturn:
     raise ValueError("JSON cannot hold NaN or an infinity; use null")
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    unique: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in unique:
-            raise ValueError(f"the key {name!r} appears twice")
-        unique[name] = value
-    return unique

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tokenwire import GenerateOptions
+from tokenwire._options import CONSTRAINTS, uses_tools
 
 INPUT_NAMES = ("prompt", "messages", "token_ids")
 KNOWN_NAMES = ("id", "system", *INPUT_NAMES, *GenerateOptions.__annotations__)
@@ -62,20 +63,25 @@ class Defaults:
         if len(given) != 1:
             names = " and ".join(given) or "none"
             raise ValueError(f"a row needs one of prompt, messages and token_ids, and this has {names}")
-        return self._input(given, own.pop("system", None)) | dict(self.options) | own
+        system = own.pop("system", None)
+        # A reply has one constraint, so a row's replaces the flag's of any kind.
+        replaced = CONSTRAINTS if own.keys() & CONSTRAINTS else ()
+        options = {name: value for name, value in self.options.items() if name not in replaced} | own
+        return self._input(given, system, uses_tools(options)) | options
 
-    def _input(self, given: dict[str, Any], own_system: Any) -> dict[str, Any]:
+    def _input(self, given: dict[str, Any], own_system: Any, has_tools: bool) -> dict[str, Any]:
         system = self.system if own_system is None else own_system
         start = [] if system is None else [{"role": "system", "content": system}]
         match given:
             case {"prompt": prompt} if not (isinstance(prompt, str) and prompt.strip()):
                 raise ValueError("prompt must be text that is not blank")
-            case {"prompt": prompt} if not self.raw and (self.as_chat or start):
+            case {"prompt": prompt} if not self.raw and (self.as_chat or start or has_tools):
                 return {"messages": [*start, {"role": "user", "content": prompt}]}
             case {"messages": [{"role": "system"}, *_]} if own_system is None:
                 return given
             case {"messages": list(messages)}:
                 return {"messages": [*start, *messages]}
-        if start and "messages" not in given:
-            raise ValueError("a system message needs a chat, so it cannot go with --raw or token_ids")
+        if (start or has_tools) and "messages" not in given:
+            what = "a system message" if start else "a tool"
+            raise ValueError(f"{what} needs a chat, so it cannot go with --raw or token_ids")
         return given

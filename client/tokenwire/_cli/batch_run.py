@@ -21,7 +21,6 @@ from tokenwire._cli.batch_output import open_results
 from tokenwire._cli.batch_rows import Defaults, Row, normal_name
 from tokenwire._cli.json_output import write_json
 from tokenwire._cli.option_flags import read_options
-from tokenwire._requests import generate_request
 
 # Rows go on past a slow one, but only so far, since a kill loses the replies that wait for it.
 _ROWS_AHEAD_PER_CALL = 16
@@ -31,7 +30,6 @@ _Result = dict[str, Any]
 
 def run_batch(client: "tokenwire.Client", args: argparse.Namespace) -> int:
     options = {name: value for name, value in read_options(args).items() if value is not None}
-    generate_request(None, [], None, options)  # a bad flag is told once, and not for each row
     kept = tuple(sorted(set(map(normal_name, args.keep))))
     source = read_batch(args.input, args.format, args.encoding, kept)
     rows = source.rows

@@ -3,7 +3,8 @@
 import argparse
 
 import tokenwire
-from tokenwire._cli.option_flags import add_option_arguments, read_options
+from tokenwire._cli.option_flags import add_option_arguments, check_shown, read_options
+from tokenwire._options import uses_tools
 
 HELP = "talk with the model over several turns"
 
@@ -18,12 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
     options = read_options(args)
-    if not args.json and (args.top_logprobs is not None or args.prompt_logprobs):
-        raise ValueError("--top-logprobs and --prompt-logprobs need --json, which shows the logprobs")
     if args.echo_prompt:
         raise ValueError("--echo-prompt would copy the whole chat into each reply; use `tokenwire generate`")
-    if options.get("tools"):
-        raise ValueError("a chat cannot run tools; use `tokenwire generate`, which prints the calls")
+    if uses_tools(options):
+        raise ValueError("a chat cannot run tools; use `tokenwire generate --json`, which prints the calls")
+    check_shown(args)
     # Imported here because grpc, rich and prompt_toolkit are slow to load.
     from tokenwire._cli.chat_session import run_chat
 

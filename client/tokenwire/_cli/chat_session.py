@@ -14,14 +14,12 @@ from tokenwire._cli import chat_input, failures, terminal
 from tokenwire._cli.json_output import write_json
 from tokenwire._cli.markdown_view import can_show_markdown, markdown_block
 from tokenwire._cli.summary_notes import note_summary
-from tokenwire._requests import generate_request
 
 _CLEAR = "/clear"
 _KEYS = f"Ctrl-C stops a reply, Ctrl-D leaves, Alt-Enter adds a line, {_CLEAR} starts over"
 
 
 def run_chat(client: "tokenwire.Client", args: argparse.Namespace, options: dict[str, Any]) -> int:
-    generate_request("", None, None, options)  # a bad flag is told before anything is typed
     info = client.info()
     if not (info.has_chat_template or args.adapter):
         raise ValueError(f"{info.model} has no chat template; use `tokenwire generate`")

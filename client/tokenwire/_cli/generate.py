@@ -3,10 +3,10 @@
 import argparse
 
 import tokenwire
-from tokenwire import Reply, Summary
+from tokenwire import Summary
 from tokenwire._cli import terminal
 from tokenwire._cli.json_output import write_json
-from tokenwire._cli.option_flags import add_option_arguments, read_options
+from tokenwire._cli.option_flags import add_option_arguments, check_shown, read_options
 from tokenwire._cli.prompt_input import add_input_arguments, read_input
 from tokenwire._cli.summary_notes import note_summary
 
@@ -19,19 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
-    if not args.json and (args.top_logprobs is not None or args.prompt_logprobs):
-        raise ValueError("--top-logprobs and --prompt-logprobs need --json, which shows the logprobs")
+    check_shown(args)
     keywords = read_options(args) | read_input(client, args)
     summary: Summary | None
-    try:
-        result = client.generate(**keywords) if args.json else client.stream(**keywords)
-    except TypeError as error:  # flags that cannot go together, or JSON of the wrong shape
-        raise ValueError(error) from None
-    if isinstance(result, Reply):
-        write_json(result)
-        summary = result.summary
+    if args.json:
+        reply = client.generate(**keywords)
+        write_json(reply)
+        summary = reply.summary
     else:
-        summary = _write_stream(result)
+        summary = _write_stream(client.stream(**keywords))
     if summary is not None:
         note_summary(summary)
     return 0

@@ -2,10 +2,11 @@
 
 import argparse
 import json
+import re
 from pathlib import Path
 from typing import Any, get_args
 
-from tokenwire._options import GenerateOptions, TruncationName
+from tokenwire._options import GenerateOptions, TruncationName, uses_tools
 
 
 def _token_bias(text: str) -> tuple[int, float]:
@@ -20,17 +21,32 @@ def _text_or_file(text: str) -> str:
     if not text.startswith("@"):
         return text
     try:
-        data = Path(text[1:]).read_bytes()
-        return data.decode(json.detect_encoding(data))  # by its BOM, or else UTF-8
-    except (OSError, UnicodeError) as error:
+        data = Path(text[1:]).expanduser().read_bytes()
+        return re.sub("\r\n?", "\n", data.decode(json.detect_encoding(data)))  # by its BOM, or else UTF-8
+    except UnicodeError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {text[1:]!r} ({error}); save it as UTF-8") from None
+    except (OSError, RuntimeError) as error:  # the second is for an unknown ~user
         raise argparse.ArgumentTypeError(f"cannot read {text[1:]!r}: {error}") from None
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    unique: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in unique:
+            raise ValueError(f"the key {name!r} appears twice")
+        unique[name] = value
+    return unique
 
 
 def _json_or_file(text: str) -> object:
     try:
-        return json.loads(_text_or_file(text))
+        value = json.loads(_text_or_file(text), object_pairs_hook=without_repeats)
     except (ValueError, RecursionError) as error:
-        raise argparse.ArgumentTypeError(f"not valid JSON ({error}); for a file, write @FILE") from None
+        hint = "" if text.startswith("@") else "; for a file, write @FILE"
+        raise argparse.ArgumentTypeError(f"not valid JSON ({error}){hint}") from None
+    if not isinstance(value, dict | list):  # null would pass for a flag that was left out
+        raise argparse.ArgumentTypeError("expected a JSON object or list")
+    return value
 
 
 _INTEGER = {"type": int, "metavar": "N"}
@@ -96,6 +112,23 @@ def read_options(args: argparse.Namespace) -> dict[str, Any]:
         options["logit_bias"] = dict(args.logit_bias)
         if len(options["logit_bias"]) < len(args.logit_bias):
             raise ValueError("--logit-bias names the same token twice")
-    if args.tools is not None and not args.json:
-        raise ValueError("--tools needs --json, which shows the calls")
+    if getattr(args, "raw", False) and uses_tools(options):
+        raise ValueError("tools need a chat, so their flags cannot go with --raw")
+    # Imported here because protobuf is slow to load.
+    from tokenwire._requests import generate_request
+
+    try:  # now, and not after a turn is typed or for each row
+        generate_request(None, [], None, options)
+    except TypeError as error:  # flags that cannot go together, or JSON of the wrong shape
+        raise ValueError(error) from None
     return options
+
+
+def check_shown(args: argparse.Namespace) -> None:
+    """For commands that print only a reply's text unless they get --json."""
+    if args.json:
+        return
+    if args.top_logprobs is not None or args.prompt_logprobs:
+        raise ValueError("--top-logprobs and --prompt-logprobs need --json, which shows the logprobs")
+    if args.tools is not None:
+        raise ValueError("--tools needs --json, which shows the calls")

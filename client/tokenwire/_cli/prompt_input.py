@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import tokenwire
+from tokenwire._options import uses_tools
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +25,8 @@ def read_input(client: "tokenwire.Client", args: argparse.Namespace) -> dict[str
     if args.raw and has_system:
         raise ValueError("--system needs a chat, so it cannot go with --raw")
     text = _read_text(args.prompt)
-    if args.raw or not (args.chat or has_system or client.info().has_chat_template):
+    needs_chat = args.chat or has_system or uses_tools(vars(args))
+    if args.raw or not (needs_chat or client.info().has_chat_template):
         return {"prompt": text}
     system = [{"role": "system", "content": args.system}] if has_system else []
     return {"messages": [*system, {"role": "user", "content": text}]}
