@@ -8,11 +8,21 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from tokenwire_server.config.settings import Config
+from tokenwire_server.limits import MAX_LABEL_BYTES
 from tokenwire_server.service import Service
 from tokenwire_server.transport.calls import Calls
-from tokenwire_server.transport.http import hugging_face, openai
-from tokenwire_server.transport.http.exchange import Endpoint
+from tokenwire_server.transport.http.endpoint import Endpoint
+from tokenwire_server.transport.http.errors import for_hugging_face, for_openai, openai_body
+from tokenwire_server.transport.http.hugging_face import HuggingFaceApi
+from tokenwire_server.transport.http.models import Models
+from tokenwire_server.transport.http.openai import OpenAiApi
 from tokenwire_server.transport.http.replies import Replies
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    message = f"{request.method} {request.scope['path'][:MAX_LABEL_BYTES]}: {error.detail}"
+    return JSONResponse(openai_body(error.status_code, message), error.status_code, error.headers)
 
 
 def application(service: Service, calls: Calls, config: Config) -> Starlette:
@@ -23,25 +33,23 @@ def application(service: Service, calls: Calls, config: Config) -> Starlette:
     async def health(_: Request) -> Response:
         return PlainTextResponse("SERVING\n") if service.ready else PlainTextResponse("NOT_SERVING\n", 503)
 
-    async def no_route(request: Request, error: Exception) -> Response:
-        assert isinstance(error, HTTPException)
-        message = f"{request.method} {request.scope['path'][:256]}: {error.detail}"
-        return JSONResponse(openai.error_body(error.status_code, message), error.status_code, error.headers)
-
-    replies = Replies(service, config)
-    api = openai.OpenAiApi(replies)
-    endpoint = hugging_face.HuggingFaceApi(replies, api, config.reply_shape)
+    models, replies = Models(service, config), Replies(service)
+    openai = OpenAiApi(models, replies)
+    hugging_face = HuggingFaceApi(models, replies, openai, config.reply_shape)
     routes = [
         Route(path, Endpoint(calls, f"{verb} {path.partition('/{')[0]}", answer, describe), methods=[verb])
         for verb, path, answer, describe in (
-            ("POST", "/v1/chat/completions", api.chat_completions, openai.describe_error),
-            ("POST", "/v1/completions", api.completions, openai.describe_error),
-            ("GET", "/v1/models", api.models, openai.describe_error),
-            ("GET", "/v1/models/{name:path}", api.model, openai.describe_error),
-            ("POST", "/", endpoint.answer, hugging_face.describe_error),
+            ("POST", "/v1/chat/completions", openai.chat_completions, for_openai),
+            ("POST", "/v1/completions", openai.completions, for_openai),
+            ("GET", "/v1/models", openai.models, for_openai),
+            ("GET", "/v1/models/{name:path}", openai.model, for_openai),
+            ("POST", "/", hugging_face.answer, for_hugging_face),
         )
     ]
-    return Starlette(
+    app = Starlette(
         routes=[*routes, Route("/metrics", metrics), Route("/health", health)],
-        exception_handlers={HTTPException: no_route},
+        exception_handlers={HTTPException: _no_route},
     )
+    # Behind a proxy that ends TLS, a redirect would send the caller and its key to a plaintext URL.
+    app.router.redirect_slashes = False
+    return app

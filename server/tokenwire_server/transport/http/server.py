@@ -40,12 +40,14 @@ class HttpServer:
         self.address = f"{host}:{self._socket.getsockname()[1]}"
         settings = uvicorn.Config(
             application,
+            http="h11",  # the one that is tested, whatever else is installed
             lifespan="off",
             ws="none",
             log_config=None,
             log_level="error",
             access_log=False,
             server_header=False,
+            proxy_headers=False,
             timeout_keep_alive=_IDLE_SECONDS,
             timeout_graceful_shutdown=_STOP_GRACE_SECONDS,
         )

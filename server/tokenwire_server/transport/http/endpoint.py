@@ -1,0 +1,67 @@
+"""The life of one HTTP call: let in, answered, and cancelled if the caller leaves."""
+
+import asyncio
+import re
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+
+from tokenwire_server.errors import InvalidRequestError, RequestError
+from tokenwire_server.limits import MAX_LABEL_BYTES
+from tokenwire_server.observing.record import Record
+from tokenwire_server.transport.calls import Calls
+from tokenwire_server.transport.http.bodies import Json
+from tokenwire_server.transport.http.exchange import Exchange
+
+_ID_HEADER = "x-request-id"
+_ID = re.compile(rf"[ -~]{{1,{MAX_LABEL_BYTES}}}")
+
+
+@dataclass
+class Endpoint:
+    """An ASGI application for one route."""
+
+    calls: Calls
+    method: str  # its name in the log and the metrics
+    answer: Callable[[Exchange, Record], Awaitable[None]]
+    describe_error: Callable[[RequestError], Json]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        exchange = Exchange(request, send)
+        given_id = request.headers.get(_ID_HEADER, "")
+        request_id = exchange.headers[_ID_HEADER] = given_id if _ID.fullmatch(given_id) else uuid.uuid4().hex
+        try:
+            with self.calls.open(self.method, request.headers, request_id) as record:
+                if given_id not in ("", request_id):
+                    raise InvalidRequestError(
+                        _ID_HEADER, f"must be at most {MAX_LABEL_BYTES} ASCII characters"
+                    )
+                if stray := next(iter(request.query_params), None):
+                    raise InvalidRequestError(stray[:MAX_LABEL_BYTES], "is not supported in the URL")
+                try:
+                    await exchange.read_body()
+                    await _until_disconnect(self.answer(exchange, record), receive)
+                except ClientDisconnect:
+                    record.status = "CANCELLED"
+        except RequestError as error:
+            # With its traceback, a cycle would keep the request until a collection.
+            await exchange.fail(error, self.describe_error(error.with_traceback(None)))
+        await exchange.end()
+
+
+async def _until_disconnect(work: Awaitable[None], receive: Receive) -> None:
+    working = asyncio.ensure_future(work)
+    leaving = asyncio.ensure_future(receive())  # after the body, only the connection's end can come
+    try:
+        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        leaving.cancel()
+        working.cancel()
+        await asyncio.wait([working])  # until its jobs are dropped
+    if working.cancelled():
+        raise ClientDisconnect
+    working.result()

@@ -1,0 +1,44 @@
+"""The names that a body can give a model, and what each stands for."""
+
+from dataclasses import dataclass
+
+from tokenwire_server.config.settings import Config
+from tokenwire_server.decoding.vocabulary import Vocabulary
+from tokenwire_server.errors import NotFoundError
+from tokenwire_server.limits import MAX_LABEL_BYTES
+from tokenwire_server.service import Service
+
+# What Hugging Face's clients and examples send when they have only an address.
+_PLACEHOLDERS = ("", "dummy", "tgi")
+
+
+@dataclass(frozen=True)
+class Model:
+    """It holds no policy, because a reader that never returns must not keep an adapter's weights."""
+
+    name: str
+    adapter: str
+    vocabulary: Vocabulary
+    default_temperature: float
+    skips_special_tokens: bool
+
+
+class Models:
+    def __init__(self, service: Service, config: Config) -> None:
+        self._service = service
+        self._served_names = [*config.model_name, config.model]
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys([*self._served_names, *self._service.catalog().names()]))
+
+    def find(self, name: str) -> Model:
+        catalog = self._service.catalog()
+        adapter = name if name in catalog.names() else ""
+        if not adapter and name not in self._served_names:
+            if name not in _PLACEHOLDERS:
+                known = ", ".join(self.names())
+                raise NotFoundError(f"there is no model {name[:MAX_LABEL_BYTES]!r}; the server has {known}")
+            name = self._served_names[0]
+        policy = catalog.policy(adapter)
+        temperature, skips = policy.default_sampling.temperature, policy.default_output.skip_special_tokens
+        return Model(name, adapter, policy.vocabulary, temperature, skips)

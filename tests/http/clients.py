@@ -1,0 +1,82 @@
+"""Ways to call a test server's HTTP port. Each is given that server's address, and no other."""
+
+import json
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPMessage
+
+from tests.support.server import PATIENCE, Server
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def serve(model, *flags, **options):
+    return Server(model, "--http-listen", "127.0.0.1:0", *flags, **options)
+
+
+def openai_client(server, key="unused"):
+    from openai import OpenAI
+
+    return OpenAI(base_url=f"http://{server.http_address}/v1", api_key=key, max_retries=0, timeout=PATIENCE)
+
+
+def hub_client(server, key="unused"):
+    """With a key always, or it would send the one that is saved on this machine."""
+    from huggingface_hub import InferenceClient
+
+    return InferenceClient(
+        f"http://{server.http_address}", provider="hf-inference", token=key, timeout=PATIENCE
+    )
+
+
+def prompted(path, prompt, **sampling):
+    """That route's body for a prompt. `sampling` holds what all three spell alike, and max_tokens."""
+    if path == "/":
+        stream, limit = sampling.pop("stream", None), sampling.pop("max_tokens", None)
+        return {"inputs": prompt, "stream": stream, "parameters": {"max_new_tokens": limit, **sampling}}
+    source = {"messages": [{"role": "user", "content": prompt}]} if path == CHAT else {"prompt": prompt}
+    return source | sampling
+
+
+@dataclass
+class Response:
+    status: int
+    headers: HTTPMessage
+    text: str
+
+    @property
+    def json(self):
+        return json.loads(self.text)
+
+    @property
+    def events(self):
+        *events, rest = self.text.split("\n\n")
+        assert not rest
+        assert all(event.startswith("data: ") for event in events)
+        return [event[6:] if event == "data: [DONE]" else json.loads(event[6:]) for event in events]
+
+    @property
+    def message(self):
+        """An error's, in either shape."""
+        error = self.json["error"]
+        return error if isinstance(error, str) else error["message"]
+
+
+def send(server, path, body=None, headers=None):
+    """The open connection. Without a body it is a GET."""
+    connection = HTTPConnection(server.http_address, timeout=PATIENCE)
+    data = json.dumps(body) if isinstance(body, dict) else body
+    connection.request("GET" if body is None else "POST", path, data, headers or {})
+    return connection
+
+
+def finish(connection):
+    try:
+        response = connection.getresponse()
+        return Response(response.status, response.headers, response.read().decode())
+    finally:
+        connection.close()
+
+
+def call(server, path, body=None, headers=None):
+    return finish(send(server, path, body, headers))

@@ -1,0 +1,44 @@
+"""Servers that the tests share."""
+
+import warnings
+
+import huggingface_hub.constants
+import pytest
+
+from tests.http.clients import serve
+from tests.support import tool_models
+
+
+@pytest.fixture(autouse=True)
+def _hub_is_left_alone(monkeypatch):
+    """Or Hugging Face's client asks the hub what to put in its user agent."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+
+
+@pytest.fixture(autouse=True)
+def _openais_own_warnings():
+    """Its client warns at each use of /v1/completions, and when it writes out its own parsed message."""
+    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)
+    warnings.filterwarnings("ignore", "Pydantic serializer warnings")
+
+
+@pytest.fixture(scope="session")
+def llama(checkpoints, fine_tunes):
+    adapter = f"team/tuned={fine_tunes['lora'].folder}"
+    with serve(checkpoints["llama"], "--model-name", "tiny", "--adapter", adapter) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def scripted(checkpoints):
+    """It has three places, and no drafts, so that each step makes one token."""
+    with serve(
+        checkpoints["scripted"], "--max-running", 2, "--max-queued", 1, "--speculation", "off"
+    ) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    with serve(tool_models.save_qwen(tmp_path_factory.mktemp("qwen"))) as server:
+        yield server

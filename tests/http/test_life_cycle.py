@@ -1,0 +1,165 @@
+"""A call that does not end well: its caller leaves, the server is full or not ready, or a step fails."""
+
+import json
+import logging
+import threading
+
+import openai
+import pytest
+from huggingface_hub.errors import GenerationError, OverloadedError
+
+from tests.http.clients import (
+    CHAT,
+    COMPLETIONS,
+    call,
+    finish,
+    hub_client,
+    openai_client,
+    prompted,
+    send,
+    serve,
+)
+from tests.support.metrics import scrape
+from tests.support.scripted import prompt_for
+from tests.support.server import PATIENCE, wait_until
+from tokenwire_server.deploy.deployment import deploy
+from tokenwire_server.transport.http.openai_choices import TextChoice
+
+ENDLESS = prompt_for("endless")
+
+
+@pytest.fixture
+def logged(caplog):
+    """The request log's lines so far."""
+    caplog.set_level(logging.INFO, "tokenwire_server.requests")
+    return lambda: [
+        json.loads(r.getMessage()) for r in caplog.records if r.name == "tokenwire_server.requests"
+    ]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("path", "more"),
+    [(COMPLETIONS, {"n": 3}), (CHAT, {"ignore_eos": True}), ("/", {})],
+    ids=["n", "chat", "root"],
+)
+def test_a_disconnect_stops_the_work_and_frees_its_blocks(scripted, logged, caplog, path, more, stream):
+    with scripted.steps(hold_at=3) as steps:
+        body = prompted(path, ENDLESS, temperature=0, stream=stream, **more)
+        connection = send(scripted, path, body, {"x-request-id": "leaver"})
+        steps.wait_until_held()
+        if stream:
+            assert connection.getresponse().readline().startswith(b"data: ")
+        assert scripted.open_calls == more.get("n", 1)
+        connection.close()
+        wait_until(lambda: any(line["request_id"] == "leaver" for line in logged()))
+        steps.released.set()
+        scripted.settle()
+        assert steps.count == 3
+    assert (logged()[-1]["method"], logged()[-1]["status"]) == (f"POST {path}", "CANCELLED")
+    assert not [record for record in caplog.records if record.levelno > logging.INFO]
+
+
+def test_a_disconnect_within_the_body(scripted, logged):
+    send(scripted, "/", b"{", {"content-length": "2"}).close()
+    wait_until(logged)
+    assert logged()[-1]["status"] == "CANCELLED"
+
+
+def test_a_call_with_several_replies_is_one_line_in_the_log(scripted, logged):
+    before = scrape(scripted.http_address).get(f"tokenwire_requests_total POST {COMPLETIONS} OK", 0)
+    response = call(scripted, COMPLETIONS, {"prompt": [ENDLESS, "0"], "max_tokens": 4, "temperature": 0})
+    wait_until(logged)
+    (line,) = logged()
+    assert line["request_id"] == response.headers["x-request-id"]
+    assert (line["status"], line["prompt_tokens"], line["completion_tokens"]) == ("OK", 7, 8)
+    assert scrape(scripted.http_address)[f"tokenwire_requests_total POST {COMPLETIONS} OK"] == before + 1
+
+
+def test_http_and_grpc_share_the_places(scripted):
+    two = prompted(COMPLETIONS, ENDLESS, max_tokens=2, n=2)
+    with scripted.steps(hold_at=1) as steps, openai_client(scripted) as client:
+        first = send(scripted, COMPLETIONS, two)
+        wait_until(lambda: steps.submitted == 2)
+        refused = call(scripted, COMPLETIONS, two)
+        assert (refused.status, refused.headers["retry-after"], scripted.open_calls) == (429, "1", 2)
+
+        last = scripted.client.stream(ENDLESS, max_new_tokens=2)
+        wait_until(lambda: scripted.open_calls == 3)
+        with pytest.raises(openai.RateLimitError, match="the server is full"):
+            client.completions.create(model="", prompt="a", stream=True)
+        with pytest.raises(OverloadedError, match="the server is full"):
+            hub_client(scripted).text_generation("a")
+        assert call(scripted, "/health").status == 200
+        steps.released.set()
+        assert (finish(first).status, list(last)[-1].summary.finish_reason) == (200, "max_tokens")
+
+
+def test_more_replies_than_places_is_not_worth_a_retry(scripted):
+    response = call(scripted, COMPLETIONS, prompted(COMPLETIONS, "a", n=4))
+    assert (response.status, response.message) == (400, "n: has 4 replies in all, and the limit is 3")
+
+
+def test_a_failure_within_a_stream_reaches_both_clients(scripted):
+    prompt, texts = prompt_for("poison"), []
+    with openai_client(scripted) as client, pytest.raises(openai.APIError, match="non-finite") as caught:
+        texts.extend(
+            part.choices[0].text
+            for part in client.completions.create(model="", prompt=prompt, temperature=0, stream=True)
+        )
+    assert (texts[0][:4], caught.value.type) == ("fine", "server_error")
+    with hub_client(scripted) as client, pytest.raises(GenerationError, match="non-finite"):
+        list(client.text_generation(prompt, do_sample=False, stream=True))
+
+
+def test_one_failed_reply_ends_the_others(scripted):
+    response = call(scripted, COMPLETIONS, {"prompt": [ENDLESS, prompt_for("poison")], "temperature": 0})
+    assert (response.status, response.json["error"]["type"], scripted.open_calls) == (500, "server_error", 0)
+    scripted.settle()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_bug_tells_the_caller_only_an_id(scripted, monkeypatch, caplog, stream):
+    def broken(*_):
+        raise RuntimeError("secret detail")
+
+    monkeypatch.setattr(TextChoice, "part", broken)
+    response = call(scripted, COMPLETIONS, prompted(COMPLETIONS, ENDLESS, stream=stream))
+    assert response.status == 500
+    assert (
+        response.message
+        == f"request '{response.headers['x-request-id']}' failed: the server's log has the details"
+    )
+    assert "secret detail" in caplog.text
+    scripted.settle()
+
+
+def test_from_loading_to_leaving(checkpoints):
+    may_load = threading.Event()
+    bodies = {"/v1/models": None} | {path: prompted(path, "go 2") for path in (CHAT, COMPLETIONS, "/")}
+
+    def assert_unavailable(cause):
+        assert call(server, "/health").status == 503
+        for path, body in bodies.items():
+            response = call(server, path, body)
+            assert (response.status, response.message, response.headers["connection"]) == (
+                503,
+                cause,
+                "close",
+            )
+
+    def gated(config):
+        may_load.wait(PATIENCE)
+        return deploy(config)
+
+    with serve(checkpoints["scripted"], deploy=gated, wait=False) as server:
+        assert_unavailable("the model is still loading")
+        may_load.set()
+        wait_until(lambda: call(server, "/health").status == 200)
+        with server.steps(hold_at=2) as steps:
+            open_call = send(server, "/", prompted("/", "go 2", do_sample=False, stream=True))
+            steps.wait_until_held()
+            server.begin_stop()
+            wait_until(lambda: call(server, "/v1/models").status == 503)
+            assert_unavailable("the server is shutting down")
+        assert finish(open_call).events[-1]["generated_text"] == "สวัสดีครับ"
