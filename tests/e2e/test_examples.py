@@ -1,11 +1,13 @@
-"""Each example config on a tiny stand-in: its prompt, its defaults and its text."""
+"""Each example config on a tiny stand-in: its prompt, its defaults, its text and its handler's JSON."""
 
+import json
 import shutil
 import tomllib
 from pathlib import Path
 
 import pytest
 
+from tests.http.clients import call
 from tests.support.checkpoints import CONTEXT
 from tests.support.reference import Reference
 from tests.support.scripted import prompt_for
@@ -21,8 +23,29 @@ LIKE_GEMMA = (
 )
 
 
+# What callers send out of habit. Each handler read a few of these, and passed over the rest.
+HABITS = {
+    "top_p": 0.5,
+    "top_k": 40,
+    "use_cache": True,
+    "num_return_sequences": 1,
+    "early_stopping": True,
+    "pad_token_id": 1,
+    "stop_sequences": None,
+}
+
+
 def serve(example, folder, *flags):
-    return Server(folder, "--config", EXAMPLES / f"{example}.toml", *flags)
+    return Server(folder, "--config", EXAMPLES / f"{example}.toml", "--http-listen", "127.0.0.1:0", *flags)
+
+
+def post(server, inputs, **parameters):
+    body = {"inputs": inputs, "parameters": HABITS | parameters, "options": {"wait_for_model": True}}
+    return call(server, "/", body)
+
+
+def overridden(response):
+    return json.loads(response.headers["x-tokenwire"])["overridden"]
 
 
 def defaults_of(server):
@@ -63,6 +86,20 @@ def test_chat_transcript(checkpoints):
         )
 
 
+def test_chat_transcript_over_http(checkpoints):
+    messages = [{"role": "user", "content": "Hi"}]
+    body = {"messages": messages, "max_tokens": 12, "temperature": 0}
+    with serve("chat-transcript", checkpoints["llama"], "--model-name", "gpt-3.5-turbo") as server:
+        expected = Reference(checkpoints["llama"]).answer({"prompt": "User: Hi\nAssistant:"}).text.strip()
+        for unread in ({}, {"inputs": "", "parameters": {}}, {"model": "gpt-3.5-turbo", "stream": False}):
+            reply = call(server, "/", body | unread).json
+            assert (reply["object"], reply["model"]) == ("chat.completion", "gpt-3.5-turbo")
+            (choice,) = reply["choices"]
+            assert (choice["message"]["role"], choice["message"]["content"]) == ("assistant", expected)
+            assert (choice["index"], choice["finish_reason"]) == (0, "length")
+        assert call(server, "/", {"messages": messages}).status == 200
+
+
 def test_the_checkpoint_fills_in_what_a_config_leaves_unset(checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints["scripted"], tmp_path / "model")
     saved = '{"do_sample": true, "temperature": 0.3, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.2}'
@@ -82,12 +119,23 @@ def test_single_turn(checkpoints):
         assert (reply.text, reply.summary.matched_stop, len(reply.token_ids)) == ("Hi", "\nUser:", 4)
         assert server.client.generate("Hello", **start_script(server, "padded")).text == "yes  sir"
 
+
+def test_single_turn_over_http(checkpoints):
+    reference = Reference(checkpoints["llama"])
+    expected = reference.answer({"prompt": "User: Hello\nAssistant:"}, repetition_penalty=1.2).text.strip()
+    parameters = {"max_new_tokens": 12, "temperature": 0.9, "repetition_penalty": 1.2, "do_sample": False}
+    with serve("single-turn", checkpoints["llama"]) as server:
+        response = post(server, "Hello", return_full_text=True, **parameters)
+        assert (response.json, overridden(response)) == ({"response": expected}, ["output.echo_prompt"])
+        assert call(server, "/", {"inputs": "Hello"}).json.keys() == {"response"}
+
+
+def test_truncation_keeps_the_wording_around_a_prompt(checkpoints):
+    with Server(checkpoints["scripted"], "--prompt-template", "User: {prompt}\nAssistant:") as server:
         for truncation, kept in (("keep_start", "abcd"), ("keep_end", "wxyz")):
             options = {"truncation": truncation, "max_new_tokens": 74, "echo_prompt": True}
-            assert (
-                server.client.generate("abcd" + "-" * 200 + "wxyz", **options).text
-                == f"User: {kept}\nAssistant:"
-            )
+            reply = server.client.generate("abcd" + "-" * 200 + "wxyz", **options)
+            assert reply.text == f"User: {kept}\nAssistant:"
 
 
 def test_shop_assistant(fine_tunes, tmp_path):
@@ -102,6 +150,11 @@ def test_shop_assistant(fine_tunes, tmp_path):
         own = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
         assert f"{system}\n\nBe brief.\n\nHi" in server.client.tokenize(messages=own).rendered_prompt
         reply = server.client.generate("بشحال؟", temperature=0, max_new_tokens=12)
+        unread = {"do_sample": True, "repetition_penalty": 1.5, "return_full_text": True}
+        response = post(server, "بشحال؟", temperature=0, max_new_tokens=12, **unread)
+        assert call(server, "/", {"inputs": "بشحال؟"}).json.keys() == {"generated_text"}
+    assert response.json == {"generated_text": reply.text}
+    assert overridden(response) == ["sampling.top_p", "sampling.repetition_penalty", "output.echo_prompt"]
     reference = Reference(base)
     reference.model.load_adapter(str(folder))
     expected = reference.answer({"prompt": rendered.removeprefix("<s>")}, repetition_penalty=1.1)
@@ -113,11 +166,17 @@ def test_greedy_only(checkpoints):
     with serve("greedy-only", checkpoints["resized"]) as server:
         assert defaults_of(server) == (512, 0, 1, 50, 1)
         info = server.client.info()
-        assert (info.fixed, info.default_truncation) == (("sampling.temperature",), "keep_start")
+        assert set(info.fixed) == {"sampling.temperature", "output.echo_prompt"}
+        assert info.default_truncation == "keep_start"
         reply = server.client.generate(prompt, temperature=1.5, max_new_tokens=12)
         assert server.client.generate("Hi", temperature=0, max_new_tokens=1).summary.overridden == ()
         with pytest.raises(InvalidRequestError, match="shorten it or set truncation"):
             server.client.generate(messages=[{"role": "user", "content": prompt}])
+        for unread in ({"do_sample": True}, {"temperature": 1.5, "return_full_text": True}):
+            response = post(server, prompt, max_new_tokens=12, **unread)
+            assert response.json == [{"generated_text": reply.text}]
+            assert "sampling.temperature" in overridden(response)
+        assert json.loads(response.headers["x-tokenwire"])["truncated_prompt_tokens"] == 362 - (CONTEXT - 12)
     expected = Reference(checkpoints["resized"]).answer(
         {"prompt": prompt[: len("<tool>") + CONTEXT - 12 - 2]}
     )
@@ -135,4 +194,7 @@ def test_qlora_completion(fine_tunes, name):
         reply = server.client.generate(
             "مرحبا <tool>📦", temperature=0, repetition_penalty=1, max_new_tokens=12
         )
+        parameters = {"max_new_tokens": 12, "temperature": 0.7, "repetition_penalty": 1, "do_sample": False}
+        response = post(server, "مرحبا <tool>📦", return_full_text=False, **parameters)
     assert reply.text == "مرحبا <tool>📦" + expected.text
+    assert (response.json, overridden(response)) == ({"generated_text": reply.text}, ["output.echo_prompt"])

@@ -1,14 +1,19 @@
 """The manifests and the Dockerfile, against the schemas and against the server's own settings."""
 
 import json
+import os
 import re
+import shutil
+import subprocess
 from pathlib import Path
 
 import kubernetes_validate
 import pytest
 import yaml
 
-from tests.support.processes import BIN, free_ports, needs, run, server_process
+from tests.http.clients import call
+from tests.support.processes import BIN, ServerProcess, free_ports, needs, run
+from tests.support.server import wait_until
 from tokenwire_server.backends.batching.runners.native import build
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.observing.metrics import Metrics, State
@@ -62,13 +67,29 @@ def test_the_manifests_agree_with_the_config_that_they_mount(overlay, tmp_path):
     assert metric["pods"]["metric"]["name"] in {family.name for family in Metrics(config, State).collect()}
 
 
-def test_with_the_images_settings_and_no_compiler_the_health_check_passes(checkpoints, tmp_path):
+def test_with_the_images_settings_and_no_compiler_a_mounted_model_is_served(checkpoints, tmp_path):
+    repository = shutil.copytree(checkpoints["scripted"], tmp_path / "repository")
+    shutil.copy(ROOT / "examples/qlora-completion.toml", repository / "tokenwire.toml")
     dockerfile = (ROOT / "Dockerfile").read_text().partition(" AS runtime")[2].replace("0.0.0.0", "127.0.0.1")
-    dockerfile = dockerfile.replace("50052", str(free_ports(1)[0]))
+    dockerfile = re.sub(r":(8000|50051)", ":0", dockerfile).replace(":50052", f":{free_ports(1)[0]}")
     variables = dict(re.findall(r"(TOKENWIRE_\w+)=(\S+)", dockerfile))
+    assert variables["TOKENWIRE_REPOSITORY"] == "/repository"
     built = build.library_path(build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]])
-    variables |= {"TOKENWIRE_KERNEL_CACHE": built.parent, "PATH": tmp_path, "CXX": ""}
+    variables |= {"TOKENWIRE_REPOSITORY": repository, "TOKENWIRE_KERNEL_CACHE": built.parent}
+    variables |= {"TOKENWIRE_RUNNER": "native", "PATH": tmp_path, "CXX": ""}
     program, *arguments = json.loads(re.search(r"HEALTHCHECK .* CMD (.*)", dockerfile)[1])
     assert run(BIN / program, *arguments).returncode == 1
-    with server_process(checkpoints["scripted"], "--runner", "native", **variables):
-        assert run(BIN / program, *arguments).returncode == 0
+
+    server = ServerProcess(None, tmp_path / "log")
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    with server.log_path.open("w") as log:  # with no argument at all, as a platform starts it
+        server.process = subprocess.Popen([BIN / "tokenwire-server"], stderr=log, env=environment)
+    try:
+        wait_until(lambda: "ready after" in server.log or server.process.poll() is not None)
+        assert run(BIN / program, *arguments).returncode == 0, server.log
+        assert call(server, "/health").status == 200
+        reply = call(server, "/", {"inputs": "go 2", "parameters": {"do_sample": False}})
+        assert reply.json == {"generated_text": "go 2สวัสดีครับ"}
+    finally:
+        server.process.kill()
+        server.process.wait()

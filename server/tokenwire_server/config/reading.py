@@ -14,6 +14,16 @@ from tokenwire_server.errors import StartupError
 # Left empty by mistake, these would open the server. Any other empty variable counts as unset.
 _GUARDS = ("api_key_file", "tls_cert", "tls_key", "tls_client_ca")
 _MOUNTED_CONFIG = "tokenwire.toml"
+# A model's folder may be anyone's, so the file in it cannot let code run, open a port or send data out.
+_OPERATORS_OWN = {
+    "trust_remote_code",
+    "admin_key_file",
+    "adapter_root",
+    "listen",
+    "http_listen",
+    "health_listen",
+    "otlp_endpoint",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -56,22 +66,32 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _mounted(environment: Mapping[str, str]) -> Path | None:
-    """Where a platform mounts the model. Unlike TOKENWIRE_MODEL, it gives way to a config file."""
-    folder = environment.get("TOKENWIRE_REPOSITORY")
-    return Path(folder) if folder and Path(folder).is_dir() else None
+def _mounted(folder: str | None) -> tuple[str | None, str | None]:
+    """The folder where a platform mounts the model, and the config file in it, if they are there."""
+    try:
+        if not (folder and Path(folder).is_dir()):
+            return None, None
+        file = Path(folder) / _MOUNTED_CONFIG
+        return folder, str(file) if file.is_file() else None
+    except OSError as error:
+        raise StartupError(
+            f"cannot read {folder}, which TOKENWIRE_REPOSITORY names: {error.strerror}"
+        ) from None
 
 
 def read_config(arguments: Sequence[str], environment: Mapping[str, str]) -> Config:
     flags = vars(_parser().parse_args(arguments))
-    file_name = flags.get("config") or environment.get("TOKENWIRE_CONFIG")
-    chosen: dict[str, Any] = {}
-    if "model" not in flags and not environment.get("TOKENWIRE_MODEL") and (mounted := _mounted(environment)):
-        chosen["model"] = str(mounted)
-        if not file_name and (mounted / _MOUNTED_CONFIG).is_file():
-            file_name = str(mounted / _MOUNTED_CONFIG)
+    names_model = "model" in flags or environment.get("TOKENWIRE_MODEL")
+    folder, found_file = _mounted(None if names_model else environment.get("TOKENWIRE_REPOSITORY"))
+    named_file = flags.get("config") or environment.get("TOKENWIRE_CONFIG")
+    file_name = named_file or found_file
     in_file, tables = read_file(file_name) if file_name else ({}, {})
-    chosen |= tables
+    if not named_file and (barred := in_file.keys() & _OPERATORS_OWN):
+        raise StartupError(
+            f"{file_name} came with the model, and so may not set {min(barred)}; "
+            "if you trust the file, name it in --config or TOKENWIRE_CONFIG"
+        )
+    chosen: dict[str, Any] = {"model": folder or "", **tables}  # the folder gives way to a file's model
     for name, setting in SETTINGS.items():
         variable = f"TOKENWIRE_{name.upper()}"
         if name in flags:
