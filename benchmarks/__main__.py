@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from benchmarks import larger_model, long_prompt, quality, sampling, speculation, throughput
+from benchmarks import larger_model, long_prompt, quality, sampling, speculation, structured, throughput
 from benchmarks.contest import QUANTIZE
 from benchmarks.results import Results
 from benchmarks.workload import workload_parser
@@ -13,6 +13,7 @@ _PARTS = {
     "long-prompt": long_prompt.report,
     "sampling": sampling.report,
     "speculation": speculation.report,
+    "structured": structured.report,
     "quality": quality.report,
     "larger-model": larger_model.report,
 }

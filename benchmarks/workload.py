@@ -15,10 +15,11 @@ _EXTRA_ROUNDS_ALONE = 4
 _draw = random.Random(0)
 
 
-def workload_parser(description: str | None, streams: list[int]) -> argparse.ArgumentParser:
+def workload_parser(description: str | None, streams: list[int] | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", required=True)
-    parser.add_argument("--streams", type=int, nargs="+", default=streams)
+    if streams:
+        parser.add_argument("--streams", type=int, nargs="+", default=streams)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--new-tokens", type=int, default=64)
