@@ -100,8 +100,10 @@ class Policy:
                         f"cannot go with {grammar.field}, which decides where the reply may end",
                     )
             sampling = replace(sampling, ignore_eos=False, min_new_tokens=0)
-            output = replace(output, strip=False) if raw.constraint else output
-            guide = self._compiler.compile(grammar, self.vocabulary)
+            if raw.constraint:  # the deployment's habits would spoil the form that was asked for
+                echo = {**asked.output, **self.fixed.output}.get("echo_prompt", False)
+                output = replace(output, strip=False, echo_prompt=echo)
+            guide = self._compiler.compile(grammar, self.vocabulary, sampling)
 
         request = Request(
             request_id=raw.request_id,

@@ -74,10 +74,16 @@ class Sampler:
 
     def _choose_allowed(self, scores: Logits, guide: Guide) -> int:
         allowed = guide.allowed()
-        np.putmask(scores, ~allowed, -np.inf)
-        if scores.max() == -np.inf:
+        # Most masks allow nearly all tokens or nearly none. Top-k is slow over thousands of ties at -inf.
+        token_ids = None
+        if 2 * np.count_nonzero(allowed) < allowed.size:
+            token_ids = np.flatnonzero(allowed)
+            scores = scores.take(token_ids)
+        else:
+            scores[np.flatnonzero(~allowed)] = -np.inf
+        if scores.max(initial=-np.inf) == -np.inf:
             raise InvalidRequestError(guide.field, f"cannot be enforced: {DEAD_END}")
-        token_id = self._choose(scores)
+        token_id = self._choose(scores) if token_ids is None else int(token_ids[self._choose(scores)])
         guide.advance(token_id)
         return token_id
 

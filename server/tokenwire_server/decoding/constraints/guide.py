@@ -1,50 +1,82 @@
 """Which tokens a grammar allows next."""
 
+import time
+from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
+from tokenwire_server.decoding.constraints.depth import Depth, tokens_that_open_nothing
 from tokenwire_server.decoding.constraints.grammar import Grammar
 from tokenwire_server.decoding.constraints.trial import problem_with
 from tokenwire_server.decoding.vocabulary import Vocabulary
 from tokenwire_server.errors import InvalidRequestError
+from tokenwire_server.request import Sampling
 
 _MAX_QUOTED = 500  # an error has to fit in gRPC metadata
 DEAD_END = "none of the tokens that may come next can continue it"
+_PLAINER = {
+    "\n<non-verbose/>": "",
+    "NoExtensionBias": DEAD_END,
+    "Enable 'coerce_one_of' option": 'Add "x-guidance": {"coerce_one_of": true}',
+}
+# Masks are made between steps, so all streams wait for them. An ambiguous grammar gets slower with each
+# token, and has to be stopped. These are CPU seconds, which a busy machine does not stretch.
+MASK_SECONDS = 0.02
+MASK_RESERVE_SECONDS = 1.0
 
 
 def _refusal(field: str, problem: str) -> InvalidRequestError:
-    problem = problem.removesuffix("\n<non-verbose/>").replace("NoExtensionBias", DEAD_END)
+    for theirs, ours in _PLAINER.items():
+        problem = problem.replace(theirs, ours)
     return InvalidRequestError(field, f"cannot be enforced: {problem.strip()[:_MAX_QUOTED]}")
 
 
 class Guide:
     """One reply's place in its grammar."""
 
-    def __init__(self, field: str, matcher: LLMatcher, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, field: str, matcher: LLMatcher, size: int, end_ids: Collection[int], depth: Depth | None
+    ) -> None:
         self.field = field
         self._matcher = matcher
-        self._size = vocabulary.size
-        self._end_ids = sorted(vocabulary.end_ids)
+        self._size = size
+        self._end_ids = sorted(end_ids)
+        self._depth = depth
+        self._spare_seconds = MASK_RESERVE_SECONDS
         self._allowed: NDArray[np.bool_] | None = None
 
     def allowed(self) -> NDArray[np.bool_]:
         """A flag for each token. End tokens are allowed where the text is whole, and only there."""
         if self._allowed is None:
-            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-            if self._matcher.is_error():
-                raise _refusal(self.field, self._matcher.get_error())
+            bits = np.frombuffer(self._bitmask(), np.uint8)
             flags = np.unpackbits(bits, count=self._size + 1, bitorder="little").view(np.bool_)
             flags[self._end_ids] = flags[-1]
-            self._allowed = flags[:-1]
+            self._allowed = self._depth.narrowed(flags[:-1]) if self._depth else flags[:-1]
         return self._allowed
 
     def advance(self, token_id: int) -> None:
         self._allowed = None
         if token_id not in self._end_ids:
             self._matcher.consume_token(token_id)  # a failure shows in the next mask
+            if self._depth:
+                self._depth.advance(token_id)
+
+    def _bitmask(self) -> bytes:
+        started = time.thread_time()
+        bits = self._matcher.compute_bitmask()
+        spent = time.thread_time() - started
+        self._spare_seconds = min(self._spare_seconds + MASK_SECONDS, MASK_RESERVE_SECONDS) - spent
+        if self._matcher.is_error():
+            raise _refusal(self.field, self._matcher.get_error())
+        if self._spare_seconds < 0:
+            raise _refusal(
+                self.field, f"it takes more than {MASK_SECONDS * 1000:g} ms a token; is it ambiguous?"
+            )
+        return bits
 
 
 @dataclass
@@ -73,19 +105,27 @@ class GrammarCompiler:
         # One more token stands for every end token, as those differ between adapters.
         tokens = _Tokens([*pieces, b"<end>"], [*textless, vocabulary.size], vocabulary.size)
         self._tokenizer = LLTokenizer(TokenizerWrapper(tokens))
+        self._new_depth = partial(Depth, pieces, tokens_that_open_nothing(pieces))
         # SentencePiece starts a text with a space, which the completion takes off again.
         spaced = next((i for i, piece in enumerate(pieces) if piece.startswith(b" ")), None)
         drops_space = spaced is not None and not vocabulary.decode([spaced]).startswith(" ")
         self._opening = '" "' if starts_text and drops_space else ""
 
-    def compile(self, grammar: Grammar, vocabulary: Vocabulary) -> Guide:
+    def compile(self, grammar: Grammar, vocabulary: Vocabulary, sampling: Sampling) -> Guide:
         """It can take seconds, but without the GIL."""
-        if not vocabulary.end_ids:
+        # A grammar allows no special token, so one that is named as a stop has to count as an end token.
+        end_ids = vocabulary.end_ids | {
+            token_id
+            for token_id, text in vocabulary.special_texts.items()
+            if token_id in sampling.stop_token_ids or text in sampling.stop
+        }
+        if not end_ids:
             raise _refusal(grammar.field, "the model has no end token")
         if problem := problem_with(grammar.of_parts().serialized()):
             raise _refusal(grammar.field, problem)
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar.serialized(self._opening), log_level=0, limits=limits)
-        guide = Guide(grammar.field, matcher, vocabulary)
+        depth = self._new_depth() if grammar.field == "json_schema" else None
+        guide = Guide(grammar.field, matcher, vocabulary.size, end_ids, depth)
         guide.allowed()  # the first mask is the slowest, and shows a grammar that nothing satisfies
         return guide

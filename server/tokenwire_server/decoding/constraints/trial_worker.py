@@ -22,7 +22,9 @@ def _answer(cpu_seconds: float) -> None:
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # its signal ends the process
         matcher = LLMatcher(tokenizer, line, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.compute_bitmask()
-        print(json.dumps(matcher.get_error() or "\n".join(matcher.get_grammar_warnings())), flush=True)
+        # A warning means that something is not enforced. The one about oneOf answers coerce_one_of.
+        warnings = [text for text in matcher.get_grammar_warnings() if not text.startswith("oneOf")]
+        print(json.dumps(matcher.get_error() or "\n".join(warnings)), flush=True)
 
 
 def main(cpu_seconds: float, memory_bytes: int) -> None:

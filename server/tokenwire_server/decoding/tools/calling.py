@@ -39,9 +39,15 @@ class ToolCalling:
             )
         # The parser never sees the prompt, so it needs no real anchor.
         template = {"start_anchor": "\0", "fields": {"tool_calls": self._field, "content": {}}}
-        tools = [describe_tool(tool) for tool in chat.tools]
+        # With them it casts values to their declared types. JSON has its own, and "007" must not become 7.
+        tools = None if self._field.get("content") == "json" else [describe_tool(t) for t in chat.tools]
         new_parser = partial(self._tokenizer.get_response_parser, template, prefix="", tools=tools)
-        return CallReader(new_parser, chat, self._markers)
+        try:
+            return CallReader(new_parser, chat, self._markers)
+        except (ValueError, TypeError) as error:  # such as one for a newer transformers
+            raise InvalidRequestError(
+                "chat.tools", f"the tokenizer's response_template cannot be used: {error!s:.300}"
+            ) from None
 
     def grammar(self, chat: Chat) -> Grammar | None:
         if not needs_grammar(chat):

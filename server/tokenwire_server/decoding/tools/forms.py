@@ -52,9 +52,10 @@ class CallForm:
         opening = spelled(self.opening)
         rules.append(f'rest: "\\n" call "\\n" {spelled(self.closing)}')
         if optional:
-            # A lazy rule ends at the first opening tag. A special token ends any text by itself.
-            rules.append(f"opened{'' if opening.startswith('<') else '[lazy]'}: TEXT {opening}")
-            body = "(opened rest)* TEXT"
+            # A lazy rule ends at the first opening tag. Even a special one can be spelt out, as a call.
+            rules.append(f"spelt[lazy]: TEXT {literal(self.opening)}")
+            opened = "spelt" if opening == literal(self.opening) else f"(spelt | TEXT {opening})"
+            body = f"({opened} rest)* TEXT"
         else:
             more = f'("\\n" {opening} rest)*' if chat.parallel_tool_calls and not named else ""
             body = f"{opening} rest {more}"
@@ -71,11 +72,13 @@ def needs_grammar(chat: Chat) -> bool:
     return bool(tools) and (chat.tool_choice is not ToolMode.AUTO or any(tool.strict for tool in tools))
 
 
+# A JSON string never spans lines, so a place is outside all strings if the quotes on its line pair up.
+_OUTSIDE_STRINGS = r"""(?<=(?:\A|\n)(?:[^"\\\n]|"(?:[^"\\\n]|\\[^\n])*")*)"""
 FORMS = (
-    # Qwen 2.5, Qwen 3 and Hermes. A closing tag inside a string does not end the call.
+    # Qwen 2.5, Qwen 3 and Hermes.
     CallForm(
         "arguments",
-        {"open_pattern": r"\s{0,8}<tool_call>", "close_pattern": r"(?<=\}\s{0,8})</tool_call>"},
+        {"open_pattern": r"\s{0,8}<tool_call>", "close_pattern": f"</tool_call>{_OUTSIDE_STRINGS}"},
         opening="<tool_call>",
         closing="</tool_call>",
     ),
