@@ -26,15 +26,24 @@ from tokenwire_server.deploy.deployment import deploy
 from tokenwire_server.transport.http.openai_choices import TextChoice
 
 ENDLESS = prompt_for("endless")
+WATCHED = {"x-request-id": "watched"}
+HALF_SENT = WATCHED | {"content-length": "2"}
 
 
 @pytest.fixture
 def logged(caplog):
-    """The request log's lines so far."""
+    """Waits for the request log's only line about the watched call."""
     caplog.set_level(logging.INFO, "tokenwire_server.requests")
-    return lambda: [
-        json.loads(r.getMessage()) for r in caplog.records if r.name == "tokenwire_server.requests"
-    ]
+
+    def lines():
+        return [json.loads(text) for text in caplog.messages if '"request_id": "watched"' in text]
+
+    def line():
+        wait_until(lines)
+        (only,) = lines()
+        return only
+
+    return line
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -46,32 +55,28 @@ def logged(caplog):
 def test_a_disconnect_stops_the_work_and_frees_its_blocks(scripted, logged, caplog, path, more, stream):
     with scripted.steps(hold_at=3) as steps:
         body = prompted(path, ENDLESS, temperature=0, stream=stream, **more)
-        connection = send(scripted, path, body, {"x-request-id": "leaver"})
+        connection = send(scripted, path, body, WATCHED)
         steps.wait_until_held()
         if stream:
             assert connection.getresponse().readline().startswith(b"data: ")
         assert scripted.open_calls == more.get("n", 1)
         connection.close()
-        wait_until(lambda: any(line["request_id"] == "leaver" for line in logged()))
+        assert (logged()["method"], logged()["status"]) == (f"POST {path}", "CANCELLED")
         steps.released.set()
         scripted.settle()
         assert steps.count == 3
-    assert (logged()[-1]["method"], logged()[-1]["status"]) == (f"POST {path}", "CANCELLED")
     assert not [record for record in caplog.records if record.levelno > logging.INFO]
 
 
 def test_a_disconnect_within_the_body(scripted, logged):
-    send(scripted, "/", b"{", {"content-length": "2"}).close()
-    wait_until(logged)
-    assert logged()[-1]["status"] == "CANCELLED"
+    send(scripted, "/", b"{", HALF_SENT).close()
+    assert logged()["status"] == "CANCELLED"
 
 
 def test_a_call_with_several_replies_is_one_line_in_the_log(scripted, logged):
     before = scrape(scripted.http_address).get(f"tokenwire_requests_total POST {COMPLETIONS} OK", 0)
-    response = call(scripted, COMPLETIONS, {"prompt": [ENDLESS, "0"], "max_tokens": 4, "temperature": 0})
-    wait_until(logged)
-    (line,) = logged()
-    assert line["request_id"] == response.headers["x-request-id"]
+    call(scripted, COMPLETIONS, {"prompt": [ENDLESS, "0"], "max_tokens": 4, "temperature": 0}, WATCHED)
+    line = logged()
     assert (line["status"], line["prompt_tokens"], line["completion_tokens"]) == ("OK", 7, 8)
     assert scrape(scripted.http_address)[f"tokenwire_requests_total POST {COMPLETIONS} OK"] == before + 1
 
@@ -134,7 +139,7 @@ def test_a_bug_tells_the_caller_only_an_id(scripted, monkeypatch, caplog, stream
     scripted.settle()
 
 
-def test_from_loading_to_leaving(checkpoints):
+def test_from_loading_to_leaving(checkpoints, logged, caplog):
     may_load = threading.Event()
     bodies = {"/v1/models": None} | {path: prompted(path, "go 2") for path in (CHAT, COMPLETIONS, "/")}
 
@@ -156,6 +161,7 @@ def test_from_loading_to_leaving(checkpoints):
         assert_unavailable("the model is still loading")
         may_load.set()
         wait_until(lambda: call(server, "/health").status == 200)
+        stalled = send(server, COMPLETIONS, b"{", HALF_SENT)
         with server.steps(hold_at=2) as steps:
             open_call = send(server, "/", prompted("/", "go 2", do_sample=False, stream=True))
             steps.wait_until_held()
@@ -163,3 +169,7 @@ def test_from_loading_to_leaving(checkpoints):
             wait_until(lambda: call(server, "/v1/models").status == 503)
             assert_unavailable("the server is shutting down")
         assert finish(open_call).events[-1]["generated_text"] == "สวัสดีครับ"
+    with pytest.raises(ConnectionError):
+        finish(stalled)
+    assert logged()["status"] == "CANCELLED"
+    assert not [record for record in caplog.records if record.levelno >= logging.ERROR]

@@ -12,6 +12,7 @@ from tokenwire_server.errors import ListenError
 from tokenwire_server.transport.tls import Certificates
 
 _STOP_GRACE_SECONDS = 1
+_LAST_RESORT_SECONDS = 5
 # Longer than proxies keep an idle connection, or they would send a request into one that is closing.
 _IDLE_SECONDS = 620
 
@@ -49,7 +50,7 @@ class HttpServer:
             server_header=False,
             proxy_headers=False,
             timeout_keep_alive=_IDLE_SECONDS,
-            timeout_graceful_shutdown=_STOP_GRACE_SECONDS,
+            timeout_graceful_shutdown=_LAST_RESORT_SECONDS,
         )
         settings.load()
         settings.ssl = certificates.http_context() if certificates else None
@@ -60,4 +61,8 @@ class HttpServer:
 
     async def stop(self) -> None:
         self._server.should_exit = True
+        await asyncio.wait([self._serving], timeout=_STOP_GRACE_SECONDS)
+        # Calls that are left end as if their callers had gone. uvicorn would log a traceback for each.
+        for connection in list(self._server.server_state.connections):
+            connection.transport.abort()
         await self._serving
