@@ -137,6 +137,8 @@ REFUSED = [
     ("json_schema", {"type": "string", "format": "isbn"}, "Unknown format: isbn"),
     ("json_schema", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, '"coerce_one_of": true'),
     ("json_schema", {"x-guidance": {"lenient": True}}, "not 'lenient'"),
+    ("json_schema", {"properties": {"Type": {"max_length": 3}}}, "did you mean 'maxLength'"),
+    ("json_schema", {"maximum": "12"}, "for 'maximum', got"),
     ("json_schema", {"items": {"enum": [2**53 + 1]}}, "enum holds an integer beyond"),
     ("json_schema", {"description": "x" * 2**18}, "bytes, and the limit is 262144"),
     ("json_schema", '{"items":' * 101 + "{}" + "}" * 101, "more than 100 levels"),

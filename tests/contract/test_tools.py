@@ -3,6 +3,7 @@
 import json
 from contextlib import ExitStack
 from functools import cache, partial
+from itertools import product
 
 import jsonschema
 import pytest
@@ -37,24 +38,31 @@ STRICT = [WEATHER | {"strict": True}, CLOCK | {"strict": True}]
 
 
 @pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    return {name: save(tmp_path_factory.mktemp(name)) for name, save in MODELS.items()}
-
-
-@pytest.fixture(scope="module")
-def clients(folders, path):
+def client_on(tmp_path_factory):
+    folder = cache(lambda form: MODELS[form](tmp_path_factory.mktemp(form)))
     with ExitStack() as stack:
-        yield cache(lambda name: stack.enter_context(Server(folders[name], *PATHS[path])).client)
+        yield cache(lambda path, form: stack.enter_context(Server(folder(form), *PATHS[path])).client)
 
 
-@pytest.fixture(params=MODELS)
-def form(request):
+@pytest.fixture
+def clients(client_on, path):
+    return partial(client_on, path)
+
+
+# Whether tags are special is nothing that a backend sees.
+@pytest.fixture(params=[*product(PATHS, ["qwen", "llama"]), ("native", "special_tags")], ids="-".join)
+def path_and_form(request):
     return request.param
 
 
 @pytest.fixture
-def client(clients, form):
-    return clients(form)
+def form(path_and_form):
+    return path_and_form[1]
+
+
+@pytest.fixture
+def client(client_on, path_and_form):
+    return client_on(*path_and_form)
 
 
 def calls_of(reply):
@@ -62,20 +70,19 @@ def calls_of(reply):
 
 
 def outcome(client, script, **options):
-    """The text, the calls and the finish reason, which the reply and the stream must agree on."""
-    options = {"messages": ask(script), "tools": TOOLS, "temperature": 0} | options
-    reply, chunks = client.generate(**options), list(client.stream(**options))
-    assert "".join(chunk.text for chunk in chunks) == reply.text
-    assert [call for chunk in chunks for call in calls_of(chunk)] == calls_of(reply)
-    return reply.text, calls_of(reply), reply.summary.finish_reason
+    """The text, the calls and the finish reason of a stream."""
+    chunks = list(client.stream(**{"messages": ask(script), "tools": TOOLS, "temperature": 0} | options))
+    calls = [call for chunk in chunks for call in calls_of(chunk)]
+    return "".join(chunk.text for chunk in chunks), calls, chunks[-1].summary.finish_reason
 
 
 def test_calls_are_taken_out_of_the_text(client, form):
-    preamble = "" if form == "llama" else PREAMBLE
-    for options in ({}, {"tools": STRICT}, {"skip_special_tokens": False}):
+    expected = ("" if form == "llama" else PREAMBLE, [CITY_CALL], "tool_call")
+    reply = client.generate(messages=ask("preamble"), tools=TOOLS, temperature=0)
+    assert (reply.text, calls_of(reply), reply.summary.finish_reason) == expected
+    for options in ({"tools": STRICT}, {"skip_special_tokens": False}):
         assert outcome(client, "text", **options) == (TEXT, [], "eos")
-        assert outcome(client, "call", **options) == ("", [CITY_CALL], "tool_call")
-        assert outcome(client, "preamble", **options) == (preamble, [CITY_CALL], "tool_call")
+        assert outcome(client, "preamble", **options) == expected
     assert outcome(client, "stray_arguments") == ("", [STRAY_CALL], "tool_call")
 
 

@@ -1,15 +1,14 @@
 """A request's constraint as a grammar for llguidance."""
 
 import json
-import math
 import re
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from llguidance import regex_to_lark
 
+from tokenwire_server.decoding.constraints.schema import checked_schema
 from tokenwire_server.errors import InvalidRequestError
 from tokenwire_server.limits import MAX_CHOICES, MAX_CONSTRAINT_BYTES, check_size, read_json
 from tokenwire_server.request import Constraint
@@ -18,14 +17,6 @@ from tokenwire_server.request import Constraint
 _WHITESPACE = r" |\n[ \t]{0,20}"
 # llguidance accepts these attributes of a rule, and leaves it to its caller to honour them.
 _UNHONOURED = re.compile(r"^[ \t]*[?!]?[\w-]+[ \t]*\[[^\]\n]*\b(temperature|stop)[ \t]*=", re.MULTILINE)
-_EXACT_INTEGERS = 2**53
-_INWARDS = {
-    "minimum": math.inf,
-    "exclusiveMinimum": math.inf,
-    "maximum": -math.inf,
-    "exclusiveMaximum": -math.inf,
-}
-_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 
 Part = dict[str, Any]
 
@@ -52,36 +43,6 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark takes no raw DEL
 
 
-def _is_rounded(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_is_rounded, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int) and abs(value) > _EXACT_INTEGERS
-
-
-def _safe_from_rounding(field: str, schema: Any) -> Any:
-    """llguidance holds numbers as doubles, and would write a neighbour that the schema does not allow."""
-    if isinstance(schema, list):
-        return [_safe_from_rounding(field, item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    safe = {}
-    for key, value in schema.items():
-        if key in ("const", "enum"):
-            if _is_rounded(value):
-                raise InvalidRequestError(field, f"cannot be enforced: {key} holds an integer beyond 2^53")
-        elif key in _INWARDS and isinstance(value, int) and _is_rounded(value):
-            if abs(value) > sys.float_info.max:
-                raise InvalidRequestError(field, f"cannot be enforced: {key} is too large for a double")
-            if float(value) != value:
-                value = math.nextafter(value, _INWARDS[key])
-        elif key in _SCHEMAS_BY_NAME and isinstance(value, dict):
-            value = {name: _safe_from_rounding(field, inner) for name, inner in value.items()}
-        elif key not in ("default", "examples"):
-            value = _safe_from_rounding(field, value)
-        safe[key] = value
-    return safe
-
-
 def schema_part(field: str, schema: Any) -> Part:
     if schema is True:
         schema = {}
@@ -90,7 +51,7 @@ def schema_part(field: str, schema: Any) -> Part:
     ours = {"whitespace_pattern": _WHITESPACE, "lenient": False}
     if strays := sorted(options.keys() - {"coerce_one_of"}):
         raise InvalidRequestError(field, f"x-guidance takes only coerce_one_of, and not {strays[0][:64]!r}")
-    return {"json_schema": {**_safe_from_rounding(field, schema), "x-guidance": options | ours}}
+    return {"json_schema": {**checked_schema(field, schema), "x-guidance": options | ours}}
 
 
 def grammar_of(constraint: Constraint) -> Grammar:

@@ -1,0 +1,53 @@
+"""Finds what llguidance would get wrong in a JSON Schema without saying so."""
+
+import math
+import sys
+from typing import Any
+
+from tokenwire_server.errors import InvalidRequestError
+
+_EXACT_INTEGERS = 2**53
+_INWARDS = {
+    "minimum": math.inf,
+    "exclusiveMinimum": math.inf,
+    "maximum": -math.inf,
+    "exclusiveMaximum": -math.inf,
+}
+_SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_COUNTS = (f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties"))
+_OTHERS = ("type", "const", "enum", "required", "pattern", "format", "multipleOf", "uniqueItems")
+_KEYWORDS = {word.lower(): word for word in (*_INWARDS, *_SCHEMAS_BY_NAME, *_SCHEMAS, *_COUNTS, *_OTHERS)}
+
+
+def checked_schema(field: str, schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [checked_schema(field, item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    return {key: _checked_value(field, key, value) for key, value in schema.items()}
+
+
+def _checked_value(field: str, key: str, value: Any) -> Any:
+    # To the standard an unknown key is a comment, but max_length was not meant as one.
+    if (meant := _KEYWORDS.get(key.strip().lower().replace("_", "").replace("-", ""), key)) != key:
+        raise InvalidRequestError(field, f"{key[:64]!r} is not a keyword; did you mean {meant!r}?")
+    if key in _SCHEMAS:
+        return checked_schema(field, value)
+    if key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+        return {name: checked_schema(field, inner) for name, inner in value.items()}
+    # Numbers are held as doubles, so a large integer would become a neighbour that the schema rules out.
+    if key in ("const", "enum") and _holds_large_integer(value):
+        raise InvalidRequestError(field, f"cannot be enforced: {key} holds an integer beyond 2^53")
+    if key in _INWARDS and isinstance(value, int):
+        if abs(value) > sys.float_info.max:
+            raise InvalidRequestError(field, f"cannot be enforced: {key} is too large for a double")
+        if float(value) != value:
+            return math.nextafter(value, _INWARDS[key])
+    return value
+
+
+def _holds_large_integer(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_holds_large_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > _EXACT_INTEGERS
