@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from tokenwire_server.conversation import ToolCall
 from tokenwire_server.decoding.completion import Completion, Trimmer
-from tokenwire_server.decoding.constraints.guide import Guide
-from tokenwire_server.decoding.sampler import Logits, Sampler, score_token
+from tokenwire_server.decoding.draw import Draw, Drawn
+from tokenwire_server.decoding.sampler import Guide, Logits, Sampler, score_token
 from tokenwire_server.decoding.tools.reader import CallReader
 from tokenwire_server.decoding.vocabulary import Vocabulary
 from tokenwire_server.errors import DeadlineError, InternalError, NonFiniteLogitsError, RequestError
@@ -113,6 +113,19 @@ class Job:
         token_id = self._sampler.pick(logits)
         top = self.request.output.top_logprobs
         return Pick(token_id, None if top is None else score_token(logits, token_id, top, self._vocabulary))
+
+    def draw(self) -> Draw:
+        """With `take`, this is `pick` for a runner that samples on its device."""
+        draw = self._sampler.draw()
+        draw.top_logprobs = self.request.output.top_logprobs
+        return draw
+
+    def take(self, drawn: Drawn) -> Pick:
+        token_id, bytes_of = self._sampler.take(drawn), self._vocabulary.bytes_of
+        if self.request.output.top_logprobs is None:
+            return Pick(token_id, None)
+        top = tuple(TokenLogprob(other, logprob, bytes_of(other)) for other, logprob in drawn.top)
+        return Pick(token_id, TokenLogprob(token_id, drawn.logprob, bytes_of(token_id), top))
 
     def accept(self, pick: Pick) -> Chunk:
         """Add a picked token to the reply."""

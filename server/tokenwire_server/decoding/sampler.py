@@ -2,23 +2,31 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenwire_server.decoding.constraints.guide import DEAD_END, Guide
+from tokenwire_server.decoding.draw import BELOW_ONE, STRETCH, Draw, Drawn
 from tokenwire_server.decoding.vocabulary import Vocabulary
-from tokenwire_server.errors import InvalidRequestError, NonFiniteLogitsError
+from tokenwire_server.errors import NonFiniteLogitsError
 from tokenwire_server.reply import TokenLogprob
 from tokenwire_server.request import Sampling, TokenRules
 
 Logits = NDArray[np.float32]
 
-# Dividing by less would overflow, and could not give another token anyway.
-GREEDY_BELOW = 1e-5
 _HOPEFUL_FLOOR = 4
-_STRETCH = 512
-_BELOW_ONE = 1 - 2**-53
+_NO_IDS, _NO_AMOUNTS = np.empty(0, np.int64), np.empty(0, np.float32)
+
+
+class Guide(Protocol):
+    """One reply's place in a grammar."""
+
+    def allowed(self) -> NDArray[np.bool_]: ...
+
+    def advance(self, token_id: int) -> None: ...
+
+    def dead_end(self) -> Exception: ...
 
 
 def ending_ids(sampling: Sampling, vocabulary: Vocabulary) -> frozenset[int]:
@@ -41,6 +49,7 @@ class Sampler:
         self._guide = guide
         self._vocabulary = vocabulary
         self._random = np.random.Generator(np.random.PCG64(seed % 2**64))
+        self._share = self._random.random()
         self._picked = 0
         # As in transformers, a token is forced only straight after a lone start token.
         self._forced = rules.first if len(history) == 1 else None
@@ -49,63 +58,86 @@ class Sampler:
         self._seen = np.unique(np.array(history if sampling.repetition_penalty != 1 else (), np.int64))
         self._biased = np.array(list(sampling.logit_bias), np.int64)
         self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
-        self._ending = np.array(list(ending_ids(sampling, vocabulary)), np.int64)
+        self._barred_early = np.append(self._barred, np.fromiter(ending_ids(sampling, vocabulary), np.int64))
+
+    def draw(self) -> Draw:
+        """The next pick. Asking again changes nothing, so a failed step can be repeated."""
+        sampling = self._sampling
+        counted, deductions = _NO_IDS, _NO_AMOUNTS
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            counted = np.fromiter(self._counts, np.int64)
+            counts = np.fromiter(self._counts.values(), np.float32)
+            deductions = sampling.presence_penalty + sampling.frequency_penalty * counts
+        forced = None if self._picked else self._forced
+        return Draw(
+            size=self._vocabulary.size,
+            gaps=self._vocabulary.gaps,
+            biased=self._biased,
+            biases=self._biases,
+            repeated=self._seen,
+            counted=counted,
+            deductions=deductions,
+            barred=self._barred_early if self._picked < sampling.min_new_tokens else self._barred,
+            allowed=self._guide.allowed() if self._guide and forced is None else None,
+            sampling=sampling,
+            share=self._share,
+            forced=forced,
+        )
 
     def pick(self, logits: Logits) -> int:
-        check_finite(logits)
-        if self._forced is not None and not self._picked:
-            token_id = self._forced
-        elif self._guide:
-            token_id = self._choose_allowed(self._adjust(logits), self._guide)
-        else:
-            token_id = self._choose(self._adjust(logits))
+        return self.take(choose(logits, self.draw()))
 
+    def take(self, drawn: Drawn) -> int:
+        """Go on from the outcome of `draw`, wherever it was worked out."""
+        token_id = drawn.token_id
+        if not drawn.finite:
+            raise NonFiniteLogitsError
+        if self._guide and (self._picked or self._forced is None):
+            if not drawn.possible:
+                raise self._guide.dead_end()
+            self._guide.advance(token_id)
         if self._sampling.repetition_penalty != 1 and token_id not in self._counts:
             self._seen = np.append(self._seen, token_id)
         self._counts[token_id] += 1
         self._picked += 1
+        self._share = self._random.random()
         return token_id
 
-    def _choose(self, scores: Logits) -> int:
-        if self._sampling.temperature < GREEDY_BELOW:
-            return int(scores.argmax())
-        token_ids, weights = candidates(scores, self._sampling)
-        return int(token_ids[_locate(weights, self._random.random())])
 
-    def _choose_allowed(self, scores: Logits, guide: Guide) -> int:
-        allowed = guide.allowed()
+def choose(logits: Logits, draw: Draw) -> Drawn:
+    check_finite(logits)
+    if draw.forced is not None:
+        return Drawn(draw.forced)
+    scores, token_ids = _adjusted(logits, draw), None
+    if (allowed := draw.allowed) is not None:
         # Most masks allow nearly all tokens or nearly none. Top-k is slow over thousands of ties at -inf.
-        token_ids = None
         if 2 * np.count_nonzero(allowed) < allowed.size:
             token_ids = np.flatnonzero(allowed)
             scores = scores.take(token_ids)
         else:
             scores[np.flatnonzero(~allowed)] = -np.inf
         if scores.max(initial=-np.inf) == -np.inf:
-            raise InvalidRequestError(guide.field, f"cannot be enforced: {DEAD_END}")
-        token_id = self._choose(scores) if token_ids is None else int(token_ids[self._choose(scores)])
-        guide.advance(token_id)
-        return token_id
+            return Drawn(0, possible=False)
+    if draw.greedy:
+        index = scores.argmax()
+    else:
+        indices, weights = candidates(scores, draw.sampling)
+        index = indices[_locate(weights, draw.share)]
+    return Drawn(int(index if token_ids is None else token_ids[index]))
 
-    def _adjust(self, logits: Logits) -> Logits:
-        sampling = self._sampling
-        scores = logits[: self._vocabulary.size].copy()
-        if self._biased.size:
-            scores[self._biased] += self._biases
-        if self._seen.size:
-            seen = scores[self._seen]
-            penalty = sampling.repetition_penalty
-            scores[self._seen] = np.where(seen < 0, seen * penalty, seen / penalty)
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            counts = np.fromiter(self._counts.values(), np.float32)
-            scores[np.fromiter(self._counts, np.int64)] -= (
-                sampling.presence_penalty + sampling.frequency_penalty * counts
-            )
-        if self._picked < sampling.min_new_tokens:
-            scores[self._ending] = -np.inf
-        if self._barred.size:
-            scores[self._barred] = -np.inf
-        return scores
+
+def _adjusted(logits: Logits, draw: Draw) -> Logits:
+    scores = logits[: draw.size].copy()
+    if draw.biased.size:
+        scores[draw.biased] += draw.biases
+    if draw.repeated.size:
+        seen, penalty = scores[draw.repeated], draw.sampling.repetition_penalty
+        scores[draw.repeated] = np.where(seen < 0, seen * penalty, seen / penalty)
+    if draw.counted.size:
+        scores[draw.counted] -= draw.deductions
+    if draw.barred.size:
+        scores[draw.barred] = -np.inf
+    return scores
 
 
 def check_finite(logits: Logits) -> None:
@@ -136,7 +168,7 @@ def candidates(scores: Logits, sampling: Sampling) -> tuple[NDArray[np.intp], Lo
 def _top(scores: Logits, count: int) -> NDArray[np.intp]:
     """Indices of the `count` best scores, and of any that tie with the last of those."""
     # Each column's best is a different score, so `count` of them give a floor that few others pass.
-    columns = min(scores.size, max(_STRETCH, 4 * count))
+    columns = min(scores.size, max(STRETCH, 4 * count))
     leaders = scores[: scores.size // columns * columns].reshape(-1, columns).max(axis=0)
     floor = np.partition(leaders, -count)[-count]
     passed = np.flatnonzero(scores >= floor)
@@ -163,13 +195,12 @@ def _nucleus(weights: Logits, top_p: float) -> NDArray[np.intp]:
 
 def _locate(weights: Logits, share: float) -> int:
     """The index at which the running sum of the weights passes `share` of their total."""
-    # A running sum is slow, so a long one is taken over stretches, and then within one.
-    starts = np.arange(0, weights.size, _STRETCH)
+    starts = np.arange(0, weights.size, STRETCH)
     bounds = np.add.reduceat(weights, starts).astype(np.float64).cumsum()
     stretch = int(bounds.searchsorted(share * bounds[-1], side="right"))
     before = bounds[stretch - 1] if stretch else 0.0
-    share = min((share * bounds[-1] - before) / (bounds[stretch] - before), _BELOW_ONE)
-    bounds = weights[starts[stretch] :][:_STRETCH].astype(np.float64).cumsum()
+    share = min((share * bounds[-1] - before) / (bounds[stretch] - before), BELOW_ONE)
+    bounds = weights[starts[stretch] :][:STRETCH].astype(np.float64).cumsum()
     return int(starts[stretch] + bounds.searchsorted(share * bounds[-1], side="right"))
 
 

@@ -65,6 +65,9 @@ class Guide:
             if self._depth:
                 self._depth.advance(token_id)
 
+    def dead_end(self) -> Exception:
+        return _refusal(self.field, DEAD_END)
+
     def _bitmask(self) -> bytes:
         started = time.thread_time()
         bits = self._matcher.compute_bitmask()
