@@ -37,7 +37,14 @@ HEALTHCHECK --start-period=30m CMD ["tokenwire", "health", "--address", "127.0.0
 ENTRYPOINT ["tokenwire-server"]
 
 FROM runtime AS cuda
-ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# Triton compiles its launchers with a C compiler when the server starts.
+USER 0
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+USER 10001
+ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility TRITON_CACHE_DIR=/cache/triton
 COPY --from=build-cuda /opt/tokenwire /opt/tokenwire
 
 FROM runtime AS cpu

@@ -105,6 +105,10 @@ class NonFiniteLogitsError(ArithmeticError):
         )
 
 
+class DeviceLostError(Exception):
+    """A GPU cannot be used again by this process."""
+
+
 class StartupError(Exception):
     """The server cannot start. Its message is one line for the operator."""
 

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import grpc
 
 import tokenwire
+from tests.support import devices
 from tokenwire.v1 import inference_pb2_grpc
 from tokenwire_server.app import App
 from tokenwire_server.backends.batching.engine import Engine
@@ -16,9 +17,9 @@ from tokenwire_server.config.reading import read_config
 from tokenwire_server.deploy.deployment import deploy
 
 PATHS = {
-    "generate": ["--backend", "generate"],
-    "torch": ["--runner", "torch"],
-    "native": ["--runner", "native"],
+    "generate": ["--backend", "generate", *devices.FLAGS],
+    "torch": ["--runner", "torch", *devices.FLAGS],
+    **({} if devices.GPU else {"native": ["--runner", "native"]}),
 }
 # Only ever reached by a test that is failing.
 PATIENCE = 120
@@ -141,9 +142,9 @@ class Server:
         steps = Steps()
         steps.hold_at, steps.failing = hold_at, set(failing)
         if isinstance(self.backend, Engine):
-            runner, run = self.backend.runner, self.backend.runner.run
-            runner.run = lambda batch: steps() or run(batch)
-            undo = lambda: delattr(runner, "run")  # noqa: E731
+            compute = self.backend._compute
+            self.backend._compute = lambda step: steps() or compute(step)
+            undo = lambda: delattr(self.backend, "_compute")  # noqa: E731
         else:
             undo = self.backend._wrapper._model.register_forward_pre_hook(lambda *_: steps()).remove
         submit = self.backend.submit

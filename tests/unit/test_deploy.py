@@ -11,6 +11,7 @@ import weakref
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from tests.support.checkpoints import random_model, save_random
 from tests.support.reference import STORY, Reference
@@ -132,6 +133,29 @@ def test_auto_uses_every_gpu(monkeypatch, gpus, expected):
     assert placement.device_map("auto") == expected
     with pytest.raises(StartupError, match=f"torch finds {gpus} CUDA devices"):
         placement.device_map(f"cuda:{gpus}")
+
+
+@pytest.mark.parametrize(("free", "expected"), [(2**19, "cuda:0"), (2**18, "auto")])
+def test_only_a_model_too_large_for_one_card_is_spread(checkpoints, monkeypatch, free, expected):
+    def note_options(*_, device_map, dtype, **__):
+        raise StartupError(f"{device_map} {dtype}")
+
+    monkeypatch.setattr(placement, "device_map", lambda device: "auto")
+    monkeypatch.setattr(placement.gpu, "free_bytes", lambda device: free)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", note_options)
+    with pytest.raises(StartupError, match=f"{expected} torch.bfloat16"):
+        deploy(Config(str(checkpoints["llama"])))
+
+
+@pytest.mark.parametrize(
+    ("has_bfloat16", "expected"), [(True, [torch.bfloat16] * 3), (False, ["auto", torch.float32, "auto"])]
+)
+def test_a_card_that_has_bfloat16_gets_it(monkeypatch, has_bfloat16, expected):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bfloat16)
+    saved = (torch.float32, torch.float16, torch.bfloat16)
+    assert [placement.load_dtype("auto", dtype, "cuda:0") for dtype in saved] == expected
+    assert placement.load_dtype("float32", torch.bfloat16, "cuda:0") == torch.float32
 
 
 def test_threads_follow_the_quota_unless_given(checkpoints, monkeypatch):

@@ -67,7 +67,7 @@ def test_memory_follows_the_limit(tmp_path, membership, files, gibibytes):
 def plan(monkeypatch, free, context, cores=2, **settings):
     monkeypatch.setattr(capacity.torch, "get_num_threads", lambda: cores)
     monkeypatch.setattr(capacity, "available_memory", lambda: free * GIB)
-    return capacity.plan_capacity(Config("m", **settings), 2**20, context, ())
+    return capacity.plan_capacity(Config("m", **settings), 2**20, context)
 
 
 @pytest.mark.parametrize(

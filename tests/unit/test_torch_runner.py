@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from tests.support.checkpoints import GEMMA2, random_model
 from tests.support.runners import paged_logits, random_sequences, stock_logits, worst_error
 from tokenwire_server.backends.batching.batch import Batch, Span
-from tokenwire_server.backends.batching.runners.stock import attention
+from tokenwire_server.backends.batching.runners.stock import plain
+from tokenwire_server.backends.batching.runners.stock.norms import fuse_norms
 from tokenwire_server.backends.batching.runners.stock.runner import TorchRunner
 from tokenwire_server.model.adapters.hooks import AdapterHooks
 
@@ -56,9 +58,9 @@ def test_logits_equal_the_stock_models(model_type):
 def test_attention_is_one_call_a_layer_however_many_sequences_decode(monkeypatch):
     runner = make_runner(random_model("llama"), 40)
     batch_sizes = []
-    stock = attention.scaled_dot_product_attention
+    stock = plain.scaled_dot_product_attention
     monkeypatch.setattr(
-        attention,
+        plain,
         "scaled_dot_product_attention",
         lambda q, *a, **k: batch_sizes.append(len(q)) or stock(q, *a, **k),
     )
@@ -67,7 +69,25 @@ def test_attention_is_one_call_a_layer_however_many_sequences_decode(monkeypatch
 
 
 def test_a_group_that_would_take_too_much_memory_is_split(monkeypatch):
-    monkeypatch.setattr(attention, "_GROUP_TOKENS", 300)
+    monkeypatch.setattr(plain, "_GROUP_TOKENS", 300)
     model = random_model("llama", max_position_embeddings=512)
     expected = stock_logits(model, SEQUENCES)
     assert worst_error(paged_logits(make_runner(model, 29), SEQUENCES, 2), expected) < 2e-4
+
+
+class CentredRMSNorm(LlamaRMSNorm):
+    def forward(self, x):
+        return super().forward(x - x.mean(-1, keepdim=True))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_norms_are_fused_unless_they_are_of_another_kind(model_type, dtype):
+    model = random_model(model_type).to(dtype)
+    model.model.norm = CentredRMSNorm(64).to(dtype)
+    norms = [module for module in model.modules() if type(module).__name__.endswith("RMSNorm")]
+    x = torch.randn(3, 64, dtype=dtype)
+    expected = [norm(x) for norm in norms]
+    fuse_norms(model)
+    assert [norm for norm in norms if "forward" not in vars(norm)] == [model.model.norm]
+    torch.testing.assert_close([norm(x) for norm in norms], expected)

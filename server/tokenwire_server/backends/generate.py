@@ -4,6 +4,7 @@ It serves every model that transformers can generate with. Three hooks hand the 
 that it answers as the batching engine does.
 """
 
+import logging
 import threading
 import time
 from collections import deque
@@ -23,8 +24,12 @@ from transformers import (
 
 from tokenwire_server.backends.backend import CLOSE_SECONDS, Load
 from tokenwire_server.decoding.job import Job, Pick
+from tokenwire_server.errors import DeviceLostError
+from tokenwire_server.model import gpu
 from tokenwire_server.model.adapters.hooks import AdapterHooks
 from tokenwire_server.reply import Chunk
+
+log = logging.getLogger(__name__)
 
 _SCORED_ROWS_PER_CHUNK = 128
 
@@ -93,6 +98,9 @@ class ModelWrapper:
 
     def note_progress(self, *_: object) -> None:
         self.last_progress = time.monotonic()
+
+    def check_devices(self) -> None:
+        gpu.check_usable({parameter.device for parameter in self._model.parameters()})
 
     @contextmanager
     def _computing(self, job: Job) -> Iterator[None]:
@@ -192,12 +200,20 @@ class GenerateBackend:
             worker.join(max(0, deadline - time.monotonic()))
 
     def _work(self) -> None:
-        while job := self._next_job():
-            try:
-                for chunk in self._wrapper.stream(job):
-                    job.emit(chunk)
-            except Exception as error:
-                job.fail(error)
+        try:
+            while job := self._next_job():
+                self._serve(job)
+        except DeviceLostError:
+            log.exception("the backend has died")
+
+    def _serve(self, job: Job) -> None:
+        try:
+            for chunk in self._wrapper.stream(job):
+                job.emit(chunk)
+        except Exception as error:
+            job.fail(error)
+            self._wrapper.check_devices()
+        finally:
             with self._changed:
                 self._running -= 1
 

@@ -83,6 +83,8 @@ class Config:
     dtype: str = _choice(("auto", "float32", "bfloat16", "float16"), "auto keeps the weights as saved")
     quantize: str = _choice(("auto", "int8", "nf4"), "quantize the linear layers on loading; auto does not")
     speculation: str = _choice(("auto", "off"), "auto drafts from a request's own text on the native runner")
+    gpu_kernels: str = _choice(("auto", "off"), "auto runs attention and adapters on Triton kernels")
+    cuda_graphs: str = _choice(("auto", "off"), "auto captures decoding steps, if the kernels are in use")
 
     listen: str = _setting("127.0.0.1:50051", values.address, "HOST:PORT", "where to serve; port 0 picks one")
     http_listen: str | None = _setting(
@@ -159,6 +161,10 @@ class Config:
         for message, found in faults.items():
             if found:
                 raise StartupError(message)
+
+    @property
+    def takes_named_adapters(self) -> bool:
+        return bool(self.adapter or self.admin_key_file)
 
     @property
     def needs_batching(self) -> bool:

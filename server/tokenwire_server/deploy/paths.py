@@ -3,28 +3,34 @@
 import gc
 import logging
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import partial
+from typing import Any
 
 import torch
 
 from tokenwire_server.backends.backend import Backend
-from tokenwire_server.backends.batching.batch import BLOCK_TOKENS, Runner
+from tokenwire_server.backends.batching.batch import BLOCK_TOKENS
 from tokenwire_server.backends.batching.blocks import BlockPool
-from tokenwire_server.backends.batching.capacity import plan_capacity
-from tokenwire_server.backends.batching.comparison import Comparison
 from tokenwire_server.backends.batching.engine import Engine
-from tokenwire_server.backends.batching.runners.native import build, description
-from tokenwire_server.backends.batching.runners.native.runner import NativeRunner
 from tokenwire_server.backends.batching.runners.stock import runner as stock
 from tokenwire_server.backends.batching.scheduler import Scheduler
 from tokenwire_server.backends.generate import GenerateBackend, ModelWrapper
 from tokenwire_server.config.settings import Config
-from tokenwire_server.errors import StartupError, UnsupportedError
-from tokenwire_server.model import placement
+from tokenwire_server.deploy.gpu_trial import try_gpu
+from tokenwire_server.deploy.trials import (
+    AdapterHost,
+    Verified,
+    cause_of,
+    check_native,
+    prepared,
+    try_native,
+    try_torch,
+)
+from tokenwire_server.errors import StartupError
+from tokenwire_server.model import gpu, placement
 from tokenwire_server.model.adapters.hooks import AdapterHooks
-from tokenwire_server.model.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.model.checkpoint import Checkpoint, Facts, load_checkpoint
 from tokenwire_server.model.generation_settings import rope_changes_within
 from tokenwire_server.reply import Execution
@@ -37,14 +43,6 @@ _GENERATE_RUNNING = 4
 _GENERATE_SCORED_LOGITS = 2**29
 
 
-class AdapterHost(Protocol):
-    def layers(self) -> dict[str, BaseLayer]:
-        """The linear layers that an adapter may change, by path."""
-
-    def prepare(self, updates: Updates) -> Any:
-        """An adapter's weights in the form that this path computes with."""
-
-
 @dataclass(frozen=True)
 class Started:
     backend: Backend
@@ -52,17 +50,6 @@ class Started:
     facts: Facts
     host: AdapterHost
     served_adapter: Any
-
-
-@dataclass(frozen=True)
-class _Verified:
-    """A runner that has matched the stock model."""
-
-    runner: Runner
-    host: AdapterHost
-    served_adapter: Any
-    cache_devices: Collection[torch.device] = ()
-    instruction_set: str = ""
 
 
 def start_backend(config: Config) -> Started:
@@ -78,13 +65,14 @@ def start_backend(config: Config) -> Started:
             check(checkpoint.model)
             touched = True
             verified = verify(checkpoint, config)
+        except StartupError:
+            raise
         except Exception as error:  # an unusual model breaks a runner in its own way
-            log.debug("the %s runner failed", name, exc_info=True)
-            cause = str(error) if isinstance(error, UnsupportedError) else f"it raised {error!r:.200}"
-            refusals.append(f"not the {name} runner, because {cause}")
+            refusals.append(f"not the {name} runner, because {cause_of(error)}")
         else:
             return _start_batching(checkpoint, config, name, verified, refusals)
         if touched:  # the attempt has changed or used up the model
+            log.warning("%s", refusals[-1])
             del checkpoint
             gc.collect()
             checkpoint = load_checkpoint(config)
@@ -101,68 +89,29 @@ def _why_not_batching(checkpoint: Checkpoint) -> str | None:
     return checkpoint.needs_peft
 
 
-def _prepared(host: AdapterHost, checkpoint: Checkpoint) -> Any:
-    return host.prepare(checkpoint.updates) if checkpoint.updates else None
-
-
-def _comparison(
-    checkpoint: Checkpoint, hooks: AdapterHooks, adapter: Updates | None, widen: bool, int8_head: bool = False
-) -> Comparison:
-    with hooks.applied_throughout(adapter):
-        return Comparison(
-            checkpoint.model, checkpoint.facts.tokenizer, checkpoint.facts.context_tokens, widen, int8_head
-        )
-
-
-def _check_native(model: Any) -> None:
-    description.check_supported(model)
-    build.library_path(build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]])
-
-
-def _verify_native(checkpoint: Checkpoint, config: Config) -> _Verified:
-    model, context = checkpoint.model, checkpoint.facts.context_tokens
-    hooks = AdapterHooks(model)
-    int8_head = config.quantize != "auto" and model.dtype != torch.float32
-    comparison = _comparison(checkpoint, hooks, _prepared(hooks, checkpoint), widen=True, int8_head=int8_head)
-    instruction_set = build.runnable_instruction_sets()[0]
-    flags = build.INSTRUCTION_SETS[instruction_set]
-    runner = NativeRunner(model, context, torch.get_num_threads(), flags, consume=True, int8_head=int8_head)
-    adapter = _prepared(runner, checkpoint)
-    comparison.check(runner, adapter)
-    return _Verified(runner, runner, adapter, instruction_set=instruction_set)
-
-
-def _verify_torch(checkpoint: Checkpoint, config: Config) -> _Verified:
-    placement.avoid_float16(checkpoint.model, config.dtype)
-    hooks = AdapterHooks(checkpoint.model)
-    adapter = _prepared(hooks, checkpoint)
-    comparison = _comparison(checkpoint, hooks, adapter, widen=False)
-    runner = stock.TorchRunner(checkpoint.model, hooks)
-    comparison.check(runner, adapter)
-    return _Verified(runner, hooks, adapter, runner.cache_devices())
+def _try_stock_classes(checkpoint: Checkpoint, config: Config) -> Verified:
+    return (try_gpu if gpu.is_gpu(checkpoint.model.device) else try_torch)(checkpoint, config)
 
 
 # Fastest first. Each has a check that leaves the model alone, and a trial that does not.
-_RUNNERS: dict[str, tuple[Callable[[Any], None], Callable[[Checkpoint, Config], _Verified]]] = {
-    "native": (_check_native, _verify_native),
-    "torch": (stock.check_supported, _verify_torch),
+_RUNNERS: dict[str, tuple[Callable[[Any], None], Callable[[Checkpoint, Config], Verified]]] = {
+    "native": (check_native, try_native),
+    "torch": (stock.check_supported, _try_stock_classes),
 }
 
 
 def _start_batching(
-    checkpoint: Checkpoint, config: Config, name: str, verified: _Verified, refusals: list[str]
+    checkpoint: Checkpoint, config: Config, name: str, verified: Verified, refusals: list[str]
 ) -> Started:
-    runner, facts = verified.runner, checkpoint.facts
-    capacity = plan_capacity(config, runner.block_bytes, facts.context_tokens, verified.cache_devices)
-    runner.allocate(capacity.block_count)
+    runner, capacity = verified.runner, verified.capacity
     mebibytes = capacity.block_count * runner.block_bytes / 2**20
     log.info("the KV cache holds %d tokens in up to %.0f MiB", capacity.block_count * BLOCK_TOKENS, mebibytes)
-    title = f"{verified.instruction_set} {name}".strip()
+    choice = f"batching on the {verified.title}, which matches the stock model"
     execution = Execution(
         backend="batching",
         runner=name,
         instruction_set=verified.instruction_set,
-        reason="; ".join([f"batching on the {title} runner, which matches the stock model", *refusals]),
+        reason="; ".join([choice, *verified.steps_down, *refusals]),
         device=",".join(placement.devices_of(checkpoint.model)),
         dtype=placement.dtype_name(checkpoint.model.dtype),
         context_tokens=capacity.context_tokens,
@@ -173,7 +122,8 @@ def _start_batching(
     speculate = config.speculation == "auto" and name == "native"
     pool = BlockPool(capacity.block_count)
     scheduler = Scheduler(pool, capacity.max_running, capacity.step_tokens, speculate)
-    return Started(Engine(runner, scheduler), execution, facts, verified.host, verified.served_adapter)
+    engine = Engine(runner, scheduler, bool(verified.gpus), partial(gpu.check_usable, verified.gpus))
+    return Started(engine, execution, checkpoint.facts, runner, verified.served_adapter)
 
 
 def _start_generate(checkpoint: Checkpoint, config: Config, refusals: list[str]) -> Started:
@@ -201,4 +151,4 @@ def _start_generate(checkpoint: Checkpoint, config: Config, refusals: list[str])
     hooks = AdapterHooks(model)
     has_quota = execution.device == "cpu" and torch.get_num_threads() < (os.cpu_count() or 1)
     backend = GenerateBackend(ModelWrapper(model, facts.tokenizer, hooks, has_quota), execution.max_running)
-    return Started(backend, execution, facts, hooks, _prepared(hooks, checkpoint))
+    return Started(backend, execution, facts, hooks, prepared(hooks, checkpoint))

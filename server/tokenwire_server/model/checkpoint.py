@@ -17,7 +17,7 @@ from tokenwire_server.model.adapters.attached import attach, detach
 from tokenwire_server.model.adapters.files import AdapterFiles, check_architecture, open_adapter
 from tokenwire_server.model.adapters.low_rank import Updates
 from tokenwire_server.model.conventions import Conventions, find_tokenizer, read_conventions
-from tokenwire_server.model.footprint import check_fits_in_memory
+from tokenwire_server.model.footprint import check_fits_in_memory, weight_bytes
 from tokenwire_server.model.layout import ADAPTER_CONFIG, Layout, find_layout
 from tokenwire_server.model.source import Source
 
@@ -128,9 +128,11 @@ def _load_weights(source: Source, model_config: Any, config: Config, options: di
     # sdpa drops the attention softcap.
     softcapped = getattr(model_config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     loader: Any = AutoModelForSeq2SeqLM if model_config.is_encoder_decoder else AutoModelForCausalLM
+    kind = quantization.saved_kind(model_config) or config.quantize.removeprefix("auto")
     if devices == "cpu":
-        kind = quantization.saved_kind(model_config) or config.quantize.removeprefix("auto")
-        check_fits_in_memory(loader, model_config, dtype, kind)
+        check_fits_in_memory(weight_bytes(loader, model_config, dtype, kind), kind)
+    elif devices == "auto" and placement.fits_one_gpu(weight_bytes(loader, model_config, dtype, kind)):
+        devices = "cuda:0"
     model, report = loader.from_pretrained(
         source.location,
         dtype=dtype,

@@ -1,4 +1,4 @@
-"""Refuses a model that cannot fit, before loading it gets the process killed without a word."""
+"""How much memory a model's weights will take, before they are loaded."""
 
 import copy
 import logging
@@ -13,15 +13,15 @@ from tokenwire_server.resources import available_memory, return_freed_memory
 log = logging.getLogger(__name__)
 
 
-def check_fits_in_memory(loader: Any, model_config: Any, dtype: torch.dtype | str, quantization: str) -> None:
-    """Counts the least that the weights can take, so that no model that fits is refused."""
+def weight_bytes(loader: Any, model_config: Any, dtype: torch.dtype | str, quantization: str) -> float | None:
+    """The least that the weights can take, so that no model that fits is refused. None if unknown."""
     try:
         with torch.device("meta"):
             # Remote code is not sized: this call would fetch it without the pinned revision.
             skeleton = loader.from_config(copy.deepcopy(model_config), trust_remote_code=False)
     except Exception:  # loading it for real gives the better message
         log.debug("cannot size the model", exc_info=True)
-        return
+        return None
     plain = dtype.itemsize if isinstance(dtype, torch.dtype) else getattr(model_config.dtype, "itemsize", 2)
     layer_bytes = {"": plain, "int8": 1}.get(quantization, 0.5)
     head = skeleton.get_output_embeddings()
@@ -30,9 +30,13 @@ def check_fits_in_memory(loader: Any, model_config: Any, dtype: torch.dtype | st
     others = sum(parameter.numel() for parameter in skeleton.parameters()) - in_layers
     # Other methods of quantizing also cover tensors that are not linear layers.
     other_bytes = plain if quantization in ("", "int8", "nf4", "fp4") else layer_bytes
+    return float(in_layers * layer_bytes + others * other_bytes)
+
+
+def check_fits_in_memory(needed: float | None, quantization: str) -> None:
+    """Loading a model that does not would get the process killed without a word."""
     return_freed_memory()  # a path that failed may have just dropped a copy of the model
-    needed, free = in_layers * layer_bytes + others * other_bytes, available_memory()
-    if needed > free:
+    if needed and needed > (free := available_memory()):
         advice = "" if quantization else ", or try --quantize int8 or nf4"
         raise StartupError(
             f"the model's weights need at least {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB of "

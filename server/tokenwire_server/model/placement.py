@@ -6,8 +6,12 @@ from typing import Any
 import torch
 
 from tokenwire_server.errors import StartupError
+from tokenwire_server.model import gpu
 
 log = logging.getLogger(__name__)
+
+# A model that takes more of a card than this leaves too little for its KV cache.
+_MOST_OF_ONE_GPU = 0.7
 
 
 def device_map(device: str) -> str:
@@ -25,14 +29,20 @@ def device_map(device: str) -> str:
     return device
 
 
+def fits_one_gpu(weight_bytes: float | None) -> bool:
+    """Spread layers run in turn, so more cards add no speed, and they rule out graphs."""
+    return bool(weight_bytes and weight_bytes <= _MOST_OF_ONE_GPU * gpu.free_bytes(torch.device("cuda:0")))
+
+
 def load_dtype(dtype: str, saved: torch.dtype | None, devices: str) -> torch.dtype | str:
-    """Weights stay as saved, except that float16 arithmetic, which overflows, is never picked."""
+    """bfloat16 on a GPU that has it. Elsewhere as saved, but never float16 arithmetic, which overflows."""
     if dtype != "auto":
         named: torch.dtype = getattr(torch, dtype)
         return named
-    if saved != torch.float16 or devices == "cpu":  # on a CPU, see `avoid_float16`
-        return "auto"
-    return torch.bfloat16 if devices != "mps" and torch.cuda.is_bf16_supported(False) else torch.float32
+    if devices not in ("cpu", "mps") and torch.cuda.is_bf16_supported(including_emulation=False):
+        return torch.bfloat16
+    # On a CPU, see `avoid_float16`.
+    return torch.float32 if saved == torch.float16 and devices != "cpu" else "auto"
 
 
 def avoid_float16(model: Any, dtype: str) -> None:

@@ -1,11 +1,13 @@
 """The contract between the engine and a runner: a batch goes in and logits come out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tokenwire_server.decoding.draw import Draw, Drawn
 
 # Tokens in a block of the KV cache. Position p of a sequence lives in its block p // 16, at p % 16.
 BLOCK_TOKENS = 16
@@ -76,3 +78,10 @@ class Runner(Protocol):
         The result is valid until the next call. Running a span again is harmless. Slots past a
         sequence's end hold anything, NaN included, and must not reach its logits.
         """
+
+
+class SamplingRunner(Runner, Protocol):
+    """For logits that are on another device, and too large to fetch at every step."""
+
+    def sample(self, batch: Batch, draws: Iterable[Draw]) -> list[Drawn]:
+        """As `run`, with a draw made from each row of logits."""

@@ -1,7 +1,6 @@
 """How much the batching engine takes on, where the operator has not said."""
 
 import logging
-from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +20,8 @@ _STEP_TOKENS_CPU = 256
 _STEP_TOKENS_GPU = 1024
 # Reusable prefixes fill whatever the cache is given, so on a CPU it does not take all that it could.
 _ROOMY_CPU_CACHE_BYTES = 4 * 2**30
+# The rest is for the graphs, for adapters that are loaded later, and for fragmentation.
+_GPU_SHARE = 0.85
 
 
 @dataclass(frozen=True)
@@ -31,22 +32,25 @@ class Capacity:
     context_tokens: int
 
 
-def plan_capacity(
-    config: Config, block_bytes: int, context: int, devices: Collection[torch.device]
-) -> Capacity:
-    gpus = [device for device in devices if device.type == "cuda"]
-    usual = _RUNNING_GPU if gpus else min(_RUNNING_PER_THREAD * torch.get_num_threads(), _MOST_RUNNING_CPU)
+def step_limits(config: Config, on_gpu: bool) -> tuple[int, int]:
+    """The most requests and the most tokens in a step."""
+    usual = _RUNNING_GPU if on_gpu else min(_RUNNING_PER_THREAD * torch.get_num_threads(), _MOST_RUNNING_CPU)
     max_running = config.max_running or usual
-    if gpus:
-        torch.cuda.empty_cache()  # what loading left cached would count as used
-    # Half is left for activations. Layers are spread about evenly, so the fullest card sets the size.
-    free = min(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus) * len(gpus) if gpus else available_memory()
+    return max_running, max(_STEP_TOKENS_GPU if on_gpu else _STEP_TOKENS_CPU, 2 * max_running)
+
+
+def plan_capacity(config: Config, block_bytes: int, context: int, gpu_room: int | None = None) -> Capacity:
+    """`gpu_room` is the bytes of cache that the GPUs have free, beside the largest step."""
+    max_running, step_tokens = step_limits(config, gpu_room is not None)
+    free = available_memory() if gpu_room is None else gpu_room
     context_bytes = blocks_for(context) * block_bytes
     size = config.kv_cache_bytes
     if size is None:
-        size = min(free // 2, max_running * context_bytes)
-        if not gpus:
-            size = min(size, max(_ROOMY_CPU_CACHE_BYTES, context_bytes))
+        if gpu_room is None:
+            size = min(free // 2, max(_ROOMY_CPU_CACHE_BYTES, context_bytes))
+        else:
+            size = int(free * _GPU_SHARE)
+        size = min(size, max_running * context_bytes)
     elif size > free:
         raise StartupError(f"--kv-cache-bytes is {size}, and only {free} bytes of memory are free")
 
@@ -57,5 +61,4 @@ def plan_capacity(
         if config.max_context or not held:
             raise StartupError(f"{problem} {context_bytes}; change --kv-cache-bytes or --max-context")
         log.warning("%s %d; serving a context of %d", problem, context_bytes, held)
-    step_tokens = max(_STEP_TOKENS_GPU if gpus else _STEP_TOKENS_CPU, 2 * max_running)
     return Capacity(max_running, step_tokens, block_count, min(context, held))

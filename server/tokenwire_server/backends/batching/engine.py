@@ -3,12 +3,15 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
+from typing import cast
 
 import numpy as np
 
 from tokenwire_server.backends.backend import CLOSE_SECONDS, Load
-from tokenwire_server.backends.batching.batch import Batch, Runner
+from tokenwire_server.backends.batching.batch import Batch, Runner, SamplingRunner
 from tokenwire_server.backends.batching.scheduler import Scheduler, Work
+from tokenwire_server.decoding.draw import Drawn
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.decoding.sampler import Logits
 from tokenwire_server.errors import UnavailableError
@@ -18,8 +21,17 @@ log = logging.getLogger(__name__)
 
 
 class Engine:
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+    def __init__(
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        runner_samples: bool = False,
+        check_devices: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`check_devices` is called after a failed step, and ends the engine if it raises."""
         self.runner = runner
+        self._runner_samples = runner_samples
+        self._check_devices = check_devices
         self.scheduler = scheduler  # belongs to the engine's thread
         self._arrivals: list[Job] = []
         self._changed = threading.Condition()
@@ -86,25 +98,34 @@ class Engine:
 
     def _run_step(self, step: list[Work]) -> None:
         try:
-            logits = self.runner.run(Batch.of([work.span for work in step]))
+            outcomes = self._compute(step)
         except Exception as error:
+            self._check_devices()
             if len(step) == 1:
                 self._fail(step[0], error)
                 return
             log.warning("a step failed with %s; retrying its requests one by one", type(error).__name__)
         else:
-            self._record_step(step, logits)
+            self._record_step(step, outcomes)
             return
         # Outside the handler, whose traceback would keep the failed step's memory.
         for work in step:
             self._step_started = time.monotonic()
             self._run_step([work])
 
-    def _record_step(self, step: list[Work], logits: Logits) -> None:
+    def _compute(self, step: list[Work]) -> Logits | list[Drawn]:
+        batch = Batch.of([work.span for work in step])
+        # Scoring a prompt and checking a draft need the logits themselves.
+        if not self._runner_samples or any(w.draft or w.sequence.job.scoring_prompt for w in step):
+            return self.runner.run(batch)
+        draws = (work.sequence.job.draw() for work in step if work.span.logit_count)
+        return cast(SamplingRunner, self.runner).sample(batch, draws)
+
+    def _record_step(self, step: list[Work], outcomes: Logits | list[Drawn]) -> None:
         outgoing: list[tuple[Job, Chunk]] = []
         row = 0
         for work in step:
-            rows = logits[row : row + work.span.logit_count]
+            rows = outcomes[row : row + work.span.logit_count]
             row += work.span.logit_count
             job = work.sequence.job
             chunks: list[Chunk] = []
@@ -120,8 +141,14 @@ class Engine:
         for job, chunk in outgoing:
             job.emit(chunk)
 
-    def _record(self, work: Work, rows: Logits, chunks: list[Chunk]) -> None:
+    def _record(self, work: Work, rows: Logits | list[Drawn], chunks: list[Chunk]) -> None:
         sequence, job = work.sequence, work.sequence.job
+        if isinstance(rows, list):
+            for pick in map(job.take, rows):
+                sequence.append(pick.token_id)
+                chunks.append(job.accept(pick))
+            self.scheduler.record(work, 0)
+            return
         if work.draft and not np.isfinite(rows[:, 0]).all():
             # A wrong guess that overflows can spoil the rows before it, so the next step goes without.
             sequence.may_draft = False

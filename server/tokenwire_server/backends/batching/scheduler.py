@@ -15,7 +15,7 @@ from tokenwire_server.backends.batching.drafting import Drafter, least_useful_ch
 from tokenwire_server.decoding.job import Job
 
 # A scored prompt token needs a whole row of logits, so a step takes few of them whatever its budget.
-_MAX_SCORED_TOKENS = 128
+MAX_SCORED_TOKENS = 128
 
 
 class Sequence:
@@ -72,7 +72,7 @@ class Scheduler:
         self._retire()
         step: list[Work] = []
         budget = self._step_tokens
-        scorable = _MAX_SCORED_TOKENS
+        scorable = MAX_SCORED_TOKENS
         while budget and (len(step) < len(self.running) or self._admit()):
             sequence = self.running[len(step)]
             scoring = sequence.job.scoring_prompt

@@ -1,21 +1,21 @@
-"""Applies adapters to a torch model, differently for each thread and for each stretch of rows.
+"""Applies adapters to a torch model, differently for each thread.
 
 peft's own `adapter_names` keeps its choice in the model, so threads overwrite each other's.
 """
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
 from torch import Tensor
-from torch.nn.functional import linear
 
-from tokenwire_server.model.adapters.low_rank import BaseLayer, LowRank, Updates
+from tokenwire_server.model.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.model.quantization import dense_weight, linear_shape
 
-Stretches = Sequence[tuple[slice, Updates]]
+# Takes a linear layer's path, whether it is the head, its input, and its output, which it may change.
+Adapt = Callable[[str, bool, Tensor, Tensor], None]
 
 
 def adaptable_layers(model: Any) -> dict[str, BaseLayer]:
@@ -41,9 +41,7 @@ class AdapterHooks:
         placed = {}
         for path, update in updates.items():
             module = self._model.get_submodule(path)
-            device = module.weight.device
-            parts = (update.down, update.up, update.gain, update.shift)
-            placed[path] = LowRank(*(None if part is None else part.to(device) for part in parts))  # type: ignore[arg-type]
+            placed[path] = update.to(module.weight.device)
             if path not in self._hooked:
                 self._hooked.add(path)
                 is_head = module is self._model.get_output_embeddings()
@@ -51,28 +49,21 @@ class AdapterHooks:
         return placed
 
     @contextmanager
-    def applied(self, stretches: Stretches, logit_stretches: Stretches) -> Iterator[None]:
-        """For this thread only. The head sees just the rows that want logits, so it has its own."""
-        self._active.stretches = (stretches, logit_stretches)
+    def applied(self, adapt: Adapt) -> Iterator[None]:
+        """For this thread only."""
+        self._active.adapt = adapt
         try:
             yield
         finally:
-            del self._active.stretches
+            del self._active.adapt
 
-    @contextmanager
-    def applied_throughout(self, updates: Updates | None) -> Iterator[None]:
-        stretches = [(slice(None), updates)] if updates else []
-        with self.applied(stretches, stretches):
-            yield
+    def applied_throughout(self, updates: Updates | None) -> AbstractContextManager[None]:
+        def adapt(path: str, _: bool, inputs: Tensor, output: Tensor) -> None:
+            if updates and path in updates:
+                updates[path].apply(inputs, output)
+
+        return self.applied(adapt)
 
     def _apply(self, path: str, is_head: bool, module: Any, inputs: tuple[Tensor], output: Tensor) -> None:
-        for rows, updates in getattr(self._active, "stretches", ((), ()))[is_head]:
-            if (update := updates.get(path)) is None:
-                continue
-            x = inputs[0][..., rows, :].to(update.down)
-            result = output[..., rows, :] + linear(linear(x, update.down), update.up).to(output.device)
-            if update.gain is not None:
-                result *= update.gain.to(output.device)
-            if update.shift is not None:
-                result += update.shift.to(output.device)
-            output[..., rows, :] = result
+        if adapt := getattr(self._active, "adapt", None):
+            adapt(path, is_head, inputs[0], output)

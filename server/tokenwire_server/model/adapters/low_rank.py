@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,19 @@ class LowRank:
     @property
     def size_bytes(self) -> int:
         return sum(part.nbytes for part in (self.down, self.up, self.gain, self.shift) if part is not None)
+
+    def to(self, device: torch.device) -> "LowRank":
+        parts = (self.down, self.up, self.gain, self.shift)
+        return LowRank(*(None if part is None else part.to(device).contiguous() for part in parts))  # type: ignore[arg-type]
+
+    def apply(self, x: Tensor, y: Tensor) -> None:
+        """Change `y` in place."""
+        result = y + linear(linear(x.to(self.down), self.down), self.up).to(y.device)
+        if self.gain is not None:
+            result *= self.gain.to(y.device)
+        if self.shift is not None:
+            result += self.shift.to(y.device)
+        y.copy_(result)
 
 
 # By the path of the layer in the base model.

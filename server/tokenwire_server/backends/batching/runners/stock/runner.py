@@ -1,26 +1,29 @@
 """Drives a stock transformers decoder with all of a step's tokens laid out as one long row."""
 
-from itertools import groupby
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from transformers import AttentionInterface, AttentionMaskInterface
+from torch import Tensor
 
 from tokenwire_server.backends.batching.batch import BLOCK_TOKENS, Batch, Span
-from tokenwire_server.backends.batching.runners.stock.attention import (
-    PagedCache,
-    Step,
-    describe_mask,
-    paged_attention,
-)
+from tokenwire_server.backends.batching.runners.stock.adapters import PlacedAdapter
+from tokenwire_server.backends.batching.runners.stock.attention import IMPLEMENTATION, PagedCache, Pass, Step
+from tokenwire_server.backends.batching.runners.stock.norms import fuse_norms
+from tokenwire_server.backends.batching.runners.stock.plain import PlainStep
+from tokenwire_server.backends.batching.runners.stock.sampling import sample
+from tokenwire_server.decoding.draw import Draw, Drawn
 from tokenwire_server.errors import UnsupportedError
-from tokenwire_server.model.adapters.hooks import AdapterHooks, Stretches
+from tokenwire_server.model import gpu
+from tokenwire_server.model.adapters.hooks import AdapterHooks
+from tokenwire_server.model.adapters.low_rank import BaseLayer, Updates
 
-_IMPLEMENTATION = "tokenwire"
-AttentionInterface.register(_IMPLEMENTATION, paged_attention)
-AttentionMaskInterface.register(_IMPLEMENTATION, describe_mask)
+if TYPE_CHECKING:
+    from tokenwire_server.backends.batching.runners.stock.graphs import DecodeGraphs
 
 
 def check_supported(model: Any) -> None:
@@ -33,51 +36,95 @@ def check_supported(model: Any) -> None:
 
 
 class TorchRunner:
-    """Switches the model to paged attention for good."""
+    """Switches the model to paged attention for good. It starts on plain torch."""
 
     def __init__(self, model: Any, hooks: AdapterHooks) -> None:
         check_supported(model)
-        model.set_attn_implementation(_IMPLEMENTATION)
+        model.set_attn_implementation(IMPLEMENTATION)
+        fuse_norms(model)
         self._model = model
         self._hooks = hooks
+        self._device: torch.device = model.device
+        self.devices = {parameter.device for parameter in model.parameters()}
+        self._new_step: Callable[[Batch], Any] = PlainStep
+        self.graphs: DecodeGraphs | None = None
         self.allocate(1)
 
     @property
     def block_bytes(self) -> int:
-        return sum(tensor[:BLOCK_TOKENS].nbytes for layer in self._cache.layers for tensor in layer)
+        return sum(self.block_bytes_by_device().values())
 
-    def cache_devices(self) -> set[torch.device]:
-        return {keys.device for keys, _ in self._cache.layers}
+    def block_bytes_by_device(self) -> Counter[torch.device]:
+        sizes = Counter[torch.device]()
+        for keys, values in self._cache.layers:
+            sizes[keys.device] += keys[:BLOCK_TOKENS].nbytes + values[:BLOCK_TOKENS].nbytes
+        return sizes
 
+    def layers(self) -> dict[str, BaseLayer]:
+        return self._hooks.layers()
+
+    def prepare(self, updates: Updates) -> PlacedAdapter:
+        return PlacedAdapter(self._hooks.prepare(updates))
+
+    def use_kernels(self, wanted: bool) -> None:
+        self._new_step, self.graphs = PlainStep, None
+        if wanted:
+            from tokenwire_server.backends.batching.runners.stock.kernels.step import KernelStep
+
+            numbers = {path: number for number, path in enumerate(self.layers())}
+            self._new_step = partial(KernelStep, layer_numbers=numbers)
+
+    @torch.inference_mode()
+    def capture_graphs(
+        self, max_running: int, context_tokens: int, adapters: Collection[PlacedAdapter | None]
+    ) -> list[int]:
+        """Returns their batch sizes. They need the kernels, and last as long as this cache."""
+        from tokenwire_server.backends.batching.runners.stock.graphs import DecodeGraphs
+
+        if len(self.devices) > 1:
+            raise UnsupportedError("the model is spread over several devices")
+        self.graphs = DecodeGraphs(
+            self._forward, self._new_step, self._device, max_running, context_tokens, adapters
+        )
+        return self.graphs.sizes
+
+    @torch.inference_mode()
     def allocate(self, block_count: int) -> None:
-        self._cache = PagedCache(block_count)
-        self.run(Batch.of([Span([0], 0, [0], 1)]))  # a forward pass creates the layers' tensors
+        self.graphs, self._cache = None, PagedCache(block_count)
+        self._logits(Batch.of([Span([0], 0, [0], 1)]))  # a forward pass creates the layers' tensors
 
+    @torch.inference_mode()
     def run(self, batch: Batch) -> NDArray[np.float32]:
-        def on_device(values: NDArray[np.int32]) -> torch.Tensor:
-            return torch.as_tensor(values, dtype=torch.long, device=self._model.device)
+        return self._logits(batch).cpu().numpy()
 
-        wanted = len(batch.logit_rows)
-        logit_starts = batch.logit_rows.searchsorted(batch.row_starts)
-        adapted = self._hooks.applied(_stretches(batch, batch.row_starts), _stretches(batch, logit_starts))
-        with torch.inference_mode(), adapted:
+    @torch.inference_mode()
+    def sample(self, batch: Batch, draws: Iterable[Draw]) -> list[Drawn]:
+        logits = self._logits(batch)
+        return sample(logits, list(draws))  # grammars work out their masks while the device computes
+
+    def _logits(self, batch: Batch) -> Tensor:
+        if self.graphs and (logits := self.graphs.run(batch)) is not None:
+            return logits
+        token_ids, positions = (
+            gpu.upload(values.astype(np.int64), self._device) for values in (batch.token_ids, batch.positions)
+        )
+        rows = batch.logit_rows.astype(np.int64) if len(batch.logit_rows) else np.zeros(1, np.int64)
+        # accelerate would move a tensor to the first GPU, and the head may be on another.
+        kept = rows.tolist() if len(self.devices) > 1 else gpu.upload(rows, self._device)
+        return self._forward(token_ids, positions, self._new_step(batch), kept)[
+            : len(batch.logit_rows)
+        ].float()
+
+    def _forward(self, token_ids: Tensor, positions: Tensor, step: Step, kept_rows: Any = 0) -> Tensor:
+        with self._hooks.applied(step.adapt):
             output = self._model(
-                input_ids=on_device(batch.token_ids)[None],
-                position_ids=on_device(batch.positions)[None],
+                input_ids=token_ids[None],
+                position_ids=positions[None],
+                # Without one, transformers waits for the device to learn whether sequences are packed.
+                attention_mask=torch.ones_like(token_ids, dtype=torch.bool)[None],
                 use_cache=False,
-                # A list: accelerate would move a tensor to the first GPU, and the head may be on another.
-                logits_to_keep=batch.logit_rows.tolist() or [0],
-                tokenwire_step=Step(batch, self._cache),
+                logits_to_keep=kept_rows,
+                tokenwire=Pass(step, self._cache),
             )
-            logits: NDArray[np.float32] = output.logits[0, :wanted].float().cpu().numpy()
+        logits: Tensor = output.logits[0]
         return logits
-
-
-def _stretches(batch: Batch, starts: NDArray[Any]) -> Stretches:
-    """Neighbouring spans with one adapter, as one slice of the rows that `starts` counts."""
-    stretches = []
-    for _, group in groupby(range(len(batch.adapters)), key=lambda span: id(batch.adapters[span])):
-        spans = list(group)
-        if adapter := batch.adapters[spans[0]]:
-            stretches.append((slice(starts[spans[0]], starts[spans[-1] + 1]), adapter))
-    return stretches

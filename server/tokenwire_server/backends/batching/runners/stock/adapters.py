@@ -1,0 +1,31 @@
+"""Adapters as the torch runner holds them, and which rows of a batch each has."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+
+import torch
+
+from tokenwire_server.backends.batching.batch import Batch
+from tokenwire_server.model.adapters.low_rank import Updates
+
+
+@dataclass(eq=False)
+class PlacedAdapter:
+    updates: Updates  # each on its layer's device
+    directories: dict[torch.device, torch.Tensor] = field(default_factory=dict)  # the kernels fill it
+
+    @cached_property
+    def rank(self) -> int:
+        return max(len(update.down) for update in self.updates.values())
+
+
+def stretches(batch: Batch, is_head: bool) -> list[tuple[slice, PlacedAdapter]]:
+    """Neighbouring spans with one adapter, as one slice. The head sees only the rows that want logits."""
+    starts = (batch.logit_rows.searchsorted(batch.row_starts) if is_head else batch.row_starts).tolist()
+    found = []
+    for adapter, group in groupby(range(len(batch.adapters)), key=batch.adapters.__getitem__):
+        spans = list(group)
+        if adapter:
+            found.append((slice(starts[spans[0]], starts[spans[-1] + 1]), adapter))
+    return found

@@ -1,0 +1,10 @@
+"""What the tests run on. TEST_GPU is unset for a CPU, or else `cuda` or `simulated`."""
+
+import os
+
+GPU = os.environ.get("TEST_GPU", "")
+assert GPU in ("", "cuda", "simulated"), f"TEST_GPU cannot be {GPU!r}"
+REAL_GPU = GPU == "cuda"
+DEVICE = "cuda:0" if REAL_GPU else "cpu"
+# The references are in float32, and a card would be given bfloat16.
+FLAGS = ["--device", DEVICE, "--dtype", "float32"] if REAL_GPU else []
