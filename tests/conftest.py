@@ -8,10 +8,38 @@ os.environ.setdefault("TOKENWIRE_KERNEL_CACHE", str(Path(__file__).parent.parent
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support import devices  # noqa: E402
+
+# Both before torch and Triton are imported.
+if not devices.REAL_GPU:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+if devices.GPU == "simulated":
+    os.environ["TRITON_INTERPRET"] = "1"
+if devices.REAL_GPU:
+    pytest_plugins = ["tests.support.absent"]
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    if devices.REAL_GPU:
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.exit("torch finds no GPU; `make test-gpu-kernels` needs none", pytest.ExitCode.USAGE_ERROR)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _simulated_gpu():
+    with pytest.MonkeyPatch.context() as patch:
+        if devices.GPU == "simulated":
+            from tests.support.simulated_gpu import simulate
+
+            simulate(patch)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ import json
 import shutil
 
 import tokenwire
+from tests.support import devices
 from tests.support.scripted import CONTEXT, prompt_for
 from tests.support.server import PATHS, Server
 
@@ -24,6 +25,14 @@ def test_model_info(scripted, checkpoints, path):
         1,
     )
     assert (info.limits.max_queued, info.limits.max_prompt_logprobs) == (256, CONTEXT)
+
+
+def test_nothing_has_stepped_down(llama, path):
+    info = llama.client.info()
+    assert info.device == ("cuda:0" if devices.REAL_GPU else "cpu")
+    assert ("Triton kernels and CUDA graphs" in info.backend_reason) == (
+        bool(devices.GPU) and path == "torch"
+    )
 
 
 def test_generation_config_sets_defaults_and_leaks_no_further(checkpoints, llama_reference, path, tmp_path):

@@ -1,0 +1,86 @@
+"""The attention kernels and the cache write against plain torch."""
+
+import random
+
+import pytest
+import torch
+
+from tests.support.devices import DEVICE, REAL_GPU
+from tokenwire_server.backends.batching.batch import BLOCK_TOKENS, Batch, Span, blocks_for
+from tokenwire_server.backends.batching.runners.stock.attention import Scoring
+from tokenwire_server.backends.batching.runners.stock.kernels import attention
+from tokenwire_server.backends.batching.runners.stock.kernels.step import KernelStep
+from tokenwire_server.backends.batching.runners.stock.plain import PlainStep
+from tokenwire_server.errors import UnsupportedError
+
+# The interpreter's tl.dot is wrong in bfloat16.
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, **({torch.bfloat16: 3e-2} if REAL_GPU else {})}
+# Each is the tokens that are cached and those that are new.
+DECODING = [(0, 1), (15, 1), (16, 1), (127, 1), (128, 1), (300, 1)]
+PREFILLS = [(0, 2), (0, 37), (150, 21), (40, 1)]
+SHAPES = {
+    "llama": ((8, 2, 128), {}),
+    "ungrouped": ((2, 2, 64), {}),
+    "gemma": ((4, 2, 256), {"softcap": 2.0, "window": 45}),
+    "groups of 7, head of 80": ((7, 1, 80), {"window": 130}),
+    "one group wider than a tile": ((71, 1, 64), {"softcap": 50.0}),
+}
+
+
+def random_step(spans, heads, kv_heads, head, dtype):
+    """Blocks are shuffled, and every slot that holds no cached token holds NaN."""
+    torch.manual_seed(0)
+    blocks = list(range(sum(blocks_for(cached + new) for cached, new in spans) + 1))
+    random.Random(0).shuffle(blocks)
+    cache = torch.full((2, len(blocks) * BLOCK_TOKENS, kv_heads, head), torch.nan)
+    made = []
+    for cached, new in spans:
+        table = [blocks.pop() for _ in range(blocks_for(cached + new))]
+        slots = [table[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for p in range(cached)]
+        cache[:, slots] = torch.randn(2, cached, kv_heads, head)
+        made.append(Span([0] * new, cached, table, 0))
+    batch = Batch.of(made)
+    rows = [torch.randn(len(batch.token_ids), count, head) for count in (heads, kv_heads, kv_heads)]
+    return batch, [tensor.to(DEVICE, dtype) for tensor in rows], cache.to(DEVICE, dtype)
+
+
+def compare(spans, shape, dtype, **options):
+    batch, rows, cache = random_step(spans, *shape, dtype)
+    scoring = Scoring(2 * shape[2] ** -0.5, **options)
+    plain_cache = cache.to(torch.float32, copy=True)
+    expected = PlainStep(batch).attend(*(tensor.float() for tensor in rows), tuple(plain_cache), scoring)
+    actual = KernelStep(batch, {}).attend(*rows, tuple(cache), scoring)
+    torch.testing.assert_close(cache.float(), plain_cache, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(actual.float(), expected, rtol=0, atol=TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("spans", [DECODING, PREFILLS], ids=["decode", "prefill"])
+@pytest.mark.parametrize("name", SHAPES)
+def test_attention_and_the_cache_equal_plain_torch(name, spans, dtype):
+    shape, options = SHAPES[name]
+    compare(spans[-2:] if shape[0] > 64 else spans, shape, dtype, **options)
+
+
+@pytest.mark.parametrize(("window", "programs"), [(None, 1), (None, 2048), (4096, 2048), (1, 1)])
+def test_a_long_context_is_split(monkeypatch, window, programs):
+    monkeypatch.setattr(attention, "_PROGRAMS", programs)
+    compare([(4200, 1), (3, 1)], (2, 1, 64), torch.float32, window=window)
+
+
+@pytest.mark.parametrize("spoiled", [0, 1], ids=["key", "value"])
+def test_nan_reaches_its_own_sequence_and_no_other(spoiled):
+    batch, rows, cache = random_step([(200, 1), (200, 1), (20, 3), (20, 3)], 2, 1, 64, torch.float32)
+    cache[spoiled, batch.block_tables[[0, 2], 0] * BLOCK_TOKENS] = torch.nan
+    output = KernelStep(batch, {}).attend(*rows, tuple(cache), Scoring(0.1, softcap=5.0))
+    assert output.isnan().flatten(1).any(1).tolist() == [True, False, True, True, True, False, False, False]
+
+
+@pytest.mark.parametrize(
+    ("head", "value_head", "sinks", "cause"),
+    [(64, 64, torch.zeros(1), "sinks"), (64, 32, None, "differ in size"), (512, 512, None, "wider than 256")],
+)
+def test_what_the_kernels_lack_is_refused(head, value_head, sinks, cause):
+    batch, (query, key, value), cache = random_step([(0, 1)], 1, 1, head, torch.float32)
+    with pytest.raises(UnsupportedError, match=cause):
+        KernelStep(batch, {}).attend(query, key, value[..., :value_head], cache, Scoring(1, sinks=sinks))

@@ -1,0 +1,56 @@
+"""The mixed-adapter kernels against plain torch."""
+
+import pytest
+import torch
+
+from tests.support.devices import DEVICE, REAL_GPU
+from tokenwire_server.backends.batching.batch import Batch, Span
+from tokenwire_server.backends.batching.runners.stock.adapters import PlacedAdapter
+from tokenwire_server.backends.batching.runners.stock.kernels.step import KernelStep
+from tokenwire_server.backends.batching.runners.stock.plain import PlainStep
+from tokenwire_server.errors import UnsupportedError
+from tokenwire_server.model.adapters.low_rank import LowRank
+
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-2, **({torch.bfloat16: 6e-2} if REAL_GPU else {})}
+LAYERS = {"other": 0, "layer": 1}
+
+
+def adapter(inputs, outputs, rank, path="layer", gain=False, shift=False):
+    down, up = torch.randn(rank, inputs) / inputs**0.5, torch.randn(outputs, rank) / rank**0.5
+    extras = (torch.rand(outputs) if wanted else None for wanted in (gain, shift))
+    return PlacedAdapter({path: LowRank(down, up, *extras).to(DEVICE)})
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("is_head", [False, True], ids=["body", "head"])
+@pytest.mark.parametrize("shape", [(64, 32), (2100, 203)], ids=str)
+def test_each_row_gets_its_own_adapter(shape, is_head, dtype):
+    torch.manual_seed(0)
+    shared = adapter(*shape, rank=16)
+    spans = [
+        (1, 1, adapter(*shape, rank=1)),
+        (3, 2, None),
+        (19, 0, shared),
+        (18, 17, shared),
+        (2, 1, adapter(*shape, rank=4, path="other")),
+        (1, 0, adapter(*shape, rank=4, shift=True)),
+        (5, 5, adapter(*shape, rank=40, gain=True, shift=True)),
+    ]
+    batch = Batch.of([Span([0] * rows, 0, [0, 1], wanted, weights) for rows, wanted, weights in spans])
+    rows = len(batch.logit_rows if is_head else batch.token_ids)
+    x, before = (torch.randn(1, rows, width).to(DEVICE, dtype) for width in shape)
+    expected, actual = before.clone(), before.clone()
+    PlainStep(batch).adapt("layer", is_head, x, expected)
+    KernelStep(batch, LAYERS).adapt("layer", is_head, x, actual)
+    assert (expected - before).abs().max() > 1
+    torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCES[dtype])
+    untouched = (expected == before).all(dim=-1)
+    assert untouched.any()
+    assert torch.equal(actual[untouched], before[untouched])
+
+
+def test_a_layer_that_sees_other_rows_than_the_batchs_is_refused():
+    batch = Batch.of([Span([0] * 3, 0, [0], 1, adapter(16, 16, rank=2))])
+    x = torch.zeros(1, 2, 16, device=DEVICE)
+    with pytest.raises(UnsupportedError, match="one row for each token"):
+        KernelStep(batch, LAYERS).adapt("layer", False, x, x.clone())

@@ -1,0 +1,56 @@
+"""The KV cache takes what the largest step leaves."""
+
+import pytest
+import torch
+
+from tests.support.checkpoints import save_random
+from tests.support.engines import backend_for
+from tokenwire_server.backends.batching import capacity
+from tokenwire_server.backends.batching.runners.stock.runner import TorchRunner
+from tokenwire_server.errors import StartupError
+from tokenwire_server.model import gpu
+
+PLAIN = ("--gpu-kernels", "off")
+BLOCK_BYTES = 2 * 2 * 16 * 2 * 16 * 4  # layers, keys and values, tokens, heads, head size, float32
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """Each step so far, as its rows, its sequences and its longest context."""
+    seen, logits = [], TorchRunner._logits
+
+    def noted(runner, batch):
+        seen.append((len(batch.token_ids), len(batch.adapters), batch.positions.max() + 1))
+        return logits(runner, batch)
+
+    monkeypatch.setattr(TorchRunner, "_logits", noted)
+    return seen
+
+
+def test_the_cache_is_sized_after_the_largest_step(checkpoints, monkeypatch, batches):
+    monkeypatch.setattr(capacity, "_STEP_TOKENS_GPU", 1024)
+    monkeypatch.setattr(capacity, "_RUNNING_GPU", 64)
+    monkeypatch.setattr(
+        gpu, "free_bytes", lambda _: BLOCK_BYTES * (100 if (1024, 64, 256) in batches else 900)
+    )
+    with backend_for(checkpoints["llama"], *PLAIN) as backend:
+        assert backend.backend.scheduler.pool.size == 85
+    with pytest.raises(StartupError, match=f"only {100 * BLOCK_BYTES} bytes of memory are free"):
+        backend_for(checkpoints["llama"], *PLAIN, "--kv-cache-bytes", 101 * BLOCK_BYTES).__enter__()
+
+
+def test_a_context_whose_step_does_not_fit_is_halved_unless_it_was_asked_for(tmp_path, monkeypatch, caplog):
+    save_random(tmp_path, "llama", max_position_embeddings=4096)
+    logits = TorchRunner._logits
+
+    def short_of_memory(runner, batch):
+        if batch.positions.max() >= 1024:
+            raise torch.OutOfMemoryError
+        return logits(runner, batch)
+
+    monkeypatch.setattr(TorchRunner, "_logits", short_of_memory)
+    with backend_for(tmp_path, *PLAIN, "--max-running", 2) as backend:
+        assert backend.started.execution.context_tokens == 1024
+    assert "trying a context of 1024" in caplog.text
+    with pytest.raises(StartupError, match="too little memory for a step with a context of 2048"):
+        backend_for(tmp_path, *PLAIN, "--max-context", 2048).__enter__()

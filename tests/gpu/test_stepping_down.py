@@ -1,0 +1,138 @@
+"""Each fault costs only the speed-up that has it: the graphs, then the kernels, then batching."""
+
+import sys
+
+import pytest
+import torch
+
+from tests.support.checkpoints import save_random
+from tests.support.engines import backend_for
+from tests.support.reference import Reference
+from tokenwire_server.backends.batching.runners.stock import plain
+from tokenwire_server.backends.batching.runners.stock.kernels import attention, launching, lora, step
+from tokenwire_server.backends.batching.runners.stock.runner import TorchRunner
+from tokenwire_server.errors import StartupError
+from tokenwire_server.model import gpu
+
+SMALL = ("--max-running", 2, "--max-context", 40)
+KERNELS = "batching on the torch runner with Triton kernels,"
+PLAIN = "batching on the torch runner with plain attention,"
+GENERATE = "transformers' generate;"
+DIFFERS = "because its logits differ"
+
+
+def raising(message):
+    def fail(*_, **__):
+        raise RuntimeError(message)
+
+    return fail
+
+
+def failing_capture(patch):
+    patch.setattr(gpu.GraphRecorder, "record", raising("operation not permitted when stream is capturing"))
+
+
+def graph_that_does_nothing(patch):
+    patch.setattr(gpu.GraphRecorder, "record", lambda self, work: lambda: None)
+
+
+def graph_that_stores_no_keys(patch):
+    record = gpu.GraphRecorder.record
+
+    def without_write(self, work):
+        with patch.context() as inner:
+            inner.setattr(attention, "write", lambda *_: None)
+            return record(self, work)
+
+    patch.setattr(gpu.GraphRecorder, "record", without_write)
+
+
+def model_that_waits_for_the_device(patch):
+    forward = TorchRunner._forward
+    patch.setattr(TorchRunner, "_forward", lambda *a: (logits := forward(*a), logits[0, 0].item())[0])
+
+
+def failing_compiler(patch):
+    patch.setattr(launching, "launch", raising("Failed to find C compiler"))
+
+
+def no_triton(patch):
+    patch.setitem(sys.modules, step.__name__, None)
+
+
+def wrong_kernel(name):
+    def spoil(patch):
+        kernel = getattr(attention, name)
+        patch.setattr(attention, name, lambda query, *rest: kernel(-query, *rest))
+
+    spoil.__name__ = f"wrong_{name}"
+    return spoil
+
+
+def nothing_attends(patch):
+    failing_compiler(patch)
+    patch.setattr(plain, "_attend", lambda query, *_: query)
+
+
+@pytest.mark.parametrize(
+    ("inject", "path", "cause"),
+    [
+        (failing_capture, KERNELS, "no CUDA graphs, because it raised RuntimeError('operation not permitted"),
+        (graph_that_does_nothing, KERNELS, f"no CUDA graphs, {DIFFERS}"),
+        (graph_that_stores_no_keys, KERNELS, f"no CUDA graphs, {DIFFERS}"),
+        (model_that_waits_for_the_device, KERNELS, "no CUDA graphs, because it raised RuntimeError"),
+        (failing_compiler, PLAIN, "no Triton kernels, because it raised RuntimeError('Failed to find C"),
+        (no_triton, PLAIN, "no Triton kernels, because it raised ModuleNotFoundError"),
+        (wrong_kernel("decode"), PLAIN, f"no Triton kernels, {DIFFERS}"),
+        (wrong_kernel("prefill"), PLAIN, f"no Triton kernels, {DIFFERS}"),
+        (wrong_kernel("write"), PLAIN, f"no Triton kernels, {DIFFERS}"),
+        (nothing_attends, GENERATE, f"not the torch runner, {DIFFERS}"),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+def test_a_fault_steps_down_and_the_answer_is_right(fine_tunes, monkeypatch, caplog, inject, path, cause):
+    inject(monkeypatch)
+    with backend_for(fine_tunes["llama"].folder, *SMALL) as backend:
+        assert backend.reason.startswith(path), backend.reason
+        assert cause in backend.reason
+        assert cause in caplog.text
+        backend.check((fine_tunes["llama"].answers[0], None))
+
+
+def test_an_adapter_kernel_that_does_nothing_is_found_before_any_adapter_is_loaded(fine_tunes, monkeypatch):
+    monkeypatch.setattr(lora, "apply", lambda *_: None)
+    adapted = fine_tunes["lora"]
+    with backend_for(fine_tunes["llama"].folder, *SMALL, f"--adapter=a={adapted.folder}") as backend:
+        assert f"no Triton kernels, {DIFFERS}" in backend.reason
+        backend.check((adapted.answers[0], backend.load(adapted.folder, 2)))
+
+
+def test_a_model_that_the_kernels_do_not_cover_gets_plain_attention(tmp_path):
+    save_random(tmp_path, "gpt_oss", head_dim=16, num_local_experts=2, num_experts_per_tok=1)
+    with backend_for(tmp_path, *SMALL) as backend:
+        assert backend.reason.startswith(PLAIN), backend.reason
+        assert "no Triton kernels, because the model has attention sinks" in backend.reason
+        backend.check((Reference(tmp_path).answer({"prompt": "Hi"}), None))
+
+
+@pytest.mark.parametrize(("flag", "path"), [("--cuda-graphs", KERNELS), ("--gpu-kernels", PLAIN)])
+def test_the_operator_can_step_down(checkpoints, flag, path):
+    with backend_for(checkpoints["llama"], *SMALL, flag, "off") as backend:
+        assert backend.reason.startswith(path), backend.reason
+
+
+@pytest.mark.parametrize(
+    ("inject", "flags", "remedy"),
+    [
+        (failing_capture, (), "--cuda-graphs off"),
+        (failing_compiler, (), "--gpu-kernels off"),
+        (nothing_attends, ("--gpu-kernels", "off"), "--backend generate"),
+    ],
+)
+def test_a_trial_that_loses_the_device_ends_the_start_with_a_remedy(
+    checkpoints, monkeypatch, inject, flags, remedy
+):
+    inject(monkeypatch)
+    monkeypatch.setattr(torch.cuda, "synchronize", raising("CUDA error: an illegal memory access\nadvice"))
+    with pytest.raises(StartupError, match=f"failed for good: .* illegal memory access; try {remedy}$"):
+        backend_for(checkpoints["llama"], *SMALL, *flags).__enter__()

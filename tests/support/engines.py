@@ -1,0 +1,64 @@
+"""A backend without the service around it, so that it needs none of the transports' packages."""
+
+from contextlib import contextmanager
+from queue import SimpleQueue
+
+import pytest
+
+from tests.support import devices
+from tokenwire_server.config.reading import read_config
+from tokenwire_server.decoding.job import Job
+from tokenwire_server.decoding.vocabulary import Vocabulary
+from tokenwire_server.deploy.paths import start_backend
+from tokenwire_server.model.adapters.files import open_adapter
+from tokenwire_server.model.adapters.shared import read_shared
+from tokenwire_server.model.source import Source
+from tokenwire_server.reply import Chunk
+from tokenwire_server.request import Adapter, Output, Request, Sampling
+
+
+class Backend:
+    def __init__(self, started):
+        self.started, self.backend, self.reason = started, started.backend, started.execution.reason
+        self._vocabulary = Vocabulary(started.facts.tokenizer, started.facts.vocabulary_rows)
+        self.served = started.served_adapter and Adapter(1, started.served_adapter)
+
+    def load(self, folder, version):
+        updates = read_shared(open_adapter(Source.find(str(folder))), self.started.host.layers())
+        return Adapter(version, self.started.host.prepare(updates))
+
+    def submit(self, prompt_ids, adapter=None, **sampling):
+        """Returns what waits for the whole reply."""
+        delivered = SimpleQueue()
+        sampling = Sampling(**{"temperature": 0} | sampling)
+        request = Request("test", prompt_ids, sampling, Output(0), 0, 10**6, adapter=adapter or self.served)
+        self.backend.submit(Job(request, self._vocabulary, delivered.put))
+
+        def result():
+            reply = Chunk()
+            while not reply.summary:
+                if isinstance(item := delivered.get(), Exception):
+                    raise item
+                reply = Chunk.join([reply, item])
+            return reply
+
+        return result
+
+    def check(self, *cases, new_tokens=4):
+        """Each case is one of transformers' answers and an adapter. They run together."""
+        waits = [
+            self.submit(answer.prompt_ids, adapter, max_new_tokens=new_tokens) for answer, adapter in cases
+        ]
+        for (answer, _), reply in zip(cases, [wait() for wait in waits], strict=True):
+            assert reply.token_ids == answer.token_ids[:new_tokens]
+            logprobs = [entry.logprob for entry in reply.logprobs]
+            assert logprobs == pytest.approx(answer.logprobs[:new_tokens], abs=3e-4)
+
+
+@contextmanager
+def backend_for(folder, *flags):
+    started = start_backend(read_config(["--model", str(folder), *devices.FLAGS, *map(str, flags)], {}))
+    try:
+        yield Backend(started)
+    finally:
+        started.backend.close()

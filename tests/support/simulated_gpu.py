@@ -1,0 +1,98 @@
+"""A CPU in a GPU's place: kernels run in Triton's interpreter, and a graph is a list of recorded calls.
+
+As with a real graph, a replay runs none of the model's Python and touches only the tensors of the capture.
+"""
+
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+from triton.runtime import interpreter
+
+from tokenwire_server.backends.batching import capacity
+from tokenwire_server.backends.batching.runners.native import description
+from tokenwire_server.backends.batching.runners.stock.kernels import attention, launching
+from tokenwire_server.errors import UnsupportedError
+from tokenwire_server.model import gpu
+
+FREE_BYTES = 2**28
+_READ_BY_THE_HOST = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal"}
+
+
+def _repeat(operator, args, kwargs, result):
+    for kept, new in zip(tree_leaves(result), tree_leaves(operator(*args, **kwargs)), strict=True):
+        if isinstance(kept, torch.Tensor) and kept.data_ptr() != new.data_ptr():
+            kept.copy_(new)
+
+
+class _Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name = operator.overloadpacket.__name__
+        if name in _READ_BY_THE_HOST:
+            raise RuntimeError(f"{name} waits for the device")
+        result = operator(*args, **(kwargs or {}))
+        if "empty" in name and result.is_floating_point():  # a graph's memory is shared with the others'
+            self.calls.append(partial(result.fill_, torch.nan))
+        else:
+            self.calls.append(partial(_repeat, operator, args, kwargs or {}, result))
+        return result
+
+
+class GraphRecorder:
+    def __init__(self, device):
+        pass
+
+    def record(self, work):
+        recording, launch = _Recording(), launching.launch
+
+        def note_launch(*arguments, **constants):
+            recording.calls.append(partial(launch, *arguments, **constants))
+
+        no_upload = mock.patch.object(gpu, "upload", side_effect=RuntimeError("a capture cannot upload"))
+        with mock.patch.object(launching, "launch", note_launch), no_upload, recording:
+            work()
+
+        def replay():
+            with _disable_current_modes():
+                for call in recording.calls:
+                    call()
+
+        return replay
+
+
+def _not_on_a_cpu(model):
+    raise UnsupportedError("the model is not on a CPU")
+
+
+def _quicken_the_interpreter(patch):
+    """Half of its time goes to overflow checks that it ignores, and to setting itself up at each call."""
+    builder, call, set_up = interpreter.interpreter_builder, interpreter.InterpretedFunction.__call__, set()
+
+    def quick_call(function, *args, **kwargs):
+        if function in set_up:
+            return function.rewrite()(*args, **kwargs)
+        set_up.add(function)
+        return call(function, *args, **kwargs)
+
+    patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+    patch.setattr(interpreter.InterpretedFunction, "__call__", quick_call)
+
+
+def simulate(patch):
+    _quicken_the_interpreter(patch)
+    # It runs programs one by one.
+    patch.setattr(attention, "_PROGRAMS", 1)
+    patch.setattr(capacity, "_STEP_TOKENS_GPU", 48)
+    patch.setattr(capacity, "_RUNNING_GPU", 8)
+    patch.setattr(gpu, "is_gpu", lambda device: True)
+    patch.setattr(gpu, "free_bytes", lambda device: FREE_BYTES)
+    patch.setattr(gpu, "GraphRecorder", GraphRecorder)
+    patch.setattr(torch.cuda, "synchronize", lambda device: None)
+    patch.setattr(description, "check_supported", _not_on_a_cpu)
