@@ -2,6 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BENCH_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PEERS ?= $(HOME)/.cache/tokenwire/peers
+VERSIONS ?= oldest newest
 # More flags for the server, pytest or the benchmark.
 ARGS ?=
 
@@ -19,10 +20,11 @@ GO_MISSING := $(call missing,protoc-gen-go protoc-gen-go-grpc)
 TS_MISSING := $(call missing,npm)
 
 .PHONY: help run test test-kernels soak lint format bench bench-paths bench-adapters bench-memory clean
+.PHONY: test-gpu test-gpu-kernels test-versions bench-gpu
 .PHONY: stubs stubs-python check-stubs check-breaking baseline example-go example-ts
 
 help: ## list these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-17s %s\n", $$1, $$2 }' Makefile
 
 run: .venv/.server ## serve MODEL on 127.0.0.1:50051
 	@$(BIN)/tokenwire-server --model "$(MODEL)" $(ARGS)
@@ -32,6 +34,18 @@ test: .venv/.dev ## run the tests
 
 test-kernels: ## check the NEON and AVX-512 kernels under emulation; see tests/kernels/run
 	tests/kernels/run
+
+test-gpu-kernels: .venv/.dev ## check the GPU path without a GPU: interpreted, and compiled ahead of time
+	TEST_GPU=simulated OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile tests/gpu $(ARGS)
+
+test-gpu: ## run the GPU tests and the contract suite on CUDA
+	TEST_GPU=cuda PYTHON=$(PYTHON) scripts/gpu_python -m pytest tests/gpu tests/contract $(ARGS)
+
+test-versions: $(VERSIONS:%=.build/%/.ready) ## run the contract and GPU tests on the oldest and the newest dependencies
+	for versions in $(VERSIONS); do \
+		pytest="env OMP_NUM_THREADS=1 .build/$$versions/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)"; \
+		$$pytest tests/contract && TEST_GPU=simulated $$pytest tests/gpu || exit; \
+	done
 
 soak: .venv/.dev ## run BENCH_MODEL for 10 minutes under a hostile load at 4 times its capacity
 	$(BIN)/python -m tests.soak --model "$(BENCH_MODEL)" $(ARGS)
@@ -87,6 +101,9 @@ bench-adapters: .venv/.server ## measure a batch over 8 adapters beside the base
 bench-memory: .venv/.server ## measure peak memory for a random 8B QLoRA; needs 6 GB of disk
 	$(BIN)/python -m benchmarks.memory $(ARGS)
 
+bench-gpu: ## measure the engine on a GPU beside generate, transformers' batching and vLLM
+	PYTHON=$(PYTHON) scripts/gpu_python -m benchmarks.gpu $(ARGS)
+
 clean: ## remove the environments and build products
 	rm -rf .venv .build build dist *.egg-info $(GO)/gen $(TS)/src/gen $(TS)/dist $(TS)/node_modules
 
@@ -116,6 +133,10 @@ $(LARGER_MODEL)/tokenizer.json: | .venv/.bench
 	$(PYTHON) -m venv .build/protoc
 	.build/protoc/bin/pip install -q 'pip>=25.1'
 	.build/protoc/bin/pip install -q --group protoc
+	@touch $@
+
+.build/oldest/.ready .build/newest/.ready: pyproject.toml
+	PYTHON=$(PYTHON) scripts/install_versions $(@D) $(notdir $(@D))
 	@touch $@
 
 $(GO)/gen/.ready: $(PROTOS) .build/protoc/.ready

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 from typing import Any
 
-import jsonschema  # type: ignore[import-untyped]
+import jsonschema
 
 import tokenwire
 from benchmarks.results import Results, markdown

@@ -4,7 +4,7 @@ import argparse
 import random
 from collections.abc import Sequence
 
-from benchmarks.results import Results
+from benchmarks.results import Results, streams_column
 from benchmarks.systems import Burst
 from tokenwire._load.figures import Timeline
 
@@ -29,10 +29,6 @@ def workload_parser(description: str | None, streams: list[int] | None) -> argpa
 def new_prompts(count: int, tokens: int) -> list[list[int]]:
     """No prompt is seen twice, so no cache helps."""
     return [_draw.choices(_TOKEN_IDS, k=tokens) for _ in range(count)]
-
-
-def streams_column(streams: int) -> str:
-    return "1 stream" if streams == 1 else f"{streams} streams"
 
 
 def complete(burst: Burst, prompts: list[list[int]], new_tokens: int) -> list[Timeline]:

@@ -1,0 +1,56 @@
+"""What is timed inside each engine's own process."""
+
+import argparse
+import random
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from benchmarks.gpu.engines import ENGINES
+
+_TOKEN_IDS = range(2, 1000)
+_COPIED_BYTES = 2**30  # far more than any cache holds
+
+
+@dataclass(frozen=True)
+class Timings:
+    note: str
+    rates: dict[int, list[float]]  # output tokens a second, prefill included, by the number of streams
+    decode_rates: list[float]  # of one stream, after its first token
+
+
+def time_engine(name: str, folder: Path, options: argparse.Namespace) -> Timings:
+    """Every engine gets the same prompts, and none of them twice."""
+    draw, new_tokens = random.Random(0), options.new_tokens
+    with ENGINES[name](folder, options.device, max(options.streams)) as engine:
+
+        def seconds(streams: int, tokens: int) -> float:
+            prompts = [draw.choices(_TOKEN_IDS, k=options.prompt_tokens) for _ in range(streams)]
+            started = time.perf_counter()
+            if (counts := engine.burst(prompts, tokens)) != [tokens] * streams:
+                raise RuntimeError(f"a burst gave {counts} tokens, not {tokens} each")
+            return time.perf_counter() - started
+
+        def rounds(streams: int, tokens: int) -> list[float]:
+            seconds(streams, tokens)  # some engines compile or capture when they first meet a shape
+            return [seconds(streams, tokens) for _ in range(options.rounds)]
+
+        times = {streams: rounds(streams, new_tokens) for streams in sorted({1, *options.streams})}
+        prefill = min(rounds(1, 1))
+    rates = {streams: [streams * new_tokens / t for t in times[streams]] for streams in options.streams}
+    return Timings(engine.note, rates, [(new_tokens - 1) / (whole - prefill) for whole in times[1]])
+
+
+def copied_bytes_per_second(device: str) -> float:
+    """The best of several copies, counting the bytes read and the bytes written."""
+    source = torch.ones(_COPIED_BYTES, dtype=torch.uint8, device=device)
+    target, times, copies = torch.empty_like(source), [], 1 if device == "cpu" else 50
+    for _ in range(5):
+        started = time.perf_counter()
+        for _ in range(copies):
+            target.copy_(source)
+        target[0].item()  # waits for the device
+        times.append(time.perf_counter() - started)
+    return 2 * copies * _COPIED_BYTES / min(times)
