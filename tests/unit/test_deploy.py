@@ -259,3 +259,10 @@ def test_forced_and_suppressed_tokens_apply_as_in_transformers(tmp_path):
     assert expected.token_ids[0] == 200
     with Server(tmp_path) as server:
         expected.check(server.client.generate(STORY, **GREEDY))
+
+
+def test_a_shift_of_all_logits_is_no_difference(checkpoints, monkeypatch):
+    run = paths.stock.TorchRunner.run
+    monkeypatch.setattr(paths.stock.TorchRunner, "run", lambda self, batch: run(self, batch) + 5)
+    with Server(checkpoints["gpt2"]) as server:
+        assert server.client.info().runner == "torch"

@@ -119,7 +119,8 @@ class Comparison:
             [Span(self._expected[s].tokens[a:b], a, tables[s], b - a, self.adapters[s]) for s, a, b in spans]
         )
         expected = np.concatenate([self._expected[s].logits[a:b] for s, a, b in spans])
-        distances = np.sqrt(np.square(_sampled_columns(runner.run(batch)) - expected).mean(axis=1))
+        # A shift of a whole row changes no probability, and is most of a real model's rounding error.
+        distances = (_sampled_columns(runner.run(batch)) - expected).std(axis=1)
         error, tolerance = float((distances / expected.std(axis=1)).max()), self._expected[0].tolerance
         if not error <= tolerance:  # NaN fails too
             raise UnsupportedError(
