@@ -3,20 +3,19 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks.gpu.models import CONTEXT
+from tokenwire_server.backends.waiting import Submitted
 from tokenwire_server.config.settings import Config
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.decoding.vocabulary import Vocabulary
 from tokenwire_server.deploy.paths import start_backend
-from tokenwire_server.errors import RequestError
-from tokenwire_server.reply import Chunk
 from tokenwire_server.request import Output, Request, Sampling
 
 OURS, GENERATE, BATCHING, VLLM = "tokenwire", "generate", "transformers' batching", "vLLM"
@@ -34,18 +33,10 @@ def _tokenwire(folder: Path, device: str, streams: int) -> Iterator[Engine]:
     vocabulary = Vocabulary(started.facts.tokenizer, started.facts.vocabulary_rows)
 
     def burst(prompts: list[list[int]], new_tokens: int) -> list[int]:
-        delivered: SimpleQueue[Chunk | RequestError] = SimpleQueue()
         sampling = Sampling(new_tokens, temperature=0, ignore_eos=True)
-        for prompt in prompts:
-            request = Request("bench", prompt, sampling, Output(), 0, CONTEXT - len(prompt))
-            started.backend.submit(Job(request, vocabulary, delivered.put))
-        counts: list[int] = []
-        while len(counts) < len(prompts):
-            if isinstance(item := delivered.get(), RequestError):
-                raise item
-            if item.summary:
-                counts.append(item.summary.usage.completion_tokens)
-        return counts
+        requests = [Request("bench", p, sampling, Output(), 0, CONTEXT - len(p)) for p in prompts]
+        waiting = [Submitted(started.backend, partial(Job, request, vocabulary)) for request in requests]
+        return [len(submitted.reply().token_ids) for submitted in waiting]
 
     try:
         yield Engine(burst, started.execution.reason)

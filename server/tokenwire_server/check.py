@@ -7,11 +7,12 @@ reference then scores those very tokens, so that one early near-tie does not mak
 import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from queue import SimpleQueue
+from functools import partial
 from typing import Any
 
 import torch
 
+from tokenwire_server.backends.waiting import Submitted
 from tokenwire_server.config.settings import Config
 from tokenwire_server.conversation import Chat, Message
 from tokenwire_server.deploy.deployment import deploy
@@ -20,7 +21,7 @@ from tokenwire_server.model import placement
 from tokenwire_server.model.checkpoint import load_plainly
 from tokenwire_server.model.layout import Layout, find_layout
 from tokenwire_server.model.source import Source
-from tokenwire_server.reply import Chunk, ModelInfo
+from tokenwire_server.reply import ModelInfo
 from tokenwire_server.request import Input, Options, RawRequest
 from tokenwire_server.service import Deployment
 
@@ -80,18 +81,12 @@ def _ask(deployment: Deployment, adapter: str, prompt: Input) -> _Answer:
     options = Options(
         {"temperature": 0, "max_new_tokens": _NEW_TOKENS, "ignore_eos": True}, {"top_logprobs": 1}
     )
-    delivered: SimpleQueue[Chunk | RequestError] = SimpleQueue()
-    job = deployment.catalog.policy(adapter).prepare(RawRequest(prompt, "check", options), delivered.put)
-    deployment.backend.submit(job)
-    reply = Chunk()
-    while reply.summary is None:
-        if isinstance(item := delivered.get(), RequestError):
-            raise item
-        reply = Chunk.join([reply, item])
+    prepare = partial(deployment.catalog.policy(adapter).prepare, RawRequest(prompt, "check", options))
+    submitted = Submitted(deployment.backend, prepare)
+    reply = submitted.reply()
     logprobs = [entry.logprob or 0.0 for entry in reply.logprobs]
-    return _Answer(
-        job.request.prompt_ids, reply.token_ids, logprobs, [e.top[0].token_id for e in reply.logprobs]
-    )
+    best_ids = [entry.top[0].token_id for entry in reply.logprobs]
+    return _Answer(submitted.job.request.prompt_ids, reply.token_ids, logprobs, best_ids)
 
 
 def _compare(layout: Layout, config: Config, answers: list[_Answer], info: ModelInfo) -> bool:

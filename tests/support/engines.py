@@ -1,11 +1,12 @@
 """A backend without the service around it, so that it needs none of the transports' packages."""
 
 from contextlib import contextmanager
-from queue import SimpleQueue
+from functools import partial
 
 import pytest
 
 from tests.support import devices
+from tokenwire_server.backends.waiting import Submitted
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.decoding.vocabulary import Vocabulary
@@ -13,7 +14,6 @@ from tokenwire_server.deploy.paths import start_backend
 from tokenwire_server.model.adapters.files import open_adapter
 from tokenwire_server.model.adapters.shared import read_shared
 from tokenwire_server.model.source import Source
-from tokenwire_server.reply import Chunk
 from tokenwire_server.request import Adapter, Output, Request, Sampling
 
 
@@ -29,20 +29,9 @@ class Backend:
 
     def submit(self, prompt_ids, adapter=None, **sampling):
         """Returns what waits for the whole reply."""
-        delivered = SimpleQueue()
         sampling = Sampling(**{"temperature": 0} | sampling)
         request = Request("test", prompt_ids, sampling, Output(0), 0, 10**6, adapter=adapter or self.served)
-        self.backend.submit(Job(request, self._vocabulary, delivered.put))
-
-        def result():
-            reply = Chunk()
-            while not reply.summary:
-                if isinstance(item := delivered.get(), Exception):
-                    raise item
-                reply = Chunk.join([reply, item])
-            return reply
-
-        return result
+        return Submitted(self.backend, partial(Job, request, self._vocabulary)).reply
 
     def check(self, *cases, new_tokens=4):
         """Each case is one of transformers' answers and an adapter. They run together."""

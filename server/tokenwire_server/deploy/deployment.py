@@ -2,18 +2,18 @@
 
 import gc
 import logging
-from queue import SimpleQueue
 
 import torch
 
 from tokenwire_server.backends.backend import Backend
+from tokenwire_server.backends.waiting import Submitted
 from tokenwire_server.catalog import Catalog
 from tokenwire_server.config.settings import Config
 from tokenwire_server.decoding.policy import Policy
 from tokenwire_server.deploy.paths import Started, start_backend
 from tokenwire_server.deploy.policies import Policies
 from tokenwire_server.errors import LoadError, RequestError, StartupError
-from tokenwire_server.reply import Chunk, ModelInfo
+from tokenwire_server.reply import ModelInfo
 from tokenwire_server.resources import available_memory, compute_threads, return_freed_memory
 from tokenwire_server.service import Deployment
 
@@ -58,12 +58,10 @@ def deploy(config: Config) -> Deployment:
 
 def _warm_up(backend: Backend, policy: Policy) -> None:
     """The first request pays for lazy imports and buffers, and shows a model that cannot answer at all."""
-    delivered: SimpleQueue[Chunk | RequestError] = SimpleQueue()
-    backend.submit(policy.warm_up_job(delivered.put))
-    while isinstance(item := delivered.get(), Chunk):
-        if item.summary:
-            return
-    raise StartupError(f"the model cannot answer: {item}")
+    try:
+        Submitted(backend, policy.warm_up_job).reply()
+    except RequestError as error:
+        raise StartupError(f"the model cannot answer: {error}") from None
 
 
 def _queue_that_fits(policy: Policy) -> int:

@@ -40,9 +40,8 @@ async def open_call(
                 record.status = _why_it_left(context, record)
         return
     except RequestError as error:
-        status = _status_of(
-            error.with_traceback(None)
-        )  # or a cycle would keep the request until a collection
+        # With its traceback, a cycle would keep the request until a collection.
+        status = _status_of(error.with_traceback(None))
     await context.abort_with_status(rpc_status.to_status(status))
 
 
