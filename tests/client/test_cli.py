@@ -80,6 +80,12 @@ def test_pipes_are_exact_in_any_locale(cli, server):
     assert server.requests[0].prompt == text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_prompt_as_windows_saves_it(cli, server, encoding):
+    assert cli("tokenize", "--raw", piped="Café".encode(encoding))[0] == 0
+    assert server.requests[0].prompt == "Café"
+
+
 def test_every_flag_and_the_json_reply(cli, server):
     impossible = {"token_id": 9, "logprob": -math.inf, "token_bytes": b"\xf0"}
     server.chunks[0].logprobs.add(token_id=10, logprob=-0.5, token_bytes=b"He", top_logprobs=[impossible])

@@ -67,6 +67,11 @@ def test_cells_take_the_type_of_their_option(read):
     ]
 
 
+def test_whole_numbers_as_a_data_frame_writes_them(read):
+    (row,) = read('{"id": 1.0, "top_k": 32.0, "top_p": 1.0, "max_new_tokens": 1.5, "seed": 1e17}')
+    assert [*map(repr, row.fields.values())] == ["1.0", "32", "1.0", "1.5", "1e+17"]
+
+
 @pytest.mark.parametrize(
     ("content", "name", "message"),
     [

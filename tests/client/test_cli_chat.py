@@ -122,6 +122,11 @@ def test_piped_lines_are_turns_and_a_bad_one_fails_alone(cli, server):
     assert conversations(server) == [["One"], ["One", REPLY, "Two"]]
 
 
+def test_piped_turns_may_be_utf_16(cli, server):
+    assert cli("chat", piped="Café\r\nTwo\r\n".encode("utf-16"))[0] == 0
+    assert conversations(server)[-1] == ["Café", REPLY, "Two"]
+
+
 def test_json_answers_each_line_before_the_next_and_a_closed_pipe_is_quiet(start):
     process = start("chat", "--json", stdin=PIPE)
     process.stdin.write(b"One\n")

@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn, get_args
 
+from tokenwire import GenerateOptions
 from tokenwire._cli.batch_csv import csv_rows, looks_like_csv
 from tokenwire._cli.batch_rows import Row, check_names, lines_of, normal_name
 from tokenwire._cli.option_flags import without_repeats
@@ -102,7 +103,7 @@ def _json_row(number: int, line: str, kept: Collection[str]) -> Row:
         value = json.loads(line.rstrip(), object_pairs_hook=without_repeats, parse_constant=_refuse_constant)
         if not isinstance(value, dict):
             raise ValueError('a row must be a JSON object, such as {"prompt": "Hi"}')
-        fields = {normal_name(name): item for name, item in value.items()}
+        fields = dict(_field(normal_name(name), item) for name, item in value.items())
         check_names([*map(normal_name, value)], kept, "key")
     except json.JSONDecodeError as error:
         return Row(number, problem=f"not JSON at column {error.colno}: {error.msg}")
@@ -111,6 +112,14 @@ def _json_row(number: int, line: str, kept: Collection[str]) -> Row:
     except ValueError as error:
         return Row(number, fields, str(error))
     return Row(number, fields)
+
+
+def _field(name: str, value: Any) -> tuple[str, Any]:
+    """A table with gaps is often saved with 32.0 for 32. From 2**53 up, such a number has lost digits."""
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return name, int(value) if is_whole and int in get_args(
+        GenerateOptions.__annotations__.get(name)
+    ) else value
 
 
 def _refuse_constant(_: str) -> NoReturn:

@@ -1,9 +1,11 @@
 """Reads the user's turns, from a line editor or from a pipe."""
 
 import io
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings
@@ -43,13 +45,12 @@ def piped_turns() -> Iterator[str]:
     """Gives each line as it arrives, so that a program can wait for a reply before it sends the next."""
     if sys.stdin is None:
         return
+    data = cast(io.BufferedReader, sys.stdin.buffer)
     # A byte that is not UTF-8 then fails its own turn, and no other.
-    lines = io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", errors="surrogateescape")
+    lines = io.TextIOWrapper(data, encoding=json.detect_encoding(data.peek()), errors="surrogateescape")
     while line := lines.readline(_MAX_LINE_CHARACTERS + 1):
         if len(line) > _MAX_LINE_CHARACTERS:
             raise ValueError(f"a line of stdin is longer than {_MAX_LINE_CHARACTERS:,} characters")
-        if "\0" in line:
-            raise ValueError("stdin is not UTF-8 text: it holds a zero byte, as UTF-16 does")
         if line.strip():
             yield line.removesuffix("\n")
 

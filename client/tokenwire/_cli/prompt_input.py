@@ -1,6 +1,7 @@
 """PROMPT, and the flags that say whether it is raw text or a chat."""
 
 import argparse
+import json
 import sys
 from typing import Any
 
@@ -37,10 +38,13 @@ def _read_text(prompt: str | None) -> str:
         return prompt
     if sys.stdin is None or (prompt is None and sys.stdin.isatty()):
         raise ValueError("give a PROMPT, or pipe one to stdin")
+    data = sys.stdin.buffer.read()
     try:
-        text = sys.stdin.buffer.read().decode()
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        raise ValueError(f"stdin is not UTF-8 text: byte {error.start} is invalid") from None
+        raise ValueError(
+            f"stdin is not {error.encoding.upper()} text: byte {error.start} is invalid"
+        ) from None
     # A chat template would make a valid prompt of nothing, and hide that the command before it failed.
     if not text:
         raise ValueError("stdin is empty; give a PROMPT, or pipe one to stdin")
