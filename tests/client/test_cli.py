@@ -19,6 +19,8 @@ from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from tests.client import every_option
 from tests.client.fake_server import last_chunk
+from tokenwire import UnavailableError
+from tokenwire._cli.failures import describe
 from tokenwire._cli.parser import build_parser
 from tokenwire.v1 import inference_pb2 as pb
 
@@ -164,6 +166,7 @@ def test_it_does_not_wait_for_a_prompt_on_a_terminal(cli_on_terminal):
         (["Hi", "--logit-bias", "3"], b"", "expected ID=BIAS"),
         (["Hi", "--logit-bias", "3=1", "--logit-bias", "3=2"], b"", "names the same token twice"),
         (["Hi", "--top-k", str(2**31)], b"", "top_k must fit in a signed 32-bit integer"),
+        (["Hi", "--tls-ca", "absent.pem"], b"", "cannot read absent.pem: No such file"),
         ([], b"a\xff", "stdin is not UTF-8 text: byte 1 is invalid"),
         ([], b"", "stdin is empty"),
     ],
@@ -179,6 +182,16 @@ def test_no_server(cli, dead_address):
     assert (status, stdout, stderr.count("\n")) == (1, "", 1)
     assert stderr.startswith(f"tokenwire: cannot connect to {dead_address} (")
     assert "start a server with `tokenwire-server --model MODEL`" in stderr
+
+
+def test_a_failed_handshake_names_its_cause():
+    message = (
+        "failed to connect to all addresses; last error: UNKNOWN: ipv4:127.0.0.1:1: Tls handshake failed "
+        "(TSI_PROTOCOL_FAILURE): SSL_ERROR_SSL: error:1000007d:SSL routines:OPENSSL_internal:"
+        "CERTIFICATE_VERIFY_FAILED: unable to get local issuer certificate: OK"
+    )
+    line = describe(UnavailableError("UNAVAILABLE", message), "127.0.0.1:1")
+    assert line.startswith("cannot connect to 127.0.0.1:1 (unable to get local issuer certificate);")
 
 
 def test_a_loading_server_is_not_a_missing_one(cli, server):
@@ -224,10 +237,17 @@ def test_a_closed_pipe_cancels_quietly(start, server):
     assert server.saw_cancel()
 
 
-def test_health_with_stdout_closed(server):
-    script = '"$0" -m tokenwire health --address "$1" >&-'
-    result = subprocess.run(["sh", "-c", script, sys.executable, server.address], capture_output=True)
-    assert (result.returncode, result.stderr) == (0, b"")
+@pytest.mark.parametrize(
+    ("closed", "left"),
+    [(">&-", "tokenwire: the reply was cut at token 3 by --max-new-tokens\n"), ("2>&-", "Hello")],
+)
+def test_with_stdout_or_stderr_closed(server, closed, left):
+    server.chunks = [last_chunk("Hello", pb.FINISH_REASON_MAX_TOKENS)]
+    script = f'"$0" -m tokenwire generate Hi --address "$1" {closed}'
+    result = subprocess.run(
+        ["sh", "-c", script, sys.executable, server.address], capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout + result.stderr) == (0, left)
 
 
 def test_tokenize(cli, server):

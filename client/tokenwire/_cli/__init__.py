@@ -13,7 +13,7 @@ def main() -> int:
     """Runs the command line and returns the exit status."""
     # gRPC's own log lines would bury the one line that a failure prints.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    terminal.configure_stdout()
+    terminal.configure_output()
     try:
         return _run(sys.argv[1:])
     except KeyboardInterrupt:
@@ -36,7 +36,11 @@ def _run(argv: list[str]) -> int:
         return int(args.run_offline(args))
     args.client_settings = client_settings(args)  # read once, since a key file may be a pipe
     try:
-        with tokenwire.Client(args.address, **args.client_settings) as client:
+        client = tokenwire.Client(args.address, **args.client_settings)
+    except OSError as error:  # of a TLS file
+        raise ValueError(f"cannot read {error.filename}: {error.strerror}") from None
+    try:
+        with client:
             status: int = args.run(client, args)
     except tokenwire.TokenwireError as error:
         terminal.note(failures.describe(error, args.address))

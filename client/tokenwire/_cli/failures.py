@@ -17,7 +17,8 @@ _NO_CONNECTION = re.compile("failed to connect|errors resolving|DNS resolution f
 def describe(error: TokenwireError, address: str) -> str:
     if isinstance(error, UnavailableError):
         if _NO_CONNECTION.search(error.message):
-            cause = error.message.rpartition(": ")[2]
+            # gRPC ends a failed TLS handshake's message with the status of its socket.
+            cause = error.message.removesuffix(": OK").rpartition(": ")[2]
             return (
                 f"cannot connect to {address} ({cause}); "
                 "start a server with `tokenwire-server --model MODEL`, or set --address and any --tls flags"

@@ -13,10 +13,9 @@ _VISIBLE_CONTROLS = {code: f"\\x{code:02x}" for code in _CONTROLS if chr(code) n
 _VISIBLE_CONTROLS[ord("\r")] = ""
 
 
-def configure_stdout() -> None:
-    # Python has no stdout under `>&-`, which scripts use to silence a command.
-    if sys.stdout is None:
-        sys.stdout = io.StringIO()
+def configure_output() -> None:
+    # Python has no stream under `>&-` or `2>&-`, which scripts use to silence a command.
+    sys.stdout, sys.stderr = sys.stdout or io.StringIO(), sys.stderr or io.StringIO()
     if not isinstance(sys.stdout, io.TextIOWrapper):
         return
     if sys.stdout.isatty():
