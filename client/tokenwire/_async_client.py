@@ -9,8 +9,7 @@ from weakref import WeakSet
 import grpc
 
 from tokenwire._address import DEFAULT_ADDRESS
-from tokenwire._connection import Stubs, timeout_seconds
-from tokenwire._endpoint import ConnectionOptions, Endpoint
+from tokenwire._endpoint import ConnectionOptions, Endpoint, Stubs, timeout_seconds
 from tokenwire._keys import Metadata
 from tokenwire._options import GenerateOptions
 from tokenwire._requests import (

@@ -1,4 +1,4 @@
-"""How a client reaches its servers: the address, TLS, keys and balancing."""
+"""How a client reaches its servers: the address, TLS, keys, balancing and timeouts."""
 
 import json
 import os
@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 import grpc
+from grpc_health.v1 import health_pb2_grpc
 
 from tokenwire._address import checked_address, grpc_target
 from tokenwire._keys import Metadata, key_metadata
+from tokenwire._values import as_double
+from tokenwire.v1 import adapters_pb2_grpc, inference_pb2_grpc
 
 _CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     # Prompt logprobs easily pass gRPC's default of 4 MiB.
@@ -38,6 +41,8 @@ _BALANCING = {
 }
 # The server's own limit. A larger request is then not kept for a retry that could not help.
 _RETRY_BUFFER_BYTES = 16 * 2**20
+# About 30 years. A much later deadline overflows inside gRPC and passes at once.
+_ENDLESS_SECONDS = 1e9
 
 File = str | os.PathLike[str] | None
 
@@ -81,6 +86,23 @@ class Endpoint:
         if self._credentials is None:
             return api.insecure_channel(self._target, self._options)
         return api.secure_channel(self._target, self._credentials, self._options)
+
+
+class Stubs:
+    def __init__(self, channel: grpc.Channel | grpc.aio.Channel) -> None:
+        self.inference = inference_pb2_grpc.InferenceServiceStub(channel)
+        self.adapters = adapters_pb2_grpc.AdapterServiceStub(channel)
+        self.health: Any = health_pb2_grpc.HealthStub(channel)
+
+
+def timeout_seconds(timeout: object, default: float | None = None) -> float | None:
+    """The timeout to give gRPC, where None is no limit."""
+    if timeout is None:
+        return default
+    seconds = as_double("timeout", timeout)
+    if not seconds >= 0:
+        raise ValueError(f"timeout must be at least 0 seconds, not {seconds}")
+    return seconds if seconds < _ENDLESS_SECONDS else None
 
 
 def _credentials(options: ConnectionOptions) -> grpc.ChannelCredentials | None:

@@ -169,11 +169,11 @@ class Limits:
     max_top_logprobs: int
     max_prompt_logprobs: int
     max_label_bytes: int
-    max_typed_control_tokens: int = 0
-    max_constraint_bytes: int = 0
-    max_choices: int = 0
-    max_tools: int = 0
-    max_nesting: int = 0
+    max_typed_control_tokens: int
+    max_constraint_bytes: int
+    max_choices: int
+    max_tools: int
+    max_nesting: int
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,6 @@
-"""`tokenwire completion`, and what `--help` may load."""
+"""`tokenwire completion`."""
 
 from tests.client.pseudo_terminal import on_terminal
-from tests.client.test_imports import run_and_list_modules
 
 
 def test_bash_completes_at_the_tab_key(cli, server, tmp_path):
@@ -27,9 +26,3 @@ def test_bash_completes_at_the_tab_key(cli, server, tmp_path):
 def test_zsh_gets_its_own_script(cli):
     status, script, _ = cli("completion", "zsh")
     assert (status, script.splitlines()[0]) == (0, "#compdef tokenwire")
-
-
-def test_help_loads_nothing_slow():
-    _, loaded = run_and_list_modules("from tokenwire._cli import main; sys.argv[1:] = ['--help']; main()")
-    slow = {"grpc", "rich", "prompt_toolkit", "markdown_it", "shtab", "asyncio"}
-    assert loaded & {*slow, "tokenwire._cli.chat"} == {"tokenwire._cli.chat"}

@@ -14,12 +14,13 @@ def run_and_list_modules(code):
     return result.stdout, set(result.stderr.split())
 
 
-def test_help_loads_neither_grpc_nor_protobuf():
+def test_help_loads_nothing_slow():
     stdout, loaded = run_and_list_modules(
         "from tokenwire._cli import main; sys.argv[1:] = ['--help']; main()"
     )
     assert stdout.startswith("usage: tokenwire")
-    assert loaded & {"grpc", "google.protobuf", "tokenwire._cli.generate"} == {"tokenwire._cli.generate"}
+    slow = {"grpc", "google.protobuf", "rich", "prompt_toolkit", "markdown_it", "shtab", "asyncio"}
+    assert loaded & {*slow, "tokenwire._cli.chat"} == {"tokenwire._cli.chat"}
 
 
 def test_the_whole_client_loads_nothing_of_the_server():

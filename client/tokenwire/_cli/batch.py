@@ -7,6 +7,7 @@ from pathlib import Path
 import tokenwire
 from tokenwire._cli.number_flags import count_up_to, number_between
 from tokenwire._cli.option_flags import add_option_arguments
+from tokenwire._cli.prompt_input import add_form_arguments, check_form
 
 HELP = "answer each row of a file; the same command resumes a run that was stopped"
 
@@ -14,9 +15,7 @@ MAX_CONCURRENCY = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "rows", "A prompt is a user's chat message if the model has a chat template, and raw text if not."
-    )
+    group = parser.add_argument_group("rows")
     group.add_argument("input", metavar="IN", help="JSON Lines, CSV or one prompt a line; - reads stdin")
     group.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="the file of results")
     group.add_argument("--format", choices=("jsonl", "csv", "lines"), help="default: by IN's name or start")
@@ -28,10 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="copy this column or key to the row's result; repeatable",
     )
-    form = group.add_mutually_exclusive_group()
-    form.add_argument("--raw", action="store_true", help="send prompts as raw text")
-    form.add_argument("--chat", action="store_true", help="send prompts as chat messages")
-    group.add_argument("--system", metavar="TEXT", help="for rows with no system message; implies --chat")
     group.add_argument(
         "--concurrency",
         type=count_up_to(MAX_CONCURRENCY),
@@ -45,12 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="how long to wait for a server that went away (60)",
     )
+    add_form_arguments(parser)
     add_option_arguments(parser)
 
 
 def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
-    if args.raw and args.system is not None:
-        raise ValueError("--system needs a chat, so it cannot go with --raw")
+    check_form(args)
     # Imported here because asyncio and rich are slow to load.
     from tokenwire._cli.batch_run import run_batch
 

@@ -1,11 +1,11 @@
-"""The flags of every command that calls a server."""
+"""The flags of every command that calls a server, and the client's settings that they give."""
 
 import argparse
 import os
 from typing import Any
 
 from tokenwire._address import DEFAULT_ADDRESS
-from tokenwire._cli.key_input import add_key_arguments
+from tokenwire._cli.key_input import add_key_arguments, how_to_give, read_key
 
 
 def default_address() -> str:
@@ -32,3 +32,14 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tls-cert", metavar="FILE", help="show this PEM certificate to the server")
     parser.add_argument("--tls-key", metavar="FILE", help="its PEM private key")
     parser.add_argument("--balance", help="spread calls over the replicas that the address names", **switch)
+
+
+def client_settings(args: argparse.Namespace) -> dict[str, Any]:
+    names = ("timeout", "tls", "tls_ca", "tls_cert", "tls_key", "balance")
+    settings = {name: getattr(args, name) for name in names} | {"api_key": read_key(args, "api")}
+    if "admin_key_file" in args:
+        settings["admin_key"] = read_key(args, "admin")
+        if settings["admin_key"] is None:
+            hint = "`tokenwire info` names the adapters without one"
+            raise ValueError(f"an admin key is needed: {how_to_give('admin')} ({hint})")
+    return settings

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, get_args
 
-from tokenwire._options import GenerateOptions, TruncationName, uses_tools
+from tokenwire._options import GenerateOptions, TruncationName
 
 
 def _token_bias(text: str) -> tuple[int, float]:
@@ -112,8 +112,6 @@ def read_options(args: argparse.Namespace) -> dict[str, Any]:
         options["logit_bias"] = dict(args.logit_bias)
         if len(options["logit_bias"]) < len(args.logit_bias):
             raise ValueError("--logit-bias names the same token twice")
-    if getattr(args, "raw", False) and uses_tools(options):
-        raise ValueError("tools need a chat, so their flags cannot go with --raw")
     # Imported here because protobuf is slow to load.
     from tokenwire._requests import generate_request
 

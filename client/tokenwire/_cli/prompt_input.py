@@ -10,26 +10,37 @@ from tokenwire._options import uses_tools
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="the text; - or a pipe reads stdin")
+    add_form_arguments(parser)
+
+
+def add_form_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group(
-        "input", "PROMPT is a user's chat message if the model has a chat template, and raw text if not."
+        "form", "A prompt is a user's chat message if the model has a chat template, and raw text if not."
     )
-    group.add_argument("prompt", nargs="?", metavar="PROMPT", help="the text; - or a pipe reads stdin")
     form = group.add_mutually_exclusive_group()
     form.add_argument("--raw", action="store_true", help="send raw text")
     form.add_argument("--chat", action="store_true", help="send a chat message")
-    group.add_argument("--system", metavar="TEXT", help="add a system message; implies --chat")
+    group.add_argument(
+        "--system", metavar="TEXT", help="the system message of a prompt that has none; implies --chat"
+    )
+
+
+def check_form(args: argparse.Namespace) -> None:
+    if args.raw and args.system is not None:
+        raise ValueError("--system needs a chat, so it cannot go with --raw")
+    if args.raw and uses_tools(vars(args)):
+        raise ValueError("tools need a chat, so their flags cannot go with --raw")
 
 
 def read_input(client: "tokenwire.Client", args: argparse.Namespace) -> dict[str, Any]:
     """The `prompt` or `messages` keyword for a call."""
-    has_system = args.system is not None
-    if args.raw and has_system:
-        raise ValueError("--system needs a chat, so it cannot go with --raw")
+    check_form(args)
     text = _read_text(args.prompt)
-    needs_chat = args.chat or has_system or uses_tools(vars(args))
+    system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    needs_chat = args.chat or system or uses_tools(vars(args))
     if args.raw or not (needs_chat or client.info().has_chat_template):
         return {"prompt": text}
-    system = [{"role": "system", "content": args.system}] if has_system else []
     return {"messages": [*system, {"role": "user", "content": text}]}
 
 
