@@ -25,20 +25,31 @@ async function streamReply(client: InferenceServiceClient, request: GenerateRequ
   }
 }
 
-const { values: flags, positionals } = parseArgs({
-  allowPositionals: true,
-  options: {
-    address: { type: "string", default: "127.0.0.1:50051" },
-    timeout: { type: "string", default: "60" },
-    "max-new-tokens": { type: "string", default: "64" },
-  },
-});
-const seconds = Number(flags.timeout);
-const maxNewTokens = Number(flags["max-new-tokens"]);
-if (positionals.length !== 1 || !Number.isFinite(seconds) || !Number.isInteger(maxNewTokens)) {
+function exitWithUsage(): never {
   console.error("usage: main.js [--address HOST:PORT] [--timeout SECONDS] [--max-new-tokens N] PROMPT");
   process.exit(2);
 }
+
+function readArguments() {
+  try {
+    return parseArgs({
+      allowPositionals: true,
+      options: {
+        address: { type: "string", default: "127.0.0.1:50051" },
+        timeout: { type: "string", default: "60" },
+        "max-new-tokens": { type: "string", default: "64" },
+      },
+    });
+  } catch {
+    exitWithUsage();
+  }
+}
+
+const { values: flags, positionals } = readArguments();
+const seconds = Number(flags.timeout);
+const maxNewTokens = Number(flags["max-new-tokens"]);
+const isInt32 = (maxNewTokens | 0) === maxNewTokens;
+if (positionals.length !== 1 || !Number.isFinite(seconds) || !isInt32) exitWithUsage();
 
 const client = new InferenceServiceClient(flags.address, credentials.createInsecure());
 const request = GenerateRequest.create({ prompt: positionals[0], sampling: { maxNewTokens } });
