@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support.devices import PATHS
 from tests.support.reference import Reference
-from tests.support.server import PATHS, Server
 
 
 @pytest.fixture(scope="session", params=PATHS)
@@ -16,6 +16,8 @@ def path(request):
 @pytest.fixture(scope="session")
 def shared(checkpoints, path):
     """Servers that many tests use, by checkpoint name and flags."""
+    from tests.support.server import Server  # here, so that an absent package skips tests and not the run
+
     servers = {}
     with ExitStack() as stack:
 

@@ -7,9 +7,10 @@ from functools import partial
 import pytest
 
 import tokenwire
+from tests.support.devices import PATHS
 from tests.support.fine_tunes import CASES
 from tests.support.reference import STORY
-from tests.support.server import PATHS, Server, wait_until
+from tests.support.server import Server, wait_until
 
 KEY = "an-admin-key"
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "top_logprobs": 0}

@@ -9,8 +9,9 @@ import jsonschema
 import pydantic
 import pytest
 
+from tests.support.devices import PATHS
 from tests.support.scripted import prompt_for
-from tests.support.server import PATHS, PATIENCE, Server, at_once
+from tests.support.server import PATIENCE, Server, at_once
 from tests.support.tokenizers import SPECIALS, TURN
 from tokenwire import InvalidRequestError
 from tokenwire_server.decoding.constraints import guide

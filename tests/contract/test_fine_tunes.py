@@ -2,8 +2,9 @@
 
 import pytest
 
+from tests.support.devices import FLAGS, PATHS
 from tests.support.fine_tunes import CASES, RECIPES, load
-from tests.support.server import PATHS, Server
+from tests.support.server import Server
 
 ONLY_IN_PEFT = {
     "embedding_lora": "LoRA on model.embed_tokens",
@@ -27,7 +28,7 @@ def test_it_gives_the_answers_that_it_gave_before_saving(fine_tunes, path, name)
 @pytest.mark.parametrize(("name", "cause"), ONLY_IN_PEFT.items())
 def test_what_only_peft_can_run_goes_to_generate_with_the_reason(fine_tunes, name, cause, caplog):
     caplog.set_level("INFO", "tokenwire_server")
-    with Server(fine_tunes[name].folder) as server:
+    with Server(fine_tunes[name].folder, *FLAGS) as server:
         fine_tunes[name].check(server.client.generate)
         assert server.client.info().backend == "generate"
         reply = server.client.generate("Hello", prompt_logprobs=True, max_new_tokens=1)
@@ -61,7 +62,7 @@ def test_8_bit_weights(fine_tunes, path, name, flags):
 def test_dtype_applies_to_a_quantized_checkpoint(fine_tunes, path, tmp_path, saved, asked):
     load(fine_tunes["llama"].folder, "nf4", saved).save_pretrained(tmp_path)
     with Server(
-        tmp_path, "--base-model", fine_tunes["llama"].folder, "--dtype", asked, *PATHS[path]
+        tmp_path, "--base-model", fine_tunes["llama"].folder, *PATHS[path], "--dtype", asked
     ) as server:
         assert server.client.info().dtype == asked
         assert len(server.client.generate("Hi", max_new_tokens=2, ignore_eos=True).token_ids) == 2

@@ -6,8 +6,9 @@ import shutil
 
 import tokenwire
 from tests.support import devices
+from tests.support.devices import PATHS
 from tests.support.scripted import CONTEXT, prompt_for
-from tests.support.server import PATHS, Server
+from tests.support.server import Server
 
 
 def test_model_info(scripted, checkpoints, path):

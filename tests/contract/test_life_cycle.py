@@ -5,8 +5,9 @@ import time
 
 import pytest
 
+from tests.support.devices import PATHS
 from tests.support.scripted import prompt_for
-from tests.support.server import PATHS, PATIENCE, Server, wait_until
+from tests.support.server import PATIENCE, Server, wait_until
 from tokenwire import UnavailableError
 from tokenwire_server.deploy.deployment import deploy
 

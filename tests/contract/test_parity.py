@@ -5,8 +5,9 @@ from functools import cache, partial
 import pytest
 
 from tests.support.checkpoints import SMOL
+from tests.support.devices import PATHS
 from tests.support.reference import INPUTS, NEW_TOKENS, Reference
-from tests.support.server import PATHS, Server
+from tests.support.server import Server
 
 
 @cache

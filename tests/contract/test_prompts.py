@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 
+from tests.support.devices import PATHS
 from tests.support.scripted import CONTEXT
-from tests.support.server import PATHS, Server
+from tests.support.server import Server
 from tokenwire import InvalidRequestError
 
 REJECTS_SYSTEM = (

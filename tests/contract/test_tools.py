@@ -9,7 +9,8 @@ import jsonschema
 import pytest
 
 from tests.support import tool_models
-from tests.support.server import PATHS, Server
+from tests.support.devices import PATHS
+from tests.support.server import Server
 from tests.support.tokenizers import END_OF_TURN, SPECIALS
 from tests.support.tool_models import (
     CITY_CALL,

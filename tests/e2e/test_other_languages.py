@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.devices import PATHS
 from tests.support.processes import BIN, needs, run
 from tests.support.scripted import prompt_for
-from tests.support.server import PATHS, PATIENCE, Server, wait_until
+from tests.support.server import PATIENCE, Server, wait_until
 
 ROOT = Path(__file__).parents[2]
 COMMANDS = {"go": [ROOT / ".build/go/client"], "ts": ["node", ROOT / "examples/typescript/dist/main.js"]}

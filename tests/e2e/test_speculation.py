@@ -2,8 +2,9 @@
 
 import pytest
 
+from tests.support.devices import PATHS
 from tests.support.scripted import CONTEXT, prompt_for
-from tests.support.server import PATHS, Server
+from tests.support.server import Server
 
 
 @pytest.fixture(scope="module")

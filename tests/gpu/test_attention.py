@@ -1,15 +1,14 @@
 """The attention kernels and the cache write against plain torch."""
 
-import random
-
 import pytest
 import torch
 
 from tests.support.devices import DEVICE, REAL_GPU
-from tokenwire_server.backends.batching.batch import BLOCK_TOKENS, Batch, Span, blocks_for
+from tokenwire_server.backends.batching.batch import BLOCK_TOKENS
 from tokenwire_server.backends.batching.runners.stock.attention import Scoring
 from tokenwire_server.backends.batching.runners.stock.kernels import attention
 from tokenwire_server.backends.batching.runners.stock.kernels.step import KernelStep
+from tokenwire_server.backends.batching.runners.stock.kernels.trial import AttentionShape, random_step
 from tokenwire_server.backends.batching.runners.stock.plain import PlainStep
 from tokenwire_server.errors import UnsupportedError
 
@@ -27,25 +26,13 @@ SHAPES = {
 }
 
 
-def random_step(spans, heads, kv_heads, head, dtype):
-    """Blocks are shuffled, and every slot that holds no cached token holds NaN."""
-    torch.manual_seed(0)
-    blocks = list(range(sum(blocks_for(cached + new) for cached, new in spans) + 1))
-    random.Random(0).shuffle(blocks)
-    cache = torch.full((2, len(blocks) * BLOCK_TOKENS, kv_heads, head), torch.nan)
-    made = []
-    for cached, new in spans:
-        table = [blocks.pop() for _ in range(blocks_for(cached + new))]
-        slots = [table[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for p in range(cached)]
-        cache[:, slots] = torch.randn(2, cached, kv_heads, head)
-        made.append(Span([0] * new, cached, table, 0))
-    batch = Batch.of(made)
-    rows = [torch.randn(len(batch.token_ids), count, head) for count in (heads, kv_heads, kv_heads)]
-    return batch, [tensor.to(DEVICE, dtype) for tensor in rows], cache.to(DEVICE, dtype)
+def step_for(spans, heads, kv_heads, head, dtype):
+    shape = AttentionShape(heads, kv_heads, head, Scoring(2 * head**-0.5), dtype, torch.device(DEVICE))
+    return random_step(shape, spans)
 
 
 def compare(spans, shape, dtype, **options):
-    batch, rows, cache = random_step(spans, *shape, dtype)
+    batch, rows, cache = step_for(spans, *shape, dtype)
     scoring = Scoring(2 * shape[2] ** -0.5, **options)
     plain_cache = cache.to(torch.float32, copy=True)
     expected = PlainStep(batch).attend(*(tensor.float() for tensor in rows), tuple(plain_cache), scoring)
@@ -70,7 +57,7 @@ def test_a_long_context_is_split(monkeypatch, window, programs):
 
 @pytest.mark.parametrize("spoiled", [0, 1], ids=["key", "value"])
 def test_nan_reaches_its_own_sequence_and_no_other(spoiled):
-    batch, rows, cache = random_step([(200, 1), (200, 1), (20, 3), (20, 3)], 2, 1, 64, torch.float32)
+    batch, rows, cache = step_for([(200, 1), (200, 1), (20, 3), (20, 3)], 2, 1, 64, torch.float32)
     cache[spoiled, batch.block_tables[[0, 2], 0] * BLOCK_TOKENS] = torch.nan
     output = KernelStep(batch, {}).attend(*rows, tuple(cache), Scoring(0.1, softcap=5.0))
     assert output.isnan().flatten(1).any(1).tolist() == [True, False, True, True, True, False, False, False]
@@ -81,6 +68,6 @@ def test_nan_reaches_its_own_sequence_and_no_other(spoiled):
     [(64, 64, torch.zeros(1), "sinks"), (64, 32, None, "differ in size"), (512, 512, None, "wider than 256")],
 )
 def test_what_the_kernels_lack_is_refused(head, value_head, sinks, cause):
-    batch, (query, key, value), cache = random_step([(0, 1)], 1, 1, head, torch.float32)
+    batch, (query, key, value), cache = step_for([(0, 1)], 1, 1, head, torch.float32)
     with pytest.raises(UnsupportedError, match=cause):
         KernelStep(batch, {}).attend(query, key, value[..., :value_head], cache, Scoring(1, sinks=sinks))

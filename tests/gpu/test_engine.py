@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.devices import REAL_GPU
 from tests.support.engines import backend_for
 from tests.support.reference import INPUTS, Reference
 from tests.support.runners import random_sequences
@@ -33,6 +34,14 @@ def test_answers_equal_transformers(checkpoints, name):
         assert (4, False) in replays
         backend.check((answers[2], None))  # now over a cached prefix
         assert replays[-1] == (1, False)
+
+
+def test_16_bits_pass_the_start_up_comparison(fine_tunes):
+    dtype = "bfloat16" if REAL_GPU else "float16"
+    flags = ("--dtype", dtype, "--max-running", 1, "--max-context", 32)
+    with backend_for(fine_tunes["gemma2_lora"].folder, *flags) as backend:
+        assert backend.reason.startswith(AT_FULL_SPEED), backend.reason
+        assert backend.started.execution.dtype == dtype
 
 
 @pytest.fixture(scope="module")

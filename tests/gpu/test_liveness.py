@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import tokenwire
+from tests.support.devices import PATHS
 from tests.support.scripted import prompt_for
-from tests.support.server import PATHS, Server, wait_until
+from tests.support.server import Server, wait_until
 
 
 def lost(device):

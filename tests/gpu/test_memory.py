@@ -7,7 +7,7 @@ from tests.support.checkpoints import save_random
 from tests.support.engines import backend_for
 from tokenwire_server.backends.batching import capacity
 from tokenwire_server.backends.batching.runners.stock.runner import TorchRunner
-from tokenwire_server.errors import StartupError
+from tokenwire_server.errors import LoadError, StartupError
 from tokenwire_server.model import gpu
 
 PLAIN = ("--gpu-kernels", "off")
@@ -54,3 +54,23 @@ def test_a_context_whose_step_does_not_fit_is_halved_unless_it_was_asked_for(tmp
     assert "trying a context of 1024" in caplog.text
     with pytest.raises(StartupError, match="too little memory for a step with a context of 2048"):
         backend_for(tmp_path, *PLAIN, "--max-context", 2048).__enter__()
+
+
+def test_a_context_whose_step_starves_the_cache_is_halved(tmp_path, monkeypatch, batches):
+    save_random(tmp_path, "llama", max_position_embeddings=4096)
+    monkeypatch.setattr(gpu, "free_bytes", lambda _: BLOCK_BYTES * (10 if batches[-1][2] > 2048 else 900))
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: batches.append((0, 0, 0)))
+    with backend_for(tmp_path, *PLAIN, "--max-running", 2) as backend:
+        assert backend.started.execution.context_tokens == 2048
+
+
+def test_adapters_get_room_and_never_take_the_steps(fine_tunes, monkeypatch):
+    monkeypatch.setattr(gpu, "free_bytes", lambda _: 60 * BLOCK_BYTES)
+    folder = fine_tunes["lora"].folder  # 8 blocks' worth
+    with backend_for(fine_tunes["llama"].folder, *PLAIN, f"--adapter=a={folder}") as backend:
+        assert backend.backend.scheduler.pool.size == int(0.85 * 52)
+        held = backend.load(folder, 2)
+        with pytest.raises(LoadError, match=f"needs {8 * BLOCK_BYTES} bytes of GPU memory, and .* are left"):
+            backend.load(folder, 3)
+        del held
+        assert backend.load(folder, 3).weights.rank == 8

@@ -12,7 +12,7 @@ from tests.support.devices import DEVICE
 from tests.support.runners import paged_logits, random_sequences, stock_logits, worst_error
 from tokenwire_server.backends.batching.batch import Batch, Span
 from tokenwire_server.backends.batching.runners.stock import warm_up
-from tokenwire_server.backends.batching.runners.stock.kernels import launching
+from tokenwire_server.backends.batching.runners.stock.kernels import launching, trial
 from tokenwire_server.backends.batching.runners.stock.runner import TorchRunner
 from tokenwire_server.errors import UnsupportedError
 from tokenwire_server.model import gpu
@@ -29,8 +29,9 @@ def runner(monkeypatch):
     model = random_model("llama", num_hidden_layers=3).to(FIRST)
     for module in (*model.model.layers[1:], model.model.norm, model.lm_head):
         add_hook_to_module(module.to(SECOND), AlignDevicesHook(SECOND))  # as `device_map` does
-    if not TWO_CARDS:  # fusing compares values
+    if not TWO_CARDS:  # these compare values
         monkeypatch.setattr(f"{TorchRunner.__module__}.fuse_norms", lambda model: None)
+        monkeypatch.setattr(trial, "try_kernels", lambda *_: None)
     return TorchRunner(model, AdapterHooks(model))
 
 
@@ -45,7 +46,8 @@ def test_each_layer_finds_all_that_it_needs_on_its_own_device(runner, monkeypatc
             launch(kernel, grid, *arguments, **constants)
 
     monkeypatch.setattr(launching, "launch", checked_launch)
-    runner.use_kernels(kernels)
+    if kernels:
+        runner.use_kernels(32)
     runner.allocate(8)
     assert [keys.device for keys, _ in runner._cache.layers] == [FIRST, SECOND, SECOND]
     shapes = {path: layer.shape for path, layer in runner.layers().items()}
@@ -69,6 +71,5 @@ def test_the_tightest_card_sets_the_cache(runner, monkeypatch, free, blocks):
 
 
 def test_graphs_are_left_out(runner):
-    runner.use_kernels(True)
     with pytest.raises(UnsupportedError, match="spread over several devices"):
         runner.capture_graphs(4, 64, [None])

@@ -6,12 +6,14 @@ import pytest
 import torch
 
 from tests.support.checkpoints import save_random
+from tests.support.devices import DEVICE, REAL_GPU
 from tests.support.engines import backend_for
 from tests.support.reference import Reference
 from tokenwire_server.backends.batching.runners.stock import plain
-from tokenwire_server.backends.batching.runners.stock.kernels import attention, launching, lora, step
+from tokenwire_server.backends.batching.runners.stock.attention import Scoring
+from tokenwire_server.backends.batching.runners.stock.kernels import attention, launching, lora, step, trial
 from tokenwire_server.backends.batching.runners.stock.runner import TorchRunner
-from tokenwire_server.errors import StartupError
+from tokenwire_server.errors import StartupError, UnsupportedError
 from tokenwire_server.model import gpu
 
 SMALL = ("--max-running", 2, "--max-context", 40)
@@ -19,6 +21,7 @@ KERNELS = "batching on the torch runner with Triton kernels,"
 PLAIN = "batching on the torch runner with plain attention,"
 GENERATE = "transformers' generate;"
 DIFFERS = "because its logits differ"
+WRONG_ATTENTION = "no Triton kernels, because the attention kernels differ from plain torch"
 
 
 def raising(message):
@@ -69,6 +72,15 @@ def wrong_kernel(name):
     return spoil
 
 
+def kernel_that_only_the_model_shows_wrong(patch):
+    wrong_kernel("decode")(patch)
+    patch.setattr(trial, "try_kernels", lambda *_: None)
+
+
+def old_card(patch):
+    patch.setattr(gpu, "is_ampere_or_newer", lambda device: False)
+
+
 def nothing_attends(patch):
     failing_compiler(patch)
     patch.setattr(plain, "_attend", lambda query, *_: query)
@@ -83,9 +95,11 @@ def nothing_attends(patch):
         (model_that_waits_for_the_device, KERNELS, "no CUDA graphs, because it raised RuntimeError"),
         (failing_compiler, PLAIN, "no Triton kernels, because it raised RuntimeError('Failed to find C"),
         (no_triton, PLAIN, "no Triton kernels, because it raised ModuleNotFoundError"),
-        (wrong_kernel("decode"), PLAIN, f"no Triton kernels, {DIFFERS}"),
-        (wrong_kernel("prefill"), PLAIN, f"no Triton kernels, {DIFFERS}"),
-        (wrong_kernel("write"), PLAIN, f"no Triton kernels, {DIFFERS}"),
+        (wrong_kernel("decode"), PLAIN, WRONG_ATTENTION),
+        (wrong_kernel("prefill"), PLAIN, WRONG_ATTENTION),
+        (wrong_kernel("write"), PLAIN, WRONG_ATTENTION),
+        (kernel_that_only_the_model_shows_wrong, PLAIN, f"no Triton kernels, {DIFFERS}"),
+        (old_card, PLAIN, "no Triton kernels, because the card is older than Ampere"),
         (nothing_attends, GENERATE, f"not the torch runner, {DIFFERS}"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
@@ -99,12 +113,23 @@ def test_a_fault_steps_down_and_the_answer_is_right(fine_tunes, monkeypatch, cap
         backend.check((fine_tunes["llama"].answers[0], None))
 
 
-def test_an_adapter_kernel_that_does_nothing_is_found_before_any_adapter_is_loaded(fine_tunes, monkeypatch):
-    monkeypatch.setattr(lora, "apply", lambda *_: None)
+def test_an_adapter_kernel_that_fails_on_one_shape_is_found_before_any_is_loaded(fine_tunes, monkeypatch):
+    apply = lora.apply
+    monkeypatch.setattr(lora, "apply", lambda x, *rest: None if x.shape[1] == 128 else apply(x, *rest))
     adapted = fine_tunes["lora"]
     with backend_for(fine_tunes["llama"].folder, *SMALL, f"--adapter=a={adapted.folder}") as backend:
-        assert f"no Triton kernels, {DIFFERS}" in backend.reason
+        assert "no Triton kernels, because the adapter kernels differ" in backend.reason
         backend.check((adapted.answers[0], backend.load(adapted.folder, 2)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, *[torch.bfloat16] * REAL_GPU], ids=str)
+def test_a_window_that_only_a_long_context_shows_is_tried(monkeypatch, dtype):
+    shapes = [trial.AttentionShape(2, 1, 64, Scoring(0.1, 4096), dtype, torch.device(DEVICE))]
+    trial.try_kernels(shapes, 8192)
+    decode = attention.decode
+    monkeypatch.setattr(attention, "decode", lambda *given: decode(*given[:-1], Scoring(0.1)))
+    with pytest.raises(UnsupportedError, match="attention kernels differ"):
+        trial.try_kernels(shapes, 8192)
 
 
 def test_a_model_that_the_kernels_do_not_cover_gets_plain_attention(tmp_path):

@@ -8,3 +8,8 @@ REAL_GPU = GPU == "cuda"
 DEVICE = "cuda:0" if REAL_GPU else "cpu"
 # The references are in float32, and a card would be given bfloat16.
 FLAGS = ["--device", DEVICE, "--dtype", "float32"] if REAL_GPU else []
+PATHS = {
+    "generate": ["--backend", "generate", *FLAGS],
+    "torch": ["--runner", "torch", *FLAGS],
+    **({} if GPU else {"native": ["--runner", "native"]}),
+}

@@ -1,18 +1,21 @@
 """Adapters and quantized models, each with the answers that it gave before it was saved."""
 
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
+from tests.support.devices import DEVICE
 from tests.support.reference import INPUTS, Reference
-from tokenwire_server.model.quantization import bitsandbytes
+from tokenwire_server.model.quantization import bitsandbytes, is_quantized
 
-bnb = bitsandbytes()
+with suppress(ModuleNotFoundError):  # only the quantized ones need it
+    bitsandbytes()
 
-import peft  # noqa: E402
+import peft
 
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 PROJECTIONS = [*ATTENTION, "gate_proj", "up_proj", "down_proj"]
@@ -26,11 +29,13 @@ QUANTIZATIONS = {
 
 
 def load(folder, quantization=None, dtype="float32"):
+    """It quantizes where the server does, since devices round a few codes differently."""
+    device = DEVICE if quantization and bitsandbytes() else "cpu"
     options = (
         {"quantization_config": BitsAndBytesConfig(**QUANTIZATIONS[quantization])} if quantization else {}
     )
     model = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, attn_implementation="eager", device_map="cpu", **options
+        folder, dtype=dtype, attn_implementation="eager", device_map=device, **options
     )
     return model.requires_grad_(False)
 
@@ -38,12 +43,13 @@ def load(folder, quantization=None, dtype="float32"):
 def dequantize(model):
     """Swap each quantized layer for a float32 one with the same values. Call it before any forward pass."""
     for path, module in list(model.named_modules()):
+        if not is_quantized(module):
+            continue
+        bnb = bitsandbytes()
         if isinstance(module, bnb.nn.Linear4bit):
             weight = bnb.functional.dequantize_4bit(module.weight.data, module.weight.quant_state)
-        elif isinstance(module, bnb.nn.Linear8bitLt):
-            weight = bnb.functional.int8_vectorwise_dequant(module.weight.data, module.weight.SCB)
         else:
-            continue
+            weight = bnb.functional.int8_vectorwise_dequant(module.weight.data, module.weight.SCB)
         dense = torch.nn.Linear(module.in_features, module.out_features)
         dense.weight, dense.bias = torch.nn.Parameter(weight, requires_grad=False), module.bias
         model.set_submodule(path, dense)

@@ -9,18 +9,12 @@ from contextlib import contextmanager
 import grpc
 
 import tokenwire
-from tests.support import devices
 from tokenwire.v1 import inference_pb2_grpc
 from tokenwire_server.app import App
 from tokenwire_server.backends.batching.engine import Engine
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.deploy.deployment import deploy
 
-PATHS = {
-    "generate": ["--backend", "generate", *devices.FLAGS],
-    "torch": ["--runner", "torch", *devices.FLAGS],
-    **({} if devices.GPU else {"native": ["--runner", "native"]}),
-}
 # Only ever reached by a test that is failing.
 PATIENCE = 120
 # A channel whose window stays small, so that the server's writes block after a few tokens.

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import tool_models
+from tests.support.devices import PATHS
 from tests.support.jobs import vocabulary_of
-from tests.support.server import PATHS, Server
+from tests.support.server import Server
 from tests.support.tokenizers import byte_level
 from tests.support.tool_models import CLOSE, OPEN, QWEN_TEMPLATE, TOOLS, ask, tagged
 from tokenwire import InvalidRequestError

@@ -2,25 +2,29 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
 from tokenwire_server.backends.batching.capacity import Capacity, plan_capacity
 from tokenwire_server.backends.batching.comparison import LONG_TEXT_TOKENS, Comparison
+from tokenwire_server.backends.batching.runners.stock.adapters import AdapterRoom
 from tokenwire_server.backends.batching.runners.stock.runner import TorchRunner
 from tokenwire_server.backends.batching.runners.stock.warm_up import room_for_cache
 from tokenwire_server.config.settings import Config
 from tokenwire_server.deploy.trials import Verified, cause_of, expected_with
 from tokenwire_server.errors import DeviceLostError, StartupError
 from tokenwire_server.model import gpu
+from tokenwire_server.model.adapters.files import open_adapter
 from tokenwire_server.model.adapters.hooks import AdapterHooks
 from tokenwire_server.model.adapters.low_rank import BaseLayer, LowRank, Updates
 from tokenwire_server.model.checkpoint import Checkpoint
+from tokenwire_server.model.source import Source
 
 log = logging.getLogger(__name__)
 
+_SPARE_SHARE = 0.05  # of the memory beside the largest step: for the graphs, and for fragmentation
 _PROBE_RANK = 8
 # As a share of a layer's input. Light in the body, where rounding would grow with it, and heavy in the head,
 # so that leaving the adapter out shows even in bfloat16.
@@ -35,6 +39,7 @@ def try_gpu(checkpoint: Checkpoint, config: Config) -> Verified:
 
 def _climb(checkpoint: Checkpoint, config: Config, gpus: Collection[torch.device]) -> Verified:
     runner, comparison = _runner_and_comparison(checkpoint, config)
+    context = checkpoint.facts.context_tokens
     steps_down: list[str] = []
     aids: list[str] = []
 
@@ -50,21 +55,25 @@ def _climb(checkpoint: Checkpoint, config: Config, gpus: Collection[torch.device
             steps_down.append(f"no {aid}, because {cause_of(error)}")
             log.warning("%s", steps_down[-1])
 
-    def compare_and_allocate(kernels: bool) -> Capacity:
-        runner.use_kernels(kernels)
+    def compare_and_allocate() -> Capacity:
         comparison.check(runner)
-        room, context = room_for_cache(
-            runner, config, checkpoint.facts.context_tokens, comparison.adapters[1]
+        room, fitting_context = room_for_cache(runner, config, context, comparison.adapters[1])
+        capacity = plan_capacity(
+            config, runner.block_bytes, fitting_context, max(0, room - _named_bytes(config))
         )
-        capacity = plan_capacity(config, runner.block_bytes, context, room)
         runner.allocate(capacity.block_count)
+        runner.adapter_room = AdapterRoom(
+            room * (1 - _SPARE_SHARE) - capacity.block_count * runner.block_bytes
+        )
         return capacity
 
     if config.gpu_kernels == "auto":
         with optional("Triton kernels", "--gpu-kernels"):
-            capacity = compare_and_allocate(kernels=True)
+            runner.use_kernels(context)
+            capacity = compare_and_allocate()
     if not aids:
-        capacity = compare_and_allocate(kernels=False)
+        runner.use_plain_torch()
+        capacity = compare_and_allocate()
     elif config.cuda_graphs == "auto":
         with optional("CUDA graphs", "--cuda-graphs"):
             sizes = runner.capture_graphs(capacity.max_running, capacity.context_tokens, comparison.adapters)
@@ -89,6 +98,16 @@ def _runner_and_comparison(checkpoint: Checkpoint, config: Config) -> tuple[Torc
         zip(expected, (updates and runner.prepare(updates) for updates in subjects), strict=True)
     )
     return runner, Comparison(sequences[0], sequences[-1])
+
+
+def _named_bytes(config: Config) -> int:
+    """What the --adapter flags will take, in float32."""
+    numbers = 0
+    for _, source in config.adapter:
+        with suppress(Exception):  # loading it gives the error
+            shapes = open_adapter(Source.find(source)).shapes
+            numbers += sum(shape.numel() for name, shape in shapes.items() if ".lora_" in name)
+    return numbers * torch.float32.itemsize
 
 
 def _probe_adapter(model: Any, layers: Mapping[str, BaseLayer]) -> Updates:

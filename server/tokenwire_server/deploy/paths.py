@@ -75,6 +75,7 @@ def start_backend(config: Config) -> Started:
             log.warning("%s", refusals[-1])
             del checkpoint
             gc.collect()
+            torch.cuda.empty_cache()  # or the old copy would count as used
             checkpoint = load_checkpoint(config)
     if config.needs_batching:
         raise StartupError(f"the flags need the batching backend, but it cannot run: {'; '.join(refusals)}")

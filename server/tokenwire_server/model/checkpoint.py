@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
 
 from tokenwire_server.config.settings import Config
@@ -133,6 +134,8 @@ def _load_weights(source: Source, model_config: Any, config: Config, options: di
         check_fits_in_memory(weight_bytes(loader, model_config, dtype, kind), kind)
     elif devices == "auto" and placement.fits_one_gpu(weight_bytes(loader, model_config, dtype, kind)):
         devices = "cuda:0"
+    # cuDNN's attention makes a plan for each new length, and every step has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     model, report = loader.from_pretrained(
         source.location,
         dtype=dtype,

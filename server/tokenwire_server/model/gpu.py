@@ -1,5 +1,6 @@
 """The calls that only a CUDA device can answer. The rest of the GPU path runs on any device."""
 
+import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -12,6 +13,10 @@ from tokenwire_server.errors import DeviceLostError
 
 def is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def is_ampere_or_newer(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def selected(device: torch.device) -> AbstractContextManager[Any]:
@@ -56,9 +61,22 @@ class GraphRecorder:
             # This run warms up, and finds a model that waits for the device before that spoils a capture.
             with _waiting_forbidden():
                 work()
-            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            with (
+                _no_collection(),
+                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+            ):
                 work()
         return graph.replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an old graph would spoil the capture."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 @contextmanager

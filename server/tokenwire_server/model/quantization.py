@@ -123,7 +123,7 @@ def to_int8(weight: Tensor) -> Quantized:
 
 
 def dense_weight(module: Any) -> Tensor:
-    """Any linear layer's weights as float32 [outputs, inputs]."""
+    """Any linear layer's weights as float32 [outputs, inputs]. On the CPU, as a card may have no room."""
     weight: Tensor
     if _is_4bit(module):
         state = module.weight.quant_state
@@ -140,7 +140,7 @@ def dense_weight(module: Any) -> Tensor:
         weight = parts.codes * parts.scales
     else:
         weight = module.weight.T if type(module) is Conv1D else module.weight
-    return weight.float()
+    return weight.cpu().float()
 
 
 def _block_scales(state: Any) -> Tensor:

@@ -20,7 +20,7 @@ _STEP_TOKENS_CPU = 256
 _STEP_TOKENS_GPU = 1024
 # Reusable prefixes fill whatever the cache is given, so on a CPU it does not take all that it could.
 _ROOMY_CPU_CACHE_BYTES = 4 * 2**30
-# The rest is for the graphs, for adapters that are loaded later, and for fragmentation.
+# The rest is for the graphs, for fragmentation, and for adapters that are loaded while serving.
 _GPU_SHARE = 0.85
 
 

@@ -67,7 +67,8 @@ class AdapterFiles:
 
 
 def open_adapter(source: Source) -> AdapterFiles:
-    bitsandbytes()
+    with suppress(ModuleNotFoundError):  # an adapter does not need it
+        bitsandbytes()
     from peft import PEFT_TYPE_TO_CONFIG_MAPPING
 
     # unsloth adds notes on how it trained.

@@ -45,7 +45,7 @@ class BaseLayer:
 
     shape: tuple[int, int]  # outputs, inputs
     bias: Tensor | None
-    weight: Callable[[], Tensor]  # float32; costly, so only asked for when needed
+    weight: Callable[[], Tensor]  # float32, on the CPU; costly, so only asked for when needed
 
 
 def low_rank(
@@ -55,6 +55,6 @@ def low_rank(
     down, up = a.to("cpu", torch.float32, copy=True), b.float().cpu() * scaling
     if magnitude is None:
         return LowRank(down, up, shift=None if b_bias is None else b_bias.float().cpu() * scaling)
-    gain = magnitude.float().cpu() / torch.addmm(base.weight().cpu(), up, down).norm(dim=1)
+    gain = magnitude.float().cpu() / torch.addmm(base.weight(), up, down).norm(dim=1)
     # DoRA rescales the weights and leaves the bias as it was.
     return LowRank(down, up, gain, None if base.bias is None else base.bias.float().cpu() * (1 - gain))

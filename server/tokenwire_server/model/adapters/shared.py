@@ -27,7 +27,7 @@ def read_shared(adapter: AdapterFiles, layers: Mapping[str, BaseLayer]) -> Updat
         if not match:
             # peft saves the head's own weights beside a LoRA on it.
             base = layers.get(name.removesuffix(".base_layer.weight"))
-            if base and tensor.shape == base.shape and torch.equal(tensor.float(), base.weight().cpu()):
+            if base and tensor.shape == base.shape and torch.equal(tensor.float(), base.weight()):
                 continue
             raise LoadError(f"the adapter's tensor {name} would change the shared base; {ADVICE}")
         if match[1] not in layers:

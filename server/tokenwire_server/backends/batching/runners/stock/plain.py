@@ -20,7 +20,7 @@ from tokenwire_server.model import gpu
 # Padding a context shorter than this costs less than one more group does.
 _SHORTEST_CONTEXT = 256
 # A group copies its keys, a shared prefix once for each sequence, so a group of more tokens is split.
-_GROUP_TOKENS = 2**18
+_GROUP_TOKENS = 2**16
 
 
 class _Group:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenwire_server.backends.batching.batch import BLOCK_TOKENS, Batch, Span
-from tokenwire_server.backends.batching.runners.stock.adapters import PlacedAdapter
+from tokenwire_server.backends.batching.runners.stock.adapters import AdapterRoom, PlacedAdapter
 from tokenwire_server.backends.batching.runners.stock.attention import IMPLEMENTATION, PagedCache, Pass, Step
 from tokenwire_server.backends.batching.runners.stock.norms import fuse_norms
 from tokenwire_server.backends.batching.runners.stock.plain import PlainStep
@@ -47,6 +47,7 @@ class TorchRunner:
         self._device: torch.device = model.device
         self.devices = {parameter.device for parameter in model.parameters()}
         self._new_step: Callable[[Batch], Any] = PlainStep
+        self.adapter_room = AdapterRoom()
         self.graphs: DecodeGraphs | None = None
         self.allocate(1)
 
@@ -64,15 +65,25 @@ class TorchRunner:
         return self._hooks.layers()
 
     def prepare(self, updates: Updates) -> PlacedAdapter:
-        return PlacedAdapter(self._hooks.prepare(updates))
+        return self.adapter_room.place(updates, self._hooks.prepare)
 
-    def use_kernels(self, wanted: bool) -> None:
+    def use_plain_torch(self) -> None:
         self._new_step, self.graphs = PlainStep, None
-        if wanted:
-            from tokenwire_server.backends.batching.runners.stock.kernels.step import KernelStep
 
-            numbers = {path: number for number, path in enumerate(self.layers())}
-            self._new_step = partial(KernelStep, layer_numbers=numbers)
+    @torch.inference_mode()
+    def use_kernels(self, context_tokens: int) -> None:
+        """They are first tried up to that context, on the layers that have had an adapter prepared."""
+        from tokenwire_server.backends.batching.runners.stock.kernels.step import KernelStep
+        from tokenwire_server.backends.batching.runners.stock.kernels.trial import NotingStep, try_kernels
+
+        if not all(map(gpu.is_ampere_or_newer, self.devices)):
+            raise UnsupportedError("the card is older than Ampere")
+        numbers = {path: number for number, path in enumerate(self.layers())}
+        step = NotingStep(Batch.of([Span([0], 0, [0], 1)]), numbers)
+        zero = torch.zeros(1, dtype=torch.long, device=self._device)
+        self._forward(zero, zero, step)
+        try_kernels(step.shapes, context_tokens)
+        self._new_step = partial(KernelStep, layer_numbers=numbers)
 
     @torch.inference_mode()
     def capture_graphs(

@@ -26,21 +26,23 @@ def room_for_cache(runner: TorchRunner, config: Config, context: int, adapter: A
     """The bytes, and the context that they were found for: shorter if plain attention needs too much."""
     runner.allocate(1)
     while True:
-        torch.cuda.empty_cache()  # what loading, or a failed try, left behind
+        torch.cuda.empty_cache()  # what loading, or the last try, left behind
+        longest = min(context, max(1, _free_blocks(runner)) * BLOCK_TOKENS)
         try:
-            longest = min(context, max(1, _free_blocks(runner)) * BLOCK_TOKENS)
             _run_largest_steps(runner, *step_limits(config, on_gpu=True), longest, adapter)
+            blocks = _free_blocks(runner)  # torch keeps what the steps took, so that counts as used
         except torch.OutOfMemoryError:
-            if config.max_context or context < 2 * _SHORTEST_CONTEXT:
-                raise StartupError(
-                    f"the GPU has too little memory for a step with a context of {context} tokens; "
-                    "lower --max-context or --max-running, or try --quantize nf4"
-                ) from None
-            context //= 2
-            log.warning("the largest step does not fit the GPU; trying a context of %d", context)
-        else:
-            # torch keeps what the steps took, so that counts as used.
-            return _free_blocks(runner) * runner.block_bytes, context
+            blocks = 0
+        may_halve = not config.max_context and longest >= 2 * _SHORTEST_CONTEXT
+        if blocks and (not may_halve or 2 * blocks * BLOCK_TOKENS >= longest):
+            return blocks * runner.block_bytes, context
+        if not may_halve:
+            raise StartupError(
+                f"the GPU has too little memory for a step with a context of {longest} tokens; "
+                "lower --max-context or --max-running, or try --quantize nf4"
+            )
+        context = longest // 2
+        log.warning("the largest step leaves too little of the GPU; trying a context of %d", context)
 
 
 def _free_blocks(runner: TorchRunner) -> int:

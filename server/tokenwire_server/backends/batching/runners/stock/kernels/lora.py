@@ -20,7 +20,7 @@ TILE_ROWS = 16
 _ROWS, _RANKS = tl.constexpr(TILE_ROWS), tl.constexpr(16)
 # One row has too little work to fill a card, so its inputs are split. The parts are summed in a fixed order.
 _MOST_SPLITS = 16
-_INPUT_TILE, _OUTPUT_TILE = tl.constexpr(128), tl.constexpr(128)
+_INPUT_TILE, _OUTPUT_TILE = tl.constexpr(128), tl.constexpr(64)
 _RANK, _DOWN, _UP, _GAIN, _SHIFT, _ENTRY = map(tl.constexpr, range(6))
 
 
@@ -62,8 +62,8 @@ def _shrink(
 ) -> None:
     rows, real, entry, rank = _tile(tiles, layer)
     part = (rows * tl.num_programs(1) + tl.program_id(1)) * most_rank
+    down = _floats(tl.load(entry + _DOWN, rank > 0, other=0))
     for first_rank in range(0, rank, _RANKS):
-        down = _floats(tl.load(entry + _DOWN))
         ranks = first_rank + tl.arange(0, _RANKS)
         total = tl.zeros([_ROWS, _RANKS], tl.float32)
         for offset in range(0, SPLIT_INPUTS, _INPUT_TILE):
