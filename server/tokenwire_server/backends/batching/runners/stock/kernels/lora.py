@@ -19,7 +19,7 @@ from tokenwire_server.model.adapters.low_rank import LowRank
 TILE_ROWS = 16
 _ROWS, _RANKS = tl.constexpr(TILE_ROWS), tl.constexpr(16)
 # One row has too little work to fill a card, so its inputs are split. The parts are summed in a fixed order.
-_MOST_SPLITS = 16
+_MOST_SPLITS = tl.constexpr(16)
 _INPUT_TILE, _OUTPUT_TILE = tl.constexpr(128), tl.constexpr(64)
 _RANK, _DOWN, _UP, _GAIN, _SHIFT, _ENTRY = map(tl.constexpr, range(6))
 
@@ -90,14 +90,13 @@ def _expand(
     if rank > 0:
         columns = tl.program_id(1) * _OUTPUT_TILE + tl.arange(0, _OUTPUT_TILE)
         up = _floats(tl.load(entry + _UP))
+        splits = tl.arange(0, _MOST_SPLITS)[:, None, None]
+        part = parts + (rows[None, :, None] * SPLITS + splits) * most_rank
+        written = (splits < SPLITS) & real[None, :, None]
         update = tl.zeros([_ROWS, _OUTPUT_TILE], tl.float32)
         for first_rank in range(0, rank, _RANKS):
             ranks = (first_rank + tl.arange(0, _RANKS))[None, :]
-            low = tl.zeros([_ROWS, _RANKS], tl.float32)
-            for split in tl.static_range(SPLITS):
-                low += tl.load(
-                    parts + (rows[:, None] * SPLITS + split) * most_rank + ranks, real[:, None], 0.0
-                )
+            low = tl.sum(tl.load(part + ranks[None, :, :], written, other=0.0), 0)
             inside = (columns < OUTPUTS)[:, None] & (ranks < rank)
             weights = tl.load(up + columns[:, None] * rank + ranks, inside, other=0.0)
             update += tl.dot(low, tl.trans(weights), input_precision=PRECISION)
@@ -116,7 +115,7 @@ def apply(x: Tensor, y: Tensor, tiles: Tensor, layer: int, most_rank: int) -> No
     """Change [rows, outputs] `y` in place. A tile is a first row, an end row and a directory's address."""
     most_rank = triton.cdiv(most_rank, _RANKS.value) * _RANKS.value
     inputs, outputs = x.shape[1], y.shape[1]
-    share = triton.cdiv(inputs, _MOST_SPLITS * _INPUT_TILE.value) * _INPUT_TILE.value
+    share = triton.cdiv(inputs, _MOST_SPLITS.value * _INPUT_TILE.value) * _INPUT_TILE.value
     splits = triton.cdiv(inputs, share)
     shared = (x.new_empty(len(x), splits, most_rank, dtype=torch.float32), tiles, layer, most_rank)
     precision = "ieee" if y.dtype == torch.float32 else "tf32"  # which is as fine as a 16-bit output
