@@ -12,6 +12,7 @@ from tokenwire_server import check
 from tokenwire_server.backends.batching.runners.native import build, description
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.deploy import paths, policies
+from tokenwire_server.deploy.paths import Started
 from tokenwire_server.model.adapters import shared
 
 
@@ -79,7 +80,7 @@ def test_a_dropped_adapter_fails_even_within_16_bit_tolerances(checked, fine_tun
     monkeypatch.setattr(build, "runnable_instruction_sets", lambda: ["portable"])
     folder = scaled_copy(fine_tunes["lora"].folder, tmp_path, 0.03)
     assert checked(folder, "--dtype", "bfloat16")[0]
-    monkeypatch.setattr(paths, "_prepared", lambda *_: None)
+    monkeypatch.setattr(paths, "Started", lambda *parts: Started(*parts[:-1], served_adapter=None))
     _, report = checked(folder, "--dtype", "bfloat16")
     assert "ok    mean logprob distance" in report
     assert "FAIL  the adapter" in report

@@ -19,9 +19,8 @@ def has_seen_everything(found):
 
 
 def test_every_call_ends_rightly_and_nothing_leaks(checkpoints):
-    found = soak(
-        checkpoints["llama"], 1, places=4, cache_bytes=2**17, seconds=PATIENCE, enough=has_seen_everything
-    )
+    size = 3 * 2**16  # one context with AVX-512, which pads these narrow heads
+    found = soak(checkpoints["llama"], 1, 4, size, seconds=PATIENCE, enough=has_seen_everything)
     assert found.faults == []
     assert has_seen_everything(found)
     assert found.metrics["tokenwire_cached_prompt_tokens_total"] > 0
