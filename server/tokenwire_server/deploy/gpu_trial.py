@@ -94,10 +94,8 @@ def _runner_and_comparison(checkpoint: Checkpoint, config: Config) -> tuple[Torc
         subjects.append(_probe_adapter(model, hooks.layers()))
     expected = [expected_with(updates, checkpoint, hooks, LONG_TEXT_TOKENS) for updates in subjects]
     runner = TorchRunner(model, hooks)
-    sequences = list(
-        zip(expected, (updates and runner.prepare(updates) for updates in subjects), strict=True)
-    )
-    return runner, Comparison(sequences[0], sequences[-1])
+    adapters = [updates and runner.prepare(updates) for updates in subjects]
+    return runner, Comparison((expected[0], adapters[0]), (expected[-1], adapters[-1]))
 
 
 def _named_bytes(config: Config) -> int:

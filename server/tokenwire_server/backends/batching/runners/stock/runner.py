@@ -122,9 +122,8 @@ class TorchRunner:
         rows = batch.logit_rows.astype(np.int64) if len(batch.logit_rows) else np.zeros(1, np.int64)
         # accelerate would move a tensor to the first GPU, and the head may be on another.
         kept = rows.tolist() if len(self.devices) > 1 else gpu.upload(rows, self._device)
-        return self._forward(token_ids, positions, self._new_step(batch), kept)[
-            : len(batch.logit_rows)
-        ].float()
+        logits = self._forward(token_ids, positions, self._new_step(batch), kept)
+        return logits[: len(batch.logit_rows)].float()
 
     def _forward(self, token_ids: Tensor, positions: Tensor, step: Step, kept_rows: Any = 0) -> Tensor:
         with self._hooks.applied(step.adapt):
