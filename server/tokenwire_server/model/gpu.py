@@ -1,4 +1,4 @@
-"""The calls that only a CUDA device can answer. The rest of the GPU path runs on any device."""
+"""A runner's calls to CUDA, kept together so that the rest of the GPU path runs on any device."""
 
 import gc
 from collections.abc import Callable, Iterable, Iterator
