@@ -5,6 +5,7 @@ from typing import Any, Literal, Protocol, TypedDict
 
 TruncationName = Literal["refuse", "keep_start", "keep_end"]
 CONSTRAINTS = ("json_schema", "regex", "choices", "lark_grammar")
+TOOL_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls")
 
 
 class PydanticModel(Protocol):
@@ -57,4 +58,4 @@ class GenerateOptions(TypedDict, total=False):
 
 
 def uses_tools(options: Mapping[str, object]) -> bool:
-    return any(options.get(name) is not None for name in ("tools", "tool_choice", "parallel_tool_calls"))
+    return any(options.get(name) is not None for name in TOOL_OPTIONS)

@@ -9,7 +9,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from grpc_health.v1 import health_pb2
 
 from tokenwire._chats import as_message, set_tool_option
-from tokenwire._options import CONSTRAINTS, GenerateOptions
+from tokenwire._options import CONSTRAINTS, TOOL_OPTIONS, GenerateOptions
 from tokenwire._values import (
     as_bool,
     as_choice,
@@ -104,7 +104,7 @@ def _set_option(request: pb.GenerateRequest, name: str, value: object) -> None:
     match name:
         case "truncation":
             request.truncation = as_choice(name, value, TRUNCATIONS)
-        case "tools" | "tool_choice" | "parallel_tool_calls":
+        case _ if name in TOOL_OPTIONS:
             set_tool_option(request, name, value)
         case "json_schema":
             request.json_schema = as_schema(name, value)

@@ -25,7 +25,7 @@ from transformers import (
 from tokenwire_server.backends.backend import CLOSE_SECONDS, Load
 from tokenwire_server.decoding.job import Job, Pick
 from tokenwire_server.errors import DeviceLostError
-from tokenwire_server.model import gpu
+from tokenwire_server.model import gpu, placement
 from tokenwire_server.model.adapters.hooks import AdapterHooks
 from tokenwire_server.reply import Chunk
 
@@ -100,7 +100,7 @@ class ModelWrapper:
         self.last_progress = time.monotonic()
 
     def check_devices(self) -> None:
-        gpu.check_usable({parameter.device for parameter in self._model.parameters()})
+        gpu.check_usable(placement.devices_of(self._model))
 
     @contextmanager
     def _computing(self, job: Job) -> Iterator[None]:

@@ -68,7 +68,6 @@ class Sampler:
             counted = np.fromiter(self._counts, np.int64)
             counts = np.fromiter(self._counts.values(), np.float32)
             deductions = sampling.presence_penalty + sampling.frequency_penalty * counts
-        forced = None if self._picked else self._forced
         return Draw(
             size=self._vocabulary.size,
             gaps=self._vocabulary.gaps,
@@ -78,10 +77,10 @@ class Sampler:
             counted=counted,
             deductions=deductions,
             barred=self._barred_early if self._picked < sampling.min_new_tokens else self._barred,
-            allowed=self._guide.allowed() if self._guide and forced is None else None,
+            allowed=self._guide.allowed() if self._guide and self._forced is None else None,
             sampling=sampling,
             share=self._share,
-            forced=forced,
+            forced=self._forced,
         )
 
     def pick(self, logits: Logits) -> int:
@@ -92,7 +91,7 @@ class Sampler:
         token_id = drawn.token_id
         if not drawn.finite:
             raise NonFiniteLogitsError
-        if self._guide and (self._picked or self._forced is None):
+        if self._guide and self._forced is None:
             if not drawn.possible:
                 raise self._guide.dead_end()
             self._guide.advance(token_id)
@@ -100,6 +99,7 @@ class Sampler:
             self._seen = np.append(self._seen, token_id)
         self._counts[token_id] += 1
         self._picked += 1
+        self._forced = None
         self._share = self._random.random()
         return token_id
 

@@ -15,7 +15,7 @@ from tokenwire_server.backends.batching.runners.stock.warm_up import room_for_ca
 from tokenwire_server.config.settings import Config
 from tokenwire_server.deploy.trials import Verified, cause_of, expected_with
 from tokenwire_server.errors import DeviceLostError, StartupError
-from tokenwire_server.model import gpu
+from tokenwire_server.model import gpu, placement
 from tokenwire_server.model.adapters.files import open_adapter
 from tokenwire_server.model.adapters.hooks import AdapterHooks
 from tokenwire_server.model.adapters.low_rank import BaseLayer, LowRank, Updates
@@ -32,7 +32,7 @@ _PROBE_BODY, _PROBE_HEAD = 0.03, 2.0
 
 
 def try_gpu(checkpoint: Checkpoint, config: Config) -> Verified:
-    gpus = {parameter.device for parameter in checkpoint.model.parameters()}
+    gpus = placement.devices_of(checkpoint.model)
     with _stopping_if_lost(gpus, "--backend generate"):
         return _climb(checkpoint, config, gpus)
 

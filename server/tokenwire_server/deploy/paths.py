@@ -113,7 +113,7 @@ def _start_batching(
         runner=name,
         instruction_set=verified.instruction_set,
         reason="; ".join([choice, *verified.steps_down, *refusals]),
-        device=",".join(placement.devices_of(checkpoint.model)),
+        device=placement.device_names(checkpoint.model),
         dtype=placement.dtype_name(checkpoint.model.dtype),
         context_tokens=capacity.context_tokens,
         max_running=capacity.max_running,
@@ -143,7 +143,7 @@ def _start_generate(checkpoint: Checkpoint, config: Config, refusals: list[str])
     execution = Execution(
         backend="generate",
         reason="; ".join(["transformers' generate", *(refusals or ["--backend asks for it"])]),
-        device=",".join(placement.devices_of(model)),
+        device=placement.device_names(model),
         dtype=placement.dtype_name(model.dtype),
         context_tokens=context,
         max_running=config.max_running or (1 if stateful else _GENERATE_RUNNING),

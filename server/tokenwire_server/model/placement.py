@@ -67,8 +67,12 @@ def check_not_offloaded(model: Any) -> None:
         raise StartupError("the model does not fit in GPU memory; try --quantize nf4 or --device cpu")
 
 
-def devices_of(model: Any) -> list[str]:
-    return sorted({str(parameter.device) for parameter in model.parameters()})
+def devices_of(model: Any) -> set[torch.device]:
+    return {parameter.device for parameter in model.parameters()}
+
+
+def device_names(model: Any) -> str:
+    return ",".join(sorted(map(str, devices_of(model))))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

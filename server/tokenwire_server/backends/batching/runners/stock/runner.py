@@ -18,7 +18,7 @@ from tokenwire_server.backends.batching.runners.stock.plain import PlainStep
 from tokenwire_server.backends.batching.runners.stock.sampling import sample
 from tokenwire_server.decoding.draw import Draw, Drawn
 from tokenwire_server.errors import UnsupportedError
-from tokenwire_server.model import gpu
+from tokenwire_server.model import gpu, placement
 from tokenwire_server.model.adapters.hooks import AdapterHooks
 from tokenwire_server.model.adapters.low_rank import BaseLayer, Updates
 
@@ -45,7 +45,7 @@ class TorchRunner:
         self._model = model
         self._hooks = hooks
         self._device: torch.device = model.device
-        self.devices = {parameter.device for parameter in model.parameters()}
+        self.devices = placement.devices_of(model)
         self._new_step: Callable[[Batch], Any] = PlainStep
         self.adapter_room = AdapterRoom()
         self.graphs: DecodeGraphs | None = None
