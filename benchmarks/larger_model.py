@@ -19,7 +19,7 @@ from benchmarks.contest import OURS, contestants, row_name
 from benchmarks.results import Results
 from benchmarks.throughput import lead_table, peer_capacity
 from benchmarks.workload import complete, decode_rate, measure, new_prompts
-from tokenwire_server.resources import compute_threads
+from tokenwire_server.config.resources import compute_threads
 
 
 def save_random_model(folder: Path, tokenizer_source: str) -> None:

@@ -15,7 +15,7 @@ from transformers import AutoTokenizer, BitsAndBytesConfig, LlamaConfig
 import tokenwire
 from benchmarks.random_adapter import projection_shapes, save_random_adapter
 from benchmarks.systems import tokenwire_server
-from tokenwire_server.model.quantization import bitsandbytes
+from tokenwire_server.models.quantization import bitsandbytes
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _HIDDEN, _VOCABULARY = 4096, 128256

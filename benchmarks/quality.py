@@ -14,7 +14,7 @@ import tokenwire
 from benchmarks.contest import QUANTIZE
 from benchmarks.results import Results, markdown
 from benchmarks.systems import tokenwire_server
-from tokenwire_server.model import quantization
+from tokenwire_server.models import quantization
 
 # Written for this benchmark, so that no model has learnt it by heart.
 TEXT = Path(__file__).with_name("text.txt")

@@ -11,12 +11,12 @@ import torch
 from transformers import AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 from benchmarks.gpu.models import CONTEXT
-from tokenwire_server.backends.waiting import Submitted
+from tokenwire_server.api.request import Output, Request, Sampling
 from tokenwire_server.config.settings import Config
 from tokenwire_server.decoding.job import Job
-from tokenwire_server.decoding.vocabulary import Vocabulary
-from tokenwire_server.deploy.paths import start_backend
-from tokenwire_server.request import Output, Request, Sampling
+from tokenwire_server.engine.waiting import Submitted
+from tokenwire_server.prompts.vocabulary import Vocabulary
+from tokenwire_server.startup.selection import start_backend
 
 OURS, GENERATE, BATCHING, VLLM = "tokenwire", "generate", "transformers' batching", "vLLM"
 

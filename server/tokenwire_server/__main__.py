@@ -9,9 +9,9 @@ import sys
 from importlib.util import find_spec
 from typing import NoReturn
 
+from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.config.settings import Config
-from tokenwire_server.errors import StartupError
 
 # With Python's default of 5 ms, a busy engine thread makes every gRPC message wait for the GIL.
 _SWITCH_INTERVAL_SECONDS = 0.0005
@@ -19,7 +19,7 @@ _SWITCH_INTERVAL_SECONDS = 0.0005
 
 async def _serve(config: Config) -> None:
     from tokenwire_server.app import App
-    from tokenwire_server.observing.reporter import request_log
+    from tokenwire_server.serving.reporter import request_log
 
     # A handler of its own leaves out the prefix, so that the whole line is JSON.
     request_log.addHandler(logging.StreamHandler())
@@ -54,7 +54,7 @@ def main() -> NoReturn:
         if not all(map(find_spec, ("torch", "transformers", "grpc_reflection", "psutil", "llguidance"))):
             raise StartupError("only the client is installed; install tokenwire with its [server] extra")
         if config.check:
-            from tokenwire_server.check import run_check
+            from tokenwire_server.startup.check import run_check
 
             if isinstance(sys.stdout, io.TextIOWrapper):  # a folder's name may not fit the terminal
                 sys.stdout.reconfigure(errors="backslashreplace")

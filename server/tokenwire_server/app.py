@@ -12,16 +12,16 @@ from concurrent.futures import Future
 from itertools import count
 from pathlib import Path
 
-from tokenwire_server.backends.backend import Backend
+from tokenwire_server.config.resources import return_freed_memory
 from tokenwire_server.config.settings import Config
-from tokenwire_server.observing.reporter import Reporter
-from tokenwire_server.resources import return_freed_memory
-from tokenwire_server.service import Deployment, Service
+from tokenwire_server.engine.backend import Backend
+from tokenwire_server.serving.reporter import Reporter
+from tokenwire_server.serving.service import Deployment, Service
 from tokenwire_server.transport.calls import Calls
+from tokenwire_server.transport.grpc.server import GrpcServer
 from tokenwire_server.transport.http.routes import application
 from tokenwire_server.transport.http.server import HttpServer
 from tokenwire_server.transport.keys import Keys
-from tokenwire_server.transport.rpc.server import GrpcServer
 from tokenwire_server.transport.tls import Certificates
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _TICKS_BETWEEN_TRIMS = 10
 
 def _deploy(config: Config) -> Deployment:
     # Importing torch takes seconds, and probes are answered meanwhile.
-    from tokenwire_server.deploy.deployment import deploy
+    from tokenwire_server.startup.deployment import deploy
 
     deployment = deploy(config)
     # A full collection would walk all of torch and transformers, and hold up probes while it did.

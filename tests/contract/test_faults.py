@@ -12,8 +12,8 @@ from tests.support.jobs import byte_vocabulary, make_request
 from tests.support.scripted import prompt_for
 from tests.support.server import wait_until
 from tokenwire.v1 import inference_pb2 as pb
+from tokenwire_server.api.errors import DeadlineError
 from tokenwire_server.decoding.job import Job
-from tokenwire_server.errors import DeadlineError
 
 ENDLESS = pb.GenerateRequest(prompt=prompt_for("endless"))
 

@@ -9,7 +9,7 @@ from tests.support.devices import PATHS
 from tests.support.scripted import prompt_for
 from tests.support.server import PATIENCE, Server, wait_until
 from tokenwire import UnavailableError
-from tokenwire_server.deploy.deployment import deploy
+from tokenwire_server.startup.deployment import deploy
 
 
 def probes(server):

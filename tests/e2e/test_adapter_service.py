@@ -12,7 +12,7 @@ import tokenwire
 from tests.support.processes import BIN, run
 from tests.support.server import Server
 from tokenwire.v1 import adapters_pb2, adapters_pb2_grpc
-from tokenwire_server.errors import StartupError
+from tokenwire_server.api.errors import StartupError
 
 KEY = "an-admin-key"
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"

@@ -15,8 +15,8 @@ from tokenizers.processors import TemplateProcessing
 from tests.support.fine_tunes import CASES
 from tests.support.server import Server
 from tests.support.tokenizers import byte_level
-from tokenwire_server.errors import StartupError
-from tokenwire_server.model import checkpoint
+from tokenwire_server.api.errors import StartupError
+from tokenwire_server.models import checkpoint
 
 
 @pytest.fixture

@@ -16,12 +16,12 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from tokenwire_server.backends.batching.batch import Batch, Span
-from tokenwire_server.backends.batching.runners.stock.adapters import PlacedAdapter
-from tokenwire_server.backends.batching.runners.stock.attention import Scoring
-from tokenwire_server.backends.batching.runners.stock.kernels import launching
-from tokenwire_server.backends.batching.runners.stock.kernels.step import KernelStep
-from tokenwire_server.model.adapters.low_rank import LowRank
+from tokenwire_server.engine.batch import Batch, Span
+from tokenwire_server.models.adapters.low_rank import LowRank
+from tokenwire_server.runners.torch.adapters import PlacedAdapter
+from tokenwire_server.runners.torch.attention import Scoring
+from tokenwire_server.runners.torch.kernels import launching
+from tokenwire_server.runners.torch.kernels.step import KernelStep
 
 # Heads, KV heads, head size, softcap, the widest layer's inputs and outputs, and the type.
 SHAPES = {

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from tests.support.devices import DEVICE, REAL_GPU
-from tokenwire_server.backends.batching.batch import BLOCK_TOKENS
-from tokenwire_server.backends.batching.runners.stock.attention import Scoring
-from tokenwire_server.backends.batching.runners.stock.kernels import attention
-from tokenwire_server.backends.batching.runners.stock.kernels.step import KernelStep
-from tokenwire_server.backends.batching.runners.stock.kernels.trial import AttentionShape, random_step
-from tokenwire_server.backends.batching.runners.stock.plain import PlainStep
-from tokenwire_server.errors import UnsupportedError
+from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.engine.batch import BLOCK_TOKENS
+from tokenwire_server.runners.torch.attention import Scoring
+from tokenwire_server.runners.torch.kernels import attention
+from tokenwire_server.runners.torch.kernels.self_test import AttentionShape, random_step
+from tokenwire_server.runners.torch.kernels.step import KernelStep
+from tokenwire_server.runners.torch.plain import PlainStep
 
 # The interpreter's tl.dot is wrong in bfloat16.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, **({torch.bfloat16: 3e-2} if REAL_GPU else {})}

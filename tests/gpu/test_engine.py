@@ -8,9 +8,9 @@ from tests.support.devices import REAL_GPU
 from tests.support.engines import backend_for
 from tests.support.reference import INPUTS, Reference
 from tests.support.runners import random_sequences
-from tokenwire_server.backends.batching.batch import Batch, Span
-from tokenwire_server.backends.batching.runners.stock import graphs
-from tokenwire_server.model.adapters.low_rank import LowRank
+from tokenwire_server.engine.batch import Batch, Span
+from tokenwire_server.models.adapters.low_rank import LowRank
+from tokenwire_server.runners.torch import graphs
 
 AT_FULL_SPEED = "batching on the torch runner with Triton kernels and CUDA graphs"
 SMALL = ("--max-running", 4, "--max-context", 64)

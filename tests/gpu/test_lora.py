@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from tests.support.devices import DEVICE, REAL_GPU
-from tokenwire_server.backends.batching.batch import Batch, Span
-from tokenwire_server.backends.batching.runners.stock.adapters import PlacedAdapter
-from tokenwire_server.backends.batching.runners.stock.kernels.step import KernelStep
-from tokenwire_server.backends.batching.runners.stock.plain import PlainStep
-from tokenwire_server.errors import UnsupportedError
-from tokenwire_server.model.adapters.low_rank import LowRank
+from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.engine.batch import Batch, Span
+from tokenwire_server.models.adapters.low_rank import LowRank
+from tokenwire_server.runners.torch.adapters import PlacedAdapter
+from tokenwire_server.runners.torch.kernels.step import KernelStep
+from tokenwire_server.runners.torch.plain import PlainStep
 
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 1e-2, **({torch.bfloat16: 6e-2} if REAL_GPU else {})}
 LAYERS = {"other": 0, "layer": 1}

@@ -5,10 +5,10 @@ import torch
 
 from tests.support.checkpoints import save_random
 from tests.support.engines import backend_for
-from tokenwire_server.backends.batching import capacity
-from tokenwire_server.backends.batching.runners.stock.runner import TorchRunner
-from tokenwire_server.errors import LoadError, StartupError
-from tokenwire_server.model import gpu
+from tokenwire_server.api.errors import LoadError, StartupError
+from tokenwire_server.models import gpu
+from tokenwire_server.runners.torch.runner import TorchRunner
+from tokenwire_server.startup import capacity
 
 PLAIN = ("--gpu-kernels", "off")
 BLOCK_BYTES = 2 * 2 * 16 * 2 * 16 * 4  # layers, keys and values, tokens, heads, head size, float32

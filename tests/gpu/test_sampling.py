@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 
 from tests.support.devices import DEVICE
 from tests.support.engines import backend_for
-from tokenwire_server.backends.batching.runners.stock.sampling import sample
-from tokenwire_server.decoding.draw import BELOW_ONE, Draw
+from tokenwire_server.api.request import Sampling
 from tokenwire_server.decoding.sampler import choose
-from tokenwire_server.request import Sampling
+from tokenwire_server.decoding.sampler_io import BELOW_ONE, Draw
+from tokenwire_server.runners.torch.sampling import sample
 
 SPARE_ROWS = 3
 GAPS = np.array([5])

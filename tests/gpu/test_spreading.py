@@ -10,14 +10,14 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from tests.support.checkpoints import random_model
 from tests.support.devices import DEVICE
 from tests.support.runners import paged_logits, random_sequences, stock_logits, worst_error
-from tokenwire_server.backends.batching.batch import Batch, Span
-from tokenwire_server.backends.batching.runners.stock import warm_up
-from tokenwire_server.backends.batching.runners.stock.kernels import launching, trial
-from tokenwire_server.backends.batching.runners.stock.runner import TorchRunner
-from tokenwire_server.errors import UnsupportedError
-from tokenwire_server.model import gpu
-from tokenwire_server.model.adapters.hooks import AdapterHooks
-from tokenwire_server.model.adapters.low_rank import LowRank
+from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.engine.batch import Batch, Span
+from tokenwire_server.models import gpu
+from tokenwire_server.models.adapters.hooks import AdapterHooks
+from tokenwire_server.models.adapters.low_rank import LowRank
+from tokenwire_server.runners.torch.kernels import launching, self_test
+from tokenwire_server.runners.torch.runner import TorchRunner
+from tokenwire_server.startup import gpu_memory
 
 TWO_CARDS = torch.cuda.device_count() > 1
 FIRST, SECOND = torch.device(DEVICE), torch.device("cuda:1" if TWO_CARDS else "meta")
@@ -31,7 +31,7 @@ def runner(monkeypatch):
         add_hook_to_module(module.to(SECOND), AlignDevicesHook(SECOND))  # as `device_map` does
     if not TWO_CARDS:  # these compare values
         monkeypatch.setattr(f"{TorchRunner.__module__}.fuse_norms", lambda model: None)
-        monkeypatch.setattr(trial, "try_kernels", lambda *_: None)
+        monkeypatch.setattr(self_test, "try_kernels", lambda *_: None)
     return TorchRunner(model, AdapterHooks(model))
 
 
@@ -67,7 +67,7 @@ def test_each_layer_finds_all_that_it_needs_on_its_own_device(runner, monkeypatc
 def test_the_tightest_card_sets_the_cache(runner, monkeypatch, free, blocks):
     layer_bytes = runner.block_bytes // 3
     monkeypatch.setattr(gpu, "free_bytes", lambda device: layer_bytes * free[device == SECOND])
-    assert warm_up._free_blocks(runner) == blocks
+    assert gpu_memory._free_blocks(runner) == blocks
 
 
 def test_graphs_are_left_out(runner):

@@ -9,12 +9,12 @@ from tests.support.checkpoints import save_random
 from tests.support.devices import DEVICE, REAL_GPU
 from tests.support.engines import backend_for
 from tests.support.reference import Reference
-from tokenwire_server.backends.batching.runners.stock import plain
-from tokenwire_server.backends.batching.runners.stock.attention import Scoring
-from tokenwire_server.backends.batching.runners.stock.kernels import attention, launching, lora, step, trial
-from tokenwire_server.backends.batching.runners.stock.runner import TorchRunner
-from tokenwire_server.errors import StartupError, UnsupportedError
-from tokenwire_server.model import gpu
+from tokenwire_server.api.errors import StartupError, UnsupportedError
+from tokenwire_server.models import gpu
+from tokenwire_server.runners.torch import plain
+from tokenwire_server.runners.torch.attention import Scoring
+from tokenwire_server.runners.torch.kernels import attention, launching, lora, self_test, step
+from tokenwire_server.runners.torch.runner import TorchRunner
 
 SMALL = ("--max-running", 2, "--max-context", 40)
 KERNELS = "batching on the torch runner with Triton kernels,"
@@ -74,7 +74,7 @@ def wrong_kernel(name):
 
 def kernel_that_only_the_model_shows_wrong(patch):
     wrong_kernel("decode")(patch)
-    patch.setattr(trial, "try_kernels", lambda *_: None)
+    patch.setattr(self_test, "try_kernels", lambda *_: None)
 
 
 def old_card(patch):
@@ -124,12 +124,12 @@ def test_an_adapter_kernel_that_fails_on_one_shape_is_found_before_any_is_loaded
 
 @pytest.mark.parametrize("dtype", [torch.float16, *[torch.bfloat16] * REAL_GPU], ids=str)
 def test_a_window_that_only_a_long_context_shows_is_tried(monkeypatch, dtype):
-    shapes = [trial.AttentionShape(2, 1, 64, Scoring(0.1, 4096), dtype, torch.device(DEVICE))]
-    trial.try_kernels(shapes, 8192)
+    shapes = [self_test.AttentionShape(2, 1, 64, Scoring(0.1, 4096), dtype, torch.device(DEVICE))]
+    self_test.try_kernels(shapes, 8192)
     decode = attention.decode
     monkeypatch.setattr(attention, "decode", lambda *given: decode(*given[:-1], Scoring(0.1)))
     with pytest.raises(UnsupportedError, match="attention kernels differ"):
-        trial.try_kernels(shapes, 8192)
+        self_test.try_kernels(shapes, 8192)
 
 
 def test_a_model_that_the_kernels_do_not_cover_gets_plain_attention(tmp_path):

@@ -7,8 +7,8 @@ from huggingface_hub.errors import ValidationError
 
 from tests.http.clients import HELLO, call, hub_client, serve
 from tests.support.scripted import prompt_for
-from tokenwire_server.reply import Chunk
-from tokenwire_server.service import Service
+from tokenwire_server.api.reply import Chunk
+from tokenwire_server.serving.service import Service
 
 SAMPLED = {"max_new_tokens": 12, "seed": 7, "temperature": 0.9, "top_k": 30, "top_p": 0.9}
 SAMPLED |= {"repetition_penalty": 1.2, "frequency_penalty": 0.3}

@@ -22,8 +22,8 @@ from tests.http.clients import (
 from tests.support.metrics import scrape
 from tests.support.scripted import prompt_for
 from tests.support.server import PATIENCE, wait_until
-from tokenwire_server.deploy.deployment import deploy
-from tokenwire_server.transport.http.openai_choices import TextChoice
+from tokenwire_server.startup.deployment import deploy
+from tokenwire_server.transport.http.openai.choices import TextChoice
 
 ENDLESS = prompt_for("endless")
 WATCHED = {"x-request-id": "watched"}

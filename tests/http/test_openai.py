@@ -10,8 +10,8 @@ import pytest
 from tests.http.clients import CHAT, HELLO, call, hub_client, openai_client, serve
 from tests.support.checkpoints import SMOL
 from tests.support.scripted import prompt_for
-from tokenwire_server.reply import Chunk
-from tokenwire_server.service import Service
+from tokenwire_server.api.reply import Chunk
+from tokenwire_server.serving.service import Service
 
 SAMPLED = {"seed": 7, "temperature": 0.9, "top_p": 0.9, "presence_penalty": 0.5, "frequency_penalty": 0.3}
 OUR_OWN = {"top_k": 30, "min_p": 0.01, "repetition_penalty": 1.2, "ignore_eos": True, "stop_token_ids": [9]}

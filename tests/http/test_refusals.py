@@ -6,8 +6,8 @@ import openai
 import pytest
 
 from tests.http.clients import CHAT, COMPLETIONS, HELLO, call, finish, openai_client, prompted, send
-from tokenwire_server.limits import MAX_REQUEST_BYTES
-from tokenwire_server.transport.http import exchange
+from tokenwire_server.api.limits import MAX_REQUEST_BYTES
+from tokenwire_server.transport.http import http_call
 
 PATHS = [CHAT, COMPLETIONS, "/"]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
@@ -189,7 +189,7 @@ def test_the_largest_body_and_one_byte_more(llama):
 
 
 def test_a_body_that_never_arrives(llama, monkeypatch):
-    monkeypatch.setattr(exchange, "_BODY_SECONDS", 0)
+    monkeypatch.setattr(http_call, "_BODY_SECONDS", 0)
     response = finish(send(llama, "/", b"{", {"content-length": "2"}))
     assert (response.status, response.message) == (400, "body: did not arrive within 0 s")
     assert response.headers["connection"] == "close"

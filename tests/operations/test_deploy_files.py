@@ -14,9 +14,9 @@ import yaml
 from tests.http.clients import call
 from tests.support.processes import BIN, ServerProcess, free_ports, needs, run
 from tests.support.server import wait_until
-from tokenwire_server.backends.batching.runners.native import build
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.observing.metrics import Metrics, State
+from tokenwire_server.runners.cpu import build
+from tokenwire_server.serving.metrics import Metrics, State
 
 ROOT = Path(__file__).parents[2]
 

@@ -8,8 +8,8 @@ import pytest
 import tokenwire
 from tests.support.processes import BIN, run
 from tests.support.server import Server
+from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.errors import StartupError
 
 PROMPT = "a private prompt that is longer than one block"
 

@@ -6,7 +6,7 @@ import pytest
 from tests.support.server import SMALL_WINDOW, Server, wait_until
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire.v1 import inference_pb2_grpc
-from tokenwire_server import admission
+from tokenwire_server.serving import admission
 
 LARGE = pb.GenerateRequest(
     prompt="a", sampling={"max_new_tokens": 250, "ignore_eos": True}, output={"top_logprobs": 20}

@@ -10,8 +10,8 @@ import tokenwire
 from tests.support.metrics import fetch
 from tests.support.processes import BIN, run
 from tests.support.server import Server
+from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.errors import StartupError
 from tokenwire_server.transport.tls import Certificates
 
 PORTS = ["--health-listen", "127.0.0.1:0", "--http-listen", "127.0.0.1:0"]

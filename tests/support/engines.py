@@ -6,15 +6,15 @@ from functools import partial
 import pytest
 
 from tests.support import devices
-from tokenwire_server.backends.waiting import Submitted
+from tokenwire_server.api.request import Adapter, Output, Request, Sampling
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.decoding.job import Job
-from tokenwire_server.decoding.vocabulary import Vocabulary
-from tokenwire_server.deploy.paths import start_backend
-from tokenwire_server.model.adapters.files import open_adapter
-from tokenwire_server.model.adapters.shared import read_shared
-from tokenwire_server.model.source import Source
-from tokenwire_server.request import Adapter, Output, Request, Sampling
+from tokenwire_server.engine.waiting import Submitted
+from tokenwire_server.models.adapters.files import open_adapter
+from tokenwire_server.models.adapters.shared import read_shared
+from tokenwire_server.models.source import Source
+from tokenwire_server.prompts.vocabulary import Vocabulary
+from tokenwire_server.startup.selection import start_backend
 
 
 class Backend:

@@ -3,9 +3,9 @@
 from functools import cache
 
 from tests.support.tokenizers import byte_level
+from tokenwire_server.api.request import Output, Request, Sampling
 from tokenwire_server.decoding.job import Job
-from tokenwire_server.decoding.vocabulary import Vocabulary
-from tokenwire_server.request import Output, Request, Sampling
+from tokenwire_server.prompts.vocabulary import Vocabulary
 
 
 def vocabulary_of(tokenizer):

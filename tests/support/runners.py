@@ -5,7 +5,7 @@ import random
 import numpy as np
 import torch
 
-from tokenwire_server.backends.batching.batch import Batch, Span, blocks_for
+from tokenwire_server.engine.batch import Batch, Span, blocks_for
 
 
 def random_sequences(lengths, vocabulary=260):

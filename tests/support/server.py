@@ -11,9 +11,9 @@ import grpc
 import tokenwire
 from tokenwire.v1 import inference_pb2_grpc
 from tokenwire_server.app import App
-from tokenwire_server.backends.batching.engine import Engine
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.deploy.deployment import deploy
+from tokenwire_server.engine.engine import Engine
+from tokenwire_server.startup.deployment import deploy
 
 # Only ever reached by a test that is failing.
 PATIENCE = 120

@@ -12,11 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
-from tokenwire_server.backends.batching import capacity
-from tokenwire_server.backends.batching.runners.native import description
-from tokenwire_server.backends.batching.runners.stock.kernels import attention, launching
-from tokenwire_server.errors import UnsupportedError
-from tokenwire_server.model import gpu
+from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.models import gpu
+from tokenwire_server.runners.cpu import description
+from tokenwire_server.runners.torch.kernels import attention, launching
+from tokenwire_server.startup import capacity
 
 FREE_BYTES = 2**28
 _READ_BY_THE_HOST = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal"}

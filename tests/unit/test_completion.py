@@ -10,9 +10,9 @@ from transformers import AutoTokenizer, BertTokenizer, ByT5Tokenizer
 from tests.support.checkpoints import SMOL
 from tests.support.jobs import make_request, vocabulary_of
 from tests.support.tokenizers import byte_level, sentencepiece
+from tokenwire_server.api.request import Output
 from tokenwire_server.decoding.completion import Completion, Trimmer
 from tokenwire_server.decoding.stops import StopScanner
-from tokenwire_server.request import Output
 
 TOKENIZERS = {
     "bytes": byte_level,

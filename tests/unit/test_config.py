@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.config.settings import SETTINGS, Config
-from tokenwire_server.errors import StartupError
 
 
 def test_a_flag_beats_a_variable():

@@ -1,8 +1,8 @@
 import pytest
 
+from tokenwire_server.api.errors import StartupError
+from tokenwire_server.api.request import Options, Truncation
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.errors import StartupError
-from tokenwire_server.request import Options, Truncation
 
 # Files like this are kept by users, so it must read the same in every release.
 EVERY_KIND_OF_VALUE = '''\

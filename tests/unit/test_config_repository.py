@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.errors import StartupError
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.toml"))
 

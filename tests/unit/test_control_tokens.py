@@ -9,11 +9,11 @@ from transformers import AutoTokenizer
 from tests.support.checkpoints import SMOL
 from tests.support.jobs import vocabulary_of
 from tests.support.tokenizers import BOS, CHAT_TEMPLATE, END_OF_TURN, TURN, byte_level, sentencepiece
+from tokenwire_server.api.conversation import Chat, Message
+from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.config.settings import Config
-from tokenwire_server.conversation import Chat, Message
-from tokenwire_server.decoding.chat import ChatTemplate
-from tokenwire_server.decoding.prompt import PromptEncoder
-from tokenwire_server.errors import InvalidRequestError
+from tokenwire_server.prompts.chat import ChatTemplate
+from tokenwire_server.prompts.encoder import PromptEncoder
 
 
 def encoder_of(tokenizer, source=CHAT_TEMPLATE, **settings):

@@ -7,12 +7,12 @@ import pytest
 
 from tests.support.jobs import byte_vocabulary
 from tests.support.tokenizers import SPECIALS
+from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.request import Constraint, Sampling, TokenRules
 from tokenwire_server.decoding import sampler
 from tokenwire_server.decoding.constraints import guide
 from tokenwire_server.decoding.constraints.depth import MAX_DEPTH
 from tokenwire_server.decoding.constraints.grammar import grammar_of
-from tokenwire_server.errors import InvalidRequestError
-from tokenwire_server.request import Constraint, Sampling, TokenRules
 
 END = 1
 VOCABULARY = byte_vocabulary().ending_at([END])

@@ -9,13 +9,13 @@ import torch
 from tests.support.checkpoints import CONTEXT, GEMMA2, random_model
 from tests.support.fine_tunes import QUANTIZATIONS, dequantize, load
 from tests.support.runners import paged_logits, random_sequences, stock_logits, worst_error
-from tokenwire_server.backends.batching.batch import Batch, Span
-from tokenwire_server.backends.batching.runners.native import abi, build
-from tokenwire_server.backends.batching.runners.native.runner import NativeRunner
-from tokenwire_server.errors import UnsupportedError
-from tokenwire_server.model.adapters.hooks import AdapterHooks
-from tokenwire_server.model.adapters.low_rank import LowRank
-from tokenwire_server.model.placement import convert
+from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.engine.batch import Batch, Span
+from tokenwire_server.models.adapters.hooks import AdapterHooks
+from tokenwire_server.models.adapters.low_rank import LowRank
+from tokenwire_server.models.placement import convert
+from tokenwire_server.runners.cpu import abi, build
+from tokenwire_server.runners.cpu.runner import NativeRunner
 
 RUNNABLE = build.runnable_instruction_sets()
 # Compiling takes long, and the other builds for AVX-512 differ from the best by one instruction each.

@@ -4,10 +4,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from tokenwire_server.backends.batching import capacity
+from tokenwire_server.api.errors import StartupError
+from tokenwire_server.config.resources import available_memory, compute_threads
 from tokenwire_server.config.settings import Config
-from tokenwire_server.errors import StartupError
-from tokenwire_server.resources import available_memory, compute_threads
+from tokenwire_server.startup import capacity
 
 GIB = 2**30
 

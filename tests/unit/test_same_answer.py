@@ -12,15 +12,15 @@ from tests.support.checkpoints import random_model
 from tests.support.fine_tunes import load
 from tests.support.jobs import make_job
 from tests.support.runners import random_sequences
-from tokenwire_server.backends.batching.batch import blocks_for
-from tokenwire_server.backends.batching.blocks import BlockPool
-from tokenwire_server.backends.batching.engine import Engine
-from tokenwire_server.backends.batching.runners.native import build
-from tokenwire_server.backends.batching.runners.native.runner import NativeRunner
-from tokenwire_server.backends.batching.scheduler import Scheduler
-from tokenwire_server.model.placement import convert
-from tokenwire_server.reply import Chunk
-from tokenwire_server.request import Output
+from tokenwire_server.api.reply import Chunk
+from tokenwire_server.api.request import Output
+from tokenwire_server.engine.batch import blocks_for
+from tokenwire_server.engine.blocks import BlockPool
+from tokenwire_server.engine.engine import Engine
+from tokenwire_server.engine.scheduler import Scheduler
+from tokenwire_server.models.placement import convert
+from tokenwire_server.runners.cpu import build
+from tokenwire_server.runners.cpu.runner import NativeRunner
 
 CONTEXT = 320  # more than one segment of attention
 STEMS = [[], *random_sequences([40, 250])]

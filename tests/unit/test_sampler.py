@@ -16,10 +16,10 @@ from transformers import (
 )
 
 from tests.support.jobs import byte_vocabulary
+from tokenwire_server.api.errors import NonFiniteLogitsError
+from tokenwire_server.api.request import Sampling, TokenRules
 from tokenwire_server.decoding.sampler import Sampler, _locate, candidates, score_token
-from tokenwire_server.decoding.vocabulary import Vocabulary
-from tokenwire_server.errors import NonFiniteLogitsError
-from tokenwire_server.request import Sampling, TokenRules
+from tokenwire_server.prompts.vocabulary import Vocabulary
 
 
 def logits_with(values):

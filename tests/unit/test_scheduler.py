@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from tests.support.jobs import byte_vocabulary, make_job
 from tests.support.server import wait_until
-from tokenwire_server.backends.batching.batch import BLOCK_TOKENS, Batch, blocks_for
-from tokenwire_server.backends.batching.blocks import BlockPool
-from tokenwire_server.backends.batching.engine import Engine
-from tokenwire_server.backends.batching.scheduler import Scheduler
-from tokenwire_server.errors import InternalError
-from tokenwire_server.reply import Chunk
-from tokenwire_server.request import Output
+from tokenwire_server.api.errors import InternalError
+from tokenwire_server.api.reply import Chunk
+from tokenwire_server.api.request import Output
+from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, blocks_for
+from tokenwire_server.engine.blocks import BlockPool
+from tokenwire_server.engine.engine import Engine
+from tokenwire_server.engine.scheduler import Scheduler
 
 CONTEXT = 96
 STEMS = [[], [7] * 40, [7] * 20 + [8] * 30]

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import hf_hub_download
 
-from tokenwire_server.model import source
+from tokenwire_server.models import source
 
 
 class Mirror(BaseHTTPRequestHandler):

@@ -11,10 +11,10 @@ from tests.support.server import Server
 from tests.support.tokenizers import byte_level
 from tests.support.tool_models import CLOSE, OPEN, QWEN_TEMPLATE, TOOLS, ask, tagged
 from tokenwire import InvalidRequestError
-from tokenwire_server.conversation import Chat, Tool
-from tokenwire_server.decoding.chat import ChatTemplate
+from tokenwire_server.api.conversation import Chat, Tool
+from tokenwire_server.api.limits import write_json
 from tokenwire_server.decoding.tools.calling import ToolCalling
-from tokenwire_server.limits import write_json
+from tokenwire_server.prompts.chat import ChatTemplate
 
 OWN_TEMPLATE = QWEN_TEMPLATE.replace("tool_call>", "run>")
 OWN_REPLIES = {

@@ -6,11 +6,11 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from tests.support.checkpoints import GEMMA2, random_model
 from tests.support.runners import paged_logits, random_sequences, stock_logits, worst_error
-from tokenwire_server.backends.batching.batch import Batch, Span
-from tokenwire_server.backends.batching.runners.stock import plain
-from tokenwire_server.backends.batching.runners.stock.norms import fuse_norms
-from tokenwire_server.backends.batching.runners.stock.runner import TorchRunner
-from tokenwire_server.model.adapters.hooks import AdapterHooks
+from tokenwire_server.engine.batch import Batch, Span
+from tokenwire_server.models.adapters.hooks import AdapterHooks
+from tokenwire_server.runners.torch import plain
+from tokenwire_server.runners.torch.norms import fuse_norms
+from tokenwire_server.runners.torch.runner import TorchRunner
 
 EXPERTS = {
     "num_experts": 4,

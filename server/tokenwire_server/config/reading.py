@@ -6,10 +6,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config import values
 from tokenwire_server.config.settings import SETTINGS, Config
 from tokenwire_server.config.toml_file import read_file
-from tokenwire_server.errors import StartupError
 
 # Left empty by mistake, these would open the server. Any other empty variable counts as unset.
 _GUARDS = ("api_key_file", "tls_cert", "tls_key", "tls_client_ca")

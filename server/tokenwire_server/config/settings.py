@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tokenwire_server.api.errors import StartupError
+from tokenwire_server.api.request import Options
 from tokenwire_server.config import values
 from tokenwire_server.config.values import count, switch
-from tokenwire_server.errors import StartupError
-from tokenwire_server.request import Options
 
 PROMPT_PLACEHOLDER = "{prompt}"
 PLAIN_CHAT = "plain"

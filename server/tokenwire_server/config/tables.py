@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.limits import MAX_INT32
+from tokenwire_server.api.request import Options, Output, Sampling, Truncation
 from tokenwire_server.config.settings import SETTINGS
 from tokenwire_server.config.values import suggestion
-from tokenwire_server.errors import InvalidRequestError
-from tokenwire_server.limits import MAX_INT32
-from tokenwire_server.request import Options, Output, Sampling, Truncation
 
 _SAMPLING = [field.name for field in fields(Sampling)]
 _OUTPUT = ["top_logprobs", "prompt_logprobs", "echo_prompt", "skip_special_tokens"]

@@ -5,11 +5,11 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from tokenwire_server.api.errors import StartupError
+from tokenwire_server.api.request import Options
 from tokenwire_server.config import values
 from tokenwire_server.config.settings import SETTINGS, Setting
 from tokenwire_server.config.tables import FIELD_NAMES, normalized, read_table
-from tokenwire_server.errors import StartupError
-from tokenwire_server.request import Options
 
 _TABLES = ("defaults", "fixed")
 

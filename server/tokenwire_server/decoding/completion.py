@@ -3,10 +3,10 @@
 import codecs
 from collections.abc import Collection
 
+from tokenwire_server.api.reply import FinishReason
+from tokenwire_server.api.request import Request
 from tokenwire_server.decoding.stops import StopScanner
-from tokenwire_server.decoding.vocabulary import Vocabulary
-from tokenwire_server.reply import FinishReason
-from tokenwire_server.request import Request
+from tokenwire_server.prompts.vocabulary import Vocabulary
 
 
 class Completion:

@@ -5,15 +5,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tokenwire_server.conversation import ToolCall
+from tokenwire_server.api.conversation import ToolCall
+from tokenwire_server.api.errors import DeadlineError, InternalError, NonFiniteLogitsError, RequestError
+from tokenwire_server.api.reply import Chunk, FinishReason, Summary, Timings, TokenLogprob, Usage
+from tokenwire_server.api.request import Request
 from tokenwire_server.decoding.completion import Completion, Trimmer
-from tokenwire_server.decoding.draw import Draw, Drawn
 from tokenwire_server.decoding.sampler import Guide, Logits, Sampler, score_token
+from tokenwire_server.decoding.sampler_io import Draw, Drawn
 from tokenwire_server.decoding.tools.reader import CallReader
-from tokenwire_server.decoding.vocabulary import Vocabulary
-from tokenwire_server.errors import DeadlineError, InternalError, NonFiniteLogitsError, RequestError
-from tokenwire_server.reply import Chunk, FinishReason, Summary, Timings, TokenLogprob, Usage
-from tokenwire_server.request import Request
+from tokenwire_server.prompts.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
 

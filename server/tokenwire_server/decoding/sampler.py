@@ -7,11 +7,11 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenwire_server.decoding.draw import BELOW_ONE, STRETCH, Draw, Drawn
-from tokenwire_server.decoding.vocabulary import Vocabulary
-from tokenwire_server.errors import NonFiniteLogitsError
-from tokenwire_server.reply import TokenLogprob
-from tokenwire_server.request import Sampling, TokenRules
+from tokenwire_server.api.errors import NonFiniteLogitsError
+from tokenwire_server.api.reply import TokenLogprob
+from tokenwire_server.api.request import Sampling, TokenRules
+from tokenwire_server.decoding.sampler_io import BELOW_ONE, STRETCH, Draw, Drawn
+from tokenwire_server.prompts.vocabulary import Vocabulary
 
 Logits = NDArray[np.float32]
 

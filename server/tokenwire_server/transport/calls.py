@@ -6,10 +6,10 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from tokenwire_server.errors import InternalError, InvalidRequestError, RequestError
-from tokenwire_server.limits import MAX_LABEL_BYTES
-from tokenwire_server.observing.record import Record
-from tokenwire_server.observing.reporter import Reporter
+from tokenwire_server.api.errors import InternalError, InvalidRequestError, RequestError
+from tokenwire_server.api.limits import MAX_LABEL_BYTES
+from tokenwire_server.serving.record import Record
+from tokenwire_server.serving.reporter import Reporter
 from tokenwire_server.transport.keys import Keys
 
 log = logging.getLogger(__name__)

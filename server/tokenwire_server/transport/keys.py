@@ -3,8 +3,8 @@
 import hashlib
 import hmac
 
+from tokenwire_server.api.errors import ForbiddenError, UnauthenticatedError
 from tokenwire_server.config.settings import Config
-from tokenwire_server.errors import ForbiddenError, UnauthenticatedError
 
 
 def _digest(key: str) -> bytes:

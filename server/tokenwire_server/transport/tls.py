@@ -8,8 +8,8 @@ from pathlib import Path
 
 import grpc
 
+from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
-from tokenwire_server.errors import StartupError
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
+from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.limits import MAX_CHOICES, MAX_CONSTRAINT_BYTES, check_size, read_json
+from tokenwire_server.api.request import Constraint
 from tokenwire_server.decoding.constraints.schema import checked_schema
-from tokenwire_server.errors import InvalidRequestError
-from tokenwire_server.limits import MAX_CHOICES, MAX_CONSTRAINT_BYTES, check_size, read_json
-from tokenwire_server.request import Constraint
 
 # Enough for indented JSON, and no more, so that a small model cannot pad until its limit.
 _WHITESPACE = r" |\n[ \t]{0,20}"

@@ -9,12 +9,12 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
+from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.request import Sampling
 from tokenwire_server.decoding.constraints.depth import Depth, tokens_that_open_nothing
 from tokenwire_server.decoding.constraints.grammar import Grammar
-from tokenwire_server.decoding.constraints.trial import problem_with
-from tokenwire_server.decoding.vocabulary import Vocabulary
-from tokenwire_server.errors import InvalidRequestError
-from tokenwire_server.request import Sampling
+from tokenwire_server.decoding.constraints.sandbox import problem_with
+from tokenwire_server.prompts.vocabulary import Vocabulary
 
 _MAX_QUOTED = 500  # an error has to fit in gRPC metadata
 DEAD_END = "none of the tokens that may come next can continue it"

@@ -4,7 +4,7 @@ import math
 import sys
 from typing import Any
 
-from tokenwire_server.errors import InvalidRequestError
+from tokenwire_server.api.errors import InvalidRequestError
 
 _EXACT_INTEGERS = 2**53
 _INWARDS = {

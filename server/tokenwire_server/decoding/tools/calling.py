@@ -3,13 +3,13 @@
 from functools import partial
 from typing import Any
 
-from tokenwire_server.conversation import Chat
-from tokenwire_server.decoding.chat import SAMPLE_TOOL, ChatTemplate, describe_tool
+from tokenwire_server.api.conversation import Chat
+from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.decoding.constraints.grammar import Grammar
 from tokenwire_server.decoding.tools.forms import FORMS, needs_grammar
 from tokenwire_server.decoding.tools.reader import CallReader
-from tokenwire_server.decoding.vocabulary import Vocabulary
-from tokenwire_server.errors import InvalidRequestError
+from tokenwire_server.prompts.chat import SAMPLE_TOOL, ChatTemplate, describe_tool
+from tokenwire_server.prompts.vocabulary import Vocabulary
 
 _DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
 

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from tokenwire_server.conversation import Chat, Tool, ToolMode
+from tokenwire_server.api.conversation import Chat, Tool, ToolMode
 from tokenwire_server.decoding.constraints.grammar import Grammar, literal, schema_part
-from tokenwire_server.decoding.vocabulary import Vocabulary
+from tokenwire_server.prompts.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ import string
 from collections.abc import Callable, Collection
 from typing import Any
 
-from tokenwire_server.conversation import Chat, ToolCall
-from tokenwire_server.errors import InvalidRequestError
-from tokenwire_server.limits import read_json, write_json
+from tokenwire_server.api.conversation import Chat, ToolCall
+from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.limits import read_json, write_json
 
 # What the parser raises for a call that is not well formed, and what we do.
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, InvalidRequestError)

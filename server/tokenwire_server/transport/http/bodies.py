@@ -5,9 +5,9 @@ from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from tokenwire_server.errors import InvalidRequestError
-from tokenwire_server.limits import MAX_LABEL_BYTES
-from tokenwire_server.request import Truncation
+from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.limits import MAX_LABEL_BYTES
+from tokenwire_server.api.request import Truncation
 
 _Item = TypeVar("_Item")
 _TRUNCATIONS = {mode.name.lower(): mode for mode in Truncation}

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from tokenwire_server.errors import InvalidRequestError, RequestError
-from tokenwire_server.limits import MAX_LABEL_BYTES
-from tokenwire_server.observing.record import Record
+from tokenwire_server.api.errors import InvalidRequestError, RequestError
+from tokenwire_server.api.limits import MAX_LABEL_BYTES
+from tokenwire_server.serving.record import Record
 from tokenwire_server.transport.calls import Calls
 from tokenwire_server.transport.http.bodies import Json
-from tokenwire_server.transport.http.exchange import Exchange
+from tokenwire_server.transport.http.http_call import Exchange
 
 _ID_HEADER = "x-request-id"
 _ID = re.compile(rf"[ -~]{{1,{MAX_LABEL_BYTES}}}")

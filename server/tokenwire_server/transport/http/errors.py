@@ -2,7 +2,7 @@
 
 import math
 
-from tokenwire_server.errors import (
+from tokenwire_server.api.errors import (
     InvalidRequestError,
     OverloadedError,
     RequestError,

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from tokenwire_server.api.errors import NotFoundError
+from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.config.settings import Config
-from tokenwire_server.decoding.vocabulary import Vocabulary
-from tokenwire_server.errors import NotFoundError
-from tokenwire_server.limits import MAX_LABEL_BYTES
-from tokenwire_server.service import Service
+from tokenwire_server.prompts.vocabulary import Vocabulary
+from tokenwire_server.serving.service import Service
 
 # What Hugging Face's clients and examples send when they have only an address.
 _PLACEHOLDERS = ("", "dummy", "tgi")

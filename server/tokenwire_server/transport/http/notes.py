@@ -1,6 +1,6 @@
 """What a caller should know of a reply, and neither API has a place for."""
 
-from tokenwire_server.reply import Summary
+from tokenwire_server.api.reply import Summary
 from tokenwire_server.transport.http.bodies import Json
 
 

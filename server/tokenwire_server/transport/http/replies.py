@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 
-from tokenwire_server.limits import check_size
-from tokenwire_server.observing.record import Record
-from tokenwire_server.reply import Chunk
-from tokenwire_server.request import Options, RawRequest
-from tokenwire_server.service import Service
-from tokenwire_server.transport.http.ask import MAX_REPLIES, Ask
+from tokenwire_server.api.limits import check_size
+from tokenwire_server.api.reply import Chunk
+from tokenwire_server.api.request import Options, RawRequest
+from tokenwire_server.serving.record import Record
+from tokenwire_server.serving.service import Service
 from tokenwire_server.transport.http.models import Model
+from tokenwire_server.transport.http.parsed_body import MAX_REPLIES, Ask
 
 
 class Replies:

@@ -4,8 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from tokenwire_server.limits import write_json
-from tokenwire_server.request import Constraint
+from tokenwire_server.api.limits import write_json
+from tokenwire_server.api.request import Constraint
 from tokenwire_server.transport.http.bodies import Body, Json
 
 

@@ -7,15 +7,15 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
+from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.config.settings import Config
-from tokenwire_server.limits import MAX_LABEL_BYTES
-from tokenwire_server.service import Service
+from tokenwire_server.serving.service import Service
 from tokenwire_server.transport.calls import Calls
 from tokenwire_server.transport.http.endpoint import Endpoint
 from tokenwire_server.transport.http.errors import for_hugging_face, for_openai, openai_body
-from tokenwire_server.transport.http.hugging_face import HuggingFaceApi
+from tokenwire_server.transport.http.hugging_face.routes import HuggingFaceApi
 from tokenwire_server.transport.http.models import Models
-from tokenwire_server.transport.http.openai import OpenAiApi
+from tokenwire_server.transport.http.openai.routes import OpenAiApi
 from tokenwire_server.transport.http.replies import Replies
 
 

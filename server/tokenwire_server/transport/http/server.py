@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import uvicorn
 from starlette.applications import Starlette
 
-from tokenwire_server.errors import ListenError
+from tokenwire_server.api.errors import ListenError
 from tokenwire_server.transport.tls import Certificates
 
 _STOP_GRACE_SECONDS = 1

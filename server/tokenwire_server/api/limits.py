@@ -1,0 +1,62 @@
+"""The limits that every request is held to, and the checks that name the field at fault."""
+
+import json
+import math
+from typing import Any, NoReturn
+
+from tokenwire_server.api.errors import InvalidRequestError
+
+MAX_REQUEST_BYTES = 16 * 2**20
+MAX_MESSAGES = 4096
+MAX_TYPED_CONTROL_TOKENS = 4096
+MAX_STOPS = 64
+MAX_STOP_BYTES = 256
+MAX_STOP_TOKEN_IDS = 1024
+MAX_LOGIT_BIASES = 4096
+MAX_TOP_LOGPROBS = 20
+MAX_LABEL_BYTES = 256
+MAX_CONSTRAINT_BYTES = 256 * 2**10
+MAX_CHOICES = 4096
+MAX_TOOLS = 256
+MAX_NESTING = 100
+MAX_INT32 = 2**31 - 1
+
+
+def check_range(name: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:  # NaN fails too
+        allowed = f"at least {low}" if high == MAX_INT32 and not value > high else f"from {low} to {high}"
+        raise InvalidRequestError(name, f"must be {allowed}, got {value}")
+
+
+def check_size(name: str, size: int, limit: int, unit: str) -> None:
+    if size > limit:
+        raise InvalidRequestError(name, f"has {size} {unit}, and the limit is {limit}")
+
+
+def read_json(name: str, text: str) -> Any:
+    """A value that can be written as JSON again: finite, of bounded depth, and all Unicode."""
+
+    def not_finite(spelling: str) -> NoReturn:
+        raise ValueError(f"{spelling:.20} is not a finite number")
+
+    def finite(spelling: str) -> float:
+        return number if math.isfinite(number := float(spelling)) else not_finite(spelling)
+
+    too_deep = InvalidRequestError(name, f"is nested more than {MAX_NESTING} levels deep")
+    try:
+        value = json.loads(text, parse_float=finite, parse_constant=not_finite)
+        write_json(value).encode()
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise InvalidRequestError(name, f"is not valid JSON: {error}") from None
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        if not (containers := [item for item in level if isinstance(item, dict | list)]):
+            return value
+        level = [inner for item in containers for inner in (item.values() if type(item) is dict else item)]
+    raise too_deep
+
+
+def write_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,137 @@
+"""What a caller gets back."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Self
+
+from tokenwire_server.api.conversation import ToolCall
+from tokenwire_server.api.request import Output, Sampling, Truncation
+
+
+class FinishReason(Enum):
+    EOS = auto()
+    STOP = auto()
+    MAX_TOKENS = auto()
+    CONTEXT_FULL = auto()
+    TOOL_CALL = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    token_id: int
+    logprob: float | None
+    token_bytes: bytes
+    top: tuple["TokenLogprob", ...] = ()
+
+    @property
+    def text(self) -> str:
+        return self.token_bytes.decode(errors="replace")
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_prompt_tokens: int
+    truncated_prompt_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Timings:
+    queue_seconds: float
+    first_token_seconds: float
+    total_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    finish_reason: FinishReason
+    matched_stop: str
+    usage: Usage
+    seed: int
+    request_id: str
+    timings: Timings
+    overridden: list[str]
+
+
+@dataclass(slots=True)
+class Chunk:
+    """A part of a reply. Only the last one has a summary."""
+
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    summary: Summary | None = None
+
+    @classmethod
+    def join(cls, chunks: Iterable[Self]) -> Self:
+        whole = cls()
+        texts = []
+        for chunk in chunks:
+            texts.append(chunk.text)
+            whole.token_ids += chunk.token_ids
+            whole.logprobs += chunk.logprobs
+            whole.prompt_logprobs += chunk.prompt_logprobs
+            whole.tool_calls += chunk.tool_calls
+            whole.summary = chunk.summary
+        whole.text = "".join(texts)
+        return whole
+
+
+@dataclass(frozen=True, slots=True)
+class Tokenized:
+    token_ids: list[int]
+    rendered_prompt: str
+    token_bytes: list[bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class Execution:
+    """How the model is run, and what that allows."""
+
+    backend: str
+    reason: str
+    device: str
+    dtype: str
+    context_tokens: int
+    max_running: int
+    max_prompt_logprobs: int
+    runner: str = ""
+    instruction_set: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    model: str
+    model_type: str
+    encoder_decoder: bool
+    vocab_size: int
+    eos_token_ids: list[int]
+    has_chat_template: bool
+    execution: Execution
+    base_model: str
+    quantization: str
+    default_sampling: Sampling
+    default_output: Output
+    default_truncation: Truncation
+    fixed: list[str]
+    max_queued: int
+    max_prompt_bytes: int
+    max_prompt_token_ids: int
+
+    @property
+    def precision(self) -> str:
+        """For people to read, such as "nf4 and bfloat16"."""
+        return " and ".join(filter(None, [self.quantization, self.execution.dtype]))
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterInfo:
+    name: str
+    source: str
+    version: int
+    rank: int
+    size_bytes: int

@@ -1,1 +1,0 @@
-"""The ways to compute logits. None of them picks a token or makes text."""

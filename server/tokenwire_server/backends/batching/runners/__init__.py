@@ -1,1 +1,0 @@
-"""Runners turn a batch into logits."""

@@ -1,0 +1,87 @@
+"""The contract between the engine and a runner: a batch goes in and logits come out."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenwire_server.decoding.sampler_io import Draw, Drawn
+
+# Tokens in a block of the KV cache. Position p of a sequence lives in its block p // 16, at p % 16.
+BLOCK_TOKENS = 16
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Consecutive tokens of one sequence. Everything before `start` is already in its blocks."""
+
+    token_ids: Sequence[int]
+    start: int
+    blocks: Sequence[int]
+    logit_count: int  # logits are wanted for this many of its last tokens
+    adapter: Any = None  # as the runner's `prepare` made it
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Spans laid end to end, one row for each token."""
+
+    token_ids: NDArray[np.int32]  # [rows]
+    positions: NDArray[np.int32]  # [rows]
+    row_starts: NDArray[np.int32]  # [spans + 1]; span i is rows row_starts[i] to row_starts[i + 1]
+    block_tables: NDArray[np.int32]  # [spans, most blocks], padded with 0
+    logit_rows: NDArray[np.int32]  # ascending; may be empty
+    adapters: Sequence[Any]  # [spans]
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> Self:
+        token_ids: list[int] = []
+        positions: list[int] = []
+        row_starts = [0]
+        logit_rows: list[int] = []
+        block_tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), np.int32)
+        for span, table in zip(spans, block_tables, strict=True):
+            token_ids += span.token_ids
+            positions += range(span.start, span.start + len(span.token_ids))
+            row_starts.append(len(token_ids))
+            logit_rows += range(len(token_ids) - span.logit_count, len(token_ids))
+            table[: len(span.blocks)] = span.blocks
+        return cls(
+            token_ids=np.array(token_ids, np.int32),
+            positions=np.array(positions, np.int32),
+            row_starts=np.array(row_starts, np.int32),
+            block_tables=block_tables,
+            logit_rows=np.array(logit_rows, np.int32),
+            adapters=[span.adapter for span in spans],
+        )
+
+
+class Runner(Protocol):
+    """Owns the weights and the KV cache. One thread calls it at a time."""
+
+    @property
+    def block_bytes(self) -> int:
+        """The size of one block over all layers."""
+
+    def allocate(self, block_count: int) -> None:
+        """Replace the KV cache with one of this many blocks."""
+
+    def run(self, batch: Batch) -> NDArray[np.float32]:
+        """Store the batch's keys and values, and return [logit rows, vocabulary] logits.
+
+        The result is valid until the next call. Running a span again is harmless. Slots past a
+        sequence's end hold anything, NaN included, and must not reach its logits.
+        """
+
+
+class SamplingRunner(Runner, Protocol):
+    """For logits that are on another device, and too large to fetch at every step."""
+
+    def sample(self, batch: Batch, draws: Iterable[Draw]) -> list[Drawn]:
+        """As `run`, with a draw made from each row of logits."""

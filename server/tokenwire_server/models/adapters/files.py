@@ -1,0 +1,111 @@
+"""Reads a saved adapter's config and tensors."""
+
+import inspect
+import json
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import try_to_load_from_cache
+from safetensors.torch import load_file
+
+from tokenwire_server.api.errors import LoadError
+from tokenwire_server.models.layout import ADAPTER_CONFIG
+from tokenwire_server.models.quantization import bitsandbytes
+from tokenwire_server.models.source import Source
+
+log = logging.getLogger(__name__)
+
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+# Initialisers that leave the base as it is. PiSSA, OLoRA, LoftQ and their kin rewrite it on loading.
+_HARMLESS_INITIALISERS = (True, False, "gaussian", "eva", "orthogonal")
+# LoRA settings that our own code implements, or that matter in training only.
+_PLAIN_SETTINGS = frozenset(
+    [
+        *("alpha_pattern", "exclude_modules", "fan_in_fan_out", "layers_pattern", "layers_to_transform"),
+        *("lora_alpha", "lora_bias", "r", "rank_pattern", "target_modules", "use_dora", "use_rslora"),
+        *("auto_mapping", "base_model_name_or_path", "ensure_weight_tying", "eva_config", "inference_mode"),
+        *("lora_dropout", "megatron_core", "peft_type", "peft_version", "qalora_group_size", "revision"),
+        *("runtime_config", "task_type"),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    source: Source
+    settings: dict[str, Any]  # adapter_config.json as saved
+    config: Any  # the same, as peft reads it
+    weights: Path
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """By the name of the base model's parameter or layer that each belongs to."""
+        if self.weights.name.endswith(".safetensors"):
+            tensors = load_file(self.weights)
+        else:
+            tensors = torch.load(self.weights, map_location="cpu", weights_only=True)
+        return {name.removeprefix("base_model.model."): tensor for name, tensor in tensors.items()}
+
+    @cached_property
+    def shapes(self) -> dict[str, torch.Size]:
+        return {name: tensor.shape for name, tensor in self.tensors().items()}
+
+    def beyond_plain_lora(self) -> list[str]:
+        """The settings that do more than add a low-rank update to linear layers."""
+        if self.settings["peft_type"] != "LORA":
+            return [f"peft_type {self.settings['peft_type']}"]
+        neutral = {"bias": ("none",), "init_lora_weights": _HARMLESS_INITIALISERS}
+        return [
+            name
+            for name, value in self.settings.items()
+            if name not in _PLAIN_SETTINGS and value and value not in neutral.get(name, ())
+        ]
+
+
+def open_adapter(source: Source) -> AdapterFiles:
+    with suppress(ModuleNotFoundError):  # an adapter does not need it
+        bitsandbytes()
+    from peft import PEFT_TYPE_TO_CONFIG_MAPPING
+
+    # unsloth adds notes on how it trained.
+    settings = {name: v for name, v in source.json(ADAPTER_CONFIG).items() if not name.startswith("unsloth_")}
+    if not settings:
+        raise LoadError(f"{source.location!r} has no {ADAPTER_CONFIG}, so it is not a saved adapter")
+    kind: Any = PEFT_TYPE_TO_CONFIG_MAPPING.get(settings.get("peft_type", ""))
+    if kind is None:
+        raise LoadError(f"the installed peft does not know the peft_type {settings.get('peft_type')!r}")
+    known = inspect.signature(kind).parameters
+    # peft would warn and go on, giving answers that the adapter never gave.
+    if unknown := [name for name, value in settings.items() if name not in known and value]:
+        raise LoadError(f"{ADAPTER_CONFIG} sets {', '.join(unknown)}, which the installed peft does not know")
+    if settings.get("task_type") not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
+        raise LoadError(f"the adapter was trained for {settings['task_type']}, not for generating text")
+    if settings.get("init_lora_weights") == "lora_ga":
+        raise LoadError("LoRA-GA changed the base in a way that peft cannot repeat; convert it to plain LoRA")
+    weights = source.file(*WEIGHT_FILES)
+    if weights is None:
+        raise LoadError(f"{source.location!r} has no {WEIGHT_FILES[0]}")
+    config = kind(**{name: value for name, value in settings.items() if name in known})
+    return AdapterFiles(source, settings, config, weights)
+
+
+def check_architecture(adapter: AdapterFiles, base: Source, model_type: str) -> None:
+    """Layers of another architecture can have the same names and shapes, so the record is asked too."""
+    recorded = str(adapter.settings.get("base_model_name_or_path"))
+    if recorded == base.location:
+        return
+    trained_on = None
+    with suppress(OSError, ValueError, AttributeError):  # the record may name anything at all
+        path = Path(recorded) / "config.json"
+        found = path if path.is_file() else try_to_load_from_cache(recorded, "config.json")
+        trained_on = json.loads(Path(str(found)).read_bytes()).get("model_type")
+    if trained_on is None:
+        log.warning(
+            "an adapter records the base %r, and cannot be verified to fit %r", recorded, base.location
+        )
+    elif trained_on != model_type:
+        raise LoadError(f"the adapter was trained on a {trained_on} model, and this base is a {model_type}")

@@ -1,0 +1,80 @@
+"""Reads an adapter that shares its base with others, and so must leave that base untouched."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from tokenwire_server.api.errors import LoadError
+from tokenwire_server.models.adapters.files import AdapterFiles
+from tokenwire_server.models.adapters.low_rank import BaseLayer, LowRank, Updates, low_rank
+
+ADVICE = "serve it as the --model instead"
+_TENSOR_NAME = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|magnitude_vector)(?:\.weight)?")
+
+
+def read_shared(adapter: AdapterFiles, layers: Mapping[str, BaseLayer]) -> Updates:
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    if settings := adapter.beyond_plain_lora():
+        raise LoadError(f"the adapter uses {', '.join(settings)}, so it cannot share its base; {ADVICE}")
+    by_layer: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in adapter.tensors().items():
+        match = _TENSOR_NAME.fullmatch(name)
+        if not match:
+            # peft saves the head's own weights beside a LoRA on it.
+            base = layers.get(name.removesuffix(".base_layer.weight"))
+            if base and tensor.shape == base.shape and torch.equal(tensor.float(), base.weight()):
+                continue
+            raise LoadError(f"the adapter's tensor {name} would change the shared base; {ADVICE}")
+        if match[1] not in layers:
+            raise LoadError(
+                f"the adapter's tensor {name} matches no linear layer of the base; "
+                f"if this is the right base, {ADVICE}"
+            )
+        if not tensor.isfinite().all():
+            raise LoadError(f"the adapter's tensor {name} is not finite")
+        by_layer[match[1]][match[2]] = tensor
+    if adapter.config.target_modules == "all-linear":
+        targets = [path for path in layers if path != "lm_head"]
+    else:
+        targets = [path for path in layers if check_target_module_exists(adapter.config, path)]
+    if not by_layer or (lacking := [path for path in targets if path not in by_layer]):
+        layer = lacking[0] if by_layer else "any layer"
+        raise LoadError(f"the adapter has no tensors for {layer}; was it trained on another base?")
+    if strays := sorted(by_layer.keys() - targets):
+        raise LoadError(f"the adapter has tensors for {strays[0]}, which its target_modules leave out")
+    return {path: _update(adapter, path, layers[path], parts) for path, parts in by_layer.items()}
+
+
+def _update(adapter: AdapterFiles, path: str, base: BaseLayer, parts: dict[str, Tensor]) -> LowRank:
+    from peft.utils.other import get_pattern_key
+
+    config = adapter.config
+    rank = config.rank_pattern.get(get_pattern_key(config.rank_pattern, path), config.r)
+    alpha = config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, path), config.lora_alpha)
+    outputs, inputs = base.shape
+    expected: dict[str, tuple[int, ...]] = {"A.weight": (rank, inputs), "B.weight": (outputs, rank)}
+    if config.lora_bias:
+        expected["B.bias"] = (outputs,)
+    if config.use_dora:
+        expected["magnitude_vector"] = (outputs,)
+    for part in sorted(expected.keys() | parts.keys()):
+        found = tuple(parts[part].shape) if part in parts else None
+        if found != expected.get(part):
+            raise LoadError(
+                f"the adapter's tensor {path}.lora_{part} has shape {found}, "
+                f"where its config and this base need {expected.get(part)}"
+            )
+    scaling = alpha / (math.sqrt(rank) if config.use_rslora else rank)
+    return low_rank(
+        base,
+        parts["A.weight"],
+        parts["B.weight"],
+        scaling,
+        parts.get("B.bias"),
+        parts.get("magnitude_vector"),
+    )

@@ -1,0 +1,159 @@
+"""Loads a saved model with transformers and peft, whole or not at all."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
+
+from tokenwire_server.api.errors import LoadError, UnsupportedError, explained
+from tokenwire_server.config.settings import Config
+from tokenwire_server.models import generation_settings, placement, quantization
+from tokenwire_server.models.adapters.attached import attach, detach
+from tokenwire_server.models.adapters.files import AdapterFiles, check_architecture, open_adapter
+from tokenwire_server.models.adapters.low_rank import Updates
+from tokenwire_server.models.footprint import check_fits_in_memory, weight_bytes
+from tokenwire_server.models.layout import ADAPTER_CONFIG, Layout, find_layout
+from tokenwire_server.models.metadata import Conventions, find_tokenizer, read_conventions
+from tokenwire_server.models.source import Source
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What stays true of a checkpoint after its torch model is gone."""
+
+    layout: Layout
+    tokenizer: Any
+    conventions: Conventions
+    generation: dict[str, Any]
+    model_type: str
+    quantization: str
+    context_tokens: int
+    vocabulary_rows: int
+    decoder_start_id: int | None  # encoder-decoder models only
+    changed_base: list[str]  # how the served adapter has made the base unfit for other adapters
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    model: Any
+    facts: Facts
+    updates: Updates | None = None  # the served adapter, if it was plain enough to take out of peft
+    needs_peft: str | None = None  # why it was not; the model is then a PeftModel
+
+
+def load_checkpoint(config: Config) -> Checkpoint:
+    with explained(f"cannot load {config.model!r}"):
+        model, facts, adapter = load_plainly(find_layout(config), config)
+        if adapter is None:
+            return Checkpoint(model, facts)
+        try:
+            model, updates = detach(model, adapter)
+        except UnsupportedError as error:
+            return Checkpoint(model, facts, needs_peft=str(error))
+        return Checkpoint(model, facts, updates)
+
+
+def load_plainly(layout: Layout, config: Config) -> tuple[Any, Facts, AdapterFiles | None]:
+    """The model as transformers and peft make it, with none of our computing in it."""
+    adapter = open_adapter(layout.adapter) if layout.adapter else None
+    tokenizer = find_tokenizer(layout.places, config.trust_remote_code)
+    if tokenizer is None:
+        raise LoadError(
+            f"{config.model!r} has no tokenizer; save one there, or name its base with --base-model"
+        )
+    with _without_adapter(layout.weights) as weights:
+        options = {"revision": weights.revision, "trust_remote_code": config.trust_remote_code}
+        model_config = AutoConfig.from_pretrained(weights.location, **options)
+        context = generation_settings.context_tokens(tokenizer, model_config, config.max_context)
+        if adapter:
+            check_architecture(adapter, layout.weights, model_config.model_type)
+        model = _load_weights(weights, model_config, config, options)
+
+    generation = model.generation_config.to_dict()
+    start_id = None
+    if model_config.is_encoder_decoder:
+        stated = (generation.get("decoder_start_token_id"), generation.get("bos_token_id"))
+        start_id = next(token_id for token_id in stated if token_id is not None)
+    # Its values would leak into `generate` beside ours.
+    model.generation_config = GenerationConfig(decoder_start_token_id=start_id)
+
+    changed_base = []
+    if adapter:
+        log.info("applying the adapter %s to %s", adapter.source.location, layout.weights.location)
+        model = attach(model, adapter, len(tokenizer))
+        context -= adapter.settings.get("num_virtual_tokens") or 0
+        changed_base = adapter.beyond_plain_lora() or [
+            name for name in adapter.shapes if ".lora_" not in name
+        ]
+    facts = Facts(
+        layout=layout,
+        tokenizer=tokenizer,
+        conventions=read_conventions(layout.places, tokenizer, generation),
+        generation=generation,
+        model_type=model_config.model_type,
+        quantization=quantization.saved_kind(model.config),
+        context_tokens=context,
+        vocabulary_rows=model.config.get_text_config(decoder=True).vocab_size,
+        decoder_start_id=start_id,
+        changed_base=changed_base,
+    )
+    return model, facts, adapter
+
+
+@contextmanager
+def _without_adapter(source: Source) -> Iterator[Source]:
+    """transformers attaches any adapter that lies beside the weights, unchecked; so it is shown none."""
+    if not source.file(ADAPTER_CONFIG):
+        yield source
+        return
+    with tempfile.TemporaryDirectory() as view:
+        for path in source.model_folder().iterdir():
+            if not path.name.startswith("adapter_"):
+                (Path(view) / path.name).symlink_to(path.resolve())
+        yield Source(view)
+
+
+def _load_weights(source: Source, model_config: Any, config: Config, options: dict[str, Any]) -> Any:
+    devices = placement.device_map(
+        "cpu" if (config.runner, config.device) == ("native", "auto") else config.device
+    )
+    dtype = placement.load_dtype(config.dtype, model_config.dtype, devices)
+    # sdpa drops the attention softcap.
+    softcapped = getattr(model_config.get_text_config(decoder=True), "attn_logit_softcapping", None)
+    loader: Any = AutoModelForSeq2SeqLM if model_config.is_encoder_decoder else AutoModelForCausalLM
+    kind = quantization.saved_kind(model_config) or config.quantize.removeprefix("auto")
+    if devices == "cpu":
+        check_fits_in_memory(weight_bytes(loader, model_config, dtype, kind), kind)
+    elif devices == "auto" and placement.fits_one_gpu(weight_bytes(loader, model_config, dtype, kind)):
+        devices = "cuda:0"
+    # cuDNN's attention makes a plan for each new length, and every step has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    model, report = loader.from_pretrained(
+        source.location,
+        dtype=dtype,
+        device_map=devices,
+        attn_implementation="eager" if softcapped else None,
+        output_loading_info=True,
+        **quantization.load_options(config.quantize, model_config),
+        **options,
+    )
+    if missing := sorted(report["missing_keys"]):
+        # transformers would fill them with random numbers.
+        raise LoadError(f"{config.model!r} lacks {len(missing)} of its tensors, such as {missing[0]}")
+    if strays := sorted(name for name in report["unexpected_keys"] if ".lora_" in name):
+        raise LoadError(
+            f"{config.model!r} holds adapter tensors, such as {strays[0]}, and no {ADAPTER_CONFIG}"
+        )
+    placement.check_not_offloaded(model)
+    if not isinstance(dtype, str):  # transformers leaves a quantized checkpoint's other tensors as saved
+        placement.convert(model, dtype)
+    quantization.compute_in_model_dtype(model)
+    return model.eval().requires_grad_(False)

@@ -1,0 +1,89 @@
+"""A runner's calls to CUDA, kept together so that the rest of the GPU path runs on any device."""
+
+import gc
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from tokenwire_server.api.errors import DeviceLostError
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def is_ampere_or_newer(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def selected(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton and graphs use the thread's current device, wherever their tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def upload(values: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """A copy from ordinary memory would wait for all that is queued on the device."""
+    tensor = torch.from_numpy(values)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def free_bytes(device: torch.device) -> int:
+    """What torch keeps for its next allocations counts as used."""
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def check_usable(devices: Iterable[torch.device]) -> None:
+    """After a fault such as an illegal address, every call fails until the process ends."""
+    for device in filter(is_gpu, devices):
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError as error:
+            cause = str(error).partition("\n")[0]
+            raise DeviceLostError(f"{device} has failed for good: {cause}") from error
+
+
+class GraphRecorder:
+    """Its graphs share their memory, so each must leave its result in a tensor that was there before."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        """Returns what repeats the work's launches, on the same memory."""
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize(self._device)
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            # This run warms up, and finds a model that waits for the device before that spoils a capture.
+            with _waiting_forbidden():
+                work()
+            with (
+                _no_collection(),
+                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+            ):
+                work()
+        return graph.replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an old graph would spoil the capture."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@contextmanager
+def _waiting_forbidden() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)

@@ -1,0 +1,72 @@
+"""Which saved folders make up the served model."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenwire_server.api.errors import LoadError
+from tokenwire_server.config.settings import Config
+from tokenwire_server.models.source import Source
+
+log = logging.getLogger(__name__)
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+@dataclass(frozen=True)
+class Layout:
+    weights: Source
+    adapter: Source | None
+    base_places: list[Source]  # where the base's tokenizer, chat template and settings may be, nearest first
+
+    @property
+    def places(self) -> list[Source]:
+        return list(dict.fromkeys([*(own_places(self.adapter) if self.adapter else ()), *self.base_places]))
+
+
+def find_layout(config: Config) -> Layout:
+    model = Source.find(config.model, config.revision)
+    if config.revision and model.folder:
+        raise LoadError(f"--revision is for hub models, and {config.model!r} is a local folder")
+    given_base = Source.find(config.base_model) if config.base_model else None
+    if not model.file(ADAPTER_CONFIG):
+        _check_is_model(model)
+        return Layout(model, None, [*own_places(model), *filter(None, [given_base])])
+
+    # As in transformers, only a folder is its own base. On the hub, weights beside it are often merged.
+    base = given_base or (model if model.folder and model.has_model() else _recorded_base(model))
+    if base == model:
+        log.warning("%s holds a model and an adapter; if they were merged, remove the adapter", config.model)
+    _check_is_model(base)
+    return Layout(base, model, own_places(base))
+
+
+def own_places(source: Source) -> list[Source]:
+    """A Trainer often saves the tokenizer once, in the folder above its checkpoints."""
+    if source.folder and (source.folder / "trainer_state.json").exists():
+        return [source, Source(str(source.folder.resolve().parent))]
+    return [source]
+
+
+def _recorded_base(adapter: Source) -> Source:
+    settings = adapter.json(ADAPTER_CONFIG)
+    name = settings.get("base_model_name_or_path")
+    if not name:
+        raise LoadError(f"the adapter {adapter.location!r} records no base; name it with --base-model")
+    if adapter.folder and not Path(name).exists() and (adapter.folder / name).is_dir():
+        name = str(adapter.folder / name)
+    try:
+        # Older versions of unsloth wrote their name there.
+        return Source.find(name, None if settings.get("revision") == "unsloth" else settings.get("revision"))
+    except LoadError as error:
+        raise LoadError(f"the adapter's recorded base is gone; name it with --base-model ({error})") from None
+
+
+def _check_is_model(source: Source) -> None:
+    if source.file("config.json"):
+        return
+    inner = (
+        sorted({path.parent.name for path in source.folder.glob("*/*config.json")}) if source.folder else []
+    )
+    advice = f"; give one of the folders in it: {', '.join(inner[:20])}" if inner else ""
+    raise LoadError(f"{source.location!r} has no config.json, so it is not a saved model{advice}")

@@ -1,0 +1,96 @@
+"""How a saved model expects to be spoken to: its tokenizer, chat template, end tokens and defaults.
+
+One rule finds them all. The nearest place that has a thing supplies it, except for end tokens: fine-tunes
+often update only one of the files that name them, so a token from any file of any place ends a reply.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from tokenwire_server.api.errors import LoadError
+from tokenwire_server.api.request import Sampling, TokenRules
+from tokenwire_server.models.generation_settings import as_list, sampling_defaults, token_rules
+from tokenwire_server.models.source import Source
+
+_VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "vocab.json",
+    "vocab.txt",
+)
+
+
+@dataclass(frozen=True)
+class Conventions:
+    chat_template: str | None
+    tool_template: str | None  # some models have another for chats with tools
+    response_template: dict[str, Any] | None
+    special_tokens: dict[str, Any]  # the template's bos_token, eos_token and so on
+    end_ids: set[int]
+    sampling: Sampling
+    rules: TokenRules
+
+
+def find_tokenizer(places: Sequence[Source], trust_remote_code: bool) -> Any | None:
+    # A tokenizer of bytes or with code of its own has no vocabulary file, and so comes second.
+    for names in (_VOCABULARY_FILES, ("tokenizer_config.json",)):
+        for place in places:
+            if place.file(*names):
+                tokenizer = AutoTokenizer.from_pretrained(
+                    place.location, revision=place.revision, trust_remote_code=trust_remote_code
+                )
+                # transformers builds an empty tokenizer when the files are missing.
+                if set(tokenizer.get_vocab().values()) - set(tokenizer.added_tokens_decoder):
+                    return tokenizer
+    return None
+
+
+def read_conventions(
+    places: Sequence[Source], tokenizer: Any, model_generation: dict[str, Any]
+) -> Conventions:
+    """`model_generation` is the loaded model's generation config, which may have come from config.json."""
+    generation = dict(model_generation)
+    end_ids = [tokenizer.eos_token_id, *as_list(generation.get("eos_token_id"))]
+    for place in reversed(places):
+        # Read here, because transformers passes over a generation_config.json that it cannot parse.
+        saved, config = place.json("generation_config.json"), place.json("config.json")
+        generation |= {name: value for name, value in saved.items() if value is not None}
+        for settings in (saved, config, config.get("text_config") or {}):
+            end_ids += as_list(settings.get("eos_token_id"))
+        end_token = place.json("tokenizer_config.json").get("eos_token")
+        if end_token := end_token.get("content") if isinstance(end_token, dict) else end_token:
+            token_id = tokenizer.convert_tokens_to_ids(end_token)
+            if token_id is not None and tokenizer.convert_ids_to_tokens(token_id) == end_token:
+                end_ids.append(token_id)
+    templates = next(filter(None, map(_chat_templates, places)), {})
+    response_templates = (place.json("tokenizer_config.json").get("response_template") for place in places)
+    return Conventions(
+        chat_template=templates.get("default"),
+        tool_template=templates.get("tool_use"),
+        response_template=next(filter(None, response_templates), None),
+        special_tokens=dict(tokenizer.special_tokens_map),
+        end_ids={token_id for token_id in end_ids if token_id is not None},
+        sampling=sampling_defaults(generation),
+        rules=token_rules(generation),
+    )
+
+
+def _chat_templates(place: Source) -> dict[str, str]:
+    """By name. If there are any, one is the default."""
+    if path := place.file("chat_template.jinja"):
+        paths = {"default": path, "tool_use": place.file("additional_chat_templates/tool_use.jinja")}
+        texts = {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items() if path}
+        return texts if texts["default"] else {}
+    template = place.json("tokenizer_config.json").get("chat_template")
+    template = template or place.json("chat_template.json").get("chat_template")
+    if not isinstance(template, list):
+        return {"default": template} if template else {}
+    named = {entry["name"]: entry["template"] for entry in template}
+    if "default" not in named:
+        raise LoadError(f"{place.location!r} has several chat templates and no default; use --chat-template")
+    return named

@@ -1,0 +1,150 @@
+"""bitsandbytes layers: asking for them, keeping them exact on a CPU, and reading their weights."""
+
+import logging
+import sys
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
+
+from tokenwire_server.api.errors import LoadError
+
+_SLICE_ROWS = 1024  # spares a float32 copy of a whole matrix
+
+
+@cache
+def bitsandbytes() -> Any:
+    """Call this before anything else imports the package, peft included."""
+    # An 8-bit layer would warn of a cast on every call.
+    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
+    # On a CPU with AVX-512 its import would download a kernel from the hub and run it.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    kernels = sys.modules.get("kernels")
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    try:
+        import bitsandbytes
+    finally:
+        del sys.modules["kernels"]
+        if kernels is not None:
+            sys.modules["kernels"] = kernels
+    return bitsandbytes
+
+
+def saved_kind(model_config: Any) -> str:
+    """One of nf4, fp4 and int8, the name of another method, or empty."""
+    settings = getattr(model_config, "quantization_config", None) or {}
+    settings = settings if isinstance(settings, dict) else settings.to_dict()
+    if settings.get("load_in_4bit"):
+        return str(settings.get("bnb_4bit_quant_type", "fp4"))
+    return "int8" if settings.get("load_in_8bit") else str(settings.get("quant_method", ""))
+
+
+def load_options(quantize: str, model_config: Any) -> dict[str, Any]:
+    """What `from_pretrained` needs for --quantize."""
+    saved = saved_kind(model_config)
+    if saved or quantize != "auto":
+        bitsandbytes()
+    if quantize in ("auto", saved):
+        return {}
+    if saved:
+        raise LoadError(f"--quantize {quantize} cannot apply to weights that were saved as {saved}")
+    if quantize == "int8":
+        return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
+    four_bits = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    )
+    return {"quantization_config": four_bits}
+
+
+def compute_in_model_dtype(model: Any) -> None:
+    """--dtype decides the arithmetic, and not the compute type that a checkpoint happens to record."""
+    for module in filter(_is_4bit, model.modules()):
+        module.compute_dtype = None
+        module.compute_type_is_set = True
+        # That path computes in bfloat16, and repacks the weights in place so that they read back wrongly.
+        module.support_avx512bf16_for_cpu = False
+
+
+def _is_4bit(module: torch.nn.Module) -> bool:
+    return type(module).__name__ == "Linear4bit" and type(module).__module__.startswith("bitsandbytes.")
+
+
+def _is_8bit(module: torch.nn.Module) -> bool:
+    return type(module).__name__ == "Linear8bitLt" and type(module).__module__.startswith("bitsandbytes.")
+
+
+def is_quantized(module: torch.nn.Module) -> bool:
+    return _is_4bit(module) or _is_8bit(module)
+
+
+def linear_shape(module: Any) -> tuple[int, int] | None:
+    """(outputs, inputs) of a linear layer whose weights can be read; None for any other module."""
+    if is_quantized(module):
+        return module.out_features, module.in_features
+    if type(module) is torch.nn.Linear:
+        return module.weight.shape[0], module.weight.shape[1]
+    return (module.nf, module.weight.shape[0]) if type(module) is Conv1D else None
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """weight[output, input] = value of its code x scales[output, input // block]"""
+
+    codes: Tensor  # int8 [outputs, inputs]; or uint8 [outputs, inputs / 2], high nibble first
+    scales: Tensor
+    values: Tensor | None  # what the 16 nibbles stand for; an int8 code stands for itself
+
+
+def quantized_parts(module: Any) -> Quantized:
+    """A 4-bit layer's inputs must be a whole number of blocks."""
+    if _is_8bit(module):
+        # A forward pass moves the scales from the weight to the module's state.
+        scales = module.state.SCB if module.weight.SCB is None else module.weight.SCB
+        return Quantized(module.weight.data, scales.float()[:, None] / 127, None)
+    state = module.weight.quant_state
+    codes = module.weight.data.view(torch.uint8).view(module.out_features, -1)
+    return Quantized(codes, _block_scales(state).view(module.out_features, -1), state.code.float())
+
+
+def to_int8(weight: Tensor) -> Quantized:
+    """With one scale for each output, as bitsandbytes has."""
+    codes = torch.empty(weight.shape, dtype=torch.int8)
+    scales = torch.empty(len(weight), 1)
+    for start in range(0, len(weight), _SLICE_ROWS):
+        rows = slice(start, start + _SLICE_ROWS)
+        values = weight[rows].float()
+        scales[rows] = values.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127
+        codes[rows] = (values / scales[rows]).round()
+    return Quantized(codes, scales, None)
+
+
+def dense_weight(module: Any) -> Tensor:
+    """Any linear layer's weights as float32 [outputs, inputs]. On the CPU, as a card may have no room."""
+    weight: Tensor
+    if _is_4bit(module):
+        state = module.weight.quant_state
+        weight = torch.ops.bitsandbytes.dequantize_4bit(
+            module.weight.data,
+            _block_scales(state),
+            state.blocksize,
+            state.quant_type,
+            state.shape,
+            torch.float32,
+        )
+    elif _is_8bit(module):
+        parts = quantized_parts(module)
+        weight = parts.codes * parts.scales
+    else:
+        weight = module.weight.T if type(module) is Conv1D else module.weight
+    return weight.cpu().float()
+
+
+def _block_scales(state: Any) -> Tensor:
+    scales: Tensor = state.absmax
+    if state.nested:
+        scales = bitsandbytes().functional.dequantize_blockwise(scales, state.state2) + state.offset
+    return scales.float()

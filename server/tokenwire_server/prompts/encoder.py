@@ -1,0 +1,134 @@
+"""A caller's input to token ids, and cutting those to fit."""
+
+from bisect import bisect_left
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tokenwire_server.api.conversation import Chat, Message
+from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.limits import check_size
+from tokenwire_server.api.request import Input, TokenIds, Truncation
+from tokenwire_server.config.settings import PROMPT_PLACEHOLDER, Config
+from tokenwire_server.prompts.chat import ChatTemplate
+from tokenwire_server.prompts.control_tokens import ControlTokens, new_mark
+from tokenwire_server.prompts.vocabulary import Vocabulary
+
+
+def field_of(source: Input) -> str:
+    return "prompt" if isinstance(source, str) else "chat" if isinstance(source, Chat) else "token_ids"
+
+
+class PromptEncoder:
+    def __init__(
+        self,
+        tokenizer: Any,
+        vocabulary: Vocabulary,
+        template: ChatTemplate,
+        config: Config,
+        context_tokens: int,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self.template = template
+        self._wrapper = config.prompt_template
+        self._prompt_as_chat = config.prompt_as_chat
+        # Tokenizing costs hundreds of bytes of memory for each byte, so sizes are checked before it.
+        self.max_bytes = min(max(2**18, 16 * context_tokens), 2**23)
+        self.max_token_ids = max(2**16, 2 * context_tokens)
+
+        # The tokens that this tokenizer puts around any text, such as Llama's BOS and T5's EOS.
+        bare, framed = self._encode("a", framed=False), self._encode("a", framed=True)
+        start = next((n for n in range(len(framed)) if framed[n : n + len(bare)] == bare), 0)
+        self._opening, self._closing = framed[:start], framed[start + len(bare) :]
+        encode_bare = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+        # A call's tag is a control token only in a chat with tools. Elsewhere people type it on purpose.
+        self._control_tokens = {
+            tools: ControlTokens(vocabulary, tokenizer.unk_token_id, encode_bare, template.sample(tools))
+            for tools in (False, True)
+        }
+
+    def checked(self, source: Input) -> Input:
+        """What the other methods take."""
+        if isinstance(source, Chat):
+            return source.checked(self.max_bytes)
+        if isinstance(source, TokenIds):
+            check_size("token_ids", len(source.ids), self.max_token_ids, "ids")
+        else:
+            check_size("prompt", len(source.encode()), self.max_bytes, "bytes")
+        return source
+
+    def encode(self, source: Input) -> list[int]:
+        field = field_of(source)
+        if isinstance(source, TokenIds):
+            token_ids = list(source.ids)
+        elif isinstance(source, Chat):
+            token_ids = self._encode_chat(source) if source.messages else []
+        else:
+            token_ids = self._encode_prompt(source) if source else []
+        if not token_ids:
+            raise InvalidRequestError(field, "is empty: it has 0 tokens, and at least 1 is needed")
+        self._vocabulary.check(field, token_ids)
+        return token_ids
+
+    def truncate(self, source: Input, token_ids: list[int], budget: int, mode: Truncation) -> list[int]:
+        """Cut towards `budget` tokens. The result is longer if what must stay does not fit."""
+        if isinstance(source, Chat):
+            return self._drop_oldest_turns(source, budget)
+        if isinstance(source, str) and (self._wrapper or self._prompt_as_chat):
+            return self._cut_inside_wrapper(source, budget, mode)
+        opening = self._opening or [self._tokenizer.bos_token_id]
+        head = len(opening) if token_ids[: len(opening)] == opening else 0
+        tail = len(self._closing) if token_ids[len(token_ids) - len(self._closing) :] == self._closing else 0
+        end = len(token_ids) - tail
+        body = token_ids[head:end]
+        count = max(1, budget - head - tail)
+        kept = body[:count] if mode is Truncation.KEEP_START else body[-count:]
+        return token_ids[:head] + kept + token_ids[end:]
+
+    def _drop_oldest_turns(self, chat: Chat, budget: int) -> list[int]:
+        turn_starts = [index for index, message in enumerate(chat.messages) if message.role == "user"] or [0]
+
+        def encode_from(start: int) -> list[int]:
+            kept = [m for index, m in enumerate(chat.messages) if index >= start or m.role == "system"]
+            return self._encode_chat(replace(chat, messages=kept))
+
+        first = bisect_left(turn_starts[:-1], True, key=lambda start: len(encode_from(start)) <= budget)
+        return encode_from(turn_starts[first])
+
+    def _cut_inside_wrapper(self, prompt: str, budget: int, mode: Truncation) -> list[int]:
+        """Only the caller's text is cut: the wording around it is what makes the model answer."""
+
+        def encode_part(length: int) -> list[int]:
+            return self._encode_prompt(prompt[:length] if mode is Truncation.KEEP_START else prompt[-length:])
+
+        # Doubling first keeps the cost near the budget's, however long the prompt is.
+        bound = 1
+        while bound < len(prompt) and len(encode_part(bound)) <= budget:
+            bound *= 2
+        too_long = bisect_left(range(bound), True, lo=1, key=lambda length: len(encode_part(length)) > budget)
+        return encode_part(max(1, too_long - 1))
+
+    def _encode_prompt(self, prompt: str) -> list[int]:
+        if self._prompt_as_chat:
+            return self._encode_chat(Chat([Message("user", prompt)]), self._wrapper)
+        text = self._wrapper.replace(PROMPT_PLACEHOLDER, prompt) if self._wrapper else prompt
+        return self._with_one_opening(self._encode(text, framed=True))
+
+    def _encode_chat(self, chat: Chat, wrapper: str | None = None) -> list[int]:
+        # Only the caller's text is marked. The deployment's own wording may mean its control tokens.
+        mark, control_tokens = new_mark(), self._control_tokens[chat.involves_tools]
+        rendered = self.template.render(control_tokens.mark(chat, mark), wrapper)
+        token_ids = control_tokens.encode(rendered, mark)
+        if self.template.exists:  # it writes its own special tokens
+            return token_ids
+        return self._with_one_opening([*self._opening, *token_ids, *self._closing])
+
+    def _with_one_opening(self, token_ids: list[int]) -> list[int]:
+        count = len(self._opening)
+        if count and token_ids[count : 2 * count] == self._opening:  # the text brought its own start token
+            return token_ids[count:]
+        return token_ids
+
+    def _encode(self, text: str, framed: bool) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=framed, verbose=False))

@@ -1,0 +1,98 @@
+"""What each token id stands for: its bytes, and whether it is special, an end token or spare."""
+
+import copy
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from tokenwire_server.api.errors import InvalidRequestError
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells a printable byte as itself, and the others as U+0100 onwards."""
+    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
+    others = [byte for byte in range(256) if byte not in printable]
+    return {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
+
+
+BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, model_rows: int) -> None:
+        self._tokenizer = tokenizer
+        tokens = tokenizer.get_vocab()
+        ids = np.fromiter(tokens.values(), np.int64)
+        ids = ids[ids < model_rows]
+        # Ids from `size` up, and those in `gaps`, are rows of the model that no token stands for.
+        self.size = int(ids.max()) + 1
+        self.gaps = np.setdiff1d(np.arange(self.size), ids)
+        self._gap_set = frozenset(self.gaps.tolist())
+        self.end_ids: frozenset[int] = frozenset()
+        added = tokenizer.added_tokens_decoder
+        self._added_texts = {token_id: token.content for token_id, token in added.items()}
+        self.added_ids = frozenset(added)
+        self.special_ids = frozenset(tokenizer.all_special_ids) | {i for i in added if added[i].special}
+
+        self._anchor = [tokens["a"]] if "a" in tokens else tokenizer.encode("a", add_special_tokens=False)[:1]
+        self._before = self.decode(self._anchor)
+        self._after = self.decode(self._anchor * 2).removeprefix(self._before)
+        self._bytes: dict[int, bytes] = {}
+        self.special_texts = {
+            i: self.bytes_of(i).decode(errors="replace") for i in self.special_ids if i in self
+        }
+
+    def ending_at(self, end_ids: Iterable[int]) -> Self:
+        """The same tokens with these end tokens, which differ between adapters."""
+        vocabulary = copy.copy(self)
+        vocabulary.end_ids = frozenset(token_id for token_id in end_ids if token_id in self)
+        return vocabulary
+
+    def __contains__(self, token_id: int) -> bool:
+        return 0 <= token_id < self.size and token_id not in self._gap_set
+
+    def special_id_of(self, text: str) -> int | None:
+        return next((token_id for token_id, known in self.special_texts.items() if known == text), None)
+
+    def check(self, field: str, token_ids: Iterable[int]) -> None:
+        for token_id in token_ids:
+            if token_id not in self:
+                raise InvalidRequestError(
+                    field, f"token id {token_id} is not in the model's vocabulary of {self.size} tokens"
+                )
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        """The text of tokens that start a text."""
+        text: str = self._tokenizer.decode(
+            list(token_ids), skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
+        return text
+
+    def bytes_of(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text."""
+        if token_id not in self._bytes:
+            self._bytes[token_id] = self._find_bytes(token_id)
+        return self._bytes[token_id]
+
+    def _find_bytes(self, token_id: int) -> bytes:
+        if token_id in self.special_ids and token_id in self._added_texts:
+            return str(self._added_texts[token_id]).encode()
+        # Decoders trim spaces at the edges of a text, so the token is decoded between two letters.
+        framed = self.decode([*self._anchor, token_id, *self._anchor])
+        piece = framed.removeprefix(self._before).removesuffix(self._after)
+        if piece and "\ufffd" not in piece:
+            return piece.encode()
+
+        # It is a part of a character, and only its spelling tells which.
+        spelling: str = self._tokenizer.convert_ids_to_tokens(token_id)
+        if token_id in self._added_texts:
+            piece = spelling
+        if match := re.fullmatch(r"<0x([0-9A-Fa-f]{2})>", spelling):
+            return bytes.fromhex(match[1])
+        if not piece and len(spelling) == 1 and 0x80 <= ord(spelling) <= 0xFF:  # ByT5 drops broken bytes
+            return spelling.encode("latin-1")
+        if "\ufffd" in piece and all(letter in BYTE_LEVEL_ALPHABET for letter in spelling):
+            return bytes(BYTE_LEVEL_ALPHABET[letter] for letter in spelling)
+        return piece.encode()

@@ -1,0 +1,1 @@
+"""The ways to compute logits: the native CPU runner, the torch runner and `generate`."""

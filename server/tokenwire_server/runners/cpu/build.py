@@ -1,0 +1,111 @@
+"""Compiles the kernels on first use and keeps them in a cache folder.
+
+The package ships C++ source and no binary, so that one pure wheel installs anywhere without a compiler.
+Running this module builds every instruction set ahead of time, for an image that has no compiler.
+"""
+
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from tokenwire_server.api.errors import UnsupportedError
+
+log = logging.getLogger(__name__)
+
+_SOURCES = Path(__file__).parent / "csrc"
+# Fusing is written out in the source. Left to the compiler, it could differ between tile shapes.
+_COMMON_FLAGS = ("-std=c++20", "-O3", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi")
+_LIBRARY_FLAGS = ("-shared", "-fPIC", "-pthread", "-fvisibility=hidden")
+_AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
+_AVX512_FLAGS = (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+# Each is a library of its own, so no wide instruction can stray into a narrower build.
+INSTRUCTION_SETS: dict[str, Sequence[str]] = {
+    "avx512_bf16": (*_AVX512_FLAGS, "-mavx512vnni", "-mavx512bf16"),
+    "avx512_vnni": (*_AVX512_FLAGS, "-mavx512vnni"),
+    "avx512": _AVX512_FLAGS,
+    "avx2": _AVX2_FLAGS,
+    "neon": (),
+    "portable": ("-DTOKENWIRE_LANES=4",),
+}
+
+
+def buildable_instruction_sets() -> list[str]:
+    """Best first. A CPU that has one has all that follow it."""
+    if platform.machine() == "x86_64":
+        return [name for name in INSTRUCTION_SETS if name != "neon"]
+    return ["neon", "portable"] if platform.machine() in ("aarch64", "arm64") else ["portable"]
+
+
+def runnable_instruction_sets() -> list[str]:
+    """Best first."""
+    names = buildable_instruction_sets()
+    return names[names.index(_best_for_x86()) :] if platform.machine() == "x86_64" else names
+
+
+def _best_for_x86() -> str:
+    import torch
+
+    # torch also knows whether the system has enabled the registers, and obeys ATEN_CPU_CAPABILITY.
+    best = torch.backends.cpu.get_cpu_capability().lower()
+    with suppress(OSError):
+        flags = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].split()
+        if best == "avx512" and "avx512_vnni" in flags:
+            # Intel's bfloat16 products are slower than its float32 ones.
+            return "avx512_bf16" if {"avx512_bf16", "AuthenticAMD"} <= set(flags) else "avx512_vnni"
+    return best if best in INSTRUCTION_SETS else "portable"
+
+
+def _cache_folder() -> Path:
+    if folder := os.environ.get("TOKENWIRE_KERNEL_CACHE"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenwire" / "kernels"
+
+
+def library_path(flags: Sequence[str]) -> Path:
+    """The library for these compiler flags, built now unless the cache has it."""
+    flags = (*_COMMON_FLAGS, *_LIBRARY_FLAGS, *flags)
+    digest = hashlib.sha256(
+        repr((platform.system(), platform.machine(), platform.libc_ver(), flags)).encode()
+    )
+    for source in sorted(_SOURCES.iterdir()):
+        digest.update(source.read_bytes())
+    path = _cache_folder() / f"{digest.hexdigest()[:24]}.so"
+    if not path.exists():
+        _compile(flags, path)
+    return path
+
+
+def _compile(flags: Sequence[str], path: Path) -> None:
+    candidates = [os.environ["CXX"]] if os.environ.get("CXX", "").strip() else ["g++", "clang++", "c++"]
+    compiler = next((words for words in map(shlex.split, candidates) if shutil.which(words[0])), None)
+    if compiler is None:
+        raise UnsupportedError(f"no C++ compiler was found to build it (tried {', '.join(candidates)})")
+    log.info("compiling the native kernels into %s; this happens once", path.parent)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Renamed into place, so that servers that start together never load half a file.
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            built = Path(folder) / path.name
+            command = [*compiler, *flags, str(_SOURCES / "library.cpp"), "-o", str(built)]
+            result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            if result.returncode:
+                cause = next((line for line in result.stderr.splitlines() if "error" in line), "no message")
+                raise UnsupportedError(f"{compiler[0]} could not build it: {cause}")
+            built.replace(path)
+    except OSError as error:
+        raise UnsupportedError(
+            f"it cannot be built in {path.parent} ({error.strerror}); set TOKENWIRE_KERNEL_CACHE"
+        ) from error
+
+
+if __name__ == "__main__":
+    for name in buildable_instruction_sets():
+        print(name, library_path(INSTRUCTION_SETS[name]))

@@ -1,0 +1,82 @@
+"""Copies tensors into the layout and the memory that the kernels read."""
+
+import ctypes
+import mmap
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from tokenwire_server.models.quantization import Quantized
+from tokenwire_server.runners.cpu import abi
+
+_CHUNK_BYTES = 64 * 2**20
+_ALIGNMENT = 64
+
+
+def huge_pages(size: int) -> Tensor:
+    """Zeroed bytes that take no memory until they are written. Small pages would thrash the TLB."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with suppress(AttributeError, OSError):  # not every kernel has them
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def discard(tensor: Tensor) -> None:
+    """Give a tensor's pages back and leave garbage in it. Freeing a part of a mapped file would not."""
+    if not tensor.is_contiguous():
+        return
+    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if size > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
+class Packer:
+    """Owns the memory behind every address that it returns."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+        self._chunks = [huge_pages(_CHUNK_BYTES)]
+        self._used = 0
+
+    def floats(self, values: Tensor, size: int | None = None) -> int:
+        """The address of a float32 copy, padded with zeros to `size`."""
+        copy = self._allocate(4 * (size or values.numel())).view(torch.float32)
+        copy[: values.numel()] = values.flatten()
+        return copy.data_ptr()
+
+    def matrix(self, weight: Tensor, whole_strips: bool = True) -> abi.Matrix:
+        """Pack [outputs, depth] weights as csrc/panel.h describes."""
+        step = (4 if whole_strips else 2) * self._library.tokenwire_lanes()
+        matrix = abi.Matrix(
+            outputs=-(-len(weight) // step) * step,
+            depth=weight.shape[1] * (2 if weight.dtype == torch.uint8 else 1),
+            format=abi.FORMATS[weight.dtype],
+        )
+        matrix.weights = self._allocate(self._library.tokenwire_packed_bytes(matrix)).data_ptr()
+        rows = weight.contiguous()
+        self._library.tokenwire_pack(matrix, rows.data_ptr(), len(rows))
+        return matrix
+
+    def quantized(self, parts: Quantized, in_float32: bool) -> abi.Matrix:
+        matrix = self.matrix(parts.codes)
+        depth = -(-matrix.depth // abi.DEPTH_STEP) * abi.DEPTH_STEP  # as it is stored
+        blocks = parts.scales.shape[1]
+        block = matrix.depth // blocks if blocks > 1 else depth
+        matrix.scales = self.matrix(pad(parts.scales, (0, depth // block - blocks))).weights
+        matrix.block_shift = (block - 1).bit_length()
+        matrix.integer_products = not in_float32 and block >= abi.DEPTH_STEP
+        if parts.values is not None:
+            matrix.tables = self._allocate(self._library.tokenwire_table_bytes()).data_ptr()
+            self._library.tokenwire_fill_tables(matrix.tables, self.floats(parts.values))
+        return matrix
+
+    def _allocate(self, size: int) -> Tensor:
+        if self._used + size > len(self._chunks[-1]):
+            self._chunks.append(huge_pages(max(size, _CHUNK_BYTES)))
+            self._used = 0
+        start = self._used
+        self._used += -(-size // _ALIGNMENT) * _ALIGNMENT
+        return self._chunks[-1][start : start + size]

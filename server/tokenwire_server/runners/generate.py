@@ -1,0 +1,233 @@
+"""The reference backend: transformers `generate` on a thread, read through a TextIteratorStreamer.
+
+It serves every model that transformers can generate with. Three hooks hand the decisions to the job, so
+that it answers as the batching engine does.
+"""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+from transformers import (
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    StoppingCriteria,
+    StoppingCriteriaList,
+    TextIteratorStreamer,
+)
+
+from tokenwire_server.api.errors import DeviceLostError
+from tokenwire_server.api.reply import Chunk
+from tokenwire_server.decoding.job import Job, Pick
+from tokenwire_server.engine.backend import CLOSE_SECONDS, Load
+from tokenwire_server.models import gpu, placement
+from tokenwire_server.models.adapters.hooks import AdapterHooks
+
+log = logging.getLogger(__name__)
+
+_SCORED_ROWS_PER_CHUNK = 128
+
+
+class _JobPicks(LogitsProcessor):
+    """Has the job's sampler pick, and leaves `generate` no other choice."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        # `put` lags a step on some devices, so picks wait here for it.
+        self.pending: deque[Pick] = deque()
+
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        if self._job.over:
+            return scores
+        pick = self._job.pick(scores[0].float().cpu().numpy())
+        self.pending.append(pick)
+        forced = torch.full_like(scores, -torch.inf)
+        forced[0, pick.token_id] = 0
+        return forced
+
+
+class _JobIsOver(StoppingCriteria):
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        return torch.full((1,), self._job.over, dtype=torch.bool, device=input_ids.device)
+
+
+class _ChunkStreamer(TextIteratorStreamer):
+    """Queues the job's chunks. The stock streamer holds text back, and knows nothing of stops."""
+
+    def __init__(self, tokenizer: Any, job: Job, picks: _JobPicks) -> None:
+        super().__init__(tokenizer)
+        self._job = job
+        self._picks = picks
+
+    def put(self, value: Any) -> None:
+        # The prompt comes before any pick, and one late token can come after the end.
+        if self._picks.pending and not self._job.over:
+            self.text_queue.put(self._job.accept(self._picks.pending.popleft()))
+
+    def end(self) -> None:
+        """`generate` skips this when it raises, so its thread calls `close` instead."""
+
+    def close(self) -> None:
+        self.text_queue.put(self.stop_signal)
+
+
+class ModelWrapper:
+    def __init__(self, model: Any, tokenizer: Any, hooks: AdapterHooks, take_turns: bool) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+        self._hooks = hooks
+        self.last_progress = time.monotonic()
+        # Each layer counts, since one pass over a long prompt can take minutes.
+        lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+        for module in (model, *(layer for layers in lists for layer in layers if layer is not None)):
+            module.register_forward_hook(self.note_progress)
+        if take_turns:
+            # Each thread has compute threads of its own, so passes that overlap would exceed the CPU quota.
+            turn = threading.Lock()
+            model.register_forward_pre_hook(lambda *_: turn.acquire() and None, prepend=True)
+            model.register_forward_hook(lambda *_: turn.release(), always_call=True)
+
+    def note_progress(self, *_: object) -> None:
+        self.last_progress = time.monotonic()
+
+    def check_devices(self) -> None:
+        gpu.check_usable(placement.devices_of(self._model))
+
+    @contextmanager
+    def _computing(self, job: Job) -> Iterator[None]:
+        adapter = job.request.adapter
+        with torch.inference_mode(), self._hooks.applied_throughout(adapter.weights if adapter else None):
+            yield
+
+    def stream(self, job: Job) -> Iterator[Chunk]:
+        """Yield the job's chunks as `generate` makes them, and raise what it raises."""
+        job.start()
+        prompt = torch.tensor([job.request.prompt_ids], device=self._model.device)
+        if job.scoring_prompt:
+            yield from self._score_prompt(job, prompt)
+
+        picks = _JobPicks(job)
+        streamer = _ChunkStreamer(self._tokenizer, job, picks)
+        failures: list[BaseException] = []
+
+        def generate() -> None:
+            try:
+                with self._computing(job):
+                    self._model.generate(
+                        input_ids=prompt,
+                        attention_mask=torch.ones_like(prompt),
+                        generation_config=GenerationConfig(
+                            max_new_tokens=job.request.token_limit, do_sample=False, use_cache=True
+                        ),
+                        logits_processor=LogitsProcessorList([picks]),
+                        stopping_criteria=StoppingCriteriaList([_JobIsOver(job)]),
+                        streamer=streamer,
+                    )
+            except BaseException as error:
+                failures.append(error)
+            finally:
+                streamer.close()
+
+        thread = threading.Thread(target=generate, name="generate", daemon=True)
+        thread.start()
+        yield from cast(Iterator[Chunk], streamer)
+        thread.join()
+        if failures:
+            raise failures[0]
+        if not job.over:
+            raise RuntimeError("generate returned before the reply ended")
+
+    def _score_prompt(self, job: Job, prompt: torch.Tensor) -> Iterator[Chunk]:
+        with self._computing(job):
+            output = self._model(input_ids=prompt, attention_mask=torch.ones_like(prompt), use_cache=False)
+        logits = output.logits[0, -prompt.shape[1] :]  # prompt tuning puts virtual tokens first
+        for start in range(0, len(logits), _SCORED_ROWS_PER_CHUNK):
+            if not job.over:
+                rows = logits[start : start + _SCORED_ROWS_PER_CHUNK]
+                yield job.score_prompt(rows.float().cpu().numpy(), start)
+
+
+class GenerateBackend:
+    """Runs up to `max_running` jobs at once, in order of arrival."""
+
+    def __init__(self, wrapper: ModelWrapper, max_running: int) -> None:
+        self._wrapper = wrapper
+        self._waiting: deque[Job] = deque()
+        self._changed = threading.Condition()
+        self._closed = False
+        self._running = 0
+        self._workers = [
+            threading.Thread(target=self._work, name="generate-reader", daemon=True)
+            for _ in range(max_running)
+        ]
+        for worker in self._workers:
+            worker.start()
+
+    def submit(self, job: Job) -> None:
+        with self._changed:
+            # Cancelled jobs no longer count against the queue's bound, so they must not pile up.
+            self._waiting = deque(waiting for waiting in self._waiting if not waiting.over)
+            self._waiting.append(job)
+            self._changed.notify()
+
+    @property
+    def alive(self) -> bool:
+        return all(worker.is_alive() for worker in self._workers)
+
+    @property
+    def stalled_seconds(self) -> float:
+        return time.monotonic() - self._wrapper.last_progress if self._running else 0.0
+
+    @property
+    def load(self) -> Load:
+        return Load(self._running)
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        deadline = time.monotonic() + CLOSE_SECONDS
+        for worker in self._workers:
+            worker.join(max(0, deadline - time.monotonic()))
+
+    def _work(self) -> None:
+        try:
+            while job := self._next_job():
+                self._serve(job)
+        except DeviceLostError:
+            log.exception("the backend has died")
+
+    def _serve(self, job: Job) -> None:
+        try:
+            for chunk in self._wrapper.stream(job):
+                job.emit(chunk)
+        except Exception as error:
+            job.fail(error)
+            self._wrapper.check_devices()
+        finally:
+            with self._changed:
+                self._running -= 1
+
+    def _next_job(self) -> Job | None:
+        with self._changed:
+            while not self._closed:
+                if not self._waiting:
+                    self._changed.wait()
+                    continue
+                job = self._waiting.popleft()
+                job.end_if_late()
+                if not job.over:
+                    if not self._running:  # being idle was no stall
+                        self._wrapper.note_progress()
+                    self._running += 1
+                    return job
+        return None

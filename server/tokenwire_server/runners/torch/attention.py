@@ -1,0 +1,99 @@
+"""What a stock model's attention layers call, through transformers' AttentionInterface."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from tokenwire_server.engine.batch import BLOCK_TOKENS
+
+IMPLEMENTATION = "tokenwire"
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How one layer weighs its keys."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+
+class Step(Protocol):
+    """One forward pass's view of its batch."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, cache: "Layer", scoring: Scoring) -> Tensor:
+        """Store the keys and values, and attend. All but the cache are [rows, heads, head size]."""
+
+    def adapt(self, path: str, is_head: bool, inputs: Tensor, output: Tensor) -> None:
+        """Add each row's adapter to a linear layer's output."""
+
+
+Layer = tuple[Tensor, Tensor]
+
+
+class PagedCache:
+    """Keys and values as [slots, heads, head size], one pair for each attention call of a forward pass."""
+
+    def __init__(self, block_count: int) -> None:
+        self._slots = block_count * BLOCK_TOKENS
+        self.layers: list[Layer] = []
+
+    def layer(self, index: int, key: Tensor, value: Tensor) -> Layer:
+        # Shape, type and device come from the tensors themselves, which no config describes as reliably.
+        if index == len(self.layers):
+            self.layers.append(
+                (key.new_empty(self._slots, *key.shape[1:]), value.new_empty(self._slots, *value.shape[1:]))
+            )
+        return self.layers[index]
+
+
+@dataclass
+class Pass:
+    """The one keyword of ours that the model hands down to its layers."""
+
+    step: Step
+    cache: PagedCache
+    calls: int = 0
+
+
+@dataclass(frozen=True)
+class _CausalMask:
+    """Stands in for the mask. Some models tell a layer's window to their mask and to nothing else."""
+
+    window: int | None
+
+
+def _describe_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _CausalMask:
+    if use_vmap:  # transformers sets it when a model lays a pattern of its own over the causal one
+        raise NotImplementedError("the model has a custom attention mask")
+    return _CausalMask(local_size)
+
+
+def _paged_attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: _CausalMask,
+    *,
+    tokenwire: Pass,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """Takes [1, heads, rows, head size] and returns [1, rows, heads, head size]."""
+    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    cache = tokenwire.cache.layer(tokenwire.calls, key, value)
+    tokenwire.calls += 1
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    scoring = Scoring(scale, attention_mask.window, softcap, s_aux)
+    return tokenwire.step.attend(query, key, value, cache, scoring)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _paged_attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)

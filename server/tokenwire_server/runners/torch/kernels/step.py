@@ -1,0 +1,109 @@
+"""A step on the Triton kernels: its batch as the tables that they read."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.engine.batch import Batch
+from tokenwire_server.models import gpu
+from tokenwire_server.runners.torch.adapters import PlacedAdapter, stretches
+from tokenwire_server.runners.torch.attention import Layer, Scoring
+from tokenwire_server.runners.torch.kernels import attention, lora
+
+
+@dataclass
+class Tables:
+    """One device's copy. Those that depend on a layer are made when the first such layer needs them."""
+
+    pages: attention.Pages
+    decoding_rows: Tensor
+    prefill_tiles: dict[int, Tensor] = field(default_factory=dict)  # by the rows in a tile
+    adapter_tiles: dict[bool, Tensor] = field(default_factory=dict)  # by whether they are the head's
+
+
+class KernelStep:
+    def __init__(self, batch: Batch, layer_numbers: dict[str, int]) -> None:
+        """`layer_numbers` has every linear layer that an adapter may change, in a lasting order."""
+        self._batch = batch
+        self._layer_numbers = layer_numbers
+        self._counts = np.diff(batch.row_starts)
+        adapters = set(filter(None, batch.adapters))
+        self.adapted_paths: Collection[str] = set().union(*(adapter.updates for adapter in adapters))
+        self.most_rank = max((adapter.rank for adapter in adapters), default=0)
+        self.tables: dict[torch.device, Tables] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, cache: Layer, scoring: Scoring) -> Tensor:
+        _check_supported(query, key, value, scoring)
+        query, tables = query.contiguous(), self._tables_on(query.device)
+        attention.write(key.contiguous(), value.contiguous(), *cache, tables.pages)
+        output = torch.empty_like(query)
+        if len(tables.decoding_rows):
+            attention.decode(query, output, tables.decoding_rows, *cache, tables.pages, scoring)
+        if len(tables.decoding_rows) < len(query):
+            if (size := attention.rows_in_a_tile(query, key)) not in tables.prefill_tiles:
+                tables.prefill_tiles[size] = gpu.upload(self._prefill_tiles(size), query.device)
+            attention.prefill(query, output, tables.prefill_tiles[size], *cache, tables.pages, scoring)
+        return output
+
+    def adapt(self, path: str, is_head: bool, inputs: Tensor, output: Tensor) -> None:
+        if path not in self.adapted_paths:
+            return
+        known = self._tables_on(output.device).adapter_tiles
+        if is_head not in known:
+            known[is_head] = gpu.upload(self.adapter_tiles(is_head, output.device), output.device)
+        if len(tiles := known[is_head]):
+            x = inputs.to(output.device).reshape(-1, inputs.shape[-1]).contiguous()
+            if len(x) != len(self._batch.logit_rows if is_head else self._batch.token_ids):
+                raise UnsupportedError(f"{path} does not take one row for each token")
+            lora.apply(x, output.view(len(x), -1), tiles, self._layer_numbers[path], self.most_rank)
+
+    def adapter_tiles(self, is_head: bool, device: torch.device) -> NDArray[np.int64]:
+        tiles = [
+            (*tile, self._directory(adapter, device).data_ptr())
+            for rows, adapter in stretches(self._batch, is_head)
+            for tile in _cut(rows.start, rows.stop, lora.TILE_ROWS)
+        ]
+        return np.array(tiles, np.int64).reshape(-1, 3)
+
+    def _directory(self, adapter: PlacedAdapter, device: torch.device) -> Tensor:
+        if device not in adapter.directories:
+            entries = lora.directory([adapter.updates.get(path) for path in self._layer_numbers])
+            adapter.directories[device] = gpu.upload(entries, device)
+        return adapter.directories[device]
+
+    def _prefill_tiles(self, size: int) -> NDArray[np.int32]:
+        starts = self._batch.row_starts.tolist()
+        spans = np.flatnonzero(self._counts > 1)
+        return np.array(
+            [tile for span in spans for tile in _cut(starts[span], starts[span + 1], size)], np.int32
+        )
+
+    def _tables_on(self, device: torch.device) -> Tables:
+        if device not in self.tables:
+            batch = self._batch
+            owners = np.repeat(np.arange(len(self._counts), dtype=np.int32), self._counts)
+            pages: list[Any] = [batch.positions + 1, owners, batch.block_tables]
+            self.tables[device] = Tables(
+                attention.Pages(*(gpu.upload(values, device) for values in pages)),
+                gpu.upload(batch.row_starts[:-1][self._counts == 1], device),
+            )
+        return self.tables[device]
+
+
+def _cut(first: int, end: int, size: int) -> Sequence[tuple[int, int]]:
+    return [(start, min(start + size, end)) for start in range(first, end, size)]
+
+
+def _check_supported(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> None:
+    if scoring.sinks is not None:
+        raise UnsupportedError("the model has attention sinks")
+    if key.shape != value.shape or not query.dtype == key.dtype == value.dtype:
+        raise UnsupportedError("the model's keys and values differ in size or type")
+    if key.shape[2] > attention.LARGEST_HEAD:
+        raise UnsupportedError(f"the model's heads are wider than {attention.LARGEST_HEAD}")

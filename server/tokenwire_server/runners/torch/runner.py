@@ -1,0 +1,140 @@
+"""Drives a stock transformers decoder with all of a step's tokens laid out as one long row."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.decoding.sampler_io import Draw, Drawn
+from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, Span
+from tokenwire_server.models import gpu, placement
+from tokenwire_server.models.adapters.hooks import AdapterHooks
+from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
+from tokenwire_server.runners.torch.adapters import AdapterRoom, PlacedAdapter
+from tokenwire_server.runners.torch.attention import IMPLEMENTATION, PagedCache, Pass, Step
+from tokenwire_server.runners.torch.norms import fuse_norms
+from tokenwire_server.runners.torch.plain import PlainStep
+from tokenwire_server.runners.torch.sampling import sample
+
+if TYPE_CHECKING:
+    from tokenwire_server.runners.torch.graphs import DecodeGraphs
+
+
+def check_supported(model: Any) -> None:
+    if not model.is_backend_compatible():
+        raise UnsupportedError(f"{type(model).__name__} has attention that cannot be replaced")
+    # A short comparison cannot see what these do to a long sequence.
+    layer_types = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
+    if kinds := set(layer_types) - {"full_attention", "sliding_attention"}:
+        raise UnsupportedError(f"it has {', '.join(sorted(kinds))} layers")
+
+
+class TorchRunner:
+    """Switches the model to paged attention for good. It starts on plain torch."""
+
+    def __init__(self, model: Any, hooks: AdapterHooks) -> None:
+        check_supported(model)
+        model.set_attn_implementation(IMPLEMENTATION)
+        fuse_norms(model)
+        self._model = model
+        self._hooks = hooks
+        self._device: torch.device = model.device
+        self.devices = placement.devices_of(model)
+        self._new_step: Callable[[Batch], Any] = PlainStep
+        self.adapter_room = AdapterRoom()
+        self.graphs: DecodeGraphs | None = None
+        self.allocate(1)
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(self.block_bytes_by_device().values())
+
+    def block_bytes_by_device(self) -> Counter[torch.device]:
+        sizes = Counter[torch.device]()
+        for keys, values in self._cache.layers:
+            sizes[keys.device] += keys[:BLOCK_TOKENS].nbytes + values[:BLOCK_TOKENS].nbytes
+        return sizes
+
+    def layers(self) -> dict[str, BaseLayer]:
+        return self._hooks.layers()
+
+    def prepare(self, updates: Updates) -> PlacedAdapter:
+        return self.adapter_room.place(updates, self._hooks.prepare)
+
+    def use_plain_torch(self) -> None:
+        self._new_step, self.graphs = PlainStep, None
+
+    @torch.inference_mode()
+    def use_kernels(self, context_tokens: int) -> None:
+        """They are first tried up to that context, on the layers that have had an adapter prepared."""
+        from tokenwire_server.runners.torch.kernels.self_test import NotingStep, try_kernels
+        from tokenwire_server.runners.torch.kernels.step import KernelStep
+
+        if not all(map(gpu.is_ampere_or_newer, self.devices)):
+            raise UnsupportedError("the card is older than Ampere")
+        numbers = {path: number for number, path in enumerate(self.layers())}
+        step = NotingStep(Batch.of([Span([0], 0, [0], 1)]), numbers)
+        zero = torch.zeros(1, dtype=torch.long, device=self._device)
+        self._forward(zero, zero, step)
+        try_kernels(step.shapes, context_tokens)
+        self._new_step = partial(KernelStep, layer_numbers=numbers)
+
+    @torch.inference_mode()
+    def capture_graphs(
+        self, max_running: int, context_tokens: int, adapters: Collection[PlacedAdapter | None]
+    ) -> list[int]:
+        """Returns their batch sizes. They need the kernels, and last as long as this cache."""
+        from tokenwire_server.runners.torch.graphs import DecodeGraphs
+
+        if len(self.devices) > 1:
+            raise UnsupportedError("the model is spread over several devices")
+        self.graphs = DecodeGraphs(
+            self._forward, self._new_step, self._device, max_running, context_tokens, adapters
+        )
+        return self.graphs.sizes
+
+    @torch.inference_mode()
+    def allocate(self, block_count: int) -> None:
+        self.graphs, self._cache = None, PagedCache(block_count)
+        self._logits(Batch.of([Span([0], 0, [0], 1)]))  # a forward pass creates the layers' tensors
+
+    @torch.inference_mode()
+    def run(self, batch: Batch) -> NDArray[np.float32]:
+        return self._logits(batch).cpu().numpy()
+
+    @torch.inference_mode()
+    def sample(self, batch: Batch, draws: Iterable[Draw]) -> list[Drawn]:
+        logits = self._logits(batch)
+        return sample(logits, list(draws))  # grammars work out their masks while the device computes
+
+    def _logits(self, batch: Batch) -> Tensor:
+        if self.graphs and (logits := self.graphs.run(batch)) is not None:
+            return logits
+        token_ids, positions = (
+            gpu.upload(values.astype(np.int64), self._device) for values in (batch.token_ids, batch.positions)
+        )
+        rows = batch.logit_rows.astype(np.int64) if len(batch.logit_rows) else np.zeros(1, np.int64)
+        # accelerate would move a tensor to the first GPU, and the head may be on another.
+        kept = rows.tolist() if len(self.devices) > 1 else gpu.upload(rows, self._device)
+        logits = self._forward(token_ids, positions, self._new_step(batch), kept)
+        return logits[: len(batch.logit_rows)].float()
+
+    def _forward(self, token_ids: Tensor, positions: Tensor, step: Step, kept_rows: Any = 0) -> Tensor:
+        with self._hooks.applied(step.adapt):
+            output = self._model(
+                input_ids=token_ids[None],
+                position_ids=positions[None],
+                # Without one, transformers waits for the device to learn whether sequences are packed.
+                attention_mask=torch.ones_like(token_ids, dtype=torch.bool)[None],
+                use_cache=False,
+                logits_to_keep=kept_rows,
+                tokenwire=Pass(step, self._cache),
+            )
+        logits: Tensor = output.logits[0]
+        return logits

@@ -1,0 +1,1 @@
+"""The service that every transport calls: admission, named adapters, metrics and logs."""

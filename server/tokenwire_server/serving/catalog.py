@@ -1,0 +1,103 @@
+"""The names that a request's `adapter` field can hold, and the policy behind each."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain, count
+from pathlib import Path
+
+from tokenwire_server.api.errors import ForbiddenError, InvalidRequestError, NoRoomError, NotFoundError
+from tokenwire_server.api.limits import MAX_LABEL_BYTES, check_size
+from tokenwire_server.api.reply import AdapterInfo
+from tokenwire_server.config import values
+from tokenwire_server.config.settings import HUB_PREFIX, Config
+from tokenwire_server.serving.preparer import Policy
+
+log = logging.getLogger(__name__)
+
+SERVED_VERSION = 1  # of the adapter that is the served model, if there is one; named adapters follow
+_MAX_SOURCE_BYTES = 1024
+_MAX_LISTED_CHARACTERS = 2000  # an error has to fit in gRPC metadata
+
+
+@dataclass(frozen=True)
+class Entry:
+    policy: Policy
+    info: AdapterInfo
+
+
+class Catalog:
+    """Readers take no lock: a change swaps in a new dict, and a request keeps the entry that it found."""
+
+    def __init__(self, served: Policy, read: Callable[[str, str, int], Entry], config: Config) -> None:
+        """`read` takes a name, a source and a version, and raises a LoadError."""
+        self._served = served
+        self._read = read
+        self._config = config
+        self._entries: dict[str, Entry] = {}
+        self._versions = count(SERVED_VERSION + 1)
+        self._changing = threading.Lock()
+
+    def names(self) -> list[str]:
+        return sorted(self._entries)
+
+    def adapters(self) -> list[AdapterInfo]:
+        return sorted((entry.info for entry in self._entries.values()), key=lambda info: info.name)
+
+    def policy(self, name: str) -> Policy:
+        return self._find(name).policy if name else self._served
+
+    def load(self, name: str, source: str) -> AdapterInfo:
+        if not values.ADAPTER_NAME.fullmatch(name):
+            raise InvalidRequestError("name", f"must be {values.ADAPTER_NAME_RULE}")
+        with self._changing:
+            limit = self._config.max_adapters
+            if name not in self._entries and len(self._entries) >= limit:
+                raise NoRoomError(f"the server holds {limit} adapters, which is its limit; unload one first")
+            entry = self._read(name, source, next(self._versions))
+            self._entries = {**self._entries, name: entry}
+        log.info("loaded the adapter %r from %r as version %d", name, source, entry.info.version)
+        return entry.info
+
+    def unload(self, name: str) -> None:
+        with self._changing:
+            self._find(name)
+            self._entries = {other: entry for other, entry in self._entries.items() if other != name}
+        log.info("unloaded the adapter %r", name)
+
+    def allowed_source(self, source: str) -> str:
+        """What a caller's source stands for within the operator's roots. Links are followed first."""
+        check_size("source", len(source.encode()), _MAX_SOURCE_BYTES, "bytes")
+        if not source or "\0" in source:
+            raise InvalidRequestError("source", "must be a folder or a hub id")
+        places = self._config.adapter_root
+        roots = [Path(place).expanduser().resolve() for place in places if not place.startswith(HUB_PREFIX)]
+
+        def inside(path: Path) -> bool:
+            return any(path.resolve().is_relative_to(root) for root in roots)
+
+        candidates = [path.resolve() for path in (root / source for root in roots) if inside(path)]
+        for folder in filter(Path.is_dir, candidates):
+            # A Trainer checkpoint's tokenizer is looked for in the folder above it.
+            read = folder.parent if (folder / "trainer_state.json").exists() else folder
+            if not all(map(inside, chain([read], read.rglob("*")))):
+                raise ForbiddenError(f"{source!r} would be read from outside every --adapter-root")
+            return str(folder)
+        owner, _, repository = source.partition("/")
+        # A folder of the same name would be read in place of the hub's.
+        is_hub_id = repository and "/" not in repository and not Path(source).exists()
+        if is_hub_id and HUB_PREFIX + owner in places:
+            return source
+        if candidates:
+            raise InvalidRequestError("source", f"{source!r} is not a folder in any --adapter-root")
+        raise ForbiddenError(f"{source!r} is outside the places that --adapter-root allows")
+
+    def _find(self, name: str) -> Entry:
+        check_size("adapter", len(name.encode()), MAX_LABEL_BYTES, "bytes")
+        if (entry := self._entries.get(name)) is None:
+            known = ", ".join(self.names()) or "none"
+            if len(known) > _MAX_LISTED_CHARACTERS:
+                known = f"{len(self._entries)} adapters, which GetModelInfo lists"
+            raise NotFoundError(f"there is no adapter {name!r}; the server has {known}")
+        return entry

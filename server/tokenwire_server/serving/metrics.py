@@ -1,0 +1,114 @@
+"""Prometheus metrics. Their names and labels are public."""
+
+import time
+from collections import Counter as Tally
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tokenwire_server.api.reply import Chunk
+from tokenwire_server.config.settings import Config
+from tokenwire_server.engine.backend import Load
+from tokenwire_server.serving.record import Record
+
+_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
+
+
+@dataclass(frozen=True)
+class State:
+    ready: bool = False
+    waiting: int = 0
+    load: Load = field(default_factory=Load)
+    adapters: Sequence[str] = ()
+
+
+class Metrics(Collector):
+    def __init__(self, config: Config, state: Callable[[], State]) -> None:
+        self._config = config
+        self._state = state
+        self._adapter_calls: Tally[str] = Tally()
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, about: str, *labels: str) -> Counter:
+            return Counter(f"tokenwire_{name}", about, labels, registry=registry)
+
+        def seconds(name: str, about: str) -> Histogram:
+            return Histogram(f"tokenwire_{name}_seconds", about, buckets=_BUCKETS, registry=registry)
+
+        self._calls = counter("requests", "Calls that have ended.", "method", "status")
+        self._replies = counter("replies", "Replies that were generated to their end.", "finish_reason")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of those replies.")
+        self._cached_tokens = counter("cached_prompt_tokens", "Those that came from the prefix cache.")
+        self._generated_tokens = counter("generated_tokens", "Tokens generated, for cancelled calls too.")
+        self._queue = seconds("queue", "From arrival until work began.")
+        self._first_token = seconds("first_token", "From arrival until the first token.")
+        self._between_tokens = seconds("between_tokens", "From one token of a reply to the next.")
+        self._reply = seconds("reply", "From arrival until the last token.")
+
+    def note_chunk(self, record: Record, chunk: Chunk) -> None:
+        """Called on the backend's thread as each token is made, so that a slow reader bends no figure."""
+        if chunk.token_ids:
+            now = time.monotonic()
+            if record.last_token is None:
+                record.first_token = now
+                self._first_token.observe(now - record.arrival)
+            else:
+                self._between_tokens.observe(now - record.last_token)
+            record.last_token = now
+            record.generated_tokens += len(chunk.token_ids)
+            self._generated_tokens.inc(len(chunk.token_ids))
+        if summary := chunk.summary:
+            record.summary = summary
+            self._replies.labels(summary.finish_reason.name.lower()).inc()
+            self._prompt_tokens.inc(summary.usage.prompt_tokens)
+            self._cached_tokens.inc(summary.usage.cached_prompt_tokens)
+            self._queue.observe(summary.timings.queue_seconds)
+            self._reply.observe(summary.timings.total_seconds)
+
+    def note_end(self, record: Record) -> None:
+        self._calls.labels(record.method, record.status).inc()
+        if record.adapter:
+            if record.adapter not in self._adapter_calls:
+                # Names come and go, and those that have gone must not pile up.
+                self._adapter_calls = Tally({n: self._adapter_calls[n] for n in self._state().adapters})
+            self._adapter_calls[record.adapter] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        state = self._state()
+        load = state.load
+        gauges = [
+            ("ready", "", "1 while readiness is SERVING.", state.ready),
+            (
+                "requests_waiting",
+                "num_requests_waiting",
+                "Calls admitted and not yet running.",
+                state.waiting,
+            ),
+            ("requests_running", "num_requests_running", "Requests being computed.", load.running),
+            (
+                "kv_cache_usage_ratio",
+                "kv_cache_usage_perc",
+                "Share held by requests, 0 to 1.",
+                load.cache_usage,
+            ),
+            ("adapters", "", "Named adapters that are loaded.", len(state.adapters)),
+        ]
+        for name, vllm_name, about, value in gauges:
+            yield GaugeMetricFamily(f"tokenwire_{name}", about, value)
+            if vllm_name and self._config.vllm_metrics:
+                alias = GaugeMetricFamily(f"vllm:{vllm_name}", about, labels=["model_name"])
+                alias.add_metric([self._config.model], value)
+                yield alias
+        yield CounterMetricFamily(
+            "tokenwire_preemptions", "Requests put back by a full cache.", load.preemptions
+        )
+        calls = CounterMetricFamily("tokenwire_adapter_requests", "Calls to an adapter.", labels=["adapter"])
+        for name in state.adapters:
+            calls.add_metric([name], self._adapter_calls[name])
+        yield calls

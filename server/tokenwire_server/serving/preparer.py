@@ -1,0 +1,176 @@
+"""A raw request to a job: defaults filled in, the prompt tokenized and fitted, everything checked."""
+
+import secrets
+import time
+from dataclasses import replace
+
+from tokenwire_server.api.conversation import Chat
+from tokenwire_server.api.errors import DeadlineError, InvalidRequestError
+from tokenwire_server.api.reply import Execution, Tokenized
+from tokenwire_server.api.request import (
+    Adapter,
+    Constraint,
+    Input,
+    Output,
+    RawRequest,
+    Request,
+    Sampling,
+    TokenRules,
+    Truncation,
+)
+from tokenwire_server.config.settings import Config
+from tokenwire_server.decoding.constraints.grammar import Grammar, grammar_of
+from tokenwire_server.decoding.constraints.guide import GrammarCompiler
+from tokenwire_server.decoding.job import Deliver, Job
+from tokenwire_server.decoding.sampler import ending_ids
+from tokenwire_server.decoding.tools.calling import ToolCalling
+from tokenwire_server.prompts.encoder import PromptEncoder, field_of
+from tokenwire_server.prompts.vocabulary import Vocabulary
+
+
+class Policy:
+    """There is one for the served model, and one for each named adapter."""
+
+    def __init__(
+        self,
+        prompts: PromptEncoder,
+        tool_calling: ToolCalling,
+        compiler: GrammarCompiler,
+        vocabulary: Vocabulary,
+        saved_sampling: Sampling,
+        rules: TokenRules,
+        config: Config,
+        execution: Execution,
+        decoder_start_id: int | None,
+        adapter: Adapter | None,
+    ) -> None:
+        self.prompts = prompts
+        self._tool_calling = tool_calling
+        self._compiler = compiler
+        self.vocabulary = vocabulary
+        self.fixed = config.fixed
+        self.default_sampling = saved_sampling.overlaid(config.defaults.sampling).overlaid(
+            config.fixed.sampling
+        )
+        self.default_output = Output(**{**config.defaults.output, **config.fixed.output}, strip=config.strip)
+        self.default_truncation = config.fixed.truncation or config.defaults.truncation or Truncation.REFUSE
+        self._execution = execution
+        self._decoder_start_id = decoder_start_id
+        self._shares_context = decoder_start_id is None
+        self._rules = rules
+        self._adapter = adapter
+        self._check_tokens(self.default_sampling)
+
+    def tokenize(self, source: Input) -> Tokenized:
+        token_ids = self.prompts.encode(self.prompts.checked(source))
+        pieces = [self.vocabulary.bytes_of(token_id) for token_id in token_ids]
+        return Tokenized(token_ids, self.vocabulary.decode(token_ids), pieces)
+
+    def prepare(self, raw: RawRequest, deliver: Deliver) -> Job:
+        if time.monotonic() >= raw.deadline:
+            raise DeadlineError
+        asked, overridden = raw.options.without(self.fixed)
+        sampling = self.default_sampling.overlaid(asked.sampling)
+        self._check_tokens(sampling)
+        output = replace(self.default_output, **asked.output)
+        truncation = asked.truncation or self.default_truncation
+        if truncation is Truncation.KEEP_START and isinstance(raw.input, Chat):
+            if asked.truncation:
+                raise InvalidRequestError("truncation", "a chat must keep its last turn, so use KEEP_END")
+            truncation = Truncation.REFUSE  # the deployment's choice is for raw prompts
+
+        source = self.prompts.checked(raw.input)
+        whole = self.prompts.encode(source)
+        prompt_ids = self._fit(source, whole, truncation, sampling.max_new_tokens)
+        room = self._execution.context_tokens - (len(prompt_ids) if self._shares_context else 0)
+        if asked.sampling.get("min_new_tokens", 0) > room:
+            raise InvalidRequestError(
+                "sampling.min_new_tokens",
+                f"{sampling.min_new_tokens} is more than the {room} tokens that the context has left",
+            )
+        if output.prompt_logprobs:
+            self._check_scorable(len(prompt_ids))
+        calls = self._tool_calling.reader(source) if isinstance(source, Chat) else None
+        guide = None
+        if grammar := self._grammar(source, raw.constraint):
+            for name in ("ignore_eos", "min_new_tokens"):
+                if asked.sampling.get(name):
+                    raise InvalidRequestError(
+                        f"sampling.{name}",
+                        f"cannot go with {grammar.field}, which decides where the reply may end",
+                    )
+            sampling = replace(sampling, ignore_eos=False, min_new_tokens=0)
+            if raw.constraint:  # the deployment's habits would spoil the form that was asked for
+                echo = {**asked.output, **self.fixed.output}.get("echo_prompt", False)
+                output = replace(output, strip=False, echo_prompt=echo)
+            guide = self._compiler.compile(grammar, self.vocabulary, sampling)
+
+        request = Request(
+            request_id=raw.request_id,
+            prompt_ids=prompt_ids,
+            sampling=sampling,
+            output=output,
+            # 53 bits survive a JavaScript number.
+            seed=secrets.randbits(53) if sampling.seed is None else sampling.seed,
+            room=room,
+            rules=self._rules,
+            adapter=self._adapter,
+            overridden=overridden,
+            truncated_tokens=len(whole) - len(prompt_ids),
+            cache_salt=f"{raw.caller}:{raw.cache_salt}",
+            arrival=raw.arrival,
+            deadline=raw.deadline,
+        )
+        return Job(request, self.vocabulary, deliver, self._decoder_start_id, guide, calls)
+
+    def warm_up_job(self, deliver: Deliver) -> Job:
+        """A prefill and a decoding step, whatever the deployment has fixed."""
+        token_id = next(i for i in range(self.vocabulary.size) if i in self.vocabulary)
+        sampling = Sampling(max_new_tokens=2, ignore_eos=True)
+        room = self._execution.context_tokens - 1
+        request = Request("warm-up", [token_id], sampling, Output(), 0, room, self._rules, self._adapter)
+        return Job(request, self.vocabulary, deliver, self._decoder_start_id)
+
+    def _grammar(self, source: Input, constraint: Constraint | None) -> Grammar | None:
+        if not (isinstance(source, Chat) and source.offered_tools):
+            return grammar_of(constraint) if constraint else None
+        if constraint:
+            raise InvalidRequestError(constraint.kind, "cannot go with tools that the model may call")
+        return self._tool_calling.grammar(source)
+
+    def _check_tokens(self, sampling: Sampling) -> None:
+        vocabulary = self.vocabulary
+        vocabulary.check("sampling.logit_bias", sampling.logit_bias)
+        vocabulary.check("sampling.stop_token_ids", sampling.stop_token_ids)
+        real_tokens = vocabulary.size - vocabulary.gaps.size
+        if sampling.min_new_tokens and len(ending_ids(sampling, vocabulary)) == real_tokens:
+            raise InvalidRequestError("sampling.min_new_tokens", "cannot be met: every token ends the reply")
+
+    def _fit(self, source: Input, token_ids: list[int], truncation: Truncation, new_tokens: int) -> list[int]:
+        context = self._execution.context_tokens
+        cutting = truncation is not Truncation.REFUSE
+        reserved = (new_tokens if cutting else 1) if self._shares_context else 0
+        budget = context - reserved
+        if cutting and len(token_ids) > budget:
+            token_ids = self.prompts.truncate(source, token_ids, budget, truncation)
+        if len(token_ids) <= budget:
+            return token_ids
+        if cutting:
+            problem = (
+                f"cannot be cut below {len(token_ids)} tokens, which with max_new_tokens of {new_tokens} "
+                f"is more than the context of {context}"
+            )
+        else:
+            problem = (
+                f"has {len(token_ids)} tokens, and the context of {context} takes at most {budget}; "
+                "shorten it or set truncation"
+            )
+        raise InvalidRequestError(field_of(source), problem)
+
+    def _check_scorable(self, prompt_tokens: int) -> None:
+        limit = self._execution.max_prompt_logprobs
+        if prompt_tokens > limit:
+            problem = f"the prompt has {prompt_tokens} tokens, and the limit is {limit}"
+            raise InvalidRequestError(
+                "output.prompt_logprobs", problem if limit else "an encoder-decoder model has none"
+            )

@@ -1,0 +1,45 @@
+"""The facts about one call, filled in by the transport and the service as they learn them."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tokenwire_server.api.limits import MAX_LABEL_BYTES
+from tokenwire_server.api.reply import Summary
+
+
+@dataclass
+class Record:
+    method: str
+    request_id: str
+    trace_headers: Mapping[str, str] = field(default_factory=dict)
+    arrival: float = field(default_factory=time.monotonic)
+    status: str = "OK"  # the name of a gRPC status
+    invalid_field: str = ""
+    caller: str = ""  # which key, by its place in its file
+    adapter: str = ""  # only ever one that the server has
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    first_token: float | None = None
+    last_token: float | None = None
+    summary: Summary | None = None
+
+    def facts(self) -> dict[str, str | int | float]:
+        """Those that are known, as the log line and the span show them."""
+        summary = self.summary
+        facts = {
+            "method": self.method,
+            "request_id": self.request_id[:MAX_LABEL_BYTES],  # a longer one is refused
+            "status": self.status,
+            "invalid_field": self.invalid_field or None,
+            "key": self.caller or None,
+            "adapter": self.adapter or None,
+            "finish_reason": summary.finish_reason.name.lower() if summary else None,
+            "prompt_tokens": self.prompt_tokens or None,
+            "cached_prompt_tokens": summary.usage.cached_prompt_tokens if summary else None,
+            "completion_tokens": self.generated_tokens or None,
+            "queue_seconds": round(summary.timings.queue_seconds, 4) if summary else None,
+            "first_token_seconds": round(self.first_token - self.arrival, 4) if self.first_token else None,
+            "seconds": round(time.monotonic() - self.arrival, 4),
+        }
+        return {name: value for name, value in facts.items() if value is not None}

@@ -1,0 +1,122 @@
+"""What every transport calls: admit a request, prepare it, stream its chunks, and cancel it on leaving."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, aclosing, suppress
+from dataclasses import dataclass
+
+from tokenwire_server.api.conversation import Chat
+from tokenwire_server.api.errors import RequestError, UnavailableError
+from tokenwire_server.api.reply import Chunk, ModelInfo, Tokenized
+from tokenwire_server.api.request import Input, RawRequest
+from tokenwire_server.config.settings import Config
+from tokenwire_server.decoding.tools.forms import needs_grammar
+from tokenwire_server.engine.backend import Backend
+from tokenwire_server.serving.admission import Admission
+from tokenwire_server.serving.catalog import Catalog
+from tokenwire_server.serving.mailbox import Mailbox
+from tokenwire_server.serving.metrics import Metrics, State
+from tokenwire_server.serving.record import Record
+
+# Tokenizing takes much memory, so few do it at once; two, so that one long prompt blocks nobody.
+_TOKENIZER_THREADS = 2
+# Compiling a grammar can take seconds, so it has threads that no other request waits for.
+_COMPILER_THREADS = 4
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A model that is ready to serve."""
+
+    catalog: Catalog
+    backend: Backend
+    info: ModelInfo
+
+
+class Service:
+    """Lives on the event loop. It exists before its model does, so that the port can open at once."""
+
+    def __init__(self, config: Config) -> None:
+        self.deployment: Deployment | None = None
+        self.fault = ""  # why the backend cannot work
+        self.leaving = False  # unready, though calls are taken until the drain begins
+        self.metrics = Metrics(config, self._state)
+        self._draining = False
+        self._admission = Admission()
+        self._tokenizers = ThreadPoolExecutor(_TOKENIZER_THREADS, thread_name_prefix="tokenize")
+        self._compilers = ThreadPoolExecutor(_COMPILER_THREADS, thread_name_prefix="compile")
+
+    @property
+    def ready(self) -> bool:
+        return self.deployment is not None and not (self.fault or self.leaving)
+
+    def info(self) -> ModelInfo:
+        return self._serving().info
+
+    def catalog(self) -> Catalog:
+        return self._serving().catalog
+
+    async def tokenize(self, source: Input, adapter: str) -> Tokenized:
+        policy = self.catalog().policy(adapter)
+        with self._admitted():
+            return await asyncio.wrap_future(self._tokenizers.submit(policy.tokenize, source))
+
+    async def generate(self, raw: RawRequest, record: Record) -> Chunk:
+        async with aclosing(self.stream(raw, record)) as chunks:
+            return Chunk.join([chunk async for chunk in chunks])
+
+    async def stream(self, raw: RawRequest, record: Record) -> AsyncGenerator[Chunk, None]:
+        """Closing the generator, or cancelling the task that reads it, stops the work."""
+        deployment = self._serving()
+        policy = deployment.catalog.policy(raw.adapter)
+        record.adapter = raw.adapter
+        with self._admitted() as mailbox:
+
+            def deliver(item: Chunk | RequestError) -> None:
+                if isinstance(item, Chunk):
+                    self.metrics.note_chunk(record, item)
+                mailbox.put(item)
+
+            compiles = raw.constraint or (isinstance(raw.input, Chat) and needs_grammar(raw.input))
+            threads = self._compilers if compiles else self._tokenizers
+            mailbox.job = await asyncio.wrap_future(threads.submit(policy.prepare, raw, deliver))
+            del policy  # a reader that never returns keeps this frame, which must not keep an adapter
+            record.prompt_tokens = len(mailbox.job.request.prompt_ids)
+            deployment.backend.submit(mailbox.job)
+            while (chunk := await mailbox.take()).summary is None:
+                yield chunk
+            yield chunk
+
+    def set_fault(self, fault: str) -> None:
+        """Open calls are ended, so that their callers can go elsewhere."""
+        self.fault = fault
+        if fault:
+            self._admission.end_all(UnavailableError(fault))
+
+    async def drain(self, seconds: float) -> None:
+        """Refuse new calls, give open ones `seconds` to finish, and end the rest."""
+        self._draining = True
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._admission.idle.wait(), seconds)
+        self._admission.end_all(UnavailableError("the server shut down before the reply was finished"))
+        self._tokenizers.shutdown(wait=False)
+        self._compilers.shutdown(wait=False)
+
+    def _serving(self) -> Deployment:
+        if self._draining:
+            raise UnavailableError("the server is shutting down")
+        if self.deployment is None or self.fault:
+            raise UnavailableError(self.fault or "the model is still loading")
+        return self.deployment
+
+    def _admitted(self) -> AbstractContextManager[Mailbox]:
+        info = self.info()
+        return self._admission.admit(info.execution.max_running, info.max_queued)
+
+    def _state(self) -> State:
+        if self.deployment is None:
+            return State()
+        load = self.deployment.backend.load
+        waiting = max(0, self._admission.unfinished - load.running)
+        return State(self.ready, waiting, load, self.deployment.catalog.names())

@@ -1,0 +1,1 @@
+"""From a Config to a Deployment: choose a backend, compare it with transformers, size its cache."""

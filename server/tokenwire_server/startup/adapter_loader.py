@@ -1,0 +1,125 @@
+"""Builds the decoding policy of the served model, and of each adapter as it is loaded."""
+
+import hashlib
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+from weakref import WeakValueDictionary
+
+from tokenwire_server.api.conversation import Chat, Message
+from tokenwire_server.api.errors import InvalidRequestError, LoadError, explained
+from tokenwire_server.api.reply import AdapterInfo
+from tokenwire_server.api.request import Adapter
+from tokenwire_server.config.settings import PLAIN_CHAT, Config
+from tokenwire_server.decoding.constraints.guide import GrammarCompiler
+from tokenwire_server.decoding.tools.calling import ToolCalling
+from tokenwire_server.models.adapters.files import check_architecture, open_adapter
+from tokenwire_server.models.adapters.shared import ADVICE, read_shared
+from tokenwire_server.models.layout import own_places
+from tokenwire_server.models.metadata import Conventions, find_tokenizer, read_conventions
+from tokenwire_server.models.source import Source
+from tokenwire_server.prompts.chat import ChatTemplate
+from tokenwire_server.prompts.encoder import PromptEncoder
+from tokenwire_server.prompts.vocabulary import Vocabulary
+from tokenwire_server.serving.catalog import SERVED_VERSION, Entry
+from tokenwire_server.serving.preparer import Policy
+from tokenwire_server.startup.selection import Started
+
+
+class Policies:
+    def __init__(self, started: Started, config: Config) -> None:
+        self._started = started
+        self._facts = started.facts
+        self._config = config
+        self._vocabulary = Vocabulary(self._facts.tokenizer, self._facts.vocabulary_rows)
+        self._compiler = GrammarCompiler(self._vocabulary, self._facts.decoder_start_id is not None)
+        self._tokenizers: WeakValueDictionary[tuple[bytes, str], Any] = WeakValueDictionary()
+
+    def served(self) -> Policy:
+        weights = self._started.served_adapter
+        return self._policy(
+            self._facts.tokenizer,
+            self._facts.conventions,
+            Adapter(SERVED_VERSION, weights) if weights else None,
+        )
+
+    def read_adapter(self, name: str, location: str, version: int) -> Entry:
+        """A named adapter takes the place of the served one, on the same base."""
+        facts, host = self._facts, self._started.host
+        if facts.changed_base:
+            raise LoadError(
+                f"the served adapter has changed the base ({facts.changed_base[0]}), so no other can share it"
+            )
+        with explained(f"cannot load {location!r}"):
+            source = Source.find(location)
+            files = open_adapter(source)
+            self._check_size(files.weights.stat().st_size, "on disk")
+            check_architecture(files, facts.layout.weights, facts.model_type)
+            updates = read_shared(files, host.layers())
+            size = sum(update.size_bytes for update in updates.values())
+            self._check_size(size, "in memory")
+
+            tokenizer = self._tokenizer_of(source)
+            places = replace(facts.layout, adapter=source).places
+            conventions = read_conventions(places, tokenizer, facts.generation)
+            policy = self._policy(
+                self._shared(tokenizer), conventions, Adapter(version, host.prepare(updates))
+            )
+        rank = max(len(update.down) for update in updates.values())
+        return Entry(policy, AdapterInfo(name, location, version, rank, size))
+
+    @cached_property
+    def _base_tokenizer(self) -> Any:
+        """The served adapter may have brought its own, which is not for other adapters."""
+        layout = self._facts.layout
+        found = find_tokenizer(layout.base_places, self._config.trust_remote_code) if layout.adapter else None
+        return found or self._facts.tokenizer
+
+    def _tokenizer_of(self, adapter: Source) -> Any:
+        # Code that comes with a named adapter never runs.
+        tokenizer = find_tokenizer(own_places(adapter), trust_remote_code=False)
+        if tokenizer is None:
+            return self._base_tokenizer
+        if tokenizer.get_vocab() != self._base_tokenizer.get_vocab():
+            raise LoadError(f"the adapter's tokenizer would change the shared vocabulary; {ADVICE}")
+        return tokenizer
+
+    def _shared(self, tokenizer: Any) -> Any:
+        """Most adapters bring a copy of the same large tokenizer, and one is enough."""
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            return tokenizer
+        rules = hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).digest()
+        return self._tokenizers.setdefault((rules, tokenizer.bos_token), tokenizer)
+
+    def _check_size(self, size: int, where: str) -> None:
+        if size > (limit := self._config.max_adapter_bytes):
+            raise LoadError(f"the adapter has {size} bytes {where}, and --max-adapter-bytes is {limit}")
+
+    def _policy(self, tokenizer: Any, conventions: Conventions, adapter: Adapter | None) -> Policy:
+        config, facts, execution = self._config, self._facts, self._started.execution
+        source = (
+            None if config.chat_template == PLAIN_CHAT else config.chat_template or conventions.chat_template
+        )
+        tool_source = None if config.chat_template else conventions.tool_template
+        template = ChatTemplate(
+            tokenizer, source, conventions.special_tokens, config.system_prompt, tool_source
+        )
+        vocabulary = self._vocabulary.ending_at(conventions.end_ids)
+        prompts = PromptEncoder(tokenizer, vocabulary, template, config, execution.context_tokens)
+        try:
+            if config.chat_template or config.prompt_as_chat:
+                template.render(Chat([Message("user", "Hello")]))
+            return Policy(
+                prompts,
+                ToolCalling(tokenizer, template, conventions.response_template, vocabulary),
+                self._compiler,
+                vocabulary,
+                conventions.sampling,
+                conventions.rules,
+                config,
+                execution,
+                facts.decoder_start_id,
+                adapter,
+            )
+        except InvalidRequestError as error:
+            raise LoadError(f"this configuration can serve no request: {error}") from None

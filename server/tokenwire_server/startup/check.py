@@ -1,0 +1,159 @@
+"""--check: does this configuration answer as plain transformers and peft do?
+
+The server's path answers first and is then freed, so that memory holds one model at a time. The
+reference then scores those very tokens, so that one early near-tie does not make all later ones differ.
+"""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from tokenwire_server.api.conversation import Chat, Message
+from tokenwire_server.api.errors import RequestError, StartupError, explained
+from tokenwire_server.api.reply import ModelInfo
+from tokenwire_server.api.request import Input, Options, RawRequest
+from tokenwire_server.config.settings import Config
+from tokenwire_server.engine.waiting import Submitted
+from tokenwire_server.models import placement
+from tokenwire_server.models.checkpoint import load_plainly
+from tokenwire_server.models.layout import Layout, find_layout
+from tokenwire_server.models.source import Source
+from tokenwire_server.serving.service import Deployment
+from tokenwire_server.startup.deployment import deploy
+
+_SAMPLES: list[Input] = [
+    "The three primary colours are",
+    "def fibonacci(n):\n    ",
+    Chat([Message("user", "Why does bread rise?")]),
+    Chat([Message("system", "Be brief."), Message("user", "Où est ma commande ? 📦")]),
+]
+_NEW_TOKENS = 16
+# The mean logprob distance that each precision allows. One token may be off by _WORST_FACTOR times that.
+_TOLERANCES = {"float32": 0.001, "float16": 0.02, "bfloat16": 0.1, "int8": 0.2}
+_WORST_FACTOR = 6
+# Any trained adapter moves some logprob by more, and rounding cannot, as both sides are computed alike.
+_LEAST_ADAPTER_EFFECT = 0.001
+# The share of that move which the server makes too: 1 with the adapter, 0 without, 0.5 if it is all rounding.
+_LEAST_FOLLOWED = 0.25
+
+
+@dataclass(frozen=True)
+class _Answer:
+    prompt_ids: Sequence[int]
+    token_ids: list[int]
+    logprobs: list[float]
+    best_ids: list[int]  # the likeliest token at each position, whatever was picked
+
+
+def run_check(config: Config) -> bool:
+    """Print a report, and return whether everything agreed."""
+    subjects = {"": config.model, **dict(config.adapter)}
+    # Fixed values would replace the plain greedy decoding that is compared.
+    deployment = deploy(
+        replace(config, defaults=Options(truncation=config.defaults.truncation), fixed=Options())
+    )
+    info = deployment.info
+    try:
+        prompts = config.check_prompts or _SAMPLES
+        answers = {name: [_ask(deployment, name, prompt) for prompt in prompts] for name in subjects}
+    except RequestError as error:
+        raise StartupError(f"--check: a sample request failed: {error}") from None
+    finally:
+        deployment.backend.close()
+    del deployment
+
+    print(f"{info.execution.reason}, in {info.precision}")
+    layout = find_layout(config)
+    passed = True
+    for name, source in subjects.items():
+        print(f"\nadapter {name} ({source})" if name else f"\n{source}")
+        parts = replace(layout, adapter=Source.find(source)) if name else layout
+        passed &= _compare(parts, config, answers[name], info)
+    print("\nPASSED" if passed else "\nFAILED")
+    return passed
+
+
+def _ask(deployment: Deployment, adapter: str, prompt: Input) -> _Answer:
+    options = Options(
+        {"temperature": 0, "max_new_tokens": _NEW_TOKENS, "ignore_eos": True}, {"top_logprobs": 1}
+    )
+    prepare = partial(deployment.catalog.policy(adapter).prepare, RawRequest(prompt, "check", options))
+    submitted = Submitted(deployment.backend, prepare)
+    reply = submitted.reply()
+    logprobs = [entry.logprob or 0.0 for entry in reply.logprobs]
+    best_ids = [entry.top[0].token_id for entry in reply.logprobs]
+    return _Answer(submitted.job.request.prompt_ids, reply.token_ids, logprobs, best_ids)
+
+
+def _compare(layout: Layout, config: Config, answers: list[_Answer], info: ModelInfo) -> bool:
+    gc.collect()
+    torch.cuda.empty_cache()
+    with explained(f"transformers and peft cannot load {config.model!r}"):
+        model, facts, adapter = load_plainly(layout, config)
+    placement.avoid_float16(model, config.dtype)
+    token_ids = torch.tensor([token_id for answer in answers for token_id in answer.token_ids])
+    best_ids = torch.tensor([token_id for answer in answers for token_id in answer.best_ids])
+    positions = torch.arange(len(token_ids))
+
+    def reference() -> torch.Tensor:
+        return torch.cat([_logprobs(model, answer, facts.decoder_start_id) for answer in answers])
+
+    expected = reference()
+    ours = torch.tensor([logprob for answer in answers for logprob in answer.logprobs])
+    distances = (expected[positions, token_ids] - ours).abs()
+    gaps = expected[:, : info.vocab_size].amax(dim=1) - expected[positions, best_ids]
+    precision = "int8" if info.quantization == "int8" else info.execution.dtype
+    if (precision, info.execution.runner) == ("float16", "native") and config.quantize != "auto":
+        precision = "bfloat16"  # the 8-bit head is about that coarse
+    allowed = _TOLERANCES[precision]
+    worst = allowed * _WORST_FACTOR
+    agreement = f"{int((gaps == 0).sum())} of {len(gaps)} agree"
+    if gaps.any():
+        agreement += f"; the reference prefers another by at most {gaps.max():.2g} (allowed {worst:.2g})"
+    results: list[tuple[str, str, torch.Tensor | bool]] = [
+        ("tokens", agreement, gaps.max() <= worst),
+        (
+            "mean logprob distance",
+            f"{distances.mean():.2g} (allowed {allowed:.2g})",
+            distances.mean() <= allowed,
+        ),
+        ("worst logprob distance", f"{distances.max():.2g} (allowed {worst:.2g})", distances.max() <= worst),
+    ]
+    if adapter:
+        with model.disable_adapter():
+            without = reference()[positions, token_ids]
+        results.append(
+            ("the adapter", *_adapter_effect(expected[positions, token_ids] - without, ours - without))
+        )
+    for title, figure, holds in results:
+        print(f"  {'ok  ' if holds else 'FAIL'}  {title}: {figure}")
+    return all(holds for _, _, holds in results)
+
+
+def _adapter_effect(expected: torch.Tensor, ours: torch.Tensor) -> tuple[str, torch.Tensor | bool]:
+    """A light fine-tune moves less than 16-bit tolerances allow, so the move itself is compared."""
+    if not (largest := expected.abs().max()) > _LEAST_ADAPTER_EFFECT:
+        return "changes nothing; was it trained?", False
+    followed = ours.dot(expected) / expected.dot(expected)
+    return (
+        f"moves logprobs by up to {largest:.2g}, and the server follows {followed:.0%} of that",
+        followed > _LEAST_FOLLOWED,
+    )
+
+
+def _logprobs(model: Any, answer: _Answer, decoder_start_id: int | None) -> torch.Tensor:
+    """One row for each token of the answer."""
+    given = answer.token_ids[:-1]
+    if decoder_start_id is None:
+        inputs = {"input_ids": [*answer.prompt_ids, *given]}
+    else:
+        inputs = {"input_ids": list(answer.prompt_ids), "decoder_input_ids": [decoder_start_id, *given]}
+    tensors = {name: torch.tensor([ids], device=model.device) for name, ids in inputs.items()}
+    with torch.inference_mode():
+        output = model(**tensors, attention_mask=torch.ones_like(tensors["input_ids"]), use_cache=False)
+    logits: torch.Tensor = output.logits[0, -len(answer.token_ids) :]
+    return logits.float().log_softmax(dim=-1).cpu()

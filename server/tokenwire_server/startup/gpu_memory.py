@@ -1,0 +1,80 @@
+"""Finds the GPU memory that is left for the KV cache, by running the largest steps."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+
+from tokenwire_server.api.errors import StartupError
+from tokenwire_server.api.limits import MAX_TOP_LOGPROBS
+from tokenwire_server.api.request import Sampling
+from tokenwire_server.config.settings import Config
+from tokenwire_server.decoding.sampler_io import Draw
+from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, Span, blocks_for
+from tokenwire_server.engine.scheduler import MAX_SCORED_TOKENS
+from tokenwire_server.models import gpu
+from tokenwire_server.runners.torch.runner import TorchRunner
+from tokenwire_server.startup.capacity import step_limits
+
+log = logging.getLogger(__name__)
+
+_SHORTEST_CONTEXT = 512
+
+
+def room_for_cache(runner: TorchRunner, config: Config, context: int, adapter: Any) -> tuple[int, int]:
+    """The bytes, and the context that they were found for: shorter if plain attention needs too much."""
+    runner.allocate(1)
+    while True:
+        torch.cuda.empty_cache()  # what loading, or the last try, left behind
+        longest = min(context, max(1, _free_blocks(runner)) * BLOCK_TOKENS)
+        try:
+            _run_largest_steps(runner, *step_limits(config, on_gpu=True), longest, adapter)
+            blocks = _free_blocks(runner)  # torch keeps what the steps took, so that counts as used
+        except torch.OutOfMemoryError:
+            blocks = 0
+        may_halve = not config.max_context and longest >= 2 * _SHORTEST_CONTEXT
+        if blocks and (not may_halve or 2 * blocks * BLOCK_TOKENS >= longest):
+            return blocks * runner.block_bytes, context
+        if not may_halve:
+            raise StartupError(
+                f"the GPU has too little memory for a step with a context of {longest} tokens; "
+                "lower --max-context or --max-running, or try --quantize nf4"
+            )
+        context = longest // 2
+        log.warning("the largest step leaves too little of the GPU; trying a context of %d", context)
+
+
+def _free_blocks(runner: TorchRunner) -> int:
+    """Each card holds its own layers' part of every block, so the tightest one decides."""
+    return min(gpu.free_bytes(device) // size for device, size in runner.block_bytes_by_device().items())
+
+
+def _run_largest_steps(runner: TorchRunner, running: int, tokens: int, context: int, adapter: Any) -> None:
+    """Every sequence is at the end of the context. They share one block, since the values do not matter."""
+    blocks = [0] * blocks_for(context)
+    tokens = min(tokens, running * context)
+    lengths = [1] * running
+    for index in range(running):
+        lengths[index] += min(context - 1, tokens - sum(lengths))
+
+    def batch(scored: int) -> Batch:
+        counts = [min(scored + 1, lengths[0]), *[1] * (running - 1)]
+        return Batch.of(
+            [
+                Span([0] * n, context - n, blocks, count, adapter)
+                for n, count in zip(lengths, counts, strict=True)
+            ]
+        )
+
+    size = runner.run(batch(MAX_SCORED_TOKENS)).shape[1]
+    runner.sample(batch(0), [_costliest_draw(size)] * running)
+
+
+def _costliest_draw(size: int) -> Draw:
+    ids, amounts = np.zeros(1, np.int64), np.zeros(1, np.float32)
+    sampling = Sampling(top_k=0, top_p=0.9, min_p=0.01)
+    allowed = np.ones(size, np.bool_)
+    return Draw(
+        size, ids, ids, amounts, ids, ids, amounts, ids, allowed, sampling, 0.5, None, MAX_TOP_LOGPROBS
+    )

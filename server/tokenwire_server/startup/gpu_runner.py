@@ -1,0 +1,135 @@
+"""The torch runner on a GPU: with kernels and graphs, and a step down for each that fails its trial."""
+
+import logging
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+from tokenwire_server.api.errors import DeviceLostError, StartupError
+from tokenwire_server.config.settings import Config
+from tokenwire_server.models import gpu, placement
+from tokenwire_server.models.adapters.files import open_adapter
+from tokenwire_server.models.adapters.hooks import AdapterHooks
+from tokenwire_server.models.adapters.low_rank import BaseLayer, LowRank, Updates
+from tokenwire_server.models.checkpoint import Checkpoint
+from tokenwire_server.models.source import Source
+from tokenwire_server.runners.torch.adapters import AdapterRoom
+from tokenwire_server.runners.torch.runner import TorchRunner
+from tokenwire_server.startup.capacity import Capacity, plan_capacity
+from tokenwire_server.startup.comparison import LONG_TEXT_TOKENS, Comparison
+from tokenwire_server.startup.gpu_memory import room_for_cache
+from tokenwire_server.startup.runners import Verified, cause_of, expected_with
+
+log = logging.getLogger(__name__)
+
+_SPARE_SHARE = 0.05  # of the memory beside the largest step: for the graphs, and for fragmentation
+_PROBE_RANK = 8
+# As a share of a layer's input. Light in the body, where rounding would grow with it, and heavy in the head,
+# so that leaving the adapter out shows even in bfloat16.
+_PROBE_BODY, _PROBE_HEAD = 0.03, 2.0
+
+
+def try_gpu(checkpoint: Checkpoint, config: Config) -> Verified:
+    gpus = placement.devices_of(checkpoint.model)
+    with _stopping_if_lost(gpus, "--backend generate"):
+        return _climb(checkpoint, config, gpus)
+
+
+def _climb(checkpoint: Checkpoint, config: Config, gpus: Collection[torch.device]) -> Verified:
+    runner, comparison = _runner_and_comparison(checkpoint, config)
+    context = checkpoint.facts.context_tokens
+    steps_down: list[str] = []
+    aids: list[str] = []
+
+    @contextmanager
+    def optional(aid: str, flag: str) -> Iterator[None]:
+        try:
+            with _stopping_if_lost(gpus, f"{flag} off"):
+                yield
+            aids.append(aid)
+        except StartupError:
+            raise
+        except Exception as error:
+            steps_down.append(f"no {aid}, because {cause_of(error)}")
+            log.warning("%s", steps_down[-1])
+
+    def compare_and_allocate() -> Capacity:
+        comparison.check(runner)
+        room, fitting_context = room_for_cache(runner, config, context, comparison.adapters[1])
+        capacity = plan_capacity(
+            config, runner.block_bytes, fitting_context, max(0, room - _named_bytes(config))
+        )
+        runner.allocate(capacity.block_count)
+        runner.adapter_room = AdapterRoom(
+            room * (1 - _SPARE_SHARE) - capacity.block_count * runner.block_bytes
+        )
+        return capacity
+
+    if config.gpu_kernels == "auto":
+        with optional("Triton kernels", "--gpu-kernels"):
+            runner.use_kernels(context)
+            capacity = compare_and_allocate()
+    if not aids:
+        runner.use_plain_torch()
+        capacity = compare_and_allocate()
+    elif config.cuda_graphs == "auto":
+        with optional("CUDA graphs", "--cuda-graphs"):
+            sizes = runner.capture_graphs(capacity.max_running, capacity.context_tokens, comparison.adapters)
+            # The fewest rows that each graph serves, so that its padding is tried too.
+            comparison.check_decoding(runner, capacity.block_count, [1, *(size + 1 for size in sizes[:-1])])
+        if steps_down:
+            runner.graphs = None
+    title = f"torch runner with {' and '.join(aids) or 'plain attention'}"
+    return Verified(runner, title, capacity, comparison.adapters[0], gpus=gpus, steps_down=steps_down)
+
+
+def _runner_and_comparison(checkpoint: Checkpoint, config: Config) -> tuple[TorchRunner, Comparison]:
+    """One sequence is the served model. If named adapters may come, the other stands for them."""
+    model = checkpoint.model
+    hooks = AdapterHooks(model)
+    subjects = [checkpoint.updates]
+    if config.takes_named_adapters:
+        subjects.append(_probe_adapter(model, hooks.layers()))
+    expected = [expected_with(updates, checkpoint, hooks, LONG_TEXT_TOKENS) for updates in subjects]
+    runner = TorchRunner(model, hooks)
+    adapters = [updates and runner.prepare(updates) for updates in subjects]
+    return runner, Comparison((expected[0], adapters[0]), (expected[-1], adapters[-1]))
+
+
+def _named_bytes(config: Config) -> int:
+    """What the --adapter flags will take, in float32."""
+    numbers = 0
+    for _, source in config.adapter:
+        with suppress(Exception):  # loading it gives the error
+            shapes = open_adapter(Source.find(source)).shapes
+            numbers += sum(shape.numel() for name, shape in shapes.items() if ".lora_" in name)
+    return numbers * torch.float32.itemsize
+
+
+def _probe_adapter(model: Any, layers: Mapping[str, BaseLayer]) -> Updates:
+    draw, head = torch.Generator().manual_seed(0), model.get_output_embeddings()
+    updates = {}
+    for path, layer in layers.items():
+        outputs, inputs = layer.shape
+        strength = _PROBE_HEAD if model.get_submodule(path) is head else _PROBE_BODY
+        down = torch.randn(_PROBE_RANK, inputs, generator=draw) / inputs**0.5
+        up = torch.randn(outputs, _PROBE_RANK, generator=draw) * strength / _PROBE_RANK**0.5
+        updates[path] = LowRank(down, up)
+    return updates
+
+
+@contextmanager
+def _stopping_if_lost(gpus: Collection[torch.device], remedy: str) -> Iterator[None]:
+    """There is no stepping down on a device that is lost. The next start can leave the cause out."""
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception:
+        try:
+            gpu.check_usable(gpus)
+        except DeviceLostError as lost:
+            raise StartupError(f"{lost}; try {remedy}") from lost
+        raise

@@ -1,0 +1,106 @@
+"""Puts a loaded model on a runner, and tries it against the stock model."""
+
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.config.settings import Config
+from tokenwire_server.engine.batch import Runner
+from tokenwire_server.models import placement
+from tokenwire_server.models.adapters.hooks import AdapterHooks
+from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
+from tokenwire_server.models.checkpoint import Checkpoint
+from tokenwire_server.runners.cpu import build, description
+from tokenwire_server.runners.cpu.runner import NativeRunner
+from tokenwire_server.runners.torch.runner import TorchRunner
+from tokenwire_server.startup.capacity import Capacity, plan_capacity
+from tokenwire_server.startup.comparison import SHORT_TEXT_TOKENS, Comparison, Expected, expect
+
+log = logging.getLogger(__name__)
+
+
+class AdapterHost(Protocol):
+    def layers(self) -> dict[str, BaseLayer]:
+        """The linear layers that an adapter may change, by path."""
+
+    def prepare(self, updates: Updates) -> Any:
+        """An adapter's weights in the form that this path computes with."""
+
+
+class _HostingRunner(Runner, AdapterHost, Protocol): ...
+
+
+@dataclass(frozen=True)
+class Verified:
+    """A runner that has matched the stock model, with its cache allocated."""
+
+    runner: _HostingRunner
+    title: str
+    capacity: Capacity
+    served_adapter: Any
+    instruction_set: str = ""
+    gpus: Collection[torch.device] = ()
+    steps_down: Sequence[str] = ()  # what would have been faster, and why it is not used
+
+
+def cause_of(error: Exception) -> str:
+    """One line. Call it in the handler, which logs the whole of it for debugging."""
+    log.debug("a trial failed", exc_info=error)
+    return str(error) if isinstance(error, UnsupportedError) else f"it raised {error!r:.200}"
+
+
+def prepared(host: AdapterHost, checkpoint: Checkpoint) -> Any:
+    return host.prepare(checkpoint.updates) if checkpoint.updates else None
+
+
+def expected_with(
+    updates: Updates | None, checkpoint: Checkpoint, hooks: AdapterHooks, length: int, **options: bool
+) -> Expected:
+    facts = checkpoint.facts
+    with hooks.applied_throughout(updates and hooks.prepare(updates)):
+        return expect(checkpoint.model, facts.tokenizer, min(length, facts.context_tokens), **options)
+
+
+def check_native(model: Any) -> None:
+    description.check_supported(model)
+    build.library_path(build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]])
+
+
+def try_native(checkpoint: Checkpoint, config: Config) -> Verified:
+    model, context = checkpoint.model, checkpoint.facts.context_tokens
+    int8_head = config.quantize != "auto" and model.dtype != torch.float32
+    expected = expected_with(
+        checkpoint.updates,
+        checkpoint,
+        AdapterHooks(model),
+        SHORT_TEXT_TOKENS,
+        widen=True,
+        int8_head=int8_head,
+    )
+    instruction_set = build.runnable_instruction_sets()[0]
+    flags = build.INSTRUCTION_SETS[instruction_set]
+    runner = NativeRunner(model, context, torch.get_num_threads(), flags, consume=True, int8_head=int8_head)
+    capacity, adapter = _compare_and_allocate(runner, expected, checkpoint, config)
+    return Verified(runner, f"{instruction_set} native runner", capacity, adapter, instruction_set)
+
+
+def try_torch(checkpoint: Checkpoint, config: Config) -> Verified:
+    placement.avoid_float16(checkpoint.model, config.dtype)
+    hooks = AdapterHooks(checkpoint.model)
+    expected = expected_with(checkpoint.updates, checkpoint, hooks, SHORT_TEXT_TOKENS)
+    runner = TorchRunner(checkpoint.model, hooks)
+    return Verified(runner, "torch runner", *_compare_and_allocate(runner, expected, checkpoint, config))
+
+
+def _compare_and_allocate(
+    runner: _HostingRunner, expected: Expected, checkpoint: Checkpoint, config: Config
+) -> tuple[Capacity, Any]:
+    adapter = prepared(runner, checkpoint)
+    Comparison((expected, adapter), (expected, adapter)).check(runner)
+    capacity = plan_capacity(config, runner.block_bytes, checkpoint.facts.context_tokens)
+    runner.allocate(capacity.block_count)
+    return capacity, adapter

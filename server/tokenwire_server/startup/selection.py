@@ -1,0 +1,155 @@
+"""Puts the model on the fastest path that serves it right."""
+
+import gc
+import logging
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from tokenwire_server.api.errors import StartupError
+from tokenwire_server.api.reply import Execution
+from tokenwire_server.config.settings import Config
+from tokenwire_server.engine.backend import Backend
+from tokenwire_server.engine.batch import BLOCK_TOKENS
+from tokenwire_server.engine.blocks import BlockPool
+from tokenwire_server.engine.engine import Engine
+from tokenwire_server.engine.scheduler import Scheduler
+from tokenwire_server.models import gpu, placement
+from tokenwire_server.models.adapters.hooks import AdapterHooks
+from tokenwire_server.models.checkpoint import Checkpoint, Facts, load_checkpoint
+from tokenwire_server.models.generation_settings import rope_changes_within
+from tokenwire_server.runners.generate import GenerateBackend, ModelWrapper
+from tokenwire_server.runners.torch import runner as torch_runner
+from tokenwire_server.startup.gpu_runner import try_gpu
+from tokenwire_server.startup.runners import (
+    AdapterHost,
+    Verified,
+    cause_of,
+    check_native,
+    prepared,
+    try_native,
+    try_torch,
+)
+
+log = logging.getLogger(__name__)
+
+# More `generate` threads add no throughput; a few keep one long reply from holding up all others.
+_GENERATE_RUNNING = 4
+# `generate` scores a prompt in one pass, which holds a row of logits for every token.
+_GENERATE_SCORED_LOGITS = 2**29
+
+
+@dataclass(frozen=True)
+class Started:
+    backend: Backend
+    execution: Execution
+    facts: Facts
+    host: AdapterHost
+    served_adapter: Any
+
+
+def start_backend(config: Config) -> Started:
+    checkpoint = load_checkpoint(config)
+    refusals: list[str] = []
+    runners = [name for name in _RUNNERS if config.backend != "generate" and config.runner in ("auto", name)]
+    if runners and (cause := _why_not_batching(checkpoint)):
+        runners, refusals = [], [f"not batching, because {cause}"]
+    for name in runners:
+        check, verify = _RUNNERS[name]
+        touched = False
+        try:
+            check(checkpoint.model)
+            touched = True
+            verified = verify(checkpoint, config)
+        except StartupError:
+            raise
+        except Exception as error:  # an unusual model breaks a runner in its own way
+            refusals.append(f"not the {name} runner, because {cause_of(error)}")
+        else:
+            return _start_batching(checkpoint, config, name, verified, refusals)
+        if touched:  # the attempt has changed or used up the model
+            log.warning("%s", refusals[-1])
+            del checkpoint
+            gc.collect()
+            torch.cuda.empty_cache()  # or the old copy would count as used
+            checkpoint = load_checkpoint(config)
+    if config.needs_batching:
+        raise StartupError(f"the flags need the batching backend, but it cannot run: {'; '.join(refusals)}")
+    return _start_generate(checkpoint, config, refusals)
+
+
+def _why_not_batching(checkpoint: Checkpoint) -> str | None:
+    if checkpoint.model.config.is_encoder_decoder:
+        return "the model has an encoder"
+    if rope_changes_within(checkpoint.model.config, checkpoint.facts.context_tokens):
+        return "the model's rope changes with length (a lower --max-context avoids that)"
+    return checkpoint.needs_peft
+
+
+def _try_stock_classes(checkpoint: Checkpoint, config: Config) -> Verified:
+    return (try_gpu if gpu.is_gpu(checkpoint.model.device) else try_torch)(checkpoint, config)
+
+
+# Fastest first. Each has a check that leaves the model alone, and a trial that does not.
+_RUNNERS: dict[str, tuple[Callable[[Any], None], Callable[[Checkpoint, Config], Verified]]] = {
+    "native": (check_native, try_native),
+    "torch": (torch_runner.check_supported, _try_stock_classes),
+}
+
+
+def _start_batching(
+    checkpoint: Checkpoint, config: Config, name: str, verified: Verified, refusals: list[str]
+) -> Started:
+    runner, capacity = verified.runner, verified.capacity
+    mebibytes = capacity.block_count * runner.block_bytes / 2**20
+    log.info("the KV cache holds %d tokens in up to %.0f MiB", capacity.block_count * BLOCK_TOKENS, mebibytes)
+    choice = f"batching on the {verified.title}, which matches the stock model"
+    execution = Execution(
+        backend="batching",
+        runner=name,
+        instruction_set=verified.instruction_set,
+        reason="; ".join([choice, *verified.steps_down, *refusals]),
+        device=placement.device_names(checkpoint.model),
+        dtype=placement.dtype_name(checkpoint.model.dtype),
+        context_tokens=capacity.context_tokens,
+        max_running=capacity.max_running,
+        max_prompt_logprobs=capacity.context_tokens,
+    )
+    # Only there do a draft's rows leave every bit of the answer as it was.
+    speculate = config.speculation == "auto" and name == "native"
+    pool = BlockPool(capacity.block_count)
+    scheduler = Scheduler(pool, capacity.max_running, capacity.step_tokens, speculate)
+    engine = Engine(runner, scheduler, bool(verified.gpus), partial(gpu.check_usable, verified.gpus))
+    return Started(engine, execution, checkpoint.facts, runner, verified.served_adapter)
+
+
+def _start_generate(checkpoint: Checkpoint, config: Config, refusals: list[str]) -> Started:
+    model, facts = checkpoint.model, checkpoint.facts
+    context = facts.context_tokens
+    placement.avoid_float16(model, config.dtype)
+    # These keep a request's state in their modules, where another thread would overwrite it.
+    stateful = (
+        checkpoint.needs_peft
+        or rope_changes_within(model.config, context)
+        or facts.model_type == "recurrent_gemma"
+    )
+    if stateful and (config.max_running or 1) > 1:
+        raise StartupError("--max-running must be 1: this model keeps state that requests cannot share")
+    scorable = min(context, _GENERATE_SCORED_LOGITS // facts.vocabulary_rows)
+    execution = Execution(
+        backend="generate",
+        reason="; ".join(["transformers' generate", *(refusals or ["--backend asks for it"])]),
+        device=placement.device_names(model),
+        dtype=placement.dtype_name(model.dtype),
+        context_tokens=context,
+        max_running=config.max_running or (1 if stateful else _GENERATE_RUNNING),
+        max_prompt_logprobs=0 if model.config.is_encoder_decoder else scorable,
+    )
+    hooks = AdapterHooks(model)
+    has_quota = execution.device == "cpu" and torch.get_num_threads() < (os.cpu_count() or 1)
+    backend = GenerateBackend(ModelWrapper(model, facts.tokenizer, hooks, has_quota), execution.max_running)
+    return Started(backend, execution, facts, hooks, prepared(hooks, checkpoint))

@@ -1,0 +1,207 @@
+"""Protobuf messages to core types and back."""
+
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import asdict
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message as ProtoMessage
+
+from tokenwire.v1 import inference_pb2 as pb
+from tokenwire_server.api import limits
+from tokenwire_server.api import request as core
+from tokenwire_server.api.conversation import Chat, Message, Role, Tool, ToolCall, ToolMode
+from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.reply import Chunk, ModelInfo, Summary, Tokenized, TokenLogprob
+from tokenwire_server.serving.record import Record
+
+Response = TypeVar("Response", pb.GenerateResponse, pb.GenerateStreamResponse)
+
+_VERSION = version("tokenwire")
+_ROLES: dict[int, Role] = {
+    pb.ROLE_SYSTEM: "system",
+    pb.ROLE_USER: "user",
+    pb.ROLE_ASSISTANT: "assistant",
+    pb.ROLE_TOOL: "tool",
+}
+_TOOL_MODES = {
+    pb.TOOL_MODE_UNSPECIFIED: ToolMode.AUTO,
+    pb.TOOL_MODE_AUTO: ToolMode.AUTO,
+    pb.TOOL_MODE_NONE: ToolMode.NONE,
+    pb.TOOL_MODE_REQUIRED: ToolMode.REQUIRED,
+}
+_TRUNCATIONS = {
+    pb.TRUNCATION_UNSPECIFIED: None,
+    pb.TRUNCATION_REFUSE: core.Truncation.REFUSE,
+    pb.TRUNCATION_KEEP_START: core.Truncation.KEEP_START,
+    pb.TRUNCATION_KEEP_END: core.Truncation.KEEP_END,
+}
+
+
+def refuse_unknown_fields(message: ProtoMessage) -> None:
+    """A caller with newer stubs must not have a parameter ignored."""
+    size = message.ByteSize()
+    message.DiscardUnknownFields()
+    if message.ByteSize() != size:
+        raise InvalidRequestError("request", f"has a field that tokenwire {_VERSION} does not know")
+
+
+def read_input(message: pb.GenerateRequest | pb.TokenizeRequest) -> core.Input:
+    match message.WhichOneof("input"):
+        case "prompt":
+            return message.prompt
+        case "token_ids":
+            return core.TokenIds(message.token_ids.ids)
+        case "chat":
+            return _read_chat(message.chat)
+    raise InvalidRequestError("input", "set one of prompt, chat and token_ids")
+
+
+def _read_chat(chat: pb.Chat) -> Chat:
+    # Checked here too, because this copy is made on the event loop.
+    limits.check_size("chat.messages", len(chat.messages), limits.MAX_MESSAGES, "messages")
+    limits.check_size("chat.tools", len(chat.tools), limits.MAX_TOOLS, "tools")
+    calls = sum(len(message.tool_calls) for message in chat.messages)
+    limits.check_size("chat.messages", calls, limits.MAX_MESSAGES, "tool calls")
+    choice = chat.tool_choice
+    if choice.mode not in _TOOL_MODES:
+        raise InvalidRequestError("chat.tool_choice.mode", f"{choice.mode} is not a known value")
+    return Chat(
+        [_read_message(index, entry) for index, entry in enumerate(chat.messages)],
+        [Tool(**_same_fields(pb.Tool, tool)) for tool in chat.tools],
+        choice.name if choice.HasField("name") else _TOOL_MODES[choice.mode],
+        chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
+    )
+
+
+def _read_message(index: int, message: pb.Message) -> Message:
+    if message.role not in _ROLES:
+        raise InvalidRequestError(
+            f"chat.messages[{index}].role", f"must be system, user, assistant or tool, got {message.role}"
+        )
+    calls = [ToolCall(**_same_fields(pb.ToolCall, call)) for call in message.tool_calls]
+    return Message(_ROLES[message.role], message.content, calls, message.tool_call_id)
+
+
+def _read_constraint(message: pb.GenerateRequest) -> core.Constraint | None:
+    kind: Any = message.WhichOneof("constraint")
+    if kind is None:
+        return None
+    return core.Constraint(kind, message.choices.values if kind == "choices" else [getattr(message, kind)])
+
+
+def read_request(message: pb.GenerateRequest, record: Record, seconds_left: float | None) -> core.RawRequest:
+    refuse_unknown_fields(message)
+    if message.truncation not in _TRUNCATIONS:
+        raise InvalidRequestError("truncation", f"{message.truncation} is not a known value")
+    return core.RawRequest(
+        input=read_input(message),
+        request_id=record.request_id,
+        options=core.Options(
+            _set_fields(message.sampling), _set_fields(message.output), _TRUNCATIONS[message.truncation]
+        ),
+        constraint=_read_constraint(message),
+        adapter=message.adapter,
+        cache_salt=message.cache_salt,
+        caller=record.caller,
+        arrival=record.arrival,
+        deadline=math.inf if seconds_left is None else time.monotonic() + seconds_left,
+    )
+
+
+def _set_fields(message: ProtoMessage) -> dict[str, Any]:
+    return {descriptor.name: value for descriptor, value in message.ListFields()}
+
+
+def write_chunk(kind: type[Response], chunk: Chunk) -> Response:
+    message = kind(text=chunk.text, token_ids=chunk.token_ids)
+    if chunk.logprobs:
+        message.logprobs.extend(_write_logprobs(chunk.logprobs))
+    if chunk.prompt_logprobs:
+        message.prompt_logprobs.extend(_write_logprobs(chunk.prompt_logprobs))
+    if chunk.tool_calls:
+        message.tool_calls.extend(pb.ToolCall(**asdict(call)) for call in chunk.tool_calls)
+    if chunk.summary is not None:
+        message.summary.CopyFrom(_write_summary(chunk.summary))
+    return message
+
+
+def _write_logprobs(entries: Iterable[TokenLogprob]) -> list[pb.TokenLogprob]:
+    return [
+        pb.TokenLogprob(
+            token_id=entry.token_id,
+            logprob=entry.logprob,
+            token_bytes=entry.token_bytes,
+            top_logprobs=[
+                pb.TopLogprob(token_id=top.token_id, logprob=top.logprob, token_bytes=top.token_bytes)
+                for top in entry.top
+            ],
+        )
+        for entry in entries
+    ]
+
+
+def _write_summary(summary: Summary) -> pb.Summary:
+    values = asdict(summary)
+    values["finish_reason"] = f"FINISH_REASON_{summary.finish_reason.name}"
+    return pb.Summary(**values)
+
+
+def write_tokenized(tokenized: Tokenized) -> pb.TokenizeResponse:
+    return pb.TokenizeResponse(
+        token_ids=tokenized.token_ids,
+        rendered_prompt=tokenized.rendered_prompt,
+        token_bytes=tokenized.token_bytes,
+    )
+
+
+def _same_fields(kind: type[ProtoMessage], source: object) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in kind.DESCRIPTOR.fields_by_name}
+
+
+def write_info(info: ModelInfo, adapters: list[str]) -> pb.GetModelInfoResponse:
+    execution = info.execution
+    return pb.GetModelInfoResponse(
+        model=info.model,
+        model_type=info.model_type,
+        encoder_decoder=info.encoder_decoder,
+        context_tokens=execution.context_tokens,
+        vocab_size=info.vocab_size,
+        eos_token_ids=info.eos_token_ids,
+        has_chat_template=info.has_chat_template,
+        backend=execution.backend,
+        runner=execution.runner,
+        backend_reason=execution.reason,
+        device=execution.device,
+        dtype=execution.dtype,
+        instruction_set=execution.instruction_set,
+        default_sampling=pb.SamplingParams(**_same_fields(pb.SamplingParams, info.default_sampling)),
+        limits=pb.Limits(
+            max_running=execution.max_running,
+            max_queued=info.max_queued,
+            max_prompt_bytes=info.max_prompt_bytes,
+            max_prompt_token_ids=info.max_prompt_token_ids,
+            max_messages=limits.MAX_MESSAGES,
+            max_stops=limits.MAX_STOPS,
+            max_stop_bytes=limits.MAX_STOP_BYTES,
+            max_stop_token_ids=limits.MAX_STOP_TOKEN_IDS,
+            max_logit_biases=limits.MAX_LOGIT_BIASES,
+            max_top_logprobs=limits.MAX_TOP_LOGPROBS,
+            max_prompt_logprobs=execution.max_prompt_logprobs,
+            max_label_bytes=limits.MAX_LABEL_BYTES,
+            max_typed_control_tokens=limits.MAX_TYPED_CONTROL_TOKENS,
+            max_constraint_bytes=limits.MAX_CONSTRAINT_BYTES,
+            max_choices=limits.MAX_CHOICES,
+            max_tools=limits.MAX_TOOLS,
+            max_nesting=limits.MAX_NESTING,
+        ),
+        server_version=_VERSION,
+        base_model=info.base_model,
+        quantization=info.quantization,
+        adapters=adapters,
+        default_output=pb.OutputOptions(**_same_fields(pb.OutputOptions, info.default_output)),
+        default_truncation=f"TRUNCATION_{info.default_truncation.name}",
+        fixed=info.fixed,
+    )

@@ -1,0 +1,85 @@
+"""`POST /` over the service."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+
+from tokenwire_server.api.reply import Chunk, FinishReason, Summary
+from tokenwire_server.serving.record import Record
+from tokenwire_server.transport.http.bodies import Json
+from tokenwire_server.transport.http.http_call import Exchange
+from tokenwire_server.transport.http.hugging_face.bodies import read_body
+from tokenwire_server.transport.http.models import Model, Models
+from tokenwire_server.transport.http.notes import notes_on
+from tokenwire_server.transport.http.openai.bodies import ChatBody
+from tokenwire_server.transport.http.openai.routes import OpenAiApi
+from tokenwire_server.transport.http.replies import Replies
+
+_FINISH_REASONS = {FinishReason.EOS: "eos_token", FinishReason.STOP: "stop_sequence"}
+
+
+class HuggingFaceApi:
+    def __init__(self, models: Models, replies: Replies, openai: OpenAiApi, reply_shape: str) -> None:
+        self._models = models
+        self._replies = replies
+        self._openai = openai
+        self._reply_shape = reply_shape
+
+    async def answer(self, exchange: Exchange, record: Record) -> None:
+        body = await asyncio.to_thread(lambda: read_body(exchange.take_json()))
+        if isinstance(body, ChatBody):
+            await self._openai.complete(exchange, record, body)
+            return
+        model = self._models.find(body.parameters.adapter_id)
+        ask = await asyncio.to_thread(body.ask, model.default_temperature)
+        if body.stream or body.parameters.stream:
+            async with aclosing(self._replies.stream(ask, model, record)) as stream:
+                await _send_tokens(exchange, stream, model)
+            return
+
+        (reply,) = await self._replies.whole(ask, model, record)
+        assert reply.summary
+        result: Json = {"response" if self._reply_shape == "response" else "generated_text": reply.text}
+        if body.parameters.details:
+            tokens = [_token(t.token_id, t.text, t.logprob, model) for t in reply.logprobs]
+            result["details"] = _details(reply.summary) | {"prefill": [], "tokens": tokens}
+        # In a header, because callers of a handler may rely on the exact keys of its reply.
+        exchange.headers["x-tokenwire"] = json.dumps(notes_on(reply.summary))
+        await exchange.reply([result] if self._reply_shape == "generated_text_list" else result)
+
+
+async def _send_tokens(exchange: Exchange, stream: AsyncIterator[tuple[int, Chunk]], model: Model) -> None:
+    """An event for each token. The last of a chunk's tokens carries all of its text."""
+    texts: list[str] = []
+    async for _, chunk in stream:
+        for place, token_id in enumerate(chunk.token_ids):
+            is_last = place == len(chunk.token_ids) - 1
+            text = chunk.text if is_last else ""
+            texts.append(text)
+            token = _token(token_id, text, chunk.logprobs[place].logprob if chunk.logprobs else None, model)
+            if text:  # callers drop a special token's text
+                token["special"] = False
+            event: Json = {"index": len(texts), "token": token, "generated_text": None, "details": None}
+            if is_last and (summary := chunk.summary):
+                whole = "".join(texts)
+                event |= {
+                    "generated_text": whole,
+                    "details": _details(summary),
+                    "tokenwire": notes_on(summary),
+                }
+            await exchange.event(event)
+
+
+def _token(token_id: int, text: str, logprob: float | None, model: Model) -> Json:
+    special = token_id in model.vocabulary.special_ids
+    return {"id": token_id, "text": text, "logprob": logprob, "special": special}
+
+
+def _details(summary: Summary) -> Json:
+    return {
+        "finish_reason": _FINISH_REASONS.get(summary.finish_reason, "length"),
+        "generated_tokens": summary.usage.completion_tokens,
+        "input_length": summary.usage.prompt_tokens,
+        "seed": summary.seed,
+    }

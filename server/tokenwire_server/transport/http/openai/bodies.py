@@ -1,0 +1,163 @@
+"""OpenAI's request bodies, and what they ask of the service."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field
+
+from tokenwire_server.api.conversation import Chat, ToolMode
+from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.limits import write_json
+from tokenwire_server.api.request import Input, TokenIds
+from tokenwire_server.transport.http.bodies import Body, Items, Json, Neutral, Seed, Texts, TruncationName
+from tokenwire_server.transport.http.openai.messages import Messages, ToolChoice, Tools, as_messages
+from tokenwire_server.transport.http.parsed_body import MAX_REPLIES, Ask
+from tokenwire_server.transport.http.response_format import ResponseFormat
+
+_SAMPLING = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "seed",
+    "logit_bias",
+    "stop",
+    "stop_token_ids",
+    "ignore_eos",
+)
+_SPELLINGS = {
+    "sampling.min_new_tokens": "min_tokens",
+    "sampling.": "",
+    "output.": "",
+    "json_schema": "response_format",
+    "regex": "response_format",
+}
+_CHAT_SPELLINGS = {"chat.": "", "chat": "messages"}
+_COMPLETION_SPELLINGS = {
+    "output.top_logprobs": "logprobs",
+    "output.prompt_logprobs": "echo",
+    "token_ids": "prompt",
+    # A deployment can make a chat of a prompt.
+    "chat.messages": "prompt",
+    "chat": "prompt",
+}
+
+
+def _as_biases(value: object) -> dict[int, float]:
+    if not isinstance(value, dict) or not all(
+        re.fullmatch(r"[0-9]{1,10}", key) and type(bias) in (int, float) for key, bias in value.items()
+    ):
+        raise ValueError('must map token ids to numbers, such as {"42": -100}')
+    return {int(key): bias for key, bias in value.items()}
+
+
+class _StreamOptions(Body):
+    neutral: ClassVar[Neutral] = {"include_obfuscation": [False]}
+    include_usage: bool = False
+
+
+class _CommonBody(Body):
+    model: str = ""
+    n: int = Field(1, ge=1, le=MAX_REPLIES)
+    stream: bool = False
+    stream_options: _StreamOptions = _StreamOptions()
+    response_format: ResponseFormat | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: Seed | None = None
+    stop: Texts | None = None
+    logit_bias: Annotated[Any, BeforeValidator(_as_biases)] = None
+    prompt_cache_key: str = ""
+    safety_identifier: str = ""
+    user: str = ""
+    # Not OpenAI's own.
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    stop_token_ids: Items[int] | None = None
+    truncation: TruncationName | None = None
+
+    def _ask(self, inputs: list[Input], output: Json, limit: str, spellings: Mapping[str, str]) -> Ask:
+        """`limit` is the field that holds the most new tokens."""
+        return Ask(
+            inputs=inputs,
+            sampling=self.given(*_SAMPLING, max_new_tokens=limit, min_new_tokens="min_tokens"),
+            output=output,
+            truncation=self.truncation,
+            constraint=self.response_format.constraint() if self.response_format else None,
+            spellings={"sampling.max_new_tokens": limit, **spellings, **_SPELLINGS},
+            cache_salt=self._cache_salt(),
+            count=self.n,
+        )
+
+    def _cache_salt(self) -> str:
+        """Callers share cached prefixes only if they agree in all three."""
+        labels = [self.prompt_cache_key, self.safety_identifier, self.user]
+        return hashlib.sha256(write_json(labels).encode()).hexdigest() if any(labels) else ""
+
+
+class CompletionBody(_CommonBody):
+    neutral: ClassVar[Neutral] = {"best_of": [1], "suffix": [""]}
+    prompt: Any
+    echo: bool | None = None
+    logprobs: int | None = None
+
+    def ask(self) -> Ask:
+        output = self.given(echo_prompt="echo", top_logprobs="logprobs")
+        if self.echo and self.logprobs is not None:
+            output["prompt_logprobs"] = True
+        several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        prompts = [_as_input(entry) for entry in (self.prompt if several else [self.prompt])]
+        return self._ask(prompts, output, "max_tokens", _COMPLETION_SPELLINGS)
+
+
+def _as_input(prompt: object) -> Input:
+    if isinstance(prompt, str):
+        return prompt
+    if isinstance(prompt, list) and all(type(item) is int for item in prompt):
+        return TokenIds(prompt)
+    raise InvalidRequestError("prompt", "must be text, a list of token ids, or a list of either")
+
+
+class ChatBody(_CommonBody):
+    neutral: ClassVar[Neutral] = {
+        "store": [False],
+        "metadata": [{}],
+        "modalities": [["text"]],
+        "service_tier": ["auto", "default"],
+        "reasoning_effort": ["none"],
+        "verbosity": ["medium"],
+        "functions": [[]],
+        "function_call": ["auto", "none"],
+    }
+    messages: Messages
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tools: Tools = Field([])
+    tool_choice: ToolChoice = ToolMode.AUTO
+    parallel_tool_calls: bool = True
+
+    def ask(self) -> Ask:
+        limits = self.given("max_completion_tokens", "max_tokens")
+        if len(set(limits.values())) > 1:
+            raise InvalidRequestError("max_tokens", "differs from max_completion_tokens")
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs", "needs logprobs to be true")
+        tools = [tool.as_tool() for tool in self.tools]
+        chat = Chat(as_messages("messages", self.messages), tools, self.tool_choice, self.parallel_tool_calls)
+        # The message is the assistant's alone, and this body has no way to turn off a default of echoing.
+        output: Json = {"echo_prompt": False}
+        if self.logprobs:
+            output["top_logprobs"] = self.top_logprobs
+        return self._ask([chat], output, next(iter(limits), "max_tokens"), _CHAT_SPELLINGS)

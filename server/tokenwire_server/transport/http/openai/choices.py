@@ -1,0 +1,109 @@
+"""One reply as an entry of OpenAI's `choices`: whole, or a chunk at a time."""
+
+from typing import Any
+
+from tokenwire_server.api.conversation import ToolCall
+from tokenwire_server.api.reply import Chunk, FinishReason, TokenLogprob
+from tokenwire_server.transport.http.bodies import Json
+from tokenwire_server.transport.http.models import Model
+from tokenwire_server.transport.http.notes import notes_on
+
+_FINISH_REASONS = {
+    FinishReason.EOS: "stop",
+    FinishReason.STOP: "stop",
+    FinishReason.MAX_TOKENS: "length",
+    FinishReason.CONTEXT_FULL: "length",
+    FinishReason.TOOL_CALL: "tool_calls",
+}
+
+
+def _ending(index: int, chunk: Chunk) -> Json:
+    if chunk.summary is None:
+        return {"index": index, "finish_reason": None}
+    reason = _FINISH_REASONS[chunk.summary.finish_reason]
+    return {"index": index, "finish_reason": reason, "tokenwire": notes_on(chunk.summary)}
+
+
+def _call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments_json}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _chat_logprobs(chunk: Chunk) -> Json | None:
+    def token(entry: TokenLogprob) -> Json:
+        return {"token": entry.text, "logprob": entry.logprob, "bytes": list(entry.token_bytes)}
+
+    content = [token(entry) | {"top_logprobs": list(map(token, entry.top))} for entry in chunk.logprobs]
+    return {"content": content, "refusal": None} if content else None
+
+
+class ChatChoice:
+    id_prefix, whole_object, part_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, index: int, model: Model) -> None:
+        self._index = index
+        self._calls = 0
+
+    def whole(self, chunk: Chunk) -> Json:
+        message: Json = {"role": "assistant", "content": chunk.text, "refusal": None}
+        if chunk.tool_calls:
+            message |= {"content": chunk.text or None, "tool_calls": list(map(_call, chunk.tool_calls))}
+        return {**_ending(self._index, chunk), "message": message, "logprobs": _chat_logprobs(chunk)}
+
+    def opening(self) -> Json | None:
+        return self.part(Chunk()) | {"delta": {"role": "assistant", "content": ""}}
+
+    def part(self, chunk: Chunk) -> Json:
+        delta: Json = {"content": chunk.text}
+        if chunk.tool_calls:
+            numbered = enumerate(chunk.tool_calls, self._calls)
+            delta["tool_calls"] = [{"index": number, **_call(call)} for number, call in numbered]
+            self._calls += len(chunk.tool_calls)
+        return {**_ending(self._index, chunk), "delta": delta, "logprobs": _chat_logprobs(chunk)}
+
+
+def _alternatives(entry: TokenLogprob) -> dict[str, Any] | None:
+    if entry.logprob is None:
+        return None
+    by_text: dict[str, Any] = {}
+    for other in (*entry.top, entry):  # parts of characters have one text, and the best of them keeps it
+        by_text.setdefault(other.text, other.logprob)
+    return by_text
+
+
+class TextChoice:
+    id_prefix, whole_object, part_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, index: int, model: Model) -> None:
+        self._index = index
+        self._vocabulary = model.vocabulary
+        self._skipped = model.vocabulary.special_ids if model.skips_special_tokens else frozenset()
+        self._offset = 0
+
+    def whole(self, chunk: Chunk) -> Json:
+        return self.part(chunk)
+
+    def opening(self) -> Json | None:
+        return None
+
+    def part(self, chunk: Chunk) -> Json:
+        entries = [*chunk.prompt_logprobs, *chunk.logprobs]
+        offsets = [self._pass(entry, in_prompt=True) for entry in chunk.prompt_logprobs]
+        offsets += [self._pass(entry, in_prompt=False) for entry in chunk.logprobs]
+        logprobs = {
+            "tokens": [entry.text for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": list(map(_alternatives, entries)),
+            "text_offset": offsets,
+        }
+        return {**_ending(self._index, chunk), "text": chunk.text, "logprobs": logprobs if entries else None}
+
+    def _pass(self, entry: TokenLogprob, in_prompt: bool) -> int:
+        """Where the token starts in the text, in characters."""
+        start = self._offset
+        piece = b"" if entry.token_id in self._skipped else entry.token_bytes
+        # SentencePiece puts a space before a text's first word, which is not part of the text.
+        if in_prompt and not start and not self._vocabulary.decode([entry.token_id]).startswith(" "):
+            piece = piece.removeprefix(b" ")
+        self._offset += sum(byte & 0xC0 != 0x80 for byte in piece)  # the bytes that start a character
+        return start

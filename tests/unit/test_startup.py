@@ -1,0 +1,268 @@
+"""Which path a model is put on, and the checkpoints that are refused."""
+
+import gc
+import json
+import os
+import shutil
+import socket
+import time
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from tests.support.checkpoints import random_model, save_random
+from tests.support.reference import STORY, Reference
+from tests.support.server import Server, at_once
+from tests.support.tokenizers import byte_level
+from tokenwire_server.api.errors import StartupError
+from tokenwire_server.config.settings import Config
+from tokenwire_server.models import placement
+from tokenwire_server.runners.cpu import description
+from tokenwire_server.startup import deployment, selection
+from tokenwire_server.startup.deployment import deploy
+
+LONGROPE = {
+    "original_max_position_embeddings": 32,
+    "rope_parameters": {
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "short_factor": [1.0] * 8,
+        "long_factor": [4.0] * 8,
+    },
+}
+BART = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+GREEDY = {"temperature": 0, "max_new_tokens": 12, "top_logprobs": 0}
+
+
+@pytest.fixture
+def folder(checkpoints, tmp_path):
+    return shutil.copytree(checkpoints["llama"], tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "cause"),
+    [
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "it has conv layers"),
+        (
+            "llama4_text",
+            {"attention_chunk_size": 64, "num_local_experts": 2, "head_dim": 16, "intermediate_size_mlp": 32},
+            "chunked_attention",
+        ),
+        ("phi3", LONGROPE, "rope changes with length"),
+        ("bloom", {}, "not the torch runner"),
+        ("mamba", {"state_size": 4}, "not the torch runner"),
+    ],
+)
+def test_a_model_that_batching_would_get_wrong_runs_on_generate(tmp_path, model_type, settings, cause):
+    save_random(tmp_path, model_type, **settings)
+    with Server(tmp_path) as server:
+        info = server.client.info()
+        assert info.backend == "generate"
+        assert cause in info.backend_reason
+        prompts = ["Hi", STORY]
+        replies = at_once(
+            *(lambda prompt=prompt: server.client.generate(prompt, **GREEDY) for prompt in prompts)
+        )
+    for prompt, reply in zip(prompts, replies, strict=True):
+        Reference(tmp_path).answer({"prompt": prompt}).check(reply)
+    with pytest.raises(StartupError, match=cause):
+        Server(tmp_path, "--backend", "batching")
+
+
+def test_a_runner_that_differs_from_the_stock_model_is_passed_over(checkpoints, monkeypatch):
+    monkeypatch.setattr(description, "_window", lambda *_: 8)
+    with Server(checkpoints["llama"], "--device", "cpu") as server:
+        info = server.client.info()
+        Reference(checkpoints["llama"]).answer({"prompt": "Hi"}).check(server.client.generate("Hi", **GREEDY))
+    assert info.runner == "torch"
+    assert "not the native runner, because its logits differ" in info.backend_reason
+
+
+def test_the_model_is_stock_again_after_the_torch_runner_fails(checkpoints, monkeypatch):
+    run = selection.torch_runner.TorchRunner.run
+    monkeypatch.setattr(selection.torch_runner.TorchRunner, "run", lambda self, batch: -run(self, batch))
+    with Server(checkpoints["gpt2"]) as server:
+        assert server.client.info().backend == "generate"
+        Reference(checkpoints["gpt2"]).answer({"prompt": "Hi"}).check(server.client.generate("Hi", **GREEDY))
+
+
+def test_the_native_runner_lets_go_of_the_stock_model(checkpoints, monkeypatch):
+    models = []
+    load = selection.load_checkpoint
+
+    def spy(config):
+        checkpoint = load(config)
+        models.append(weakref.ref(checkpoint.model))
+        return checkpoint
+
+    monkeypatch.setattr(selection, "load_checkpoint", spy)
+    with Server(checkpoints["llama"], "--runner", "native"):
+        gc.collect()
+        assert models[0]() is None
+
+
+@pytest.mark.parametrize(
+    ("saved", "flags", "served"),
+    [
+        (torch.float16, "--runner native", "float16"),
+        (torch.float16, "--runner torch", "float32"),
+        (torch.float16, "--backend generate", "float32"),
+        (torch.float16, "--runner torch --dtype float16", "float16"),
+        (torch.bfloat16, "--runner native", "bfloat16"),
+        (torch.bfloat16, "--runner torch", "bfloat16"),
+        (torch.float32, "--runner native --dtype bfloat16", "bfloat16"),
+    ],
+)
+def test_auto_keeps_the_weights_and_never_computes_in_float16(tmp_path, saved, flags, served):
+    save_random(tmp_path, "llama", dtype=saved)
+    with Server(tmp_path, "--device", "cpu", *flags.split()) as server:
+        assert server.client.info().dtype == served
+        entries = server.client.generate(STORY, max_new_tokens=1, prompt_logprobs=True).prompt_logprobs
+    rows = Reference(tmp_path).logprobs([entry.token_id for entry in entries])
+    errors = [abs(entry.logprob - row[entry.token_id]) for entry, row in zip(entries[1:], rows, strict=False)]
+    assert sum(errors) / len(errors) < 0.1
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [(0, "cpu"), (1, "cuda:0"), (4, "auto")])
+def test_auto_uses_every_gpu(monkeypatch, gpus, expected):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+    assert placement.device_map("auto") == expected
+    with pytest.raises(StartupError, match=f"torch finds {gpus} CUDA devices"):
+        placement.device_map(f"cuda:{gpus}")
+
+
+@pytest.mark.parametrize(("free", "expected"), [(2**19, "cuda:0"), (2**18, "auto")])
+def test_only_a_model_too_large_for_one_card_is_spread(checkpoints, monkeypatch, free, expected):
+    def note_options(*_, device_map, dtype, **__):
+        raise StartupError(f"{device_map} {dtype}")
+
+    monkeypatch.setattr(placement, "device_map", lambda device: "auto")
+    monkeypatch.setattr(placement.gpu, "free_bytes", lambda device: free)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", note_options)
+    with pytest.raises(StartupError, match=f"{expected} torch.bfloat16"):
+        deploy(Config(str(checkpoints["llama"])))
+
+
+@pytest.mark.parametrize(
+    ("has_bfloat16", "expected"), [(True, [torch.bfloat16] * 3), (False, ["auto", torch.float32, "auto"])]
+)
+def test_a_card_that_has_bfloat16_gets_it(monkeypatch, has_bfloat16, expected):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bfloat16)
+    saved = (torch.float32, torch.float16, torch.bfloat16)
+    assert [placement.load_dtype("auto", dtype, "cuda:0") for dtype in saved] == expected
+    assert placement.load_dtype("float32", torch.bfloat16, "cuda:0") == torch.float32
+
+
+def test_threads_follow_the_quota_unless_given(checkpoints, monkeypatch):
+    counts = []
+    monkeypatch.setattr(deployment, "compute_threads", lambda: 3)
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    for threads in (None, 5):
+        deploy(Config(str(checkpoints["llama"]), backend="generate", threads=threads)).backend.close()
+    assert counts == [3, 5]
+
+
+@pytest.mark.parametrize("name", ["./typo", "/no/such/folder", "outputs/typo", "a/b/c", "~/no-such-model"])
+def test_a_mistyped_folder_is_named_without_asking_the_hub(tmp_path, monkeypatch, name):
+    (tmp_path / "outputs").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: pytest.fail("the hub was asked"))
+    with pytest.raises(StartupError, match=f"the folder '{name}' does not exist"):
+        deploy(Config(name))
+
+
+def drop_a_tensor(folder):
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["model.norm.weight"]
+    save_file(tensors, folder / "model.safetensors")
+
+
+def bring_code(folder):
+    config = json.loads((folder / "config.json").read_text())
+    config |= {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "mine.py").write_text("raise SystemExit('remote code ran')")
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (drop_a_tensor, "lacks 1 of its tensors, such as model.norm.weight"),
+        (bring_code, "--trust-remote-code"),
+        (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"half"), "cannot load"),
+        (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
+        (
+            lambda folder: (folder / "generation_config.json").write_text('{"top_p": 7}'),
+            "top_p must be from 0 to 1",
+        ),
+        (
+            lambda folder: (folder / "generation_config.json").write_text('{"top_p": '),
+            "generation_config.json",
+        ),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused_in_one_line(folder, damage, cause):
+    damage(folder)
+    with pytest.raises(StartupError, match=cause) as caught:
+        deploy(Config(str(folder)))
+    assert "\n" not in str(caught.value)
+
+
+def test_a_context_longer_than_the_models_is_refused(folder):
+    with pytest.raises(StartupError, match="more than the model's max_position_embeddings of 256"):
+        deploy(Config(str(folder), max_context=257))
+
+
+def test_settings_that_are_not_applied_are_logged(folder, caplog):
+    (folder / "generation_config.json").write_text('{"num_beams": 4, "typical_p": 1.0}')
+    deploy(Config(str(folder))).backend.close()
+    assert "sets num_beams, which tokenwire does not apply" in caplog.text
+
+
+def test_a_gpu_that_torch_cannot_use_is_passed_over(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert placement.device_map("auto") == "cpu"
+    assert "cannot use it" in caplog.text
+
+
+def test_under_a_quota_generate_runs_one_pass_at_a_time(checkpoints, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 4096)
+    with Server(checkpoints["llama"], "--backend", "generate", "--device", "cpu") as server:
+        inside, peaks = [], []
+        body = server.backend._wrapper._model.model
+        body.register_forward_pre_hook(lambda *_: inside.append(1) or time.sleep(0.002))
+        body.register_forward_hook(lambda *_: peaks.append(len(inside)) or inside.clear())
+        at_once(*[lambda: server.client.generate("Hi", **GREEDY)] * 4)
+    assert set(peaks) == {1}
+
+
+def test_forced_and_suppressed_tokens_apply_as_in_transformers(tmp_path):
+    sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in BART.items()}
+    model = random_model("bart", forced_eos_token_id=None, **sizes)
+    model.save_pretrained(tmp_path)
+    byte_level().save_pretrained(tmp_path)
+    model.generation_config.forced_bos_token_id = 200
+    plain = Reference(tmp_path, model).answer({"prompt": STORY})
+    model.generation_config.suppress_tokens = [plain.token_ids[1]]
+    model.generation_config.bad_words_ids = [
+        [Reference(tmp_path, model).answer({"prompt": STORY}).token_ids[1]]
+    ]
+    model.save_pretrained(tmp_path)
+    expected = Reference(tmp_path).answer({"prompt": STORY})
+    assert expected.token_ids[0] == 200
+    with Server(tmp_path) as server:
+        expected.check(server.client.generate(STORY, **GREEDY))
+
+
+def test_a_shift_of_all_logits_is_no_difference(checkpoints, monkeypatch):
+    run = selection.torch_runner.TorchRunner.run
+    monkeypatch.setattr(selection.torch_runner.TorchRunner, "run", lambda self, batch: run(self, batch) + 5)
+    with Server(checkpoints["gpt2"]) as server:
+        assert server.client.info().runner == "torch"
