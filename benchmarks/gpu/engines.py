@@ -30,7 +30,7 @@ class Engine:
 @contextmanager
 def _tokenwire(folder: Path, device: str, streams: int) -> Iterator[Engine]:
     started = start_backend(Config(str(folder), runner="torch", device=device, max_running=streams))
-    vocabulary = Vocabulary(started.facts.tokenizer, started.facts.vocabulary_rows)
+    vocabulary = Vocabulary(started.metadata.tokenizer, started.metadata.vocabulary_rows)
 
     def burst(prompts: list[list[int]], new_tokens: int) -> list[int]:
         sampling = Sampling(new_tokens, temperature=0, ignore_eos=True)

@@ -12,7 +12,7 @@ from tokenwire_server.config.reading import read_config
 from tokenwire_server.models.adapters import shared
 from tokenwire_server.runners.cpu import build, description
 from tokenwire_server.startup import adapter_loader, check, selection
-from tokenwire_server.startup.selection import Started
+from tokenwire_server.startup.selection import StartedBackend
 
 
 def scaled_copy(adapter, tmp_path, factor):
@@ -79,7 +79,9 @@ def test_a_dropped_adapter_fails_even_within_16_bit_tolerances(checked, fine_tun
     monkeypatch.setattr(build, "runnable_instruction_sets", lambda: ["portable"])
     folder = scaled_copy(fine_tunes["lora"].folder, tmp_path, 0.03)
     assert checked(folder, "--dtype", "bfloat16")[0]
-    monkeypatch.setattr(selection, "Started", lambda *parts: Started(*parts[:-1], served_adapter=None))
+    monkeypatch.setattr(
+        selection, "StartedBackend", lambda *parts: StartedBackend(*parts[:-1], served_adapter=None)
+    )
     _, report = checked(folder, "--dtype", "bfloat16")
     assert "ok    mean logprob distance" in report
     assert "FAIL  the adapter" in report
@@ -87,9 +89,9 @@ def test_a_dropped_adapter_fails_even_within_16_bit_tolerances(checked, fine_tun
 
 def test_the_servers_model_is_gone_before_the_reference_loads(checked, fine_tunes, monkeypatch):
     hosts = []
-    init, load = adapter_loader.Policies.__init__, check.load_plainly
+    init, load = adapter_loader.AdapterLoader.__init__, check.load_plainly
     monkeypatch.setattr(
-        adapter_loader.Policies,
+        adapter_loader.AdapterLoader,
         "__init__",
         lambda self, started, config: (
             hosts.append(weakref.ref(started.host._model)) or init(self, started, config)

@@ -13,7 +13,7 @@ from tests.support.devices import DEVICE
 from tests.support.engines import backend_for
 from tokenwire_server.api.request import Sampling
 from tokenwire_server.decoding.sampler import choose
-from tokenwire_server.decoding.sampler_io import BELOW_ONE, Draw
+from tokenwire_server.decoding.sampler_io import BELOW_ONE, SamplerInput
 from tokenwire_server.runners.torch.sampling import sample
 
 SPARE_ROWS = 3
@@ -40,7 +40,7 @@ def random_draw(random, logits, sampling):
 
     biased, counted = some(), some()
     allowed = random.random(size) < share if (share := random.choice([0, 0, 0.1, 0.9])) else None
-    return Draw(
+    return SamplerInput(
         *(size, GAPS, biased, amounts(biased), some(), counted, amounts(counted), np.append(GAPS, some())),
         *(allowed, sampling, random.random(), 7 if random.random() < 0.1 else None),
         top_logprobs=random.choice([None, 0, 3]),
@@ -53,7 +53,9 @@ def on_device(logits, draws):
 
 def plain_draw(size, share=0.5, **sampling):
     ids, amounts = np.empty(0, np.int64), np.empty(0, np.float32)
-    return Draw(size, ids, ids, amounts, ids, ids, amounts, ids, None, Sampling(**sampling), share, None)
+    return SamplerInput(
+        size, ids, ids, amounts, ids, ids, amounts, ids, None, Sampling(**sampling), share, None
+    )
 
 
 @settings(max_examples=300)

@@ -31,7 +31,7 @@ def runner(monkeypatch):
         add_hook_to_module(module.to(SECOND), AlignDevicesHook(SECOND))  # as `device_map` does
     if not TWO_CARDS:  # these compare values
         monkeypatch.setattr(f"{TorchRunner.__module__}.fuse_norms", lambda model: None)
-        monkeypatch.setattr(self_test, "try_kernels", lambda *_: None)
+        monkeypatch.setattr(self_test, "self_test", lambda *_: None)
     return TorchRunner(model, AdapterHooks(model))
 
 

@@ -74,7 +74,7 @@ def wrong_kernel(name):
 
 def kernel_that_only_the_model_shows_wrong(patch):
     wrong_kernel("decode")(patch)
-    patch.setattr(self_test, "try_kernels", lambda *_: None)
+    patch.setattr(self_test, "self_test", lambda *_: None)
 
 
 def old_card(patch):
@@ -104,7 +104,7 @@ def nothing_attends(patch):
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_fault_steps_down_and_the_answer_is_right(fine_tunes, monkeypatch, caplog, inject, path, cause):
+def test_a_fault_fallbacks_and_the_answer_is_right(fine_tunes, monkeypatch, caplog, inject, path, cause):
     inject(monkeypatch)
     with backend_for(fine_tunes["llama"].folder, *SMALL) as backend:
         assert backend.reason.startswith(path), backend.reason
@@ -125,11 +125,11 @@ def test_an_adapter_kernel_that_fails_on_one_shape_is_found_before_any_is_loaded
 @pytest.mark.parametrize("dtype", [torch.float16, *[torch.bfloat16] * REAL_GPU], ids=str)
 def test_a_window_that_only_a_long_context_shows_is_tried(monkeypatch, dtype):
     shapes = [self_test.AttentionShape(2, 1, 64, Scoring(0.1, 4096), dtype, torch.device(DEVICE))]
-    self_test.try_kernels(shapes, 8192)
+    self_test.self_test(shapes, 8192)
     decode = attention.decode
     monkeypatch.setattr(attention, "decode", lambda *given: decode(*given[:-1], Scoring(0.1)))
     with pytest.raises(UnsupportedError, match="attention kernels differ"):
-        self_test.try_kernels(shapes, 8192)
+        self_test.self_test(shapes, 8192)
 
 
 def test_a_model_that_the_kernels_do_not_cover_gets_plain_attention(tmp_path):

@@ -20,7 +20,7 @@ from tokenwire_server.startup.selection import start_backend
 class Backend:
     def __init__(self, started):
         self.started, self.backend, self.reason = started, started.backend, started.execution.reason
-        self._vocabulary = Vocabulary(started.facts.tokenizer, started.facts.vocabulary_rows)
+        self._vocabulary = Vocabulary(started.metadata.tokenizer, started.metadata.vocabulary_rows)
         self.served = started.served_adapter and Adapter(1, started.served_adapter)
 
     def load(self, folder, version):

@@ -79,4 +79,4 @@ def test_a_pick_is_the_one_that_banning_the_other_tokens_gives(regex, options):
         logits = np.random.default_rng(seed).normal(size=VOCABULARY.size).astype(np.float32)
         banned = TokenRules(never=np.flatnonzero(~place.allowed()).tolist())
         held = sampler.Sampler(sampling, seed, [], VOCABULARY, TokenRules(), place)
-        assert held.pick(logits) == sampler.Sampler(sampling, seed, [], VOCABULARY, banned).pick(logits)
+        assert held.sample(logits) == sampler.Sampler(sampling, seed, [], VOCABULARY, banned).sample(logits)

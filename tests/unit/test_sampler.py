@@ -30,7 +30,7 @@ def logits_with(values):
 
 def picks(logits, count, history=(), vocabulary=None, **sampling):
     sampler = Sampler(Sampling(**sampling), 5, history, vocabulary or byte_vocabulary(), TokenRules())
-    return [sampler.pick(logits) for _ in range(count)]
+    return [sampler.sample(logits) for _ in range(count)]
 
 
 @settings(max_examples=300)

@@ -1,1 +1,1 @@
-"""The decoding policy that every backend shares: prompts, sampling, text and stopping."""
+"""Logits to a reply, the same for every backend: sampling, constraints, text and stopping."""

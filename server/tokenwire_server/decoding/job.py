@@ -11,7 +11,7 @@ from tokenwire_server.api.reply import Chunk, FinishReason, Summary, Timings, To
 from tokenwire_server.api.request import Request
 from tokenwire_server.decoding.completion import Completion, Trimmer
 from tokenwire_server.decoding.sampler import Guide, Logits, Sampler, score_token
-from tokenwire_server.decoding.sampler_io import Draw, Drawn
+from tokenwire_server.decoding.sampler_io import SamplerInput, SamplerOutput
 from tokenwire_server.decoding.tools.reader import CallReader
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
@@ -28,7 +28,7 @@ def _is_out_of_memory(error: BaseException) -> bool:
 
 
 @dataclass(frozen=True, slots=True)
-class Pick:
+class SampledToken:
     token_id: int
     logprob: TokenLogprob | None
 
@@ -109,25 +109,27 @@ class Job:
         self.scored_prompt_tokens += len(entries)
         return Chunk(prompt_logprobs=entries)
 
-    def pick(self, logits: Logits) -> Pick:
-        token_id = self._sampler.pick(logits)
+    def sample(self, logits: Logits) -> SampledToken:
+        token_id = self._sampler.sample(logits)
         top = self.request.output.top_logprobs
-        return Pick(token_id, None if top is None else score_token(logits, token_id, top, self._vocabulary))
+        return SampledToken(
+            token_id, None if top is None else score_token(logits, token_id, top, self._vocabulary)
+        )
 
-    def draw(self) -> Draw:
-        """With `take`, this is `pick` for a runner that samples on its device."""
-        draw = self._sampler.draw()
-        draw.top_logprobs = self.request.output.top_logprobs
-        return draw
+    def next_input(self) -> SamplerInput:
+        """With `advance`, this is `sample` for a runner that samples on its device."""
+        given = self._sampler.next_input()
+        given.top_logprobs = self.request.output.top_logprobs
+        return given
 
-    def take(self, drawn: Drawn) -> Pick:
-        token_id, bytes_of = self._sampler.take(drawn), self._vocabulary.bytes_of
+    def advance(self, outcome: SamplerOutput) -> SampledToken:
+        token_id, bytes_of = self._sampler.advance(outcome), self._vocabulary.bytes_of
         if self.request.output.top_logprobs is None:
-            return Pick(token_id, None)
-        top = tuple(TokenLogprob(other, logprob, bytes_of(other)) for other, logprob in drawn.top)
-        return Pick(token_id, TokenLogprob(token_id, drawn.logprob, bytes_of(token_id), top))
+            return SampledToken(token_id, None)
+        top = tuple(TokenLogprob(other, logprob, bytes_of(other)) for other, logprob in outcome.top)
+        return SampledToken(token_id, TokenLogprob(token_id, outcome.logprob, bytes_of(token_id), top))
 
-    def accept(self, pick: Pick) -> Chunk:
+    def accept(self, pick: SampledToken) -> Chunk:
         """Add a picked token to the reply."""
         if self._first_token is None:
             self._first_token = time.monotonic()

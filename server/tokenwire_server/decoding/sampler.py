@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tokenwire_server.api.errors import NonFiniteLogitsError
 from tokenwire_server.api.reply import TokenLogprob
 from tokenwire_server.api.request import Sampling, TokenRules
-from tokenwire_server.decoding.sampler_io import BELOW_ONE, STRETCH, Draw, Drawn
+from tokenwire_server.decoding.sampler_io import BELOW_ONE, CHUNK, SamplerInput, SamplerOutput
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
 Logits = NDArray[np.float32]
@@ -49,7 +49,7 @@ class Sampler:
         self._guide = guide
         self._vocabulary = vocabulary
         self._random = np.random.Generator(np.random.PCG64(seed % 2**64))
-        self._share = self._random.random()
+        self._uniform = self._random.random()
         self._picked = 0
         # As in transformers, a token is forced only straight after a lone start token.
         self._forced = rules.first if len(history) == 1 else None
@@ -60,7 +60,7 @@ class Sampler:
         self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
         self._barred_early = np.append(self._barred, np.fromiter(ending_ids(sampling, vocabulary), np.int64))
 
-    def draw(self) -> Draw:
+    def next_input(self) -> SamplerInput:
         """The next pick. Asking again changes nothing, so a failed step can be repeated."""
         sampling = self._sampling
         counted, deductions = _NO_IDS, _NO_AMOUNTS
@@ -68,7 +68,7 @@ class Sampler:
             counted = np.fromiter(self._counts, np.int64)
             counts = np.fromiter(self._counts.values(), np.float32)
             deductions = sampling.presence_penalty + sampling.frequency_penalty * counts
-        return Draw(
+        return SamplerInput(
             size=self._vocabulary.size,
             gaps=self._vocabulary.gaps,
             biased=self._biased,
@@ -79,20 +79,20 @@ class Sampler:
             barred=self._barred_early if self._picked < sampling.min_new_tokens else self._barred,
             allowed=self._guide.allowed() if self._guide and self._forced is None else None,
             sampling=sampling,
-            share=self._share,
+            uniform=self._uniform,
             forced=self._forced,
         )
 
-    def pick(self, logits: Logits) -> int:
-        return self.take(choose(logits, self.draw()))
+    def sample(self, logits: Logits) -> int:
+        return self.advance(choose(logits, self.next_input()))
 
-    def take(self, drawn: Drawn) -> int:
-        """Go on from the outcome of `draw`, wherever it was worked out."""
-        token_id = drawn.token_id
-        if not drawn.finite:
+    def advance(self, outcome: SamplerOutput) -> int:
+        """Go on from the outcome of `next_input`, wherever it was worked out."""
+        token_id = outcome.token_id
+        if not outcome.finite:
             raise NonFiniteLogitsError
         if self._guide and self._forced is None:
-            if not drawn.possible:
+            if not outcome.possible:
                 raise self._guide.dead_end()
             self._guide.advance(token_id)
         if self._sampling.repetition_penalty != 1 and token_id not in self._counts:
@@ -100,16 +100,16 @@ class Sampler:
         self._counts[token_id] += 1
         self._picked += 1
         self._forced = None
-        self._share = self._random.random()
+        self._uniform = self._random.random()
         return token_id
 
 
-def choose(logits: Logits, draw: Draw) -> Drawn:
+def choose(logits: Logits, given: SamplerInput) -> SamplerOutput:
     check_finite(logits)
-    if draw.forced is not None:
-        return Drawn(draw.forced)
-    scores, token_ids = _adjusted(logits, draw), None
-    if (allowed := draw.allowed) is not None:
+    if given.forced is not None:
+        return SamplerOutput(given.forced)
+    scores, token_ids = _adjusted(logits, given), None
+    if (allowed := given.allowed) is not None:
         # Most masks allow nearly all tokens or nearly none. Top-k is slow over thousands of ties at -inf.
         if 2 * np.count_nonzero(allowed) < allowed.size:
             token_ids = np.flatnonzero(allowed)
@@ -117,26 +117,26 @@ def choose(logits: Logits, draw: Draw) -> Drawn:
         else:
             scores[np.flatnonzero(~allowed)] = -np.inf
         if scores.max(initial=-np.inf) == -np.inf:
-            return Drawn(0, possible=False)
-    if draw.greedy:
+            return SamplerOutput(0, possible=False)
+    if given.greedy:
         index = scores.argmax()
     else:
-        indices, weights = candidates(scores, draw.sampling)
-        index = indices[_locate(weights, draw.share)]
-    return Drawn(int(index if token_ids is None else token_ids[index]))
+        indices, weights = candidates(scores, given.sampling)
+        index = indices[_locate(weights, given.uniform)]
+    return SamplerOutput(int(index if token_ids is None else token_ids[index]))
 
 
-def _adjusted(logits: Logits, draw: Draw) -> Logits:
-    scores = logits[: draw.size].copy()
-    if draw.biased.size:
-        scores[draw.biased] += draw.biases
-    if draw.repeated.size:
-        seen, penalty = scores[draw.repeated], draw.sampling.repetition_penalty
-        scores[draw.repeated] = np.where(seen < 0, seen * penalty, seen / penalty)
-    if draw.counted.size:
-        scores[draw.counted] -= draw.deductions
-    if draw.barred.size:
-        scores[draw.barred] = -np.inf
+def _adjusted(logits: Logits, given: SamplerInput) -> Logits:
+    scores = logits[: given.size].copy()
+    if given.biased.size:
+        scores[given.biased] += given.biases
+    if given.repeated.size:
+        seen, penalty = scores[given.repeated], given.sampling.repetition_penalty
+        scores[given.repeated] = np.where(seen < 0, seen * penalty, seen / penalty)
+    if given.counted.size:
+        scores[given.counted] -= given.deductions
+    if given.barred.size:
+        scores[given.barred] = -np.inf
     return scores
 
 
@@ -168,7 +168,7 @@ def candidates(scores: Logits, sampling: Sampling) -> tuple[NDArray[np.intp], Lo
 def _top(scores: Logits, count: int) -> NDArray[np.intp]:
     """Indices of the `count` best scores, and of any that tie with the last of those."""
     # Each column's best is a different score, so `count` of them give a floor that few others pass.
-    columns = min(scores.size, max(STRETCH, 4 * count))
+    columns = min(scores.size, max(CHUNK, 4 * count))
     leaders = scores[: scores.size // columns * columns].reshape(-1, columns).max(axis=0)
     floor = np.partition(leaders, -count)[-count]
     passed = np.flatnonzero(scores >= floor)
@@ -193,15 +193,15 @@ def _nucleus(weights: Logits, top_p: float) -> NDArray[np.intp]:
     return heavy.compress(kept)
 
 
-def _locate(weights: Logits, share: float) -> int:
-    """The index at which the running sum of the weights passes `share` of their total."""
-    starts = np.arange(0, weights.size, STRETCH)
+def _locate(weights: Logits, fraction: float) -> int:
+    """The index at which the running sum of the weights passes `fraction` of their total."""
+    starts = np.arange(0, weights.size, CHUNK)
     bounds = np.add.reduceat(weights, starts).astype(np.float64).cumsum()
-    stretch = int(bounds.searchsorted(share * bounds[-1], side="right"))
-    before = bounds[stretch - 1] if stretch else 0.0
-    share = min((share * bounds[-1] - before) / (bounds[stretch] - before), BELOW_ONE)
-    bounds = weights[starts[stretch] :][:STRETCH].astype(np.float64).cumsum()
-    return int(starts[stretch] + bounds.searchsorted(share * bounds[-1], side="right"))
+    chunk = int(bounds.searchsorted(fraction * bounds[-1], side="right"))
+    before = bounds[chunk - 1] if chunk else 0.0
+    fraction = min((fraction * bounds[-1] - before) / (bounds[chunk] - before), BELOW_ONE)
+    bounds = weights[starts[chunk] :][:CHUNK].astype(np.float64).cumsum()
+    return int(starts[chunk] + bounds.searchsorted(fraction * bounds[-1], side="right"))
 
 
 def score_token(logits: Logits, token_id: int, top: int, vocabulary: Vocabulary) -> TokenLogprob:

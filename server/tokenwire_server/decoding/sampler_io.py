@@ -11,13 +11,13 @@ Ids = NDArray[np.int64]
 
 # Dividing by less would overflow, and could not give another token anyway.
 GREEDY_BELOW = 1e-5
-# A running sum is slow, so a long one is taken over stretches of this many, and then within one.
-STRETCH = 512
+# A running sum is slow, so a long one is taken over chunks of this many, and then within one.
+CHUNK = 512
 BELOW_ONE = 1 - 2**-53
 
 
 @dataclass(slots=True)
-class Draw:
+class SamplerInput:
     """The changes to the logits, in the order in which they apply, and then how to choose."""
 
     size: int  # of the vocabulary; later rows of the model are no tokens
@@ -30,7 +30,7 @@ class Draw:
     barred: Ids
     allowed: NDArray[np.bool_] | None  # by a grammar
     sampling: Sampling
-    share: float  # the random number
+    uniform: float  # the random number
     forced: int | None
     top_logprobs: int | None = None
 
@@ -40,7 +40,7 @@ class Draw:
 
 
 @dataclass(frozen=True, slots=True)
-class Drawn:
+class SamplerOutput:
     token_id: int
     finite: bool = True  # whether the logits were
     possible: bool = True  # whether any token was left

@@ -10,7 +10,7 @@ CLOSE_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
-class Load:
+class EngineStats:
     running: int = 0
     cache_usage: float = 0.0  # the share that requests hold; a prefix that is only kept counts as free
     preemptions: int = 0
@@ -29,7 +29,7 @@ class Backend(Protocol):
         """How long it has had work without making progress. A long queue does not raise it."""
 
     @property
-    def load(self) -> Load:
+    def stats(self) -> EngineStats:
         """A glance from another thread, which may be a step out of date."""
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenwire_server.decoding.sampler_io import Draw, Drawn
+from tokenwire_server.decoding.sampler_io import SamplerInput, SamplerOutput
 
 # Tokens in a block of the KV cache. Position p of a sequence lives in its block p // 16, at p % 16.
 BLOCK_TOKENS = 16
@@ -83,5 +83,5 @@ class Runner(Protocol):
 class SamplingRunner(Runner, Protocol):
     """For logits that are on another device, and too large to fetch at every step."""
 
-    def sample(self, batch: Batch, draws: Iterable[Draw]) -> list[Drawn]:
-        """As `run`, with a draw made from each row of logits."""
+    def sample(self, batch: Batch, inputs: Iterable[SamplerInput]) -> list[SamplerOutput]:
+        """As `run`, with a token sampled from each row of logits."""

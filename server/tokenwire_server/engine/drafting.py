@@ -18,7 +18,7 @@ _ROWS_PER_READ = 4
 
 
 def least_useful_chance(rows: int) -> float:
-    """What one more row costs in a step of `rows`, as a share of what a token costs there."""
+    """What one more row costs in a step of `rows`, as a fraction of what a token costs there."""
     return rows / (_ROWS_PER_READ + rows)
 
 

@@ -12,8 +12,8 @@ from tokenwire_server.api.errors import UnavailableError
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.decoding.sampler import Logits
-from tokenwire_server.decoding.sampler_io import Drawn
-from tokenwire_server.engine.backend import CLOSE_SECONDS, Load
+from tokenwire_server.decoding.sampler_io import SamplerOutput
+from tokenwire_server.engine.backend import CLOSE_SECONDS, EngineStats
 from tokenwire_server.engine.batch import Batch, Runner, SamplingRunner
 from tokenwire_server.engine.scheduler import Scheduler, Work
 
@@ -57,9 +57,9 @@ class Engine:
         return 0.0 if started is None else time.monotonic() - started
 
     @property
-    def load(self) -> Load:
+    def stats(self) -> EngineStats:
         scheduler = self.scheduler
-        return Load(
+        return EngineStats(
             len(scheduler.running), 1 - scheduler.pool.free / scheduler.pool.size, scheduler.preemptions
         )
 
@@ -113,15 +113,15 @@ class Engine:
             self._step_started = time.monotonic()
             self._run_step([work])
 
-    def _compute(self, step: list[Work]) -> Logits | list[Drawn]:
+    def _compute(self, step: list[Work]) -> Logits | list[SamplerOutput]:
         batch = Batch.of([work.span for work in step])
         # Scoring a prompt and checking a draft need the logits themselves.
         if not self._runner_samples or any(w.draft or w.sequence.job.scoring_prompt for w in step):
             return self.runner.run(batch)
-        draws = (work.sequence.job.draw() for work in step if work.span.logit_count)
-        return cast(SamplingRunner, self.runner).sample(batch, draws)
+        inputs = (work.sequence.job.next_input() for work in step if work.span.logit_count)
+        return cast(SamplingRunner, self.runner).sample(batch, inputs)
 
-    def _record_step(self, step: list[Work], outcomes: Logits | list[Drawn]) -> None:
+    def _record_step(self, step: list[Work], outcomes: Logits | list[SamplerOutput]) -> None:
         outgoing: list[tuple[Job, Chunk]] = []
         row = 0
         for work in step:
@@ -141,10 +141,10 @@ class Engine:
         for job, chunk in outgoing:
             job.emit(chunk)
 
-    def _record(self, work: Work, rows: Logits | list[Drawn], chunks: list[Chunk]) -> None:
+    def _record(self, work: Work, rows: Logits | list[SamplerOutput], chunks: list[Chunk]) -> None:
         sequence, job = work.sequence, work.sequence.job
         if isinstance(rows, list):
-            for pick in map(job.take, rows):
+            for pick in map(job.advance, rows):
                 sequence.append(pick.token_id)
                 chunks.append(job.accept(pick))
             self.scheduler.record(work, 0)
@@ -159,7 +159,7 @@ class Engine:
         if work.span.start + len(work.span.token_ids) >= len(sequence.tokens):
             # The sampler picks as it would without a draft. A right guess only makes the next row valid.
             for row, guess in zip(rows[-1 - len(work.draft) :], [*work.draft, None], strict=True):
-                pick = job.pick(row)
+                pick = job.sample(row)
                 sequence.append(pick.token_id)
                 chunks.append(job.accept(pick))
                 if job.over or pick.token_id != guess:

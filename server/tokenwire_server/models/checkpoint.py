@@ -19,20 +19,20 @@ from tokenwire_server.models.adapters.files import AdapterFiles, check_architect
 from tokenwire_server.models.adapters.low_rank import Updates
 from tokenwire_server.models.footprint import check_fits_in_memory, weight_bytes
 from tokenwire_server.models.layout import ADAPTER_CONFIG, Layout, find_layout
-from tokenwire_server.models.metadata import Conventions, find_tokenizer, read_conventions
+from tokenwire_server.models.metadata import GenerationMetadata, find_tokenizer, read_generation_metadata
 from tokenwire_server.models.source import Source
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Facts:
+class ModelMetadata:
     """What stays true of a checkpoint after its torch model is gone."""
 
     layout: Layout
     tokenizer: Any
-    conventions: Conventions
-    generation: dict[str, Any]
+    generation: GenerationMetadata
+    generation_config: dict[str, Any]
     model_type: str
     quantization: str
     context_tokens: int
@@ -44,27 +44,27 @@ class Facts:
 @dataclass(frozen=True)
 class Checkpoint:
     model: Any
-    facts: Facts
+    metadata: ModelMetadata
     updates: Updates | None = None  # the served adapter, if it was plain enough to take out of peft
     needs_peft: str | None = None  # why it was not; the model is then a PeftModel
 
 
 def load_checkpoint(config: Config) -> Checkpoint:
     with explained(f"cannot load {config.model!r}"):
-        model, facts, adapter = load_plainly(find_layout(config), config)
+        model, metadata, adapter = load_plainly(find_layout(config), config)
         if adapter is None:
-            return Checkpoint(model, facts)
+            return Checkpoint(model, metadata)
         try:
             model, updates = detach(model, adapter)
         except UnsupportedError as error:
-            return Checkpoint(model, facts, needs_peft=str(error))
-        return Checkpoint(model, facts, updates)
+            return Checkpoint(model, metadata, needs_peft=str(error))
+        return Checkpoint(model, metadata, updates)
 
 
-def load_plainly(layout: Layout, config: Config) -> tuple[Any, Facts, AdapterFiles | None]:
+def load_plainly(layout: Layout, config: Config) -> tuple[Any, ModelMetadata, AdapterFiles | None]:
     """The model as transformers and peft make it, with none of our computing in it."""
     adapter = open_adapter(layout.adapter) if layout.adapter else None
-    tokenizer = find_tokenizer(layout.places, config.trust_remote_code)
+    tokenizer = find_tokenizer(layout.sources, config.trust_remote_code)
     if tokenizer is None:
         raise LoadError(
             f"{config.model!r} has no tokenizer; save one there, or name its base with --base-model"
@@ -93,11 +93,11 @@ def load_plainly(layout: Layout, config: Config) -> tuple[Any, Facts, AdapterFil
         changed_base = adapter.beyond_plain_lora() or [
             name for name in adapter.shapes if ".lora_" not in name
         ]
-    facts = Facts(
+    metadata = ModelMetadata(
         layout=layout,
         tokenizer=tokenizer,
-        conventions=read_conventions(layout.places, tokenizer, generation),
-        generation=generation,
+        generation=read_generation_metadata(layout.sources, tokenizer, generation),
+        generation_config=generation,
         model_type=model_config.model_type,
         quantization=quantization.saved_kind(model.config),
         context_tokens=context,
@@ -105,7 +105,7 @@ def load_plainly(layout: Layout, config: Config) -> tuple[Any, Facts, AdapterFil
         decoder_start_id=start_id,
         changed_base=changed_base,
     )
-    return model, facts, adapter
+    return model, metadata, adapter
 
 
 @contextmanager

@@ -17,11 +17,11 @@ ADAPTER_CONFIG = "adapter_config.json"
 class Layout:
     weights: Source
     adapter: Source | None
-    base_places: list[Source]  # where the base's tokenizer, chat template and settings may be, nearest first
+    base_sources: list[Source]  # where the base's tokenizer, chat template and settings may be, nearest first
 
     @property
-    def places(self) -> list[Source]:
-        return list(dict.fromkeys([*(own_places(self.adapter) if self.adapter else ()), *self.base_places]))
+    def sources(self) -> list[Source]:
+        return list(dict.fromkeys([*(own_sources(self.adapter) if self.adapter else ()), *self.base_sources]))
 
 
 def find_layout(config: Config) -> Layout:
@@ -31,17 +31,17 @@ def find_layout(config: Config) -> Layout:
     given_base = Source.find(config.base_model) if config.base_model else None
     if not model.file(ADAPTER_CONFIG):
         _check_is_model(model)
-        return Layout(model, None, [*own_places(model), *filter(None, [given_base])])
+        return Layout(model, None, [*own_sources(model), *filter(None, [given_base])])
 
     # As in transformers, only a folder is its own base. On the hub, weights beside it are often merged.
     base = given_base or (model if model.folder and model.has_model() else _recorded_base(model))
     if base == model:
         log.warning("%s holds a model and an adapter; if they were merged, remove the adapter", config.model)
     _check_is_model(base)
-    return Layout(base, model, own_places(base))
+    return Layout(base, model, own_sources(base))
 
 
-def own_places(source: Source) -> list[Source]:
+def own_sources(source: Source) -> list[Source]:
     """A Trainer often saves the tokenizer once, in the folder above its checkpoints."""
     if source.folder and (source.folder / "trainer_state.json").exists():
         return [source, Source(str(source.folder.resolve().parent))]

@@ -1,7 +1,7 @@
 """How a saved model expects to be spoken to: its tokenizer, chat template, end tokens and defaults.
 
-One rule finds them all. The nearest place that has a thing supplies it, except for end tokens: fine-tunes
-often update only one of the files that name them, so a token from any file of any place ends a reply.
+One rule finds them all. The nearest source that has a thing supplies it, except for end tokens: fine-tunes
+often update only one of the files that name them, so a token from any file of any source ends a reply.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ _VOCABULARY_FILES = (
 
 
 @dataclass(frozen=True)
-class Conventions:
+class GenerationMetadata:
     chat_template: str | None
     tool_template: str | None  # some models have another for chats with tools
     response_template: dict[str, Any] | None
@@ -36,13 +36,13 @@ class Conventions:
     rules: TokenRules
 
 
-def find_tokenizer(places: Sequence[Source], trust_remote_code: bool) -> Any | None:
+def find_tokenizer(sources: Sequence[Source], trust_remote_code: bool) -> Any | None:
     # A tokenizer of bytes or with code of its own has no vocabulary file, and so comes second.
     for names in (_VOCABULARY_FILES, ("tokenizer_config.json",)):
-        for place in places:
-            if place.file(*names):
+        for source in sources:
+            if source.file(*names):
                 tokenizer = AutoTokenizer.from_pretrained(
-                    place.location, revision=place.revision, trust_remote_code=trust_remote_code
+                    source.location, revision=source.revision, trust_remote_code=trust_remote_code
                 )
                 # transformers builds an empty tokenizer when the files are missing.
                 if set(tokenizer.get_vocab().values()) - set(tokenizer.added_tokens_decoder):
@@ -50,26 +50,26 @@ def find_tokenizer(places: Sequence[Source], trust_remote_code: bool) -> Any | N
     return None
 
 
-def read_conventions(
-    places: Sequence[Source], tokenizer: Any, model_generation: dict[str, Any]
-) -> Conventions:
+def read_generation_metadata(
+    sources: Sequence[Source], tokenizer: Any, model_generation: dict[str, Any]
+) -> GenerationMetadata:
     """`model_generation` is the loaded model's generation config, which may have come from config.json."""
     generation = dict(model_generation)
     end_ids = [tokenizer.eos_token_id, *as_list(generation.get("eos_token_id"))]
-    for place in reversed(places):
+    for source in reversed(sources):
         # Read here, because transformers passes over a generation_config.json that it cannot parse.
-        saved, config = place.json("generation_config.json"), place.json("config.json")
+        saved, config = source.json("generation_config.json"), source.json("config.json")
         generation |= {name: value for name, value in saved.items() if value is not None}
         for settings in (saved, config, config.get("text_config") or {}):
             end_ids += as_list(settings.get("eos_token_id"))
-        end_token = place.json("tokenizer_config.json").get("eos_token")
+        end_token = source.json("tokenizer_config.json").get("eos_token")
         if end_token := end_token.get("content") if isinstance(end_token, dict) else end_token:
             token_id = tokenizer.convert_tokens_to_ids(end_token)
             if token_id is not None and tokenizer.convert_ids_to_tokens(token_id) == end_token:
                 end_ids.append(token_id)
-    templates = next(filter(None, map(_chat_templates, places)), {})
-    response_templates = (place.json("tokenizer_config.json").get("response_template") for place in places)
-    return Conventions(
+    templates = next(filter(None, map(_chat_templates, sources)), {})
+    response_templates = (source.json("tokenizer_config.json").get("response_template") for source in sources)
+    return GenerationMetadata(
         chat_template=templates.get("default"),
         tool_template=templates.get("tool_use"),
         response_template=next(filter(None, response_templates), None),
@@ -80,17 +80,17 @@ def read_conventions(
     )
 
 
-def _chat_templates(place: Source) -> dict[str, str]:
+def _chat_templates(source: Source) -> dict[str, str]:
     """By name. If there are any, one is the default."""
-    if path := place.file("chat_template.jinja"):
-        paths = {"default": path, "tool_use": place.file("additional_chat_templates/tool_use.jinja")}
+    if path := source.file("chat_template.jinja"):
+        paths = {"default": path, "tool_use": source.file("additional_chat_templates/tool_use.jinja")}
         texts = {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items() if path}
         return texts if texts["default"] else {}
-    template = place.json("tokenizer_config.json").get("chat_template")
-    template = template or place.json("chat_template.json").get("chat_template")
+    template = source.json("tokenizer_config.json").get("chat_template")
+    template = template or source.json("chat_template.json").get("chat_template")
     if not isinstance(template, list):
         return {"default": template} if template else {}
     named = {entry["name"]: entry["template"] for entry in template}
     if "default" not in named:
-        raise LoadError(f"{place.location!r} has several chat templates and no default; use --chat-template")
+        raise LoadError(f"{source.location!r} has several chat templates and no default; use --chat-template")
     return named

@@ -24,8 +24,8 @@ from transformers import (
 
 from tokenwire_server.api.errors import DeviceLostError
 from tokenwire_server.api.reply import Chunk
-from tokenwire_server.decoding.job import Job, Pick
-from tokenwire_server.engine.backend import CLOSE_SECONDS, Load
+from tokenwire_server.decoding.job import Job, SampledToken
+from tokenwire_server.engine.backend import CLOSE_SECONDS, EngineStats
 from tokenwire_server.models import gpu, placement
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 
@@ -40,12 +40,12 @@ class _JobPicks(LogitsProcessor):
     def __init__(self, job: Job) -> None:
         self._job = job
         # `put` lags a step on some devices, so picks wait here for it.
-        self.pending: deque[Pick] = deque()
+        self.pending: deque[SampledToken] = deque()
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         if self._job.over:
             return scores
-        pick = self._job.pick(scores[0].float().cpu().numpy())
+        pick = self._job.sample(scores[0].float().cpu().numpy())
         self.pending.append(pick)
         forced = torch.full_like(scores, -torch.inf)
         forced[0, pick.token_id] = 0
@@ -188,8 +188,8 @@ class GenerateBackend:
         return time.monotonic() - self._wrapper.last_progress if self._running else 0.0
 
     @property
-    def load(self) -> Load:
-        return Load(self._running)
+    def stats(self) -> EngineStats:
+        return EngineStats(self._running)
 
     def close(self) -> None:
         with self._changed:

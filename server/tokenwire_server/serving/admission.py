@@ -12,7 +12,7 @@ _LEAST_UNREAD = 64
 
 
 class Admission:
-    """A call takes a place until its reply is made, and not until it is read, so a slow reader costs none."""
+    """A call takes a slot until its reply is made, and not until it is read, so a slow reader costs none."""
 
     def __init__(self) -> None:
         self.open: dict[Mailbox, None] = {}  # oldest first
@@ -26,16 +26,16 @@ class Admission:
 
     @contextmanager
     def admit(self, max_running: int, max_queued: int) -> Iterator[Mailbox]:
-        places = max_running + max_queued
-        if len(self.open) >= places:
+        slots = max_running + max_queued
+        if len(self.open) >= slots:
             unread = [mailbox for mailbox in self.open if mailbox.finished]
-            if len(self.open) - len(unread) >= places:
+            if len(self.open) - len(unread) >= slots:
                 raise OverloadedError(
                     f"the server is full, with {max_running} requests running and {max_queued} queued",
                     _RETRY_SECONDS,
                 )
             # Unread replies take memory, so they have a bound of their own.
-            for mailbox in unread[: -max(places, _LEAST_UNREAD)]:
+            for mailbox in unread[: -max(slots, _LEAST_UNREAD)]:
                 mailbox.discard(UnreadError("the reply was left unread for too long, and has been dropped"))
                 del self.open[mailbox]
         mailbox = Mailbox(self._doorbell)

@@ -1,4 +1,4 @@
-"""The names that a request's `adapter` field can hold, and the policy behind each."""
+"""The names that a request's `adapter` field can hold, and the preparer behind each."""
 
 import logging
 import threading
@@ -12,7 +12,7 @@ from tokenwire_server.api.limits import MAX_LABEL_BYTES, check_size
 from tokenwire_server.api.reply import AdapterInfo
 from tokenwire_server.config import values
 from tokenwire_server.config.settings import HUB_PREFIX, Config
-from tokenwire_server.serving.preparer import Policy
+from tokenwire_server.serving.preparer import RequestPreparer
 
 log = logging.getLogger(__name__)
 
@@ -23,14 +23,16 @@ _MAX_LISTED_CHARACTERS = 2000  # an error has to fit in gRPC metadata
 
 @dataclass(frozen=True)
 class Entry:
-    policy: Policy
+    preparer: RequestPreparer
     info: AdapterInfo
 
 
 class Catalog:
     """Readers take no lock: a change swaps in a new dict, and a request keeps the entry that it found."""
 
-    def __init__(self, served: Policy, read: Callable[[str, str, int], Entry], config: Config) -> None:
+    def __init__(
+        self, served: RequestPreparer, read: Callable[[str, str, int], Entry], config: Config
+    ) -> None:
         """`read` takes a name, a source and a version, and raises a LoadError."""
         self._served = served
         self._read = read
@@ -45,8 +47,8 @@ class Catalog:
     def adapters(self) -> list[AdapterInfo]:
         return sorted((entry.info for entry in self._entries.values()), key=lambda info: info.name)
 
-    def policy(self, name: str) -> Policy:
-        return self._find(name).policy if name else self._served
+    def preparer(self, name: str) -> RequestPreparer:
+        return self._find(name).preparer if name else self._served
 
     def load(self, name: str, source: str) -> AdapterInfo:
         if not values.ADAPTER_NAME.fullmatch(name):

@@ -43,7 +43,7 @@ class Mailbox:
         self.job: Job | None = None
 
     def put(self, item: Chunk | RequestError) -> None:
-        # First, so that the place is free before the caller hears of the end and calls again.
+        # First, so that the slot is free before the caller hears of the end and calls again.
         if isinstance(item, RequestError) or item.summary is not None:
             self.finished = True
         self._items.append(item)

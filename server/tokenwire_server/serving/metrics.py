@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.config.settings import Config
-from tokenwire_server.engine.backend import Load
+from tokenwire_server.engine.backend import EngineStats
 from tokenwire_server.serving.record import Record
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
@@ -21,7 +21,7 @@ _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120
 class State:
     ready: bool = False
     waiting: int = 0
-    load: Load = field(default_factory=Load)
+    stats: EngineStats = field(default_factory=EngineStats)
     adapters: Sequence[str] = ()
 
 
@@ -81,7 +81,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         state = self._state()
-        load = state.load
+        stats = state.stats
         gauges = [
             ("ready", "", "1 while readiness is SERVING.", state.ready),
             (
@@ -90,12 +90,12 @@ class Metrics(Collector):
                 "Calls admitted and not yet running.",
                 state.waiting,
             ),
-            ("requests_running", "num_requests_running", "Requests being computed.", load.running),
+            ("requests_running", "num_requests_running", "Requests being computed.", stats.running),
             (
                 "kv_cache_usage_ratio",
                 "kv_cache_usage_perc",
                 "Share held by requests, 0 to 1.",
-                load.cache_usage,
+                stats.cache_usage,
             ),
             ("adapters", "", "Named adapters that are loaded.", len(state.adapters)),
         ]
@@ -106,7 +106,7 @@ class Metrics(Collector):
                 alias.add_metric([self._config.model], value)
                 yield alias
         yield CounterMetricFamily(
-            "tokenwire_preemptions", "Requests put back by a full cache.", load.preemptions
+            "tokenwire_preemptions", "Requests put back by a full cache.", stats.preemptions
         )
         calls = CounterMetricFamily("tokenwire_adapter_requests", "Calls to an adapter.", labels=["adapter"])
         for name in state.adapters:

@@ -28,7 +28,7 @@ from tokenwire_server.prompts.encoder import PromptEncoder, field_of
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
 
-class Policy:
+class RequestPreparer:
     """There is one for the served model, and one for each named adapter."""
 
     def __init__(

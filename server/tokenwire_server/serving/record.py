@@ -1,4 +1,4 @@
-"""The facts about one call, filled in by the transport and the service as they learn them."""
+"""The metadata about one call, filled in by the transport and the service as they learn them."""
 
 import time
 from collections.abc import Mapping
@@ -24,10 +24,10 @@ class Record:
     last_token: float | None = None
     summary: Summary | None = None
 
-    def facts(self) -> dict[str, str | int | float]:
+    def metadata(self) -> dict[str, str | int | float]:
         """Those that are known, as the log line and the span show them."""
         summary = self.summary
-        facts = {
+        metadata = {
             "method": self.method,
             "request_id": self.request_id[:MAX_LABEL_BYTES],  # a longer one is refused
             "status": self.status,
@@ -42,4 +42,4 @@ class Record:
             "first_token_seconds": round(self.first_token - self.arrival, 4) if self.first_token else None,
             "seconds": round(time.monotonic() - self.arrival, 4),
         }
-        return {name: value for name, value in facts.items() if value is not None}
+        return {name: value for name, value in metadata.items() if value is not None}

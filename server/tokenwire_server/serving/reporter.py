@@ -30,7 +30,7 @@ class Reporter:
 
     def report(self, record: Record) -> None:
         self._metrics.note_end(record)
-        line = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), **record.facts()}
+        line = {"time": datetime.now(UTC).isoformat(timespec="milliseconds"), **record.metadata()}
         if self._tracing:
             line["trace_id"] = self._tracing.write_spans(record)
         request_log.info("%s", json.dumps(line))

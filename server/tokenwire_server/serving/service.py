@@ -58,9 +58,9 @@ class Service:
         return self._serving().catalog
 
     async def tokenize(self, source: Input, adapter: str) -> Tokenized:
-        policy = self.catalog().policy(adapter)
+        preparer = self.catalog().preparer(adapter)
         with self._admitted():
-            return await asyncio.wrap_future(self._tokenizers.submit(policy.tokenize, source))
+            return await asyncio.wrap_future(self._tokenizers.submit(preparer.tokenize, source))
 
     async def generate(self, raw: RawRequest, record: Record) -> Chunk:
         async with aclosing(self.stream(raw, record)) as chunks:
@@ -69,7 +69,7 @@ class Service:
     async def stream(self, raw: RawRequest, record: Record) -> AsyncGenerator[Chunk, None]:
         """Closing the generator, or cancelling the task that reads it, stops the work."""
         deployment = self._serving()
-        policy = deployment.catalog.policy(raw.adapter)
+        preparer = deployment.catalog.preparer(raw.adapter)
         record.adapter = raw.adapter
         with self._admitted() as mailbox:
 
@@ -80,8 +80,8 @@ class Service:
 
             compiles = raw.constraint or (isinstance(raw.input, Chat) and needs_grammar(raw.input))
             threads = self._compilers if compiles else self._tokenizers
-            mailbox.job = await asyncio.wrap_future(threads.submit(policy.prepare, raw, deliver))
-            del policy  # a reader that never returns keeps this frame, which must not keep an adapter
+            mailbox.job = await asyncio.wrap_future(threads.submit(preparer.prepare, raw, deliver))
+            del preparer  # a reader that never returns keeps this frame, which must not keep an adapter
             record.prompt_tokens = len(mailbox.job.request.prompt_ids)
             deployment.backend.submit(mailbox.job)
             while (chunk := await mailbox.take()).summary is None:
@@ -117,6 +117,6 @@ class Service:
     def _state(self) -> State:
         if self.deployment is None:
             return State()
-        load = self.deployment.backend.load
-        waiting = max(0, self._admission.unfinished - load.running)
-        return State(self.ready, waiting, load, self.deployment.catalog.names())
+        stats = self.deployment.backend.stats
+        waiting = max(0, self._admission.unfinished - stats.running)
+        return State(self.ready, waiting, stats, self.deployment.catalog.names())

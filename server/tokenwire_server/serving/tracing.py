@@ -36,7 +36,7 @@ class Tracing:
             record.method,
             TraceContextTextMapPropagator().extract(record.trace_headers),
             SpanKind.SERVER,
-            {f"tokenwire.{name}": value for name, value in record.facts().items()},
+            {f"tokenwire.{name}": value for name, value in record.metadata().items()},
             start_time=nanoseconds(record.arrival),
         )
         if record.status in _SERVER_FAULTS:

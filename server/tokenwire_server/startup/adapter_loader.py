@@ -1,4 +1,4 @@
-"""Builds the decoding policy of the served model, and of each adapter as it is loaded."""
+"""Builds the decoding preparer of the served model, and of each adapter as it is loaded."""
 
 import hashlib
 from dataclasses import replace
@@ -15,69 +15,72 @@ from tokenwire_server.decoding.constraints.guide import GrammarCompiler
 from tokenwire_server.decoding.tools.calling import ToolCalling
 from tokenwire_server.models.adapters.files import check_architecture, open_adapter
 from tokenwire_server.models.adapters.shared import ADVICE, read_shared
-from tokenwire_server.models.layout import own_places
-from tokenwire_server.models.metadata import Conventions, find_tokenizer, read_conventions
+from tokenwire_server.models.layout import own_sources
+from tokenwire_server.models.metadata import GenerationMetadata, find_tokenizer, read_generation_metadata
 from tokenwire_server.models.source import Source
 from tokenwire_server.prompts.chat import ChatTemplate
 from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.prompts.vocabulary import Vocabulary
 from tokenwire_server.serving.catalog import SERVED_VERSION, Entry
-from tokenwire_server.serving.preparer import Policy
-from tokenwire_server.startup.selection import Started
+from tokenwire_server.serving.preparer import RequestPreparer
+from tokenwire_server.startup.selection import StartedBackend
 
 
-class Policies:
-    def __init__(self, started: Started, config: Config) -> None:
+class AdapterLoader:
+    def __init__(self, started: StartedBackend, config: Config) -> None:
         self._started = started
-        self._facts = started.facts
+        self._metadata = started.metadata
         self._config = config
-        self._vocabulary = Vocabulary(self._facts.tokenizer, self._facts.vocabulary_rows)
-        self._compiler = GrammarCompiler(self._vocabulary, self._facts.decoder_start_id is not None)
+        self._vocabulary = Vocabulary(self._metadata.tokenizer, self._metadata.vocabulary_rows)
+        self._compiler = GrammarCompiler(self._vocabulary, self._metadata.decoder_start_id is not None)
         self._tokenizers: WeakValueDictionary[tuple[bytes, str], Any] = WeakValueDictionary()
 
-    def served(self) -> Policy:
+    def served(self) -> RequestPreparer:
         weights = self._started.served_adapter
-        return self._policy(
-            self._facts.tokenizer,
-            self._facts.conventions,
+        return self._preparer(
+            self._metadata.tokenizer,
+            self._metadata.generation,
             Adapter(SERVED_VERSION, weights) if weights else None,
         )
 
     def read_adapter(self, name: str, location: str, version: int) -> Entry:
         """A named adapter takes the place of the served one, on the same base."""
-        facts, host = self._facts, self._started.host
-        if facts.changed_base:
+        metadata, host = self._metadata, self._started.host
+        if metadata.changed_base:
             raise LoadError(
-                f"the served adapter has changed the base ({facts.changed_base[0]}), so no other can share it"
+                f"the served adapter has changed the base ({metadata.changed_base[0]}), "
+                "so no other can share it"
             )
         with explained(f"cannot load {location!r}"):
             source = Source.find(location)
             files = open_adapter(source)
             self._check_size(files.weights.stat().st_size, "on disk")
-            check_architecture(files, facts.layout.weights, facts.model_type)
+            check_architecture(files, metadata.layout.weights, metadata.model_type)
             updates = read_shared(files, host.layers())
             size = sum(update.size_bytes for update in updates.values())
             self._check_size(size, "in memory")
 
             tokenizer = self._tokenizer_of(source)
-            places = replace(facts.layout, adapter=source).places
-            conventions = read_conventions(places, tokenizer, facts.generation)
-            policy = self._policy(
-                self._shared(tokenizer), conventions, Adapter(version, host.prepare(updates))
+            sources = replace(metadata.layout, adapter=source).sources
+            generation = read_generation_metadata(sources, tokenizer, metadata.generation_config)
+            preparer = self._preparer(
+                self._shared(tokenizer), generation, Adapter(version, host.prepare(updates))
             )
         rank = max(len(update.down) for update in updates.values())
-        return Entry(policy, AdapterInfo(name, location, version, rank, size))
+        return Entry(preparer, AdapterInfo(name, location, version, rank, size))
 
     @cached_property
     def _base_tokenizer(self) -> Any:
         """The served adapter may have brought its own, which is not for other adapters."""
-        layout = self._facts.layout
-        found = find_tokenizer(layout.base_places, self._config.trust_remote_code) if layout.adapter else None
-        return found or self._facts.tokenizer
+        layout = self._metadata.layout
+        found = (
+            find_tokenizer(layout.base_sources, self._config.trust_remote_code) if layout.adapter else None
+        )
+        return found or self._metadata.tokenizer
 
     def _tokenizer_of(self, adapter: Source) -> Any:
         # Code that comes with a named adapter never runs.
-        tokenizer = find_tokenizer(own_places(adapter), trust_remote_code=False)
+        tokenizer = find_tokenizer(own_sources(adapter), trust_remote_code=False)
         if tokenizer is None:
             return self._base_tokenizer
         if tokenizer.get_vocab() != self._base_tokenizer.get_vocab():
@@ -95,30 +98,32 @@ class Policies:
         if size > (limit := self._config.max_adapter_bytes):
             raise LoadError(f"the adapter has {size} bytes {where}, and --max-adapter-bytes is {limit}")
 
-    def _policy(self, tokenizer: Any, conventions: Conventions, adapter: Adapter | None) -> Policy:
-        config, facts, execution = self._config, self._facts, self._started.execution
+    def _preparer(
+        self, tokenizer: Any, generation: GenerationMetadata, adapter: Adapter | None
+    ) -> RequestPreparer:
+        config, metadata, execution = self._config, self._metadata, self._started.execution
         source = (
-            None if config.chat_template == PLAIN_CHAT else config.chat_template or conventions.chat_template
+            None if config.chat_template == PLAIN_CHAT else config.chat_template or generation.chat_template
         )
-        tool_source = None if config.chat_template else conventions.tool_template
+        tool_source = None if config.chat_template else generation.tool_template
         template = ChatTemplate(
-            tokenizer, source, conventions.special_tokens, config.system_prompt, tool_source
+            tokenizer, source, generation.special_tokens, config.system_prompt, tool_source
         )
-        vocabulary = self._vocabulary.ending_at(conventions.end_ids)
+        vocabulary = self._vocabulary.ending_at(generation.end_ids)
         prompts = PromptEncoder(tokenizer, vocabulary, template, config, execution.context_tokens)
         try:
             if config.chat_template or config.prompt_as_chat:
                 template.render(Chat([Message("user", "Hello")]))
-            return Policy(
+            return RequestPreparer(
                 prompts,
-                ToolCalling(tokenizer, template, conventions.response_template, vocabulary),
+                ToolCalling(tokenizer, template, generation.response_template, vocabulary),
                 self._compiler,
                 vocabulary,
-                conventions.sampling,
-                conventions.rules,
+                generation.sampling,
+                generation.rules,
                 config,
                 execution,
-                facts.decoder_start_id,
+                metadata.decoder_start_id,
                 adapter,
             )
         except InvalidRequestError as error:

@@ -21,7 +21,7 @@ _STEP_TOKENS_GPU = 1024
 # Reusable prefixes fill whatever the cache is given, so on a CPU it does not take all that it could.
 _ROOMY_CPU_CACHE_BYTES = 4 * 2**30
 # The rest is for the graphs, for fragmentation, and for adapters that are loaded while serving.
-_GPU_SHARE = 0.85
+_GPU_FRACTION = 0.85
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def plan_capacity(config: Config, block_bytes: int, context: int, gpu_room: int 
         if gpu_room is None:
             size = min(free // 2, max(_ROOMY_CPU_CACHE_BYTES, context_bytes))
         else:
-            size = int(free * _GPU_SHARE)
+            size = int(free * _GPU_FRACTION)
         size = min(size, max_running * context_bytes)
     elif size > free:
         raise StartupError(f"--kv-cache-bytes is {size}, and only {free} bytes of memory are free")

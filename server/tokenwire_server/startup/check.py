@@ -81,7 +81,7 @@ def _ask(deployment: Deployment, adapter: str, prompt: Input) -> _Answer:
     options = Options(
         {"temperature": 0, "max_new_tokens": _NEW_TOKENS, "ignore_eos": True}, {"top_logprobs": 1}
     )
-    prepare = partial(deployment.catalog.policy(adapter).prepare, RawRequest(prompt, "check", options))
+    prepare = partial(deployment.catalog.preparer(adapter).prepare, RawRequest(prompt, "check", options))
     submitted = Submitted(deployment.backend, prepare)
     reply = submitted.reply()
     logprobs = [entry.logprob or 0.0 for entry in reply.logprobs]
@@ -93,14 +93,14 @@ def _compare(layout: Layout, config: Config, answers: list[_Answer], info: Model
     gc.collect()
     torch.cuda.empty_cache()
     with explained(f"transformers and peft cannot load {config.model!r}"):
-        model, facts, adapter = load_plainly(layout, config)
+        model, metadata, adapter = load_plainly(layout, config)
     placement.avoid_float16(model, config.dtype)
     token_ids = torch.tensor([token_id for answer in answers for token_id in answer.token_ids])
     best_ids = torch.tensor([token_id for answer in answers for token_id in answer.best_ids])
     positions = torch.arange(len(token_ids))
 
     def reference() -> torch.Tensor:
-        return torch.cat([_logprobs(model, answer, facts.decoder_start_id) for answer in answers])
+        return torch.cat([_logprobs(model, answer, metadata.decoder_start_id) for answer in answers])
 
     expected = reference()
     ours = torch.tensor([logprob for answer in answers for logprob in answer.logprobs])

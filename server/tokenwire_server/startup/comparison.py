@@ -23,7 +23,7 @@ _TEXT = (
 SHORT_TEXT_TOKENS = 22  # crosses a block's edge
 LONG_TEXT_TOKENS = 300  # crosses the edges of the GPU kernels' tiles and splits
 _MOST_COLUMNS = 8192  # of the logits; an even sample of them takes less memory
-# The worst row's error as a share of that row's spread. A wrong mask or a skipped layer gives about 1.
+# The worst row's error as a fraction of that row's spread. A wrong mask or a skipped layer gives about 1.
 _TOLERANCES = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.25}
 _WIDENED_ROWS = 2048
 

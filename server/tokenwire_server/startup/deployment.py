@@ -12,10 +12,10 @@ from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.backend import Backend
 from tokenwire_server.engine.waiting import Submitted
 from tokenwire_server.serving.catalog import Catalog
-from tokenwire_server.serving.preparer import Policy
+from tokenwire_server.serving.preparer import RequestPreparer
 from tokenwire_server.serving.service import Deployment
-from tokenwire_server.startup.adapter_loader import Policies
-from tokenwire_server.startup.selection import Started, start_backend
+from tokenwire_server.startup.adapter_loader import AdapterLoader
+from tokenwire_server.startup.selection import StartedBackend, start_backend
 
 log = logging.getLogger(__name__)
 
@@ -30,19 +30,19 @@ def deploy(config: Config) -> Deployment:
     gc.collect()  # frees the stock model, if the native runner has replaced it
     return_freed_memory()
     try:
-        policies = Policies(started, config)
-        catalog = Catalog(policies.served(), policies.read_adapter, config)
+        loader = AdapterLoader(started, config)
+        catalog = Catalog(loader.served(), loader.read_adapter, config)
         for name, source in config.adapter:
             try:
                 catalog.load(name, source)
             except LoadError as error:
                 raise LoadError(f"--adapter {name}: {error}") from None
-        _warm_up(started.backend, catalog.policy(""))
+        _warm_up(started.backend, catalog.preparer(""))
     except BaseException:
         started.backend.close()
         raise
 
-    info = _info(started, catalog.policy(""), config)
+    info = _info(started, catalog.preparer(""), config)
     execution = info.execution
     log.info(
         "serving %s in %s on %s with %d threads and a context of %d tokens: %s",
@@ -56,36 +56,36 @@ def deploy(config: Config) -> Deployment:
     return Deployment(catalog, started.backend, info)
 
 
-def _warm_up(backend: Backend, policy: Policy) -> None:
+def _warm_up(backend: Backend, preparer: RequestPreparer) -> None:
     """The first request pays for lazy imports and buffers, and shows a model that cannot answer at all."""
     try:
-        Submitted(backend, policy.warm_up_job).reply()
+        Submitted(backend, preparer.warm_up_job).reply()
     except RequestError as error:
         raise StartupError(f"the model cannot answer: {error}") from None
 
 
-def _queue_that_fits(policy: Policy) -> int:
+def _queue_that_fits(preparer: RequestPreparer) -> int:
     """As many of the largest prompts as fit in a quarter of the free memory."""
-    return min(_MOST_QUEUED, available_memory() // 4 // (_COPIES_OF_A_PROMPT * policy.prompts.max_bytes))
+    return min(_MOST_QUEUED, available_memory() // 4 // (_COPIES_OF_A_PROMPT * preparer.prompts.max_bytes))
 
 
-def _info(started: Started, policy: Policy, config: Config) -> ModelInfo:
-    facts = started.facts
+def _info(started: StartedBackend, preparer: RequestPreparer, config: Config) -> ModelInfo:
+    metadata = started.metadata
     return ModelInfo(
         model=config.model,
-        model_type=facts.model_type,
-        encoder_decoder=facts.decoder_start_id is not None,
-        vocab_size=policy.vocabulary.size,
-        eos_token_ids=sorted(policy.vocabulary.end_ids),
-        has_chat_template=policy.prompts.template.exists,
+        model_type=metadata.model_type,
+        encoder_decoder=metadata.decoder_start_id is not None,
+        vocab_size=preparer.vocabulary.size,
+        eos_token_ids=sorted(preparer.vocabulary.end_ids),
+        has_chat_template=preparer.prompts.template.exists,
         execution=started.execution,
-        base_model=facts.layout.weights.location if facts.layout.adapter else "",
-        quantization=facts.quantization,
-        default_sampling=policy.default_sampling,
-        default_output=policy.default_output,
-        default_truncation=policy.default_truncation,
+        base_model=metadata.layout.weights.location if metadata.layout.adapter else "",
+        quantization=metadata.quantization,
+        default_sampling=preparer.default_sampling,
+        default_output=preparer.default_output,
+        default_truncation=preparer.default_truncation,
         fixed=list(config.fixed.by_field()),
-        max_queued=_queue_that_fits(policy) if config.max_queued is None else config.max_queued,
-        max_prompt_bytes=policy.prompts.max_bytes,
-        max_prompt_token_ids=policy.prompts.max_token_ids,
+        max_queued=_queue_that_fits(preparer) if config.max_queued is None else config.max_queued,
+        max_prompt_bytes=preparer.prompts.max_bytes,
+        max_prompt_token_ids=preparer.prompts.max_token_ids,
     )

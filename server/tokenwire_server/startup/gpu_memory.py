@@ -10,7 +10,7 @@ from tokenwire_server.api.errors import StartupError
 from tokenwire_server.api.limits import MAX_TOP_LOGPROBS
 from tokenwire_server.api.request import Sampling
 from tokenwire_server.config.settings import Config
-from tokenwire_server.decoding.sampler_io import Draw
+from tokenwire_server.decoding.sampler_io import SamplerInput
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, Span, blocks_for
 from tokenwire_server.engine.scheduler import MAX_SCORED_TOKENS
 from tokenwire_server.models import gpu
@@ -68,13 +68,13 @@ def _run_largest_steps(runner: TorchRunner, running: int, tokens: int, context: 
         )
 
     size = runner.run(batch(MAX_SCORED_TOKENS)).shape[1]
-    runner.sample(batch(0), [_costliest_draw(size)] * running)
+    runner.sample(batch(0), [_costliest_input(size)] * running)
 
 
-def _costliest_draw(size: int) -> Draw:
+def _costliest_input(size: int) -> SamplerInput:
     ids, amounts = np.zeros(1, np.int64), np.zeros(1, np.float32)
     sampling = Sampling(top_k=0, top_p=0.9, min_p=0.01)
     allowed = np.ones(size, np.bool_)
-    return Draw(
+    return SamplerInput(
         size, ids, ids, amounts, ids, ids, amounts, ids, allowed, sampling, 0.5, None, MAX_TOP_LOGPROBS
     )

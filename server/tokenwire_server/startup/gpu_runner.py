@@ -20,27 +20,27 @@ from tokenwire_server.runners.torch.runner import TorchRunner
 from tokenwire_server.startup.capacity import Capacity, plan_capacity
 from tokenwire_server.startup.comparison import LONG_TEXT_TOKENS, Comparison
 from tokenwire_server.startup.gpu_memory import room_for_cache
-from tokenwire_server.startup.runners import Verified, cause_of, expected_with
+from tokenwire_server.startup.runners import VerifiedRunner, cause_of, expected_with
 
 log = logging.getLogger(__name__)
 
-_SPARE_SHARE = 0.05  # of the memory beside the largest step: for the graphs, and for fragmentation
+_SPARE_FRACTION = 0.05  # of the memory beside the largest step: for the graphs, and for fragmentation
 _PROBE_RANK = 8
-# As a share of a layer's input. Light in the body, where rounding would grow with it, and heavy in the head,
+# Relative to a layer's input. Light in the body, where rounding would grow with it, and heavy in the head,
 # so that leaving the adapter out shows even in bfloat16.
 _PROBE_BODY, _PROBE_HEAD = 0.03, 2.0
 
 
-def try_gpu(checkpoint: Checkpoint, config: Config) -> Verified:
+def build_on_gpu(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
     gpus = placement.devices_of(checkpoint.model)
     with _stopping_if_lost(gpus, "--backend generate"):
         return _climb(checkpoint, config, gpus)
 
 
-def _climb(checkpoint: Checkpoint, config: Config, gpus: Collection[torch.device]) -> Verified:
+def _climb(checkpoint: Checkpoint, config: Config, gpus: Collection[torch.device]) -> VerifiedRunner:
     runner, comparison = _runner_and_comparison(checkpoint, config)
-    context = checkpoint.facts.context_tokens
-    steps_down: list[str] = []
+    context = checkpoint.metadata.context_tokens
+    fallbacks: list[str] = []
     aids: list[str] = []
 
     @contextmanager
@@ -52,8 +52,8 @@ def _climb(checkpoint: Checkpoint, config: Config, gpus: Collection[torch.device
         except StartupError:
             raise
         except Exception as error:
-            steps_down.append(f"no {aid}, because {cause_of(error)}")
-            log.warning("%s", steps_down[-1])
+            fallbacks.append(f"no {aid}, because {cause_of(error)}")
+            log.warning("%s", fallbacks[-1])
 
     def compare_and_allocate() -> Capacity:
         comparison.check(runner)
@@ -63,7 +63,7 @@ def _climb(checkpoint: Checkpoint, config: Config, gpus: Collection[torch.device
         )
         runner.allocate(capacity.block_count)
         runner.adapter_room = AdapterRoom(
-            room * (1 - _SPARE_SHARE) - capacity.block_count * runner.block_bytes
+            room * (1 - _SPARE_FRACTION) - capacity.block_count * runner.block_bytes
         )
         return capacity
 
@@ -79,10 +79,10 @@ def _climb(checkpoint: Checkpoint, config: Config, gpus: Collection[torch.device
             sizes = runner.capture_graphs(capacity.max_running, capacity.context_tokens, comparison.adapters)
             # The fewest rows that each graph serves, so that its padding is tried too.
             comparison.check_decoding(runner, capacity.block_count, [1, *(size + 1 for size in sizes[:-1])])
-        if steps_down:
+        if fallbacks:
             runner.graphs = None
     title = f"torch runner with {' and '.join(aids) or 'plain attention'}"
-    return Verified(runner, title, capacity, comparison.adapters[0], gpus=gpus, steps_down=steps_down)
+    return VerifiedRunner(runner, title, capacity, comparison.adapters[0], gpus=gpus, fallbacks=fallbacks)
 
 
 def _runner_and_comparison(checkpoint: Checkpoint, config: Config) -> tuple[TorchRunner, Comparison]:

@@ -35,7 +35,7 @@ class _HostingRunner(Runner, AdapterHost, Protocol): ...
 
 
 @dataclass(frozen=True)
-class Verified:
+class VerifiedRunner:
     """A runner that has matched the stock model, with its cache allocated."""
 
     runner: _HostingRunner
@@ -44,7 +44,7 @@ class Verified:
     served_adapter: Any
     instruction_set: str = ""
     gpus: Collection[torch.device] = ()
-    steps_down: Sequence[str] = ()  # what would have been faster, and why it is not used
+    fallbacks: Sequence[str] = ()  # what would have been faster, and why it is not used
 
 
 def cause_of(error: Exception) -> str:
@@ -60,9 +60,9 @@ def prepared(host: AdapterHost, checkpoint: Checkpoint) -> Any:
 def expected_with(
     updates: Updates | None, checkpoint: Checkpoint, hooks: AdapterHooks, length: int, **options: bool
 ) -> Expected:
-    facts = checkpoint.facts
+    metadata = checkpoint.metadata
     with hooks.applied_throughout(updates and hooks.prepare(updates)):
-        return expect(checkpoint.model, facts.tokenizer, min(length, facts.context_tokens), **options)
+        return expect(checkpoint.model, metadata.tokenizer, min(length, metadata.context_tokens), **options)
 
 
 def check_native(model: Any) -> None:
@@ -70,8 +70,8 @@ def check_native(model: Any) -> None:
     build.library_path(build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]])
 
 
-def try_native(checkpoint: Checkpoint, config: Config) -> Verified:
-    model, context = checkpoint.model, checkpoint.facts.context_tokens
+def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
+    model, context = checkpoint.model, checkpoint.metadata.context_tokens
     int8_head = config.quantize != "auto" and model.dtype != torch.float32
     expected = expected_with(
         checkpoint.updates,
@@ -85,15 +85,17 @@ def try_native(checkpoint: Checkpoint, config: Config) -> Verified:
     flags = build.INSTRUCTION_SETS[instruction_set]
     runner = NativeRunner(model, context, torch.get_num_threads(), flags, consume=True, int8_head=int8_head)
     capacity, adapter = _compare_and_allocate(runner, expected, checkpoint, config)
-    return Verified(runner, f"{instruction_set} native runner", capacity, adapter, instruction_set)
+    return VerifiedRunner(runner, f"{instruction_set} native runner", capacity, adapter, instruction_set)
 
 
-def try_torch(checkpoint: Checkpoint, config: Config) -> Verified:
+def build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
     placement.avoid_float16(checkpoint.model, config.dtype)
     hooks = AdapterHooks(checkpoint.model)
     expected = expected_with(checkpoint.updates, checkpoint, hooks, SHORT_TEXT_TOKENS)
     runner = TorchRunner(checkpoint.model, hooks)
-    return Verified(runner, "torch runner", *_compare_and_allocate(runner, expected, checkpoint, config))
+    return VerifiedRunner(
+        runner, "torch runner", *_compare_and_allocate(runner, expected, checkpoint, config)
+    )
 
 
 def _compare_and_allocate(
@@ -101,6 +103,6 @@ def _compare_and_allocate(
 ) -> tuple[Capacity, Any]:
     adapter = prepared(runner, checkpoint)
     Comparison((expected, adapter), (expected, adapter)).check(runner)
-    capacity = plan_capacity(config, runner.block_bytes, checkpoint.facts.context_tokens)
+    capacity = plan_capacity(config, runner.block_bytes, checkpoint.metadata.context_tokens)
     runner.allocate(capacity.block_count)
     return capacity, adapter

@@ -20,19 +20,19 @@ from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.scheduler import Scheduler
 from tokenwire_server.models import gpu, placement
 from tokenwire_server.models.adapters.hooks import AdapterHooks
-from tokenwire_server.models.checkpoint import Checkpoint, Facts, load_checkpoint
+from tokenwire_server.models.checkpoint import Checkpoint, ModelMetadata, load_checkpoint
 from tokenwire_server.models.generation_settings import rope_changes_within
 from tokenwire_server.runners.generate import GenerateBackend, ModelWrapper
 from tokenwire_server.runners.torch import runner as torch_runner
-from tokenwire_server.startup.gpu_runner import try_gpu
+from tokenwire_server.startup.gpu_runner import build_on_gpu
 from tokenwire_server.startup.runners import (
     AdapterHost,
-    Verified,
+    VerifiedRunner,
+    build_native,
+    build_torch,
     cause_of,
     check_native,
     prepared,
-    try_native,
-    try_torch,
 )
 
 log = logging.getLogger(__name__)
@@ -44,15 +44,15 @@ _GENERATE_SCORED_LOGITS = 2**29
 
 
 @dataclass(frozen=True)
-class Started:
+class StartedBackend:
     backend: Backend
     execution: Execution
-    facts: Facts
+    metadata: ModelMetadata
     host: AdapterHost
     served_adapter: Any
 
 
-def start_backend(config: Config) -> Started:
+def start_backend(config: Config) -> StartedBackend:
     checkpoint = load_checkpoint(config)
     refusals: list[str] = []
     runners = [name for name in _RUNNERS if config.backend != "generate" and config.runner in ("auto", name)]
@@ -85,25 +85,25 @@ def start_backend(config: Config) -> Started:
 def _why_not_batching(checkpoint: Checkpoint) -> str | None:
     if checkpoint.model.config.is_encoder_decoder:
         return "the model has an encoder"
-    if rope_changes_within(checkpoint.model.config, checkpoint.facts.context_tokens):
+    if rope_changes_within(checkpoint.model.config, checkpoint.metadata.context_tokens):
         return "the model's rope changes with length (a lower --max-context avoids that)"
     return checkpoint.needs_peft
 
 
-def _try_stock_classes(checkpoint: Checkpoint, config: Config) -> Verified:
-    return (try_gpu if gpu.is_gpu(checkpoint.model.device) else try_torch)(checkpoint, config)
+def _build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
+    return (build_on_gpu if gpu.is_gpu(checkpoint.model.device) else build_torch)(checkpoint, config)
 
 
 # Fastest first. Each has a check that leaves the model alone, and a trial that does not.
-_RUNNERS: dict[str, tuple[Callable[[Any], None], Callable[[Checkpoint, Config], Verified]]] = {
-    "native": (check_native, try_native),
-    "torch": (torch_runner.check_supported, _try_stock_classes),
+_RUNNERS: dict[str, tuple[Callable[[Any], None], Callable[[Checkpoint, Config], VerifiedRunner]]] = {
+    "native": (check_native, build_native),
+    "torch": (torch_runner.check_supported, _build_torch),
 }
 
 
 def _start_batching(
-    checkpoint: Checkpoint, config: Config, name: str, verified: Verified, refusals: list[str]
-) -> Started:
+    checkpoint: Checkpoint, config: Config, name: str, verified: VerifiedRunner, refusals: list[str]
+) -> StartedBackend:
     runner, capacity = verified.runner, verified.capacity
     mebibytes = capacity.block_count * runner.block_bytes / 2**20
     log.info("the KV cache holds %d tokens in up to %.0f MiB", capacity.block_count * BLOCK_TOKENS, mebibytes)
@@ -112,7 +112,7 @@ def _start_batching(
         backend="batching",
         runner=name,
         instruction_set=verified.instruction_set,
-        reason="; ".join([choice, *verified.steps_down, *refusals]),
+        reason="; ".join([choice, *verified.fallbacks, *refusals]),
         device=placement.device_names(checkpoint.model),
         dtype=placement.dtype_name(checkpoint.model.dtype),
         context_tokens=capacity.context_tokens,
@@ -124,22 +124,22 @@ def _start_batching(
     pool = BlockPool(capacity.block_count)
     scheduler = Scheduler(pool, capacity.max_running, capacity.step_tokens, speculate)
     engine = Engine(runner, scheduler, bool(verified.gpus), partial(gpu.check_usable, verified.gpus))
-    return Started(engine, execution, checkpoint.facts, runner, verified.served_adapter)
+    return StartedBackend(engine, execution, checkpoint.metadata, runner, verified.served_adapter)
 
 
-def _start_generate(checkpoint: Checkpoint, config: Config, refusals: list[str]) -> Started:
-    model, facts = checkpoint.model, checkpoint.facts
-    context = facts.context_tokens
+def _start_generate(checkpoint: Checkpoint, config: Config, refusals: list[str]) -> StartedBackend:
+    model, metadata = checkpoint.model, checkpoint.metadata
+    context = metadata.context_tokens
     placement.avoid_float16(model, config.dtype)
     # These keep a request's state in their modules, where another thread would overwrite it.
     stateful = (
         checkpoint.needs_peft
         or rope_changes_within(model.config, context)
-        or facts.model_type == "recurrent_gemma"
+        or metadata.model_type == "recurrent_gemma"
     )
     if stateful and (config.max_running or 1) > 1:
         raise StartupError("--max-running must be 1: this model keeps state that requests cannot share")
-    scorable = min(context, _GENERATE_SCORED_LOGITS // facts.vocabulary_rows)
+    scorable = min(context, _GENERATE_SCORED_LOGITS // metadata.vocabulary_rows)
     execution = Execution(
         backend="generate",
         reason="; ".join(["transformers' generate", *(refusals or ["--backend asks for it"])]),
@@ -151,5 +151,7 @@ def _start_generate(checkpoint: Checkpoint, config: Config, refusals: list[str])
     )
     hooks = AdapterHooks(model)
     has_quota = execution.device == "cpu" and torch.get_num_threads() < (os.cpu_count() or 1)
-    backend = GenerateBackend(ModelWrapper(model, facts.tokenizer, hooks, has_quota), execution.max_running)
-    return Started(backend, execution, facts, hooks, prepared(hooks, checkpoint))
+    backend = GenerateBackend(
+        ModelWrapper(model, metadata.tokenizer, hooks, has_quota), execution.max_running
+    )
+    return StartedBackend(backend, execution, metadata, hooks, prepared(hooks, checkpoint))

@@ -46,7 +46,7 @@ class AdapterRoom:
         return adapter
 
 
-def stretches(batch: Batch, is_head: bool) -> list[tuple[slice, PlacedAdapter]]:
+def lora_segments(batch: Batch, is_head: bool) -> list[tuple[slice, PlacedAdapter]]:
     """Neighbouring spans with one adapter, as one slice. The head sees only the rows that want logits."""
     starts = (batch.logit_rows.searchsorted(batch.row_starts) if is_head else batch.row_starts).tolist()
     found = []

@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch
 from tokenwire_server.models import gpu
-from tokenwire_server.runners.torch.adapters import stretches
+from tokenwire_server.runners.torch.adapters import lora_segments
 from tokenwire_server.runners.torch.attention import Layer, Scoring
 
 # Padding a context shorter than this costs less than one more group does.
@@ -58,7 +58,7 @@ class PlainStep:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
         self._layouts: dict[torch.device, tuple[Tensor, list[_Group]]] = {}
-        self._stretches = {is_head: stretches(batch, is_head) for is_head in (False, True)}
+        self._lora_segments = {is_head: lora_segments(batch, is_head) for is_head in (False, True)}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, cache: Layer, scoring: Scoring) -> Tensor:
         if key.device not in self._layouts:
@@ -72,7 +72,7 @@ class PlainStep:
         return output
 
     def adapt(self, path: str, is_head: bool, inputs: Tensor, output: Tensor) -> None:
-        for rows, adapter in self._stretches[is_head]:
+        for rows, adapter in self._lora_segments[is_head]:
             if update := adapter.updates.get(path):
                 update.apply(inputs[..., rows, :], output[..., rows, :])
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.decoding.sampler_io import Draw, Drawn
+from tokenwire_server.decoding.sampler_io import SamplerInput, SamplerOutput
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, Span
 from tokenwire_server.models import gpu, placement
 from tokenwire_server.models.adapters.hooks import AdapterHooks
@@ -73,16 +73,16 @@ class TorchRunner:
     @torch.inference_mode()
     def use_kernels(self, context_tokens: int) -> None:
         """They are first tried up to that context, on the layers that have had an adapter prepared."""
-        from tokenwire_server.runners.torch.kernels.self_test import NotingStep, try_kernels
+        from tokenwire_server.runners.torch.kernels.self_test import ShapeRecorder, self_test
         from tokenwire_server.runners.torch.kernels.step import KernelStep
 
         if not all(map(gpu.is_ampere_or_newer, self.devices)):
             raise UnsupportedError("the card is older than Ampere")
         numbers = {path: number for number, path in enumerate(self.layers())}
-        step = NotingStep(Batch.of([Span([0], 0, [0], 1)]), numbers)
+        step = ShapeRecorder(Batch.of([Span([0], 0, [0], 1)]), numbers)
         zero = torch.zeros(1, dtype=torch.long, device=self._device)
         self._forward(zero, zero, step)
-        try_kernels(step.shapes, context_tokens)
+        self_test(step.shapes, context_tokens)
         self._new_step = partial(KernelStep, layer_numbers=numbers)
 
     @torch.inference_mode()
@@ -109,9 +109,9 @@ class TorchRunner:
         return self._logits(batch).cpu().numpy()
 
     @torch.inference_mode()
-    def sample(self, batch: Batch, draws: Iterable[Draw]) -> list[Drawn]:
+    def sample(self, batch: Batch, inputs: Iterable[SamplerInput]) -> list[SamplerOutput]:
         logits = self._logits(batch)
-        return sample(logits, list(draws))  # grammars work out their masks while the device computes
+        return sample(logits, list(inputs))  # grammars work out their masks while the device computes
 
     def _logits(self, batch: Batch) -> Tensor:
         if self.graphs and (logits := self.graphs.run(batch)) is not None:

@@ -19,7 +19,7 @@ from tokenwire_server.transport.calls import Calls
 Context = grpc.aio.ServicerContext[Any, Any]
 
 # A caller's own timer cancels its call a little before ours would, as the timeout is rounded up on its way.
-_SLACK_SECONDS, _SLACK_SHARE = 0.1, 0.01
+_SLACK_SECONDS, _SLACK_FRACTION = 0.1, 0.01
 
 
 @asynccontextmanager
@@ -47,7 +47,7 @@ async def open_call(
 
 def _why_it_left(context: Context, record: Record) -> str:
     left = context.time_remaining()
-    slack = _SLACK_SECONDS + _SLACK_SHARE * (time.monotonic() - record.arrival)
+    slack = _SLACK_SECONDS + _SLACK_FRACTION * (time.monotonic() - record.arrival)
     return "DEADLINE_EXCEEDED" if left is not None and left < slack else "CANCELLED"
 
 

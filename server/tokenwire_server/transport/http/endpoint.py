@@ -14,7 +14,7 @@ from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.serving.record import Record
 from tokenwire_server.transport.calls import Calls
 from tokenwire_server.transport.http.bodies import Json
-from tokenwire_server.transport.http.http_call import Exchange
+from tokenwire_server.transport.http.http_call import HttpCall
 
 _ID_HEADER = "x-request-id"
 _ID = re.compile(rf"[ -~]{{1,{MAX_LABEL_BYTES}}}")
@@ -26,14 +26,14 @@ class Endpoint:
 
     calls: Calls
     method: str  # its name in the log and the metrics
-    answer: Callable[[Exchange, Record], Awaitable[None]]
+    answer: Callable[[HttpCall, Record], Awaitable[None]]
     describe_error: Callable[[RequestError], Json]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        exchange = Exchange(request, send)
+        call = HttpCall(request, send)
         given_id = request.headers.get(_ID_HEADER, "")
-        request_id = exchange.headers[_ID_HEADER] = given_id if _ID.fullmatch(given_id) else uuid.uuid4().hex
+        request_id = call.headers[_ID_HEADER] = given_id if _ID.fullmatch(given_id) else uuid.uuid4().hex
         try:
             with self.calls.open(self.method, request.headers, request_id) as record:
                 if given_id not in ("", request_id):
@@ -43,14 +43,14 @@ class Endpoint:
                 if stray := next(iter(request.query_params), None):
                     raise InvalidRequestError(stray[:MAX_LABEL_BYTES], "is not supported in the URL")
                 try:
-                    await exchange.read_body()
-                    await _until_disconnect(self.answer(exchange, record), receive)
+                    await call.read_body()
+                    await _until_disconnect(self.answer(call, record), receive)
                 except ClientDisconnect:
                     record.status = "CANCELLED"
         except RequestError as error:
             # With its traceback, a cycle would keep the request until a collection.
-            await exchange.fail(error, self.describe_error(error.with_traceback(None)))
-        await exchange.end()
+            await call.fail(error, self.describe_error(error.with_traceback(None)))
+        await call.end()
 
 
 async def _until_disconnect(work: Awaitable[None], receive: Receive) -> None:

@@ -34,7 +34,7 @@ def _in_pieces(value: object) -> str:
     return "".join(json.JSONEncoder().iterencode(value))
 
 
-class Exchange:
+class HttpCall:
     def __init__(self, request: Request, send: Send) -> None:
         self.request = request
         self.headers: dict[str, str] = {}  # of the response

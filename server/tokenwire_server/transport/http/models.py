@@ -14,7 +14,7 @@ _PLACEHOLDERS = ("", "dummy", "tgi")
 
 @dataclass(frozen=True)
 class Model:
-    """It holds no policy, because a reader that never returns must not keep an adapter's weights."""
+    """It holds no preparer, because a reader that never returns must not keep an adapter's weights."""
 
     name: str
     adapter: str
@@ -39,6 +39,9 @@ class Models:
                 known = ", ".join(self.names())
                 raise NotFoundError(f"there is no model {name[:MAX_LABEL_BYTES]!r}; the server has {known}")
             name = self._served_names[0]
-        policy = catalog.policy(adapter)
-        temperature, skips = policy.default_sampling.temperature, policy.default_output.skip_special_tokens
-        return Model(name, adapter, policy.vocabulary, temperature, skips)
+        preparer = catalog.preparer(adapter)
+        temperature, skips = (
+            preparer.default_sampling.temperature,
+            preparer.default_output.skip_special_tokens,
+        )
+        return Model(name, adapter, preparer.vocabulary, temperature, skips)

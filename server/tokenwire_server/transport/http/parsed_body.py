@@ -14,7 +14,7 @@ _FUNCTION_FIELD = re.compile(r"(?<=\])\.(name|parameters|arguments)(_json|_json_
 
 
 @dataclass(frozen=True)
-class Ask:
+class ParsedBody:
     inputs: Sequence[Input]
     sampling: Json
     output: Json

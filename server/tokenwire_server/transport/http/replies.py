@@ -10,21 +10,23 @@ from tokenwire_server.api.request import Options, RawRequest
 from tokenwire_server.serving.record import Record
 from tokenwire_server.serving.service import Service
 from tokenwire_server.transport.http.models import Model
-from tokenwire_server.transport.http.parsed_body import MAX_REPLIES, Ask
+from tokenwire_server.transport.http.parsed_body import MAX_REPLIES, ParsedBody
 
 
 class Replies:
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    async def stream(self, ask: Ask, model: Model, record: Record) -> AsyncGenerator[tuple[int, Chunk], None]:
+    async def stream(
+        self, parsed: ParsedBody, model: Model, record: Record
+    ) -> AsyncGenerator[tuple[int, Chunk], None]:
         """Chunks with the number of their reply. Closing it, or any reply's error, stops them all."""
         info = self._service.info()
         # More than the queue holds would be overload at every retry.
         most = min(MAX_REPLIES, info.execution.max_running + info.max_queued)
-        check_size("n" if ask.count > 1 else "prompt", ask.replies, most, "replies in all")
-        with ask.in_callers_terms():
-            raws = [_request(ask, index, model, record) for index in range(ask.replies)]
+        check_size("n" if parsed.count > 1 else "prompt", parsed.replies, most, "replies in all")
+        with parsed.in_callers_terms():
+            raws = [_request(parsed, index, model, record) for index in range(parsed.replies)]
         records = [record, *(replace(record) for _ in raws[1:])]  # each times its own tokens
         streams = [self._service.stream(*pair) for pair in zip(raws, records, strict=True)]
         reading = {asyncio.ensure_future(anext(stream)): index for index, stream in enumerate(streams)}
@@ -33,7 +35,7 @@ class Replies:
                 done, _ = await asyncio.wait(reading, return_when=asyncio.FIRST_COMPLETED)
                 for task in sorted(done, key=reading.__getitem__):
                     index = reading.pop(task)
-                    with ask.in_callers_terms(index):
+                    with parsed.in_callers_terms(index):
                         chunk = task.result()
                     yield index, chunk
                     if chunk.summary is None:
@@ -44,27 +46,27 @@ class Replies:
             await asyncio.gather(*reading, return_exceptions=True)
             for stream in streams:
                 await stream.aclose()
-            record.prompt_tokens = sum(each.prompt_tokens for each in records[:: ask.count])
+            record.prompt_tokens = sum(each.prompt_tokens for each in records[:: parsed.count])
             record.generated_tokens = sum(each.generated_tokens for each in records)
 
-    async def whole(self, ask: Ask, model: Model, record: Record) -> list[Chunk]:
+    async def whole(self, parsed: ParsedBody, model: Model, record: Record) -> list[Chunk]:
         parts: dict[int, list[Chunk]] = {}
-        async for index, chunk in self.stream(ask, model, record):
+        async for index, chunk in self.stream(parsed, model, record):
             parts.setdefault(index, []).append(chunk)
         return [Chunk.join(parts[index]) for index in sorted(parts)]
 
 
-def _request(ask: Ask, index: int, model: Model, record: Record) -> RawRequest:
-    source, offset = divmod(index, ask.count)
-    sampling = ask.sampling
+def _request(parsed: ParsedBody, index: int, model: Model, record: Record) -> RawRequest:
+    source, offset = divmod(index, parsed.count)
+    sampling = parsed.sampling
     if "seed" in sampling:  # or a prompt's replies would all be the same; it wraps as an int64 does
         sampling = {**sampling, "seed": (sampling["seed"] + offset + 2**63) % 2**64 - 2**63}
     return RawRequest(
-        input=ask.inputs[source],
+        input=parsed.inputs[source],
         request_id=record.request_id,
-        options=Options(sampling, ask.output, ask.truncation),
-        constraint=ask.constraint,
-        cache_salt=ask.cache_salt,
+        options=Options(sampling, parsed.output, parsed.truncation),
+        constraint=parsed.constraint,
+        cache_salt=parsed.cache_salt,
         adapter=model.adapter,
         caller=record.caller,
         arrival=record.arrival,

@@ -18,7 +18,7 @@ from tokenwire_server.runners.torch.attention import Layer, Scoring
 from tokenwire_server.runners.torch.kernels.step import KernelStep
 from tokenwire_server.runners.torch.plain import PlainStep
 
-# The worst row's error as a share of its size: several roundings of the output.
+# The worst row's error as a fraction of its size: several roundings of the output.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _LONGEST = 4500  # past the usual window, and enough for every split
 _CHUNK = 20
@@ -43,7 +43,7 @@ class LinearShape:
     device: torch.device
 
 
-class NotingStep(KernelStep):
+class ShapeRecorder(KernelStep):
     """Collects the shapes that a pass gives the kernels."""
 
     def __init__(self, batch: Batch, layer_numbers: dict[str, int]) -> None:
@@ -60,7 +60,7 @@ class NotingStep(KernelStep):
         self.shapes.add(LinearShape(inputs.shape[-1], output.shape[-1], output.dtype, output.device))
 
 
-def try_kernels(shapes: Iterable[AttentionShape | LinearShape], context: int) -> None:
+def self_test(shapes: Iterable[AttentionShape | LinearShape], context: int) -> None:
     longest = min(context, _LONGEST)
     chunk = min(_CHUNK, longest)
     for shape in shapes:

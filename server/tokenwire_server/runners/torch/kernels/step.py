@@ -12,7 +12,7 @@ from torch import Tensor
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import Batch
 from tokenwire_server.models import gpu
-from tokenwire_server.runners.torch.adapters import PlacedAdapter, stretches
+from tokenwire_server.runners.torch.adapters import PlacedAdapter, lora_segments
 from tokenwire_server.runners.torch.attention import Layer, Scoring
 from tokenwire_server.runners.torch.kernels import attention, lora
 
@@ -66,7 +66,7 @@ class KernelStep:
     def adapter_tiles(self, is_head: bool, device: torch.device) -> NDArray[np.int64]:
         tiles = [
             (*tile, self._directory(adapter, device).data_ptr())
-            for rows, adapter in stretches(self._batch, is_head)
+            for rows, adapter in lora_segments(self._batch, is_head)
             for tile in _cut(rows.start, rows.stop, lora.TILE_ROWS)
         ]
         return np.array(tiles, np.int64).reshape(-1, 3)

@@ -8,7 +8,7 @@ from tokenwire_server.api.request import Input
 from tokenwire_server.transport.http.bodies import Body, Json, Neutral, Seed, Texts, TruncationName
 from tokenwire_server.transport.http.openai.bodies import ChatBody
 from tokenwire_server.transport.http.openai.messages import Messages, as_messages
-from tokenwire_server.transport.http.parsed_body import Ask
+from tokenwire_server.transport.http.parsed_body import ParsedBody
 from tokenwire_server.transport.http.response_format import ResponseFormat
 
 _EITHER = [True, False]
@@ -96,12 +96,12 @@ class InputsBody(Body):
     options: _Options | None = None
     stream: bool = False
 
-    def ask(self, default_temperature: float) -> Ask:
+    def parsed(self, default_temperature: float) -> ParsedBody:
         parameters = self.parameters
         output = parameters.given(echo_prompt="return_full_text")
         if parameters.details:
             output["top_logprobs"] = 0
-        return Ask(
+        return ParsedBody(
             inputs=[self._input()],
             sampling=parameters.sampling(default_temperature),
             output=output,

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from tokenwire_server.api.reply import Chunk, FinishReason, Summary
 from tokenwire_server.serving.record import Record
 from tokenwire_server.transport.http.bodies import Json
-from tokenwire_server.transport.http.http_call import Exchange
+from tokenwire_server.transport.http.http_call import HttpCall
 from tokenwire_server.transport.http.hugging_face.bodies import read_body
 from tokenwire_server.transport.http.models import Model, Models
 from tokenwire_server.transport.http.notes import notes_on
@@ -26,30 +26,30 @@ class HuggingFaceApi:
         self._openai = openai
         self._reply_shape = reply_shape
 
-    async def answer(self, exchange: Exchange, record: Record) -> None:
-        body = await asyncio.to_thread(lambda: read_body(exchange.take_json()))
+    async def answer(self, call: HttpCall, record: Record) -> None:
+        body = await asyncio.to_thread(lambda: read_body(call.take_json()))
         if isinstance(body, ChatBody):
-            await self._openai.complete(exchange, record, body)
+            await self._openai.complete(call, record, body)
             return
         model = self._models.find(body.parameters.adapter_id)
-        ask = await asyncio.to_thread(body.ask, model.default_temperature)
+        parsed = await asyncio.to_thread(body.parsed, model.default_temperature)
         if body.stream or body.parameters.stream:
-            async with aclosing(self._replies.stream(ask, model, record)) as stream:
-                await _send_tokens(exchange, stream, model)
+            async with aclosing(self._replies.stream(parsed, model, record)) as stream:
+                await _send_tokens(call, stream, model)
             return
 
-        (reply,) = await self._replies.whole(ask, model, record)
+        (reply,) = await self._replies.whole(parsed, model, record)
         assert reply.summary
         result: Json = {"response" if self._reply_shape == "response" else "generated_text": reply.text}
         if body.parameters.details:
             tokens = [_token(t.token_id, t.text, t.logprob, model) for t in reply.logprobs]
             result["details"] = _details(reply.summary) | {"prefill": [], "tokens": tokens}
         # In a header, because callers of a handler may rely on the exact keys of its reply.
-        exchange.headers["x-tokenwire"] = json.dumps(notes_on(reply.summary))
-        await exchange.reply([result] if self._reply_shape == "generated_text_list" else result)
+        call.headers["x-tokenwire"] = json.dumps(notes_on(reply.summary))
+        await call.reply([result] if self._reply_shape == "generated_text_list" else result)
 
 
-async def _send_tokens(exchange: Exchange, stream: AsyncIterator[tuple[int, Chunk]], model: Model) -> None:
+async def _send_tokens(call: HttpCall, stream: AsyncIterator[tuple[int, Chunk]], model: Model) -> None:
     """An event for each token. The last of a chunk's tokens carries all of its text."""
     texts: list[str] = []
     async for _, chunk in stream:
@@ -68,7 +68,7 @@ async def _send_tokens(exchange: Exchange, stream: AsyncIterator[tuple[int, Chun
                     "details": _details(summary),
                     "tokenwire": notes_on(summary),
                 }
-            await exchange.event(event)
+            await call.event(event)
 
 
 def _token(token_id: int, text: str, logprob: float | None, model: Model) -> Json:

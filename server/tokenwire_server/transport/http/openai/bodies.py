@@ -13,7 +13,7 @@ from tokenwire_server.api.limits import write_json
 from tokenwire_server.api.request import Input, TokenIds
 from tokenwire_server.transport.http.bodies import Body, Items, Json, Neutral, Seed, Texts, TruncationName
 from tokenwire_server.transport.http.openai.messages import Messages, ToolChoice, Tools, as_messages
-from tokenwire_server.transport.http.parsed_body import MAX_REPLIES, Ask
+from tokenwire_server.transport.http.parsed_body import MAX_REPLIES, ParsedBody
 from tokenwire_server.transport.http.response_format import ResponseFormat
 
 _SAMPLING = (
@@ -87,9 +87,11 @@ class _CommonBody(Body):
     stop_token_ids: Items[int] | None = None
     truncation: TruncationName | None = None
 
-    def _ask(self, inputs: list[Input], output: Json, limit: str, spellings: Mapping[str, str]) -> Ask:
+    def _parsed(
+        self, inputs: list[Input], output: Json, limit: str, spellings: Mapping[str, str]
+    ) -> ParsedBody:
         """`limit` is the field that holds the most new tokens."""
-        return Ask(
+        return ParsedBody(
             inputs=inputs,
             sampling=self.given(*_SAMPLING, max_new_tokens=limit, min_new_tokens="min_tokens"),
             output=output,
@@ -112,13 +114,13 @@ class CompletionBody(_CommonBody):
     echo: bool | None = None
     logprobs: int | None = None
 
-    def ask(self) -> Ask:
+    def parsed(self) -> ParsedBody:
         output = self.given(echo_prompt="echo", top_logprobs="logprobs")
         if self.echo and self.logprobs is not None:
             output["prompt_logprobs"] = True
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts = [_as_input(entry) for entry in (self.prompt if several else [self.prompt])]
-        return self._ask(prompts, output, "max_tokens", _COMPLETION_SPELLINGS)
+        return self._parsed(prompts, output, "max_tokens", _COMPLETION_SPELLINGS)
 
 
 def _as_input(prompt: object) -> Input:
@@ -148,7 +150,7 @@ class ChatBody(_CommonBody):
     tool_choice: ToolChoice = ToolMode.AUTO
     parallel_tool_calls: bool = True
 
-    def ask(self) -> Ask:
+    def parsed(self) -> ParsedBody:
         limits = self.given("max_completion_tokens", "max_tokens")
         if len(set(limits.values())) > 1:
             raise InvalidRequestError("max_tokens", "differs from max_completion_tokens")
@@ -160,4 +162,4 @@ class ChatBody(_CommonBody):
         output: Json = {"echo_prompt": False}
         if self.logprobs:
             output["top_logprobs"] = self.top_logprobs
-        return self._ask([chat], output, next(iter(limits), "max_tokens"), _CHAT_SPELLINGS)
+        return self._parsed([chat], output, next(iter(limits), "max_tokens"), _CHAT_SPELLINGS)

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from tokenwire_server.api.reply import Summary
 from tokenwire_server.serving.record import Record
 from tokenwire_server.transport.http.bodies import Json
-from tokenwire_server.transport.http.http_call import Exchange
+from tokenwire_server.transport.http.http_call import HttpCall
 from tokenwire_server.transport.http.models import Models
 from tokenwire_server.transport.http.openai.bodies import ChatBody, CompletionBody
 from tokenwire_server.transport.http.openai.choices import ChatChoice, TextChoice
@@ -21,23 +21,23 @@ class OpenAiApi:
         self._replies = replies
         self._started = int(time.time())
 
-    async def models(self, exchange: Exchange, _: Record) -> None:
-        await exchange.reply({"object": "list", "data": list(map(self._described, self._models.names()))})
+    async def models(self, call: HttpCall, _: Record) -> None:
+        await call.reply({"object": "list", "data": list(map(self._described, self._models.names()))})
 
-    async def model(self, exchange: Exchange, _: Record) -> None:
-        await exchange.reply(self._described(self._models.find(exchange.request.path_params["name"]).name))
+    async def model(self, call: HttpCall, _: Record) -> None:
+        await call.reply(self._described(self._models.find(call.request.path_params["name"]).name))
 
-    async def chat_completions(self, exchange: Exchange, record: Record) -> None:
-        body = await asyncio.to_thread(lambda: ChatBody.read(exchange.take_json()))
-        await self.complete(exchange, record, body)
+    async def chat_completions(self, call: HttpCall, record: Record) -> None:
+        body = await asyncio.to_thread(lambda: ChatBody.read(call.take_json()))
+        await self.complete(call, record, body)
 
-    async def completions(self, exchange: Exchange, record: Record) -> None:
-        body = await asyncio.to_thread(lambda: CompletionBody.read(exchange.take_json()))
-        await self.complete(exchange, record, body)
+    async def completions(self, call: HttpCall, record: Record) -> None:
+        body = await asyncio.to_thread(lambda: CompletionBody.read(call.take_json()))
+        await self.complete(call, record, body)
 
-    async def complete(self, exchange: Exchange, record: Record, body: ChatBody | CompletionBody) -> None:
+    async def complete(self, call: HttpCall, record: Record, body: ChatBody | CompletionBody) -> None:
         model = self._models.find(body.model)
-        ask = await asyncio.to_thread(body.ask)
+        parsed = await asyncio.to_thread(body.parsed)
         kind = ChatChoice if isinstance(body, ChatBody) else TextChoice
         head = {
             "id": f"{kind.id_prefix}-{record.request_id}",
@@ -46,28 +46,28 @@ class OpenAiApi:
             "model": model.name,
         }
         if not body.stream:
-            chunks = await self._replies.whole(ask, model, record)
+            chunks = await self._replies.whole(parsed, model, record)
             whole = await asyncio.to_thread(lambda: [kind(n, model).whole(c) for n, c in enumerate(chunks)])
-            usage = _usage([chunk.summary for chunk in chunks if chunk.summary], ask.count)
-            await exchange.reply({**head, "choices": whole, "usage": usage})
+            usage = _usage([chunk.summary for chunk in chunks if chunk.summary], parsed.count)
+            await call.reply({**head, "choices": whole, "usage": usage})
             return
 
         choices: list[ChatChoice | TextChoice] = []
         summaries: dict[int, Summary] = {}
-        async with aclosing(self._replies.stream(ask, model, record)) as stream:
+        async with aclosing(self._replies.stream(parsed, model, record)) as stream:
             async for index, chunk in stream:
                 if not choices:
                     # All open in order, whichever is first: OpenAI's client files them as they appear.
-                    choices = [kind(n, model) for n in range(ask.replies)]
+                    choices = [kind(n, model) for n in range(parsed.replies)]
                     for opening in filter(None, (choice.opening() for choice in choices)):
-                        await exchange.event({**head, "choices": [opening]})
-                await exchange.event({**head, "choices": [choices[index].part(chunk)]})
+                        await call.event({**head, "choices": [opening]})
+                await call.event({**head, "choices": [choices[index].part(chunk)]})
                 if chunk.summary:
                     summaries[index] = chunk.summary
         if body.stream_options.include_usage:
-            usage = _usage([summaries[index] for index in range(ask.replies)], ask.count)
-            await exchange.event({**head, "choices": [], "usage": usage})
-        await exchange.event("[DONE]")
+            usage = _usage([summaries[index] for index in range(parsed.replies)], parsed.count)
+            await call.event({**head, "choices": [], "usage": usage})
+        await call.event("[DONE]")
 
     def _described(self, name: str) -> Json:
         return {"id": name, "object": "model", "created": self._started, "owned_by": "tokenwire"}
