@@ -54,3 +54,10 @@ def fine_tunes(checkpoints, tmp_path_factory):
     from tests.support.fine_tunes import FineTunes
 
     return FineTunes(tmp_path_factory.mktemp("fine_tunes"), checkpoints)
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    from tests.support.families import Families
+
+    return Families(tmp_path_factory.mktemp("families"))

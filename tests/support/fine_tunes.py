@@ -106,10 +106,11 @@ RECIPES = {
 @dataclass(frozen=True)
 class FineTune:
     folder: Path
-    answers: list  # one for each of CASES
+    answers: list  # one for each case
+    cases: list = field(default_factory=lambda: CASES)
 
     def check(self, ask):
-        for case, answer in zip(CASES, self.answers, strict=True):
+        for case, answer in zip(self.cases, self.answers, strict=True):
             answer.check(ask(**case, temperature=0, max_new_tokens=len(answer.token_ids), top_logprobs=0))
 
 

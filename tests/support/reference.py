@@ -24,6 +24,7 @@ class Answer:
     token_ids: list
     text: str
     logprobs: list
+    least_gap: float  # between the two best logits, at any step
 
     def check(self, reply):
         assert list(reply.token_ids) == self.token_ids
@@ -62,7 +63,8 @@ class Reference:
         token_ids = output.sequences[0, -len(output.logits) :].tolist()
         logprobs = torch.cat(output.logits).log_softmax(-1)[range(len(token_ids)), token_ids]
         text = self.tokenizer.decode(token_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        return Answer(prompt_ids, token_ids, text, logprobs.tolist())
+        least_gap = -torch.cat(output.logits).topk(2).values.diff().max().item()
+        return Answer(prompt_ids, token_ids, text, logprobs.tolist(), least_gap)
 
     def logprobs(self, token_ids):
         with torch.inference_mode():
