@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from tests.support.processes import BIN, run
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.models.adapters import shared
-from tokenwire_server.runners.cpu import build, description
+from tokenwire_server.models.families.llama_like import Mistral
+from tokenwire_server.runners.cpu import build
 from tokenwire_server.startup import adapter_loader, check, selection
 from tokenwire_server.startup.selection import StartedBackend
 
@@ -68,7 +69,7 @@ def test_named_adapters_and_the_users_prompts_are_checked(checked, fine_tunes, t
 
 
 def test_a_fault_that_the_start_up_comparison_is_too_short_for_fails(checked, checkpoints, monkeypatch):
-    monkeypatch.setattr(description, "_window", lambda *_: None)
+    monkeypatch.setattr(Mistral, "window", lambda *_: None)
     passed, report = checked(checkpoints["mistral"], "--runner", "native")
     assert not passed
     assert "FAIL  tokens" in report

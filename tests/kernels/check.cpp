@@ -107,30 +107,29 @@ void check_linear(Format format, bool integer, int depth, bool extreme = false) 
 template <class T>
 void check_attention(Format format, int head_size, int window, float cap) {
   constexpr int kGroup = 3, kLength = kSegment + 40, kRows = 45, kBlocks = ceil_div(kLength, kBlockTokens);
-  const Layer layer{.window = window};
-  const Model model{.layers = &layer, .layer_count = 1, .heads = kGroup, .kv_heads = 1, .head_size = head_size,
-                    .attention_scale = 0.3f, .attention_softcap = cap};
-  std::vector<T> cache(kBlocks * page_elements(model));
-  for (T& slot : cache) narrow(NAN, &slot);
+  const AttentionSpec spec{.heads = kGroup, .kv_heads = 1, .head_size = head_size, .window = window, .scale = 0.3f,
+                           .softcap = cap};
+  std::vector<T> slots(kBlocks * page_elements(head_size));
+  for (T& slot : slots) narrow(NAN, &slot);
+  const Cache cache{slots.data(), page_elements(head_size)};
   std::vector<int32_t> blocks;
   for (int block = kBlocks; block--;) blocks.push_back(block);
   std::vector<Row> rows;
   std::vector<float> keys(kLength * head_size), values(keys), queries(kRows * kGroup * head_size);
   for (auto* numbers : {&keys, &values, &queries}) std::generate(numbers->begin(), numbers->end(), exact_noise);
   for (int position = 0; position < kLength; ++position) {
-    const Row row{blocks.data(), position, nullptr};
-    Pages<T>(model, cache.data(), 0, 0).write(row, &keys[position * head_size], &values[position * head_size]);
+    const Row row{blocks.data(), position, position, nullptr};
+    Pages<T>(cache, spec, 0).write(row, &keys[position * head_size], &values[position * head_size]);
     if (position >= kLength - kRows) rows.push_back(row);
   }
 
   const auto attend = [&](int threads, size_t rows_at_once) {
     ThreadPool pool(threads);
-    AttentionTasks tasks(model, pool);
+    AttentionTasks tasks(pool);
     std::vector<float> results(queries);
     for (size_t first = 0; first < kRows; first += rows_at_once) {
       const auto part = std::span(rows).subspan(first, rows_at_once);
-      tasks.reserve(part);
-      tasks.run<T>(0, cache.data(), part, Rows{results.data(), size_t(kGroup * head_size)}.from(first));
+      tasks.run<T>(spec, cache, part, Rows{results.data(), size_t(kGroup * head_size)}.from(first));
     }
     return results;
   };

@@ -14,7 +14,7 @@ from triton.runtime import interpreter
 
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models import gpu
-from tokenwire_server.runners.cpu import description
+from tokenwire_server.runners.cpu import runner as native
 from tokenwire_server.runners.torch.kernels import attention, launching
 from tokenwire_server.startup import capacity
 
@@ -95,4 +95,4 @@ def simulate(patch):
     patch.setattr(gpu, "free_bytes", lambda device: FREE_BYTES)
     patch.setattr(gpu, "GraphRecorder", GraphRecorder)
     patch.setattr(torch.cuda, "synchronize", lambda device: None)
-    patch.setattr(description, "check_supported", _not_on_a_cpu)
+    patch.setattr(native, "check_supported", _not_on_a_cpu)

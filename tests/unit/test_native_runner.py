@@ -1,6 +1,7 @@
 """The C++ decoder against the stock model, on every instruction set that this machine can run."""
 
 import copy
+import ctypes
 
 import numpy as np
 import pytest
@@ -131,6 +132,12 @@ def test_batching_chunking_and_threads_change_no_bit(flags, name, dtype):
             assert all(np.array_equal(row, expected[position]) for position, row in rows.items())
 
 
+def test_a_struct_that_differs_from_its_cpp_twin_is_refused(monkeypatch):
+    monkeypatch.setattr(abi, "sizeof", lambda struct: ctypes.sizeof(struct) + 8 * (struct is abi.Sublayer))
+    with pytest.raises(UnsupportedError, match=r"Sublayer has \d+ bytes in C\+\+"):
+        abi.bind(build.library_path(BUILDS[RUNNABLE[0]]))
+
+
 @pytest.mark.parametrize("name", [n for n in build.buildable_instruction_sets() if n not in BUILDS])
 def test_the_instruction_sets_that_cannot_run_here_still_build(name):
     assert b"tokenwire_run" in build.library_path((*build.INSTRUCTION_SETS[name], "-O0")).read_bytes()
@@ -165,8 +172,7 @@ def test_quantized_weights_stay_small_and_equal_their_dense_values(flags, kind, 
     model = load(tmp_path, kind)
     runner = make_runner(model, flags)
     assert (
-        runner._model.layers[0].projections[0].format
-        == abi.FORMATS[torch.int8 if kind == "int8" else torch.uint8]
+        runner._model.struct.linears[0].format == abi.FORMATS[torch.int8 if kind == "int8" else torch.uint8]
     )
     dequantize(model)
     assert worst_error(paged_logits(runner, SEQUENCES, 1), stock_logits(model, SEQUENCES)) < 1e-4
@@ -180,7 +186,7 @@ def test_integer_products_are_as_close_as_16_bit_arithmetic_and_change_no_bit(fl
     model = load(tmp_path, kind)
     convert(model, torch.float16)
     runner = make_runner(model, flags)
-    assert runner._model.layers[0].projections[0].integer_products
+    assert runner._model.struct.linears[0].integer_products
     paged = paged_logits(runner, SEQUENCES, 1)
     for tokens, rows in zip(SEQUENCES, paged, strict=True):
         alone = runner.run(Batch.of([Span(tokens, 0, range(10), len(tokens))]))
@@ -194,7 +200,8 @@ def test_an_int8_head_stays_close_and_leaves_a_tied_embedding_exact(flags):
     model = tiny("qwen2").half()
     runner = NativeRunner(model, CONTEXT, 2, flags, int8_head=True)
     runner.allocate(BLOCKS)
-    formats = (runner._model.head.format, runner._model.embedding.format)
+    struct = runner._model.struct
+    formats = (struct.linears[struct.head].format, struct.embedding.table.format)
     assert formats == (abi.FORMATS[torch.int8], abi.FORMATS[torch.float16])
     assert worst_error(paged_logits(runner, SEQUENCES, 1), stock_logits(model.float(), SEQUENCES)) < 0.04
 

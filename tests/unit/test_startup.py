@@ -20,7 +20,7 @@ from tests.support.tokenizers import byte_level
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.models import placement
-from tokenwire_server.runners.cpu import description
+from tokenwire_server.models.families.llama import Llama
 from tokenwire_server.startup import deployment, selection
 from tokenwire_server.startup.deployment import deploy
 
@@ -73,7 +73,7 @@ def test_a_model_that_batching_would_get_wrong_runs_on_generate(tmp_path, model_
 
 
 def test_a_runner_that_differs_from_the_stock_model_is_passed_over(checkpoints, monkeypatch):
-    monkeypatch.setattr(description, "_window", lambda *_: 8)
+    monkeypatch.setattr(Llama, "window", lambda *_: 8)
     with Server(checkpoints["llama"], "--device", "cpu") as server:
         info = server.client.info()
         Reference(checkpoints["llama"]).answer({"prompt": "Hi"}).check(server.client.generate("Hi", **GREEDY))

@@ -26,6 +26,7 @@ class Span:
     blocks: Sequence[int]
     logit_count: int  # logits are wanted for this many of its last tokens
     adapter: Any = None  # as the runner's `prepare` made it
+    rope_offset: int = 0  # for a sequence past the switch of a LongRoPE model, that switch
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,7 @@ class Batch:
 
     token_ids: NDArray[np.int32]  # [rows]
     positions: NDArray[np.int32]  # [rows]
+    rope_positions: NDArray[np.int32]  # [rows]; each position plus its span's rope offset
     row_starts: NDArray[np.int32]  # [spans + 1]; span i is rows row_starts[i] to row_starts[i + 1]
     block_tables: NDArray[np.int32]  # [spans, most blocks], padded with 0
     logit_rows: NDArray[np.int32]  # ascending; may be empty
@@ -43,18 +45,22 @@ class Batch:
     def of(cls, spans: Sequence[Span]) -> Self:
         token_ids: list[int] = []
         positions: list[int] = []
+        rope_positions: list[int] = []
         row_starts = [0]
         logit_rows: list[int] = []
         block_tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), np.int32)
         for span, table in zip(spans, block_tables, strict=True):
             token_ids += span.token_ids
             positions += range(span.start, span.start + len(span.token_ids))
+            rope_start = span.start + span.rope_offset
+            rope_positions += range(rope_start, rope_start + len(span.token_ids))
             row_starts.append(len(token_ids))
             logit_rows += range(len(token_ids) - span.logit_count, len(token_ids))
             table[: len(span.blocks)] = span.blocks
         return cls(
             token_ids=np.array(token_ids, np.int32),
             positions=np.array(positions, np.int32),
+            rope_positions=np.array(rope_positions, np.int32),
             row_starts=np.array(row_starts, np.int32),
             block_tables=block_tables,
             logit_rows=np.array(logit_rows, np.int32),

@@ -1,6 +1,7 @@
 """bitsandbytes layers: asking for them, keeping them exact on a CPU, and reading their weights."""
 
 import logging
+import math
 import sys
 from dataclasses import dataclass
 from functools import cache
@@ -100,14 +101,17 @@ class Quantized:
 
 
 def quantized_parts(module: Any) -> Quantized:
-    """A 4-bit layer's inputs must be a whole number of blocks."""
+    """A bitsandbytes layer's codes and scales, row by row."""
     if _is_8bit(module):
         # A forward pass moves the scales from the weight to the module's state.
         scales = module.state.SCB if module.weight.SCB is None else module.weight.SCB
         return Quantized(module.weight.data, scales.float()[:, None] / 127, None)
     state = module.weight.quant_state
     codes = module.weight.data.view(torch.uint8).view(module.out_features, -1)
-    return Quantized(codes, _block_scales(state).view(module.out_features, -1), state.code.float())
+    # bitsandbytes' blocks run on across rows. Smaller ones with repeated scales do not.
+    block = math.gcd(module.in_features, state.blocksize)
+    scales = _block_scales(state).repeat_interleave(state.blocksize // block)[: 2 * codes.numel() // block]
+    return Quantized(codes, scales.view(module.out_features, -1), state.code.float())
 
 
 def to_int8(weight: Tensor) -> Quantized:

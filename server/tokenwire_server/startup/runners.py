@@ -14,8 +14,8 @@ from tokenwire_server.models import placement
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.models.checkpoint import Checkpoint
-from tokenwire_server.runners.cpu import build, description
-from tokenwire_server.runners.cpu.runner import NativeRunner
+from tokenwire_server.runners.cpu import build
+from tokenwire_server.runners.cpu import runner as native
 from tokenwire_server.runners.torch.runner import TorchRunner
 from tokenwire_server.startup.capacity import Capacity, plan_capacity
 from tokenwire_server.startup.comparison import SHORT_TEXT_TOKENS, Comparison, Expected, expect
@@ -66,7 +66,7 @@ def expected_with(
 
 
 def check_native(model: Any) -> None:
-    description.check_supported(model)
+    native.check_supported(model)
     build.library_path(build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]])
 
 
@@ -83,7 +83,9 @@ def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
     )
     instruction_set = build.runnable_instruction_sets()[0]
     flags = build.INSTRUCTION_SETS[instruction_set]
-    runner = NativeRunner(model, context, torch.get_num_threads(), flags, consume=True, int8_head=int8_head)
+    runner = native.NativeRunner(
+        model, context, torch.get_num_threads(), flags, consume=True, int8_head=int8_head
+    )
     capacity, adapter = _compare_and_allocate(runner, expected, checkpoint, config)
     return VerifiedRunner(runner, f"{instruction_set} native runner", capacity, adapter, instruction_set)
 

@@ -1,29 +1,23 @@
 """The structs of csrc/model.h and the functions of csrc/library.cpp, for ctypes."""
 
-from ctypes import CDLL, POINTER, Structure, c_bool, c_float, c_int32, c_size_t, c_void_p
+from ctypes import CDLL, POINTER, Structure, c_bool, c_char_p, c_float, c_int32, c_size_t, c_void_p, sizeof
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from tokenwire_server.api.errors import UnsupportedError
 
 FORMATS = {
     torch.float32: 0,
     torch.bfloat16: 1,
     torch.float16: 2,
     torch.int8: 3,
-    torch.uint8: 4,
-}  # uint8: two nibbles
-PROJECTIONS = (
-    "self_attn.q_proj",
-    "self_attn.k_proj",
-    "self_attn.v_proj",
-    "self_attn.o_proj",
-    "mlp.gate_proj",
-    "mlp.up_proj",
-    "mlp.down_proj",
-)
+    torch.uint8: 4,  # two nibbles
+}
 DEPTH_STEP = 64  # kDepthStep in csrc/arithmetic.h
-ACTIVATIONS = {"silu": 0, "swish": 0, "gelu_pytorch_tanh": 1, "gelu_new": 1}
+NO_LINEAR = -1
+ATTENTION, MLP = range(2)
 
 
 def _all(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -40,36 +34,77 @@ class LowRank(Structure):
     _fields_ = _all(Matrix, "down up") + _all(c_void_p, "gain shift")
 
 
-class Layer(Structure):
+class Norm(Structure):
+    _fields_ = _all(c_void_p, "weight") + _all(c_int32, "size") + _all(c_float, "epsilon")
+
+
+class Rope(Structure):
+    _fields_ = _all(c_void_p, "table") + _all(c_int32, "pairs interleaved")
+
+
+class AttentionSpec(Structure):
     _fields_ = (
-        _all(Matrix * len(PROJECTIONS), "projections")
-        + _all(c_void_p, "attention_norm mlp_norm query_norm key_norm attention_output_norm mlp_output_norm")
-        + _all(c_int32, "window")
+        _all(Norm, "query_norm key_norm value_norm")
+        + _all(Rope, "rope")
+        + _all(c_int32, "query key value gate output heads kv_heads head_size window page_offset")
+        + _all(c_float, "scale softcap query_growth")
+        + _all(c_int32, "query_growth_period")
+    )
+
+
+class MlpSpec(Structure):
+    _fields_ = _all(c_int32, "gate up down layer_input_offset activation")
+
+
+class Sublayer(Structure):
+    _fields_ = (
+        _all(Norm, "input_norm output_norm")
+        + _all(AttentionSpec, "attention")
+        + _all(MlpSpec, "mlp")
+        + _all(c_int32, "operation")
+        + _all(c_float, "branch_scale stream_scale")
+    )
+
+
+class Embedding(Structure):
+    _fields_ = _all(Matrix, "table") + _all(Norm, "norm") + _all(c_float, "scale")
+
+
+class LayerInputs(Structure):
+    _fields_ = (
+        _all(Embedding, "embedding")
+        + _all(Norm, "norm")
+        + _all(c_int32, "projection")
+        + _all(c_float, "projection_scale scale")
     )
 
 
 class Model(Structure):
     _fields_ = (
-        _all(Matrix, "embedding head")
-        + _all(POINTER(Layer), "layers")
-        + _all(c_void_p, "final_norm rope")
-        + _all(c_int32, "layer_count hidden_size heads kv_heads head_size activation cache_format")
-        + _all(c_float, "norm_epsilon embedding_scale attention_scale attention_softcap logit_softcap")
+        _all(Embedding, "embedding")
+        + _all(LayerInputs, "layer_inputs")
+        + _all(Norm, "final_norm")
+        + _all(POINTER(Matrix), "linears")
+        + _all(POINTER(Sublayer), "sublayers")
+        + _all(c_int32, "sublayer_count head block_elements cache_format")
+        + _all(c_float, "logit_scale logit_softcap")
     )
 
 
 class Step(Structure):
     _fields_ = _all(
-        c_void_p, "token_ids positions row_starts block_tables logit_rows adapters cache logits"
+        c_void_p,
+        "token_ids positions rope_positions row_starts block_tables logit_rows adapters cache logits",
     ) + _all(c_int32, "span_count table_width logit_count max_rank")
 
 
 def bind(path: Path) -> CDLL:
-    """Load a built library. ctypes releases the GIL for each call."""
+    """Load a built library, if its structs are as large as ours. ctypes releases the GIL for each call."""
     library = CDLL(str(path))
     signatures: dict[str, tuple[Any, list[Any]]] = {
         "tokenwire_lanes": (c_int32, []),
-        "tokenwire_block_elements": (c_size_t, [POINTER(Model)]),
+        "tokenwire_struct_bytes": (c_size_t, [c_char_p]),
+        "tokenwire_page_elements": (c_size_t, [c_int32]),
         "tokenwire_packed_bytes": (c_size_t, [POINTER(Matrix)]),
         "tokenwire_pack": (None, [POINTER(Matrix), c_void_p, c_int32]),
         "tokenwire_table_bytes": (c_size_t, []),
@@ -82,4 +117,11 @@ def bind(path: Path) -> CDLL:
     for name, (result, arguments) in signatures.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
+    for struct in Structure.__subclasses__():
+        if struct.__module__ == __name__:
+            built = library.tokenwire_struct_bytes(struct.__name__.encode())
+            if built != sizeof(struct):
+                raise UnsupportedError(
+                    f"{struct.__name__} has {built} bytes in C++ and {sizeof(struct)} in Python"
+                )
     return library

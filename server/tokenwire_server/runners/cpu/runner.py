@@ -3,24 +3,40 @@
 import weakref
 from collections.abc import Sequence
 from ctypes import addressof
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
-from tokenwire_server.models.quantization import linear_shape
-from tokenwire_server.runners.cpu import abi, build, description
+from tokenwire_server.models.families import describe
+from tokenwire_server.models.spec import ModelSpec
+from tokenwire_server.runners.cpu import abi, build
 from tokenwire_server.runners.cpu.adapters import PackedAdapter
-from tokenwire_server.runners.cpu.packing import Packer, huge_pages
+from tokenwire_server.runners.cpu.model import PackedModel
+from tokenwire_server.runners.cpu.packing import huge_pages
+from tokenwire_server.runners.cpu.weights import PackedWeights
+
+# The kernels take one scale for a step of 4-bit codes, which is this deep.
+_SMALLEST_BLOCK = 4
+
+
+def check_supported(model: Any) -> ModelSpec:
+    """The model's spec, if the kernels can read its weights."""
+    spec = describe(model)
+    for path in spec.linears_by_path():
+        module = model.get_submodule(path)
+        if module.weight.device.type != "cpu":
+            raise UnsupportedError("the model is not on the CPU")
+        if getattr(module.weight, "quant_state", None) and module.in_features % _SMALLEST_BLOCK:
+            raise UnsupportedError(f"the 4-bit blocks of {path} run across its rows")
+    return spec
 
 
 class NativeRunner:
-    """Holds packed copies of the weights and no reference to the stock model."""
+    """The CPU runner. It holds packed copies of the weights and no reference to the stock model."""
 
     def __init__(
         self,
@@ -32,18 +48,14 @@ class NativeRunner:
         int8_head: bool = False,
     ) -> None:
         """With `consume`, the stock model is unusable afterwards."""
-        description.check_supported(model)
+        self._spec = spec = check_supported(model)
         self._library = abi.bind(build.library_path(compiler_flags))
-        self._packer = Packer(self._library)
-        self._paths = description.linear_paths(model)
-        modules = [model.get_submodule(path) for path in self._paths]
-        self._stock = [(linear_shape(m), None if m.bias is None else m.bias.clone()) for m in modules]
-        self._model = description.describe(model, context, self._packer, consume, int8_head)
+        weights = PackedWeights(spec, model, self._library, consume, int8_head)
+        self._model = PackedModel(spec, model, weights, context, self._library)
         self._context = context
-        self._vocabulary_rows: int = model.config.vocab_size
-        self.block_bytes: int = self._library.tokenwire_block_elements(self._model) * model.dtype.itemsize
-        self._logits = np.empty((0, self._model.head.outputs), np.float32)
-        self._decoder = self._library.tokenwire_open(self._model, threads)
+        self.block_bytes: int = self._model.struct.block_elements * model.dtype.itemsize
+        self._logits = np.empty((0, weights.matrices[self._model.struct.head].outputs), np.float32)
+        self._decoder = self._library.tokenwire_open(self._model.struct, threads)
         if not self._decoder:
             raise UnsupportedError(f"it could not start {threads} threads")
         # Not at exit, when the engine's thread may be inside a step.
@@ -51,21 +63,10 @@ class NativeRunner:
         self.allocate(1)
 
     def layers(self) -> dict[str, BaseLayer]:
-        layers = self._model.layers[: self._model.layer_count]
-        matrices = [*(matrix for layer in layers for matrix in layer.projections), self._model.head]
-        return {
-            path: BaseLayer(shape, bias, partial(self._unpack, matrix, shape[0]))
-            for path, (shape, bias), matrix in zip(self._paths, self._stock, matrices, strict=True)
-            if shape
-        }
+        return self._model.weights.layers()
 
     def prepare(self, updates: Updates) -> PackedAdapter:
-        return PackedAdapter(updates, self._paths, self._library)
-
-    def _unpack(self, matrix: abi.Matrix, outputs: int) -> torch.Tensor:
-        weight = torch.empty(matrix.outputs, matrix.depth, dtype=torch.float32)
-        self._library.tokenwire_unpack(matrix, weight.data_ptr())
-        return weight[:outputs]
+        return PackedAdapter(updates, self._model.weights, self._library)
 
     def allocate(self, block_count: int) -> None:
         self._cache = huge_pages(block_count * self.block_bytes)
@@ -73,15 +74,21 @@ class NativeRunner:
 
     def run(self, batch: Batch) -> NDArray[np.float32]:
         self._check_bounds(batch)
+        for rope in self._model.ropes.values():
+            rope.fill_through(int(batch.rope_positions.view(np.uint32).max()))
+        token_ids = batch.token_ids
+        for placeholder, token_id in self._spec.token_aliases.items():
+            token_ids = np.where(batch.token_ids == placeholder, np.int32(token_id), token_ids)
         wanted = len(batch.logit_rows)
         if wanted > len(self._logits):
-            self._logits = np.empty((wanted, self._model.head.outputs), np.float32)
+            self._logits = np.empty((wanted, self._logits.shape[1]), np.float32)
         tables = np.array(
             [addressof(adapter.table) if adapter else 0 for adapter in batch.adapters], np.uintp
         )
         step = abi.Step(
-            token_ids=batch.token_ids.ctypes.data,
+            token_ids=token_ids.ctypes.data,
             positions=batch.positions.ctypes.data,
+            rope_positions=batch.rope_positions.ctypes.data,
             row_starts=batch.row_starts.ctypes.data,
             block_tables=batch.block_tables.ctypes.data,
             logit_rows=batch.logit_rows.ctypes.data,
@@ -95,12 +102,12 @@ class NativeRunner:
         )
         if not self._library.tokenwire_run(self._decoder, step):
             raise MemoryError(f"no memory for a step of {len(batch.token_ids)} tokens")
-        return self._logits[:wanted, : self._vocabulary_rows]
+        return self._logits[:wanted, : self._spec.head.outputs]
 
     def _check_bounds(self, batch: Batch) -> None:
         """The kernels trust their indices, so a mistake here would end the process and not one request."""
         limits = (
-            ("token id", batch.token_ids, self._vocabulary_rows),
+            ("token id", batch.token_ids, self._spec.head.outputs),
             ("position", batch.positions, min(self._context, batch.block_tables.shape[1] * BLOCK_TOKENS)),
             ("block", batch.block_tables, self._block_count),
         )

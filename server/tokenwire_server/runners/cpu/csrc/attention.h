@@ -23,25 +23,24 @@ constexpr int kAttentionRows = 24;
 template <class T>
 class Attention {
  public:
-  static size_t sums_stride(const Model& model) { return padded_head_size(model) + 16; }
-  static size_t scratch_floats(const Model& model) {
-    return kAttentionRows * (model.heads / model.kv_heads) * (3 * sums_stride(model) + kScoreStride) +
-           model.head_size * kScoreStep;
+  static size_t sums_stride(const AttentionSpec& spec) { return padded_head_size(spec.head_size) + 16; }
+  static size_t scratch_floats(const AttentionSpec& spec) {
+    return kAttentionRows * (spec.heads / spec.kv_heads) * (3 * sums_stride(spec) + kScoreStride) +
+           spec.head_size * kScoreStep;
   }
 
   // `heads` is [row][head of the group][head size]. The results will replace the queries there.
-  Attention(const Model& model, Pages<T> pages, int window, const Row* rows, int row_count, Rows heads, float* scratch)
-      : model_(model),
+  Attention(const AttentionSpec& spec, Pages<T> pages, const Row* rows, int row_count, Rows heads, float* scratch)
+      : spec_(spec),
         pages_(pages),
-        window_(window),
         rows_(rows),
-        group_(model.heads / model.kv_heads),
+        group_(spec.heads / spec.kv_heads),
         count_(row_count * group_),
-        width_(padded_head_size(model)),
+        width_(padded_head_size(spec.head_size)),
         first_(first_visible(rows[0].position)),
         last_(rows[row_count - 1].position),
         heads_(heads),
-        queries_{scratch, sums_stride(model)},
+        queries_{scratch, sums_stride(spec)},
         merged_(queries_.from(count_)),
         latest_(merged_.from(count_)),
         scores_{latest_[count_], kScoreStride} {}
@@ -63,7 +62,7 @@ class Attention {
     for (int query = 0; query < count_; ++query) {
       const float* const from = head(query);
       float* const to = queries_[query];
-      for (int i = 0, size = model_.head_size; i < size; ++i) to[i] = from[i] * model_.attention_scale;
+      for (int i = 0, size = spec_.head_size; i < size; ++i) to[i] = from[i] * spec_.scale;
     }
     // From here on, positions count from the segment's start.
     const int32_t* blocks = rows_[0].blocks + base / kBlockTokens;
@@ -90,7 +89,7 @@ class Attention {
       const float* const from = merged_[query];
       const float scale = 1 / from[width_ + 1];
       float* const to = head(query);
-      for (int i = 0, size = model_.head_size; i < size; ++i) to[i] = from[i] * scale;
+      for (int i = 0, size = spec_.head_size; i < size; ++i) to[i] = from[i] * scale;
     }
   }
 
@@ -103,23 +102,23 @@ class Attention {
   // The peak of a segment that a query cannot see. Its sums are 0, and merging them changes no bit.
   static constexpr float kNoPeak = std::numeric_limits<float>::lowest();
 
-  float* head(int query) const { return heads_[query / group_] + query % group_ * model_.head_size; }
-  int first_visible(int position) const { return window_ ? std::max(0, position - window_ + 1) : 0; }
+  float* head(int query) const { return heads_[query / group_] + query % group_ * spec_.head_size; }
+  int first_visible(int position) const { return spec_.window ? std::max(0, position - spec_.window + 1) : 0; }
 
   void score(const int32_t* blocks, int from, int to) const {
-    const int steps = model_.head_size / kParts;
-    for (int stretch = from; stretch < to; stretch += kScoreStep) {
-      const int stretch_end = std::min(stretch + kScoreStep, to);
+    const int steps = spec_.head_size / kParts;
+    for (int chunk = from; chunk < to; chunk += kScoreStep) {
+      const int chunk_end = std::min(chunk + kScoreStep, to);
       for_row_tiles(count_, [&](size_t query, auto count) {
         constexpr int kVectors = tile_vectors(count);
-        for (int start = stretch; start < stretch_end; start += kVectors * kLanes) {
+        for (int start = chunk; start < chunk_end; start += kVectors * kLanes) {
           const T *keys[kVectors], *next_keys[kVectors], *values[kVectors];
           for (int v = 0; v < kVectors; ++v) {
             // Past the end, the last vector is read again. `weigh` masks it, along with any stale lanes.
             const int position = std::min(start + v * kLanes, to - kLanes);
             keys[v] = pages_.key(blocks, position);
             next_keys[v] = pages_.key(blocks, std::min(position + kScoreStep, to - kLanes));
-            values[v] = keys[v] + model_.head_size * kBlockTokens;
+            values[v] = keys[v] + spec_.head_size * kBlockTokens;
           }
           const auto multiply = [&](auto prefetches) TW_LAMBDA_INLINE {
             const auto weights = [&](size_t step, int part, Bits* w) TW_LAMBDA_INLINE {
@@ -144,7 +143,7 @@ class Attention {
   // With many queries, keys are widened once and then read from the first-level cache.
   void score_widened(const int32_t* blocks, int from, int to) const {
     constexpr int kVectors = tile_vectors(kTileRows);
-    const int size = model_.head_size;
+    const int size = spec_.head_size;
     float* const widened = scores_[count_];
     for (int start = from; start < to; start += kVectors * kLanes) {
       for (int v = 0; v < kVectors; ++v) {
@@ -170,7 +169,7 @@ class Attention {
   // Turns scores[from, to) into weights, zero outside [start, end), and writes their peak and total. `from`
   // is a multiple of the lane count, so a position always falls in the same lane whatever its neighbours are.
   void weigh(float* scores, int from, int to, int start, int end, float* peak_and_total) const {
-    if (const float cap = model_.attention_softcap) {
+    if (const float cap = spec_.softcap) {
       for (int i = from; i < to; i += kLanes) store(scores + i, softcap(load(scores + i), cap));
     }
     constexpr float kMasked = -std::numeric_limits<float>::infinity();
@@ -218,9 +217,8 @@ class Attention {
     into[width_ + 1] = sums[width_ + 1] * factors[0] + into[width_ + 1] * factors[1];
   }
 
-  const Model& model_;
+  const AttentionSpec& spec_;
   const Pages<T> pages_;
-  const int window_;
   const Row* const rows_;
   const int group_, count_, width_;
   const int first_, last_;  // the positions that any of the rows can see

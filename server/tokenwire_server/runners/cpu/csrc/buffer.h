@@ -9,7 +9,7 @@ namespace tokenwire {
 
 class Buffer {
  public:
-  // While the columns stay the same, the padding after them stays zero. Other contents are not kept.
+  // Rows with room for `columns`, rounded up to kDepthStep. Their contents are whatever was left there.
   Rows shape(size_t rows, int columns) {
     // An odd number of cache lines, so that the rows of a tile fall into different cache sets.
     const size_t lines = round_up(columns, kDepthStep) / 16 | 1;

@@ -1,6 +1,7 @@
 // Arithmetic on single vectors and rows. NaN always passes through, so that the sampler can report it.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "floats.h"
@@ -32,10 +33,15 @@ TW_INLINE Vec softcap(Vec x, float cap) {
   return select(t2 < 0.04f, near, cap - 2 * cap / (exp(t + t) + 1.0f));
 }
 
-// Both activations are x * sigmoid(something).
+// SiLU and GELU's tanh form are both x * sigmoid(something).
 TW_INLINE Vec activate(Activation activation, Vec x) {
-  const Vec inner = activation == Activation::kSilu ? x : 1.59576912f * x * (1.0f + 0.044715f * x * x);
-  return x / (1.0f + exp(-inner));
+  const Vec inner = activation == Activation::kGeluTanh ? 1.59576912f * x * (1.0f + 0.044715f * x * x) : x;
+  return (activation == Activation::kSigmoid ? splat(1.0f) : x) / (1.0f + exp(-inner));
+}
+
+inline void scale_row(float* x, int width, float scale) {
+  if (scale == 1) return;
+  for (int i = 0; i < width; ++i) x[i] *= scale;
 }
 
 inline void rms_norm(const float* x, const float* weight, int size, float epsilon, float* out) {
@@ -48,12 +54,28 @@ inline void rms_norm(const float* x, const float* weight, int size, float epsilo
   for (i = 0; i < size; ++i) out[i] = x[i] * scale * weight[i];
 }
 
-inline void rotate(float* head, const float* angles, int head_size) {
-  const int half = head_size / 2;
-  for (int i = 0; i < half; ++i) {
-    const float a = head[i], b = head[half + i], cos = angles[i], sin = angles[half + i];
-    head[i] = a * cos - b * sin;
-    head[half + i] = b * cos + a * sin;
+// Norms each group of `norm.size` values, such as a head. With no norm, it copies.
+inline void normalize(const Norm& norm, const float* x, int width, float* out) {
+  if (norm.weight) {
+    for (int i = 0; i < width; i += norm.size) rms_norm(x + i, norm.weight, norm.size, norm.epsilon, out + i);
+  } else if (out != x) {
+    std::copy_n(x, width, out);
+  }
+}
+
+// Rotary embedding of a head's first 2 * pairs values.
+inline void rotate(const Rope& rope, int position, float* head) {
+  const int pairs = rope.pairs;
+  const float* const angles = rope.table + size_t(position) * 2 * pairs;
+  const auto turn = [&](int i, float& x, float& y) TW_LAMBDA_INLINE {
+    const float a = x, b = y, cos = angles[i], sin = angles[pairs + i];
+    x = a * cos - b * sin;
+    y = b * cos + a * sin;
+  };
+  if (rope.interleaved) {
+    for (int i = 0; i < pairs; ++i) turn(i, head[2 * i], head[2 * i + 1]);
+  } else {
+    for (int i = 0; i < pairs; ++i) turn(i, head[i], head[pairs + i]);
   }
 }
 

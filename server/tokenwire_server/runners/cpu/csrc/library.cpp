@@ -1,4 +1,6 @@
 // What Python calls through ctypes. No exception crosses this boundary.
+#include <string_view>
+
 #include "decoder.h"
 
 using namespace tokenwire;
@@ -8,9 +10,15 @@ extern "C" {
 
 int32_t tokenwire_lanes() { return kLanes; }
 
-size_t tokenwire_block_elements(const Model* model) {
-  return page_elements(*model) * model->layer_count * model->kv_heads;
+// The size of a struct of model.h, or 0 for another name.
+size_t tokenwire_struct_bytes(const char* name) {
+#define TW_SIZE(type) if (std::string_view(name) == #type) return sizeof(type);
+  TW_SIZE(Matrix) TW_SIZE(LowRank) TW_SIZE(Norm) TW_SIZE(Rope) TW_SIZE(AttentionSpec) TW_SIZE(MlpSpec)
+  TW_SIZE(Sublayer) TW_SIZE(Embedding) TW_SIZE(LayerInputs) TW_SIZE(Model) TW_SIZE(Step)
+  return 0;
 }
+
+size_t tokenwire_page_elements(int32_t head_size) { return page_elements(head_size); }
 
 size_t tokenwire_packed_bytes(const Matrix* matrix) { return packed_bytes(*matrix); }
 

@@ -111,11 +111,11 @@ class StripProduct {
           }
         }
         const size_t next_bytes = slab_words / kParts * kStepBytes;
-        const size_t share = round_up(ceil_div(next_bytes, ceil_div(rows_, kTileRows)), kCacheLine);
+        const size_t tile_bytes = round_up(ceil_div(next_bytes, ceil_div(rows_, kTileRows)), kCacheLine);
         size_t fetched = 0;
         for_row_tiles(rows_, [&](size_t first, auto count) {
-          // Each tile fetches its share of the next slab, which hides the wait for memory.
-          for (const size_t goal = std::min(fetched + share, next_bytes); fetched < goal; fetched += kCacheLine) {
+          // Each tile fetches its part of the next slab, which hides the wait for memory.
+          for (const size_t goal = std::min(fetched + tile_bytes, next_bytes); fetched < goal; fetched += kCacheLine) {
             for (int v = 0; v < kVectors; v += 2) {
               __builtin_prefetch(panels_.address(end / kParts, first_v + v) + fetched, 0, 2);
             }

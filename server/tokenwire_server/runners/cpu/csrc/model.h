@@ -9,7 +9,7 @@ namespace tokenwire {
 constexpr int kBlockTokens = 16;
 
 enum class Format : int32_t { kFloat32, kBFloat16, kFloat16, kInt8, kFourBit };
-enum class Activation : int32_t { kSilu, kGeluTanh };
+enum class Activation : int32_t { kSilu, kGeluTanh, kSigmoid };
 
 // A linear layer, packed in panels as panel.h describes.
 struct Matrix {
@@ -24,49 +24,98 @@ struct Matrix {
   int32_t integer_products;  // quantized formats: whether inputs are rounded to int16
 };
 
-enum Projection { kQuery, kKey, kValue, kOutput, kGate, kUp, kDown, kProjectionCount };
+// Linear layers are named by their index in Model::linears, or by this where there is none.
+constexpr int32_t kNoLinear = -1;
 
-// One adapter's change to one linear layer; see LowRank in low_rank.py. An adapter is an array of these:
-// [layer][projection], then the head.
+// One adapter's change to one linear layer; see LowRank in low_rank.py. An adapter is an array of these,
+// in the order of Model::linears.
 struct LowRank {
   Matrix down, up;  // float32; `down` is padded to panels only, and is null in a layer that is left alone
   const float* gain;
   const float* shift;
 };
 
-struct Layer {
-  Matrix projections[kProjectionCount];
-  const float* attention_norm;
-  const float* mlp_norm;
-  const float* query_norm;  // these four are null in models without them
-  const float* key_norm;
-  const float* attention_output_norm;
-  const float* mlp_output_norm;
-  int32_t window;  // 0: the whole context
+// The rest of the model is models/spec.py, with tensors in place of their names.
+struct Norm {
+  const float* weight;  // null: no norm
+  int32_t size;
+  float epsilon;
+};
+
+struct Rope {
+  const float* table;  // [rope position][2 * pairs]: the cosines, then the sines
+  int32_t pairs;       // 0: no rope
+  int32_t interleaved;
+};
+
+struct AttentionSpec {
+  Norm query_norm, key_norm, value_norm;
+  Rope rope;
+  // With no `key`, the layer reads the pages of an earlier one. With no `value`, values are the raw keys.
+  int32_t query, key, value, gate, output;
+  int32_t heads, kv_heads, head_size;
+  int32_t window;       // 0: the whole context
+  int32_t page_offset;  // of its first page, in elements from the start of a block
+  float scale;
+  float softcap;  // 0: none
+  float query_growth;
+  int32_t query_growth_period;
+};
+
+struct MlpSpec {
+  int32_t gate, up, down;
+  int32_t layer_input_offset;  // with no `up`, the gate multiplies the per-layer inputs from this column on
+  Activation activation;
+};
+
+enum class Operation : int32_t { kAttention, kMlp };
+
+// hidden = (hidden + output_norm(operation(input_norm(hidden))) * branch_scale) * stream_scale
+struct Sublayer {
+  Norm input_norm, output_norm;
+  AttentionSpec attention;
+  MlpSpec mlp;
+  Operation operation;  // which of the two applies
+  float branch_scale, stream_scale;
+};
+
+struct Embedding {
+  Matrix table;  // packed as a linear layer, so that a tied head shares it
+  Norm norm;
+  float scale;
+};
+
+struct LayerInputs {
+  Embedding embedding;
+  Norm norm;
+  int32_t projection;  // kNoLinear: the model has no per-layer inputs
+  float projection_scale, scale;
 };
 
 struct Model {
-  Matrix embedding, head;
-  const Layer* layers;
-  const float* final_norm;
-  const float* rope;  // [position][head_size]: the cosines, then the sines
-  int32_t layer_count, hidden_size, heads, kv_heads, head_size;
-  Activation activation;
+  Embedding embedding;
+  LayerInputs layer_inputs;
+  Norm final_norm;
+  const Matrix* linears;
+  const Sublayer* sublayers;
+  int32_t sublayer_count, head;
+  int32_t block_elements;  // the size of a block of the KV cache
   Format cache_format;
-  float norm_epsilon, embedding_scale, attention_scale;
-  float attention_softcap, logit_softcap;  // 0: none
+  float logit_scale;
+  float logit_softcap;  // 0: none
 };
 
 // See Batch in batch.py.
 struct Step {
   const int32_t* token_ids;
   const int32_t* positions;
+  const int32_t* rope_positions;
   const int32_t* row_starts;
   const int32_t* block_tables;
   const int32_t* logit_rows;
   const LowRank* const* adapters;  // for each span, or null
   void* cache;
-  float* logits;  // [logit_count][head.outputs]
+  float* logits;  // [logit_count][the head's outputs]
   int32_t span_count, table_width, logit_count;
   int32_t max_rank;
 };

@@ -1,4 +1,5 @@
 // The KV cache: [block][layer][kv head], each a page of 16 tokens' keys followed by their values.
+// Layers may differ in their heads, and one that shares another's keys and values has no pages.
 //
 // Keys are stored as [head size][token] and values as [token][head size]. In that order both products of
 // attention are the ordinary tile, and need no shuffles.
@@ -11,14 +12,17 @@ namespace tokenwire {
 // A token being computed. The rows of one sequence share `blocks`.
 struct Row {
   const int32_t* blocks;
-  int position;
+  int position, rope_position;
   const LowRank* adapter;
 };
 
-inline int padded_head_size(const Model& model) { return round_up(model.head_size, 2 * kLanes); }
-inline size_t page_elements(const Model& model) {
-  return size_t(kBlockTokens) * (model.head_size + padded_head_size(model));
-}
+struct Cache {
+  void* data;
+  size_t block_elements;
+};
+
+inline int padded_head_size(int head_size) { return round_up(head_size, 2 * kLanes); }
+inline size_t page_elements(int head_size) { return size_t(kBlockTokens) * (head_size + padded_head_size(head_size)); }
 
 // One layer's and one kv head's part of the cache.
 template <class T>
@@ -26,11 +30,11 @@ class Pages {
  public:
   static constexpr int kParts = kPerLane<T>;
 
-  Pages(const Model& model, void* cache, int layer, int kv_head)
-      : head_size_(model.head_size),
-        value_stride_(padded_head_size(model)),
-        block_stride_(page_elements(model) * model.layer_count * model.kv_heads),
-        base_(static_cast<T*>(cache) + page_elements(model) * (layer * model.kv_heads + kv_head)) {}
+  Pages(Cache cache, const AttentionSpec& spec, int kv_head)
+      : head_size_(spec.head_size),
+        value_stride_(padded_head_size(head_size_)),
+        block_stride_(cache.block_elements),
+        base_(static_cast<T*>(cache.data) + spec.page_offset + page_elements(head_size_) * kv_head) {}
 
   T* key(const int32_t* blocks, int position) const {
     return page(blocks, position) + position % kBlockTokens * kParts;

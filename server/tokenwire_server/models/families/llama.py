@@ -1,0 +1,136 @@
+"""Llama's decoder as a ModelSpec. Every other family is a subclass that states how it differs."""
+
+from typing import Any
+
+import torch
+
+from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.models.rope import read_rope
+from tokenwire_server.models.spec import (
+    Activation,
+    Attention,
+    Embedding,
+    KeysAndValues,
+    Layer,
+    Linear,
+    Mlp,
+    ModelSpec,
+    Norm,
+    Rope,
+    Sublayer,
+)
+
+_ACTIVATIONS = {
+    "silu": Activation.SILU,
+    "swish": Activation.SILU,
+    "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "gelu_new": Activation.GELU_TANH,
+}
+
+
+class Llama:
+    """Maps a text config to a spec. Methods that take `index` describe that layer."""
+
+    activation_key = "hidden_act"
+    norm_offset = 0
+    rope_by_layer_type = False
+    # Config keys whose feature the spec cannot express, so that they must be absent or false.
+    unsupported: tuple[str, ...] = ()
+
+    def __init__(self, config: Any, decoder_path: str, head_path: str, dtype: torch.dtype) -> None:
+        self.config, self.dtype = config, dtype
+        self.hidden: int = config.hidden_size
+        self._decoder_path, self._head_path = decoder_path, head_path
+        if features := [key for key in self.unsupported if getattr(config, key, None)]:
+            raise UnsupportedError(f"it cannot run a model with {features[0]}")
+        if not getattr(config, "is_causal", True):
+            raise UnsupportedError("it cannot run attention that is not causal")
+        layer_types = getattr(config, "layer_types", None) or ()
+        if kinds := set(layer_types) - {"full_attention", "sliding_attention"}:
+            raise UnsupportedError(f"it has no {', '.join(sorted(kinds))} layers")
+
+    def spec(self) -> ModelSpec:
+        return ModelSpec(
+            embedding=self.embedding(),
+            layers=tuple(map(self.layer, range(self.config.num_hidden_layers))),
+            final_norm=self.norm(None, "norm"),
+            head=Linear(self._head_path, self.hidden, self.config.vocab_size),
+        )
+
+    def embedding(self) -> Embedding:
+        return Embedding(self.path(None, "embed_tokens"), self.hidden)
+
+    def layer(self, index: int) -> Layer:
+        mixer = Sublayer(self.attention(index), self.norm(index, "input_layernorm"))
+        return Layer((mixer, Sublayer(self.mlp(index), self.norm(index, "post_attention_layernorm"))))
+
+    def attention(self, index: int) -> Attention:
+        heads, size = self.config.num_attention_heads, self.head_size(index)
+        return Attention(
+            heads=heads,
+            head_size=size,
+            query=self.linear(index, "self_attn.q_proj", self.hidden, heads * size),
+            kv=self.keys_and_values(index),
+            output=self.linear(index, "self_attn.o_proj", heads * size, self.hidden),
+            scale=size**-0.5,
+            rope=self.rope(index),
+            window=self.window(index),
+            query_norm=self.head_norm(index, "q_norm", heads),
+        )
+
+    def keys_and_values(self, index: int) -> KeysAndValues:
+        heads = self.kv_heads(index)
+        width = heads * self.head_size(index)
+        key, value = (self.linear(index, f"self_attn.{name}_proj", self.hidden, width) for name in "kv")
+        return KeysAndValues(heads, key, value, self.head_norm(index, "k_norm", heads))
+
+    def head_size(self, index: int) -> int:
+        return getattr(self.config, "head_dim", None) or self.hidden // int(self.config.num_attention_heads)
+
+    def kv_heads(self, index: int) -> int:
+        return int(self.config.num_key_value_heads)
+
+    def head_norm(self, index: int, name: str, heads: int) -> Norm | None:
+        """The norm of the queries or of the keys."""
+        return None
+
+    def rope(self, index: int) -> Rope | None:
+        layer_type = self.config.layer_types[index] if self.rope_by_layer_type else None
+        return read_rope(self.config, self.head_size(index), layer_type)
+
+    def window(self, index: int) -> int | None:
+        return None
+
+    def mlp(self, index: int) -> Mlp:
+        width = self.mlp_width(index)
+        gate, up = (self.linear(index, f"mlp.{name}_proj", self.hidden, width) for name in ("gate", "up"))
+        return Mlp(gate, up, self.linear(index, "mlp.down_proj", width, self.hidden), self.activation())
+
+    def mlp_width(self, index: int) -> int:
+        return int(self.config.intermediate_size)
+
+    def activation(self) -> Activation:
+        if (name := getattr(self.config, self.activation_key)) not in _ACTIVATIONS:
+            raise UnsupportedError(f"it has no {name} activation")
+        return _ACTIVATIONS[name]
+
+    # Building blocks for the methods above.
+
+    def path(self, index: int | None, name: str) -> str:
+        """The path of a module in a layer, or with no index in the decoder itself."""
+        return f"{self._decoder_path}.{name}" if index is None else self.path(None, f"layers.{index}.{name}")
+
+    def linear(self, index: int | None, name: str, inputs: int, outputs: int, first: int = 0) -> Linear:
+        return Linear(self.path(index, name), inputs, outputs, first)
+
+    def norm(self, index: int | None, name: str, size: int | None = None) -> Norm:
+        return Norm(self.path(index, name), size or self.hidden, self.config.rms_norm_eps, self.norm_offset)
+
+    def fused_mlp(self, index: int, gate_up: str = "mlp.gate_up_proj", down: str = "mlp.down_proj") -> Mlp:
+        width = self.mlp_width(index)
+        gate, up = (self.linear(index, gate_up, self.hidden, width, first) for first in (0, width))
+        return Mlp(gate, up, self.linear(index, down, width, self.hidden), self.activation())
+
+    def partial_rope(self, index: int, interleaved: bool = False) -> Rope:
+        fraction = self.config.rope_parameters.get("partial_rotary_factor", 1.0)
+        return read_rope(self.config, int(self.head_size(index) * fraction), interleaved=interleaved)

@@ -1,0 +1,83 @@
+"""Rotary embeddings: their frequencies from a config, their angles, and those that change with length."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.models.spec import Rope
+
+# Each of these is one set of frequencies, or two for longrope. So is dynamic, up to its trained length.
+_SCALED_TYPES = ("linear", "dynamic", "yarn", "llama3", "longrope", "proportional")
+
+
+def read_rope(config: Any, rotated: int, layer_type: str | None = None, interleaved: bool = False) -> Rope:
+    """The rope of a text config, or of one of its layer types, for `rotated` values of each head."""
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind = parameters["rope_type"]
+    if kind == "default":
+        exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated
+        return Rope(tuple((1.0 / parameters["rope_theta"] ** exponents).tolist()), interleaved=interleaved)
+    if kind not in _SCALED_TYPES:
+        raise UnsupportedError(f"it has no rope of type {kind}")
+
+    def scaled(**length: int) -> tuple[tuple[float, ...], float]:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type, **length)
+        return tuple(frequencies.tolist()), scale
+
+    if kind != "longrope":
+        return Rope(*scaled(), interleaved)
+    switch = parameters["original_max_position_embeddings"]
+    return Rope(*scaled(), interleaved, scaled(seq_len=switch + 1)[0], switch)
+
+
+def cos_sin(rope: Rope, rope_positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
+    """Both [..., pairs], rounded as in transformers. `frequencies` is `frequency_table(rope)`.
+
+    The rope positions of a sequence that is past the switch are its positions plus the switch.
+    """
+    positions = rope_positions[..., None]
+    if rope.switch is None:
+        angles = positions.float() * frequencies[0]
+    else:
+        long = positions >= rope.switch
+        angles = (positions - long * rope.switch).float() * torch.where(long, frequencies[1], frequencies[0])
+    return angles.cos() * rope.scale, angles.sin() * rope.scale
+
+
+def frequency_table(rope: Rope) -> Tensor:
+    """[1 or 2, pairs]: the frequencies, then any long ones."""
+    return torch.tensor([*filter(None, (rope.frequencies, rope.long_frequencies))], dtype=torch.float32)
+
+
+def changes_within(config: Any, context: int) -> bool:
+    """Whether the frequencies depend on a sequence's length. transformers then keeps them in the model."""
+    text = config.get_text_config(decoder=True)
+    return any(
+        (rope.get("rope_type") == "longrope" and context > rope["original_max_position_embeddings"])
+        or (rope.get("rope_type") == "dynamic" and context > text.max_position_embeddings)
+        for rope in _all_parameters(text)
+    )
+
+
+def batched_switch(config: Any, context: int) -> int | None:
+    """The length past which the engine must compute a sequence anew, with the long frequencies.
+
+    Only Phi's `generate` does that. Others go on from keys made with old frequencies, and cannot be batched.
+    """
+    if not changes_within(config, context):
+        return None
+    parameters = getattr(config, "rope_parameters", None) or {}
+    switch: int | None = parameters.get("original_max_position_embeddings")
+    if config.model_type != "phi3" or switch != config.original_max_position_embeddings:
+        raise UnsupportedError("the model's rope changes with length (a lower --max-context avoids that)")
+    return switch
+
+
+def _all_parameters(text_config: Any) -> Iterator[dict[str, Any]]:
+    parameters = getattr(text_config, "rope_parameters", None) or {}
+    yield parameters
+    yield from (value for value in parameters.values() if isinstance(value, dict))

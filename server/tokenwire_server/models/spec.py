@@ -1,0 +1,164 @@
+"""ModelSpec: a decoder as plain data, layer by layer. The native runner computes exactly this.
+
+A spec names tensors by their path in the loaded model and holds none. It knows no family: see families/.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from enum import Enum
+from typing import Any, TypeVar
+
+_Part = TypeVar("_Part")
+
+
+class Activation(Enum):
+    SILU = 0
+    GELU_TANH = 1
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A linear layer, or some outputs of a fused one."""
+
+    path: str
+    inputs: int
+    outputs: int
+    first_output: int = 0
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS norm of each group of `size` values, times (weight + offset)."""
+
+    path: str | None  # None: it has no weight
+    size: int
+    epsilon: float
+    offset: float = 0
+
+
+@dataclass(frozen=True)
+class Rope:
+    """Rotary embedding. A head's first values form a pair for each frequency, and the rest pass through."""
+
+    frequencies: tuple[float, ...]
+    scale: float = 1
+    interleaved: bool = False  # pairs are neighbours; otherwise they lie half the rotated width apart
+    # LongRoPE: a sequence of more than `switch` tokens has these frequencies at all of its positions.
+    long_frequencies: tuple[float, ...] = ()
+    switch: int | None = None
+
+
+@dataclass(frozen=True)
+class KeysAndValues:
+    """What an attention layer stores in the KV cache."""
+
+    heads: int
+    key: Linear
+    value: Linear | None  # None: the keys, before their norm and rope
+    key_norm: Norm | None = None
+    value_norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Causal grouped-query attention."""
+
+    heads: int
+    head_size: int
+    query: Linear
+    kv: KeysAndValues  # layers with an equal one share it, and the first of them computes it
+    output: Linear
+    scale: float
+    rope: Rope | None
+    window: int | None = None
+    softcap: float | None = None
+    query_norm: Norm | None = None
+    gate: Linear | None = None  # its sigmoid multiplies the result, before `output`
+    # Queries are multiplied by 1 + growth * ln(1 + position // period).
+    query_growth: float = 0
+    query_growth_period: int = 1
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """down(activation(gate(x)) * up(x))"""
+
+    gate: Linear
+    up: Linear | None  # None: this layer's slice of the LayerInputs
+    down: Linear
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """hidden += output_norm(operation(input_norm(hidden))) * scale"""
+
+    operation: Attention | Mlp
+    input_norm: Norm | None
+    output_norm: Norm | None = None
+    scale: float = 1
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Its sublayers in order: most often a mixer, then a feed-forward."""
+
+    sublayers: tuple[Sublayer, ...]
+    scale_path: str | None = None  # a tensor of one number, which multiplies the layer's result
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """norm(table[token] * scale)"""
+
+    path: str
+    width: int
+    scale: float = 1
+    norm: Norm | None = None
+
+
+@dataclass(frozen=True)
+class LayerInputs:
+    """Per-layer embeddings: (norm(projection(embedded token) * projection_scale) + embedding) * scale.
+
+    Each layer has a slice as wide as the norm.
+    """
+
+    embedding: Embedding
+    projection: Linear
+    projection_scale: float
+    norm: Norm
+    scale: float
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    embedding: Embedding
+    layers: tuple[Layer, ...]
+    final_norm: Norm
+    head: Linear
+    layer_inputs: LayerInputs | None = None
+    logit_scale: float = 1
+    logit_softcap: float | None = None  # after the scale
+    token_aliases: Mapping[int, int] = field(default_factory=dict)  # tokens that are embedded as others
+
+    def all(self, kind: type[_Part]) -> list[_Part]:
+        """Its distinct parts of one kind, such as Linear."""
+        return list(dict.fromkeys(part for part in _walk(self) if isinstance(part, kind)))
+
+    def linears_by_path(self) -> dict[str, list[Linear]]:
+        """Each linear module's parts, in the order of its outputs. Only a fused one has several."""
+        parts: dict[str, list[Linear]] = {}
+        for linear in sorted(self.all(Linear), key=lambda linear: linear.first_output):
+            parts.setdefault(linear.path, []).append(linear)
+        return parts
+
+
+def _walk(part: Any) -> Iterator[Any]:
+    yield part
+    if is_dataclass(part) and not isinstance(part, Rope):
+        for member in fields(part):
+            yield from _walk(getattr(part, member.name))
+    elif isinstance(part, tuple):
+        for item in part:
+            yield from _walk(item)
