@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from tokenwire._cli.batch_output import open_results
-from tokenwire._cli.batch_rows import Row
+from tokenwire._cli.batch.output import open_results
+from tokenwire._cli.batch.rows import Row
 
 ROWS = [Row(2), Row(3), Row(5)]
 RESULTS = [{"line": 2, "text": "é\n"}, {"line": 3, "error": {}}, {"line": 5, "text": ""}]

@@ -4,18 +4,9 @@ import argparse
 from functools import partial
 from typing import NoReturn
 
-from tokenwire._cli import (
-    adapters,
-    batch,
-    bench,
-    chat,
-    completion,
-    generate,
-    health,
-    info,
-    terminal,
-    tokenize,
-)
+from tokenwire._cli import adapters, bench, completion, generate, health, info, terminal, tokenize
+from tokenwire._cli.batch import command as batch
+from tokenwire._cli.chat import command as chat
 from tokenwire._cli.common_flags import add_common_arguments, default_address
 
 # Each module has HELP, add_arguments(parser) and run(client, args), which returns the exit status.

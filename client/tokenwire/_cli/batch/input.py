@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NoReturn, get_args
 
 from tokenwire import GenerateOptions
-from tokenwire._cli.batch_csv import csv_rows, looks_like_csv
-from tokenwire._cli.batch_rows import Row, check_names, lines_of, normal_name
+from tokenwire._cli.batch.csv_input import csv_rows, looks_like_csv
+from tokenwire._cli.batch.rows import Row, check_names, lines_of, normal_name
 from tokenwire._cli.option_flags import without_repeats
 
 MAX_BYTES = 2**30

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from tokenwire import GenerateOptions
 from tokenwire._cli import terminal
-from tokenwire._cli.batch_rows import INPUT_NAMES, KNOWN_NAMES, Row, check_names, lines_of, normal_name
+from tokenwire._cli.batch.rows import INPUT_NAMES, KNOWN_NAMES, Row, check_names, lines_of, normal_name
 
 _DELIMITERS = ",;\t|"
 # A lone column has no delimiter, and spreadsheets do not quote the ones of other countries.

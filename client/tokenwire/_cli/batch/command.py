@@ -1,4 +1,4 @@
-"""`tokenwire batch`."""
+"""The flags and entry point of `tokenwire batch`."""
 
 import argparse
 import math
@@ -47,6 +47,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
     check_form(args)
     # Imported here because asyncio and rich are slow to load.
-    from tokenwire._cli.batch_run import run_batch
+    from tokenwire._cli.batch.run import run_batch
 
     return run_batch(client, args)

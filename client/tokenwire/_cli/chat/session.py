@@ -10,9 +10,10 @@ from typing import Any
 
 import tokenwire
 from tokenwire import Chunk, InvalidRequestError, Reply, TokenwireError
-from tokenwire._cli import chat_input, failures, terminal
+from tokenwire._cli import failures, terminal
+from tokenwire._cli.chat.input import is_interactive, piped_turns, typed_turns, typing_hidden
+from tokenwire._cli.chat.markdown_view import can_show_markdown, markdown_block
 from tokenwire._cli.json_output import write_json
-from tokenwire._cli.markdown_view import can_show_markdown, markdown_block
 from tokenwire._cli.summary_notes import note_summary
 
 _CLEAR = "/clear"
@@ -26,8 +27,8 @@ def run_chat(client: "tokenwire.Client", args: argparse.Namespace, options: dict
     if info.default_output.echo_prompt:
         options = options | {"echo_prompt": False}
     chat = _Chat(client, args, options)
-    if not chat_input.is_interactive():
-        answered = [chat.take_turn(text) for text in chat_input.piped_turns()]
+    if not is_interactive():
+        answered = [chat.take_turn(text) for text in piped_turns()]
         if not answered:
             raise ValueError("stdin is empty; pipe one turn a line to it, or use a terminal")
         return 0 if all(answered) else failures.FAILED
@@ -35,8 +36,8 @@ def run_chat(client: "tokenwire.Client", args: argparse.Namespace, options: dict
     terminal.note_if_watched(f"{args.adapter or info.model}; {_KEYS}")
     # Not an exception, which could strike in the middle of drawing, or between two turns.
     signal.signal(signal.SIGINT, lambda *_: chat.stop_reply())
-    for text in chat_input.typed_turns(keep_history=not args.no_history):
-        with chat_input.typing_hidden():
+    for text in typed_turns(keep_history=not args.no_history):
+        with typing_hidden():
             chat.take_turn(text)
     return 0
 

@@ -16,7 +16,7 @@ from tokenwire import (
     UnavailableError,
 )
 from tokenwire._cli import terminal
-from tokenwire._cli.batch_rows import Defaults, Row
+from tokenwire._cli.batch.rows import Defaults, Row
 
 _ATTEMPTS_AT_A_FAULT = 3
 _FIRST_PAUSE_SECONDS = 0.05

@@ -17,7 +17,7 @@ from rich.segment import Segment, SegmentLines
 from rich.syntax import Syntax
 
 from tokenwire._cli import terminal
-from tokenwire._cli.markdown_blocks import MAX_UNSETTLED_CHARACTERS, parse, split_settled
+from tokenwire._cli.chat.markdown_blocks import MAX_UNSETTLED_CHARACTERS, parse, split_settled
 
 _SECONDS_BETWEEN_FRAMES = 0.05
 _ASCII_MARKS = str.maketrans("•▌", "*|")

@@ -11,7 +11,7 @@ from prompt_toolkit import PromptSession
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
-from tokenwire._cli.chat_history import PrivateHistory
+from tokenwire._cli.chat.history import PrivateHistory
 
 _MAX_LINE_CHARACTERS = 2**24
 

@@ -14,11 +14,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 import tokenwire
 from tokenwire._cli import failures, terminal
-from tokenwire._cli.batch import MAX_CONCURRENCY
-from tokenwire._cli.batch_calls import Caller, RowError
-from tokenwire._cli.batch_input import read_batch
-from tokenwire._cli.batch_output import open_results
-from tokenwire._cli.batch_rows import Defaults, Row, normal_name
+from tokenwire._cli.batch.calls import Caller, RowError
+from tokenwire._cli.batch.command import MAX_CONCURRENCY
+from tokenwire._cli.batch.input import read_batch
+from tokenwire._cli.batch.output import open_results
+from tokenwire._cli.batch.rows import Defaults, Row, normal_name
 from tokenwire._cli.json_output import write_json
 from tokenwire._cli.option_flags import read_options
 

@@ -1,4 +1,4 @@
-"""`tokenwire chat`."""
+"""The flags and entry point of `tokenwire chat`."""
 
 import argparse
 
@@ -25,6 +25,6 @@ def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
         raise ValueError("a chat cannot run tools; use `tokenwire generate --json`, which prints the calls")
     check_shown(args)
     # Imported here because grpc, rich and prompt_toolkit are slow to load.
-    from tokenwire._cli.chat_session import run_chat
+    from tokenwire._cli.chat.session import run_chat
 
     return run_chat(client, args, options)

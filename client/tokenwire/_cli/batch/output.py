@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tokenwire._cli.batch_rows import Row
+from tokenwire._cli.batch.rows import Row
 from tokenwire._cli.json_output import json_line
 
 _FORMAT = "tokenwire-batch"

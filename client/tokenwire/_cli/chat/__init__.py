@@ -1,0 +1,1 @@
+"""`tokenwire chat`: a multi-turn conversation in the terminal, with replies rendered as Markdown."""
