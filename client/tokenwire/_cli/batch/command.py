@@ -11,7 +11,7 @@ from tokenwire._cli.prompt_input import add_form_arguments, check_form
 
 HELP = "answer each row of a file; the same command resumes a run that was stopped"
 
-MAX_CONCURRENCY = 1024
+_MAX_CONCURRENCY = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument(
         "--concurrency",
-        type=count_up_to(MAX_CONCURRENCY),
+        type=count_up_to(_MAX_CONCURRENCY),
         metavar="N",
         help="calls kept open (default: as many as the server runs at once)",
     )
@@ -49,4 +49,4 @@ def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
     # Imported here because asyncio and rich are slow to load.
     from tokenwire._cli.batch.run import run_batch
 
-    return run_batch(client, args)
+    return run_batch(client, args, _MAX_CONCURRENCY)

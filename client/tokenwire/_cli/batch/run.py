@@ -15,7 +15,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 import tokenwire
 from tokenwire._cli import failures, terminal
 from tokenwire._cli.batch.calls import Caller, RowError
-from tokenwire._cli.batch.command import MAX_CONCURRENCY
 from tokenwire._cli.batch.input import read_batch
 from tokenwire._cli.batch.output import open_results
 from tokenwire._cli.batch.rows import Defaults, Row, normal_name
@@ -28,7 +27,7 @@ _ROWS_AHEAD_PER_CALL = 16
 _Result = dict[str, Any]
 
 
-def run_batch(client: "tokenwire.Client", args: argparse.Namespace) -> int:
+def run_batch(client: "tokenwire.Client", args: argparse.Namespace, max_concurrency: int) -> int:
     options = {name: value for name, value in read_options(args).items() if value is not None}
     kept = tuple(sorted(set(map(normal_name, args.keep))))
     source = read_batch(args.input, args.format, args.encoding, kept)
@@ -40,7 +39,7 @@ def run_batch(client: "tokenwire.Client", args: argparse.Namespace) -> int:
     info = client.info()
     as_chat = not args.raw and (args.chat or args.system is not None or info.has_chat_template)
     defaults = Defaults(as_chat, args.raw, args.system, options, kept)
-    concurrency = args.concurrency or min(max(info.limits.max_running, 1), MAX_CONCURRENCY)
+    concurrency = args.concurrency or min(max(info.limits.max_running, 1), max_concurrency)
     settings = _settings(info.model, source.format, args.encoding, defaults)
 
     with open_results(args.output, source.sha256, settings, rows) as results:
