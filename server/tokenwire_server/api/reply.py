@@ -23,6 +23,7 @@ class TokenLogprob:
     logprob: float | None
     token_bytes: bytes
     top: tuple["TokenLogprob", ...] = ()
+    text_offset: int = 0  # characters of the scored tokens before this one; unset in `top`
 
     @property
     def text(self) -> str:

@@ -2,8 +2,9 @@
 
 import codecs
 from collections.abc import Collection
+from dataclasses import replace
 
-from tokenwire_server.api.reply import FinishReason
+from tokenwire_server.api.reply import FinishReason, TokenLogprob
 from tokenwire_server.api.request import Request
 from tokenwire_server.decoding.stops import StopScanner
 from tokenwire_server.prompts.vocabulary import Vocabulary
@@ -22,6 +23,7 @@ class Completion:
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = StopScanner(request.sampling.stop)
         self._at_text_start = not continues_prompt
+        self._scored_characters = 0
         self.length = 0
         self.finish_reason: FinishReason | None = None
         self.matched_stop = ""
@@ -45,19 +47,26 @@ class Completion:
             return text + self._finish(FinishReason.CONTEXT_FULL)
         return text
 
+    def with_offset(self, entry: TokenLogprob, in_prompt: bool = False) -> TokenLogprob:
+        """The entry with its `text_offset`. Call it once for each scored token, in the order of the text."""
+        offset = self._scored_characters
+        if entry.token_id not in self._skipped:
+            piece = self._bytes_of(entry.token_id, at_start=in_prompt and not offset)
+            self._scored_characters += sum(byte & 0xC0 != 0x80 for byte in piece)  # UTF-8 lead bytes
+        return replace(entry, text_offset=offset)
+
     def _feed(self, token_id: int) -> str:
         if token_id in self._skipped:
             name = self._text_of(token_id)
             # A skipped token counts only for a stop that spells it out; others match straight across it.
             wanted = any(name in stop for stop in self._request.sampling.stop)
             return self._stops.feed(name, shown=False) if wanted else ""
-        piece = self._vocabulary.bytes_of(token_id)
-        if self._at_text_start:
-            self._at_text_start = False
-            # SentencePiece puts a space before a text's first word, which is not part of the text.
-            if not self._vocabulary.decode([token_id]).startswith(" "):
-                piece = piece.removeprefix(b" ")
+        piece = self._bytes_of(token_id, self._at_text_start)
+        self._at_text_start = False
         return self._stops.feed(self._characters.decode(piece))
+
+    def _bytes_of(self, token_id: int, at_start: bool) -> bytes:
+        return self._vocabulary.bytes_at_start(token_id) if at_start else self._vocabulary.bytes_of(token_id)
 
     def _finish_at(self, stop_token_id: int) -> str:
         self.matched_stop = self._text_of(stop_token_id)

@@ -107,7 +107,7 @@ class Job:
         for index in range(max(1, self.scored_prompt_tokens), min(position + len(rows) + 1, len(prompt_ids))):
             entries.append(score_token(rows[index - 1 - position], prompt_ids[index], top, self._vocabulary))
         self.scored_prompt_tokens += len(entries)
-        return Chunk(prompt_logprobs=entries)
+        return Chunk(prompt_logprobs=[self._completion.with_offset(e, in_prompt=True) for e in entries])
 
     def sample(self, logits: Logits) -> SampledToken:
         token_id = self._sampler.sample(logits)
@@ -145,7 +145,7 @@ class Job:
         return Chunk(
             text=self._trimmer.feed(text) if self._trimmer else text,
             token_ids=[pick.token_id],
-            logprobs=[] if pick.logprob is None else [pick.logprob],
+            logprobs=[] if pick.logprob is None else [self._completion.with_offset(pick.logprob)],
             tool_calls=calls,
             summary=None if reason is None else self._summary(reason),
         )

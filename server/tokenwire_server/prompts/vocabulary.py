@@ -76,6 +76,11 @@ class Vocabulary:
             self._bytes[token_id] = self._find_bytes(token_id)
         return self._bytes[token_id]
 
+    def bytes_at_start(self, token_id: int) -> bytes:
+        """The token's bytes at the start of a text, where SentencePiece drops the space before a word."""
+        piece = self.bytes_of(token_id)
+        return piece if self.decode([token_id]).startswith(" ") else piece.removeprefix(b" ")
+
     def _find_bytes(self, token_id: int) -> bytes:
         if token_id in self.special_ids and token_id in self._added_texts:
             return str(self._added_texts[token_id]).encode()

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from tokenwire_server.api.errors import NotFoundError
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.config.settings import Config
-from tokenwire_server.prompts.vocabulary import Vocabulary
 from tokenwire_server.serving.service import Service
 
 # What Hugging Face's clients and examples send when they have only an address.
@@ -18,9 +17,8 @@ class Model:
 
     name: str
     adapter: str
-    vocabulary: Vocabulary
+    special_ids: frozenset[int]
     default_temperature: float
-    skips_special_tokens: bool
 
 
 class Models:
@@ -40,8 +38,4 @@ class Models:
                 raise NotFoundError(f"there is no model {name[:MAX_LABEL_BYTES]!r}; the server has {known}")
             name = self._served_names[0]
         preparer = catalog.preparer(adapter)
-        temperature, skips = (
-            preparer.default_sampling.temperature,
-            preparer.default_output.skip_special_tokens,
-        )
-        return Model(name, adapter, preparer.vocabulary, temperature, skips)
+        return Model(name, adapter, preparer.vocabulary.special_ids, preparer.default_sampling.temperature)

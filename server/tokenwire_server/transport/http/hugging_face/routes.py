@@ -72,7 +72,7 @@ async def _send_tokens(call: HttpCall, stream: AsyncIterator[tuple[int, Chunk]],
 
 
 def _token(token_id: int, text: str, logprob: float | None, model: Model) -> Json:
-    special = token_id in model.vocabulary.special_ids
+    special = token_id in model.special_ids
     return {"id": token_id, "text": text, "logprob": logprob, "special": special}
 
 

@@ -5,7 +5,6 @@ from typing import Any
 from tokenwire_server.api.conversation import ToolCall
 from tokenwire_server.api.reply import Chunk, FinishReason, TokenLogprob
 from tokenwire_server.transport.http.bodies import Json
-from tokenwire_server.transport.http.models import Model
 from tokenwire_server.transport.http.notes import notes_on
 
 _FINISH_REASONS = {
@@ -40,7 +39,7 @@ def _chat_logprobs(chunk: Chunk) -> Json | None:
 class ChatChoice:
     id_prefix, whole_object, part_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, index: int, model: Model) -> None:
+    def __init__(self, index: int) -> None:
         self._index = index
         self._calls = 0
 
@@ -74,11 +73,8 @@ def _alternatives(entry: TokenLogprob) -> dict[str, Any] | None:
 class TextChoice:
     id_prefix, whole_object, part_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, index: int, model: Model) -> None:
+    def __init__(self, index: int) -> None:
         self._index = index
-        self._vocabulary = model.vocabulary
-        self._skipped = model.vocabulary.special_ids if model.skips_special_tokens else frozenset()
-        self._offset = 0
 
     def whole(self, chunk: Chunk) -> Json:
         return self.part(chunk)
@@ -88,22 +84,10 @@ class TextChoice:
 
     def part(self, chunk: Chunk) -> Json:
         entries = [*chunk.prompt_logprobs, *chunk.logprobs]
-        offsets = [self._pass(entry, in_prompt=True) for entry in chunk.prompt_logprobs]
-        offsets += [self._pass(entry, in_prompt=False) for entry in chunk.logprobs]
         logprobs = {
             "tokens": [entry.text for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
             "top_logprobs": list(map(_alternatives, entries)),
-            "text_offset": offsets,
+            "text_offset": [entry.text_offset for entry in entries],
         }
         return {**_ending(self._index, chunk), "text": chunk.text, "logprobs": logprobs if entries else None}
-
-    def _pass(self, entry: TokenLogprob, in_prompt: bool) -> int:
-        """Where the token starts in the text, in characters."""
-        start = self._offset
-        piece = b"" if entry.token_id in self._skipped else entry.token_bytes
-        # SentencePiece puts a space before a text's first word, which is not part of the text.
-        if in_prompt and not start and not self._vocabulary.decode([entry.token_id]).startswith(" "):
-            piece = piece.removeprefix(b" ")
-        self._offset += sum(byte & 0xC0 != 0x80 for byte in piece)  # the bytes that start a character
-        return start

@@ -47,7 +47,7 @@ class OpenAiApi:
         }
         if not body.stream:
             chunks = await self._replies.whole(parsed, model, record)
-            whole = await asyncio.to_thread(lambda: [kind(n, model).whole(c) for n, c in enumerate(chunks)])
+            whole = await asyncio.to_thread(lambda: [kind(n).whole(c) for n, c in enumerate(chunks)])
             usage = _usage([chunk.summary for chunk in chunks if chunk.summary], parsed.count)
             await call.reply({**head, "choices": whole, "usage": usage})
             return
@@ -58,7 +58,7 @@ class OpenAiApi:
             async for index, chunk in stream:
                 if not choices:
                     # All open in order, whichever is first: OpenAI's client files them as they appear.
-                    choices = [kind(n, model) for n in range(parsed.replies)]
+                    choices = [kind(n) for n in range(parsed.replies)]
                     for opening in filter(None, (choice.opening() for choice in choices)):
                         await call.event({**head, "choices": [opening]})
                 await call.event({**head, "choices": [choices[index].part(chunk)]})
