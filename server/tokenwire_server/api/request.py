@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum, auto
 from typing import Any, Literal, Self
 
@@ -22,32 +22,28 @@ from tokenwire_server.api.limits import (
 )
 
 _LIST_LIMITS = {"stop": MAX_STOPS, "stop_token_ids": MAX_STOP_TOKEN_IDS, "logit_bias": MAX_LOGIT_BIASES}
-_SAMPLING_RANGES: dict[str, tuple[float, float]] = {
-    "max_new_tokens": (1, MAX_INT32),
-    "min_new_tokens": (0, MAX_INT32),
-    "temperature": (0, 100),
-    "top_k": (0, MAX_INT32),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0.01, 100),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-}
+
+
+def _ranged(default: float, low: float, high: float) -> Any:
+    return field(default=default, metadata={"range": (low, high)})
 
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How tokens are picked and when to stop. The field defaults are the server's last resort."""
+    """The sampling parameters, each with its type, its range and the server's built-in default.
 
-    max_new_tokens: int = 512
-    min_new_tokens: int = 0
-    temperature: float = 0.7
-    top_k: int = 50
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    The config file's tables and the HTTP bodies take their types from here.
+    """
+
+    max_new_tokens: int = _ranged(512, low=1, high=MAX_INT32)
+    min_new_tokens: int = _ranged(0, low=0, high=MAX_INT32)
+    temperature: float = _ranged(0.7, low=0, high=100)
+    top_k: int = _ranged(50, low=0, high=MAX_INT32)
+    top_p: float = _ranged(1.0, low=0, high=1)
+    min_p: float = _ranged(0.0, low=0, high=1)
+    repetition_penalty: float = _ranged(1.0, low=0.01, high=100)
+    presence_penalty: float = _ranged(0.0, low=-2, high=2)
+    frequency_penalty: float = _ranged(0.0, low=-2, high=2)
     seed: int | None = None
     ignore_eos: bool = False
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -55,8 +51,9 @@ class Sampling:
     stop_token_ids: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _SAMPLING_RANGES.items():
-            check_range(f"sampling.{name}", getattr(self, name), low, high)
+        for parameter in fields(self):
+            if bounds := parameter.metadata.get("range"):
+                check_range(f"sampling.{parameter.name}", getattr(self, parameter.name), *bounds)
         if self.min_new_tokens > self.max_new_tokens:
             raise InvalidRequestError(
                 "sampling.min_new_tokens",
@@ -80,6 +77,9 @@ class Sampling:
             "stop_token_ids": (*values.get("stop_token_ids", ()), *self.stop_token_ids),
         }
         return replace(self, **merged)
+
+
+SAMPLING_TYPES: dict[str, Any] = {parameter.name: parameter.type for parameter in fields(Sampling)}
 
 
 @dataclass(frozen=True, slots=True)

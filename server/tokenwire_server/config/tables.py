@@ -6,15 +6,14 @@ from typing import Any
 
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import MAX_INT32
-from tokenwire_server.api.request import Options, Output, Sampling, Truncation
+from tokenwire_server.api.request import SAMPLING_TYPES, Options, Output, Sampling, Truncation
 from tokenwire_server.config.settings import SETTINGS
 from tokenwire_server.config.values import suggestion
 
-_SAMPLING = [field.name for field in fields(Sampling)]
-_OUTPUT = ["top_logprobs", "prompt_logprobs", "echo_prompt", "skip_special_tokens"]
-FIELD_NAMES = [*_SAMPLING, *_OUTPUT, "truncation"]
-_WHOLE = {"max_new_tokens", "min_new_tokens", "top_k", "seed", "top_logprobs"}
-_SWITCHES = {"ignore_eos", "prompt_logprobs", "echo_prompt", "skip_special_tokens"}
+# `strip` is a top-level setting, not a request field.
+_OUTPUT_TYPES = {field.name: field.type for field in fields(Output) if field.name != "strip"}
+_TYPES = SAMPLING_TYPES | _OUTPUT_TYPES
+FIELD_NAMES = [*_TYPES, "truncation"]
 _TRUNCATIONS = {mode.name.lower(): mode for mode in Truncation}
 
 
@@ -25,8 +24,8 @@ def read_table(table: Any) -> Options:
     values = {name: _read_value(name, value) for name, value in normalized(table).items()}
     try:
         options = Options(
-            sampling={name: values[name] for name in _SAMPLING if name in values},
-            output={name: values[name] for name in _OUTPUT if name in values},
+            sampling={name: values[name] for name in SAMPLING_TYPES if name in values},
+            output={name: values[name] for name in _OUTPUT_TYPES if name in values},
             truncation=values.get("truncation"),
         )
         Sampling(max_new_tokens=MAX_INT32).overlaid(options.sampling)
@@ -68,9 +67,9 @@ def _read_value(name: str, value: Any) -> Any:
         is_table = isinstance(value, dict) and all(map(str.isdecimal, value))
         need(is_table and all_are(value.values(), int, float), "a table of token id = bias")
         return {int(token_id): bias for token_id, bias in value.items()}
-    elif name in _SWITCHES:
+    elif _TYPES[name] is bool:
         need(type(value) is bool, "true or false")
-    elif name in _WHOLE:
+    elif _TYPES[name] in (int, int | None):
         need(type(value) is int and -(2**63) <= value < 2**63, "a whole number")
     else:
         need(type(value) in (int, float), "a number")

@@ -1,15 +1,25 @@
 """The rules that all JSON bodies share: exact types, and no parameter ignored."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    create_model,
+    model_validator,
+)
 
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
-from tokenwire_server.api.request import Truncation
+from tokenwire_server.api.request import SAMPLING_TYPES, Truncation
 
 _Item = TypeVar("_Item")
+_Body = TypeVar("_Body", bound="Body")
 _TRUNCATIONS = {mode.name.lower(): mode for mode in Truncation}
 # In place of pydantic's wording, which speaks of Python.
 _PROBLEMS = {
@@ -27,6 +37,14 @@ def _as_texts(value: object) -> object:
     return [value] if isinstance(value, str) else value
 
 
+def _as_biases(value: object) -> dict[int, float]:
+    if not isinstance(value, dict) or not all(
+        re.fullmatch(r"[0-9]{1,10}", key) and type(bias) in (int, float) for key, bias in value.items()
+    ):
+        raise ValueError('must map token ids to numbers, such as {"42": -100}')
+    return {int(key): bias for key, bias in value.items()}
+
+
 def _as_truncation(value: object) -> Truncation:
     if not (isinstance(value, str) and value in _TRUNCATIONS):
         raise ValueError(f"must be one of {', '.join(_TRUNCATIONS)}")
@@ -37,8 +55,14 @@ Json = dict[str, Any]
 Neutral = Mapping[str, list[Any]]
 Items = Annotated[list[_Item], Field(fail_fast=True)]  # or a million wrong items make a million errors
 Texts = Annotated[Items[str], BeforeValidator(_as_texts)]
-Seed = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 TruncationName = Annotated[Truncation, BeforeValidator(_as_truncation)]
+# The types of the sampling parameters in JSON. Only those that are not plain scalars differ from Sampling's.
+_JSON_TYPES: dict[str, Any] = SAMPLING_TYPES | {
+    "seed": Annotated[int, Field(ge=-(2**63), lt=2**63)],
+    "logit_bias": Annotated[Any, BeforeValidator(_as_biases)],
+    "stop": Texts,
+    "stop_token_ids": Items[int],
+}
 
 
 class Body(BaseModel):
@@ -73,3 +97,9 @@ class Body(BaseModel):
         """Those of these fields that were set. A keyword maps our name to the body's."""
         values = {ours: getattr(self, theirs) for ours, theirs in ({n: n for n in names} | renamed).items()}
         return {name: value for name, value in values.items() if value is not None}
+
+
+def with_sampling(names: Iterable[str]) -> Callable[[type[_Body]], type[_Body]]:
+    """A class decorator that adds an optional field for each of these sampling parameters."""
+    added: dict[str, Any] = {name: (_JSON_TYPES[name] | None, None) for name in names}
+    return lambda body: create_model(body.__name__, __base__=body, __module__=body.__module__, **added)

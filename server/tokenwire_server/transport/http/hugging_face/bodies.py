@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.request import Input
-from tokenwire_server.transport.http.bodies import Body, Json, Neutral, Seed, Texts, TruncationName
+from tokenwire_server.transport.http.bodies import Body, Json, Neutral, Texts, TruncationName, with_sampling
 from tokenwire_server.transport.http.openai.bodies import ChatBody
 from tokenwire_server.transport.http.openai.messages import Messages, as_messages
 from tokenwire_server.transport.http.parsed_body import ParsedBody
@@ -40,6 +40,7 @@ class _Options(Body):
     neutral: ClassVar[Neutral] = {"use_cache": _EITHER, "wait_for_model": _EITHER}
 
 
+@with_sampling(_SAMPLING)
 class _Parameters(Body):
     neutral: ClassVar[Neutral] = {
         "best_of": [1],
@@ -55,16 +56,7 @@ class _Parameters(Body):
         "early_stopping": _EITHER,  # only beam search reads it
         "use_cache": _EITHER,  # no reply depends on it
     }
-    max_new_tokens: int | None = None
-    min_new_tokens: int | None = None
     do_sample: bool | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    frequency_penalty: float | None = None
-    seed: Seed | None = None
     stop: Texts | None = None
     stop_sequences: Texts | None = None  # the older name
     truncation: TruncationName | None = None

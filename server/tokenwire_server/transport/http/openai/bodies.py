@@ -1,21 +1,21 @@
 """OpenAI's request bodies, and what they ask of the service."""
 
 import hashlib
-import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from tokenwire_server.api.conversation import Chat, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import write_json
 from tokenwire_server.api.request import Input, TokenIds
-from tokenwire_server.transport.http.bodies import Body, Items, Json, Neutral, Seed, Texts, TruncationName
+from tokenwire_server.transport.http.bodies import Body, Json, Neutral, TruncationName, with_sampling
 from tokenwire_server.transport.http.openai.messages import Messages, ToolChoice, Tools, as_messages
 from tokenwire_server.transport.http.parsed_body import MAX_REPLIES, ParsedBody
 from tokenwire_server.transport.http.response_format import ResponseFormat
 
+# The sampling parameters that this API takes under their own names. Some are extensions, as in vLLM.
 _SAMPLING = (
     "temperature",
     "top_p",
@@ -48,19 +48,12 @@ _COMPLETION_SPELLINGS = {
 }
 
 
-def _as_biases(value: object) -> dict[int, float]:
-    if not isinstance(value, dict) or not all(
-        re.fullmatch(r"[0-9]{1,10}", key) and type(bias) in (int, float) for key, bias in value.items()
-    ):
-        raise ValueError('must map token ids to numbers, such as {"42": -100}')
-    return {int(key): bias for key, bias in value.items()}
-
-
 class _StreamOptions(Body):
     neutral: ClassVar[Neutral] = {"include_obfuscation": [False]}
     include_usage: bool = False
 
 
+@with_sampling(_SAMPLING)
 class _CommonBody(Body):
     model: str = ""
     n: int = Field(1, ge=1, le=MAX_REPLIES)
@@ -68,23 +61,11 @@ class _CommonBody(Body):
     stream_options: _StreamOptions = _StreamOptions()
     response_format: ResponseFormat | None = None
     max_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    seed: Seed | None = None
-    stop: Texts | None = None
-    logit_bias: Annotated[Any, BeforeValidator(_as_biases)] = None
     prompt_cache_key: str = ""
     safety_identifier: str = ""
     user: str = ""
     # Not OpenAI's own.
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
     min_tokens: int | None = None
-    ignore_eos: bool | None = None
-    stop_token_ids: Items[int] | None = None
     truncation: TruncationName | None = None
 
     def _parsed(
