@@ -1,4 +1,4 @@
-"""Where a server listens. The CLI reads this before it loads gRPC."""
+"""Server addresses: the default, validation and gRPC targets. The CLI imports this before gRPC loads."""
 
 import ipaddress
 from contextlib import suppress
@@ -17,7 +17,10 @@ def checked_address(value: object) -> str:
 
 
 def grpc_target(address: str) -> str:
-    """gRPC takes a list of replicas only as IP addresses of one family, under that family's scheme."""
+    """The gRPC target for an address or a comma-separated list of replicas.
+
+    gRPC takes a list only as IP addresses of one family, under that family's scheme.
+    """
     if "," not in address or address.startswith(("ipv4:", "ipv6:")):
         return address
     replicas = [replica.strip() for replica in address.split(",")]

@@ -44,7 +44,7 @@ class _LoopChannel:
 
 
 class AsyncClient:
-    """`Client` for asyncio. It may be built anywhere, and belongs to the event loop of its first call."""
+    """The asyncio form of `Client`. Build it anywhere; it binds to the event loop of its first call."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Builds a chat's messages and tools. Each may be flat, or nested under "function" as OpenAI has them."""
+"""Converts chat messages and tools to protobuf. Tools and calls may be flat or in OpenAI's nested form."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
@@ -20,7 +20,7 @@ _TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required":
 def as_message(name: str, value: object) -> pb.Message:
     makes_calls = isinstance(value, Mapping) and value.get("tool_calls")
     needed = ["role"] if makes_calls else ["role", "content"]
-    entry = _entry(name, value, needed, ["content", "tool_calls", "tool_call_id"])
+    entry = _checked_mapping(name, value, needed, ["content", "tool_calls", "tool_call_id"])
     return pb.Message(
         role=as_choice(f"{name}.role", entry["role"], _ROLES),
         content=as_text(f"{name}.content", entry.get("content", "")),
@@ -38,7 +38,9 @@ def set_tool_option(request: pb.GenerateRequest | pb.TokenizeRequest, name: str,
     elif name == "parallel_tool_calls":
         chat.parallel_tool_calls = as_bool(name, value)
     elif isinstance(value, Mapping):
-        chat.tool_choice.name = as_text(f"{name}.name", _entry(name, _flat(value), ["name"], [])["name"])
+        chat.tool_choice.name = as_text(
+            f"{name}.name", _checked_mapping(name, _flattened(value), ["name"], [])["name"]
+        )
     elif (text := as_text(name, value)) in _TOOL_MODES:
         chat.tool_choice.mode = _TOOL_MODES[text]
     else:
@@ -46,7 +48,7 @@ def set_tool_option(request: pb.GenerateRequest | pb.TokenizeRequest, name: str,
 
 
 def _as_tool(name: str, value: object) -> pb.Tool:
-    entry = _entry(name, _flat(value), ["name"], ["description", "parameters", "strict"])
+    entry = _checked_mapping(name, _flattened(value), ["name"], ["description", "parameters", "strict"])
     return pb.Tool(
         name=as_text(f"{name}.name", entry["name"]),
         description=as_text(f"{name}.description", entry.get("description", "")),
@@ -56,9 +58,9 @@ def _as_tool(name: str, value: object) -> pb.Tool:
 
 
 def _as_call(name: str, value: object) -> pb.ToolCall:
-    value = asdict(value) if isinstance(value, ToolCall) else _flat(value)
+    value = asdict(value) if isinstance(value, ToolCall) else _flattened(value)
     key = "arguments_json" if isinstance(value, Mapping) and "arguments_json" in value else "arguments"
-    entry = _entry(name, value, ["name"], ["id", key])
+    entry = _checked_mapping(name, value, ["name"], ["id", key])
     return pb.ToolCall(
         id=as_text(f"{name}.id", entry.get("id", "")),
         name=as_text(f"{name}.name", entry["name"]),
@@ -66,7 +68,7 @@ def _as_call(name: str, value: object) -> pb.ToolCall:
     )
 
 
-def _flat(value: object) -> object:
+def _flattened(value: object) -> object:
     if not (isinstance(value, Mapping) and isinstance(function := value.get("function"), Mapping)):
         return value
     return {k: v for k, v in value.items() if k != "function" and (k, v) != ("type", "function")} | {
@@ -74,14 +76,16 @@ def _flat(value: object) -> object:
     }
 
 
-def _entry(name: str, value: object, needed: Collection[str], optional: Collection[str]) -> dict[str, Any]:
-    """The mapping without its Nones."""
+def _checked_mapping(
+    name: str, value: object, needed: Collection[str], optional: Collection[str]
+) -> dict[str, Any]:
+    """The mapping without its None values, after a check for missing and unknown keys."""
     wanted = " and ".join(map(repr, needed))
     if not isinstance(value, Mapping):
         raise wrong_type(name, f"a mapping with {wanted}", value)
     if any(value.get(key) is None for key in needed):
         raise ValueError(f"{name} must have {wanted}")
     known = list(dict.fromkeys([*needed, *optional]))
-    if strays := [key for key in value if key not in known]:
-        raise ValueError(f"{name} has the key {strays[0]!r}; it takes {', '.join(known)}")
+    if unknown := [key for key in value if key not in known]:
+        raise ValueError(f"{name} has the key {unknown[0]!r}; it takes {', '.join(known)}")
     return {key: item for key, item in value.items() if item is not None}

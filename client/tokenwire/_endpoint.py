@@ -1,4 +1,4 @@
-"""How a client reaches its servers: the address, TLS, keys, balancing and timeouts."""
+"""Connection settings: the address, TLS, keys, load balancing and timeouts."""
 
 import json
 import os
@@ -42,7 +42,7 @@ _BALANCING = {
 # The server's own limit. A larger request is then not kept for a retry that could not help.
 _RETRY_BUFFER_BYTES = 16 * 2**20
 # About 30 years. A much later deadline overflows inside gRPC and passes at once.
-_ENDLESS_SECONDS = 1e9
+_MAX_TIMEOUT_SECONDS = 1e9
 
 File = str | os.PathLike[str] | None
 
@@ -82,7 +82,7 @@ class Endpoint:
         return self._admin_metadata
 
     def open(self, api: Any) -> Any:
-        """A channel of `grpc` or of `grpc.aio`."""
+        """Opens a channel with `api`, which is `grpc` or `grpc.aio`."""
         if self._credentials is None:
             return api.insecure_channel(self._target, self._options)
         return api.secure_channel(self._target, self._credentials, self._options)
@@ -102,7 +102,7 @@ def timeout_seconds(timeout: object, default: float | None = None) -> float | No
     seconds = as_double("timeout", timeout)
     if not seconds >= 0:
         raise ValueError(f"timeout must be at least 0 seconds, not {seconds}")
-    return seconds if seconds < _ENDLESS_SECONDS else None
+    return seconds if seconds < _MAX_TIMEOUT_SECONDS else None
 
 
 def _credentials(options: ConnectionOptions) -> grpc.ChannelCredentials | None:

@@ -53,7 +53,7 @@ class UnauthenticatedError(TokenwireError):
 
 
 class PermissionDeniedError(TokenwireError):
-    """An adapter call had an API key, or a source outside the places that the operator allows."""
+    """An adapter call had an API key, or a source outside the server's `--adapter-root`."""
 
 
 class UnavailableError(TokenwireError):
@@ -65,4 +65,4 @@ class DeadlineExceededError(TokenwireError):
 
 
 class InternalError(TokenwireError):
-    """A fault of the server. Its log has the cause, under `request_id`."""
+    """An internal server error. The server's log has the cause, under `request_id`."""

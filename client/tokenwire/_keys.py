@@ -1,4 +1,4 @@
-"""API and admin keys. No message here may hold a key, or any part of one."""
+"""Validates API and admin keys and makes their metadata. No error message may hold any part of a key."""
 
 Metadata = tuple[tuple[str, str], ...]
 

@@ -41,7 +41,7 @@ _SCALAR_CHECKS: dict[int, Callable[[str, object], object]] = {
 def generate_request(
     prompt: object, messages: object, token_ids: object, options: Mapping[str, object]
 ) -> pb.GenerateRequest:
-    # Keywords first: a misspelt `messages` is better told as that than as a missing input.
+    # Keywords first: a misspelt `messages` should be reported as such, not as a missing input.
     for name in options:
         if name not in GenerateOptions.__annotations__:
             raise _unknown_keyword(name)
@@ -86,10 +86,10 @@ def _unknown_keyword(name: str) -> TypeError:
 
 def _input_field(prompt: object, messages: object, token_ids: object) -> dict[str, Any]:
     inputs = {"prompt": prompt, "messages": messages, "token_ids": token_ids}
-    given = [name for name, value in inputs.items() if value is not None]
-    if len(given) != 1:
+    present = [name for name, value in inputs.items() if value is not None]
+    if len(present) != 1:
         raise TypeError(
-            f"give exactly one of prompt, messages and token_ids; got {' and '.join(given) or 'none'}"
+            f"give exactly one of prompt, messages and token_ids; got {' and '.join(present) or 'none'}"
         )
     if messages is not None:
         return {"chat": pb.Chat(messages=as_list("messages", messages, as_message))}

@@ -60,16 +60,16 @@ def to_tokenization(response: pb.TokenizeResponse) -> Tokenization:
 
 def to_model_info(response: pb.GetModelInfoResponse) -> ModelInfo:
     sampling = response.default_sampling
-    return _mirror(
+    return _to_dataclass(
         ModelInfo,
         response,
         eos_token_ids=tuple(response.eos_token_ids),
         adapters=tuple(response.adapters),
         fixed=tuple(response.fixed),
-        default_output=_mirror(OutputOptions, response.default_output),
+        default_output=_to_dataclass(OutputOptions, response.default_output),
         default_truncation=_TRUNCATION_NAMES.get(response.default_truncation),
-        limits=_mirror(Limits, response.limits),
-        default_sampling=_mirror(
+        limits=_to_dataclass(Limits, response.limits),
+        default_sampling=_to_dataclass(
             SamplingParams,
             sampling,
             logit_bias=dict(sorted(sampling.logit_bias.items())),
@@ -80,11 +80,11 @@ def to_model_info(response: pb.GetModelInfoResponse) -> ModelInfo:
 
 
 def to_adapter(adapter: adapters_pb2.Adapter) -> Adapter:
-    return _mirror(Adapter, adapter)
+    return _to_dataclass(Adapter, adapter)
 
 
 def to_adapter_list(response: adapters_pb2.ListAdaptersResponse) -> AdapterList:
-    return _mirror(AdapterList, response, adapters=tuple(map(to_adapter, response.adapters)))
+    return _to_dataclass(AdapterList, response, adapters=tuple(map(to_adapter, response.adapters)))
 
 
 def is_serving(response: health_pb2.HealthCheckResponse) -> bool:
@@ -97,12 +97,12 @@ def _generated_fields(response: pb.GenerateResponse | pb.GenerateStreamResponse)
         "token_ids": tuple(response.token_ids),
         "logprobs": _to_logprobs(response.logprobs),
         "prompt_logprobs": _to_logprobs(response.prompt_logprobs),
-        "tool_calls": tuple(_mirror(ToolCall, call) for call in response.tool_calls),
+        "tool_calls": tuple(_to_dataclass(ToolCall, call) for call in response.tool_calls),
     }
 
 
 def _to_logprobs(entries: Iterable[pb.TokenLogprob]) -> tuple[TokenLogprob, ...]:
-    # Spelt out, because _mirror is too slow for the 100,000 entries that a long prompt can have.
+    # Written out, because _to_dataclass is too slow for a long prompt's 100,000 entries.
     return tuple(
         TokenLogprob(
             token_id=entry.token_id,
@@ -118,17 +118,17 @@ def _to_logprobs(entries: Iterable[pb.TokenLogprob]) -> tuple[TokenLogprob, ...]
 
 
 def _to_summary(summary: pb.Summary) -> Summary:
-    return _mirror(
+    return _to_dataclass(
         Summary,
         summary,
         finish_reason=_FINISH_REASONS.get(summary.finish_reason, FinishReason.UNKNOWN),
-        usage=_mirror(Usage, summary.usage),
-        timings=_mirror(Timings, summary.timings),
+        usage=_to_dataclass(Usage, summary.usage),
+        timings=_to_dataclass(Timings, summary.timings),
         overridden=tuple(summary.overridden),
     )
 
 
-def _mirror(result_type: type[_Result], message: Message, **converted: object) -> _Result:
+def _to_dataclass(result_type: type[_Result], message: Message, **converted: object) -> _Result:
     """Builds a dataclass from the message's scalars of the same names, and from the `converted` fields."""
     names = (field.name for field in fields(result_type) if field.name not in converted)  # type: ignore[arg-type]
     return result_type(**{name: _scalar(message, name) for name in names}, **converted)

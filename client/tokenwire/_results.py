@@ -1,4 +1,4 @@
-"""What calls return. Every field has the name and the meaning that it has in the protos."""
+"""The result types of the client's calls. Fields have the same names and meanings as in the protos."""
 
 import json
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ class Usage:
 
 @dataclass(frozen=True, kw_only=True)
 class Timings:
-    """Seconds on the server, each counted from the request's arrival."""
+    """Server-side timings in seconds, each counted from the request's arrival."""
 
     queue_seconds: float
     first_token_seconds: float
@@ -41,7 +41,7 @@ class Timings:
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
-    """Why a reply ended and what it cost."""
+    """A reply's finish reason, token usage and timings."""
 
     finish_reason: FinishReason
     matched_stop: str
@@ -63,7 +63,7 @@ class TopLogprob:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class TokenLogprob:
-    """How likely a token was. `logprob` is None for a prompt's first token."""
+    """A token's log probability. `logprob` is None for a prompt's first token."""
 
     token_id: int
     logprob: float | None
@@ -73,7 +73,7 @@ class TokenLogprob:
 
 @dataclass(frozen=True, kw_only=True)
 class ToolCall:
-    """The model's wish to run a tool."""
+    """A tool call that the model made."""
 
     id: str
     name: str
@@ -116,7 +116,7 @@ class Chunk:
 
 @dataclass(frozen=True, kw_only=True)
 class Tokenization:
-    """What the model would be given."""
+    """A prompt as the model would get it: token ids, rendered text and each token's bytes."""
 
     token_ids: tuple[int, ...]
     rendered_prompt: str
@@ -125,7 +125,7 @@ class Tokenization:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """The values that unset sampling keywords take; None where the server has no default."""
+    """The server's default sampling parameters; None where it has no default."""
 
     max_new_tokens: int | None
     min_new_tokens: int | None
@@ -145,7 +145,7 @@ class SamplingParams:
 
 @dataclass(frozen=True, kw_only=True)
 class OutputOptions:
-    """The values that unset output keywords take; None where the server has no default."""
+    """The server's default output options; None where it has no default."""
 
     top_logprobs: int | None
     prompt_logprobs: bool | None
@@ -155,7 +155,7 @@ class OutputOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What a request may hold, and how many the server takes."""
+    """The server's limits on request size and concurrency."""
 
     max_running: int
     max_queued: int

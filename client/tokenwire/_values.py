@@ -1,6 +1,7 @@
-"""Checks that protobuf can hold a value. Its own errors name no field, and it coerces some wrong types.
+"""Type checks for values that go into protobuf messages.
 
-Ranges are left to the server, which knows the model and the deployment.
+protobuf's own errors name no field, and it coerces some wrong types. Ranges are left to the server, which
+knows the model and the deployment.
 """
 
 import json
@@ -33,7 +34,7 @@ def as_int64(name: str, value: object) -> int:
 
 def _as_integer(name: str, value: object, bits: int) -> int:
     try:
-        # By index, so that the elements of arrays and tensors pass and floats do not.
+        # operator.index, so that the elements of arrays and tensors pass and floats do not.
         number = operator.index(value)  # type: ignore[arg-type]
     except TypeError:
         number = None
@@ -67,7 +68,7 @@ def as_text(name: str, value: object) -> str:
 
 
 def as_json(name: str, value: object) -> str:
-    """JSON text as it is, or a mapping written as JSON."""
+    """The value as JSON text: a string is passed through, and a mapping is serialized."""
     if isinstance(value, str):
         return as_text(name, value)
     if not isinstance(value, Mapping):
@@ -79,7 +80,7 @@ def as_json(name: str, value: object) -> str:
 
 
 def as_schema(name: str, value: object) -> str:
-    # By its method, so that the client does not depend on pydantic.
+    # Duck-typed, so that the client does not depend on pydantic.
     return as_json(name, value.model_json_schema() if hasattr(value, "model_json_schema") else value)
 
 

@@ -1,4 +1,4 @@
-"""`tokenwire adapters`."""
+"""`tokenwire adapters`: lists, loads and unloads a server's adapters."""
 
 import argparse
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""`tokenwire bench`."""
+"""The flags and entry point of `tokenwire bench`."""
 
 import argparse
 from typing import Any
@@ -8,7 +8,7 @@ from tokenwire._cli.number_flags import count_up_to, number_between
 
 HELP = "measure a server's latency and throughput at several loads"
 
-_MOST_REQUESTS = 100_000
+_MAX_REQUESTS = 100_000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--requests",
-        type=count_up_to(_MOST_REQUESTS),
+        type=count_up_to(_MAX_REQUESTS),
         metavar="N",
         help="calls at each load (default: 4 times the concurrency, or 30 seconds' worth at a rate)",
     )

@@ -1,4 +1,4 @@
-"""Runs the loads of `tokenwire bench`, and reports them."""
+"""Runs `tokenwire bench` at each concurrency or arrival rate, and prints the results."""
 
 import argparse
 import asyncio
@@ -22,7 +22,7 @@ from tokenwire._load.driver import at_concurrency, at_rate, timed_stream
 from tokenwire._load.figures import Figures, Percentiles, Timeline
 
 _CONCURRENCIES = (1, 8, 32)
-_CALLS_PER_PLACE = 4
+_CALLS_PER_SLOT = 4
 _SECONDS_AT_A_RATE = 30
 
 
@@ -44,14 +44,14 @@ class _Report:
 def run_sweep(client: "tokenwire.Client", args: argparse.Namespace) -> int:
     info = client.info()
     # Not seeded: a second run would find its prompts in the server's prefix cache.
-    draw = random.Random()
-    # Some vocabularies have ids that stand for nothing, so the server names the ones to use.
-    gibberish = "".join(draw.choices(string.ascii_letters + " " * 12, k=20_000))
+    rng = random.Random()
+    # Some vocabularies have unused ids, so valid ones come from the server's tokenizer.
+    gibberish = "".join(rng.choices(string.ascii_letters + " " * 12, k=20_000))
     token_ids = sorted(set(client.tokenize(gibberish, adapter=args.adapter).token_ids))
 
     def new_request() -> dict[str, Any]:
         return {
-            "token_ids": draw.choices(token_ids, k=args.prompt_tokens),
+            "token_ids": rng.choices(token_ids, k=args.prompt_tokens),
             "max_new_tokens": args.max_new_tokens,
             "temperature": args.temperature,
             "adapter": args.adapter,
@@ -64,8 +64,8 @@ def run_sweep(client: "tokenwire.Client", args: argparse.Namespace) -> int:
     with Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty()) as progress:
 
         async def measure(concurrency: int | None, rate: float) -> _Load:
-            usual = _CALLS_PER_PLACE * concurrency if concurrency else round(_SECONDS_AT_A_RATE * rate)
-            count = args.requests or max(usual, _CALLS_PER_PLACE)
+            usual = _CALLS_PER_SLOT * concurrency if concurrency else round(_SECONDS_AT_A_RATE * rate)
+            count = args.requests or max(usual, _CALLS_PER_SLOT)
             bar = progress.add_task(f"{concurrency} at once" if concurrency else f"{rate:g}/s", total=count)
             async with tokenwire.AsyncClient(args.address, **args.client_settings) as caller:
                 await caller.health()  # connects, so that no call is charged for that
@@ -77,7 +77,7 @@ def run_sweep(client: "tokenwire.Client", args: argparse.Namespace) -> int:
 
                 calls = [call] * count
                 started = time.perf_counter()
-                sending = at_concurrency(calls, concurrency) if concurrency else at_rate(calls, rate, draw)
+                sending = at_concurrency(calls, concurrency) if concurrency else at_rate(calls, rate, rng)
                 figures = Figures.of(await sending, time.perf_counter() - started)
             return _Load(concurrency, rate or None, figures)
 
@@ -98,7 +98,7 @@ def run_sweep(client: "tokenwire.Client", args: argparse.Namespace) -> int:
 
 
 def _check_workload(client: "tokenwire.Client", request: dict[str, Any]) -> None:
-    """One whole call, which warms the server up and shows a mistake before it is made many times."""
+    """Makes one call, which warms the server up and finds a bad flag before the load starts."""
     summary = client.generate(**request).summary
     if summary.usage.truncated_prompt_tokens or summary.finish_reason == tokenwire.FinishReason.CONTEXT_FULL:
         raise ValueError("--prompt-tokens and --max-new-tokens together do not fit the model's context")

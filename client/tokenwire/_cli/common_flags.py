@@ -1,4 +1,4 @@
-"""The flags of every command that calls a server, and the client's settings that they give."""
+"""The flags of every command that calls a server, and the `Client` keywords that they map to."""
 
 import argparse
 import os

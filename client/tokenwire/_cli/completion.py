@@ -1,4 +1,4 @@
-"""`tokenwire completion`."""
+"""`tokenwire completion`: prints a shell completion script."""
 
 import argparse
 from collections.abc import Iterator

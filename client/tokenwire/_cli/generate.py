@@ -1,4 +1,4 @@
-"""`tokenwire generate`."""
+"""`tokenwire generate`: streams the reply to one prompt."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""`tokenwire health`."""
+"""`tokenwire health`: checks a server's readiness or liveness."""
 
 import argparse
 

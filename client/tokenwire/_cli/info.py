@@ -1,4 +1,4 @@
-"""`tokenwire info`."""
+"""`tokenwire info`: prints a server's model, defaults and limits."""
 
 import argparse
 import dataclasses
@@ -14,7 +14,7 @@ HELP = "show the model, how it is run, and the server's defaults and limits"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes only the flags that every command has."""
+    """Adds nothing: this command takes only the common flags."""
 
 
 def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""Finds a key. It is never a flag's value, which `ps` and the shell's history would show."""
+"""Reads a key from a file or a variable. Never from a flag, which `ps` and shell history would show."""
 
 import argparse
 import json
@@ -29,7 +29,7 @@ def add_key_arguments(parser: argparse.ArgumentParser, kind: Kind) -> None:
         metavar="FILE",
         help=f"use the first key in this file (default: the key in ${_variable(kind)})",
     )
-    # The obvious guess. If it were unknown, argparse would print the key in its complaint.
+    # Users will try this flag. If it were undefined, argparse would print the key in its error.
     parser.add_argument(f"--{kind}-key", type=refuse_key, help=argparse.SUPPRESS)
 
 

@@ -1,4 +1,4 @@
-"""A flag for each of GenerateOptions."""
+"""The generation flags: one for each key of GenerateOptions."""
 
 import argparse
 import json
@@ -44,7 +44,7 @@ def _json_or_file(text: str) -> object:
     except (ValueError, RecursionError) as error:
         hint = "" if text.startswith("@") else "; for a file, write @FILE"
         raise argparse.ArgumentTypeError(f"not valid JSON ({error}){hint}") from None
-    if not isinstance(value, dict | list):  # null would pass for a flag that was left out
+    if not isinstance(value, dict | list):  # null would look like a flag that was left out
         raise argparse.ArgumentTypeError("expected a JSON object or list")
     return value
 
@@ -106,7 +106,7 @@ def add_option_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def read_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The keywords for a call. A flag that was left out is None."""
+    """The validated keywords for a call. A flag that was left out is None."""
     options = {name: getattr(args, name) for name in GenerateOptions.__annotations__}
     if args.logit_bias is not None:
         options["logit_bias"] = dict(args.logit_bias)
@@ -115,7 +115,7 @@ def read_options(args: argparse.Namespace) -> dict[str, Any]:
     # Imported here because protobuf is slow to load.
     from tokenwire._requests import generate_request
 
-    try:  # now, and not after a turn is typed or for each row
+    try:  # validate now, not after a turn is typed or once for each row
         generate_request(None, [], None, options)
     except TypeError as error:  # flags that cannot go together, or JSON of the wrong shape
         raise ValueError(error) from None
@@ -123,7 +123,7 @@ def read_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def check_shown(args: argparse.Namespace) -> None:
-    """For commands that print only a reply's text unless they get --json."""
+    """Rejects flags whose results only --json shows, for commands that otherwise print just the text."""
     if args.json:
         return
     if args.top_logprobs is not None or args.prompt_logprobs:

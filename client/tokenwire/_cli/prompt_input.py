@@ -1,4 +1,4 @@
-"""PROMPT, and the flags that say whether it is raw text or a chat."""
+"""Reads PROMPT, and defines the flags that choose between raw text and a chat."""
 
 import argparse
 import json

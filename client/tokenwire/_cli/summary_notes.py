@@ -1,4 +1,4 @@
-"""What stderr is told after a reply."""
+"""The warnings and the summary line that go to stderr after a reply."""
 
 from tokenwire import FinishReason, Summary
 from tokenwire._cli import terminal

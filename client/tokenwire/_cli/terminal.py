@@ -1,4 +1,4 @@
-"""All output. A pipe gets the exact text in UTF-8; a terminal gets only what is safe to show."""
+"""Writes to stdout and stderr. A pipe gets the exact text in UTF-8; a terminal gets controls escaped."""
 
 import io
 import os
@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-# Each character is dealt with alone, so an escape code that is split between chunks cannot get through.
+# Characters are escaped one by one, so an escape code that is split between chunks cannot get through.
 _CONTROLS = (*range(0x20), *range(0x7F, 0xA0))
 _VISIBLE_CONTROLS = {code: f"\\x{code:02x}" for code in _CONTROLS if chr(code) not in "\n\t"}
-# A carriage return could overwrite a line, and spelling it out would litter text with CRLF line ends.
+# A carriage return could overwrite a line, and escaping it would litter text with CRLF line ends.
 _VISIBLE_CONTROLS[ord("\r")] = ""
 
 
@@ -35,7 +35,7 @@ def write(text: str) -> None:
 
 @contextmanager
 def text_block() -> Iterator[Callable[[str], None]]:
-    """Gives a `write` for text that may not end its line. On a terminal the line is ended afterwards."""
+    """Yields a `write` for streamed text. On a terminal, an unfinished last line is ended afterwards."""
     last_text = "\n"
 
     def write_part(text: str) -> None:
@@ -57,7 +57,7 @@ def note(message: str) -> None:
 
 
 def note_if_watched(message: str) -> None:
-    """Prints a line that helps a person and would only clutter a log."""
+    """Like `note`, but only if stderr is a terminal: the line would clutter a log."""
     if sys.stderr.isatty():
         note(message)
 

@@ -1,4 +1,4 @@
-"""`tokenwire tokenize`."""
+"""`tokenwire tokenize`: prints a prompt's token ids and rendered text."""
 
 import argparse
 

@@ -1,1 +1,1 @@
-"""Puts a load on a server and times it, for `tokenwire bench` and the project's benchmarks."""
+"""A load generator and its statistics, for `tokenwire bench` and the project's benchmarks."""

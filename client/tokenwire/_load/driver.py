@@ -13,7 +13,7 @@ Call = Callable[[], Awaitable[Timeline]]
 
 
 async def timed_stream(client: "tokenwire.AsyncClient", **request: Any) -> Timeline:
-    """A failure is recorded and not raised: under load, refusals are a result."""
+    """Streams one request and times its tokens. Errors are recorded, since rejections are a result too."""
     timeline = Timeline()
     try:
         async for chunk in client.stream(**request):
@@ -24,22 +24,22 @@ async def timed_stream(client: "tokenwire.AsyncClient", **request: Any) -> Timel
 
 
 async def at_concurrency(calls: Sequence[Call], concurrency: int) -> list[Timeline]:
-    """Each call starts when an earlier one ends."""
-    places = asyncio.Semaphore(concurrency)
+    """Runs a closed-loop load: each call starts when an earlier one ends."""
+    slots = asyncio.Semaphore(concurrency)
 
     async def in_turn(call: Call) -> Timeline:
-        async with places:
+        async with slots:
             return await call()
 
     return await asyncio.gather(*map(in_turn, calls))
 
 
-async def at_rate(calls: Sequence[Call], per_second: float, draw: random.Random) -> list[Timeline]:
-    """Calls arrive at random, as independent users' do, however far behind the server is."""
+async def at_rate(calls: Sequence[Call], per_second: float, rng: random.Random) -> list[Timeline]:
+    """Runs an open-loop load: calls arrive as a Poisson process, however far behind the server is."""
     started: list[asyncio.Future[Timeline]] = []
     due = time.perf_counter()
     for call in calls:
         await asyncio.sleep(due - time.perf_counter())
         started.append(asyncio.ensure_future(call()))
-        due += draw.expovariate(per_second)
+        due += rng.expovariate(per_second)
     return await asyncio.gather(*started)

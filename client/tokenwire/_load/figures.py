@@ -1,4 +1,4 @@
-"""When each token of a call arrived, and the figures that follow from many such records."""
+"""Token arrival times, and the throughput and latency statistics computed from them."""
 
 import math
 import time
@@ -11,7 +11,7 @@ from typing import Self
 
 @dataclass
 class Timeline:
-    """Times are from `time.perf_counter`. Tokens that came in one message share one."""
+    """A call's send time and token arrival times, by `time.perf_counter`. A message's tokens share one."""
 
     sent: float = field(default_factory=time.perf_counter)
     tokens: list[float] = field(default_factory=list)
@@ -36,14 +36,14 @@ class Percentiles:
 
     @classmethod
     def of(cls, values: Sequence[float]) -> Self | None:
-        """By nearest rank, so each is a value that was seen."""
+        """The nearest-rank percentiles, so each is an observed value. None if there are no values."""
         ranked = sorted(values)
-        return cls(*(ranked[math.ceil(share * len(ranked)) - 1] for share in (0.5, 0.99))) if ranked else None
+        return cls(*(ranked[math.ceil(q * len(ranked)) - 1] for q in (0.5, 0.99))) if ranked else None
 
 
 @dataclass(frozen=True)
 class Figures:
-    """Rates and latencies count completed calls only."""
+    """The statistics of one load. Rates and latencies count completed calls only."""
 
     completed: int
     failed: dict[str, int]

@@ -1,4 +1,4 @@
-"""Reads a table as spreadsheets save it."""
+"""Reads batch rows from CSV or TSV, in the dialects that spreadsheets export."""
 
 import csv
 import json
@@ -14,10 +14,10 @@ from tokenwire._cli import terminal
 from tokenwire._cli.batch.rows import INPUT_NAMES, KNOWN_NAMES, Row, check_names, lines_of, normal_name
 
 _DELIMITERS = ",;\t|"
-# A lone column has no delimiter, and spreadsheets do not quote the ones of other countries.
+# For a single column: spreadsheets do not quote another locale's delimiter, so none may split a cell.
 _NO_DELIMITER = "\0"
 _MAX_HEADER_LINE = 50
-_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 class _Header(NamedTuple):
@@ -52,11 +52,11 @@ def csv_rows(text: str, kept: Collection[str]) -> Iterator[Row]:
             return
         except csv.Error:
             problem = 'a quote is not closed, or one inside quotes is not doubled ("")'
-            if header.line + reader.line_num > line:  # where the next row starts is then anyone's guess
+            if header.line + reader.line_num > line:  # the next row's start is then unknown
                 raise ValueError(f"line {line}: {problem}") from None
             yield Row(line, problem=problem)
             continue
-        # Tables that were joined repeat their header.
+        # Concatenated files repeat their header.
         if any(map(str.strip, cells)) and [*map(normal_name, cells)] != header.names:
             yield _row(line, header.names, cells)
 
@@ -87,7 +87,7 @@ def _row(line: int, names: list[str], cells: list[str]) -> Row:
 
 
 def _value(name: str, cell: str) -> Any:
-    """The option's type says how to read the cell, so that a `stop` of 1 stays text."""
+    """Parses a cell by its option's type, so that a `stop` of 1 stays text."""
     if name in ("id", "prompt", "system") or name not in KNOWN_NAMES:
         return cell
     types = get_args(GenerateOptions.__annotations__.get(name))
@@ -100,11 +100,11 @@ def _value(name: str, cell: str) -> Any:
     if any(get_origin(one) is Literal for one in types):
         return word
     if bool in types:
-        if word not in _TRUTHS:
+        if word not in _BOOLEANS:
             raise ValueError("it takes true or false")
-        return _TRUTHS[word]
+        return _BOOLEANS[word]
     if int in types:
-        # A table with gaps is often saved with 32.0 for 32. But 1.000 may be a thousand.
+        # A column with empty cells is often saved with 32.0 for 32. But 1.000 may be a thousand.
         with suppress(ValueError):
             return int(re.sub(r"[.,]00?$", "", word))
         raise ValueError("it takes a whole number, in digits alone")

@@ -76,7 +76,7 @@ def _decode(data: bytearray, encoding: str | None) -> str:
         raise ValueError(f"line {line} is not {error.encoding} text; {hint}") from None
     if "\0" in text:
         raise ValueError(f"it holds zero bytes, so it is not {encoding} text")
-    # Files that were joined have a BOM at the start of each.
+    # Concatenated files have a BOM at the start of each.
     return re.sub("\r\n?", "\n", text).removeprefix("\ufeff").replace("\n\ufeff", "\n")
 
 
@@ -115,7 +115,10 @@ def _json_row(number: int, line: str, kept: Collection[str]) -> Row:
 
 
 def _field(name: str, value: Any) -> tuple[str, Any]:
-    """A table with gaps is often saved with 32.0 for 32. From 2**53 up, such a number has lost digits."""
+    """A JSON key and its value, with 32.0 read as 32 for an integer option.
+
+    A column with empty cells is often saved as floats. From 2**53 up, a float has lost digits.
+    """
     is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
     return name, int(value) if is_whole and int in get_args(
         GenerateOptions.__annotations__.get(name)

@@ -1,4 +1,4 @@
-"""The file of results. It is its own record of progress, so no second file can disagree with it.
+"""The output file of `tokenwire batch`. It is also the checkpoint, so no second file can disagree with it.
 
 docs/cli.md describes the format. Every later release has to open version 1.
 """
@@ -21,7 +21,7 @@ _RESULT_START = b'{"line": '
 
 
 class Results:
-    """`done` counts the rows that have a result, and `failed` those whose result is an error."""
+    """An open output file. `done` counts the rows that have a result, and `failed` the errors among them."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -81,10 +81,10 @@ def _read_back(file: BinaryIO, header: dict[str, Any], rows: Sequence[Row], resu
     stored = _parse(first_line)
     if stored.get("version") != _VERSION:
         raise ValueError(f"has format version {stored.get('version')}, and this release reads {_VERSION}")
-    end = 0  # with no result under it, a header protects nothing
+    end = 0  # a header with no results may be overwritten
     for number, line in enumerate(file, 2):
         if not line.endswith(b"\n") and _RESULT_START.startswith(line[: len(_RESULT_START)]):
-            break  # torn by a kill
+            break  # a partial line, from a run that was killed
         if not results.done:
             _check_same_run(stored, header)
         result = _parse(line)

@@ -1,4 +1,4 @@
-"""What a row of a batch may hold, and the call that it stands for."""
+"""A batch row, its allowed fields, and how it combines with the flags into a request."""
 
 import difflib
 import re
@@ -15,7 +15,7 @@ KNOWN_NAMES = ("id", "system", *INPUT_NAMES, *GenerateOptions.__annotations__)
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """`line` is where it starts in the file. `problem` says why it could not be read."""
+    """One input row. `line` is where it starts in the file, and `problem` says why it could not be read."""
 
     line: int
     fields: Mapping[str, Any] = field(default_factory=dict)
@@ -28,7 +28,7 @@ def lines_of(text: str) -> Iterator[str]:
 
 
 def normal_name(name: str) -> str:
-    """`Max new tokens`, `max-new-tokens` and `maxNewTokens` are all `max_new_tokens`."""
+    """The name in snake case: `Max new tokens`, `max-new-tokens` and `maxNewTokens` are `max_new_tokens`."""
     return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
 
 
@@ -44,7 +44,7 @@ def check_names(names: list[str], kept: Collection[str], kind: str) -> None:
 
 @dataclass(frozen=True)
 class Defaults:
-    """What the flags say of every row. A row's own value replaces the flag's."""
+    """The values that the flags give every row. A row's own value overrides the flag's."""
 
     as_chat: bool
     raw: bool
@@ -59,29 +59,29 @@ class Defaults:
         own.pop("id", None)
         if isinstance(biases := own.get("logit_bias"), dict):  # JSON's keys are always text
             own["logit_bias"] = {int(key) if key.isdecimal() else key: bias for key, bias in biases.items()}
-        given = {name: own.pop(name) for name in INPUT_NAMES if name in own}
-        if len(given) != 1:
-            names = " and ".join(given) or "none"
+        source = {name: own.pop(name) for name in INPUT_NAMES if name in own}
+        if len(source) != 1:
+            names = " and ".join(source) or "none"
             raise ValueError(f"a row needs one of prompt, messages and token_ids, and this has {names}")
         system = own.pop("system", None)
         # A reply has one constraint, so a row's replaces the flag's of any kind.
         replaced = CONSTRAINTS if own.keys() & CONSTRAINTS else ()
         options = {name: value for name, value in self.options.items() if name not in replaced} | own
-        return self._input(given, system, uses_tools(options)) | options
+        return self._input(source, system, uses_tools(options)) | options
 
-    def _input(self, given: dict[str, Any], own_system: Any, has_tools: bool) -> dict[str, Any]:
+    def _input(self, source: dict[str, Any], own_system: Any, has_tools: bool) -> dict[str, Any]:
         system = self.system if own_system is None else own_system
         start = [] if system is None else [{"role": "system", "content": system}]
-        match given:
+        match source:
             case {"prompt": prompt} if not (isinstance(prompt, str) and prompt.strip()):
                 raise ValueError("prompt must be text that is not blank")
             case {"prompt": prompt} if not self.raw and (self.as_chat or start or has_tools):
                 return {"messages": [*start, {"role": "user", "content": prompt}]}
             case {"messages": [{"role": "system"}, *_]} if own_system is None:
-                return given
+                return source
             case {"messages": list(messages)}:
                 return {"messages": [*start, *messages]}
-        if (start or has_tools) and "messages" not in given:
+        if (start or has_tools) and "messages" not in source:
             what = "a system message" if start else "a tool"
             raise ValueError(f"{what} needs a chat, so it cannot go with --raw or token_ids")
-        return given
+        return source

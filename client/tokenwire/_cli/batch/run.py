@@ -21,7 +21,7 @@ from tokenwire._cli.batch.rows import Defaults, Row, normal_name
 from tokenwire._cli.json_output import write_json
 from tokenwire._cli.option_flags import read_options
 
-# Rows go on past a slow one, but only so far, since a kill loses the replies that wait for it.
+# Bounds the read-ahead past a slow row, since a kill loses the finished replies queued behind it.
 _ROWS_AHEAD_PER_CALL = 16
 
 _Result = dict[str, Any]
@@ -79,7 +79,7 @@ def run_batch(client: "tokenwire.Client", args: argparse.Namespace, max_concurre
 
 
 def _settings(model: str, input_format: str, encoding: str | None, defaults: Defaults) -> dict[str, Any]:
-    """All that shapes the results. What is unset is left out, so that a new flag breaks no old file."""
+    """The settings that affect results. Unset ones are left out, so that a new flag breaks no old file."""
     settings = {
         "model": model,
         "input_format": input_format,
@@ -109,7 +109,7 @@ async def _answer(
     record: Callable[[_Result], None],
     advance: Callable[[], None],
 ) -> None:
-    places = asyncio.Semaphore(concurrency)
+    slots = asyncio.Semaphore(concurrency)
     client = tokenwire.AsyncClient(args.address, **args.client_settings)
     caller = Caller(client, defaults, args.wait)
 
@@ -117,7 +117,7 @@ async def _answer(
         result = {"line": row.line, "id": row.fields.get("id")}
         if defaults.kept:
             result["kept"] = {name: row.fields.get(name) for name in defaults.kept}
-        async with places:
+        async with slots:
             try:
                 result |= vars(await caller.answer(row))
             except RowError as error:

@@ -1,4 +1,4 @@
-"""Keeps what was typed in earlier chats, for the line editor."""
+"""The line editor's input history, kept between chats."""
 
 import os
 import tempfile
@@ -12,7 +12,7 @@ _MAX_ENTRY_CHARACTERS = 10_000
 
 
 class PrivateHistory(FileHistory):
-    """A bounded file that only its owner can read. A chat works without it, so its failures are passed by."""
+    """A bounded history file that only its owner can read. It is optional, so I/O errors are ignored."""
 
     def __init__(self) -> None:
         state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111
@@ -33,10 +33,10 @@ class PrivateHistory(FileHistory):
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             # A new file each time: it is made with mode 0600, and a kill leaves the old one whole.
             with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
-                draft = Path(folder, self._path.name)
-                draft.touch(0o600)
+                temporary = Path(folder, self._path.name)
+                temporary.touch(0o600)
                 for entry in reversed(newest_first):
-                    FileHistory(draft).store_string(entry)
-                draft.replace(self._path)
+                    FileHistory(temporary).store_string(entry)
+                temporary.replace(self._path)
         except OSError:
             return

@@ -42,7 +42,7 @@ def typed_turns(keep_history: bool) -> Iterator[str]:
 
 
 def piped_turns() -> Iterator[str]:
-    """Gives each line as it arrives, so that a program can wait for a reply before it sends the next."""
+    """Yields each line of stdin as it arrives, so that a program can read a reply before it sends more."""
     if sys.stdin is None:
         return
     data = cast(io.BufferedReader, sys.stdin.buffer)
@@ -57,7 +57,7 @@ def piped_turns() -> Iterator[str]:
 
 @contextmanager
 def typing_hidden() -> Iterator[None]:
-    """An echoed key would move the cursor under a reply that is being redrawn. It waits for the editor."""
+    """Turns off terminal echo, which would move the cursor during a redraw. Typed keys stay buffered."""
     if sys.platform == "win32":
         yield
         return

@@ -1,4 +1,4 @@
-"""Parses a reply as Markdown, and finds the part of it that more text cannot change."""
+"""Parses a streamed reply as Markdown, and finds its settled prefix, which more text cannot change."""
 
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ def parse(text: str) -> list[Token]:
     tokens = _PARSER.parse(text)
     for token in tokens:
         for child in token.children or ():
-            if child.type == "softbreak":  # a model means its line breaks, as in a poem
+            if child.type == "softbreak":  # a model's line breaks are deliberate, as in a poem
                 child.type = "hardbreak"
     return tokens
 

@@ -31,7 +31,7 @@ def can_show_markdown() -> bool:
 
 @contextmanager
 def markdown_block() -> Iterator[Callable[[str], None]]:
-    """Gives a `write` for the parts of one reply."""
+    """Yields a function that renders one reply's text as it streams in."""
     with Live(console=Console(), auto_refresh=False, redirect_stdout=False, redirect_stderr=False) as live:
         view = _View(live)
         try:
@@ -92,12 +92,12 @@ class _Markdown(Markdown):
 
 
 def _showable(text: str, errors: str = "backslashreplace") -> str:
-    """Spelt out before the layout is made, which has to know the true widths."""
+    """The text with control and unencodable characters escaped. Layout comes after, as it needs widths."""
     return terminal.visible(text).encode(sys.stdout.encoding, errors).decode(sys.stdout.encoding)
 
 
 def _cleaned(line: _Line) -> _Line:
-    """Without padding, and safe once more: Markdown decodes &#13;, and the %1B of an address."""
+    """The line without padding, escaped again because Markdown decodes &#13; and a URL's %1B."""
     marks = {} if sys.stdout.encoding.lower().startswith("utf") else _ASCII_MARKS
     segments = [Segment(_showable(text.translate(marks), "replace"), style) for text, style, _ in line]
     while segments and not segments[-1].text.strip():

@@ -1,4 +1,4 @@
-"""The turns of `tokenwire chat`."""
+"""The conversation loop of `tokenwire chat`."""
 
 import argparse
 import dataclasses
@@ -34,7 +34,7 @@ def run_chat(client: "tokenwire.Client", args: argparse.Namespace, options: dict
         return 0 if all(answered) else failures.FAILED
 
     terminal.note_if_watched(f"{args.adapter or info.model}; {_KEYS}")
-    # Not an exception, which could strike in the middle of drawing, or between two turns.
+    # A handler, since KeyboardInterrupt could come in the middle of drawing, or between two turns.
     signal.signal(signal.SIGINT, lambda *_: chat.stop_reply())
     for text in typed_turns(keep_history=not args.no_history):
         with typing_hidden():
@@ -56,7 +56,7 @@ class _Chat:
             self._stream.close()
 
     def take_turn(self, text: str) -> bool:
-        """False if the turn failed. The conversation then goes on as if it had not been sent."""
+        """Sends a turn and shows the reply. Returns False if it failed, and then drops it from the chat."""
         if text.strip() == _CLEAR:
             self._turns.clear()
             terminal.note_if_watched("the conversation is forgotten")
