@@ -37,7 +37,7 @@ async def _serve(config: Config) -> None:
 
 
 def _exit(status: int) -> NoReturn:
-    # A normal exit aborts if the loading thread is inside torch at that moment.
+    # os._exit, because a normal exit aborts if the loading thread is inside torch at that moment.
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(status)

@@ -1,4 +1,4 @@
-"""The server's life: open the ports, load the model, serve, drain."""
+"""The server's life cycle: open the ports, load the model, serve, drain."""
 
 import asyncio
 import gc
@@ -41,7 +41,7 @@ def _deploy(config: Config) -> Deployment:
 
 
 def _sample_command(address: str, config: Config) -> str:
-    """Ready to paste into another terminal, where this virtual environment may not be active."""
+    """A client command for the log. Its path is absolute, as another shell may not have this venv active."""
     client = Path(sysconfig.get_path("scripts")) / "tokenwire"
     reachable = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
     flags = ["--address", reachable, *["--tls"] * bool(config.tls_cert)]
@@ -60,7 +60,7 @@ def _warn_if_exposed(config: Config) -> None:
 
 
 class App:
-    """Built and run on the event loop."""
+    """One server: its ports, its service and its backend watchdog. Build and run it on the event loop."""
 
     def __init__(self, config: Config, deploy: Callable[[Config], Deployment] = _deploy) -> None:
         self._config = config
@@ -105,7 +105,7 @@ class App:
             await asyncio.to_thread(self._reporter.close)
 
     async def _drain(self) -> None:
-        """gRPC's own graceful stop would refuse probes, so the service drains first."""
+        """Fail readiness, then let open calls finish. gRPC's own graceful stop would refuse health probes."""
         was_ready = self._service.ready
         self._service.leaving = True
         await self._report_health()
@@ -122,7 +122,7 @@ class App:
         log.info("ready after %.1f s. Try: %s", time.monotonic() - started, sample)
         for tick in count(1):
             await asyncio.sleep(_WATCH_SECONDS)
-            if tick % _TICKS_BETWEEN_TRIMS == 0:  # or a burst of large requests would set memory use for good
+            if tick % _TICKS_BETWEEN_TRIMS == 0:  # or memory use would stay at the peak of a burst
                 asyncio.get_running_loop().run_in_executor(None, return_freed_memory)
             if (fault := self._fault_of(deployment.backend)) != self._service.fault:
                 log.critical("%s", f"{fault}; liveness fails" if fault else "the backend is working again")

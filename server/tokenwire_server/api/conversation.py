@@ -1,4 +1,4 @@
-"""A chat: its messages, its tools and their calls."""
+"""A chat request: its messages, its tools and their calls."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -50,7 +50,7 @@ class Message:
     content: str
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str = ""
-    tool_name: str = ""  # of the call that this answers; `Chat.checked` finds it
+    tool_name: str = ""  # the tool that this message is a result of; `Chat.checked` fills it in
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +69,7 @@ class Chat:
         return bool(self.offered_tools) or any(message.tool_calls for message in self.messages)
 
     def texts(self) -> list[str]:
-        """All that the caller wrote freely."""
+        """Every free-text string that the caller supplied."""
         texts: list[str] = []
 
         def note(text: str) -> str:
@@ -80,6 +80,7 @@ class Chat:
         return texts
 
     def edited(self, edit: Callable[[str], str]) -> Self:
+        """A copy with `edit` applied to each free-text string."""
         messages = [
             Message(
                 message.role,
@@ -97,7 +98,7 @@ class Chat:
         return replace(self, messages=messages, tools=tools)
 
     def checked(self, max_bytes: int) -> Self:
-        """The same chat with its JSON written out afresh, so that no escape hides what a string holds."""
+        """The validated chat. Its JSON is re-serialized, so that no escape can hide a control token."""
         check_size("chat.messages", len(self.messages), MAX_MESSAGES, "messages")
         check_size("chat.tools", len(self.tools), MAX_TOOLS, "tools")
         names = sum(len(call.name) for message in self.messages for call in message.tool_calls)

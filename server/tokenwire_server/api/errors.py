@@ -8,7 +8,7 @@ _MAX_CAUSE_CHARACTERS = 600
 
 
 class RequestError(Exception):
-    """Ends one request. Its message is safe to send to the caller."""
+    """An error that ends one request. Its message is safe to send to the caller."""
 
     status: str  # the name of a gRPC status, which the log and the metrics use for HTTP too
 
@@ -37,13 +37,13 @@ class UnauthenticatedError(RequestError):
 
 
 class ForbiddenError(RequestError):
-    """The operator does not allow this."""
+    """The caller's key or the server's settings do not permit the call."""
 
     status = "PERMISSION_DENIED"
 
 
 class NoRoomError(RequestError):
-    """The server holds as many adapters as it may. Unlike overload, waiting does not help."""
+    """The server is at --max-adapters. Unlike overload, waiting does not help."""
 
     status = "FAILED_PRECONDITION"
 
@@ -71,7 +71,7 @@ class UnavailableError(RequestError):
 
 
 class DeadlineError(RequestError):
-    """The caller no longer wants the reply."""
+    """The request's deadline passed."""
 
     status = "DEADLINE_EXCEEDED"
 
@@ -80,13 +80,13 @@ class DeadlineError(RequestError):
 
 
 class UnreadError(RequestError):
-    """The caller stopped reading, and the memory was needed."""
+    """A finished reply was dropped to free memory, because its caller stopped reading."""
 
     status = "ABORTED"
 
 
 class InternalError(RequestError):
-    """Our fault. The caller gets an id to quote, and the details stay in the log."""
+    """A server-side failure. The caller gets the request id, and the details stay in the log."""
 
     status = "INTERNAL"
 
@@ -106,7 +106,7 @@ class NonFiniteLogitsError(ArithmeticError):
 
 
 class DeviceLostError(Exception):
-    """A GPU cannot be used again by this process."""
+    """A GPU has failed, and this process cannot use it again."""
 
 
 class StartupError(Exception):
@@ -119,12 +119,12 @@ class ListenError(StartupError):
 
 
 class LoadError(StartupError):
-    """Saved files cannot be served. It ends the start-up, or the call that asked to load them."""
+    """A checkpoint or an adapter cannot be loaded. It ends start-up, or the call that asked for the load."""
 
 
 @contextmanager
 def explained(action: str) -> Iterator[None]:
-    """Damaged files raise every kind of exception, from five libraries. Make each a one-line LoadError."""
+    """Turn any failure of `action` into a one-line LoadError. Damaged files raise many exception types."""
     try:
         yield
     except (StartupError, RequestError):
@@ -136,4 +136,4 @@ def explained(action: str) -> Iterator[None]:
 
 
 class UnsupportedError(Exception):
-    """A runner cannot serve this model on this machine, though a slower path may."""
+    """A runner cannot serve this model on this machine. Start-up may fall back to a slower one."""

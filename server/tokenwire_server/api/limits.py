@@ -1,4 +1,4 @@
-"""The limits that every request is held to, and the checks that name the field at fault."""
+"""Request limits, and validators whose errors name the offending field."""
 
 import json
 import math
@@ -34,13 +34,13 @@ def check_size(name: str, size: int, limit: int, unit: str) -> None:
 
 
 def read_json(name: str, text: str) -> Any:
-    """A value that can be written as JSON again: finite, of bounded depth, and all Unicode."""
+    """Parse JSON that can be serialized again: finite numbers, bounded depth and valid Unicode."""
 
-    def not_finite(spelling: str) -> NoReturn:
-        raise ValueError(f"{spelling:.20} is not a finite number")
+    def not_finite(literal: str) -> NoReturn:
+        raise ValueError(f"{literal:.20} is not a finite number")
 
-    def finite(spelling: str) -> float:
-        return number if math.isfinite(number := float(spelling)) else not_finite(spelling)
+    def finite(literal: str) -> float:
+        return number if math.isfinite(number := float(literal)) else not_finite(literal)
 
     too_deep = InvalidRequestError(name, f"is nested more than {MAX_NESTING} levels deep")
     try:

@@ -1,4 +1,4 @@
-"""What a caller gets back."""
+"""Replies, chunks and model information, independent of the transport."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -91,7 +91,7 @@ class Tokenized:
 
 @dataclass(frozen=True, slots=True)
 class Execution:
-    """How the model is run, and what that allows."""
+    """The backend, device and dtype that run the model, and the limits that follow from them."""
 
     backend: str
     reason: str
@@ -125,7 +125,7 @@ class ModelInfo:
 
     @property
     def precision(self) -> str:
-        """For people to read, such as "nf4 and bfloat16"."""
+        """The quantization and the dtype for display, such as "nf4 and bfloat16"."""
         return " and ".join(filter(None, [self.quantization, self.execution.dtype]))
 
 

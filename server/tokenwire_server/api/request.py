@@ -1,4 +1,4 @@
-"""What a caller asks for, checked when it is built."""
+"""Requests and their parameters, independent of the transport. Each type validates itself when built."""
 
 import math
 import time
@@ -84,10 +84,10 @@ SAMPLING_TYPES: dict[str, Any] = {parameter.name: parameter.type for parameter i
 
 @dataclass(frozen=True, slots=True)
 class TokenRules:
-    """What a checkpoint's generation_config forces or forbids. Requests cannot change it."""
+    """The tokens that a checkpoint's generation_config forces or suppresses. Requests cannot change them."""
 
-    first: int | None = None  # such as a translation model's target language
-    never: Sequence[int] = ()
+    first: int | None = None  # the forced first token, such as a translation model's target language
+    never: Sequence[int] = ()  # suppressed tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,19 +120,19 @@ Input = str | Chat | TokenIds
 @dataclass(frozen=True, slots=True)
 class Constraint:
     kind: Literal["json_schema", "regex", "choices", "lark_grammar"]  # the name of the request's field
-    texts: Sequence[str]  # one, but for choices
+    texts: Sequence[str]  # a single text, except for choices
 
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """Only the values that were set: by a caller, or as a deployment's defaults or fixed values."""
+    """The parameters that were set explicitly: by a caller, or in the [defaults] or [fixed] table."""
 
     sampling: Mapping[str, Any] = field(default_factory=dict)
     output: Mapping[str, Any] = field(default_factory=dict)
     truncation: Truncation | None = None
 
     def __post_init__(self) -> None:
-        # Before anything copies them: a message can hold millions.
+        # Checked before anything copies them, since a message can hold millions of entries.
         for name, limit in _LIST_LIMITS.items():
             check_size(f"sampling.{name}", len(self.sampling.get(name, ())), limit, "entries")
 
@@ -144,7 +144,7 @@ class Options:
         }
 
     def without(self, fixed: "Options") -> tuple["Options", list[str]]:
-        """The values that `fixed` leaves free, and the fields where it has another."""
+        """These options minus the fields in `fixed`, and the names of those that `fixed` overrides."""
         pinned = fixed.by_field()
         overridden = [
             name for name, value in self.by_field().items() if name in pinned and value != pinned[name]
@@ -167,9 +167,9 @@ class RawRequest:
     constraint: Constraint | None = None
     cache_salt: str = ""
     adapter: str = ""
-    caller: str = ""  # callers share no cached prefixes; it holds no colon
+    caller: str = ""  # scopes the prefix cache; it holds no colon, which separates it from the salt
     arrival: float = field(default_factory=time.monotonic)
-    deadline: float = math.inf  # on the same clock
+    deadline: float = math.inf  # by time.monotonic, like arrival
 
     def __post_init__(self) -> None:
         check_size("request_id", len(self.request_id.encode()), MAX_LABEL_BYTES, "bytes")
@@ -178,7 +178,7 @@ class RawRequest:
 
 @dataclass(frozen=True, slots=True)
 class Adapter:
-    """One version of an adapter. A request keeps it alive through a replacement or an unload."""
+    """One version of a LoRA adapter. A request keeps it alive through a replacement or an unload."""
 
     version: int  # never used twice in a process, so the prefix cache can key on it
     weights: Any  # in the form that the backend computes with
@@ -186,7 +186,7 @@ class Adapter:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """A request that is known to fit the model, with every default filled in."""
+    """A tokenized, validated request that fits the context, with every default filled in."""
 
     request_id: str
     prompt_ids: Sequence[int]

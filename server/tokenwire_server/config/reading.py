@@ -1,4 +1,4 @@
-"""Builds the Config. A flag beats a variable, and a variable beats the file."""
+"""Builds the Config. A flag overrides an environment variable, which overrides the TOML file."""
 
 import argparse
 from collections.abc import Mapping, Sequence
@@ -11,11 +11,11 @@ from tokenwire_server.config import values
 from tokenwire_server.config.settings import SETTINGS, Config
 from tokenwire_server.config.toml_file import read_file
 
-# Left empty by mistake, these would open the server. Any other empty variable counts as unset.
-_GUARDS = ("api_key_file", "tls_cert", "tls_key", "tls_client_ca")
+# Left empty by mistake, these would turn security off. Any other empty variable counts as unset.
+_SECURITY_SETTINGS = ("api_key_file", "tls_cert", "tls_key", "tls_client_ca")
 _MOUNTED_CONFIG = "tokenwire.toml"
-# A model's folder may be anyone's, so the file in it cannot let code run, open a port or send data out.
-_OPERATORS_OWN = {
+# A model's folder is untrusted, so the file in it cannot let code run, open a port or send data out.
+_OPERATOR_ONLY_SETTINGS = {
     "trust_remote_code",
     "admin_key_file",
     "adapter_root",
@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=version("tokenwire"))
     parser.add_argument("--config", metavar="FILE", help="a TOML file of settings, defaults and fixed values")
-    # The obvious guesses. If they were unknown, argparse would print the key in its complaint.
+    # Users will try these flags. If they were undefined, argparse would print the key in its error.
     parser.add_argument("--api-key", "--admin-key", type=_refuse_key, help=argparse.SUPPRESS)
     for name, setting in SETTINGS.items():
         if setting.parse is values.switch:
@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _mounted(folder: str | None) -> tuple[str | None, str | None]:
-    """The folder where a platform mounts the model, and the config file in it, if they are there."""
+    """The folder where a platform mounts the model, and the config file in it; None for what is absent."""
     try:
         if not (folder and Path(folder).is_dir()):
             return None, None
@@ -86,19 +86,22 @@ def read_config(arguments: Sequence[str], environment: Mapping[str, str]) -> Con
     named_file = flags.get("config") or environment.get("TOKENWIRE_CONFIG")
     file_name = named_file or found_file
     in_file, tables = read_file(file_name) if file_name else ({}, {})
-    if not named_file and (barred := in_file.keys() & _OPERATORS_OWN):
+    if not named_file and (barred := in_file.keys() & _OPERATOR_ONLY_SETTINGS):
         raise StartupError(
             f"{file_name} came with the model, and so may not set {min(barred)}; "
             "if you trust the file, name it in --config or TOKENWIRE_CONFIG"
         )
-    chosen: dict[str, Any] = {"model": folder or "", **tables}  # the folder gives way to a file's model
+    chosen: dict[str, Any] = {
+        "model": folder or "",
+        **tables,
+    }  # the file's `model` overrides the mounted folder
     for name, setting in SETTINGS.items():
         variable = f"TOKENWIRE_{name.upper()}"
         if name in flags:
             source, texts = _flag(name), flags[name] if setting.repeats else [str(flags[name])]
         elif text := environment.get(variable):
             source, texts = variable, text.split(",") if setting.repeats else [text]
-        elif text is not None and name in _GUARDS:
+        elif text is not None and name in _SECURITY_SETTINGS:
             raise StartupError(f"{variable} is empty; name a file, or unset it")
         elif name in in_file:
             source, texts = f"{file_name}: {name}", in_file[name]
@@ -109,8 +112,8 @@ def read_config(arguments: Sequence[str], environment: Mapping[str, str]) -> Con
             try:
                 parsed.append(setting.parse(text))
             except ValueError as error:
-                # What was given for a key file may be the key itself.
-                given = "" if setting.parse is values.key_file else f", got {text!r}"
-                raise StartupError(f"{source} {error}{given}") from None
+                # A key file's value is not echoed, in case it is the key itself.
+                got = "" if setting.parse is values.key_file else f", got {text!r}"
+                raise StartupError(f"{source} {error}{got}") from None
         chosen[name] = tuple(parsed) if setting.repeats else parsed[0]
     return Config(**chosen)

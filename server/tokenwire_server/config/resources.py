@@ -9,7 +9,7 @@ import psutil
 
 
 def compute_threads(root: Path = Path("/")) -> int:
-    """One thread for each physical core that the affinity mask and the CPU quota allow."""
+    """The number of compute threads: one for each physical core that the affinity and CPU quota allow."""
     counts = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         counts.append(len(os.sched_getaffinity(0)))
@@ -37,7 +37,7 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what has been freed, which after loading can be more than the model takes."""
+    """Return freed heap memory to the OS. After loading, glibc can hold more than the model's size."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 

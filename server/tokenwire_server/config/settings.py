@@ -1,4 +1,4 @@
-"""Every setting, once. Flags, variables, the TOML file and --help are all derived from these fields."""
+"""The declaration of every setting. Flags, variables, TOML keys and --help are derived from it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -20,11 +20,11 @@ class Setting:
     metavar: str
     about: str
     repeats: bool = False
-    may_be_path: bool = False  # in a TOML file, it is then looked for beside the file first
+    may_be_path: bool = False  # if so, a TOML value is tried relative to the file's folder first
 
 
 def _setting(default: Any, parse: Callable[[str], Any], metavar: str, about: str, **kind: bool) -> Any:
-    # Out of the repr, because some hold keys.
+    # Left out of the repr, because some hold keys.
     return field(default=default, repr=False, metadata={"setting": Setting(parse, metavar, about, **kind)})
 
 
@@ -52,7 +52,7 @@ def _prompt_template(text: str) -> str:
 
 @dataclass(frozen=True)
 class Config:
-    """None means that a setting follows the model or the machine."""
+    """The server's settings. None means that the value is derived from the model or the machine."""
 
     model: str = _path("", str, "MODEL", "a hub id or a folder: a model, an adapter, or both (required)")
     revision: str | None = _setting(None, str, "REV", "a branch, tag or commit of a hub model")
@@ -139,7 +139,7 @@ class Config:
 
     def __post_init__(self) -> None:
         names = [name for name, _ in self.adapter]
-        faults = {
+        conflicts = {
             "--model is required: give a hub id or the folder of a saved model": not self.model,
             "--runner and --kv-cache-bytes do not apply to --backend generate": (
                 self.backend == "generate" and self.needs_batching
@@ -158,7 +158,7 @@ class Config:
             ),
             "--check-prompts needs --check": self.check_prompts and not self.check,
         }
-        for message, found in faults.items():
+        for message, found in conflicts.items():
             if found:
                 raise StartupError(message)
 

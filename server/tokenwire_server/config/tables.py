@@ -1,4 +1,4 @@
-"""The [defaults] and [fixed] tables: request fields by name, with the types that TOML gives them."""
+"""Reads the config file's [defaults] and [fixed] tables, whose keys are request fields."""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -18,7 +18,7 @@ _TRUNCATIONS = {mode.name.lower(): mode for mode in Truncation}
 
 
 def read_table(table: Any) -> Options:
-    """Raises a ValueError that names the key."""
+    """Validate a table and return it as Options. Raises a ValueError that names the bad key."""
     if not isinstance(table, dict):
         raise ValueError("must be a table")
     values = {name: _read_value(name, value) for name, value in normalized(table).items()}
@@ -36,7 +36,7 @@ def read_table(table: Any) -> Options:
 
 
 def normalized(table: Mapping[str, Any]) -> dict[str, Any]:
-    """A key may be spelled with dashes, as its flag is."""
+    """The table with dashes in its keys changed to underscores, so that a key may be spelled as its flag."""
     spelled: dict[str, Any] = {}
     for name, value in table.items():
         if (key := name.replace("-", "_")) in spelled:

@@ -1,4 +1,4 @@
-"""The --config file."""
+"""Reads the TOML file that --config names."""
 
 import re
 import tomllib
@@ -15,7 +15,7 @@ _TABLES = ("defaults", "fixed")
 
 
 def read_file(name: str) -> tuple[dict[str, list[str]], dict[str, Options]]:
-    """Each setting's texts, as flags would give them, and the tables."""
+    """The file's settings, as the strings that flags would give, and its [defaults] and [fixed] tables."""
     try:
         text = values.file_text(name)
         document = normalized(tomllib.loads(text))
@@ -62,11 +62,11 @@ def _texts(setting: Setting, value: Any, folder: Path) -> list[str]:
         return list(map(str, items))
     if setting.parse is values.named_source:
         pairs = (str(item).partition("=") for item in items)
-        return [name + equals + _beside(folder, source) for name, equals, source in pairs]
-    return [_beside(folder, str(item)) for item in items]
+        return [name + equals + _resolved(folder, source) for name, equals, source in pairs]
+    return [_resolved(folder, str(item)) for item in items]
 
 
-def _beside(folder: Path, text: str) -> str:
+def _resolved(folder: Path, text: str) -> str:
     try:
         return str(folder / text) if text and (folder / text).exists() else text
     except OSError:  # an inline template is too long for a path

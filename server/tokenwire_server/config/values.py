@@ -61,7 +61,7 @@ def url(text: str) -> str:
 
 
 def file_name(text: str) -> str:
-    """An empty one, as from an unset shell variable, must not pass for an absent flag."""
+    """A file name. An empty one, as from an unset shell variable, must not count as an absent flag."""
     if not text:
         raise ValueError("must name a file")
     return text
@@ -81,7 +81,7 @@ def named_source(text: str) -> tuple[str, str]:
 
 
 def file_text(name: str) -> str:
-    """A text file as editors save it: UTF-8 or UTF-16, with or without a BOM, with any line ends."""
+    """Read a text file as editors save it: UTF-8 or UTF-16, with or without a BOM, with any line ends."""
     try:
         with Path(name).expanduser().open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)

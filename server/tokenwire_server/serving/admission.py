@@ -1,22 +1,22 @@
-"""The bound on open calls."""
+"""Admission control: the limit on running and queued requests."""
 
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tokenwire_server.api.errors import OverloadedError, RequestError, UnreadError
-from tokenwire_server.serving.mailbox import Doorbell, Mailbox
+from tokenwire_server.serving.mailbox import LoopWaker, Mailbox
 
 _RETRY_SECONDS = 1.0
 _LEAST_UNREAD = 64
 
 
 class Admission:
-    """A call takes a slot until its reply is made, and not until it is read, so a slow reader costs none."""
+    """The open calls. Each holds a slot until its reply is generated, so a slow reader holds none."""
 
     def __init__(self) -> None:
         self.open: dict[Mailbox, None] = {}  # oldest first
-        self._doorbell = Doorbell()
+        self._waker = LoopWaker()
         self.idle = asyncio.Event()
         self.idle.set()
 
@@ -38,7 +38,7 @@ class Admission:
             for mailbox in unread[: -max(slots, _LEAST_UNREAD)]:
                 mailbox.discard(UnreadError("the reply was left unread for too long, and has been dropped"))
                 del self.open[mailbox]
-        mailbox = Mailbox(self._doorbell)
+        mailbox = Mailbox(self._waker)
         self.open[mailbox] = None
         self.idle.clear()
         try:

@@ -1,4 +1,4 @@
-"""The names that a request's `adapter` field can hold, and the preparer behind each."""
+"""The registry of named adapters, which a request chooses from with its `adapter` field."""
 
 import logging
 import threading
@@ -28,12 +28,15 @@ class Entry:
 
 
 class Catalog:
-    """Readers take no lock: a change swaps in a new dict, and a request keeps the entry that it found."""
+    """The request preparers of the served model and of each named adapter.
+
+    Readers take no lock: a change swaps in a new dict, and a request keeps the entry that it found.
+    """
 
     def __init__(
         self, served: RequestPreparer, read: Callable[[str, str, int], Entry], config: Config
     ) -> None:
-        """`read` takes a name, a source and a version, and raises a LoadError."""
+        """`read` loads an adapter from a name, a source and a version, or raises a LoadError."""
         self._served = served
         self._read = read
         self._config = config
@@ -69,12 +72,16 @@ class Catalog:
         log.info("unloaded the adapter %r", name)
 
     def allowed_source(self, source: str) -> str:
-        """What a caller's source stands for within the operator's roots. Links are followed first."""
+        """Resolve a caller's source to a folder or hub id within --adapter-root, following symlinks."""
         check_size("source", len(source.encode()), _MAX_SOURCE_BYTES, "bytes")
         if not source or "\0" in source:
             raise InvalidRequestError("source", "must be a folder or a hub id")
-        places = self._config.adapter_root
-        roots = [Path(place).expanduser().resolve() for place in places if not place.startswith(HUB_PREFIX)]
+        allowed = self._config.adapter_root
+        roots = [
+            Path(root_name).expanduser().resolve()
+            for root_name in allowed
+            if not root_name.startswith(HUB_PREFIX)
+        ]
 
         def inside(path: Path) -> bool:
             return any(path.resolve().is_relative_to(root) for root in roots)
@@ -89,7 +96,7 @@ class Catalog:
         owner, _, repository = source.partition("/")
         # A folder of the same name would be read in place of the hub's.
         is_hub_id = repository and "/" not in repository and not Path(source).exists()
-        if is_hub_id and HUB_PREFIX + owner in places:
+        if is_hub_id and HUB_PREFIX + owner in allowed:
             return source
         if candidates:
             raise InvalidRequestError("source", f"{source!r} is not a folder in any --adapter-root")

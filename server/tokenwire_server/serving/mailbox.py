@@ -1,4 +1,4 @@
-"""Carries jobs' output from a backend's threads to the event loop. The sender never waits."""
+"""Carries jobs' output from a backend's threads to the event loop. The sender never blocks."""
 
 import asyncio
 from collections import deque
@@ -12,45 +12,50 @@ from tokenwire_server.decoding.job import Job
 _MAX_MERGED_TOKENS = 256
 
 
-class Doorbell:
-    """Wakes the loop once for all of a step's chunks. Each wake-up is a system call that gives up the GIL."""
+class LoopWaker:
+    """Sets asyncio events from other threads, with one wake-up of the loop for all of a step's chunks.
+
+    Each wake-up is a system call that releases the GIL.
+    """
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._events: deque[asyncio.Event] = deque()
-        self._rung = False
+        self._scheduled = False
 
-    def ring(self, event: asyncio.Event) -> None:
+    def wake(self, event: asyncio.Event) -> None:
         self._events.append(event)
-        if not self._rung:
-            self._rung = True
-            self._loop.call_soon_threadsafe(self._answer)
+        if not self._scheduled:
+            self._scheduled = True
+            self._loop.call_soon_threadsafe(self._set_events)
 
-    def _answer(self) -> None:
-        self._rung = False  # first, so that an event added from now on is either seen below or rings again
+    def _set_events(self) -> None:
+        self._scheduled = (
+            False  # first, so that an event added from now on is seen below or wakes the loop again
+        )
         while self._events:
             self._events.popleft().set()
 
 
 class Mailbox:
-    """One job's output."""
+    """The queue of one job's chunks, from the backend to the call that reads them."""
 
-    def __init__(self, doorbell: Doorbell) -> None:
-        self._doorbell = doorbell
+    def __init__(self, waker: LoopWaker) -> None:
+        self._waker = waker
         self._items: deque[Chunk | RequestError] = deque()
         self._filled = asyncio.Event()
         self.finished = False  # whether the last item has come
         self.job: Job | None = None
 
     def put(self, item: Chunk | RequestError) -> None:
-        # First, so that the slot is free before the caller hears of the end and calls again.
+        # Set first, so that the slot is free before the caller sees the end and sends another request.
         if isinstance(item, RequestError) or item.summary is not None:
             self.finished = True
         self._items.append(item)
-        self._doorbell.ring(self._filled)
+        self._waker.wake(self._filled)
 
     def drop_job(self) -> None:
-        """Stop the work, and let go of its prompt and its adapter."""
+        """Cancel the job, and release its prompt and its adapter."""
         if self.job:
             self.job.cancel()
         self.job = None
@@ -62,7 +67,7 @@ class Mailbox:
         self._filled.set()
 
     async def take(self) -> Chunk:
-        """The waiting chunks as one, so that a slow reader gets fewer and larger messages."""
+        """Wait for output and merge the queued chunks, so that a slow reader gets fewer, larger messages."""
         while not self._items:
             self._filled.clear()
             await self._filled.wait()

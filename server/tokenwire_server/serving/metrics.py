@@ -19,6 +19,8 @@ _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120
 
 @dataclass(frozen=True)
 class State:
+    """A snapshot of the service, for the gauges."""
+
     ready: bool = False
     waiting: int = 0
     stats: EngineStats = field(default_factory=EngineStats)
@@ -52,7 +54,7 @@ class Metrics(Collector):
         self._reply = seconds("reply", "From arrival until the last token.")
 
     def note_chunk(self, record: Record, chunk: Chunk) -> None:
-        """Called on the backend's thread as each token is made, so that a slow reader bends no figure."""
+        """Count a chunk. The backend's thread calls this, so that a slow reader skews no latency."""
         if chunk.token_ids:
             now = time.monotonic()
             if record.last_token is None:
@@ -75,7 +77,7 @@ class Metrics(Collector):
         self._calls.labels(record.method, record.status).inc()
         if record.adapter:
             if record.adapter not in self._adapter_calls:
-                # Names come and go, and those that have gone must not pile up.
+                # Drops the counts of unloaded adapters, which would otherwise pile up.
                 self._adapter_calls = Tally({n: self._adapter_calls[n] for n in self._state().adapters})
             self._adapter_calls[record.adapter] += 1
 

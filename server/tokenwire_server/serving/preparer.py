@@ -1,4 +1,4 @@
-"""A raw request to a job: defaults filled in, the prompt tokenized and fitted, everything checked."""
+"""Turns a raw request into a job: fills in defaults, tokenizes and truncates the prompt, and validates."""
 
 import secrets
 import time
@@ -29,7 +29,7 @@ from tokenwire_server.prompts.vocabulary import Vocabulary
 
 
 class RequestPreparer:
-    """There is one for the served model, and one for each named adapter."""
+    """Prepares the requests of one model: the served one or a named adapter."""
 
     def __init__(
         self,
@@ -69,21 +69,21 @@ class RequestPreparer:
     def prepare(self, raw: RawRequest, deliver: Deliver) -> Job:
         if time.monotonic() >= raw.deadline:
             raise DeadlineError
-        asked, overridden = raw.options.without(self.fixed)
-        sampling = self.default_sampling.overlaid(asked.sampling)
+        requested, overridden = raw.options.without(self.fixed)
+        sampling = self.default_sampling.overlaid(requested.sampling)
         self._check_tokens(sampling)
-        output = replace(self.default_output, **asked.output)
-        truncation = asked.truncation or self.default_truncation
+        output = replace(self.default_output, **requested.output)
+        truncation = requested.truncation or self.default_truncation
         if truncation is Truncation.KEEP_START and isinstance(raw.input, Chat):
-            if asked.truncation:
+            if requested.truncation:
                 raise InvalidRequestError("truncation", "a chat must keep its last turn, so use KEEP_END")
-            truncation = Truncation.REFUSE  # the deployment's choice is for raw prompts
+            truncation = Truncation.REFUSE  # the deployment's default applies to raw prompts only
 
         source = self.prompts.checked(raw.input)
-        whole = self.prompts.encode(source)
-        prompt_ids = self._fit(source, whole, truncation, sampling.max_new_tokens)
+        untruncated = self.prompts.encode(source)
+        prompt_ids = self._fit(source, untruncated, truncation, sampling.max_new_tokens)
         room = self._execution.context_tokens - (len(prompt_ids) if self._shares_context else 0)
-        if asked.sampling.get("min_new_tokens", 0) > room:
+        if requested.sampling.get("min_new_tokens", 0) > room:
             raise InvalidRequestError(
                 "sampling.min_new_tokens",
                 f"{sampling.min_new_tokens} is more than the {room} tokens that the context has left",
@@ -94,14 +94,14 @@ class RequestPreparer:
         guide = None
         if grammar := self._grammar(source, raw.constraint):
             for name in ("ignore_eos", "min_new_tokens"):
-                if asked.sampling.get(name):
+                if requested.sampling.get(name):
                     raise InvalidRequestError(
                         f"sampling.{name}",
                         f"cannot go with {grammar.field}, which decides where the reply may end",
                     )
             sampling = replace(sampling, ignore_eos=False, min_new_tokens=0)
-            if raw.constraint:  # the deployment's habits would spoil the form that was asked for
-                echo = {**asked.output, **self.fixed.output}.get("echo_prompt", False)
+            if raw.constraint:  # a default strip or echo would break the constrained format
+                echo = {**requested.output, **self.fixed.output}.get("echo_prompt", False)
                 output = replace(output, strip=False, echo_prompt=echo)
             guide = self._compiler.compile(grammar, self.vocabulary, sampling)
 
@@ -116,7 +116,7 @@ class RequestPreparer:
             rules=self._rules,
             adapter=self._adapter,
             overridden=overridden,
-            truncated_tokens=len(whole) - len(prompt_ids),
+            truncated_tokens=len(untruncated) - len(prompt_ids),
             cache_salt=f"{raw.caller}:{raw.cache_salt}",
             arrival=raw.arrival,
             deadline=raw.deadline,
@@ -124,7 +124,7 @@ class RequestPreparer:
         return Job(request, self.vocabulary, deliver, self._decoder_start_id, guide, calls)
 
     def warm_up_job(self, deliver: Deliver) -> Job:
-        """A prefill and a decoding step, whatever the deployment has fixed."""
+        """A job of one prefill and one decode step, which ignores the [fixed] table."""
         token_id = next(i for i in range(self.vocabulary.size) if i in self.vocabulary)
         sampling = Sampling(max_new_tokens=2, ignore_eos=True)
         room = self._execution.context_tokens - 1
@@ -148,14 +148,14 @@ class RequestPreparer:
 
     def _fit(self, source: Input, token_ids: list[int], truncation: Truncation, new_tokens: int) -> list[int]:
         context = self._execution.context_tokens
-        cutting = truncation is not Truncation.REFUSE
-        reserved = (new_tokens if cutting else 1) if self._shares_context else 0
+        truncating = truncation is not Truncation.REFUSE
+        reserved = (new_tokens if truncating else 1) if self._shares_context else 0
         budget = context - reserved
-        if cutting and len(token_ids) > budget:
+        if truncating and len(token_ids) > budget:
             token_ids = self.prompts.truncate(source, token_ids, budget, truncation)
         if len(token_ids) <= budget:
             return token_ids
-        if cutting:
+        if truncating:
             problem = (
                 f"cannot be cut below {len(token_ids)} tokens, which with max_new_tokens of {new_tokens} "
                 f"is more than the context of {context}"

@@ -1,4 +1,4 @@
-"""The metadata about one call, filled in by the transport and the service as they learn them."""
+"""The metadata of one call, for the request log, the metrics and the trace."""
 
 import time
 from collections.abc import Mapping
@@ -10,14 +10,16 @@ from tokenwire_server.api.reply import Summary
 
 @dataclass
 class Record:
+    """One call's metadata, filled in by the transport and the service as the call goes on."""
+
     method: str
     request_id: str
     trace_headers: Mapping[str, str] = field(default_factory=dict)
     arrival: float = field(default_factory=time.monotonic)
     status: str = "OK"  # the name of a gRPC status
     invalid_field: str = ""
-    caller: str = ""  # which key, by its place in its file
-    adapter: str = ""  # only ever one that the server has
+    caller: str = ""  # the key's kind and its position in its file, such as "api-2"
+    adapter: str = ""  # set only once the name is known to be loaded
     prompt_tokens: int = 0
     generated_tokens: int = 0
     first_token: float | None = None
@@ -25,7 +27,7 @@ class Record:
     summary: Summary | None = None
 
     def metadata(self) -> dict[str, str | int | float]:
-        """Those that are known, as the log line and the span show them."""
+        """The fields that are known, under their names in the log line and the span."""
         summary = self.summary
         metadata = {
             "method": self.method,

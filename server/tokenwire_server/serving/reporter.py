@@ -1,4 +1,4 @@
-"""Tells of each call's end: in the metrics, in a span and in one line of JSON."""
+"""Reports each finished call: in the metrics, in a span and in one JSON log line."""
 
 import json
 import logging
@@ -36,6 +36,6 @@ class Reporter:
         request_log.info("%s", json.dumps(line))
 
     def close(self) -> None:
-        """Sends the last spans, and so may block."""
+        """Flush the remaining spans. This may block."""
         if self._tracing:
             self._tracing.close()

@@ -1,4 +1,4 @@
-"""What every transport calls: admit a request, prepare it, stream its chunks, and cancel it on leaving."""
+"""The service behind every transport: admits a request, prepares it, streams its chunks and cancels it."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -35,12 +35,12 @@ class Deployment:
 
 
 class Service:
-    """Lives on the event loop. It exists before its model does, so that the port can open at once."""
+    """The inference service. It runs on the event loop, and exists before the model so ports open at once."""
 
     def __init__(self, config: Config) -> None:
         self.deployment: Deployment | None = None
         self.fault = ""  # why the backend cannot work
-        self.leaving = False  # unready, though calls are taken until the drain begins
+        self.leaving = False  # shutting down: not ready, but calls are accepted until the drain begins
         self.metrics = Metrics(config, self._state)
         self._draining = False
         self._admission = Admission()
@@ -67,7 +67,7 @@ class Service:
             return Chunk.join([chunk async for chunk in chunks])
 
     async def stream(self, raw: RawRequest, record: Record) -> AsyncGenerator[Chunk, None]:
-        """Closing the generator, or cancelling the task that reads it, stops the work."""
+        """Yield a request's chunks. Closing the generator, or cancelling its reader, cancels the job."""
         deployment = self._serving()
         preparer = deployment.catalog.preparer(raw.adapter)
         record.adapter = raw.adapter
@@ -81,7 +81,7 @@ class Service:
             compiles = raw.constraint or (isinstance(raw.input, Chat) and needs_grammar(raw.input))
             threads = self._compilers if compiles else self._tokenizers
             mailbox.job = await asyncio.wrap_future(threads.submit(preparer.prepare, raw, deliver))
-            del preparer  # a reader that never returns keeps this frame, which must not keep an adapter
+            del preparer  # a stalled reader keeps this frame alive, and it must not pin an adapter
             record.prompt_tokens = len(mailbox.job.request.prompt_ids)
             deployment.backend.submit(mailbox.job)
             while (chunk := await mailbox.take()).summary is None:
@@ -89,7 +89,7 @@ class Service:
             yield chunk
 
     def set_fault(self, fault: str) -> None:
-        """Open calls are ended, so that their callers can go elsewhere."""
+        """Record a backend fault, or clear it with "". A fault ends open calls, so callers can fail over."""
         self.fault = fault
         if fault:
             self._admission.end_all(UnavailableError(fault))

@@ -26,7 +26,7 @@ class Tracing:
         self._tracer = self._provider.get_tracer("tokenwire")
 
     def write_spans(self, record: Record) -> str:
-        """Spans for a call that has ended, under the caller's. Returns the trace's id."""
+        """Emit a finished call's spans, as children of the caller's span. Returns the trace id."""
         clock_offset = time.time() - time.monotonic()
 
         def nanoseconds(moment: float) -> int:

@@ -1,1 +1,1 @@
-"""The only code that sees protobuf messages."""
+"""The network front ends, gRPC and HTTP, and what they share: API keys, TLS and call reporting."""

@@ -1,4 +1,4 @@
-"""What surrounds every call, by any transport: its key, its errors and its report."""
+"""The wrapper around every call on any transport: authentication, error mapping and reporting."""
 
 import asyncio
 import logging
@@ -26,7 +26,10 @@ class Calls:
     def open(
         self, method: str, headers: Mapping[str, str], request_id: str, admin: bool = False
     ) -> Iterator[Record]:
-        """Any failure leaves as a RequestError, whose text is fit for the caller."""
+        """Authenticate a call, yield its record and report its end.
+
+        Any failure leaves as a RequestError, whose text is safe to send to the caller.
+        """
         trace_headers = {name: headers[name] for name in _TRACE_HEADERS if name in headers}
         record = Record(method, request_id or uuid.uuid4().hex, trace_headers)
         try:
@@ -40,7 +43,7 @@ class Calls:
             )
             raise
         except asyncio.CancelledError:
-            if record.status == "OK":  # unless the transport knows better
+            if record.status == "OK":  # the transport may have set DEADLINE_EXCEEDED
                 record.status = "CANCELLED"
             raise
         except Exception:

@@ -1,4 +1,4 @@
-"""Who a call is from."""
+"""Authentication with API keys and admin keys."""
 
 import hashlib
 import hmac
@@ -8,12 +8,12 @@ from tokenwire_server.config.settings import Config
 
 
 def _digest(key: str) -> bytes:
-    """Digests have one length, so comparing them tells nothing of a key's."""
+    """A key's SHA-256. Digests have one length, so comparing them does not leak the key's."""
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
 class Keys:
-    """A caller is named by its key's place in its file, such as "api-2". That name is safe to log."""
+    """Maps a bearer key to a caller name that is safe to log, such as "api-2" for the second API key."""
 
     def __init__(self, config: Config) -> None:
         self._inference_is_open = not config.api_key_file
@@ -24,7 +24,7 @@ class Keys:
         }
 
     def inference_caller(self, authorization: str) -> str:
-        """Empty if the server has no API keys."""
+        """The name of an inference call's caller; empty if the server has no API keys."""
         return "" if self._inference_is_open else self._caller(authorization, "an API key")
 
     def admin_caller(self, authorization: str) -> str:
@@ -35,9 +35,9 @@ class Keys:
 
     def _caller(self, authorization: str, wanted: str) -> str:
         scheme, _, key = authorization.partition(" ")
-        given = _digest(key.strip())
-        # Every key is compared, so the time tells nothing of which one matched.
-        matches = [caller for known, caller in self._callers.items() if hmac.compare_digest(given, known)]
+        presented = _digest(key.strip())
+        # Every key is compared, so timing does not reveal which one matched.
+        matches = [caller for known, caller in self._callers.items() if hmac.compare_digest(presented, known)]
         if scheme.lower() != "bearer" or not matches:
             raise UnauthenticatedError(f"this call needs {wanted}, sent as 'authorization: Bearer KEY'")
         return matches[0]

@@ -25,7 +25,7 @@ def _refuse_passphrase() -> str:
 
 
 class Certificates:
-    """The files are looked at for each new connection. A set that does not fit together is not used."""
+    """TLS credentials for both ports, reloaded on each new connection if the files changed and are valid."""
 
     def __init__(self, config: Config) -> None:
         flags = {
@@ -36,7 +36,7 @@ class Certificates:
         self._paths = {flag: Path(name).expanduser() for flag, name in flags.items() if name}
         self._mutual = bool(config.tls_client_ca)
         self._changing = threading.Lock()
-        self._complaint = ""
+        self._last_warning = ""
         try:
             self._contents = self._read()
             self._loaded = self._load(self._contents)
@@ -64,14 +64,14 @@ class Certificates:
     def _current(self) -> _Loaded:
         with self._changing:
             try:
-                # By content: Kubernetes swaps a link, and a copy may keep the old time.
+                # Compared by content: Kubernetes swaps a symlink, and a copy may keep the old mtime.
                 if (contents := self._read()) != self._contents:
                     self._loaded, self._contents = self._load(contents), contents
                     log.info("loaded the new TLS certificates")
-                self._complaint = ""
+                self._last_warning = ""
             except ValueError as error:
-                if str(error) != self._complaint:
-                    self._complaint = str(error)
+                if str(error) != self._last_warning:
+                    self._last_warning = str(error)
                     log.warning("keeping the old TLS certificates: %s", error)
             return self._loaded
 
@@ -81,12 +81,12 @@ class Certificates:
             try:
                 contents[flag] = path.read_bytes()
             except (OSError, ValueError) as error:
-                # Without the name, in case it is the key itself.
+                # Without the path, in case it is the key itself.
                 raise ValueError(f"cannot read {flag}: {getattr(error, 'strerror', error)}") from None
         return contents
 
     def _load(self, contents: dict[str, bytes]) -> _Loaded:
-        """gRPC would accept anything here and then fail each handshake, so OpenSSL checks the files."""
+        """Validate the files with OpenSSL and load them. gRPC would accept anything, then fail handshakes."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
             context.load_cert_chain(self._paths["--tls-cert"], self._paths["--tls-key"], _refuse_passphrase)

@@ -1,1 +1,1 @@
-"""gRPC: the only code that sees protobuf."""
+"""The gRPC transport, which is the only code that sees protobuf."""

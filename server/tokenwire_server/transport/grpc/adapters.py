@@ -1,4 +1,4 @@
-"""tokenwire.v1.AdapterService over the catalog."""
+"""The servicer of tokenwire.v1.AdapterService."""
 
 import asyncio
 from collections.abc import AsyncIterator

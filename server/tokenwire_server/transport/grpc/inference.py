@@ -1,4 +1,4 @@
-"""tokenwire.v1.InferenceService over the service."""
+"""The servicer of tokenwire.v1.InferenceService."""
 
 import asyncio
 from contextlib import aclosing

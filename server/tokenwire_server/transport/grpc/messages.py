@@ -1,4 +1,4 @@
-"""Protobuf messages to core types and back."""
+"""Converts between protobuf messages and the types of the `api` package."""
 
 import math
 import time
@@ -41,7 +41,7 @@ _TRUNCATIONS = {
 
 
 def refuse_unknown_fields(message: ProtoMessage) -> None:
-    """A caller with newer stubs must not have a parameter ignored."""
+    """Reject a message with unknown fields, so that a newer client's parameter is never ignored."""
     size = message.ByteSize()
     message.DiscardUnknownFields()
     if message.ByteSize() != size:

@@ -1,4 +1,4 @@
-"""The gRPC ports: one for inference, health and reflection, and perhaps one for health alone."""
+"""The gRPC ports: one for inference, health and reflection, and an optional one for health alone."""
 
 import asyncio
 
@@ -17,7 +17,7 @@ from tokenwire_server.transport.grpc.inference import InferenceServicer
 from tokenwire_server.transport.tls import Certificates
 
 _INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
-# Otherwise a second server shares the port in silence.
+# Otherwise a second server would bind the same port without an error.
 _OWN_PORT = ("grpc.so_reuseport", 0)
 _OPTIONS = [
     _OWN_PORT,
@@ -25,7 +25,7 @@ _OPTIONS = [
     # A queued call is silent for long, and by default a client's keepalive pings would end it.
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.keepalive_permit_without_calls", 1),
-    # Finds callers whose machine has gone, and ends their calls.
+    # Detects dead peers, and ends their calls.
     ("grpc.keepalive_time_ms", 60_000),
 ]
 _HEALTH_OPTIONS = [_OWN_PORT, ("grpc.max_receive_message_length", 1024)]

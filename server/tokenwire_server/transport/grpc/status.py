@@ -26,26 +26,29 @@ _SLACK_SECONDS, _SLACK_FRACTION = 0.1, 0.01
 async def open_call(
     calls: Calls, context: Context, method: str, request_id: str = "", admin: bool = False
 ) -> AsyncIterator[Record]:
-    """gRPC would send the text of an uncaught exception to the caller, so none gets past this."""
+    """`Calls.open` for gRPC: aborts with the error's status.
+
+    No other exception gets past it, since gRPC would send that exception's text to the caller.
+    """
     headers = {name: str(value) for name, value in context.invocation_metadata() or ()}
     try:
         with calls.open(method, headers, request_id, admin) as record:
             try:
                 yield record
             except asyncio.CancelledError:
-                record.status = _why_it_left(context, record)
+                record.status = _cancellation_status(context, record)
                 raise
             except grpc.aio.BaseError:
                 # A write fails when the caller has gone, and then there is nobody to tell.
-                record.status = _why_it_left(context, record)
+                record.status = _cancellation_status(context, record)
         return
     except RequestError as error:
-        # With its traceback, a cycle would keep the request until a collection.
+        # The traceback is dropped: its reference cycle would keep the request until the next GC.
         status = _status_of(error.with_traceback(None))
     await context.abort_with_status(rpc_status.to_status(status))
 
 
-def _why_it_left(context: Context, record: Record) -> str:
+def _cancellation_status(context: Context, record: Record) -> str:
     left = context.time_remaining()
     slack = _SLACK_SECONDS + _SLACK_FRACTION * (time.monotonic() - record.arrival)
     return "DEADLINE_EXCEEDED" if left is not None and left < slack else "CANCELLED"

@@ -1,4 +1,4 @@
-"""The rules that all JSON bodies share: exact types, and no parameter ignored."""
+"""The base of all JSON request bodies: strict types, and no parameter silently ignored."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -21,7 +21,7 @@ from tokenwire_server.api.request import SAMPLING_TYPES, Truncation
 _Item = TypeVar("_Item")
 _Body = TypeVar("_Body", bound="Body")
 _TRUNCATIONS = {mode.name.lower(): mode for mode in Truncation}
-# In place of pydantic's wording, which speaks of Python.
+# These replace pydantic's messages, which use Python's terms.
 _PROBLEMS = {
     "extra_forbidden": "is not supported",
     "missing": "is required",
@@ -66,8 +66,10 @@ _JSON_TYPES: dict[str, Any] = SAMPLING_TYPES | {
 
 
 class Body(BaseModel):
+    """A JSON object. Nulls and neutral values are dropped, and any other unknown key is an error."""
+
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
-    # Parameters that are not supported, with the values at which they ask for nothing.
+    # Unsupported parameters, each with the values at which it has no effect and so is accepted.
     neutral: ClassVar[Neutral] = {}
 
     @model_validator(mode="before")
@@ -77,8 +79,8 @@ class Body(BaseModel):
             return data
         kept = {k: v for k, v in data.items() if v is not None and v not in cls.neutral.get(k, ())}
         known = {field.alias or name for name, field in cls.model_fields.items()}
-        first_stray = next((key for key in kept if key not in known), None)  # one error is enough
-        return {key: value for key, value in kept.items() if key in known or key == first_stray}
+        first_unknown = next((key for key in kept if key not in known), None)  # one error is enough
+        return {key: value for key, value in kept.items() if key in known or key == first_unknown}
 
     @classmethod
     def read(cls, data: Json) -> Self:
@@ -93,9 +95,12 @@ class Body(BaseModel):
             problem = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
         raise InvalidRequestError(path[1:MAX_LABEL_BYTES] or "body", problem)
 
-    def given(self, *names: str, **renamed: str) -> Json:
-        """Those of these fields that were set. A keyword maps our name to the body's."""
-        values = {ours: getattr(self, theirs) for ours, theirs in ({n: n for n in names} | renamed).items()}
+    def set_values(self, *names: str, **renamed: str) -> Json:
+        """The values of those of these fields that are set. A keyword maps the API's name to the body's."""
+        values = {
+            api_name: getattr(self, body_name)
+            for api_name, body_name in ({n: n for n in names} | renamed).items()
+        }
         return {name: value for name, value in values.items() if value is not None}
 
 

@@ -1,4 +1,4 @@
-"""The life of one HTTP call: let in, answered, and cancelled if the caller leaves."""
+"""Runs one HTTP call: authenticates it, answers it, and cancels it if the client disconnects."""
 
 import asyncio
 import re
@@ -32,34 +32,34 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         call = HttpCall(request, send)
-        given_id = request.headers.get(_ID_HEADER, "")
-        request_id = call.headers[_ID_HEADER] = given_id if _ID.fullmatch(given_id) else uuid.uuid4().hex
+        sent_id = request.headers.get(_ID_HEADER, "")
+        request_id = call.headers[_ID_HEADER] = sent_id if _ID.fullmatch(sent_id) else uuid.uuid4().hex
         try:
             with self.calls.open(self.method, request.headers, request_id) as record:
-                if given_id not in ("", request_id):
+                if sent_id not in ("", request_id):
                     raise InvalidRequestError(
                         _ID_HEADER, f"must be at most {MAX_LABEL_BYTES} ASCII characters"
                     )
-                if stray := next(iter(request.query_params), None):
-                    raise InvalidRequestError(stray[:MAX_LABEL_BYTES], "is not supported in the URL")
+                if parameter := next(iter(request.query_params), None):
+                    raise InvalidRequestError(parameter[:MAX_LABEL_BYTES], "is not supported in the URL")
                 try:
                     await call.read_body()
                     await _until_disconnect(self.answer(call, record), receive)
                 except ClientDisconnect:
                     record.status = "CANCELLED"
         except RequestError as error:
-            # With its traceback, a cycle would keep the request until a collection.
+            # The traceback is dropped: its reference cycle would keep the request until the next GC.
             await call.fail(error, self.describe_error(error.with_traceback(None)))
         await call.end()
 
 
 async def _until_disconnect(work: Awaitable[None], receive: Receive) -> None:
     working = asyncio.ensure_future(work)
-    leaving = asyncio.ensure_future(receive())  # after the body, only the connection's end can come
+    disconnect = asyncio.ensure_future(receive())  # after the body, only the connection's end can come
     try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([working, disconnect], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        leaving.cancel()
+        disconnect.cancel()
         working.cancel()
         await asyncio.wait([working])  # until its jobs are dropped
     if working.cancelled():

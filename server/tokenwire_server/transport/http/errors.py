@@ -1,4 +1,4 @@
-"""An error as HTTP tells it: a status, headers, and a body in the shape of either API."""
+"""Maps an error to an HTTP status, headers, and a body in the format of either API."""
 
 import math
 

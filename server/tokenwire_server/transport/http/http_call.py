@@ -1,4 +1,4 @@
-"""The bytes of one HTTP call: a bounded JSON body in, and JSON or server-sent events out."""
+"""The I/O of one HTTP call: a bounded JSON body in, and JSON or server-sent events out."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from tokenwire_server.transport.http.bodies import Json
 from tokenwire_server.transport.http.errors import headers_of, status_of
 
 _BODY_SECONDS = 60
-# Parsing holds the GIL for a time that follows the number of values, and so delays every stream.
+# Parsing holds the GIL in proportion to the number of values, and so delays every stream.
 _MAX_SEPARATORS = 2**20
 _STREAM_HEADERS = {
     "content-type": "text/event-stream",
@@ -29,8 +29,8 @@ def _check_length(size: int) -> None:
         raise TooLargeError(f"the body has more than {MAX_REQUEST_BYTES} bytes, which is the limit")
 
 
-def _in_pieces(value: object) -> str:
-    """`json.dumps` would hold the GIL, and so every stream, until it was through a reply's logprobs."""
+def _dumps_incrementally(value: object) -> str:
+    """Serialize in Python steps. `json.dumps` would hold the GIL for a whole reply, stalling all streams."""
     return "".join(json.JSONEncoder().iterencode(value))
 
 
@@ -54,7 +54,7 @@ class HttpCall:
             raise InvalidRequestError("body", f"did not arrive within {_BODY_SECONDS} s") from None
 
     def take_json(self) -> Json:
-        """Call it on a thread. The bytes are let go, since a reply can take minutes."""
+        """Parse the body and free its bytes, since a reply can take minutes. Call it on a worker thread."""
         body, self._body = self._body, bytearray()
         check_size("body", sum(map(body.count, b",[{")), _MAX_SEPARATORS, "commas and brackets")
         try:
@@ -66,10 +66,10 @@ class HttpCall:
         return value
 
     async def reply(self, value: object) -> None:
-        await self._respond(await asyncio.to_thread(_in_pieces, value), 200, self.headers)
+        await self._respond(await asyncio.to_thread(_dumps_incrementally, value), 200, self.headers)
 
     async def event(self, value: Json | str) -> None:
-        """The status goes out with the first, so that a refusal until then is an ordinary error."""
+        """Send a server-sent event. The 200 goes with the first, so an earlier error has its own status."""
         if not self._streaming:
             self._streaming = True
             headers = Headers(_STREAM_HEADERS | self.headers).raw

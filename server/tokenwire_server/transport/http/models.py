@@ -1,4 +1,4 @@
-"""The names that a body can give a model, and what each stands for."""
+"""Resolves the model name in a request to the served model or a named adapter."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ _PLACEHOLDERS = ("", "dummy", "tgi")
 
 @dataclass(frozen=True)
 class Model:
-    """It holds no preparer, because a reader that never returns must not keep an adapter's weights."""
+    """A resolved model name. It holds no preparer, so a stalled reader cannot pin an adapter's weights."""
 
     name: str
     adapter: str

@@ -1,4 +1,4 @@
-"""What a caller should know of a reply, and neither API has a place for."""
+"""The `tokenwire` extension object: facts about a reply that neither HTTP API has a field for."""
 
 from tokenwire_server.api.reply import Summary
 from tokenwire_server.transport.http.bodies import Json

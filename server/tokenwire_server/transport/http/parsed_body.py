@@ -1,4 +1,4 @@
-"""What a body asks of the service, and the way back from the service's field names to the body's."""
+"""A request body in the service's terms, with the mapping back to the body's field names for errors."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,8 +20,8 @@ class ParsedBody:
     output: Json
     truncation: Truncation | None
     constraint: Constraint | None
-    # How a field of the service begins, and what the body calls that. The first match counts.
-    spellings: Mapping[str, str]
+    # Maps a prefix of the service's field name to the body's. The first match wins.
+    field_names: Mapping[str, str]
     cache_salt: str = ""
     count: int = 1  # of replies to each input
 
@@ -30,18 +30,19 @@ class ParsedBody:
         return len(self.inputs) * self.count
 
     @contextmanager
-    def in_callers_terms(self, reply: int = 0) -> Iterator[None]:
+    def with_body_field_names(self, reply: int = 0) -> Iterator[None]:
+        """Re-raise an InvalidRequestError with its field named as in the HTTP body."""
         try:
             yield
         except InvalidRequestError as error:
-            field = self._spelled(error.field)
+            field = self._body_field(error.field)
             if field == "prompt" and len(self.inputs) > 1:
                 field += f"[{reply // self.count}]"
-            limit = self._spelled("sampling.max_new_tokens")
+            limit = self._body_field("sampling.max_new_tokens")
             raise InvalidRequestError(field, error.problem.replace("max_new_tokens", limit)) from None
 
-    def _spelled(self, field: str) -> str:
-        start = next((start for start in self.spellings if field.startswith(start)), None)
+    def _body_field(self, field: str) -> str:
+        start = next((start for start in self.field_names if field.startswith(start)), None)
         if start is not None:
-            field = self.spellings[start] + field.removeprefix(start)
+            field = self.field_names[start] + field.removeprefix(start)
         return _FUNCTION_FIELD.sub(r".function.\1", field)

@@ -1,4 +1,4 @@
-"""The replies to one call, of which there can be several, made side by side."""
+"""Runs the replies of one HTTP call concurrently: `n` for each prompt."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -20,12 +20,12 @@ class Replies:
     async def stream(
         self, parsed: ParsedBody, model: Model, record: Record
     ) -> AsyncGenerator[tuple[int, Chunk], None]:
-        """Chunks with the number of their reply. Closing it, or any reply's error, stops them all."""
+        """Yield each chunk with its reply's index. Closing it, or any reply's error, cancels them all."""
         info = self._service.info()
-        # More than the queue holds would be overload at every retry.
-        most = min(MAX_REPLIES, info.execution.max_running + info.max_queued)
-        check_size("n" if parsed.count > 1 else "prompt", parsed.replies, most, "replies in all")
-        with parsed.in_callers_terms():
+        # More than the queue holds is a 400, since a 429 would come back at every retry.
+        limit = min(MAX_REPLIES, info.execution.max_running + info.max_queued)
+        check_size("n" if parsed.count > 1 else "prompt", parsed.replies, limit, "replies in all")
+        with parsed.with_body_field_names():
             raws = [_request(parsed, index, model, record) for index in range(parsed.replies)]
         records = [record, *(replace(record) for _ in raws[1:])]  # each times its own tokens
         streams = [self._service.stream(*pair) for pair in zip(raws, records, strict=True)]
@@ -35,7 +35,7 @@ class Replies:
                 done, _ = await asyncio.wait(reading, return_when=asyncio.FIRST_COMPLETED)
                 for task in sorted(done, key=reading.__getitem__):
                     index = reading.pop(task)
-                    with parsed.in_callers_terms(index):
+                    with parsed.with_body_field_names(index):
                         chunk = task.result()
                     yield index, chunk
                     if chunk.summary is None:

@@ -1,4 +1,4 @@
-"""OpenAI's `response_format` and Hugging Face's `grammar`, as one constraint."""
+"""Translates OpenAI's `response_format` and Hugging Face's `grammar` into a constraint."""
 
 from typing import Any, Literal, Self
 
@@ -23,7 +23,7 @@ class ResponseFormat(Body):
 
     @model_validator(mode="after")
     def _has_what_its_type_needs(self) -> Self:
-        count = len(self.given("json_schema", "value"))
+        count = len(self.set_values("json_schema", "value"))
         if self.type == "text" and count:
             raise ValueError("type 'text' takes no json_schema or value")
         if self.type == "regex" and not isinstance(self.value, str):

@@ -1,4 +1,4 @@
-"""Which path leads where."""
+"""The Starlette application and its routing table."""
 
 from prometheus_client.exposition import choose_encoder
 from starlette.applications import Starlette
@@ -50,6 +50,6 @@ def application(service: Service, calls: Calls, config: Config) -> Starlette:
         routes=[*routes, Route("/metrics", metrics), Route("/health", health)],
         exception_handlers={HTTPException: _no_route},
     )
-    # Behind a proxy that ends TLS, a redirect would send the caller and its key to a plaintext URL.
+    # Behind a proxy that terminates TLS, a redirect would send the caller and its key to a plaintext URL.
     app.router.redirect_slashes = False
     return app

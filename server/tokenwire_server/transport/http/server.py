@@ -1,4 +1,4 @@
-"""The HTTP port."""
+"""The HTTP port, served by uvicorn."""
 
 import asyncio
 import socket
@@ -20,7 +20,7 @@ _IDLE_SECONDS = 620
 class _Uvicorn(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals belong to the app, which keeps this port open through the drain."""
+        """Install no signal handlers: the app owns them, and keeps this port open through the drain."""
         yield
 
 

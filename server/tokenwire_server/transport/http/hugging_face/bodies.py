@@ -1,4 +1,4 @@
-"""The bodies of `POST /`, as Hugging Face endpoints and the handlers written for them take them."""
+"""The request bodies of `POST /`, in the format of Hugging Face endpoints and their handlers."""
 
 from typing import Any, ClassVar
 
@@ -23,7 +23,7 @@ _SAMPLING = (
     "frequency_penalty",
     "seed",
 )
-_SPELLINGS = {
+_FIELD_NAMES = {
     "sampling.": "parameters.",
     "truncation": "parameters.truncation",
     "json_schema": "parameters.grammar",
@@ -35,7 +35,7 @@ _SPELLINGS = {
 
 
 class _Options(Body):
-    """For the hosting platform. Here no reply is cached, and a model that is ready needs no waiting for."""
+    """Options of Hugging Face's hosting platform. They have no effect: no reply is cached or waited for."""
 
     neutral: ClassVar[Neutral] = {"use_cache": _EITHER, "wait_for_model": _EITHER}
 
@@ -68,7 +68,7 @@ class _Parameters(Body):
     pad_token_id: int | None = None  # no reply is padded
 
     def sampling(self, default_temperature: float) -> Json:
-        sampling = self.given(*_SAMPLING)
+        sampling = self.set_values(*_SAMPLING)
         if stops := [*(self.stop or ()), *(self.stop_sequences or ())]:
             sampling["stop"] = stops
         if self.do_sample is False:  # as in transformers, whatever the temperature
@@ -90,7 +90,7 @@ class InputsBody(Body):
 
     def parsed(self, default_temperature: float) -> ParsedBody:
         parameters = self.parameters
-        output = parameters.given(echo_prompt="return_full_text")
+        output = parameters.set_values(echo_prompt="return_full_text")
         if parameters.details:
             output["top_logprobs"] = 0
         return ParsedBody(
@@ -99,7 +99,7 @@ class InputsBody(Body):
             output=output,
             truncation=parameters.truncation,
             constraint=parameters.grammar.constraint() if parameters.grammar else None,
-            spellings=_SPELLINGS,
+            field_names=_FIELD_NAMES,
         )
 
     def _input(self) -> Input:

@@ -1,4 +1,4 @@
-"""`POST /` over the service."""
+"""The handler of `POST /`, Hugging Face's text generation route."""
 
 import asyncio
 import json
@@ -50,14 +50,16 @@ class HuggingFaceApi:
 
 
 async def _send_tokens(call: HttpCall, stream: AsyncIterator[tuple[int, Chunk]], model: Model) -> None:
-    """An event for each token. The last of a chunk's tokens carries all of its text."""
+    """Send an event for each token. The last of a chunk's tokens carries all of the chunk's text."""
     texts: list[str] = []
     async for _, chunk in stream:
-        for place, token_id in enumerate(chunk.token_ids):
-            is_last = place == len(chunk.token_ids) - 1
+        for position, token_id in enumerate(chunk.token_ids):
+            is_last = position == len(chunk.token_ids) - 1
             text = chunk.text if is_last else ""
             texts.append(text)
-            token = _token(token_id, text, chunk.logprobs[place].logprob if chunk.logprobs else None, model)
+            token = _token(
+                token_id, text, chunk.logprobs[position].logprob if chunk.logprobs else None, model
+            )
             if text:  # callers drop a special token's text
                 token["special"] = False
             event: Json = {"index": len(texts), "token": token, "generated_text": None, "details": None}

@@ -1,4 +1,4 @@
-"""OpenAI's request bodies, and what they ask of the service."""
+"""OpenAI's request bodies, and their translation into the service's terms."""
 
 import hashlib
 from collections.abc import Mapping
@@ -30,19 +30,19 @@ _SAMPLING = (
     "stop_token_ids",
     "ignore_eos",
 )
-_SPELLINGS = {
+_FIELD_NAMES = {
     "sampling.min_new_tokens": "min_tokens",
     "sampling.": "",
     "output.": "",
     "json_schema": "response_format",
     "regex": "response_format",
 }
-_CHAT_SPELLINGS = {"chat.": "", "chat": "messages"}
-_COMPLETION_SPELLINGS = {
+_CHAT_FIELD_NAMES = {"chat.": "", "chat": "messages"}
+_COMPLETION_FIELD_NAMES = {
     "output.top_logprobs": "logprobs",
     "output.prompt_logprobs": "echo",
     "token_ids": "prompt",
-    # A deployment can make a chat of a prompt.
+    # --prompt-as-chat turns a prompt into a chat.
     "chat.messages": "prompt",
     "chat": "prompt",
 }
@@ -64,27 +64,27 @@ class _CommonBody(Body):
     prompt_cache_key: str = ""
     safety_identifier: str = ""
     user: str = ""
-    # Not OpenAI's own.
+    # Extensions to OpenAI's API.
     min_tokens: int | None = None
     truncation: TruncationName | None = None
 
     def _parsed(
-        self, inputs: list[Input], output: Json, limit: str, spellings: Mapping[str, str]
+        self, inputs: list[Input], output: Json, limit: str, field_names: Mapping[str, str]
     ) -> ParsedBody:
-        """`limit` is the field that holds the most new tokens."""
+        """Translate the common fields. `limit` names the field that holds max_new_tokens."""
         return ParsedBody(
             inputs=inputs,
-            sampling=self.given(*_SAMPLING, max_new_tokens=limit, min_new_tokens="min_tokens"),
+            sampling=self.set_values(*_SAMPLING, max_new_tokens=limit, min_new_tokens="min_tokens"),
             output=output,
             truncation=self.truncation,
             constraint=self.response_format.constraint() if self.response_format else None,
-            spellings={"sampling.max_new_tokens": limit, **spellings, **_SPELLINGS},
+            field_names={"sampling.max_new_tokens": limit, **field_names, **_FIELD_NAMES},
             cache_salt=self._cache_salt(),
             count=self.n,
         )
 
     def _cache_salt(self) -> str:
-        """Callers share cached prefixes only if they agree in all three."""
+        """The prefix cache's salt, from three labels. Callers share prefixes only if all three match."""
         labels = [self.prompt_cache_key, self.safety_identifier, self.user]
         return hashlib.sha256(write_json(labels).encode()).hexdigest() if any(labels) else ""
 
@@ -96,12 +96,12 @@ class CompletionBody(_CommonBody):
     logprobs: int | None = None
 
     def parsed(self) -> ParsedBody:
-        output = self.given(echo_prompt="echo", top_logprobs="logprobs")
+        output = self.set_values(echo_prompt="echo", top_logprobs="logprobs")
         if self.echo and self.logprobs is not None:
             output["prompt_logprobs"] = True
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts = [_as_input(entry) for entry in (self.prompt if several else [self.prompt])]
-        return self._parsed(prompts, output, "max_tokens", _COMPLETION_SPELLINGS)
+        return self._parsed(prompts, output, "max_tokens", _COMPLETION_FIELD_NAMES)
 
 
 def _as_input(prompt: object) -> Input:
@@ -132,15 +132,15 @@ class ChatBody(_CommonBody):
     parallel_tool_calls: bool = True
 
     def parsed(self) -> ParsedBody:
-        limits = self.given("max_completion_tokens", "max_tokens")
+        limits = self.set_values("max_completion_tokens", "max_tokens")
         if len(set(limits.values())) > 1:
             raise InvalidRequestError("max_tokens", "differs from max_completion_tokens")
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs", "needs logprobs to be true")
         tools = [tool.as_tool() for tool in self.tools]
         chat = Chat(as_messages("messages", self.messages), tools, self.tool_choice, self.parallel_tool_calls)
-        # The message is the assistant's alone, and this body has no way to turn off a default of echoing.
+        # A chat reply never echoes the prompt, and this body has no field to turn off such a default.
         output: Json = {"echo_prompt": False}
         if self.logprobs:
             output["top_logprobs"] = self.top_logprobs
-        return self._parsed([chat], output, next(iter(limits), "max_tokens"), _CHAT_SPELLINGS)
+        return self._parsed([chat], output, next(iter(limits), "max_tokens"), _CHAT_FIELD_NAMES)

@@ -1,4 +1,4 @@
-"""One reply as an entry of OpenAI's `choices`: whole, or a chunk at a time."""
+"""Formats one reply as an entry of OpenAI's `choices`, whole or a chunk at a time."""
 
 from typing import Any
 
@@ -65,7 +65,7 @@ def _alternatives(entry: TokenLogprob) -> dict[str, Any] | None:
     if entry.logprob is None:
         return None
     by_text: dict[str, Any] = {}
-    for other in (*entry.top, entry):  # parts of characters have one text, and the best of them keeps it
+    for other in (*entry.top, entry):  # partial characters all decode to U+FFFD; the likeliest wins
         by_text.setdefault(other.text, other.logprob)
     return by_text
 

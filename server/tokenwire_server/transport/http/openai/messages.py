@@ -19,14 +19,14 @@ class _TextPart(Body):
 class _CalledFunction(Body):
     name: str
     arguments: Any = ""  # text from OpenAI's clients, and an object from Hugging Face's
-    parsed_arguments: Any = None  # the same again, as OpenAI's client hands a call back
+    parsed_arguments: Any = None  # a copy that OpenAI's client adds; ignored
 
 
 class _Call(Body):
     id: str = ""
     type: Literal["function"] = "function"
     function: _CalledFunction
-    index: int = 0  # its place in a stream, which its place in the list repeats
+    index: int = 0  # from a stream; ignored, since the list has the same order
 
     def as_call(self) -> ToolCall:
         arguments = self.function.arguments
@@ -46,8 +46,8 @@ class _Message(Body):
     content: Annotated[Items[_TextPart], BeforeValidator(_as_parts)] | None = None
     tool_calls: Items[_Call] = Field([], max_length=MAX_TOOLS)
     tool_call_id: str = ""
-    name: str = ""  # of a result's tool, which its call has too
-    parsed: Any = None  # the content again, as OpenAI's client hands a reply back
+    name: str = ""  # a result's tool; ignored, since its call names it too
+    parsed: Any = None  # a copy of the content that OpenAI's client adds; ignored
 
     def as_message(self, field: str) -> Message:
         if self.name and self.role != "tool":

@@ -1,4 +1,4 @@
-"""OpenAI's routes over the service."""
+"""The handlers of OpenAI's routes."""
 
 import asyncio
 import time
@@ -57,7 +57,7 @@ class OpenAiApi:
         async with aclosing(self._replies.stream(parsed, model, record)) as stream:
             async for index, chunk in stream:
                 if not choices:
-                    # All open in order, whichever is first: OpenAI's client files them as they appear.
+                    # Every choice opens now, in order: OpenAI's client indexes them as they appear.
                     choices = [kind(n) for n in range(parsed.replies)]
                     for opening in filter(None, (choice.opening() for choice in choices)):
                         await call.event({**head, "choices": [opening]})
@@ -74,7 +74,7 @@ class OpenAiApi:
 
 
 def _usage(summaries: Sequence[Summary], replies_each: int) -> Json:
-    """A prompt counts once, however many replies it has."""
+    """OpenAI's `usage` object. A prompt counts once, however many replies it has."""
     firsts = [summary.usage for summary in summaries[::replies_each]]
     prompt = sum(usage.prompt_tokens for usage in firsts)
     completion = sum(summary.usage.completion_tokens for summary in summaries)
