@@ -1,4 +1,4 @@
-"""Tokens to text, and every reason to stop."""
+"""Incremental detokenization and stop conditions."""
 
 import codecs
 from collections.abc import Collection
@@ -11,12 +11,15 @@ from tokenwire_server.prompts.vocabulary import Vocabulary
 
 
 class Completion:
-    """The reply so far. It works on bytes, so each token costs the same and no character is split."""
+    """Detokenizes one reply and decides when it ends.
+
+    It works on bytes, so each token costs the same and no character is split.
+    """
 
     def __init__(
         self, request: Request, vocabulary: Vocabulary, continues_prompt: bool, shown: Collection[int] = ()
     ) -> None:
-        """The special tokens in `shown` are never skipped."""
+        """`shown` holds the special tokens that stay in the text even with skip_special_tokens."""
         self._skipped = vocabulary.special_ids.difference(shown) if request.output.skip_special_tokens else ()
         self._request = request
         self._vocabulary = vocabulary
@@ -29,7 +32,7 @@ class Completion:
         self.matched_stop = ""
 
     def add(self, token_id: int) -> str:
-        """Take the next token, and return the text that it frees."""
+        """Append a token, and return the text that can now be sent."""
         sampling = self._request.sampling
         self.length += 1
         if token_id in self._vocabulary.end_ids and not sampling.ignore_eos:
@@ -86,7 +89,7 @@ class Completion:
 
 
 class Trimmer:
-    """`str.strip` for a stream: whitespace waits until more text shows that it is not the end."""
+    """`str.strip` for a stream: trailing whitespace is held back until more text follows it."""
 
     def __init__(self) -> None:
         self._held: str | None = None  # None until the first visible character

@@ -1,4 +1,4 @@
-"""One request on its way through a backend. A backend gives it logits and sends on what comes out."""
+"""A request's decoding state. A backend feeds it logits and delivers the chunks that it returns."""
 
 import logging
 import time
@@ -22,7 +22,7 @@ Deliver = Callable[[Chunk | RequestError], None]
 
 
 def _is_out_of_memory(error: BaseException) -> bool:
-    """torch has a class for it on a GPU, and only a wording on a CPU."""
+    """Whether this is an out-of-memory error. torch has a class for it on a GPU, only a message on a CPU."""
     by_torch = type(error).__name__ == "OutOfMemoryError" or "can't allocate memory" in str(error)
     return by_torch or isinstance(error, MemoryError)
 
@@ -34,7 +34,10 @@ class SampledToken:
 
 
 class Job:
-    """Unless it is cancelled, a job ends with exactly one last chunk or one error."""
+    """One request in a backend: its sampler, its text and its timings.
+
+    Unless it is cancelled, a job ends with exactly one last chunk or one error.
+    """
 
     def __init__(
         self,
@@ -86,13 +89,13 @@ class Job:
         self._ended = True
 
     def end_if_late(self) -> None:
-        """The transport cancels a late call too, but a busy event loop may be slow to."""
+        """End the job if its deadline has passed. The transport does too, but a busy event loop may lag."""
         if not self.over and time.monotonic() >= self.request.deadline:
             self._ended = True
             self._deliver(DeadlineError())
 
     def start(self, cached_tokens: int = 0) -> None:
-        """Note that work begins. Resuming after a preemption changes nothing."""
+        """Record when work began. Resuming after a preemption changes nothing."""
         if self._started is None:
             self._started = time.monotonic()
             self._cached_tokens = cached_tokens
@@ -117,7 +120,7 @@ class Job:
         )
 
     def next_input(self) -> SamplerInput:
-        """With `advance`, this is `sample` for a runner that samples on its device."""
+        """The sampler's input, for a runner that samples on its device. Give the result to `advance`."""
         given = self._sampler.next_input()
         given.top_logprobs = self.request.output.top_logprobs
         return given
@@ -130,7 +133,7 @@ class Job:
         return SampledToken(token_id, TokenLogprob(token_id, outcome.logprob, bytes_of(token_id), top))
 
     def accept(self, pick: SampledToken) -> Chunk:
-        """Add a picked token to the reply."""
+        """Append a sampled token to the reply, and return its chunk."""
         if self._first_token is None:
             self._first_token = time.monotonic()
         text, calls = self._completion.add(pick.token_id), list[ToolCall]()

@@ -1,4 +1,4 @@
-"""Logits to a token, in transformers' order, with one random stream for each request."""
+"""The sampler: applies transformers' logits processors in their order, with one RNG for each request."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from tokenwire_server.prompts.vocabulary import Vocabulary
 
 Logits = NDArray[np.float32]
 
-_HOPEFUL_FLOOR = 4
+_FIRST_FLOOR_FACTOR = 4
 _NO_IDS, _NO_AMOUNTS = np.empty(0, np.int64), np.empty(0, np.float32)
 
 
 class Guide(Protocol):
-    """One reply's place in a grammar."""
+    """One reply's state in a grammar, which gives the mask for the next token."""
 
     def allowed(self) -> NDArray[np.bool_]: ...
 
@@ -34,7 +34,10 @@ def ending_ids(sampling: Sampling, vocabulary: Vocabulary) -> frozenset[int]:
 
 
 class Sampler:
-    """Each pick draws one random number and counts towards the penalties of the next."""
+    """One request's sampling state: its RNG, its penalty counts and its grammar.
+
+    Each token uses exactly one random number.
+    """
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class Sampler:
         self._vocabulary = vocabulary
         self._random = np.random.Generator(np.random.PCG64(seed % 2**64))
         self._uniform = self._random.random()
-        self._picked = 0
+        self._sampled = 0
         # As in transformers, a token is forced only straight after a lone start token.
         self._forced = rules.first if len(history) == 1 else None
         self._barred = np.array([*vocabulary.gaps, *(i for i in rules.never if i in vocabulary)], np.int64)
@@ -61,7 +64,7 @@ class Sampler:
         self._barred_early = np.append(self._barred, np.fromiter(ending_ids(sampling, vocabulary), np.int64))
 
     def next_input(self) -> SamplerInput:
-        """The next pick. Asking again changes nothing, so a failed step can be repeated."""
+        """The input for sampling the next token. It is idempotent, so a failed step can be repeated."""
         sampling = self._sampling
         counted, deductions = _NO_IDS, _NO_AMOUNTS
         if sampling.presence_penalty or sampling.frequency_penalty:
@@ -76,7 +79,7 @@ class Sampler:
             repeated=self._seen,
             counted=counted,
             deductions=deductions,
-            barred=self._barred_early if self._picked < sampling.min_new_tokens else self._barred,
+            barred=self._barred_early if self._sampled < sampling.min_new_tokens else self._barred,
             allowed=self._guide.allowed() if self._guide and self._forced is None else None,
             sampling=sampling,
             uniform=self._uniform,
@@ -86,30 +89,31 @@ class Sampler:
     def sample(self, logits: Logits) -> int:
         return self.advance(choose(logits, self.next_input()))
 
-    def advance(self, outcome: SamplerOutput) -> int:
-        """Go on from the outcome of `next_input`, wherever it was worked out."""
-        token_id = outcome.token_id
-        if not outcome.finite:
+    def advance(self, output: SamplerOutput) -> int:
+        """Update the state with the token that was sampled from `next_input`, on the host or a device."""
+        token_id = output.token_id
+        if not output.finite:
             raise NonFiniteLogitsError
         if self._guide and self._forced is None:
-            if not outcome.possible:
+            if not output.possible:
                 raise self._guide.dead_end()
             self._guide.advance(token_id)
         if self._sampling.repetition_penalty != 1 and token_id not in self._counts:
             self._seen = np.append(self._seen, token_id)
         self._counts[token_id] += 1
-        self._picked += 1
+        self._sampled += 1
         self._forced = None
         self._uniform = self._random.random()
         return token_id
 
 
-def choose(logits: Logits, given: SamplerInput) -> SamplerOutput:
+def choose(logits: Logits, inputs: SamplerInput) -> SamplerOutput:
+    """Sample one token from a row of logits, on the host."""
     check_finite(logits)
-    if given.forced is not None:
-        return SamplerOutput(given.forced)
-    scores, token_ids = _adjusted(logits, given), None
-    if (allowed := given.allowed) is not None:
+    if inputs.forced is not None:
+        return SamplerOutput(inputs.forced)
+    scores, token_ids = _processed(logits, inputs), None
+    if (allowed := inputs.allowed) is not None:
         # Most masks allow nearly all tokens or nearly none. Top-k is slow over thousands of ties at -inf.
         if 2 * np.count_nonzero(allowed) < allowed.size:
             token_ids = np.flatnonzero(allowed)
@@ -118,25 +122,25 @@ def choose(logits: Logits, given: SamplerInput) -> SamplerOutput:
             scores[np.flatnonzero(~allowed)] = -np.inf
         if scores.max(initial=-np.inf) == -np.inf:
             return SamplerOutput(0, possible=False)
-    if given.greedy:
+    if inputs.greedy:
         index = scores.argmax()
     else:
-        indices, weights = candidates(scores, given.sampling)
-        index = indices[_locate(weights, given.uniform)]
+        indices, weights = candidates(scores, inputs.sampling)
+        index = indices[_locate(weights, inputs.uniform)]
     return SamplerOutput(int(index if token_ids is None else token_ids[index]))
 
 
-def _adjusted(logits: Logits, given: SamplerInput) -> Logits:
-    scores = logits[: given.size].copy()
-    if given.biased.size:
-        scores[given.biased] += given.biases
-    if given.repeated.size:
-        seen, penalty = scores[given.repeated], given.sampling.repetition_penalty
-        scores[given.repeated] = np.where(seen < 0, seen * penalty, seen / penalty)
-    if given.counted.size:
-        scores[given.counted] -= given.deductions
-    if given.barred.size:
-        scores[given.barred] = -np.inf
+def _processed(logits: Logits, inputs: SamplerInput) -> Logits:
+    scores = logits[: inputs.size].copy()
+    if inputs.biased.size:
+        scores[inputs.biased] += inputs.biases
+    if inputs.repeated.size:
+        seen, penalty = scores[inputs.repeated], inputs.sampling.repetition_penalty
+        scores[inputs.repeated] = np.where(seen < 0, seen * penalty, seen / penalty)
+    if inputs.counted.size:
+        scores[inputs.counted] -= inputs.deductions
+    if inputs.barred.size:
+        scores[inputs.barred] = -np.inf
     return scores
 
 
@@ -167,20 +171,21 @@ def candidates(scores: Logits, sampling: Sampling) -> tuple[NDArray[np.intp], Lo
 
 def _top(scores: Logits, count: int) -> NDArray[np.intp]:
     """Indices of the `count` best scores, and of any that tie with the last of those."""
-    # Each column's best is a different score, so `count` of them give a floor that few others pass.
+    # The column maxima are distinct entries, so the count-th largest is a lower bound that few scores pass.
     columns = min(scores.size, max(CHUNK, 4 * count))
-    leaders = scores[: scores.size // columns * columns].reshape(-1, columns).max(axis=0)
-    floor = np.partition(leaders, -count)[-count]
+    maxima = scores[: scores.size // columns * columns].reshape(-1, columns).max(axis=0)
+    floor = np.partition(maxima, -count)[-count]
     passed = np.flatnonzero(scores >= floor)
     best = scores.take(passed)
     return passed.compress(best >= np.partition(best, -count)[-count])
 
 
 def _nucleus(weights: Logits, top_p: float) -> NDArray[np.intp]:
-    """Indices of the fewest weights that hold `top_p` of the total."""
+    """Top-p: the indices of the fewest weights that hold `top_p` of the total."""
     total = float(weights.sum())
-    # The weights under the last floor hold less than 1 - top_p together. Most often a higher one will do.
-    for floor in (_HOPEFUL_FLOOR, 1):
+    # Only weights above a floor are sorted. With a factor of 1, those below it hold less than 1 - top_p
+    # together. A higher floor is usually enough, so it is tried first.
+    for floor in (_FIRST_FLOOR_FACTOR, 1):
         heavy = np.flatnonzero(weights >= min(1.0, floor * (1 - top_p) * total / weights.size))
         heavy_weights = weights.take(heavy)
         if heavy_weights.sum() > top_p * total:
@@ -194,7 +199,7 @@ def _nucleus(weights: Logits, top_p: float) -> NDArray[np.intp]:
 
 
 def _locate(weights: Logits, fraction: float) -> int:
-    """The index at which the running sum of the weights passes `fraction` of their total."""
+    """Inverse CDF sampling: the index at which the weights' running sum passes `fraction` of their total."""
     starts = np.arange(0, weights.size, CHUNK)
     bounds = np.add.reduceat(weights, starts).astype(np.float64).cumsum()
     chunk = int(bounds.searchsorted(fraction * bounds[-1], side="right"))
@@ -214,7 +219,7 @@ def score_token(logits: Logits, token_id: int, top: int, vocabulary: Vocabulary)
         real = logprobs[: vocabulary.size]
         real[vocabulary.gaps] = -np.inf
         top = min(top, real.size - vocabulary.gaps.size)
-        leaders = _top(real, top)
-        ranked = leaders[np.argsort(-real[leaders], kind="stable")[:top]].tolist()
+        top_ids = _top(real, top)
+        ranked = top_ids[np.argsort(-real[top_ids], kind="stable")[:top]].tolist()
         best = tuple(TokenLogprob(i, float(real[i]), vocabulary.bytes_of(i)) for i in ranked)
     return TokenLogprob(token_id, float(logprobs[token_id]), vocabulary.bytes_of(token_id), best)

@@ -1,4 +1,4 @@
-"""One pick as plain data, so that a runner can make a whole batch of them on its device."""
+"""The sampler's input and output as plain data, so that a runner can sample a whole batch on its device."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from tokenwire_server.api.request import Sampling
 
 Ids = NDArray[np.int64]
 
-# Dividing by less would overflow, and could not give another token anyway.
+# A lower temperature is greedy: dividing by it would overflow, and could not give another token anyway.
 GREEDY_BELOW = 1e-5
 # A running sum is slow, so a long one is taken over chunks of this many, and then within one.
 CHUNK = 512
@@ -18,19 +18,19 @@ BELOW_ONE = 1 - 2**-53
 
 @dataclass(slots=True)
 class SamplerInput:
-    """The changes to the logits, in the order in which they apply, and then how to choose."""
+    """All that sampling one token needs: the edits to the logits, in order, and then the parameters."""
 
-    size: int  # of the vocabulary; later rows of the model are no tokens
-    gaps: Ids  # and nor are these
-    biased: Ids
+    size: int  # the vocabulary's size; logits beyond it are padding
+    gaps: Ids  # rows that no token stands for; never sampled
+    biased: Ids  # logit_bias adds `biases` to these
     biases: NDArray[np.float32]
-    repeated: Ids
-    counted: Ids
+    repeated: Ids  # the repetition penalty applies to these
+    counted: Ids  # the presence and frequency penalties subtract `deductions` from these
     deductions: NDArray[np.float32]
-    barred: Ids
-    allowed: NDArray[np.bool_] | None  # by a grammar
+    barred: Ids  # set to -inf
+    allowed: NDArray[np.bool_] | None  # a grammar's token mask
     sampling: Sampling
-    uniform: float  # the random number
+    uniform: float  # a random number in [0, 1)
     forced: int | None
     top_logprobs: int | None = None
 
@@ -42,7 +42,7 @@ class SamplerInput:
 @dataclass(frozen=True, slots=True)
 class SamplerOutput:
     token_id: int
-    finite: bool = True  # whether the logits were
-    possible: bool = True  # whether any token was left
+    finite: bool = True  # whether the logits were finite
+    possible: bool = True  # whether the mask left any token
     logprob: float = 0.0
     top: tuple[tuple[int, float], ...] = ()

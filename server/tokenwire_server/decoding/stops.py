@@ -1,11 +1,11 @@
-"""Stop strings over a text that arrives in pieces."""
+"""Matches stop strings in streamed text."""
 
 from collections.abc import Sequence
 from itertools import compress
 
 
 class StopScanner:
-    """Lets text through once it cannot be the start of a stop string.
+    """Finds stop strings, and holds text back while it could be the start of one.
 
     A match waits while one that starts earlier is still possible, so token boundaries never pick the winner.
     """
@@ -23,7 +23,7 @@ class StopScanner:
         return self._scan(min(map(self._open_match, self._stops), default=len(self._held)))
 
     def flush(self) -> str:
-        """The held text, for when no more will come."""
+        """Release the held text at the end of the reply."""
         return "" if self.matched is not None else self._scan(len(self._held))
 
     def _scan(self, undecided_from: int) -> str:

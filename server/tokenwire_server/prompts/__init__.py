@@ -1,1 +1,1 @@
-"""A caller's input to token ids: chat templates, control tokens, tokenizing and truncation."""
+"""Turns a caller's input into token ids: chat templates, control tokens, tokenizing and truncation."""

@@ -1,7 +1,7 @@
-"""Keeps a control token that is typed inside a chat message as text.
+"""Prevents control token injection: one that is typed inside a chat message is encoded as plain text.
 
 Each one gets a mark after its first character. The rendered chat is then cut at the marks and tokenized in
-pieces, so the tokenizer never sees the token whole. transformers' own switch for this is ignored in silence
+pieces, so the tokenizer never sees the token whole. transformers' own switch for this is silently ignored
 by the older versions that we support.
 """
 
@@ -20,7 +20,7 @@ _ANCHOR = "\n"
 
 
 def new_mark() -> str:
-    """Digits, which no template's filter changes, and which no caller can guess."""
+    """A random marker. It is all digits, which no template filter changes, and no caller can guess it."""
     return str(10**20 + secrets.randbits(64))
 
 
@@ -32,7 +32,7 @@ class ControlTokens:
         encode: Callable[[str], list[int]],
         sample_chat: str,
     ) -> None:
-        """They are the special tokens, and the added tokens that the template wrote into `sample_chat`."""
+        """Control tokens are the special ones, and the added tokens that occur in `sample_chat`."""
         self._encode = encode
         self._anchor_ids = encode(_ANCHOR)
         self._unknown_id = unknown_id
@@ -60,7 +60,7 @@ class ControlTokens:
         for piece in others:
             anchored, count = self._encode(_ANCHOR + piece), len(self._anchor_ids)
             token_ids += anchored[count:] if anchored[:count] == self._anchor_ids else self._encode(piece)
-        # A template that edits a message can put one together, and so can a tokenizer that normalizes.
+        # A template that edits a message, or a tokenizer that normalizes, can assemble a control token.
         for token_id, count in Counter(filter(self._texts.__contains__, token_ids)).items():
             if token_id != self._unknown_id and count > rendered.frame.count(self._texts[token_id]):
                 raise InvalidRequestError("chat", f"has text that would become the control token {token_id}")

@@ -1,4 +1,4 @@
-"""A caller's input to token ids, and cutting those to fit."""
+"""Tokenizes a caller's input, and truncates it to fit the context."""
 
 from bisect import bisect_left
 from dataclasses import replace
@@ -49,7 +49,7 @@ class PromptEncoder:
         }
 
     def checked(self, source: Input) -> Input:
-        """What the other methods take."""
+        """The input after its size checks and validation. The other methods take only such input."""
         if isinstance(source, Chat):
             return source.checked(self.max_bytes)
         if isinstance(source, TokenIds):
@@ -72,7 +72,7 @@ class PromptEncoder:
         return token_ids
 
     def truncate(self, source: Input, token_ids: list[int], budget: int, mode: Truncation) -> list[int]:
-        """Cut towards `budget` tokens. The result is longer if what must stay does not fit."""
+        """Truncate to `budget` tokens. The result is longer if the parts that must stay do not fit."""
         if isinstance(source, Chat):
             return self._drop_oldest_turns(source, budget)
         if isinstance(source, str) and (self._wrapper or self._prompt_as_chat):
@@ -97,7 +97,7 @@ class PromptEncoder:
         return encode_from(turn_starts[first])
 
     def _cut_inside_wrapper(self, prompt: str, budget: int, mode: Truncation) -> list[int]:
-        """Only the caller's text is cut: the wording around it is what makes the model answer."""
+        """Truncate only the caller's text, since the template around it is what makes the model answer."""
 
         def encode_part(length: int) -> list[int]:
             return self._encode_prompt(prompt[:length] if mode is Truncation.KEEP_START else prompt[-length:])
@@ -116,7 +116,7 @@ class PromptEncoder:
         return self._with_one_opening(self._encode(text, framed=True))
 
     def _encode_chat(self, chat: Chat, wrapper: str | None = None) -> list[int]:
-        # Only the caller's text is marked. The deployment's own wording may mean its control tokens.
+        # Only the caller's text is marked. The deployment's own text may use control tokens on purpose.
         mark, control_tokens = new_mark(), self._control_tokens[chat.involves_tools]
         rendered = self.template.render(control_tokens.mark(chat, mark), wrapper)
         token_ids = control_tokens.encode(rendered, mark)

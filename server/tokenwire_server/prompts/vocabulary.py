@@ -1,4 +1,4 @@
-"""What each token id stands for: its bytes, and whether it is special, an end token or spare."""
+"""The vocabulary: each token id's bytes, and whether it is special, an end token or unused."""
 
 import copy
 import re
@@ -11,7 +11,7 @@ from tokenwire_server.api.errors import InvalidRequestError
 
 
 def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells a printable byte as itself, and the others as U+0100 onwards."""
+    """Byte-level BPE's character-to-byte map: printable bytes are themselves, the rest U+0100 onwards."""
     printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
     others = [byte for byte in range(256) if byte not in printable]
     return {chr(byte): byte for byte in printable} | {chr(256 + n): byte for n, byte in enumerate(others)}
@@ -45,7 +45,7 @@ class Vocabulary:
         }
 
     def ending_at(self, end_ids: Iterable[int]) -> Self:
-        """The same tokens with these end tokens, which differ between adapters."""
+        """A copy with these end tokens, which differ between adapters."""
         vocabulary = copy.copy(self)
         vocabulary.end_ids = frozenset(token_id for token_id in end_ids if token_id in self)
         return vocabulary
@@ -64,14 +64,14 @@ class Vocabulary:
                 )
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
-        """The text of tokens that start a text."""
+        """Decode tokens as the start of a text."""
         text: str = self._tokenizer.decode(
             list(token_ids), skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
         )
         return text
 
     def bytes_of(self, token_id: int) -> bytes:
-        """What the token adds in the middle of a text."""
+        """The token's bytes in the middle of a text."""
         if token_id not in self._bytes:
             self._bytes[token_id] = self._find_bytes(token_id)
         return self._bytes[token_id]
@@ -90,7 +90,7 @@ class Vocabulary:
         if piece and "\ufffd" not in piece:
             return piece.encode()
 
-        # It is a part of a character, and only its spelling tells which.
+        # The token is a partial UTF-8 character, and only its string in the tokenizer gives the bytes.
         spelling: str = self._tokenizer.convert_ids_to_tokens(token_id)
         if token_id in self._added_texts:
             piece = spelling

@@ -1,1 +1,1 @@
-"""Holding a reply to a JSON Schema, a regular expression, choices or a grammar, with llguidance."""
+"""Constrained decoding with llguidance: JSON Schemas, regular expressions, choices and grammars."""

@@ -1,4 +1,4 @@
-"""Keeps a JSON reply from nesting without end, as a small model does under a recursive schema."""
+"""Limits the nesting of a JSON reply, which a small model would deepen forever under a recursive schema."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,10 @@ def tokens_that_open_nothing(pieces: Sequence[bytes]) -> NDArray[np.bool_]:
 
 
 class Depth:
-    """Follows one reply. Only the grammar knows what is required, so the bound yields to it."""
+    """Tracks one reply's JSON depth, and masks tokens that open a level at MAX_DEPTH.
+
+    If the grammar allows nothing else, the limit gives way.
+    """
 
     def __init__(self, pieces: Sequence[bytes], opens_nothing: NDArray[np.bool_]) -> None:
         self._pieces = pieces

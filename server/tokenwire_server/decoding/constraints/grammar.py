@@ -1,4 +1,4 @@
-"""A request's constraint as a grammar for llguidance."""
+"""Translates a request's constraint into an llguidance grammar."""
 
 import json
 import re
@@ -23,19 +23,21 @@ Part = dict[str, Any]
 
 @dataclass(frozen=True)
 class Grammar:
-    field: str  # of the request, for errors
+    """A Lark grammar that the server writes around the caller's schemas or patterns."""
+
+    field: str  # the request's field, for errors
     body: str  # our own Lark for the whole reply, which calls each part as @name
     parts: Mapping[str, Part]  # what the caller wrote
     rules: str = ""  # more of our own, which the body calls
 
     def serialized(self, opening: str = "") -> str:
-        # Forcing would need our tokenizer inside every step. Without it the model spells as it likes.
+        # Forced tokens would need our tokenizer in every step. Without them, any tokenization passes.
         lark = f'%llguidance {{"no_forcing": true}}\nstart: {opening} ({self.body})\n{self.rules}'
         parts = [{"name": name, **part} for name, part in self.parts.items()]
         return json.dumps({"grammars": [{"name": "reply", "lark_grammar": lark}, *parts]})
 
     def of_parts(self) -> "Grammar":
-        """The caller's parts alone, which name none of the model's tokens."""
+        """A grammar of the caller's parts alone. It names no model token, so the sandbox can compile it."""
         return Grammar(self.field, " | ".join(f"@{name}" for name in self.parts), self.parts)
 
 
@@ -49,8 +51,8 @@ def schema_part(field: str, schema: Any) -> Part:
     if not isinstance(schema, dict) or not isinstance(options := schema.get("x-guidance", {}), dict):
         raise InvalidRequestError(field, "must be a JSON Schema, which is an object")
     ours = {"whitespace_pattern": _WHITESPACE, "lenient": False}
-    if strays := sorted(options.keys() - {"coerce_one_of"}):
-        raise InvalidRequestError(field, f"x-guidance takes only coerce_one_of, and not {strays[0][:64]!r}")
+    if unknown := sorted(options.keys() - {"coerce_one_of"}):
+        raise InvalidRequestError(field, f"x-guidance takes only coerce_one_of, and not {unknown[0][:64]!r}")
     return {"json_schema": {**checked_schema(field, schema), "x-guidance": options | ours}}
 
 

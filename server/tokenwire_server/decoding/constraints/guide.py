@@ -1,4 +1,4 @@
-"""Which tokens a grammar allows next."""
+"""Compiles grammars, and computes the token mask for each step of a constrained reply."""
 
 import time
 from collections.abc import Collection
@@ -18,25 +18,25 @@ from tokenwire_server.prompts.vocabulary import Vocabulary
 
 _MAX_QUOTED = 500  # an error has to fit in gRPC metadata
 DEAD_END = "none of the tokens that may come next can continue it"
-_PLAINER = {
+_REWORDINGS = {
     "\n<non-verbose/>": "",
     "NoExtensionBias": DEAD_END,
     "Enable 'coerce_one_of' option": 'Add "x-guidance": {"coerce_one_of": true}',
 }
 # Masks are made between steps, so all streams wait for them. An ambiguous grammar gets slower with each
-# token, and has to be stopped. These are CPU seconds, which a busy machine does not stretch.
+# token, and has to be stopped. These are CPU seconds, so a busy machine does not inflate them.
 MASK_SECONDS = 0.02
 MASK_RESERVE_SECONDS = 1.0
 
 
 def _refusal(field: str, problem: str) -> InvalidRequestError:
-    for theirs, ours in _PLAINER.items():
+    for theirs, ours in _REWORDINGS.items():
         problem = problem.replace(theirs, ours)
     return InvalidRequestError(field, f"cannot be enforced: {problem.strip()[:_MAX_QUOTED]}")
 
 
 class Guide:
-    """One reply's place in its grammar."""
+    """One reply's state in its grammar, which gives the mask for the next token."""
 
     def __init__(
         self, field: str, matcher: LLMatcher, size: int, end_ids: Collection[int], depth: Depth | None
@@ -46,11 +46,11 @@ class Guide:
         self._size = size
         self._end_ids = sorted(end_ids)
         self._depth = depth
-        self._spare_seconds = MASK_RESERVE_SECONDS
+        self._budget_seconds = MASK_RESERVE_SECONDS
         self._allowed: NDArray[np.bool_] | None = None
 
     def allowed(self) -> NDArray[np.bool_]:
-        """A flag for each token. End tokens are allowed where the text is whole, and only there."""
+        """The token mask. End tokens are allowed only where the text is a complete match."""
         if self._allowed is None:
             bits = np.frombuffer(self._bitmask(), np.uint8)
             flags = np.unpackbits(bits, count=self._size + 1, bitorder="little").view(np.bool_)
@@ -72,10 +72,10 @@ class Guide:
         started = time.thread_time()
         bits = self._matcher.compute_bitmask()
         spent = time.thread_time() - started
-        self._spare_seconds = min(self._spare_seconds + MASK_SECONDS, MASK_RESERVE_SECONDS) - spent
+        self._budget_seconds = min(self._budget_seconds + MASK_SECONDS, MASK_RESERVE_SECONDS) - spent
         if self._matcher.is_error():
             raise _refusal(self.field, self._matcher.get_error())
-        if self._spare_seconds < 0:
+        if self._budget_seconds < 0:
             raise _refusal(
                 self.field, f"it takes more than {MASK_SECONDS * 1000:g} ms a token; is it ambiguous?"
             )
@@ -84,7 +84,7 @@ class Guide:
 
 @dataclass
 class _Tokens:
-    """What llguidance wants to know of a tokenizer."""
+    """The tokenizer interface that llguidance needs."""
 
     tokens: list[bytes]
     special_token_ids: list[int]
@@ -96,11 +96,14 @@ class _Tokens:
 
 
 class GrammarCompiler:
-    """Built at start-up, since that holds the GIL for up to a second. Adapters share it."""
+    """Compiles grammars for one vocabulary, which adapters share.
+
+    It is built at start-up, since that holds the GIL for up to a second.
+    """
 
     def __init__(self, vocabulary: Vocabulary, starts_text: bool) -> None:
-        """`starts_text` says that replies do not continue their prompts, as with an encoder."""
-        # Our own bytes, so that the grammar reads the very text that is sent.
+        """`starts_text` is true if a reply is a new text, as in an encoder-decoder model."""
+        # The bytes that Completion uses, so that the grammar matches exactly the text that is sent.
         pieces = [vocabulary.bytes_of(i) if i in vocabulary else b"" for i in range(vocabulary.size)]
         textless = [i for i, piece in enumerate(pieces) if not piece or i in vocabulary.special_ids]
         for token_id in textless:
@@ -115,7 +118,7 @@ class GrammarCompiler:
         self._opening = '" "' if starts_text and drops_space else ""
 
     def compile(self, grammar: Grammar, vocabulary: Vocabulary, sampling: Sampling) -> Guide:
-        """It can take seconds, but without the GIL."""
+        """Compile a grammar for one request. This can take seconds, but releases the GIL."""
         # A grammar allows no special token, so one that is named as a stop has to count as an end token.
         end_ids = vocabulary.end_ids | {
             token_id

@@ -1,4 +1,4 @@
-"""Tries each new grammar in another process first.
+"""The grammar sandbox: compiles each new grammar in a subprocess before the server does.
 
 A long chain of rules or references overflows llguidance's stack, and some short patterns take it minutes.
 Neither can be caught or stopped on a thread.
@@ -18,7 +18,7 @@ _MEMORY_BYTES = 2**29
 
 
 class _Worker:
-    """It ends by itself when its input closes, and so with the server."""
+    """A sandbox subprocess. It exits when its stdin closes, and so with the server."""
 
     def __init__(self) -> None:
         script = Path(__file__).with_name("sandbox_worker.py")
@@ -35,7 +35,7 @@ class _Worker:
         if not self._output.readline():
             raise RuntimeError(f"the grammar worker did not start, and ended with {self.close()}")
 
-    def ask(self, grammar: str) -> bytes:
+    def compile(self, grammar: str) -> bytes:
         self._input.write(grammar.encode() + b"\n")
         self._input.flush()
         return self._output.readline()
@@ -65,9 +65,9 @@ def _take_worker() -> _Worker:
 
 @lru_cache(maxsize=128)
 def problem_with(grammar: str) -> str:
-    """Why this one-line grammar cannot be used, or nothing."""
+    """Compile a serialized, one-line grammar in the sandbox. Returns its error, or "" if it has none."""
     worker = _take_worker()
-    if answer := worker.ask(grammar):
+    if answer := worker.compile(grammar):
         _idle.append(worker)
         return str(json.loads(answer))
     status = worker.close()

@@ -1,4 +1,4 @@
-"""Finds what llguidance would get wrong in a JSON Schema without saying so."""
+"""Rejects or corrects the parts of a JSON Schema that llguidance would silently get wrong."""
 
 import math
 import sys

@@ -1,1 +1,1 @@
-"""Tool calls in the forms that models write them."""
+"""Tool calling: parsing and enforcing the formats in which models write calls."""

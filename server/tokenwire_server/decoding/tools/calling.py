@@ -1,4 +1,4 @@
-"""How one model calls tools, as its chat template and its tokenizer tell."""
+"""Detects a model's tool call format from its chat template and tokenizer."""
 
 from functools import partial
 from typing import Any
@@ -15,6 +15,8 @@ _DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
 
 
 class ToolCalling:
+    """Makes the call parser and the grammar for each of one model's chats."""
+
     def __init__(
         self, tokenizer: Any, template: ChatTemplate, response_template: Any, vocabulary: Vocabulary
     ) -> None:
@@ -22,7 +24,7 @@ class ToolCalling:
         self._vocabulary = vocabulary
         sample = template.sample(with_tools=True)
         self._form = next((form for form in FORMS if form.is_written_in(sample, SAMPLE_TOOL)), None)
-        # Only its calls: the text of its other regions, such as thinking, stays in the reply.
+        # Only the template's tool_calls field is used: other regions, such as thinking, stay in the text.
         own = (response_template or {}).get("fields", {}).get("tool_calls")
         self._field = own or (self._form and self._form.parser_field)
         delimiters = " ".join(str((self._field or {}).get(key, "")) for key in _DELIMITERS).replace("\\", "")
@@ -39,12 +41,12 @@ class ToolCalling:
             )
         # The parser never sees the prompt, so it needs no real anchor.
         template = {"start_anchor": "\0", "fields": {"tool_calls": self._field, "content": {}}}
-        # With them it casts values to their declared types. JSON has its own, and "007" must not become 7.
+        # Given tools, the parser casts values to their types. JSON is typed, and "007" must not become 7.
         tools = None if self._field.get("content") == "json" else [describe_tool(t) for t in chat.tools]
         new_parser = partial(self._tokenizer.get_response_parser, template, prefix="", tools=tools)
         try:
             return CallReader(new_parser, chat, self._markers)
-        except (ValueError, TypeError) as error:  # such as one for a newer transformers
+        except (ValueError, TypeError) as error:  # such as a template written for a newer transformers
             raise InvalidRequestError(
                 "chat.tools", f"the tokenizer's response_template cannot be used: {error!s:.300}"
             ) from None

@@ -1,4 +1,4 @@
-"""The ways of writing a call that we can both read and enforce, and which of them a model uses."""
+"""The tool call formats that the server can both parse and enforce."""
 
 import json
 import re
@@ -12,10 +12,10 @@ from tokenwire_server.prompts.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class CallForm:
-    """A call is a JSON object with the tool's name and its arguments."""
+    """A format in which a call is a JSON object with the tool's name and arguments, perhaps between tags."""
 
     arguments_key: str
-    region: dict[str, Any]  # where transformers' response parser finds one
+    region: dict[str, Any]  # the patterns by which transformers' response parser finds a call
     opening: str = ""  # without tags, a reply is either text or one call
     closing: str = ""
     lead: str = ""  # a special token that may come first
@@ -30,7 +30,7 @@ class CallForm:
         return re.search(call, rendered) is not None
 
     def grammar(self, chat: Chat, vocabulary: Vocabulary) -> Grammar:
-        """Holds a call that has to be made, or one of a strict tool, to its schema."""
+        """The grammar that holds a required, named or strict call to its tool's schema."""
         optional = chat.tool_choice is ToolMode.AUTO
         named = chat.tool_choice if isinstance(chat.tool_choice, str) else None
         tools = [tool for tool in chat.tools if named in (None, tool.name)]
@@ -72,7 +72,7 @@ def needs_grammar(chat: Chat) -> bool:
     return bool(tools) and (chat.tool_choice is not ToolMode.AUTO or any(tool.strict for tool in tools))
 
 
-# A JSON string never spans lines, so a place is outside all strings if the quotes on its line pair up.
+# A JSON string never spans lines, so a position is outside all strings if the quotes on its line pair up.
 _OUTSIDE_STRINGS = r"""(?<=(?:\A|\n)(?:[^"\\\n]|"(?:[^"\\\n]|\\[^\n])*")*)"""
 FORMS = (
     # Qwen 2.5, Qwen 3 and Hermes.

@@ -1,4 +1,4 @@
-"""Takes tool calls out of a reply's text as it is made, with transformers' response parser."""
+"""Extracts tool calls from a reply's streamed text, with transformers' response parser."""
 
 import secrets
 import string
@@ -9,24 +9,24 @@ from tokenwire_server.api.conversation import Chat, ToolCall
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import read_json, write_json
 
-# What the parser raises for a call that is not well formed, and what we do.
+# What the parser, or `_call`, raises for a malformed call.
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError, InvalidRequestError)
 
 
 def new_call_id() -> str:
-    """Nine letters and digits, which is the only shape that Mistral's templates take back."""
+    """A random call id of nine letters and digits, the only shape that Mistral's templates accept."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
 
 
 class CallReader:
-    """Whatever is not a whole call of one of the chat's tools stays in the text."""
+    """A streaming tool call parser. Anything but a complete call of a known tool stays in the text."""
 
     def __init__(self, new_parser: Callable[[], Any], chat: Chat, markers: Collection[int]) -> None:
         self._new_parser = new_parser
         self._parser = new_parser()
         self._names = {tool.name for tool in chat.tools}
         self._single = not chat.parallel_tool_calls
-        self._unclaimed = ""  # fed, and not yet known as text or as a call
+        self._pending = ""  # fed, and not yet known as text or as a call
         self._text = ""
         self._calls: list[ToolCall] = []
         self.markers = markers  # special tokens that the parser has to see
@@ -39,7 +39,7 @@ class CallReader:
     def feed(self, text: str, last: bool) -> tuple[str, list[ToolCall]]:
         # One character at a time, because a parser that raises does not say how far it had come.
         for character in text:
-            self._unclaimed += character
+            self._pending += character
             self._take(self._parser.feed, character)
         if last:
             self._take(lambda: self._parser.finalize()[1])
@@ -53,15 +53,15 @@ class CallReader:
                 match event["field"], event["type"]:
                     case "content", "region_chunk" if not self.satisfied:
                         self._text += event["text"]
-                        self._unclaimed = self._unclaimed[len(event["text"]) :]
+                        self._pending = self._pending[len(event["text"]) :]
                     case "tool_calls", "region_close":
                         values = event["value"] if isinstance(event["value"], list) else [event["value"]]
                         calls = [self._call(value.get("function", value)) for value in values]
                         self._calls += calls[:1] if self._single else calls
-                        self._unclaimed, self.has_read_a_call = "", self.has_read_a_call or bool(calls)
+                        self._pending, self.has_read_a_call = "", self.has_read_a_call or bool(calls)
         except _MALFORMED:
-            self._text += self._unclaimed
-            self._unclaimed, self._parser = "", self._new_parser()
+            self._text += self._pending
+            self._pending, self._parser = "", self._new_parser()
 
     def _call(self, function: dict[str, Any]) -> ToolCall:
         if function["name"] not in self._names or not isinstance(function["arguments"], dict):
