@@ -1,7 +1,10 @@
-"""Attention over the paged cache, and the write that fills it.
+"""Paged attention, and the kernel that writes keys and values to the KV cache.
 
-Rows are [rows, heads, head size] and caches [slots, KV heads, head size], all contiguous. The heads that
-share a KV head are rows of one tile, so that each key is read once for all of them.
+Prefill and decode share one inner loop, FlashAttention's online softmax. Decode is flash-decoding: each row's
+context is split over several programs, and a second kernel merges their outputs by log-sum-exp.
+
+Inputs are [rows, heads, head size] and caches [slots, KV heads, head size], all contiguous. The query heads
+that share a KV head (GQA) are rows of one tile, so that each key is read once for all of them.
 """
 
 from dataclasses import dataclass
@@ -19,23 +22,23 @@ from tokenwire_server.runners.torch.kernels import launching
 LARGEST_HEAD = 256
 _PAGE = tl.constexpr(BLOCK_TOKENS)
 _WRITTEN_ROWS, _WRITTEN_COLUMNS = tl.constexpr(16), tl.constexpr(128)
-# A decoding row's context is split until there are about this many programs: several for each processor.
+# A decode row's context is split until there are about this many programs: several for each SM.
 _PROGRAMS = 2048
-_MOST_SPLITS = 32
-_LEAST_SPLITS = 4  # or one long context would hold up a whole batch of short ones
-_LEAST_SPLIT_KEYS = tl.constexpr(128)
-# With two tiles each of keys and values in flight, a program fits the 99 KiB of the smaller cards.
+_MAX_SPLITS = 32
+_MIN_SPLITS = 4  # or one long context would hold up a whole batch of short ones
+_MIN_SPLIT_KEYS = tl.constexpr(128)
+# With two tiles each of keys and values in flight, a program fits a small GPU's 99 KiB of shared memory.
 _KEY_TILE_BYTES = 16 * 2**10
-_LEAST_TILE = 16  # what tl.dot takes
+_MIN_TILE = 16  # the smallest that tl.dot accepts
 _NO_WINDOW = 2**30
 
 
 @dataclass(frozen=True)
 class Pages:
-    """Where each row's sequence is in the cache. All are int32."""
+    """The block tables, and each row's position in them. All are int32."""
 
     lengths: Tensor  # [rows]; a row's position plus 1, and 0 for padding, which reads and writes nothing
-    owners: Tensor  # [rows]; a row of `tables`
+    owners: Tensor  # [rows]; the row's sequence, as an index into `tables`
     tables: Tensor  # [sequences, most blocks]
 
 
@@ -64,9 +67,9 @@ def _write(
     real = length > 0
     slots = _slots(tables + tl.load(owners + rows, real, other=0) * table_width, length - 1, real)
     source, target = rows[:, None] * WIDTH + columns, slots[:, None] * WIDTH + columns
-    inside = real[:, None] & (columns < WIDTH)
-    tl.store(keys + target, tl.load(key + source, inside), inside)
-    tl.store(values + target, tl.load(value + source, inside), inside)
+    mask = real[:, None] & (columns < WIDTH)
+    tl.store(keys + target, tl.load(key + source, mask), mask)
+    tl.store(values + target, tl.load(value + source, mask), mask)
 
 
 @triton.jit
@@ -87,32 +90,32 @@ def _attend(
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each query's mix of the values at positions `first` to `end`, and the log of its weights' sum."""
+    """Online softmax attention over positions `first` to `end`: each query's output and its log-sum-exp."""
     columns = tl.arange(0, HEAD_TILE)
-    best = tl.full([QUERY_TILE], -1e30, tl.float32)  # finite, since a query may see no key of a tile
-    total = tl.zeros([QUERY_TILE], tl.float32)
-    mixed = tl.zeros([QUERY_TILE, HEAD_TILE], tl.float32)
+    row_max = tl.full([QUERY_TILE], -1e30, tl.float32)  # finite, since a query may see no key of a tile
+    row_sum = tl.zeros([QUERY_TILE], tl.float32)
+    acc = tl.zeros([QUERY_TILE, HEAD_TILE], tl.float32)
     for start in range(first, end, KEY_TILE):
         positions = start + tl.arange(0, KEY_TILE)
-        written = positions < end  # what follows may hold anything
+        written = positions < end  # later slots are uninitialized
         heads = _slots(table, positions, written) * KV_HEADS + tl.program_id(1)
         offsets = heads[:, None] * HEAD + columns[None, :]
-        inside = written[:, None] & (columns < HEAD)[None, :]
-        key = tl.load(keys + offsets, inside, other=0.0)
+        mask = written[:, None] & (columns < HEAD)[None, :]
+        key = tl.load(keys + offsets, mask, other=0.0)
         scores = tl.dot(queries, tl.trans(key), input_precision="ieee") * scale
         if SOFTCAP > 0:
             scores = (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1) * SOFTCAP
-        behind = lengths[:, None] - positions[None, :]
-        scores = tl.where(written[None, :] & (behind > 0) & (behind <= window), scores, -float("inf"))
-        new_best = tl.maximum(best, tl.max(scores, 1))
-        weights = tl.exp(scores - new_best[:, None])
-        fading = tl.exp(best - new_best)
-        value = tl.load(values + offsets, inside, other=0.0)
-        mixed = mixed * fading[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
-        total = total * fading + tl.sum(weights, 1)
-        best = new_best
-    total = tl.where(total == 0, 1.0, total)  # the tile's spare rows
-    return mixed / total[:, None], best + tl.log(total)
+        distance = lengths[:, None] - positions[None, :]
+        scores = tl.where(written[None, :] & (distance > 0) & (distance <= window), scores, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp(scores - new_max[:, None])
+        rescale = tl.exp(row_max - new_max)
+        value = tl.load(values + offsets, mask, other=0.0)
+        acc = acc * rescale[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
+        row_sum = row_sum * rescale + tl.sum(weights, 1)
+        row_max = new_max
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)  # the tile's padding rows
+    return acc / row_sum[:, None], row_max + tl.log(row_sum)
 
 
 @triton.jit(do_not_specialize=["table_width", "window"])
@@ -138,34 +141,34 @@ def _prefill(
 ) -> None:
     first_row = tl.load(tiles + 2 * tl.program_id(0))
     end_row = tl.load(tiles + 2 * tl.program_id(0) + 1)
-    places, columns = tl.arange(0, QUERY_TILE), tl.arange(0, HEAD_TILE)
-    rows = first_row + places // GROUP
-    heads = (rows * KV_HEADS + tl.program_id(1)) * GROUP + places % GROUP
+    tile_rows, columns = tl.arange(0, QUERY_TILE), tl.arange(0, HEAD_TILE)
+    rows = first_row + tile_rows // GROUP
+    heads = (rows * KV_HEADS + tl.program_id(1)) * GROUP + tile_rows % GROUP
     offsets = heads[:, None] * HEAD + columns[None, :]
-    inside = (rows < end_row)[:, None] & (columns < HEAD)[None, :]
-    queries = tl.load(query + offsets, inside, other=0.0)
-    seen = tl.load(lengths + rows, rows < end_row, other=0)
+    mask = (rows < end_row)[:, None] & (columns < HEAD)[None, :]
+    queries = tl.load(query + offsets, mask, other=0.0)
+    query_lengths = tl.load(lengths + rows, rows < end_row, other=0)
     table = tables + tl.load(owners + first_row) * table_width
     first, end = tl.maximum(tl.load(lengths + first_row) - window, 0), tl.load(lengths + end_row - 1)
-    mixed, _ = _attend(
-        queries, seen, keys, values, table, first, end, scale, window,
+    acc, _ = _attend(
+        queries, query_lengths, keys, values, table, first, end, scale, window,
         SOFTCAP, KV_HEADS, HEAD, HEAD_TILE, QUERY_TILE, KEY_TILE,
     )  # fmt: skip
-    tl.store(output + offsets, mixed, inside)
+    tl.store(output + offsets, acc, mask)
 
 
 @triton.jit
 def _split(length: tl.tensor, window: tl.tensor, splits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The first position that a decoding row sees, and how many of them each split takes."""
+    """A decode row's first visible position, and the number of keys in each flash-decoding split."""
     first = tl.maximum(length - window, 0)
-    return first, tl.maximum(tl.cdiv(length - first, splits * _LEAST_SPLIT_KEYS), 1) * _LEAST_SPLIT_KEYS
+    return first, tl.maximum(tl.cdiv(length - first, splits * _MIN_SPLIT_KEYS), 1) * _MIN_SPLIT_KEYS
 
 
 @triton.jit(do_not_specialize=["table_width", "window"])
 def _decode(
     query: tl.tensor,
-    parts: tl.tensor,
-    part_weights: tl.tensor,
+    split_outputs: tl.tensor,
+    split_lse: tl.tensor,
     rows: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -185,30 +188,30 @@ def _decode(
 ) -> None:
     row = tl.load(rows + tl.program_id(0))
     length = tl.load(lengths + row)
-    first, share = _split(length, window, tl.num_programs(2))
-    first += tl.program_id(2) * share
+    first, split_keys = _split(length, window, tl.num_programs(2))
+    first += tl.program_id(2) * split_keys
     if first < length:
-        places, columns = tl.arange(0, QUERY_TILE), tl.arange(0, HEAD_TILE)
-        heads = tl.program_id(1) * GROUP + places
-        inside = (places < GROUP)[:, None] & (columns < HEAD)[None, :]
+        tile_rows, columns = tl.arange(0, QUERY_TILE), tl.arange(0, HEAD_TILE)
+        heads = tl.program_id(1) * GROUP + tile_rows
+        mask = (tile_rows < GROUP)[:, None] & (columns < HEAD)[None, :]
         offsets = (row * KV_HEADS * GROUP + heads)[:, None] * HEAD + columns[None, :]
-        queries = tl.load(query + offsets, inside, other=0.0)
+        queries = tl.load(query + offsets, mask, other=0.0)
         table = tables + tl.load(owners + row) * table_width
-        seen, end = tl.zeros([QUERY_TILE], tl.int32) + length, tl.minimum(first + share, length)
-        mixed, weight = _attend(
-            queries, seen, keys, values, table, first, end, scale, window,
+        query_lengths, end = tl.zeros([QUERY_TILE], tl.int32) + length, tl.minimum(first + split_keys, length)
+        acc, lse = _attend(
+            queries, query_lengths, keys, values, table, first, end, scale, window,
             SOFTCAP, KV_HEADS, HEAD, HEAD_TILE, QUERY_TILE, KEY_TILE,
         )  # fmt: skip
-        part = (tl.program_id(0) * KV_HEADS * GROUP + heads) * tl.num_programs(2) + tl.program_id(2)
-        tl.store(parts + part[:, None] * HEAD + columns[None, :], mixed, inside)
-        tl.store(part_weights + part, weight, places < GROUP)
+        split_index = (tl.program_id(0) * KV_HEADS * GROUP + heads) * tl.num_programs(2) + tl.program_id(2)
+        tl.store(split_outputs + split_index[:, None] * HEAD + columns[None, :], acc, mask)
+        tl.store(split_lse + split_index, lse, tile_rows < GROUP)
 
 
 @triton.jit(do_not_specialize=["window", "splits"])
 def _merge(
     output: tl.tensor,
-    parts: tl.tensor,
-    part_weights: tl.tensor,
+    split_outputs: tl.tensor,
+    split_lse: tl.tensor,
     rows: tl.tensor,
     lengths: tl.tensor,
     window: tl.tensor,
@@ -217,17 +220,18 @@ def _merge(
     HEAD_TILE: tl.constexpr,
     SPLIT_TILE: tl.constexpr,
 ) -> None:
+    """Combine the splits' outputs, each weighted by the softmax of their log-sum-exps."""
     row = tl.load(rows + tl.program_id(0))
     length = tl.load(lengths + row)
-    first, share = _split(length, window, splits)
-    places, columns = tl.arange(0, SPLIT_TILE), tl.arange(0, HEAD_TILE)
-    used = first + places * share < length
-    part = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * splits + places
-    logs = tl.load(part_weights + part, used, other=-1e30)
-    weights = tl.exp(logs - tl.max(logs, 0))
-    inside = used[:, None] & (columns < HEAD)[None, :]
-    mixed = tl.load(parts + part[:, None] * HEAD + columns[None, :], inside, other=0.0)
-    merged = tl.sum(mixed * weights[:, None], 0) / tl.sum(weights, 0)
+    first, split_keys = _split(length, window, splits)
+    split_ids, columns = tl.arange(0, SPLIT_TILE), tl.arange(0, HEAD_TILE)
+    used = first + split_ids * split_keys < length
+    split_index = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * splits + split_ids
+    lses = tl.load(split_lse + split_index, used, other=-1e30)
+    weights = tl.exp(lses - tl.max(lses, 0))
+    mask = used[:, None] & (columns < HEAD)[None, :]
+    acc = tl.load(split_outputs + split_index[:, None] * HEAD + columns[None, :], mask, other=0.0)
+    merged = tl.sum(acc * weights[:, None], 0) / tl.sum(weights, 0)
     tl.store(output + (row * tl.num_programs(1) + tl.program_id(1)) * HEAD + columns, merged, columns < HEAD)
 
 
@@ -236,7 +240,7 @@ def _page_arguments(pages: Pages) -> tuple[Any, ...]:
 
 
 def _tile_for(size: int) -> int:
-    return max(_LEAST_TILE, int(triton.next_power_of_2(size)))
+    return max(_MIN_TILE, int(triton.next_power_of_2(size)))
 
 
 def _shape(query: Tensor, keys: Tensor, scoring: Scoring) -> dict[str, Any]:
@@ -255,7 +259,7 @@ def _shape(query: Tensor, keys: Tensor, scoring: Scoring) -> dict[str, Any]:
 
 def _query_tile(query: Tensor, keys: Tensor) -> int:
     # float32 has no tensor cores at full precision, and a large tile of it spills registers.
-    return max(64 if query.itemsize == 2 else _LEAST_TILE, _tile_for(query.shape[1] // keys.shape[1]))
+    return max(64 if query.itemsize == 2 else _MIN_TILE, _tile_for(query.shape[1] // keys.shape[1]))
 
 
 def rows_in_a_tile(query: Tensor, keys: Tensor) -> int:
@@ -271,7 +275,10 @@ def write(key: Tensor, value: Tensor, keys: Tensor, values: Tensor, pages: Pages
 def prefill(
     query: Tensor, output: Tensor, tiles: Tensor, keys: Tensor, values: Tensor, pages: Pages, scoring: Scoring
 ) -> None:
-    """`tiles` holds the first and the end row of up to `rows_in_a_tile` rows of one sequence."""
+    """Attention for prefill rows, written to `output`.
+
+    A tile is the first and the end row of up to `rows_in_a_tile` rows of one sequence.
+    """
     launching.launch(
         _prefill,
         (len(tiles), keys.shape[1]),
@@ -285,16 +292,19 @@ def prefill(
 def decode(
     query: Tensor, output: Tensor, rows: Tensor, keys: Tensor, values: Tensor, pages: Pages, scoring: Scoring
 ) -> None:
-    """The grid follows the number of `rows` and not their lengths, so that a graph can hold it."""
+    """Flash-decoding for the decode `rows`, written to `output`.
+
+    The grid depends on the number of rows and not on their lengths, so that a CUDA graph can capture it.
+    """
     count, (_, heads, head), kv_heads = len(rows), query.shape, keys.shape[1]
-    splits = min(max(_PROGRAMS // (count * kv_heads), _LEAST_SPLITS), _MOST_SPLITS)
-    parts = query.new_empty(count, heads, splits, head, dtype=torch.float32)
-    part_weights = parts.new_empty(count, heads, splits)
+    splits = min(max(_PROGRAMS // (count * kv_heads), _MIN_SPLITS), _MAX_SPLITS)
+    split_outputs = query.new_empty(count, heads, splits, head, dtype=torch.float32)
+    split_lse = split_outputs.new_empty(count, heads, splits)
     window = scoring.window or _NO_WINDOW
     launching.launch(
         _decode,
         (count, kv_heads, splits),
-        *(query, parts, part_weights, rows, keys, values, *_page_arguments(pages)),
+        *(query, split_outputs, split_lse, rows, keys, values, *_page_arguments(pages)),
         *(float(scoring.scale), window),
         QUERY_TILE=_tile_for(heads // kv_heads),
         **_shape(query, keys, scoring),
@@ -302,8 +312,8 @@ def decode(
     launching.launch(
         _merge,
         (count, heads),
-        *(output, parts, part_weights, rows, pages.lengths, window, splits),
+        *(output, split_outputs, split_lse, rows, pages.lengths, window, splits),
         HEAD=head,
         HEAD_TILE=_tile_for(head),
-        SPLIT_TILE=_MOST_SPLITS,
+        SPLIT_TILE=_MAX_SPLITS,
     )

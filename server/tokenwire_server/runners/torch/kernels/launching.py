@@ -1,4 +1,4 @@
-"""The one way in which a kernel is started."""
+"""The single entry point for kernel launches."""
 
 from typing import Any
 
@@ -6,6 +6,6 @@ from tokenwire_server.models import gpu
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-    """On the device of the first argument."""
+    """Launch a kernel on the device of its first argument."""
     with gpu.selected(arguments[0].device):
         kernel[grid](*arguments, **constants, enable_fp_fusion=True)  # Triton's default is changing

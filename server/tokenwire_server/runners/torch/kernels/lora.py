@@ -1,7 +1,8 @@
-"""Adds each row's adapter to a linear layer's output, in two launches however many adapters there are.
+"""Batched multi-LoRA: a shrink and an expand kernel add each row's adapter to a linear layer's output.
 
-The kernels find an adapter's weights by address. So adapters of any rank come and go without being copied
-into a stack, and a graph that was captured before an adapter was loaded can serve it.
+That is two launches however many adapters there are. The kernels find an adapter's weights through a pointer
+table, so adapters of any rank load and unload without being copied into a stacked tensor, and a CUDA graph
+that was captured before an adapter was loaded can serve it.
 """
 
 from collections.abc import Sequence
@@ -18,14 +19,14 @@ from tokenwire_server.runners.torch.kernels import launching
 
 TILE_ROWS = 16
 _ROWS, _RANKS = tl.constexpr(TILE_ROWS), tl.constexpr(16)
-# One row has too little work to fill a card, so its inputs are split. The parts are summed in a fixed order.
-_MOST_SPLITS = tl.constexpr(16)
+# Split-K, since one row is too little work to fill a GPU. The partial sums are added in a fixed order.
+_MAX_SPLITS = tl.constexpr(16)
 _INPUT_TILE, _OUTPUT_TILE = tl.constexpr(128), tl.constexpr(64)
 _RANK, _DOWN, _UP, _GAIN, _SHIFT, _ENTRY = map(tl.constexpr, range(6))
 
 
 def directory(updates: Sequence[LowRank | None]) -> NDArray[np.int64]:
-    """Each layer's rank and addresses, with 0 for none. The updates must outlive it."""
+    """An adapter's pointer table: each layer's rank and addresses, or 0. The updates must outlive it."""
     entries = np.zeros((len(updates), _ENTRY.value), np.int64)
     for entry, update in zip(entries, updates, strict=True):
         if update:
@@ -36,7 +37,7 @@ def directory(updates: Sequence[LowRank | None]) -> NDArray[np.int64]:
 
 @triton.jit
 def _tile(tiles: tl.tensor, layer: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's rows, which of them are real, and their adapter's entry for the layer, with its rank."""
+    """This program's rows, their mask, their adapter's pointer table entry for the layer, and its rank."""
     tile = tiles + 3 * tl.program_id(0)
     first, end = tl.load(tile).to(tl.int32), tl.load(tile + 1).to(tl.int32)
     entry = tl.load(tile + 2).to(tl.pointer_type(tl.int64)) + layer * _ENTRY
@@ -55,13 +56,13 @@ def _shrink(
     parts: tl.tensor,
     tiles: tl.tensor,
     layer: tl.tensor,
-    most_rank: tl.tensor,
+    max_rank: tl.tensor,
     INPUTS: tl.constexpr,
     SPLIT_INPUTS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     rows, real, entry, rank = _tile(tiles, layer)
-    part = (rows * tl.num_programs(1) + tl.program_id(1)) * most_rank
+    part = (rows * tl.num_programs(1) + tl.program_id(1)) * max_rank
     down = _floats(tl.load(entry + _DOWN, rank > 0, other=0))
     for first_rank in range(0, rank, _RANKS):
         ranks = first_rank + tl.arange(0, _RANKS)
@@ -69,8 +70,8 @@ def _shrink(
         for offset in range(0, SPLIT_INPUTS, _INPUT_TILE):
             columns = (tl.program_id(1) * SPLIT_INPUTS + offset + tl.arange(0, _INPUT_TILE))[None, :]
             inputs = tl.load(x + rows[:, None] * INPUTS + columns, real[:, None] & (columns < INPUTS), 0.0)
-            inside = (ranks < rank)[:, None] & (columns < INPUTS)
-            weights = tl.load(down + ranks[:, None] * INPUTS + columns, inside, other=0.0)
+            mask = (ranks < rank)[:, None] & (columns < INPUTS)
+            weights = tl.load(down + ranks[:, None] * INPUTS + columns, mask, other=0.0)
             total += tl.dot(inputs.to(tl.float32), tl.trans(weights), input_precision=PRECISION)
         tl.store(parts + part[:, None] + ranks[None, :], total, real[:, None])
 
@@ -81,7 +82,7 @@ def _expand(
     parts: tl.tensor,
     tiles: tl.tensor,
     layer: tl.tensor,
-    most_rank: tl.tensor,
+    max_rank: tl.tensor,
     SPLITS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -90,40 +91,49 @@ def _expand(
     if rank > 0:
         columns = tl.program_id(1) * _OUTPUT_TILE + tl.arange(0, _OUTPUT_TILE)
         up = _floats(tl.load(entry + _UP))
-        splits = tl.arange(0, _MOST_SPLITS)[:, None, None]
-        part = parts + (rows[None, :, None] * SPLITS + splits) * most_rank
+        splits = tl.arange(0, _MAX_SPLITS)[:, None, None]
+        part = parts + (rows[None, :, None] * SPLITS + splits) * max_rank
         written = (splits < SPLITS) & real[None, :, None]
         update = tl.zeros([_ROWS, _OUTPUT_TILE], tl.float32)
         for first_rank in range(0, rank, _RANKS):
             ranks = (first_rank + tl.arange(0, _RANKS))[None, :]
             low = tl.sum(tl.load(part + ranks[None, :, :], written, other=0.0), 0)
-            inside = (columns < OUTPUTS)[:, None] & (ranks < rank)
-            weights = tl.load(up + columns[:, None] * rank + ranks, inside, other=0.0)
+            mask = (columns < OUTPUTS)[:, None] & (ranks < rank)
+            weights = tl.load(up + columns[:, None] * rank + ranks, mask, other=0.0)
             update += tl.dot(low, tl.trans(weights), input_precision=PRECISION)
         outputs = y + rows[:, None].to(tl.int64) * OUTPUTS + columns[None, :]
-        inside = real[:, None] & (columns < OUTPUTS)[None, :]
-        result = tl.load(outputs, inside, other=0.0).to(tl.float32) + update
+        mask = real[:, None] & (columns < OUTPUTS)[None, :]
+        result = tl.load(outputs, mask, other=0.0).to(tl.float32) + update
         gain, shift = tl.load(entry + _GAIN), tl.load(entry + _SHIFT)
         if gain != 0:
             result *= tl.load(_floats(gain) + columns, columns < OUTPUTS)[None, :]
         if shift != 0:
             result += tl.load(_floats(shift) + columns, columns < OUTPUTS)[None, :]
-        tl.store(outputs, result, inside)
+        tl.store(outputs, result, mask)
 
 
-def apply(x: Tensor, y: Tensor, tiles: Tensor, layer: int, most_rank: int) -> None:
-    """Change [rows, outputs] `y` in place. A tile is a first row, an end row and a directory's address."""
-    most_rank = triton.cdiv(most_rank, _RANKS.value) * _RANKS.value
+def apply(x: Tensor, y: Tensor, tiles: Tensor, layer: int, max_rank: int) -> None:
+    """Add the adapters to `y`, [rows, outputs], in place.
+
+    A tile is a first row, an end row and the address of their adapter's `directory`.
+    """
+    max_rank = triton.cdiv(max_rank, _RANKS.value) * _RANKS.value
     inputs, outputs = x.shape[1], y.shape[1]
-    share = triton.cdiv(inputs, _MOST_SPLITS.value * _INPUT_TILE.value) * _INPUT_TILE.value
-    splits = triton.cdiv(inputs, share)
-    shared = (x.new_empty(len(x), splits, most_rank, dtype=torch.float32), tiles, layer, most_rank)
-    precision = "ieee" if y.dtype == torch.float32 else "tf32"  # which is as fine as a 16-bit output
+    split_inputs = triton.cdiv(inputs, _MAX_SPLITS.value * _INPUT_TILE.value) * _INPUT_TILE.value
+    splits = triton.cdiv(inputs, split_inputs)
+    shared = (x.new_empty(len(x), splits, max_rank, dtype=torch.float32), tiles, layer, max_rank)
+    precision = "ieee" if y.dtype == torch.float32 else "tf32"  # tf32 is as precise as a 16-bit output
     launching.launch(
-        _shrink, (len(tiles), splits), x, *shared, INPUTS=inputs, SPLIT_INPUTS=share, PRECISION=precision
+        _shrink,
+        (len(tiles), splits),
+        x,
+        *shared,
+        INPUTS=inputs,
+        SPLIT_INPUTS=split_inputs,
+        PRECISION=precision,
     )
     grid = (len(tiles), triton.cdiv(outputs, _OUTPUT_TILE.value))
-    # Its loop mostly runs once, and staging all of the parts ahead would fill the shared memory.
+    # No pipelining: the loop mostly runs once, and prefetching the partial sums would fill shared memory.
     launching.launch(
         _expand, grid, y, *shared, SPLITS=splits, OUTPUTS=outputs, PRECISION=precision, num_stages=1
     )

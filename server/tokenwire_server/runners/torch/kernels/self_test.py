@@ -1,6 +1,6 @@
-"""Tries each kernel against plain torch, on random tensors of a model's shapes.
+"""The kernel self-test: compares each kernel with plain torch, on random tensors of a model's shapes.
 
-In bfloat16, a model's logits can hide a lost stretch of keys or one layer's adapter. A kernel's own output
+In bfloat16, a model's logits can hide a dropped range of keys or one layer's adapter. A kernel's own output
 cannot, and a context longer than the window costs little here.
 """
 
@@ -18,7 +18,7 @@ from tokenwire_server.runners.torch.attention import Layer, Scoring
 from tokenwire_server.runners.torch.kernels.step import KernelStep
 from tokenwire_server.runners.torch.plain import PlainStep
 
-# The worst row's error as a fraction of its size: several roundings of the output.
+# The largest relative error allowed in any row: a few roundings of the output's dtype.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _LONGEST = 4500  # past the usual window, and enough for every split
 _CHUNK = 20
@@ -44,7 +44,7 @@ class LinearShape:
 
 
 class ShapeRecorder(KernelStep):
-    """Collects the shapes that a pass gives the kernels."""
+    """A step that records the shapes that a forward pass gives the kernels."""
 
     def __init__(self, batch: Batch, layer_numbers: dict[str, int]) -> None:
         super().__init__(batch, layer_numbers)
@@ -74,22 +74,22 @@ def self_test(shapes: Iterable[AttentionShape | LinearShape], context: int) -> N
 def random_step(
     shape: AttentionShape, spans: Sequence[tuple[int, int]]
 ) -> tuple[Batch, list[Tensor], Tensor]:
-    """A batch, its queries, keys and values, and a cache. A span is the tokens cached and those that are new.
+    """A random batch, its queries, keys and values, and a KV cache. A span is (cached tokens, new tokens).
 
     The blocks are shuffled, and a slot that holds no token holds NaN.
     """
-    draw = torch.Generator().manual_seed(0)
-    blocks = torch.randperm(sum(blocks_for(sum(span)) for span in spans), generator=draw).tolist()
+    generator = torch.Generator().manual_seed(0)
+    blocks = torch.randperm(sum(blocks_for(sum(span)) for span in spans), generator=generator).tolist()
     cache = torch.full((2, len(blocks) * BLOCK_TOKENS, shape.kv_heads, shape.head), torch.nan)
     made = []
     for cached, new in spans:
         table = [blocks.pop() for _ in range(blocks_for(cached + new))]
         slots = [table[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for p in range(cached)]
-        cache[:, slots] = torch.randn(2, cached, *cache.shape[2:], generator=draw)
+        cache[:, slots] = torch.randn(2, cached, *cache.shape[2:], generator=generator)
         made.append(Span([0] * new, cached, table, 0))
     batch = Batch.of(made)
     heads = (shape.heads, shape.kv_heads, shape.kv_heads)
-    rows = [torch.randn(len(batch.token_ids), count, shape.head, generator=draw) for count in heads]
+    rows = [torch.randn(len(batch.token_ids), count, shape.head, generator=generator) for count in heads]
     rows[0] *= _SCORE_SPREAD / (shape.scoring.scale * shape.head**0.5)
     return (
         batch,
@@ -108,10 +108,10 @@ def _attend_both_ways(shape: AttentionShape, spans: Sequence[tuple[int, int]]) -
 
 
 def _adapt_both_ways(shape: LinearShape) -> tuple[Tensor, Tensor]:
-    draw = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
 
     def random(*size: int) -> Tensor:
-        return torch.randn(*size, generator=draw).to(shape.device)
+        return torch.randn(*size, generator=generator).to(shape.device)
 
     def adapter(rank: int, *gain_and_shift: Tensor) -> PlacedAdapter:
         down, up = random(rank, shape.inputs) / shape.inputs**0.5, random(shape.outputs, rank) / rank**0.5

@@ -1,4 +1,4 @@
-"""A step on the Triton kernels: its batch as the tables that they read."""
+"""One engine step on the Triton kernels: builds the index tables that they read, and launches them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -19,17 +19,17 @@ from tokenwire_server.runners.torch.kernels import attention, lora
 
 @dataclass
 class Tables:
-    """One device's copy. Those that depend on a layer are made when the first such layer needs them."""
+    """A step's index tables on one device. Tiles are built when a layer first needs them."""
 
     pages: attention.Pages
     decoding_rows: Tensor
     prefill_tiles: dict[int, Tensor] = field(default_factory=dict)  # by the rows in a tile
-    adapter_tiles: dict[bool, Tensor] = field(default_factory=dict)  # by whether they are the head's
+    adapter_tiles: dict[bool, Tensor] = field(default_factory=dict)  # by whether the layer is the LM head
 
 
 class KernelStep:
     def __init__(self, batch: Batch, layer_numbers: dict[str, int]) -> None:
-        """`layer_numbers` has every linear layer that an adapter may change, in a lasting order."""
+        """`layer_numbers` gives a stable index to every linear layer that an adapter may change."""
         self._batch = batch
         self._layer_numbers = layer_numbers
         self._counts = np.diff(batch.row_starts)
@@ -67,7 +67,7 @@ class KernelStep:
         tiles = [
             (*tile, self._directory(adapter, device).data_ptr())
             for rows, adapter in lora_segments(self._batch, is_head)
-            for tile in _cut(rows.start, rows.stop, lora.TILE_ROWS)
+            for tile in _tiles(rows.start, rows.stop, lora.TILE_ROWS)
         ]
         return np.array(tiles, np.int64).reshape(-1, 3)
 
@@ -81,7 +81,7 @@ class KernelStep:
         starts = self._batch.row_starts.tolist()
         spans = np.flatnonzero(self._counts > 1)
         return np.array(
-            [tile for span in spans for tile in _cut(starts[span], starts[span + 1], size)], np.int32
+            [tile for span in spans for tile in _tiles(starts[span], starts[span + 1], size)], np.int32
         )
 
     def _tables_on(self, device: torch.device) -> Tables:
@@ -96,7 +96,7 @@ class KernelStep:
         return self.tables[device]
 
 
-def _cut(first: int, end: int, size: int) -> Sequence[tuple[int, int]]:
+def _tiles(first: int, end: int, size: int) -> Sequence[tuple[int, int]]:
     return [(start, min(start + size, end)) for start in range(first, end, size)]
 
 
