@@ -1,9 +1,9 @@
-"""What a caller asks for, checked when it is built."""
+"""Requests and their parameters, independent of the transport. Each type validates itself when built."""
 
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum, auto
 from typing import Any, Literal, Self
 
@@ -22,32 +22,28 @@ from tokenwire_server.api.limits import (
 )
 
 _LIST_LIMITS = {"stop": MAX_STOPS, "stop_token_ids": MAX_STOP_TOKEN_IDS, "logit_bias": MAX_LOGIT_BIASES}
-_SAMPLING_RANGES: dict[str, tuple[float, float]] = {
-    "max_new_tokens": (1, MAX_INT32),
-    "min_new_tokens": (0, MAX_INT32),
-    "temperature": (0, 100),
-    "top_k": (0, MAX_INT32),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (0.01, 100),
-    "presence_penalty": (-2, 2),
-    "frequency_penalty": (-2, 2),
-}
+
+
+def _ranged(default: float, low: float, high: float) -> Any:
+    return field(default=default, metadata={"range": (low, high)})
 
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """How tokens are picked and when to stop. The field defaults are the server's last resort."""
+    """The sampling parameters, each with its type, its range and the server's built-in default.
 
-    max_new_tokens: int = 512
-    min_new_tokens: int = 0
-    temperature: float = 0.7
-    top_k: int = 50
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    The config file's tables and the HTTP bodies take their types from here.
+    """
+
+    max_new_tokens: int = _ranged(512, low=1, high=MAX_INT32)
+    min_new_tokens: int = _ranged(0, low=0, high=MAX_INT32)
+    temperature: float = _ranged(0.7, low=0, high=100)
+    top_k: int = _ranged(50, low=0, high=MAX_INT32)
+    top_p: float = _ranged(1.0, low=0, high=1)
+    min_p: float = _ranged(0.0, low=0, high=1)
+    repetition_penalty: float = _ranged(1.0, low=0.01, high=100)
+    presence_penalty: float = _ranged(0.0, low=-2, high=2)
+    frequency_penalty: float = _ranged(0.0, low=-2, high=2)
     seed: int | None = None
     ignore_eos: bool = False
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -55,8 +51,9 @@ class Sampling:
     stop_token_ids: Sequence[int] = ()
 
     def __post_init__(self) -> None:
-        for name, (low, high) in _SAMPLING_RANGES.items():
-            check_range(f"sampling.{name}", getattr(self, name), low, high)
+        for parameter in fields(self):
+            if bounds := parameter.metadata.get("range"):
+                check_range(f"sampling.{parameter.name}", getattr(self, parameter.name), *bounds)
         if self.min_new_tokens > self.max_new_tokens:
             raise InvalidRequestError(
                 "sampling.min_new_tokens",
@@ -82,12 +79,15 @@ class Sampling:
         return replace(self, **merged)
 
 
+SAMPLING_TYPES: dict[str, Any] = {parameter.name: parameter.type for parameter in fields(Sampling)}
+
+
 @dataclass(frozen=True, slots=True)
 class TokenRules:
-    """What a checkpoint's generation_config forces or forbids. Requests cannot change it."""
+    """The tokens that a checkpoint's generation_config forces or suppresses. Requests cannot change them."""
 
-    first: int | None = None  # such as a translation model's target language
-    never: Sequence[int] = ()
+    first: int | None = None  # the forced first token, such as a translation model's target language
+    never: Sequence[int] = ()  # suppressed tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,19 +120,19 @@ Input = str | Chat | TokenIds
 @dataclass(frozen=True, slots=True)
 class Constraint:
     kind: Literal["json_schema", "regex", "choices", "lark_grammar"]  # the name of the request's field
-    texts: Sequence[str]  # one, but for choices
+    texts: Sequence[str]  # a single text, except for choices
 
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """Only the values that were set: by a caller, or as a deployment's defaults or fixed values."""
+    """The parameters that were set explicitly: by a caller, or in the [defaults] or [fixed] table."""
 
     sampling: Mapping[str, Any] = field(default_factory=dict)
     output: Mapping[str, Any] = field(default_factory=dict)
     truncation: Truncation | None = None
 
     def __post_init__(self) -> None:
-        # Before anything copies them: a message can hold millions.
+        # Checked before anything copies them, since a message can hold millions of entries.
         for name, limit in _LIST_LIMITS.items():
             check_size(f"sampling.{name}", len(self.sampling.get(name, ())), limit, "entries")
 
@@ -144,7 +144,7 @@ class Options:
         }
 
     def without(self, fixed: "Options") -> tuple["Options", list[str]]:
-        """The values that `fixed` leaves free, and the fields where it has another."""
+        """These options minus the fields in `fixed`, and the names of those that `fixed` overrides."""
         pinned = fixed.by_field()
         overridden = [
             name for name, value in self.by_field().items() if name in pinned and value != pinned[name]
@@ -167,9 +167,9 @@ class RawRequest:
     constraint: Constraint | None = None
     cache_salt: str = ""
     adapter: str = ""
-    caller: str = ""  # callers share no cached prefixes; it holds no colon
+    caller: str = ""  # scopes the prefix cache; it holds no colon, which separates it from the salt
     arrival: float = field(default_factory=time.monotonic)
-    deadline: float = math.inf  # on the same clock
+    deadline: float = math.inf  # by time.monotonic, like arrival
 
     def __post_init__(self) -> None:
         check_size("request_id", len(self.request_id.encode()), MAX_LABEL_BYTES, "bytes")
@@ -178,7 +178,7 @@ class RawRequest:
 
 @dataclass(frozen=True, slots=True)
 class Adapter:
-    """One version of an adapter. A request keeps it alive through a replacement or an unload."""
+    """One version of a LoRA adapter. A request keeps it alive through a replacement or an unload."""
 
     version: int  # never used twice in a process, so the prefix cache can key on it
     weights: Any  # in the form that the backend computes with
@@ -186,7 +186,7 @@ class Adapter:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """A request that is known to fit the model, with every default filled in."""
+    """A tokenized, validated request that fits the context, with every default filled in."""
 
     request_id: str
     prompt_ids: Sequence[int]

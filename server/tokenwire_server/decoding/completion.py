@@ -1,33 +1,38 @@
-"""Tokens to text, and every reason to stop."""
+"""Incremental detokenization and stop conditions."""
 
 import codecs
 from collections.abc import Collection
+from dataclasses import replace
 
-from tokenwire_server.api.reply import FinishReason
+from tokenwire_server.api.reply import FinishReason, TokenLogprob
 from tokenwire_server.api.request import Request
 from tokenwire_server.decoding.stops import StopScanner
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
 
 class Completion:
-    """The reply so far. It works on bytes, so each token costs the same and no character is split."""
+    """Detokenizes one reply and decides when it ends.
+
+    It works on bytes, so each token costs the same and no character is split.
+    """
 
     def __init__(
         self, request: Request, vocabulary: Vocabulary, continues_prompt: bool, shown: Collection[int] = ()
     ) -> None:
-        """The special tokens in `shown` are never skipped."""
+        """`shown` holds the special tokens that stay in the text even with skip_special_tokens."""
         self._skipped = vocabulary.special_ids.difference(shown) if request.output.skip_special_tokens else ()
         self._request = request
         self._vocabulary = vocabulary
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = StopScanner(request.sampling.stop)
         self._at_text_start = not continues_prompt
+        self._scored_characters = 0
         self.length = 0
         self.finish_reason: FinishReason | None = None
         self.matched_stop = ""
 
     def add(self, token_id: int) -> str:
-        """Take the next token, and return the text that it frees."""
+        """Append a token, and return the text that can now be sent."""
         sampling = self._request.sampling
         self.length += 1
         if token_id in self._vocabulary.end_ids and not sampling.ignore_eos:
@@ -45,19 +50,26 @@ class Completion:
             return text + self._finish(FinishReason.CONTEXT_FULL)
         return text
 
+    def with_offset(self, entry: TokenLogprob, in_prompt: bool = False) -> TokenLogprob:
+        """The entry with its `text_offset`. Call it once for each scored token, in the order of the text."""
+        offset = self._scored_characters
+        if entry.token_id not in self._skipped:
+            piece = self._bytes_of(entry.token_id, at_start=in_prompt and not offset)
+            self._scored_characters += sum(byte & 0xC0 != 0x80 for byte in piece)  # UTF-8 lead bytes
+        return replace(entry, text_offset=offset)
+
     def _feed(self, token_id: int) -> str:
         if token_id in self._skipped:
             name = self._text_of(token_id)
             # A skipped token counts only for a stop that spells it out; others match straight across it.
             wanted = any(name in stop for stop in self._request.sampling.stop)
             return self._stops.feed(name, shown=False) if wanted else ""
-        piece = self._vocabulary.bytes_of(token_id)
-        if self._at_text_start:
-            self._at_text_start = False
-            # SentencePiece puts a space before a text's first word, which is not part of the text.
-            if not self._vocabulary.decode([token_id]).startswith(" "):
-                piece = piece.removeprefix(b" ")
+        piece = self._bytes_of(token_id, self._at_text_start)
+        self._at_text_start = False
         return self._stops.feed(self._characters.decode(piece))
+
+    def _bytes_of(self, token_id: int, at_start: bool) -> bytes:
+        return self._vocabulary.bytes_at_start(token_id) if at_start else self._vocabulary.bytes_of(token_id)
 
     def _finish_at(self, stop_token_id: int) -> str:
         self.matched_stop = self._text_of(stop_token_id)
@@ -77,7 +89,7 @@ class Completion:
 
 
 class Trimmer:
-    """`str.strip` for a stream: whitespace waits until more text shows that it is not the end."""
+    """`str.strip` for a stream: trailing whitespace is held back until more text follows it."""
 
     def __init__(self) -> None:
         self._held: str | None = None  # None until the first visible character

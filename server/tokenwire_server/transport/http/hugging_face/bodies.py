@@ -1,11 +1,11 @@
-"""The bodies of `POST /`, as Hugging Face endpoints and the handlers written for them take them."""
+"""The request bodies of `POST /`, in the format of Hugging Face endpoints and their handlers."""
 
 from typing import Any, ClassVar
 
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.request import Input
-from tokenwire_server.transport.http.bodies import Body, Json, Neutral, Seed, Texts, TruncationName
+from tokenwire_server.transport.http.bodies import Body, Json, Neutral, Texts, TruncationName, with_sampling
 from tokenwire_server.transport.http.openai.bodies import ChatBody
 from tokenwire_server.transport.http.openai.messages import Messages, as_messages
 from tokenwire_server.transport.http.parsed_body import ParsedBody
@@ -23,7 +23,7 @@ _SAMPLING = (
     "frequency_penalty",
     "seed",
 )
-_SPELLINGS = {
+_FIELD_NAMES = {
     "sampling.": "parameters.",
     "truncation": "parameters.truncation",
     "json_schema": "parameters.grammar",
@@ -35,11 +35,12 @@ _SPELLINGS = {
 
 
 class _Options(Body):
-    """For the hosting platform. Here no reply is cached, and a model that is ready needs no waiting for."""
+    """Options of Hugging Face's hosting platform. They have no effect: no reply is cached or waited for."""
 
     neutral: ClassVar[Neutral] = {"use_cache": _EITHER, "wait_for_model": _EITHER}
 
 
+@with_sampling(_SAMPLING)
 class _Parameters(Body):
     neutral: ClassVar[Neutral] = {
         "best_of": [1],
@@ -55,16 +56,7 @@ class _Parameters(Body):
         "early_stopping": _EITHER,  # only beam search reads it
         "use_cache": _EITHER,  # no reply depends on it
     }
-    max_new_tokens: int | None = None
-    min_new_tokens: int | None = None
     do_sample: bool | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    frequency_penalty: float | None = None
-    seed: Seed | None = None
     stop: Texts | None = None
     stop_sequences: Texts | None = None  # the older name
     truncation: TruncationName | None = None
@@ -76,7 +68,7 @@ class _Parameters(Body):
     pad_token_id: int | None = None  # no reply is padded
 
     def sampling(self, default_temperature: float) -> Json:
-        sampling = self.given(*_SAMPLING)
+        sampling = self.set_values(*_SAMPLING)
         if stops := [*(self.stop or ()), *(self.stop_sequences or ())]:
             sampling["stop"] = stops
         if self.do_sample is False:  # as in transformers, whatever the temperature
@@ -98,7 +90,7 @@ class InputsBody(Body):
 
     def parsed(self, default_temperature: float) -> ParsedBody:
         parameters = self.parameters
-        output = parameters.given(echo_prompt="return_full_text")
+        output = parameters.set_values(echo_prompt="return_full_text")
         if parameters.details:
             output["top_logprobs"] = 0
         return ParsedBody(
@@ -107,7 +99,7 @@ class InputsBody(Body):
             output=output,
             truncation=parameters.truncation,
             constraint=parameters.grammar.constraint() if parameters.grammar else None,
-            spellings=_SPELLINGS,
+            field_names=_FIELD_NAMES,
         )
 
     def _input(self) -> Input:

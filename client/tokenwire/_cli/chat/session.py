@@ -1,4 +1,4 @@
-"""The turns of `tokenwire chat`."""
+"""The conversation loop of `tokenwire chat`."""
 
 import argparse
 import dataclasses
@@ -10,9 +10,10 @@ from typing import Any
 
 import tokenwire
 from tokenwire import Chunk, InvalidRequestError, Reply, TokenwireError
-from tokenwire._cli import chat_input, failures, terminal
+from tokenwire._cli import failures, terminal
+from tokenwire._cli.chat.input import is_interactive, piped_turns, typed_turns, typing_hidden
+from tokenwire._cli.chat.markdown_view import can_show_markdown, markdown_block
 from tokenwire._cli.json_output import write_json
-from tokenwire._cli.markdown_view import can_show_markdown, markdown_block
 from tokenwire._cli.summary_notes import note_summary
 
 _CLEAR = "/clear"
@@ -26,17 +27,17 @@ def run_chat(client: "tokenwire.Client", args: argparse.Namespace, options: dict
     if info.default_output.echo_prompt:
         options = options | {"echo_prompt": False}
     chat = _Chat(client, args, options)
-    if not chat_input.is_interactive():
-        answered = [chat.take_turn(text) for text in chat_input.piped_turns()]
+    if not is_interactive():
+        answered = [chat.take_turn(text) for text in piped_turns()]
         if not answered:
             raise ValueError("stdin is empty; pipe one turn a line to it, or use a terminal")
         return 0 if all(answered) else failures.FAILED
 
     terminal.note_if_watched(f"{args.adapter or info.model}; {_KEYS}")
-    # Not an exception, which could strike in the middle of drawing, or between two turns.
+    # A handler, since KeyboardInterrupt could come in the middle of drawing, or between two turns.
     signal.signal(signal.SIGINT, lambda *_: chat.stop_reply())
-    for text in chat_input.typed_turns(keep_history=not args.no_history):
-        with chat_input.typing_hidden():
+    for text in typed_turns(keep_history=not args.no_history):
+        with typing_hidden():
             chat.take_turn(text)
     return 0
 
@@ -55,7 +56,7 @@ class _Chat:
             self._stream.close()
 
     def take_turn(self, text: str) -> bool:
-        """False if the turn failed. The conversation then goes on as if it had not been sent."""
+        """Sends a turn and shows the reply. Returns False if it failed, and then drops it from the chat."""
         if text.strip() == _CLEAR:
             self._turns.clear()
             terminal.note_if_watched("the conversation is forgotten")

@@ -14,21 +14,20 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 import tokenwire
 from tokenwire._cli import failures, terminal
-from tokenwire._cli.batch import MAX_CONCURRENCY
-from tokenwire._cli.batch_calls import Caller, RowError
-from tokenwire._cli.batch_input import read_batch
-from tokenwire._cli.batch_output import open_results
-from tokenwire._cli.batch_rows import Defaults, Row, normal_name
+from tokenwire._cli.batch.calls import Caller, RowError
+from tokenwire._cli.batch.input import read_batch
+from tokenwire._cli.batch.output import open_results
+from tokenwire._cli.batch.rows import Defaults, Row, normal_name
 from tokenwire._cli.json_output import write_json
 from tokenwire._cli.option_flags import read_options
 
-# Rows go on past a slow one, but only so far, since a kill loses the replies that wait for it.
+# Bounds the read-ahead past a slow row, since a kill loses the finished replies queued behind it.
 _ROWS_AHEAD_PER_CALL = 16
 
 _Result = dict[str, Any]
 
 
-def run_batch(client: "tokenwire.Client", args: argparse.Namespace) -> int:
+def run_batch(client: "tokenwire.Client", args: argparse.Namespace, max_concurrency: int) -> int:
     options = {name: value for name, value in read_options(args).items() if value is not None}
     kept = tuple(sorted(set(map(normal_name, args.keep))))
     source = read_batch(args.input, args.format, args.encoding, kept)
@@ -40,7 +39,7 @@ def run_batch(client: "tokenwire.Client", args: argparse.Namespace) -> int:
     info = client.info()
     as_chat = not args.raw and (args.chat or args.system is not None or info.has_chat_template)
     defaults = Defaults(as_chat, args.raw, args.system, options, kept)
-    concurrency = args.concurrency or min(max(info.limits.max_running, 1), MAX_CONCURRENCY)
+    concurrency = args.concurrency or min(max(info.limits.max_running, 1), max_concurrency)
     settings = _settings(info.model, source.format, args.encoding, defaults)
 
     with open_results(args.output, source.sha256, settings, rows) as results:
@@ -80,7 +79,7 @@ def run_batch(client: "tokenwire.Client", args: argparse.Namespace) -> int:
 
 
 def _settings(model: str, input_format: str, encoding: str | None, defaults: Defaults) -> dict[str, Any]:
-    """All that shapes the results. What is unset is left out, so that a new flag breaks no old file."""
+    """The settings that affect results. Unset ones are left out, so that a new flag breaks no old file."""
     settings = {
         "model": model,
         "input_format": input_format,
@@ -110,7 +109,7 @@ async def _answer(
     record: Callable[[_Result], None],
     advance: Callable[[], None],
 ) -> None:
-    places = asyncio.Semaphore(concurrency)
+    slots = asyncio.Semaphore(concurrency)
     client = tokenwire.AsyncClient(args.address, **args.client_settings)
     caller = Caller(client, defaults, args.wait)
 
@@ -118,7 +117,7 @@ async def _answer(
         result = {"line": row.line, "id": row.fields.get("id")}
         if defaults.kept:
             result["kept"] = {name: row.fields.get(name) for name in defaults.kept}
-        async with places:
+        async with slots:
             try:
                 result |= vars(await caller.answer(row))
             except RowError as error:
