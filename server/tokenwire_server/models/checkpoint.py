@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
 from tokenwire_server.api.errors import LoadError, UnsupportedError, explained
 from tokenwire_server.config.settings import Config
@@ -17,9 +17,12 @@ from tokenwire_server.models import generation_settings, placement, quantization
 from tokenwire_server.models.adapters.attached import attach, detach
 from tokenwire_server.models.adapters.files import AdapterFiles, check_architecture, open_adapter
 from tokenwire_server.models.adapters.low_rank import Updates
+from tokenwire_server.models.adapters.renaming import fit_adapter
+from tokenwire_server.models.architecture import model_class
 from tokenwire_server.models.footprint import check_fits_in_memory, weight_bytes
 from tokenwire_server.models.layout import ADAPTER_CONFIG, Layout, find_layout
 from tokenwire_server.models.metadata import GenerationMetadata, find_tokenizer, read_generation_metadata
+from tokenwire_server.models.module_tree import ModuleTree
 from tokenwire_server.models.source import Source
 
 log = logging.getLogger(__name__)
@@ -34,6 +37,7 @@ class ModelMetadata:
     generation: GenerationMetadata
     generation_config: dict[str, Any]
     model_type: str
+    tree: ModuleTree
     quantization: str
     context_tokens: int
     vocabulary_rows: int
@@ -74,7 +78,7 @@ def load_plainly(layout: Layout, config: Config) -> tuple[Any, ModelMetadata, Ad
         model_config = AutoConfig.from_pretrained(weights.location, **options)
         context = generation_settings.context_tokens(tokenizer, model_config, config.max_context)
         if adapter:
-            check_architecture(adapter, layout.weights, model_config.model_type)
+            check_architecture(adapter, layout.weights)
         model = _load_weights(weights, model_config, config, options)
 
     generation = model.generation_config.to_dict()
@@ -85,8 +89,10 @@ def load_plainly(layout: Layout, config: Config) -> tuple[Any, ModelMetadata, Ad
     # Its values would leak into `generate` beside ours.
     model.generation_config = GenerationConfig(decoder_start_token_id=start_id)
 
+    tree = ModuleTree.of(model)
     changed_base = []
     if adapter:
+        adapter = fit_adapter(adapter, tree)
         log.info("applying the adapter %s to %s", adapter.source.location, layout.weights.location)
         model = attach(model, adapter, len(tokenizer))
         context -= adapter.settings.get("num_virtual_tokens") or 0
@@ -99,6 +105,7 @@ def load_plainly(layout: Layout, config: Config) -> tuple[Any, ModelMetadata, Ad
         generation=read_generation_metadata(layout.sources, tokenizer, generation),
         generation_config=generation,
         model_type=model_config.model_type,
+        tree=tree,
         quantization=quantization.saved_kind(model.config),
         context_tokens=context,
         vocabulary_rows=model.config.get_text_config(decoder=True).vocab_size,
@@ -128,7 +135,7 @@ def _load_weights(source: Source, model_config: Any, config: Config, options: di
     dtype = placement.load_dtype(config.dtype, model_config.dtype, devices)
     # sdpa drops the attention softcap.
     softcapped = getattr(model_config.get_text_config(decoder=True), "attn_logit_softcapping", None)
-    loader: Any = AutoModelForSeq2SeqLM if model_config.is_encoder_decoder else AutoModelForCausalLM
+    loader = model_class(model_config, config.trust_remote_code)
     kind = quantization.saved_kind(model_config) or config.quantize.removeprefix("auto")
     if devices == "cpu":
         check_fits_in_memory(weight_bytes(loader, model_config, dtype, kind), kind)

@@ -14,6 +14,7 @@ from tokenwire_server.config.settings import PLAIN_CHAT, Config
 from tokenwire_server.decoding.constraints.guide import GrammarCompiler
 from tokenwire_server.decoding.tools.calling import ToolCalling
 from tokenwire_server.models.adapters.files import check_architecture, open_adapter
+from tokenwire_server.models.adapters.renaming import fit_adapter
 from tokenwire_server.models.adapters.shared import ADVICE, read_shared
 from tokenwire_server.models.layout import own_sources
 from tokenwire_server.models.metadata import GenerationMetadata, find_tokenizer, read_generation_metadata
@@ -55,8 +56,8 @@ class AdapterLoader:
             source = Source.find(location)
             files = open_adapter(source)
             self._check_size(files.weights.stat().st_size, "on disk")
-            check_architecture(files, metadata.layout.weights, metadata.model_type)
-            updates = read_shared(files, host.layers())
+            check_architecture(files, metadata.layout.weights)
+            updates = read_shared(fit_adapter(files, metadata.tree), host.layers())
             size = sum(update.size_bytes for update in updates.values())
             self._check_size(size, "in memory")
 

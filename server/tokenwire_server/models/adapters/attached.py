@@ -2,12 +2,16 @@
 
 import copy
 import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from tokenwire_server.api.errors import LoadError, UnsupportedError
-from tokenwire_server.models.adapters.files import AdapterFiles
+from tokenwire_server.models.adapters.files import PEFT_PREFIX, AdapterFiles
 from tokenwire_server.models.adapters.hooks import adaptable_layers
 from tokenwire_server.models.adapters.low_rank import Updates, low_rank
 
@@ -27,18 +31,14 @@ def attach(model: Any, adapter: AdapterFiles, token_count: int) -> Any:
     from peft.utils.other import AuxiliaryTrainingWrapper
 
     _resize_embeddings(model, adapter, token_count)
-    options: dict[str, Any] = {
-        "torch_device": "cpu",
-        "revision": adapter.source.revision,
-        "strict_adapter_check": "ignore",
-    }
-    location = adapter.source.location
-    wrapped = PeftModel.from_pretrained(
-        model, location, _NAME, config=copy.deepcopy(adapter.config), **options
-    )
-    # Only `load_adapter` tells which tensors found no place, and loading twice changes nothing.
-    mapping = getattr(model, "_checkpoint_conversion_mapping", None)
-    report = wrapped.load_adapter(location, _NAME, key_mapping=mapping, **options)
+    options: dict[str, Any] = {"torch_device": "cpu", "strict_adapter_check": "ignore"}
+    with _folder_for_peft(adapter) as folder:
+        wrapped = PeftModel.from_pretrained(
+            model, folder, _NAME, config=copy.deepcopy(adapter.config), **options
+        )
+        # Only `load_adapter` tells which tensors found no place, and loading twice changes nothing.
+        mapping = getattr(model, "_checkpoint_conversion_mapping", None)
+        report = wrapped.load_adapter(folder, _NAME, key_mapping=mapping, **options)
     wrappers = {
         path for path, module in wrapped.named_modules() if isinstance(module, AuxiliaryTrainingWrapper)
     }
@@ -51,6 +51,18 @@ def attach(model: Any, adapter: AdapterFiles, token_count: int) -> Any:
             f"the adapter lacks {len(missing)} tensors that this base needs, such as {missing[0]}"
         )
     return wrapped.eval().requires_grad_(False)
+
+
+@contextmanager
+def _folder_for_peft(adapter: AdapterFiles) -> Iterator[str]:
+    """A folder with the adapter's tensors under the loaded model's names. peft reads them only from files."""
+    if adapter.is_as_saved():
+        yield str(adapter.weights.parent)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        tensors = {PEFT_PREFIX + name: tensor for name, tensor in adapter.tensors().items()}
+        torch.save(tensors, Path(folder) / "adapter_model.bin")  # safetensors refuses tied tensors
+        yield folder
 
 
 def _resize_embeddings(model: Any, adapter: AdapterFiles, token_count: int) -> None:

@@ -3,6 +3,7 @@
 import inspect
 import json
 import logging
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +21,8 @@ from tokenwire_server.models.source import Source
 
 log = logging.getLogger(__name__)
 
+PEFT_PREFIX = "base_model.model."
+COMPILED = "_orig_mod."  # torch.compile puts it in the names of what it wraps
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # Initialisers that leave the base as it is. PiSSA, OLoRA, LoftQ and their kin rewrite it on loading.
 _HARMLESS_INITIALISERS = (True, False, "gaussian", "eva", "orthogonal")
@@ -41,14 +44,24 @@ class AdapterFiles:
     settings: dict[str, Any]  # adapter_config.json as saved
     config: Any  # the same, as peft reads it
     weights: Path
+    names: Mapping[str, str] | None = None  # each tensor that is used, with its name in the loaded model
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """By the name of the base model's parameter or layer that each belongs to."""
+        """The adapter's tensors, named after the base's layer or parameter that each belongs to."""
+        tensors = {
+            name.replace(COMPILED, "").removeprefix(PEFT_PREFIX): tensor
+            for name, tensor in self._read().items()
+        }
+        return tensors if self.names is None else {name: tensors[saved] for saved, name in self.names.items()}
+
+    def is_as_saved(self) -> bool:
+        """Whether no tensor is renamed or left out."""
+        return {name.removeprefix(PEFT_PREFIX) for name in self._read()} == self.shapes.keys()
+
+    def _read(self) -> dict[str, torch.Tensor]:
         if self.weights.name.endswith(".safetensors"):
-            tensors = load_file(self.weights)
-        else:
-            tensors = torch.load(self.weights, map_location="cpu", weights_only=True)
-        return {name.removeprefix("base_model.model."): tensor for name, tensor in tensors.items()}
+            return load_file(self.weights)
+        return dict(torch.load(self.weights, map_location="cpu", weights_only=True))
 
     @cached_property
     def shapes(self) -> dict[str, torch.Size]:
@@ -93,8 +106,8 @@ def open_adapter(source: Source) -> AdapterFiles:
     return AdapterFiles(source, settings, config, weights)
 
 
-def check_architecture(adapter: AdapterFiles, base: Source, model_type: str) -> None:
-    """Layers of another architecture can have the same names and shapes, so the record is asked too."""
+def check_architecture(adapter: AdapterFiles, base: Source) -> None:
+    """Refuse an adapter that records a base of another model type, whose layers may have the same shapes."""
     recorded = str(adapter.settings.get("base_model_name_or_path"))
     if recorded == base.location:
         return
@@ -102,10 +115,16 @@ def check_architecture(adapter: AdapterFiles, base: Source, model_type: str) -> 
     with suppress(OSError, ValueError, AttributeError):  # the record may name anything at all
         path = Path(recorded) / "config.json"
         found = path if path.is_file() else try_to_load_from_cache(recorded, "config.json")
-        trained_on = json.loads(Path(str(found)).read_bytes()).get("model_type")
-    if trained_on is None:
+        trained_on = _model_types(json.loads(Path(str(found)).read_bytes()))
+    served = _model_types(base.json("config.json"))
+    if not (trained_on and trained_on[0]):
         log.warning(
             "an adapter records the base %r, and cannot be verified to fit %r", recorded, base.location
         )
-    elif trained_on != model_type:
-        raise LoadError(f"the adapter was trained on a {trained_on} model, and this base is a {model_type}")
+    elif trained_on[0] not in served and served[0] not in trained_on:
+        raise LoadError(f"the adapter was trained on a {trained_on[0]} model, and this base is a {served[0]}")
+
+
+def _model_types(config: dict[str, Any]) -> tuple[str | None, str | None]:
+    """A model's type, and its language model's if it is multimodal."""
+    return config.get("model_type"), (config.get("text_config") or {}).get("model_type")

@@ -39,7 +39,7 @@ def read_shared(adapter: AdapterFiles, layers: Mapping[str, BaseLayer]) -> Updat
             raise LoadError(f"the adapter's tensor {name} is not finite")
         by_layer[match[1]][match[2]] = tensor
     if adapter.config.target_modules == "all-linear":
-        targets = [path for path in layers if path != "lm_head"]
+        targets = [path for path in layers if path.rpartition(".")[2] != "lm_head"]
     else:
         targets = [path for path in layers if check_target_module_exists(adapter.config, path)]
     if not by_layer or (lacking := [path for path in targets if path not in by_layer]):
