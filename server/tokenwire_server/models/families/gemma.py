@@ -35,7 +35,8 @@ class _Gemma(Qwen2):
     def layer(self, index: int) -> Layer:
         names = ("input", "post_attention", "pre_feedforward", "post_feedforward")
         norms = [self.norm(index, f"{name}_layernorm") for name in names]
-        return Layer((Sublayer(self.attention(index), *norms[:2]), Sublayer(self.mlp(index), *norms[2:])))
+        mixer = Sublayer(self.attention(index), norms[0], norms[1])
+        return Layer((mixer, Sublayer(self.mlp(index), norms[2], norms[3])))
 
     def rounded(self, scale: float) -> float:
         """transformers rounds an embedding's scale to the weights' type."""

@@ -30,7 +30,8 @@ def check_describes(spec: ModelSpec, model: Any, decoder_path: str) -> None:
             raise UnsupportedError(f"token {placeholder} stands for {token_id}, which is no token")
 
     used = {f"{path}.{name}" for path in parts for name in ("weight", "bias")}
-    used |= {f"{part.path}.weight" for kind in (Embedding, Norm) for part in spec.all(kind)}
+    used |= {f"{embedding.path}.weight" for embedding in spec.all(Embedding)}
+    used |= {f"{norm.path}.weight" for norm in spec.all(Norm)}
     for name, _ in model.get_submodule(decoder_path).named_parameters(decoder_path):
         if name not in used:
             raise UnsupportedError(f"it has no use for the tensor {name}")
