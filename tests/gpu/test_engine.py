@@ -75,10 +75,10 @@ def test_padding_and_an_earlier_step_change_nothing(with_adapters):
     with torch.inference_mode():
         runner._cache.layers[0][0][36] = 7  # where the row that is now padding wrote
     before = [tensor.clone() for layer in runner._cache.layers for tensor in layer]
-    padded = runner.run(decode(20, 3, 9)).copy()
+    padded = runner.run(decode(20, 3, 9)).fetch().copy()
     after = [tensor for layer in runner._cache.layers for tensor in layer]
     torch.testing.assert_close(after, before, rtol=0, atol=1e-4, equal_nan=True)
-    whole = runner.run(Batch.of([Span(tokens[:21], 0, [0, 1], 21)]))
+    whole = runner.run(Batch.of([Span(tokens[:21], 0, [0, 1], 21)])).fetch()
     np.testing.assert_allclose(padded, whole[[20, 3, 9]], atol=1e-3)
 
 
@@ -91,7 +91,7 @@ def test_an_adapter_too_wide_for_the_graphs_runs_without_them(with_adapters):
     last = runner.prepare({"lm_head": LowRank(down[256:], up[:, 256:])})
     replays = count_replays(runner)
     base, *adapted = (
-        runner.run(Batch.of([Span([5], 0, [0], 1, a)])).copy() for a in (None, wide, narrow, last)
+        runner.run(Batch.of([Span([5], 0, [0], 1, a)])).fetch().copy() for a in (None, wide, narrow, last)
     )
     assert replays == [(1, False), (1, True), (1, True)]
     np.testing.assert_allclose(adapted[0] + base, adapted[1] + adapted[2], atol=1e-3)

@@ -34,7 +34,7 @@ def test_the_cache_is_sized_after_the_largest_step(checkpoints, monkeypatch, bat
         gpu, "free_bytes", lambda _: BLOCK_BYTES * (100 if (1024, 64, 256) in batches else 900)
     )
     with backend_for(checkpoints["llama"], *PLAIN) as backend:
-        assert backend.backend.scheduler.pool.size == 85
+        assert backend.backend.scheduler.cache.pool.size == 85
     with pytest.raises(StartupError, match=f"only {100 * BLOCK_BYTES} bytes of memory are free"):
         backend_for(checkpoints["llama"], *PLAIN, "--kv-cache-bytes", 101 * BLOCK_BYTES).__enter__()
 
@@ -68,7 +68,7 @@ def test_adapters_get_room_and_never_take_the_steps(fine_tunes, monkeypatch):
     monkeypatch.setattr(gpu, "free_bytes", lambda _: 60 * BLOCK_BYTES)
     folder = fine_tunes["lora"].folder  # 8 blocks' worth
     with backend_for(fine_tunes["llama"].folder, *PLAIN, f"--adapter=a={folder}") as backend:
-        assert backend.backend.scheduler.pool.size == int(0.85 * 52)
+        assert backend.backend.scheduler.cache.pool.size == int(0.85 * 52)
         held = backend.load(folder, 2)
         with pytest.raises(LoadError, match=f"needs {8 * BLOCK_BYTES} bytes of GPU memory, and .* are left"):
             backend.load(folder, 3)

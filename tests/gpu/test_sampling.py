@@ -11,9 +11,13 @@ from torch.overrides import TorchFunctionMode
 
 from tests.support.devices import DEVICE
 from tests.support.engines import backend_for
+from tests.support.jobs import make_job
 from tokenwire_server.api.request import Sampling
-from tokenwire_server.decoding.sampler import choose
+from tokenwire_server.decoding import host_sampling
 from tokenwire_server.decoding.sampler_io import BELOW_ONE, SamplerInput
+from tokenwire_server.engine.engine import Engine
+from tokenwire_server.engine.kv_cache import KVCache
+from tokenwire_server.engine.scheduler import Scheduler
 from tokenwire_server.runners.torch.sampling import sample
 
 SPARE_ROWS = 3
@@ -67,7 +71,11 @@ def test_each_row_picks_as_the_host_does(seed, samplings, size):
         logits = logits.round()
     draws = [random_draw(random, row, sampling) for row, sampling in zip(logits, samplings, strict=True)]
     for row, draw, drawn in zip(logits, draws, on_device(logits, draws), strict=True):
-        assert (drawn.token_id, drawn.finite, drawn.possible) == (choose(row, draw).token_id, True, True)
+        assert (drawn.token_id, drawn.finite, drawn.possible) == (
+            host_sampling.sample(row, draw).token_id,
+            True,
+            True,
+        )
         if draw.top_logprobs is not None:
             logprobs = torch.tensor(row).log_softmax(0).numpy()
             assert drawn.logprob == pytest.approx(logprobs[drawn.token_id], abs=1e-5)
@@ -108,14 +116,10 @@ def test_a_step_waits_for_the_device_once(checkpoints):
     options = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.2, "presence_penalty": 1}
     counts = []
     with backend_for(checkpoints["llama"], "--max-running", 2, "--max-context", 32) as backend:
-        compute = backend.backend._compute
-
-        def counted(step):
+        engine = Engine(backend.backend.runner, Scheduler(KVCache(2), 1, 8))
+        engine.submit(make_job([5, 6, 7], max_new_tokens=3, logit_bias={9: 1}, **options)[0])
+        for _ in range(3):
             with Waits() as waits:
-                outcomes = compute(step)
+                assert engine.step()
             counts.append(waits.count)
-            return outcomes
-
-        backend.backend._compute = counted
-        backend.submit([5, 6, 7], max_new_tokens=3, logit_bias={9: 1}, **options)()
     assert counts == [1, 1, 1]

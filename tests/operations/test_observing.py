@@ -73,7 +73,7 @@ def test_gauges_follow_the_load_under_both_names(server):
         streams = [server.client.stream(PROMPT, **FIVE) for _ in range(3)]
         wait_until(lambda: steps.submitted == 3 and steps.held.is_set())
         # A block's size follows the instruction set, and so does their number.
-        assert gauges() == [1, 2, pytest.approx(3 / server.backend.scheduler.pool.size)]
+        assert gauges() == [1, 2, pytest.approx(3 / server.backend.scheduler.cache.pool.size)]
         streams.pop().close()
         wait_until(lambda: server.open_calls == 2)
         steps.released.set()

@@ -36,7 +36,7 @@ def paged_logits(runner, sequences, seed, adapters=None):
                 Span(sequences[index][start:end], start, tables[index], count, adapters and adapters[index])
             )
             wanted += [(index, position) for position in range(end - count, end)]
-        for (index, position), row in zip(wanted, runner.run(Batch.of(spans)), strict=True):
+        for (index, position), row in zip(wanted, runner.run(Batch.of(spans)).fetch(), strict=True):
             results[index][position] = row.copy()
     return results
 

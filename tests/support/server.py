@@ -124,7 +124,9 @@ class Server:
         wait_until(lambda: not self.open_calls)
         if isinstance(self.backend, Engine):
             scheduler = self.backend.scheduler
-            wait_until(lambda: scheduler.pool.free == scheduler.pool.size and not scheduler.waiting)
+            wait_until(
+                lambda: scheduler.cache.pool.free == scheduler.cache.pool.size and not scheduler.waiting
+            )
             scheduler.audit()
         else:
             wait_until(lambda: not self.backend._waiting)
@@ -136,9 +138,9 @@ class Server:
         steps = Steps()
         steps.hold_at, steps.failing = hold_at, set(failing)
         if isinstance(self.backend, Engine):
-            compute = self.backend._compute
-            self.backend._compute = lambda step: steps() or compute(step)
-            undo = lambda: delattr(self.backend, "_compute")  # noqa: E731
+            runner, run = self.backend.runner, self.backend.runner.run
+            runner.run = lambda batch: steps() or run(batch)
+            undo = lambda: delattr(runner, "run")  # noqa: E731
         else:
             undo = self.backend._wrapper._model.register_forward_pre_hook(lambda *_: steps()).remove
         submit = self.backend.submit

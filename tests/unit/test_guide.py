@@ -13,6 +13,7 @@ from tokenwire_server.decoding import sampler
 from tokenwire_server.decoding.constraints import guide
 from tokenwire_server.decoding.constraints.depth import MAX_DEPTH
 from tokenwire_server.decoding.constraints.grammar import grammar_of
+from tokenwire_server.decoding.host_sampling import sample
 
 END = 1
 VOCABULARY = byte_vocabulary().ending_at([END])
@@ -79,4 +80,5 @@ def test_a_pick_is_the_one_that_banning_the_other_tokens_gives(regex, options):
         logits = np.random.default_rng(seed).normal(size=VOCABULARY.size).astype(np.float32)
         banned = TokenRules(never=np.flatnonzero(~place.allowed()).tolist())
         held = sampler.Sampler(sampling, seed, [], VOCABULARY, TokenRules(), place)
-        assert held.sample(logits) == sampler.Sampler(sampling, seed, [], VOCABULARY, banned).sample(logits)
+        free = sampler.Sampler(sampling, seed, [], VOCABULARY, banned)
+        assert sample(logits, held.next_input()) == sample(logits, free.next_input())

@@ -124,7 +124,7 @@ def test_the_cache_rounds_as_torch_does(flags, dtype):
 def test_batching_chunking_and_threads_change_no_bit(flags, name, dtype):
     model = tiny(name).to(dtype)
     alone = make_runner(model, flags, threads=1)
-    whole = [alone.run(Batch.of([Span(s, 0, range(10), len(s))])).copy() for s in SEQUENCES]
+    whole = [alone.run(Batch.of([Span(s, 0, range(10), len(s))])).fetch().copy() for s in SEQUENCES]
     for seed, threads in enumerate([1, 2, 3, 7]):
         for rows, expected in zip(
             paged_logits(make_runner(model, flags, threads), SEQUENCES, seed), whole, strict=True
@@ -189,7 +189,7 @@ def test_integer_products_are_as_close_as_16_bit_arithmetic_and_change_no_bit(fl
     assert runner._model.struct.linears[0].integer_products
     paged = paged_logits(runner, SEQUENCES, 1)
     for tokens, rows in zip(SEQUENCES, paged, strict=True):
-        alone = runner.run(Batch.of([Span(tokens, 0, range(10), len(tokens))]))
+        alone = runner.run(Batch.of([Span(tokens, 0, range(10), len(tokens))])).fetch()
         assert all(np.array_equal(row, alone[position]) for position, row in rows.items())
     convert(model, torch.float32)
     dequantize(model)
@@ -210,7 +210,7 @@ def test_nan_survives_the_rounding_to_integers(flags):
     model = tiny("mistral").half()
     model.model.norm.weight[5] = torch.nan
     runner = NativeRunner(model, CONTEXT, 1, flags, int8_head=True)
-    assert np.isnan(runner.run(Batch.of([Span([1], 0, [0], 1)]))).all()
+    assert np.isnan(runner.run(Batch.of([Span([1], 0, [0], 1)])).fetch()).all()
 
 
 @pytest.mark.parametrize("window", [None, 21, 300])
@@ -257,5 +257,5 @@ def test_mixed_adapters_equal_torch_and_change_no_bit_of_each_other(flags):
     mixed = paged_logits(runner, SEQUENCES, 3, packed)
     assert worst_error(mixed, expected) < 1e-4
     for tokens, adapter, rows in zip(SEQUENCES, packed, mixed, strict=True):
-        alone = runner.run(Batch.of([Span(tokens, 0, range(10), len(tokens), adapter)]))
+        alone = runner.run(Batch.of([Span(tokens, 0, range(10), len(tokens), adapter)])).fetch()
         assert all(np.array_equal(row, alone[position]) for position, row in rows.items())

@@ -15,8 +15,8 @@ from tests.support.runners import random_sequences
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.api.request import Output
 from tokenwire_server.engine.batch import blocks_for
-from tokenwire_server.engine.blocks import BlockPool
 from tokenwire_server.engine.engine import Engine
+from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
 from tokenwire_server.models.placement import convert
 from tokenwire_server.runners.cpu import build
@@ -71,20 +71,17 @@ def runner_with(request, tmp_path_factory):
 def answers(runner_with, requests, seen, threads, spare_blocks, **limits):
     runner, blocks = runner_with(threads), blocks_for(CONTEXT) + spare_blocks
     runner.allocate(blocks)
-    scheduler = Scheduler(BlockPool(blocks), **limits)
-    engine = Engine(runner, scheduler)
-    engine.close()  # stepped by hand, so that a seed decides everything
+    scheduler = Scheduler(KVCache(blocks), **limits)
+    engine = Engine(runner, scheduler)  # stepped by hand, so that a seed decides everything
     jobs = [make_job(r["prompt"], output=Output(top_logprobs=2), **r["sampling"]) for r in requests]
     clock = 0
-    while (step := scheduler.schedule()) or clock <= max(request["arrives"] for request in requests):
-        if step:
-            engine._run_step(step)
+    while (step := engine.step()) or clock <= max(request["arrives"] for request in requests):
         for work in filter(lambda work: work.draft, step):
             whole = work.sequence.computed == work.span.start + len(work.span.token_ids)
             seen["right drafts" if whole else "wrong drafts"] += 1
         for request, (job, _) in zip(requests, jobs, strict=True):
             if request["arrives"] == clock:
-                scheduler.add(job)
+                engine.submit(job)
         scheduler.audit()
         clock += 1
     replies = [Chunk.join(delivered) for _, delivered in jobs]

@@ -18,7 +18,8 @@ from transformers import (
 from tests.support.jobs import byte_vocabulary
 from tokenwire_server.api.errors import NonFiniteLogitsError
 from tokenwire_server.api.request import Sampling, TokenRules
-from tokenwire_server.decoding.sampler import Sampler, _locate, candidates, score_token
+from tokenwire_server.decoding.host_sampling import _locate, candidates, logprobs_of, sample
+from tokenwire_server.decoding.sampler import Sampler
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
 
@@ -30,7 +31,7 @@ def logits_with(values):
 
 def picks(logits, count, history=(), vocabulary=None, **sampling):
     sampler = Sampler(Sampling(**sampling), 5, history, vocabulary or byte_vocabulary(), TokenRules())
-    return [sampler.sample(logits) for _ in range(count)]
+    return [sampler.advance(sample(logits, sampler.next_input())) for _ in range(count)]
 
 
 @settings(max_examples=300)
@@ -101,4 +102,8 @@ def test_a_gap_in_the_tokenizers_ids_is_never_picked_or_listed():
     vocabulary = Vocabulary(PreTrainedTokenizerFast(tokenizer_object=core), 5)
     logits = np.array([0, 1, 9, 2, 9], np.float32)
     assert set(picks(logits, 100, vocabulary=vocabulary, temperature=5)) == {0, 1, 3}
-    assert [top.token_id for top in score_token(logits, 0, 20, vocabulary).top] == [3, 1, 0]
+    assert [token_id for token_id, _ in logprobs_of(logits, 0, 20, vocabulary.size, vocabulary.gaps)[1]] == [
+        3,
+        1,
+        0,
+    ]

@@ -11,9 +11,9 @@ from tests.support.server import wait_until
 from tokenwire_server.api.errors import InternalError
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.api.request import Output
-from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, blocks_for
-from tokenwire_server.engine.blocks import BlockPool
+from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, HostLogits, blocks_for
 from tokenwire_server.engine.engine import Engine
+from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
 
 CONTEXT = 96
@@ -45,26 +45,25 @@ class FakeRunner:
         for table, position, token_id in zip(tables, batch.positions, batch.token_ids, strict=True):
             self.cache[table[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = token_id
         contexts = [self.cache[tables[row]].ravel()[: batch.positions[row] + 1] for row in batch.logit_rows]
-        return np.array([logits_after(context) for context in contexts], np.float32)
+        return HostLogits(np.array([logits_after(context) for context in contexts], np.float32))
 
 
-def stepped_by_hand(block_count, max_running, step_tokens):
-    engine = Engine(FakeRunner(block_count), Scheduler(BlockPool(block_count), max_running, step_tokens))
-    engine.close()
-    return engine
+def stepped_by_hand(block_count, max_running, step_tokens, speculate=False):
+    return Engine(
+        FakeRunner(block_count), Scheduler(KVCache(block_count), max_running, step_tokens, speculate)
+    )
 
 
 def run_to_the_end(engine):
     steps = []
-    while step := engine.scheduler.schedule():
-        engine._run_step(step)
+    while step := engine.step():
         steps.append([len(work.span.token_ids) for work in step])
     return steps
 
 
 def add(engine, prompt, count, **options):
     job, delivered = make_job(prompt, max_new_tokens=count, temperature=0, **options)
-    engine.scheduler.add(job)
+    engine.submit(job)
     return delivered
 
 
@@ -100,21 +99,20 @@ def test_any_load_gives_the_plain_answers_and_leaks_nothing(requests, spare_bloc
     for clock in range(2000):
         for request, (job, _) in zip(requests, jobs, strict=True):
             if clock == request["arrives"]:
-                scheduler.add(job)
+                engine.submit(job)
             if clock == request["cancelled"]:
                 job.cancel()
-        step = scheduler.schedule()
+        over = [job for job, _ in jobs if job.over]
+        step = engine.step()
         scheduler.audit()
         assert len(scheduler.running) <= max_running
         assert sum(len(work.span.token_ids) for work in step) <= step_tokens
-        assert not any(work.sequence.job.over for work in step)
-        if step:
-            engine._run_step(step)
-        else:
+        assert not any(work.sequence.job in over for work in step)
+        if not step:
             assert not scheduler.waiting
             if clock > 12:
                 break
-    assert scheduler.pool.free == scheduler.pool.size
+    assert scheduler.cache.pool.free == scheduler.cache.pool.size
     event(f"preempted: {scheduler.preemptions > 0}")
 
     for request, (_, delivered) in zip(requests, jobs, strict=True):
@@ -159,13 +157,12 @@ def test_a_step_that_fails_is_retried_so_that_one_request_fails_alone():
 
 
 def test_a_guess_that_spoils_its_step_costs_only_that_step():
-    engine = stepped_by_hand(8, 1, 64)
-    engine.scheduler._speculate = True
+    engine = stepped_by_hand(8, 1, 64, speculate=True)
     run, drafts = engine.runner.run, []
 
     def spoiled_by_drafts(batch):
         drafts.append(len(batch.logit_rows) > 1)
-        return run(batch) * (np.nan if drafts[-1] else 1)
+        return HostLogits(run(batch).fetch() * (np.nan if drafts[-1] else 1))
 
     engine.runner.run = spoiled_by_drafts
     delivered = add(engine, [9] * 20, 10, logit_bias={9: 50})
@@ -174,8 +171,9 @@ def test_a_guess_that_spoils_its_step_costs_only_that_step():
 
 
 def test_an_engine_that_dies_fails_its_jobs():
-    engine = Engine(FakeRunner(4), Scheduler(BlockPool(4), 1, 8))
+    engine = Engine(FakeRunner(4), Scheduler(KVCache(4), 1, 8))
     engine.scheduler.schedule = lambda: 1 / 0
+    engine.start()
     job, delivered = make_job([4])
     engine.submit(job)
     wait_until(lambda: not engine.alive)
@@ -185,8 +183,8 @@ def test_an_engine_that_dies_fails_its_jobs():
 def test_the_fake_model_notices_a_wrong_block():
     engine = stepped_by_hand(4, 1, 64)
     add(engine, range(4, 24), 2)
-    engine._run_step(engine.scheduler.schedule())
+    engine.step()
     batch = Batch.of([work.span for work in engine.scheduler.schedule()])
-    right = engine.runner.run(batch)
+    right = engine.runner.run(batch).fetch()
     batch.block_tables[0, 0] = 3
-    assert not np.array_equal(engine.runner.run(batch), right)
+    assert not np.array_equal(engine.runner.run(batch).fetch(), right)

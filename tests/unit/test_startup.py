@@ -19,14 +19,15 @@ from tests.support.server import Server, at_once
 from tests.support.tokenizers import byte_level
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
+from tokenwire_server.engine.batch import HostLogits
 from tokenwire_server.models import placement
 from tokenwire_server.models.families.llama import Llama
 from tokenwire_server.startup import deployment, selection
 from tokenwire_server.startup.deployment import deploy
 
 LONGROPE = {
-    "original_max_position_embeddings": 32,
     "rope_parameters": {
+        "original_max_position_embeddings": 32,
         "rope_type": "longrope",
         "rope_theta": 1e4,
         "short_factor": [1.0] * 8,
@@ -51,7 +52,7 @@ def folder(checkpoints, tmp_path):
             {"attention_chunk_size": 64, "num_local_experts": 2, "head_dim": 16, "intermediate_size_mlp": 32},
             "chunked_attention",
         ),
-        ("phi3", LONGROPE, "rope changes with length"),
+        ("llama", LONGROPE, "rope changes with length"),
         ("bloom", {}, "not the torch runner"),
         ("mamba", {"state_size": 4}, "not the torch runner"),
     ],
@@ -83,7 +84,9 @@ def test_a_runner_that_differs_from_the_stock_model_is_passed_over(checkpoints, 
 
 def test_the_model_is_stock_again_after_the_torch_runner_fails(checkpoints, monkeypatch):
     run = selection.torch_runner.TorchRunner.run
-    monkeypatch.setattr(selection.torch_runner.TorchRunner, "run", lambda self, batch: -run(self, batch))
+    monkeypatch.setattr(
+        selection.torch_runner.TorchRunner, "run", lambda *args: HostLogits(-run(*args).fetch())
+    )
     with Server(checkpoints["gpt2"]) as server:
         assert server.client.info().backend == "generate"
         Reference(checkpoints["gpt2"]).answer({"prompt": "Hi"}).check(server.client.generate("Hi", **GREEDY))
@@ -263,6 +266,8 @@ def test_forced_and_suppressed_tokens_apply_as_in_transformers(tmp_path):
 
 def test_a_shift_of_all_logits_is_no_difference(checkpoints, monkeypatch):
     run = selection.torch_runner.TorchRunner.run
-    monkeypatch.setattr(selection.torch_runner.TorchRunner, "run", lambda self, batch: run(self, batch) + 5)
+    monkeypatch.setattr(
+        selection.torch_runner.TorchRunner, "run", lambda *args: HostLogits(run(*args).fetch() + 5)
+    )
     with Server(checkpoints["gpt2"]) as server:
         assert server.client.info().runner == "torch"

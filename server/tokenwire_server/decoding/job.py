@@ -10,8 +10,9 @@ from tokenwire_server.api.errors import DeadlineError, InternalError, NonFiniteL
 from tokenwire_server.api.reply import Chunk, FinishReason, Summary, Timings, TokenLogprob, Usage
 from tokenwire_server.api.request import Request
 from tokenwire_server.decoding.completion import Completion, Trimmer
-from tokenwire_server.decoding.sampler import Guide, Logits, Sampler, score_token
-from tokenwire_server.decoding.sampler_io import SamplerInput, SamplerOutput
+from tokenwire_server.decoding.host_sampling import is_finite, logprobs_of
+from tokenwire_server.decoding.sampler import Guide, Sampler
+from tokenwire_server.decoding.sampler_io import Logits, SamplerInput, SamplerOutput, TopLogprobs
 from tokenwire_server.decoding.tools.reader import CallReader
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
@@ -106,37 +107,38 @@ class Job:
         entries = []
         if self.scored_prompt_tokens == 0:
             entries.append(TokenLogprob(prompt_ids[0], None, self._vocabulary.bytes_of(prompt_ids[0])))
-        top = self.request.output.top_logprobs or 0
+        top, size, gaps = self.request.output.top_logprobs or 0, self._vocabulary.size, self._vocabulary.gaps
         for index in range(max(1, self.scored_prompt_tokens), min(position + len(rows) + 1, len(prompt_ids))):
-            entries.append(score_token(rows[index - 1 - position], prompt_ids[index], top, self._vocabulary))
+            row, token_id = rows[index - 1 - position], prompt_ids[index]
+            if not is_finite(row):
+                raise NonFiniteLogitsError
+            entries.append(self._entry(token_id, *logprobs_of(row, token_id, top, size, gaps)))
         self.scored_prompt_tokens += len(entries)
         return Chunk(prompt_logprobs=[self._completion.with_offset(e, in_prompt=True) for e in entries])
 
-    def sample(self, logits: Logits) -> SampledToken:
-        token_id = self._sampler.sample(logits)
-        top = self.request.output.top_logprobs
-        return SampledToken(
-            token_id, None if top is None else score_token(logits, token_id, top, self._vocabulary)
-        )
-
     def next_input(self) -> SamplerInput:
-        """The sampler's input, for a runner that samples on its device. Give the result to `advance`."""
-        given = self._sampler.next_input()
-        given.top_logprobs = self.request.output.top_logprobs
-        return given
+        """What to sample the next token with. Give the result to `advance`."""
+        inputs = self._sampler.next_input()
+        inputs.top_logprobs = self.request.output.top_logprobs
+        return inputs
 
-    def advance(self, outcome: SamplerOutput) -> SampledToken:
-        token_id, bytes_of = self._sampler.advance(outcome), self._vocabulary.bytes_of
+    def advance(self, output: SamplerOutput) -> SampledToken:
+        """Move the penalties and the grammar past a token. `accept` then adds it to the reply."""
+        token_id = self._sampler.advance(output)
         if self.request.output.top_logprobs is None:
             return SampledToken(token_id, None)
-        top = tuple(TokenLogprob(other, logprob, bytes_of(other)) for other, logprob in outcome.top)
-        return SampledToken(token_id, TokenLogprob(token_id, outcome.logprob, bytes_of(token_id), top))
+        return SampledToken(token_id, self._entry(token_id, output.logprob, output.top))
 
-    def accept(self, pick: SampledToken) -> Chunk:
+    def _entry(self, token_id: int, logprob: float, top: TopLogprobs) -> TokenLogprob:
+        bytes_of = self._vocabulary.bytes_of
+        others = tuple(TokenLogprob(other, value, bytes_of(other)) for other, value in top)
+        return TokenLogprob(token_id, logprob, bytes_of(token_id), others)
+
+    def accept(self, token: SampledToken) -> Chunk:
         """Append a sampled token to the reply, and return its chunk."""
         if self._first_token is None:
             self._first_token = time.monotonic()
-        text, calls = self._completion.add(pick.token_id), list[ToolCall]()
+        text, calls = self._completion.add(token.token_id), list[ToolCall]()
         reason = self._completion.finish_reason
         if reader := self._calls:
             text, calls = reader.feed(text, last=reason is not None)
@@ -147,8 +149,8 @@ class Job:
         text, self._echo, self._finish_reason = self._echo + text, "", reason
         return Chunk(
             text=self._trimmer.feed(text) if self._trimmer else text,
-            token_ids=[pick.token_id],
-            logprobs=[] if pick.logprob is None else [self._completion.with_offset(pick.logprob)],
+            token_ids=[token.token_id],
+            logprobs=[] if token.logprob is None else [self._completion.with_offset(token.logprob)],
             tool_calls=calls,
             summary=None if reason is None else self._summary(reason),
         )

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from tokenwire_server.api.request import Sampling
 
 Ids = NDArray[np.int64]
+Logits = NDArray[np.float32]
+TopLogprobs = tuple[tuple[int, float], ...]  # token ids and their logprobs, likeliest first
 
 # A lower temperature is greedy: dividing by it would overflow, and could not give another token anyway.
 GREEDY_BELOW = 1e-5
@@ -45,4 +47,4 @@ class SamplerOutput:
     finite: bool = True  # whether the logits were finite
     possible: bool = True  # whether the mask left any token
     logprob: float = 0.0
-    top: tuple[tuple[int, float], ...] = ()
+    top: TopLogprobs = ()

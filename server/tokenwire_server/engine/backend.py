@@ -12,7 +12,7 @@ CLOSE_SECONDS = 3.0
 @dataclass(frozen=True)
 class EngineStats:
     running: int = 0
-    cache_usage: float = 0.0  # the share that requests hold; a prefix that is only kept counts as free
+    cache_usage: float = 0.0  # the fraction that requests hold; a prefix that is only kept counts as free
     preemptions: int = 0
 
 
@@ -30,7 +30,7 @@ class Backend(Protocol):
 
     @property
     def stats(self) -> EngineStats:
-        """A glance from another thread, which may be a step out of date."""
+        """Statistics for metrics. Read from another thread, they may be a step out of date."""
 
     def close(self) -> None:
         """Stop, and wait up to CLOSE_SECONDS for the threads. The caller has cancelled every open job."""

@@ -1,13 +1,14 @@
 """The contract between the engine and a runner: a batch goes in and logits come out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenwire_server.decoding.sampler_io import SamplerInput, SamplerOutput
+from tokenwire_server.decoding.host_sampling import sample
+from tokenwire_server.decoding.sampler_io import Logits, SamplerInput, SamplerOutput
 
 # Tokens in a block of the KV cache. Position p of a sequence lives in its block p // 16, at p % 16.
 BLOCK_TOKENS = 16
@@ -68,8 +69,34 @@ class Batch:
         )
 
 
+class StepLogits(Protocol):
+    """A step's logits, one row for each of the batch's `logit_rows`, wherever the runner computed them.
+
+    They are valid until the runner's next step. On a device, a fault of the step may show only here.
+    """
+
+    def sample(self, rows: Sequence[int], inputs: Sequence[SamplerInput]) -> list[SamplerOutput]:
+        """A token from each of these rows, which are ascending."""
+
+    def fetch(self, start: int = 0, end: int | None = None) -> Logits:
+        """Rows of logits on the host, as [rows, vocabulary]."""
+
+
+@dataclass(frozen=True, slots=True)
+class HostLogits:
+    """StepLogits in the host's memory."""
+
+    values: Logits
+
+    def sample(self, rows: Sequence[int], inputs: Sequence[SamplerInput]) -> list[SamplerOutput]:
+        return [sample(self.values[row], each) for row, each in zip(rows, inputs, strict=True)]
+
+    def fetch(self, start: int = 0, end: int | None = None) -> Logits:
+        return self.values[start:end]
+
+
 class Runner(Protocol):
-    """Owns the weights and the KV cache. One thread calls it at a time."""
+    """Computes a model's forward pass, and owns its weights and KV cache. One thread calls it at a time."""
 
     @property
     def block_bytes(self) -> int:
@@ -78,16 +105,9 @@ class Runner(Protocol):
     def allocate(self, block_count: int) -> None:
         """Replace the KV cache with one of this many blocks."""
 
-    def run(self, batch: Batch) -> NDArray[np.float32]:
-        """Store the batch's keys and values, and return [logit rows, vocabulary] logits.
+    def run(self, batch: Batch) -> StepLogits:
+        """Store the batch's keys and values, and compute the logits that it asks for.
 
-        The result is valid until the next call. Running a span again is harmless. Slots past a
-        sequence's end hold anything, NaN included, and must not reach its logits.
+        Running a span again is harmless. Slots past a sequence's end hold anything, NaN included,
+        and must not reach its logits.
         """
-
-
-class SamplingRunner(Runner, Protocol):
-    """For logits that are on another device, and too large to fetch at every step."""
-
-    def sample(self, batch: Batch, inputs: Iterable[SamplerInput]) -> list[SamplerOutput]:
-        """As `run`, with a token sampled from each row of logits."""

@@ -1,4 +1,4 @@
-"""Who holds which block of the KV cache, and which blocks hold a prefix that can be reused."""
+"""The block pool: reference counts for the KV cache's blocks, and the keys of reusable ones."""
 
 import hashlib
 from array import array
@@ -6,8 +6,9 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def root_key(cache_salt: str, adapter_version: int = 0) -> bytes:
-    return hashlib.sha256(f"root:{adapter_version}:{cache_salt}".encode()).digest()
+def root_key(cache_salt: str, adapter_version: int = 0, rope_offset: int = 0) -> bytes:
+    """The key before a sequence's first block: all that its keys and values depend on, but its tokens."""
+    return hashlib.sha256(f"root:{adapter_version}:{rope_offset}:{cache_salt}".encode()).digest()
 
 
 def block_key(parent: bytes, token_ids: Sequence[int]) -> bytes:
@@ -16,7 +17,7 @@ def block_key(parent: bytes, token_ids: Sequence[int]) -> bytes:
 
 
 class BlockPool:
-    """Every block is in exactly one state: held, blank, or idle (not held, but reusable by its key)."""
+    """An allocator of blocks. Each is held, blank, or idle: not held, but reusable by its key."""
 
     def __init__(self, size: int) -> None:
         self.size = size

@@ -1,4 +1,4 @@
-"""Guesses a sequence's next tokens from what followed its last few tokens before.
+"""Prompt-lookup drafting: guesses a sequence's next tokens from what followed its last few tokens before.
 
 Every new token scores the guess that would have been made for it, whether or not one was computed. So a
 text that does not repeat itself costs no arithmetic, and one that starts to is noticed at once.
@@ -55,7 +55,7 @@ class Drafter:
         return draft
 
     def _search(self) -> None:
-        """Find the latest earlier place of the longest ending, and so the source of the next token."""
+        """Find the latest earlier occurrence of the longest ending, and so the source of the next token."""
         self._matched = self._source = 0
         for size in self._chances:
             if (found := self._text.rfind(self._text[-size:], 0, -1)) < 0:

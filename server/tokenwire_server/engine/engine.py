@@ -1,43 +1,41 @@
-"""The batching backend: one thread that schedules a step, runs it and records what came of it."""
+"""The batching backend: a loop that schedules a step, runs it and sends on what came of it."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable
-from typing import cast
+from itertools import accumulate
 
 import numpy as np
 
 from tokenwire_server.api.errors import UnavailableError
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.decoding.job import Job
-from tokenwire_server.decoding.sampler import Logits
-from tokenwire_server.decoding.sampler_io import SamplerOutput
+from tokenwire_server.decoding.sampler_io import SamplerInput, SamplerOutput
 from tokenwire_server.engine.backend import CLOSE_SECONDS, EngineStats
-from tokenwire_server.engine.batch import Batch, Runner, SamplingRunner
+from tokenwire_server.engine.batch import Batch, Runner, StepLogits
 from tokenwire_server.engine.scheduler import Scheduler, Work
 
 log = logging.getLogger(__name__)
 
 
 class Engine:
+    """Continuous batching over a runner. `start` steps it on a thread; without that, call `step`."""
+
     def __init__(
-        self,
-        runner: Runner,
-        scheduler: Scheduler,
-        runner_samples: bool = False,
-        check_devices: Callable[[], None] = lambda: None,
+        self, runner: Runner, scheduler: Scheduler, check_devices: Callable[[], None] = lambda: None
     ) -> None:
         """`check_devices` is called after a failed step, and ends the engine if it raises."""
         self.runner = runner
-        self._runner_samples = runner_samples
+        self.scheduler = scheduler  # belongs to the thread that steps
         self._check_devices = check_devices
-        self.scheduler = scheduler  # belongs to the engine's thread
         self._arrivals: list[Job] = []
         self._changed = threading.Condition()
         self._closed = False
         self._step_started: float | None = None
-        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
     def submit(self, job: Job) -> None:
@@ -59,9 +57,7 @@ class Engine:
     @property
     def stats(self) -> EngineStats:
         scheduler = self.scheduler
-        return EngineStats(
-            len(scheduler.running), 1 - scheduler.pool.free / scheduler.pool.size, scheduler.preemptions
-        )
+        return EngineStats(len(scheduler.running), scheduler.cache.usage, scheduler.preemptions)
 
     def close(self) -> None:
         with self._changed:
@@ -69,13 +65,22 @@ class Engine:
             self._changed.notify()
         self._thread.join(CLOSE_SECONDS)
 
-    def _run(self) -> None:
+    def step(self) -> list[Work]:
+        """Admit the submitted jobs, and run one step. Returns its work, which is empty if no job is left."""
+        self._step_started = time.monotonic()
+        with self._changed:
+            for job in self._arrivals:
+                self.scheduler.add(job)
+            self._arrivals.clear()
+        if step := self.scheduler.schedule():
+            self._execute(step)
+        self._step_started = None
+        return step
+
+    def _loop(self) -> None:
         try:
-            while self._take_arrivals():
-                self._step_started = time.monotonic()
-                if step := self.scheduler.schedule():
-                    self._run_step(step)
-                self._step_started = None
+            while self._wait_for_work():
+                self.step()
         except Exception as error:
             log.exception("the engine has died")
             with self._changed:
@@ -84,21 +89,19 @@ class Engine:
             for job in (*self._arrivals, *(sequence.job for sequence in sequences)):
                 job.fail(error)
 
-    def _take_arrivals(self) -> bool:
+    def _wait_for_work(self) -> bool:
         """Sleep while there is nothing to do. False means that the engine is closed."""
         scheduler = self.scheduler
         with self._changed:
             self._changed.wait_for(
                 lambda: self._closed or self._arrivals or scheduler.running or scheduler.waiting
             )
-            for job in self._arrivals:
-                scheduler.add(job)
-            self._arrivals.clear()
             return not self._closed
 
-    def _run_step(self, step: list[Work]) -> None:
+    def _execute(self, step: list[Work]) -> None:
+        """Run a step. If it fails, its requests are retried one by one, so that only the cause fails."""
         try:
-            outcomes = self._compute(step)
+            logits, outputs = self._forward_and_sample(step)
         except Exception as error:
             self._check_devices()
             if len(step) == 1:
@@ -106,31 +109,35 @@ class Engine:
                 return
             log.warning("a step failed with %s; retrying its requests one by one", type(error).__name__)
         else:
-            self._record_step(step, outcomes)
+            self._deliver(step, logits, outputs)
             return
         # Outside the handler, whose traceback would keep the failed step's memory.
         for work in step:
             self._step_started = time.monotonic()
-            self._run_step([work])
+            self._execute([work])
 
-    def _compute(self, step: list[Work]) -> Logits | list[SamplerOutput]:
-        batch = Batch.of([work.span for work in step])
-        # Scoring a prompt and checking a draft need the logits themselves.
-        if not self._runner_samples or any(w.draft or w.sequence.job.scoring_prompt for w in step):
-            return self.runner.run(batch)
-        inputs = (work.sequence.job.next_input() for work in step if work.span.logit_count)
-        return cast(SamplingRunner, self.runner).sample(batch, inputs)
+    def _forward_and_sample(self, step: list[Work]) -> tuple[StepLogits, dict[int, SamplerOutput]]:
+        """The logits, and by row the next token of each sequence that is ready for one. No job advances."""
+        logits = self.runner.run(Batch.of([work.span for work in step]))
+        # Grammars work out their masks here, while a device still computes.
+        inputs: dict[int, SamplerInput] = {}
+        for work, end in zip(step, accumulate(work.span.logit_count for work in step), strict=True):
+            if work.span.start + len(work.span.token_ids) >= len(work.sequence.tokens):
+                try:
+                    inputs[end - 1 - len(work.draft)] = work.sequence.job.next_input()
+                except Exception as error:
+                    self._fail(work, error)
+        return logits, dict(zip(inputs, logits.sample([*inputs], [*inputs.values()]), strict=True))
 
-    def _record_step(self, step: list[Work], outcomes: Logits | list[SamplerOutput]) -> None:
+    def _deliver(self, step: list[Work], logits: StepLogits, outputs: dict[int, SamplerOutput]) -> None:
         outgoing: list[tuple[Job, Chunk]] = []
-        row = 0
-        for work in step:
-            rows = outcomes[row : row + work.span.logit_count]
-            row += work.span.logit_count
+        for work, end in zip(step, accumulate(work.span.logit_count for work in step), strict=True):
             job = work.sequence.job
+            if job.over:
+                continue
             chunks: list[Chunk] = []
             try:
-                self._record(work, rows, chunks)
+                self._advance(work, logits, end, outputs, chunks)
             except Exception as error:
                 for chunk in chunks:
                     job.emit(chunk)
@@ -141,32 +148,34 @@ class Engine:
         for job, chunk in outgoing:
             job.emit(chunk)
 
-    def _record(self, work: Work, rows: Logits | list[SamplerOutput], chunks: list[Chunk]) -> None:
-        sequence, job = work.sequence, work.sequence.job
-        if isinstance(rows, list):
-            for pick in map(job.advance, rows):
-                sequence.append(pick.token_id)
-                chunks.append(job.accept(pick))
-            self.scheduler.record(work, 0)
-            return
-        if work.draft and not np.isfinite(rows[:, 0]).all():
+    def _advance(
+        self, work: Work, logits: StepLogits, end: int, outputs: dict[int, SamplerOutput], chunks: list[Chunk]
+    ) -> None:
+        """Add a sequence's new tokens to it, and their chunks to `chunks`. Its logits stop at row `end`."""
+        sequence, job, span = work.sequence, work.sequence.job, work.span
+        start = end - span.logit_count
+        if work.draft and not np.isfinite(logits.fetch(start, end)[:, 0]).all():
             # A wrong guess that overflows can spoil the rows before it, so the next step goes without.
             sequence.may_draft = False
             return
-        if job.scoring_prompt and (scores := job.score_prompt(rows, work.span.start)).prompt_logprobs:
+        if (
+            job.scoring_prompt
+            and (scores := job.score_prompt(logits.fetch(start, end), span.start)).prompt_logprobs
+        ):
             chunks.append(scores)
-        confirmed = 0
-        if work.span.start + len(work.span.token_ids) >= len(sequence.tokens):
-            # The sampler picks as it would without a draft. A right guess only makes the next row valid.
-            for row, guess in zip(rows[-1 - len(work.draft) :], [*work.draft, None], strict=True):
-                pick = job.sample(row)
-                sequence.append(pick.token_id)
-                chunks.append(job.accept(pick))
-                if job.over or pick.token_id != guess:
-                    break
-                confirmed += 1
-        self.scheduler.record(work, confirmed)
+        unconfirmed = [*work.draft]
+        output = outputs.get(end - 1 - len(work.draft)) if span.logit_count else None
+        while output:
+            token = job.advance(output)
+            sequence.append(token.token_id)
+            chunks.append(job.accept(token))
+            # The sampler chooses as it would without a draft. A right guess only makes the next row valid.
+            if job.over or not unconfirmed or token.token_id != unconfirmed[0]:
+                break
+            [output] = logits.sample([end - len(unconfirmed)], [job.next_input()])
+            del unconfirmed[0]
+        self.scheduler.cache.commit(sequence, len(span.token_ids) - len(unconfirmed))
 
     def _fail(self, work: Work, error: Exception) -> None:
-        self.scheduler.distrust(work.sequence)
+        self.scheduler.cache.distrust(work.sequence)
         work.sequence.job.fail(error)

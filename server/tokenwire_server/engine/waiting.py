@@ -1,4 +1,4 @@
-"""For callers that have no event loop, and can wait for a whole reply."""
+"""A job whose whole reply can be waited for, for callers that have no event loop."""
 
 from collections.abc import Callable
 from queue import SimpleQueue

@@ -92,16 +92,5 @@ def _longest_context(config: Any, stated: int) -> float:
     return stated
 
 
-def rope_changes_within(config: Any, context: int) -> bool:
-    """Whether the rotary frequencies depend on the sequence's length, so that sequences cannot share them."""
-    text_config = config.get_text_config(decoder=True)
-    parameters = getattr(text_config, "rope_parameters", None) or {}
-    for rope in (parameters, *(value for value in parameters.values() if isinstance(value, dict))):
-        if rope.get("rope_type") == "longrope" and context > rope["original_max_position_embeddings"]:
-            return True
-        # Dynamic rope changes past max_position_embeddings only, and no context is longer than that.
-    return False
-
-
 def as_list(value: Any) -> list[Any]:
     return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]

@@ -63,18 +63,16 @@ def changes_within(config: Any, context: int) -> bool:
     )
 
 
-def batched_switch(config: Any, context: int) -> int | None:
-    """The length past which the engine must compute a sequence anew, with the long frequencies.
+def recompute_after(config: Any) -> int | None:
+    """The length past which a sequence is computed anew, with LongRoPE's long frequencies.
 
     Only Phi's `generate` does that. Others go on from keys made with old frequencies, and cannot be batched.
     """
-    if not changes_within(config, context):
+    if config.model_type != "phi3":
         return None
-    parameters = getattr(config, "rope_parameters", None) or {}
-    switch: int | None = parameters.get("original_max_position_embeddings")
-    if config.model_type != "phi3" or switch != config.original_max_position_embeddings:
-        raise UnsupportedError("the model's rope changes with length (a lower --max-context avoids that)")
-    return switch
+    rope, switch = getattr(config, "rope_parameters", None) or {}, config.original_max_position_embeddings
+    agreed = rope.get("rope_type") == "longrope" and rope["original_max_position_embeddings"] == switch
+    return switch if agreed else None
 
 
 def _all_parameters(text_config: Any) -> Iterator[dict[str, Any]]:

@@ -24,6 +24,7 @@ from transformers import (
 
 from tokenwire_server.api.errors import DeviceLostError
 from tokenwire_server.api.reply import Chunk
+from tokenwire_server.decoding.host_sampling import sample
 from tokenwire_server.decoding.job import Job, SampledToken
 from tokenwire_server.engine.backend import CLOSE_SECONDS, EngineStats
 from tokenwire_server.models import gpu, placement
@@ -34,25 +35,27 @@ log = logging.getLogger(__name__)
 _SCORED_ROWS_PER_CHUNK = 128
 
 
-class _JobPicks(LogitsProcessor):
-    """Has the job's sampler pick, and leaves `generate` no other choice."""
+class _JobSampler(LogitsProcessor):
+    """A logits processor that samples for the job, and leaves `generate` no other token."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        # `put` lags a step on some devices, so picks wait here for it.
+        # `put` lags a step on some devices, so sampled tokens wait here for it.
         self.pending: deque[SampledToken] = deque()
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         if self._job.over:
             return scores
-        pick = self._job.sample(scores[0].float().cpu().numpy())
-        self.pending.append(pick)
+        token = self._job.advance(sample(scores[0].float().cpu().numpy(), self._job.next_input()))
+        self.pending.append(token)
         forced = torch.full_like(scores, -torch.inf)
-        forced[0, pick.token_id] = 0
+        forced[0, token.token_id] = 0
         return forced
 
 
 class _JobIsOver(StoppingCriteria):
+    """Stops `generate` when the job has ended or was cancelled."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
 
@@ -63,15 +66,15 @@ class _JobIsOver(StoppingCriteria):
 class _ChunkStreamer(TextIteratorStreamer):
     """Queues the job's chunks. The stock streamer holds text back, and knows nothing of stops."""
 
-    def __init__(self, tokenizer: Any, job: Job, picks: _JobPicks) -> None:
+    def __init__(self, tokenizer: Any, job: Job, sampler: _JobSampler) -> None:
         super().__init__(tokenizer)
         self._job = job
-        self._picks = picks
+        self._sampler = sampler
 
     def put(self, value: Any) -> None:
-        # The prompt comes before any pick, and one late token can come after the end.
-        if self._picks.pending and not self._job.over:
-            self.text_queue.put(self._job.accept(self._picks.pending.popleft()))
+        # The prompt comes before any sampled token, and one late token can come after the end.
+        if self._sampler.pending and not self._job.over:
+            self.text_queue.put(self._job.accept(self._sampler.pending.popleft()))
 
     def end(self) -> None:
         """`generate` skips this when it raises, so its thread calls `close` instead."""
@@ -81,10 +84,15 @@ class _ChunkStreamer(TextIteratorStreamer):
 
 
 class ModelWrapper:
-    def __init__(self, model: Any, tokenizer: Any, hooks: AdapterHooks, take_turns: bool) -> None:
+    """Runs `generate` for one job at a time on each calling thread."""
+
+    def __init__(
+        self, model: Any, tokenizer: Any, hooks: AdapterHooks, take_turns: bool, reset_rope: bool
+    ) -> None:
         self._model = model
         self._tokenizer = tokenizer
         self._hooks = hooks
+        self._reset_rope = reset_rope
         self.last_progress = time.monotonic()
         # Each layer counts, since one pass over a long prompt can take minutes.
         lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
@@ -112,11 +120,15 @@ class ModelWrapper:
         """Yield the job's chunks as `generate` makes them, and raise what it raises."""
         job.start()
         prompt = torch.tensor([job.request.prompt_ids], device=self._model.device)
+        if self._reset_rope:
+            # Dynamic rope keeps the frequencies of the longest sequence so far, until it sees a short one.
+            with self._computing(job):
+                self._model(input_ids=prompt[:, :1], use_cache=False)
         if job.scoring_prompt:
             yield from self._score_prompt(job, prompt)
 
-        picks = _JobPicks(job)
-        streamer = _ChunkStreamer(self._tokenizer, job, picks)
+        sampler = _JobSampler(job)
+        streamer = _ChunkStreamer(self._tokenizer, job, sampler)
         failures: list[BaseException] = []
 
         def generate() -> None:
@@ -128,7 +140,7 @@ class ModelWrapper:
                         generation_config=GenerationConfig(
                             max_new_tokens=job.request.token_limit, do_sample=False, use_cache=True
                         ),
-                        logits_processor=LogitsProcessorList([picks]),
+                        logits_processor=LogitsProcessorList([sampler]),
                         stopping_criteria=StoppingCriteriaList([_JobIsOver(job)]),
                         streamer=streamer,
                     )

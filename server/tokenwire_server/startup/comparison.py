@@ -120,7 +120,7 @@ class Comparison:
         )
         expected = np.concatenate([self._expected[s].logits[a:b] for s, a, b in spans])
         # A shift of a whole row changes no probability, and is most of a real model's rounding error.
-        distances = (_sampled_columns(runner.run(batch)) - expected).std(axis=1)
+        distances = (_sampled_columns(runner.run(batch).fetch()) - expected).std(axis=1)
         error, tolerance = float((distances / expected.std(axis=1)).max()), self._expected[0].tolerance
         if not error <= tolerance:  # NaN fails too
             raise UnsupportedError(

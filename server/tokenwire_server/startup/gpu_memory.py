@@ -67,8 +67,8 @@ def _run_largest_steps(runner: TorchRunner, running: int, tokens: int, context: 
             ]
         )
 
-    size = runner.run(batch(MAX_SCORED_TOKENS)).shape[1]
-    runner.sample(batch(0), [_costliest_input(size)] * running)
+    logits = runner.run(batch(MAX_SCORED_TOKENS))
+    logits.sample(range(running), [_costliest_input(logits.fetch(0, 1).shape[1])] * running)
 
 
 def _costliest_input(size: int) -> SamplerInput:

@@ -1,4 +1,4 @@
-"""Puts the model on the fastest path that serves it right."""
+"""Backend selection: the native runner, else the torch runner, else `generate`."""
 
 import gc
 import logging
@@ -15,13 +15,12 @@ from tokenwire_server.api.reply import Execution
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.backend import Backend
 from tokenwire_server.engine.batch import BLOCK_TOKENS
-from tokenwire_server.engine.blocks import BlockPool
 from tokenwire_server.engine.engine import Engine
+from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
-from tokenwire_server.models import gpu, placement
+from tokenwire_server.models import gpu, placement, rope
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.checkpoint import Checkpoint, ModelMetadata, load_checkpoint
-from tokenwire_server.models.generation_settings import rope_changes_within
 from tokenwire_server.runners.generate import GenerateBackend, ModelWrapper
 from tokenwire_server.runners.torch import runner as torch_runner
 from tokenwire_server.startup.gpu_runner import build_on_gpu
@@ -45,6 +44,8 @@ _GENERATE_SCORED_LOGITS = 2**29
 
 @dataclass(frozen=True)
 class StartedBackend:
+    """A running backend, with what the service needs to know about it."""
+
     backend: Backend
     execution: Execution
     metadata: ModelMetadata
@@ -85,7 +86,8 @@ def start_backend(config: Config) -> StartedBackend:
 def _why_not_batching(checkpoint: Checkpoint) -> str | None:
     if checkpoint.model.config.is_encoder_decoder:
         return "the model has an encoder"
-    if rope_changes_within(checkpoint.model.config, checkpoint.metadata.context_tokens):
+    config, context = checkpoint.model.config, checkpoint.metadata.context_tokens
+    if rope.changes_within(config, context) and not rope.recompute_after(config):
         return "the model's rope changes with length (a lower --max-context avoids that)"
     return checkpoint.needs_peft
 
@@ -94,7 +96,7 @@ def _build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
     return (build_on_gpu if gpu.is_gpu(checkpoint.model.device) else build_torch)(checkpoint, config)
 
 
-# Fastest first. Each has a check that leaves the model alone, and a trial that does not.
+# Fastest first. Each has a check that leaves the model alone, and a builder that does not.
 _RUNNERS: dict[str, tuple[Callable[[Any], None], Callable[[Checkpoint, Config], VerifiedRunner]]] = {
     "native": (check_native, build_native),
     "torch": (torch_runner.check_supported, _build_torch),
@@ -121,9 +123,10 @@ def _start_batching(
     )
     # Only there do a draft's rows leave every bit of the answer as it was.
     speculate = config.speculation == "auto" and name == "native"
-    pool = BlockPool(capacity.block_count)
-    scheduler = Scheduler(pool, capacity.max_running, capacity.step_tokens, speculate)
-    engine = Engine(runner, scheduler, bool(verified.gpus), partial(gpu.check_usable, verified.gpus))
+    cache = KVCache(capacity.block_count, rope.recompute_after(checkpoint.model.config))
+    scheduler = Scheduler(cache, capacity.max_running, capacity.step_tokens, speculate)
+    engine = Engine(runner, scheduler, partial(gpu.check_usable, verified.gpus))
+    engine.start()
     return StartedBackend(engine, execution, checkpoint.metadata, runner, verified.served_adapter)
 
 
@@ -132,11 +135,8 @@ def _start_generate(checkpoint: Checkpoint, config: Config, refusals: list[str])
     context = metadata.context_tokens
     placement.avoid_float16(model, config.dtype)
     # These keep a request's state in their modules, where another thread would overwrite it.
-    stateful = (
-        checkpoint.needs_peft
-        or rope_changes_within(model.config, context)
-        or metadata.model_type == "recurrent_gemma"
-    )
+    rope_changes = rope.changes_within(model.config, context)
+    stateful = checkpoint.needs_peft or rope_changes or metadata.model_type == "recurrent_gemma"
     if stateful and (config.max_running or 1) > 1:
         raise StartupError("--max-running must be 1: this model keeps state that requests cannot share")
     scorable = min(context, _GENERATE_SCORED_LOGITS // metadata.vocabulary_rows)
@@ -151,7 +151,6 @@ def _start_generate(checkpoint: Checkpoint, config: Config, refusals: list[str])
     )
     hooks = AdapterHooks(model)
     has_quota = execution.device == "cpu" and torch.get_num_threads() < (os.cpu_count() or 1)
-    backend = GenerateBackend(
-        ModelWrapper(model, metadata.tokenizer, hooks, has_quota), execution.max_running
-    )
+    wrapper = ModelWrapper(model, metadata.tokenizer, hooks, take_turns=has_quota, reset_rope=rope_changes)
+    backend = GenerateBackend(wrapper, execution.max_running)
     return StartedBackend(backend, execution, metadata, hooks, prepared(hooks, checkpoint))

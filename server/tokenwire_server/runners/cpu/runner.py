@@ -6,10 +6,9 @@ from ctypes import addressof
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch
+from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, HostLogits
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.models.families import describe
 from tokenwire_server.models.spec import ModelSpec
@@ -72,7 +71,7 @@ class NativeRunner:
         self._cache = huge_pages(block_count * self.block_bytes)
         self._block_count = block_count
 
-    def run(self, batch: Batch) -> NDArray[np.float32]:
+    def run(self, batch: Batch) -> HostLogits:
         self._check_bounds(batch)
         for rope in self._model.ropes.values():
             rope.fill_through(int(batch.rope_positions.view(np.uint32).max()))
@@ -102,7 +101,7 @@ class NativeRunner:
         )
         if not self._library.tokenwire_run(self._decoder, step):
             raise MemoryError(f"no memory for a step of {len(batch.token_ids)} tokens")
-        return self._logits[:wanted, : self._spec.head.outputs]
+        return HostLogits(self._logits[:wanted, : self._spec.head.outputs])
 
     def _check_bounds(self, batch: Batch) -> None:
         """The kernels trust their indices, so a mistake here would end the process and not one request."""

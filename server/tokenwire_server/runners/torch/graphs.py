@@ -85,7 +85,7 @@ class DecodeGraphs:
                 return None
             self._fill(self._adapter_tiles, step.adapter_tiles(False, self._device), size)
         self._fill(self._token_ids, batch.token_ids, size)
-        self._fill(self._positions, batch.positions, size)
+        self._fill(self._positions, batch.rope_positions, size)
         self._fill(self._lengths, batch.positions + 1, size)
         self._fill(self._block_tables[:, : batch.block_tables.shape[1]], batch.block_tables, count)
         with gpu.selected(self._device):

@@ -1,26 +1,25 @@
-"""Drives a stock transformers decoder with all of a step's tokens laid out as one long row."""
+"""The torch runner: transformers' own model class on our paged KV cache, a step's tokens in one row."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.decoding.sampler_io import SamplerInput, SamplerOutput
-from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, Span
+from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, HostLogits, Span, StepLogits
 from tokenwire_server.models import gpu, placement
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.runners.torch.adapters import AdapterRoom, PlacedAdapter
 from tokenwire_server.runners.torch.attention import IMPLEMENTATION, PagedCache, Pass, Step
+from tokenwire_server.runners.torch.long_rope import choose_frequencies_by_row
 from tokenwire_server.runners.torch.norms import fuse_norms
 from tokenwire_server.runners.torch.plain import PlainStep
-from tokenwire_server.runners.torch.sampling import sample
+from tokenwire_server.runners.torch.sampling import DeviceLogits
 
 if TYPE_CHECKING:
     from tokenwire_server.runners.torch.graphs import DecodeGraphs
@@ -36,12 +35,13 @@ def check_supported(model: Any) -> None:
 
 
 class TorchRunner:
-    """Switches the model to paged attention for good. It starts on plain torch."""
+    """A Runner for any device. It switches the model to paged attention for good, at first in plain torch."""
 
     def __init__(self, model: Any, hooks: AdapterHooks) -> None:
         check_supported(model)
         model.set_attn_implementation(IMPLEMENTATION)
         fuse_norms(model)
+        choose_frequencies_by_row(model)
         self._model = model
         self._hooks = hooks
         self._device: torch.device = model.device
@@ -72,7 +72,7 @@ class TorchRunner:
 
     @torch.inference_mode()
     def use_kernels(self, context_tokens: int) -> None:
-        """They are first tried up to that context, on the layers that have had an adapter prepared."""
+        """Switch to the Triton kernels, after a self-test up to that context on the model's own shapes."""
         from tokenwire_server.runners.torch.kernels.self_test import ShapeRecorder, self_test
         from tokenwire_server.runners.torch.kernels.step import KernelStep
 
@@ -89,7 +89,7 @@ class TorchRunner:
     def capture_graphs(
         self, max_running: int, context_tokens: int, adapters: Collection[PlacedAdapter | None]
     ) -> list[int]:
-        """Returns their batch sizes. They need the kernels, and last as long as this cache."""
+        """Capture CUDA graphs and return their batch sizes. They need the kernels, and go with the cache."""
         from tokenwire_server.runners.torch.graphs import DecodeGraphs
 
         if len(self.devices) > 1:
@@ -105,19 +105,16 @@ class TorchRunner:
         self._logits(Batch.of([Span([0], 0, [0], 1)]))  # a forward pass creates the layers' tensors
 
     @torch.inference_mode()
-    def run(self, batch: Batch) -> NDArray[np.float32]:
-        return self._logits(batch).cpu().numpy()
-
-    @torch.inference_mode()
-    def sample(self, batch: Batch, inputs: Iterable[SamplerInput]) -> list[SamplerOutput]:
+    def run(self, batch: Batch) -> StepLogits:
         logits = self._logits(batch)
-        return sample(logits, list(inputs))  # grammars work out their masks while the device computes
+        return DeviceLogits(logits) if gpu.is_gpu(self._device) else HostLogits(logits.cpu().numpy())
 
     def _logits(self, batch: Batch) -> Tensor:
         if self.graphs and (logits := self.graphs.run(batch)) is not None:
             return logits
         token_ids, positions = (
-            gpu.upload(values.astype(np.int64), self._device) for values in (batch.token_ids, batch.positions)
+            gpu.upload(values.astype(np.int64), self._device)
+            for values in (batch.token_ids, batch.rope_positions)
         )
         rows = batch.logit_rows.astype(np.int64) if len(batch.logit_rows) else np.zeros(1, np.int64)
         # accelerate would move a tensor to the first GPU, and the head may be on another.

@@ -1,10 +1,11 @@
-"""A whole batch of picks on the logits' device. decoding/sampler.py is the reference.
+"""Samples a whole batch on the logits' device. decoding/host_sampling.py is the reference.
 
 Nothing here waits for the device but the one copy at the end. A row may be all NaN, and an index out of
 range is fatal on CUDA, so every index that comes from the logits is clamped.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,36 +13,53 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tokenwire_server.decoding.sampler_io import BELOW_ONE, CHUNK, Ids, SamplerInput, SamplerOutput
+from tokenwire_server.decoding.sampler_io import BELOW_ONE, CHUNK, Ids, Logits, SamplerInput, SamplerOutput
 from tokenwire_server.models import gpu
 
 # Beyond this, selecting the best is no faster than sorting all.
 _MOST_SELECTED = 1024
 
 
+@dataclass(frozen=True, slots=True)
+class DeviceLogits:
+    """StepLogits that stay on their device, since they are too large to fetch at every step."""
+
+    values: Tensor
+
+    @torch.inference_mode()
+    def sample(self, rows: Sequence[int], inputs: Sequence[SamplerInput]) -> list[SamplerOutput]:
+        logits = self.values
+        if not rows:
+            logits.sum().cpu()  # so that a fault shows in its own step
+            return []
+        if len(rows) < len(logits):
+            logits = logits.index_select(0, gpu.upload(np.array(rows, np.int64), logits.device))
+        return sample(logits, inputs)
+
+    def fetch(self, start: int = 0, end: int | None = None) -> Logits:
+        return self.values[start:end].cpu().numpy()
+
+
 def sample(logits: Tensor, inputs: Sequence[SamplerInput]) -> list[SamplerOutput]:
-    """`logits` are float32, one row for each input."""
-    if not inputs:
-        logits.sum().cpu()  # so that a fault shows in its own step
-        return []
+    """Sample a token from each row of float32 logits."""
     scores = _adjusted(logits, inputs)
     best, token_ids = scores.max(dim=1, keepdim=True)
-    if not all(given.greedy for given in inputs):
+    if not all(each.greedy for each in inputs):
         weights = _weights(scores, best, inputs)
-        outcome = _locate(weights, _column(inputs, lambda given: given.uniform, logits))
-        token_ids = torch.where(_column(inputs, lambda given: given.greedy, logits) > 0, token_ids, outcome)
-    if any(given.forced is not None for given in inputs):
-        forced = _column(inputs, lambda given: -1 if given.forced is None else given.forced, logits).long()
+        drawn = _locate(weights, _column(inputs, lambda each: each.uniform, logits))
+        token_ids = torch.where(_column(inputs, lambda each: each.greedy, logits) > 0, token_ids, drawn)
+    if any(each.forced is not None for each in inputs):
+        forced = _column(inputs, lambda each: -1 if each.forced is None else each.forced, logits).long()
         token_ids = torch.where(forced < 0, token_ids, forced)
     columns = [token_ids, logits.isfinite().all(dim=1, keepdim=True), best > -torch.inf]
-    if any(given.top_logprobs is not None for given in inputs):
+    if any(each.top_logprobs is not None for each in inputs):
         columns += _logprobs(logits, token_ids, inputs)
     table = torch.cat([column.double() for column in columns], dim=1).cpu().tolist()
-    return [_read(row, given) for row, given in zip(table, inputs, strict=True)]
+    return [_read(row, each) for row, each in zip(table, inputs, strict=True)]
 
 
 def _column(inputs: Sequence[SamplerInput], value: Callable[[SamplerInput], float], beside: Tensor) -> Tensor:
-    return gpu.upload(np.array([[value(given)] for given in inputs], np.float64), beside.device)
+    return gpu.upload(np.array([[value(each)] for each in inputs], np.float64), beside.device)
 
 
 def _adjusted(logits: Tensor, inputs: Sequence[SamplerInput]) -> Tensor:
@@ -56,17 +74,17 @@ def _adjusted(logits: Tensor, inputs: Sequence[SamplerInput]) -> Tensor:
         wanted = any(ids.size for ids in parts)
         return joined([ids + row * size for row, ids in enumerate(parts)]) if wanted else None
 
-    if (at := flat_indices([given.biased for given in inputs])) is not None:
-        flat.index_add_(0, at, joined([given.biases for given in inputs]))
-    if (at := flat_indices([given.repeated for given in inputs])) is not None:
-        penalties = _column(inputs, lambda given: given.sampling.repetition_penalty, logits).float()
+    if (at := flat_indices([each.biased for each in inputs])) is not None:
+        flat.index_add_(0, at, joined([each.biases for each in inputs]))
+    if (at := flat_indices([each.repeated for each in inputs])) is not None:
+        penalties = _column(inputs, lambda each: each.sampling.repetition_penalty, logits).float()
         seen, penalty = flat.index_select(0, at), penalties.view(-1).index_select(0, at // size)
         flat.index_copy_(0, at, torch.where(seen < 0, seen * penalty, seen / penalty))
-    if (at := flat_indices([given.counted for given in inputs])) is not None:
-        flat.index_add_(0, at, joined([given.deductions for given in inputs]), alpha=-1)
-    if (at := flat_indices([given.barred for given in inputs])) is not None:
+    if (at := flat_indices([each.counted for each in inputs])) is not None:
+        flat.index_add_(0, at, joined([each.deductions for each in inputs]), alpha=-1)
+    if (at := flat_indices([each.barred for each in inputs])) is not None:
         flat.index_fill_(0, at, -torch.inf)
-    if guided := {row: given.allowed for row, given in enumerate(inputs) if given.allowed is not None}:
+    if guided := {row: each.allowed for row, each in enumerate(inputs) if each.allowed is not None}:
         rows, allowed = joined([list(guided)]), joined([mask[None] for mask in guided.values()])
         scores.index_copy_(0, rows, scores.index_select(0, rows).masked_fill_(~allowed, -torch.inf))
     return scores
@@ -76,29 +94,29 @@ def _weights(scores: Tensor, best: Tensor, inputs: Sequence[SamplerInput]) -> Te
     """Each token's weight, where the best has 1, and 0 for those that top-k, top-p or min-p drop."""
     size = scores.shape[1]
     temperature = _column(
-        inputs, lambda given: 1 if given.greedy else given.sampling.temperature, scores
+        inputs, lambda each: 1 if each.greedy else each.sampling.temperature, scores
     ).float()
 
     def weigh(values: Tensor) -> Tensor:
         return ((values - best) / temperature).exp()
 
-    def kept(given: SamplerInput) -> int:
-        return 1 if given.greedy else min(given.sampling.top_k or size, size)
+    def kept(each: SamplerInput) -> int:
+        return 1 if each.greedy else min(each.sampling.top_k or size, size)
 
     weights = weigh(scores)
-    sampled = [given for given in inputs if not given.greedy]
-    if depth := max((kept(d) for d in sampled if kept(d) < size or d.sampling.top_p < 1), default=0):
+    sampled = [each for each in inputs if not each.greedy]
+    if depth := max((kept(s) for s in sampled if kept(s) < size or s.sampling.top_p < 1), default=0):
         ranked = (scores.topk(depth) if depth <= _MOST_SELECTED else scores.sort(descending=True)).values
         count = _column(inputs, kept, scores).long()
         # By value, so that a tie with the last one stays, as in transformers.
         floor = ranked.gather(1, count.clamp(max=ranked.shape[1]) - 1).masked_fill(count == size, -torch.inf)
         weights.masked_fill_(scores < floor, 0)
-        if any(given.sampling.top_p < 1 for given in sampled):
-            top_p = _column(inputs, lambda given: given.sampling.top_p, scores)
+        if any(each.sampling.top_p < 1 for each in sampled):
+            top_p = _column(inputs, lambda each: each.sampling.top_p, scores)
             ranked = weigh(ranked.maximum(floor))
             weights.masked_fill_(_outside_nucleus(weights, ranked, top_p) & (top_p < 1), 0)
-    if any(given.sampling.min_p for given in sampled):
-        weights.masked_fill_(weights < _column(inputs, lambda given: given.sampling.min_p, scores).float(), 0)
+    if any(each.sampling.min_p for each in sampled):
+        weights.masked_fill_(weights < _column(inputs, lambda each: each.sampling.min_p, scores).float(), 0)
     return weights
 
 
@@ -131,19 +149,19 @@ def _locate(weights: Tensor, fraction: Tensor) -> Tensor:
 
 
 def _logprobs(logits: Tensor, token_ids: Tensor, inputs: Sequence[SamplerInput]) -> list[Tensor]:
-    """The picked token's, and the ids and the logprobs of the likeliest real tokens."""
+    """The sampled token's logprob, and the ids and logprobs of the likeliest real tokens."""
     size, gaps = inputs[0].size, inputs[0].gaps
     logprobs = logits.log_softmax(dim=1)
-    picked, real = logprobs.gather(1, token_ids), logprobs[:, :size]
+    own, real = logprobs.gather(1, token_ids), logprobs[:, :size]
     if gaps.size:
         real.index_fill_(1, gpu.upload(gaps, logits.device), -torch.inf)
-    top = real.topk(min(max(given.top_logprobs or 0 for given in inputs), size - gaps.size))
-    return [picked, top.indices, top.values]
+    top = real.topk(min(max(each.top_logprobs or 0 for each in inputs), size - gaps.size))
+    return [own, top.indices, top.values]
 
 
-def _read(row: list[float], given: SamplerInput) -> SamplerOutput:
+def _read(row: list[float], each: SamplerInput) -> SamplerOutput:
     token_id, finite, possible, *rest = row
     logprob, *top = rest or [0.0]
     pairs = zip(map(int, top[: len(top) // 2]), top[len(top) // 2 :], strict=True)
-    ranked = sorted(pairs, key=lambda pair: (-pair[1], pair[0]))[: given.top_logprobs or 0]
+    ranked = sorted(pairs, key=lambda pair: (-pair[1], pair[0]))[: each.top_logprobs or 0]
     return SamplerOutput(int(token_id), bool(finite), bool(possible), logprob, tuple(ranked))
