@@ -39,6 +39,11 @@ spec:
         - name: server
           image: tokenwire
           args: [--config, /etc/tokenwire/tokenwire.toml]
+          # A gated or private model needs HF_TOKEN, which this secret may hold.
+          envFrom:
+            - secretRef:
+                name: tokenwire-hub
+                optional: true
           ports:
             - name: grpc
               containerPort: 50051
