@@ -12,6 +12,7 @@ from tokenwire_server.api.limits import MAX_LABEL_BYTES, check_size
 from tokenwire_server.api.reply import AdapterInfo
 from tokenwire_server.config import values
 from tokenwire_server.config.settings import HUB_PREFIX, Config
+from tokenwire_server.models.parents import run_folders
 from tokenwire_server.serving.preparer import RequestPreparer
 
 log = logging.getLogger(__name__)
@@ -88,8 +89,7 @@ class Catalog:
 
         candidates = [path.resolve() for path in (root / source for root in roots) if inside(path)]
         for folder in filter(Path.is_dir, candidates):
-            # A Trainer checkpoint's tokenizer is looked for in the folder above it.
-            read = folder.parent if (folder / "trainer_state.json").exists() else folder
+            read = [folder, *run_folders(folder)][-1]  # its tokenizer may be above it
             if not all(map(inside, chain([read], read.rglob("*")))):
                 raise ForbiddenError(f"{source!r} would be read from outside every --adapter-root")
             return str(folder)
