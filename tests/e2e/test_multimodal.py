@@ -8,11 +8,14 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModel, Gemma3nConfig, Gemma3nForConditionalGeneration
 
 from tests.support.families import CASES, load_as_saved, random_lora
+from tests.support.family_configs import FAMILIES
 from tests.support.fine_tunes import FineTune
 from tests.support.reference import Reference
 from tests.support.server import Server
+from tests.support.tokenizers import byte_level
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.models import checkpoint
@@ -102,3 +105,37 @@ def test_a_multimodal_adapter_fits_the_text_only_copy_of_its_base(families, tmp_
     lora = trained(whole, tmp_path / "lora")
     with Server(lora.folder, "--base-model", base) as server:
         lora.check(server.client.generate)
+
+
+def test_gemma_3n_needs_no_timm_and_keeps_the_embedders_that_text_passes_through(tmp_path, monkeypatch):
+    text = FAMILIES["gemma3n_text"].settings
+    first = text["vocab_size"] - 4
+    audio = {"hidden_size": 64, "conf_num_hidden_layers": 1, "vocab_size": 2, "vocab_offset": first + 2}
+    vision = {"hidden_size": 64, "vocab_size": 2, "vocab_offset": first}
+    config = Gemma3nConfig(text_config=text, vision_config=vision, audio_config=audio)
+    with monkeypatch.context() as patch:  # timm would build the vision tower
+        build = AutoModel.from_config
+        patch.setattr(
+            AutoModel,
+            "from_config",
+            lambda part: torch.nn.Linear(2, 2) if part is config.vision_config else build(part),
+        )
+        whole = Gemma3nForConditionalGeneration(config).eval()
+    whole.save_pretrained(tmp_path)
+    byte_level().save_pretrained(tmp_path)
+    model, token_ids = loaded(tmp_path).model, torch.tensor([[50, first, first + 3, 70]])
+    assert not [name for name, _ in model.named_parameters() if "tower" in name]
+    torch.testing.assert_close(model(token_ids).logits, whole(token_ids).logits, atol=1e-4, rtol=0)
+
+
+def test_lora_on_the_key_projection_of_a_layer_that_shares_its_kv_is_left_out(families, tmp_path, caplog):
+    # Early Gemma 4 classes had those projections, and never called them.
+    lora = trained(families["gemma4_e"].folder, tmp_path, target_modules=r".*language_model.*k_proj")
+    tensors = load_file(tmp_path / "adapter_model.safetensors")
+    last = len(FAMILIES["gemma4_e"].settings["text_config"]["layer_types"]) - 1
+    spare = {name.replace(".0.", f".{last}."): t.clone() for name, t in tensors.items() if ".0." in name}
+    assert not spare.keys() & tensors.keys()
+    save_file(tensors | spare, tmp_path / "adapter_model.safetensors")
+    with Server(tmp_path, "--backend", "generate") as server:
+        lora.check(server.client.generate)
+    assert "leaving out 2 tensors" in caplog.text

@@ -1,56 +1,162 @@
-"""Looking files up on a hub, here a mirror on loopback that sends plain status codes."""
+"""Loading from a hub that fails or is gated. The hub is a mock on loopback."""
 
 import hashlib
+import json
+import shutil
+import socket
 import threading
-from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import hf_hub_download
+from huggingface_hub import HfApi, constants
+from huggingface_hub.utils import _http
 
-from tokenwire_server.models import source
+from tests.support.server import Server
+from tokenwire_server.api.errors import LoadError
+from tokenwire_server.models.source import Source
+
+MODEL = "our-team/model"
 
 
-class Mirror(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
-        name = self.path.rpartition("/")[2]
-        self.send_response({"missing.json": 404, "forbidden.json": 403}.get(name, 200))
-        for header, value in {
-            "ETag": f'"{hashlib.sha1(name.encode()).hexdigest()}"',
-            "X-Repo-Commit": "a" * 40,
-            "Content-Length": "8",
-        }.items():
-            self.send_header(header, value)
+        hub, name = self.server, self.path.partition("/resolve/")[2].partition("/")[2]
+        path, body = hub.folder / name, b""
+        status, code = hub.faults.get(name) or hub.faults.get("*") or (200, None)
+        if status == 200 and path.is_file():
+            body = path.read_bytes()
+        elif status == 200:
+            status, code = 404, "EntryNotFound" if name and not hub.is_mirror else None
+        self.send_response(status)
+        headers = {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": "a" * 40, "X-Error-Code": code}
+        for header, value in (headers | {"Content-Length": len(body)}).items():
+            if value is not None:
+                self.send_header(header, value)
         self.end_headers()
+        return body
 
     def do_GET(self):
-        self.do_HEAD()
-        self.wfile.write(b'{"a": 1}')
+        if not self.server.faults.get("*") and "/tree/" in self.path:  # transformers lists extra templates
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"[]")
+        else:
+            self.wfile.write(self.do_HEAD())
 
     def log_message(self, *_):
         pass
 
 
 @pytest.fixture
-def model(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as mirror:
-        threading.Thread(target=mirror.serve_forever, daemon=True).start()
-        download = partial(
-            hf_hub_download,
-            endpoint=f"http://127.0.0.1:{mirror.server_port}",
-            cache_dir=tmp_path,
-            token=False,
+def hub(checkpoints, tmp_path, monkeypatch):
+    """Serves one model. `faults` gives a status and an error code for a file's name, or for "*"."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
+        hub.folder, hub.faults, hub.is_mirror = checkpoints["llama"], {}, False
+        endpoint, resolve = f"http://127.0.0.1:{hub.server_port}", socket.getaddrinfo
+        usual = constants.ENDPOINT
+        for name, value in {
+            "ENDPOINT": endpoint,
+            "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        # transformers keeps one client for the whole process, which must get its own address back.
+        address = property(lambda _: endpoint, lambda api, _: vars(api).update(endpoint=usual))
+        monkeypatch.setattr(HfApi, "endpoint", address, raising=False)
+        monkeypatch.setattr(
+            socket,
+            "getaddrinfo",
+            lambda host, *rest, **more: (
+                resolve(host, *rest, **more) if host == "127.0.0.1" else pytest.fail(f"{host} was asked")
+            ),
         )
-        monkeypatch.setattr(source, "hf_hub_download", download)
-        yield source.Source.find("our-team/model")
-        mirror.shutdown()
+        # The client's pauses between retries.
+        monkeypatch.setattr(_http, "time", SimpleNamespace(**vars(_http.time) | {"sleep": lambda _: None}))
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        yield hub
+        hub.shutdown()
 
 
-def test_a_missing_file_is_no_reason_to_stop_downloading(model, caplog):
-    assert (model.json("missing.json"), model.json("present.json")) == ({}, {"a": 1})
+def assert_serves(fine_tune, model):
+    with Server(model, "--backend", "generate") as server:
+        fine_tune.check(server.client.generate)
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_404_means_absent(hub, caplog, is_mirror):
+    hub.is_mirror = is_mirror
+    model = Source.find(MODEL)
+    assert (model.json("missing.json"), model.json("generation_config.json")["eos_token_id"]) == ({}, 1)
     assert not [record for record in caplog.records if record.name.startswith("tokenwire")]
 
 
-def test_a_file_that_cannot_be_fetched_is_not_passed_over_in_silence(model, caplog):
-    assert model.file("forbidden.json") is None
-    assert "the hub answered 403 for forbidden.json" in caplog.text
+@pytest.mark.parametrize(
+    ("status", "name"),
+    [
+        (429, "generation_config.json"),
+        (503, "adapter_config.json"),
+        (403, "chat_template.jinja"),
+        (500, "special_tokens_map.json"),
+        (403, "model.safetensors"),
+    ],
+)
+def test_no_other_answer_means_absent(hub, status, name):
+    hub.faults[name] = status, None
+    with pytest.raises(LoadError, match=f"cannot get {name} of '{MODEL}'.*the hub answered {status}"):
+        Server(MODEL)
+
+
+def test_the_cache_answers_for_a_file_that_it_holds_or_knows_to_be_absent(hub):
+    Source.find(MODEL)
+    hub.faults = {"generation_config.json": (429, None), "adapter_config.json": (503, None)}
+    model = Source.find(MODEL)
+    assert (model.json("adapter_config.json"), model.json("generation_config.json")["eos_token_id"]) == (
+        {},
+        1,
+    )
+
+
+def test_a_download_that_broke_off_is_not_taken_for_a_whole_copy(hub):
+    hub.faults["chat_template.jinja"] = 503, None
+    with pytest.raises(LoadError, match="503"):
+        Server(MODEL)
+    hub.faults["*"] = 503, None
+    with pytest.raises(LoadError, match=r"cannot get chat_template\.jinja"):
+        Server(MODEL)
+
+
+def test_a_cached_model_is_served_while_the_hub_is_gated_failing_or_gone(hub, fine_tunes, caplog):
+    hub.is_mirror = True  # so the cache has no record of what is absent
+    assert_serves(fine_tunes["llama"], MODEL)
+    for fault in [(401, "GatedRepo"), (429, None)]:
+        hub.faults["*"] = fault
+        assert_serves(fine_tunes["llama"], MODEL)
+    hub.shutdown()
+    hub.server_close()
+    assert_serves(fine_tunes["llama"], MODEL)
+    assert caplog.text.count(f"using only the cached files of '{MODEL}'") == 3
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("GatedRepo", r"^the adapter's base: .*gated.*HF_TOKEN"),
+        ("RepoNotFound", r"is gone.*private.*HF_TOKEN"),
+    ],
+)
+def test_a_base_that_needs_a_token_says_so(hub, fine_tunes, tmp_path, code, message):
+    hub.faults["*"] = 401, code
+    path = shutil.copytree(fine_tunes["lora"].folder, tmp_path / "lora") / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"base_model_name_or_path": MODEL}))
+    with pytest.raises(LoadError, match=message):
+        Server(path.parent)
+
+
+def test_a_gguf_repository_is_named(hub, tmp_path):
+    hub.folder = tmp_path
+    with pytest.raises(LoadError, match=r"has no config\.json on the hub; tokenwire does not read GGUF"):
+        Server("our-team/model-GGUF")

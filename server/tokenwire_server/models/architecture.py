@@ -1,5 +1,6 @@
 """Chooses the transformers class that generates text from a saved model."""
 
+import re
 from typing import Any
 
 from transformers import (
@@ -10,20 +11,32 @@ from transformers import (
     AutoModelForSeq2SeqLM,
 )
 
+from tokenwire_server.api.errors import LoadError
 from tokenwire_server.models.towers import without_towers
 
+_OTHER_TASK = re.compile(r"For\w*(Classification|QuestionAnswering|MaskedLM|MultipleChoice|Reward|Retrieval)")
 
-def model_class(config: Any, trust_remote_code: bool) -> Any:
-    """A class with `from_pretrained` and `from_config`."""
-    if config.is_encoder_decoder:
+
+def model_class(name: str, config: Any, trust_remote_code: bool) -> Any:
+    """The class to load the model with. It has `from_pretrained` and `from_config`."""
+    saved_as = (config.architectures or [""])[0]
+    if _OTHER_TASK.search(saved_as):
+        raise LoadError(f"{name!r} was saved as a {saved_as}, which does not generate text")
+    auto_map = getattr(config, "auto_map", None) or ()
+    if config.is_encoder_decoder and (type(config) in MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING or auto_map):
         return AutoModelForSeq2SeqLM
-    if trust_remote_code and "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or ()):
+    if trust_remote_code and "AutoModelForCausalLM" in auto_map:
         return AutoModelForCausalLM
     causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     # transformers lists audio-and-text decoders with the encoder-decoder models.
     for mapping in (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING):
         wrapper = mapping.get(type(config), None)
-        saved_as_causal = causal not in (None, wrapper) and causal.__name__ in (config.architectures or ())
-        if wrapper and config.get_text_config(decoder=True) is not config and not saved_as_causal:
+        if (
+            wrapper
+            and not config.is_encoder_decoder
+            and (causal in (None, wrapper) or causal.__name__ != saved_as)
+        ):
             return without_towers(wrapper)
+    if config.is_encoder_decoder or not (causal or auto_map):
+        raise LoadError(f"{name!r} is a {config.model_type} model, which does not generate text from text")
     return AutoModelForCausalLM

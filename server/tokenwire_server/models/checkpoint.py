@@ -1,6 +1,7 @@
 """Loads a saved model with transformers and peft, whole or not at all."""
 
 import logging
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,17 +14,18 @@ from transformers import AutoConfig, GenerationConfig
 
 from tokenwire_server.api.errors import LoadError, UnsupportedError, explained
 from tokenwire_server.config.settings import Config
-from tokenwire_server.models import generation_settings, placement, quantization
+from tokenwire_server.models import formats, generation_settings, placement, quantization
 from tokenwire_server.models.adapters.attached import attach, detach
 from tokenwire_server.models.adapters.files import AdapterFiles, check_architecture, open_adapter
 from tokenwire_server.models.adapters.low_rank import Updates
 from tokenwire_server.models.adapters.renaming import fit_adapter
 from tokenwire_server.models.architecture import model_class
 from tokenwire_server.models.footprint import check_fits_in_memory, weight_bytes
-from tokenwire_server.models.layout import ADAPTER_CONFIG, Layout, find_layout
+from tokenwire_server.models.layout import Layout, find_layout
+from tokenwire_server.models.load_report import check_tensors
 from tokenwire_server.models.metadata import GenerationMetadata, find_tokenizer, read_generation_metadata
 from tokenwire_server.models.module_tree import ModuleTree
-from tokenwire_server.models.source import Source
+from tokenwire_server.models.source import ADAPTER_CONFIG, COMPILED, WEIGHT_FILES, Source
 
 log = logging.getLogger(__name__)
 
@@ -68,18 +70,20 @@ def load_checkpoint(config: Config) -> Checkpoint:
 def load_plainly(layout: Layout, config: Config) -> tuple[Any, ModelMetadata, AdapterFiles | None]:
     """The model as transformers and peft make it, with none of our computing in it."""
     adapter = open_adapter(layout.adapter) if layout.adapter else None
-    tokenizer = find_tokenizer(layout.sources, config.trust_remote_code)
-    if tokenizer is None:
-        raise LoadError(
-            f"{config.model!r} has no tokenizer; save one there, or name its base with --base-model"
-        )
     with _without_adapter(layout.weights) as weights:
-        options = {"revision": weights.revision, "trust_remote_code": config.trust_remote_code}
-        model_config = AutoConfig.from_pretrained(weights.location, **options)
+        model_config = AutoConfig.from_pretrained(
+            weights.location, trust_remote_code=config.trust_remote_code, **weights.options
+        )
+        loader = model_class(layout.weights.location, model_config, config.trust_remote_code)
+        tokenizer = find_tokenizer(layout.sources, config.trust_remote_code)
+        if tokenizer is None:
+            raise LoadError(
+                f"{config.model!r} has no tokenizer; save one there, or name its base with --base-model"
+            )
         context = generation_settings.context_tokens(tokenizer, model_config, config.max_context)
         if adapter:
             check_architecture(adapter, layout.weights)
-        model = _load_weights(weights, model_config, config, options)
+        model = _load_weights(weights, loader, model_config, config)
 
     generation = model.generation_config.to_dict()
     start_id = None
@@ -128,38 +132,42 @@ def _without_adapter(source: Source) -> Iterator[Source]:
         yield Source(view)
 
 
-def _load_weights(source: Source, model_config: Any, config: Config, options: dict[str, Any]) -> Any:
+def _load_weights(source: Source, loader: Any, model_config: Any, config: Config) -> Any:
     devices = placement.device_map(
         "cpu" if (config.runner, config.device) == ("native", "auto") else config.device
     )
     dtype = placement.load_dtype(config.dtype, model_config.dtype, devices)
     # sdpa drops the attention softcap.
     softcapped = getattr(model_config.get_text_config(decoder=True), "attn_logit_softcapping", None)
-    loader = model_class(model_config, config.trust_remote_code)
-    kind = quantization.saved_kind(model_config) or config.quantize.removeprefix("auto")
+    saved_kind = quantization.saved_kind(model_config)
+    kind = saved_kind or config.quantize.removeprefix("auto")
     if devices == "cpu":
         check_fits_in_memory(weight_bytes(loader, model_config, dtype, kind), kind)
     elif devices == "auto" and placement.fits_one_gpu(weight_bytes(loader, model_config, dtype, kind)):
         devices = "cuda:0"
+    # After a failed request, transformers would go on to the next kind of weights file.
+    if source.hub and not (source.file(*WEIGHT_FILES) or hasattr(model_config, "transformers_weights")):
+        lack = f"{source.location!r} has no {WEIGHT_FILES[0]}" + " in the local cache" * source.cache_only
+        raise LoadError(lack + formats.hint_from_name(source.location))
     # cuDNN's attention makes a plan for each new length, and every step has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    model, report = loader.from_pretrained(
-        source.location,
-        dtype=dtype,
-        device_map=devices,
-        attn_implementation="eager" if softcapped else None,
-        output_loading_info=True,
-        **quantization.load_options(config.quantize, model_config),
-        **options,
-    )
-    if missing := sorted(report["missing_keys"]):
-        # transformers would fill them with random numbers.
-        raise LoadError(f"{config.model!r} lacks {len(missing)} of its tensors, such as {missing[0]}")
-    if strays := sorted(name for name in report["unexpected_keys"] if ".lora_" in name):
-        raise LoadError(
-            f"{config.model!r} holds adapter tensors, such as {strays[0]}, and no {ADAPTER_CONFIG}"
+    with explained(
+        f"cannot load {config.model!r}" + f", which is quantized with {saved_kind}" * bool(saved_kind)
+    ):
+        model, report = loader.from_pretrained(
+            source.location,
+            dtype=dtype,
+            device_map=devices,
+            attn_implementation="eager" if softcapped else None,
+            key_mapping={re.escape(COMPILED): ""},
+            output_loading_info=True,
+            trust_remote_code=config.trust_remote_code,
+            **quantization.load_options(config.quantize, model_config),
+            **source.options,
         )
+    check_tensors(config.model, model, report)
     placement.check_not_offloaded(model)
+    quantization.unpack(model)
     if not isinstance(dtype, str):  # transformers leaves a quantized checkpoint's other tensors as saved
         placement.convert(model, dtype)
     quantization.compute_in_model_dtype(model)

@@ -1,14 +1,12 @@
 """What a checkpoint says about generating: its sampling defaults and its context length."""
 
-import logging
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from tokenwire_server.api.errors import InvalidRequestError, LoadError
 from tokenwire_server.api.request import Sampling, TokenRules
-
-log = logging.getLogger(__name__)
 
 _SHARED_NAMES = (
     "max_new_tokens",
@@ -19,23 +17,22 @@ _SHARED_NAMES = (
     "min_p",
     "repetition_penalty",
 )
-# Settings that change transformers' answer and have no counterpart here, with their neutral values.
-_NOT_APPLIED = {
-    "begin_suppress_tokens": [],
-    "encoder_no_repeat_ngram_size": 0,
+_OTHERS_APPLIED = ("do_sample", "stop_strings", "suppress_tokens", "bad_words_ids", "forced_bos_token_id")
+# Settings that name tokens, or that change only transformers' speed or the form of its result.
+_WITHOUT_EFFECT = re.compile(
+    r"(bos|eos|pad|decoder_start)_token_id|_.*|transformers_version|output_.*|return_.*"
+    r"|.*(cache|compile|assistant|lookbehind).*|prompt_lookup_num_tokens|max_matching_ngram_size"
+    r"|use_mtp|speculation_type|continuous_batching_config|low_memory|prefill_chunk_size"
+)
+# The value at which a setting is off, where that is not 0, false or empty.
+_NEUTRAL = {
     "encoder_repetition_penalty": 1,
-    "epsilon_cutoff": 0,
-    "eta_cutoff": 0,
-    "exponential_decay_length_penalty": None,
-    "forced_eos_token_id": None,
     "guidance_scale": 1,
+    "length_penalty": 1,
     "max_length": 20,
-    "min_length": 0,
-    "no_repeat_ngram_size": 0,
+    "num_beam_groups": 1,
     "num_beams": 1,
-    "penalty_alpha": 0,
-    "sequence_bias": [],
-    "top_h": None,
+    "num_return_sequences": 1,
     "typical_p": 1,
 }
 _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -49,16 +46,26 @@ def sampling_defaults(generation: Mapping[str, Any]) -> Sampling:
     if values.get("top_k", 0) < 0:  # some checkpoints write -1 for "off"
         values["top_k"] = 0
     values["stop"] = as_list(generation.get("stop_strings"))
-    skipped = [name for name, neutral in _NOT_APPLIED.items() if generation.get(name) not in (None, neutral)]
-    if any(len(ids) > 1 for ids in generation.get("bad_words_ids") or ()):
-        skipped.append("bad_words_ids of several tokens")
-    if skipped:
-        log.warning("generation_config sets %s, which tokenwire does not apply", ", ".join(skipped))
     try:
         return Sampling().overlaid(values)
     except InvalidRequestError as error:
         name = error.field.removeprefix("sampling.")
         raise LoadError(f"generation_config.json: {name} {error.problem}") from None
+
+
+def not_applied(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that are switched on and that the server does not apply, unknown ones included."""
+    found = {
+        name: value
+        for name, value in generation.items()
+        if name not in (*_SHARED_NAMES, *_OTHERS_APPLIED)
+        and not _WITHOUT_EFFECT.fullmatch(name)
+        and value is not None
+        and (value != _NEUTRAL[name] if name in _NEUTRAL else value)
+    }
+    if phrases := [ids for ids in generation.get("bad_words_ids") or () if len(ids) > 1]:
+        found["bad_words_ids of several tokens"] = phrases
+    return found
 
 
 def token_rules(generation: Mapping[str, Any]) -> TokenRules:
@@ -73,23 +80,33 @@ def context_tokens(tokenizer: Any, config: Any, wanted: int | None) -> int:
     text_config = config.get_text_config(decoder=True)
     for name in _CONTEXT_NAMES:
         if (stated := getattr(text_config, name, None) or 0) > 0:
-            if wanted and wanted > _longest_context(text_config, stated):
-                raise LoadError(f"--max-context {wanted} is more than the model's {name} of {stated}")
+            if wanted and wanted > (longest := _longest_context(text_config, stated)):
+                scaled = f", which its rope scaling extends to {longest:.0f}" if longest > stated else ""
+                raise LoadError(f"--max-context {wanted} is more than the model's {name} of {stated}{scaled}")
             return wanted or int(stated)
     # A tokenizer without a limit holds a huge placeholder.
     return wanted or (tokenizer.model_max_length if tokenizer.model_max_length < 2**24 else _UNSTATED_CONTEXT)
 
 
 def _longest_context(config: Any, stated: int) -> float:
-    """Some models state the length that they were trained at, and are built to go past it."""
+    """The most that --max-context may be. Scaled rope and relative positions reach past the stated length."""
     if hasattr(config, "relative_attention_num_buckets"):
         return math.inf
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "yarn":
-        return float(
-            max(stated, rope.get("original_max_position_embeddings", stated) * (rope.get("factor") or 1))
-        )
-    return stated
+
+    def reach(rope: Mapping[str, Any]) -> float:
+        # llama3 and longrope configs state the scaled length.
+        if rope.get("rope_type") not in ("linear", "dynamic", "yarn"):
+            return stated
+        original = rope.get("original_max_position_embeddings") if rope["rope_type"] == "yarn" else None
+        return float(max(stated, (original or stated) * (rope.get("factor") or 1)))
+
+    return min(map(reach, _ropes(config)))
+
+
+def _ropes(text_config: Any) -> list[Mapping[str, Any]]:
+    """The rope parameters of each layer type."""
+    parameters = getattr(text_config, "rope_parameters", None) or {}
+    return [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
 
 
 def as_list(value: Any) -> list[Any]:

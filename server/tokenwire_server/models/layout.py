@@ -1,4 +1,4 @@
-"""Which saved folders make up the served model."""
+"""Finds the saved folders that make up the served model: its weights, its adapter and their neighbours."""
 
 import logging
 from dataclasses import dataclass
@@ -6,11 +6,12 @@ from pathlib import Path
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.config.settings import Config
-from tokenwire_server.models.source import Source
+from tokenwire_server.models import formats
+from tokenwire_server.models.hub import NoSuchModelError
+from tokenwire_server.models.parents import run_folders
+from tokenwire_server.models.source import ADAPTER_CONFIG, Source
 
 log = logging.getLogger(__name__)
-
-ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Layout:
 
     @property
     def sources(self) -> list[Source]:
+        """Every place that may have the tokenizer, chat template and settings, nearest first."""
         return list(dict.fromkeys([*(own_sources(self.adapter) if self.adapter else ()), *self.base_sources]))
 
 
@@ -42,10 +44,8 @@ def find_layout(config: Config) -> Layout:
 
 
 def own_sources(source: Source) -> list[Source]:
-    """A Trainer often saves the tokenizer once, in the folder above its checkpoints."""
-    if source.folder and (source.folder / "trainer_state.json").exists():
-        return [source, Source(str(source.folder.resolve().parent))]
-    return [source]
+    """The source, and the folders above it that its training run wrote to."""
+    return [source, *(Source(str(path)) for path in (run_folders(source.folder) if source.folder else ()))]
 
 
 def _recorded_base(adapter: Source) -> Source:
@@ -58,12 +58,21 @@ def _recorded_base(adapter: Source) -> Source:
     try:
         # Older versions of unsloth wrote their name there.
         return Source.find(name, None if settings.get("revision") == "unsloth" else settings.get("revision"))
-    except LoadError as error:
+    except NoSuchModelError as error:
         raise LoadError(f"the adapter's recorded base is gone; name it with --base-model ({error})") from None
+    except LoadError as error:
+        raise LoadError(f"the adapter's base: {error}") from None
 
 
 def _check_is_model(source: Source) -> None:
+    if (modules := source.file("modules.json")) and b"sentence_transformers" in modules.read_bytes():
+        raise LoadError(
+            f"{source.location!r} is a sentence-transformers embedding model, which does not generate text"
+        )
+    if source.folder and not source.has_model() and (foreign := formats.of_folder(source.folder)):
+        raise LoadError(foreign)
     if source.file("config.json"):
+        formats.check_quantization(source.location, source.json("config.json"))
         return
     inner = (
         sorted({path.parent.name for path in source.folder.glob("*/*config.json")}) if source.folder else []

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.request import Sampling, TokenRules
-from tokenwire_server.models.generation_settings import as_list, sampling_defaults, token_rules
+from tokenwire_server.models.generation_settings import as_list, not_applied, sampling_defaults, token_rules
 from tokenwire_server.models.source import Source
 
 _VOCABULARY_FILES = (
@@ -26,6 +26,15 @@ _VOCABULARY_FILES = (
 
 
 @dataclass(frozen=True)
+class Origins:
+    """The folder or hub id that supplied each part."""
+
+    tokenizer: str
+    chat_template: str | None
+    generation_config: list[str]  # nearest first
+
+
+@dataclass(frozen=True)
 class GenerationMetadata:
     chat_template: str | None
     tool_template: str | None  # some models have another for chats with tools
@@ -34,6 +43,8 @@ class GenerationMetadata:
     end_ids: set[int]
     sampling: Sampling
     rules: TokenRules
+    not_applied: dict[str, Any]  # the generation settings that the server has no counterpart for
+    origins: Origins
 
 
 def find_tokenizer(sources: Sequence[Source], trust_remote_code: bool) -> Any | None:
@@ -42,7 +53,7 @@ def find_tokenizer(sources: Sequence[Source], trust_remote_code: bool) -> Any | 
         for source in sources:
             if source.file(*names):
                 tokenizer = AutoTokenizer.from_pretrained(
-                    source.location, revision=source.revision, trust_remote_code=trust_remote_code
+                    source.location, trust_remote_code=trust_remote_code, **source.options
                 )
                 # transformers builds an empty tokenizer when the files are missing.
                 if set(tokenizer.get_vocab().values()) - set(tokenizer.added_tokens_decoder):
@@ -67,7 +78,8 @@ def read_generation_metadata(
             token_id = tokenizer.convert_tokens_to_ids(end_token)
             if token_id is not None and tokenizer.convert_ids_to_tokens(token_id) == end_token:
                 end_ids.append(token_id)
-    templates = next(filter(None, map(_chat_templates, sources)), {})
+    template_source = next(filter(_chat_templates, sources), None)
+    templates = _chat_templates(template_source) if template_source else {}
     response_templates = (source.json("tokenizer_config.json").get("response_template") for source in sources)
     return GenerationMetadata(
         chat_template=templates.get("default"),
@@ -77,6 +89,12 @@ def read_generation_metadata(
         end_ids={token_id for token_id in end_ids if token_id is not None},
         sampling=sampling_defaults(generation),
         rules=token_rules(generation),
+        not_applied=not_applied(generation),
+        origins=Origins(
+            tokenizer.name_or_path,
+            template_source.location if template_source else None,
+            [source.location for source in sources if source.file("generation_config.json")],
+        ),
     )
 
 

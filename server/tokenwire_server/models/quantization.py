@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tokenwire_server.api.errors import LoadError
 
+UNPACKED_KIND = "compressed-tensors"  # transformers has no kernels for it, and holds its weights dense
 _SLICE_ROWS = 1024  # spares a float32 copy of a whole matrix
 
 
@@ -59,6 +60,16 @@ def load_options(quantize: str, model_config: Any) -> dict[str, Any]:
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
     )
     return {"quantization_config": four_bits}
+
+
+def unpack(model: Any) -> None:
+    """Unpack compressed-tensors weights, which the first forward pass does. peft needs them before that."""
+    if saved_kind(model.config) == UNPACKED_KIND:
+        token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+        with torch.no_grad():
+            model(
+                input_ids=token, **({"decoder_input_ids": token} if model.config.is_encoder_decoder else {})
+            )
 
 
 def compute_in_model_dtype(model: Any) -> None:

@@ -1,86 +1,82 @@
-"""Where saved files live: a local folder or the hub."""
+"""A local folder or a hub repository, and the files in it."""
 
 import json
-import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from huggingface_hub import constants, hf_hub_download, snapshot_download
-from huggingface_hub.errors import EntryNotFoundError, HFValidationError, LocalEntryNotFoundError
-from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
-
 from tokenwire_server.api.errors import LoadError
+from tokenwire_server.models import formats
+from tokenwire_server.models.hub import HubRepository, NoSuchModelError, could_be_hub_id
 
-log = logging.getLogger(__name__)
-
-_WEIGHT_FILES = (
+COMPILED = "_orig_mod."  # torch.compile puts it in the tensor names of what it wraps
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+# Optional files that change the answers. They are settled before any weights are fetched, so that a cache
+# with weights is whole, and before transformers asks for them, since it reads a failed request as "absent".
+_OPTIONAL_FILES = (
+    ADAPTER_CONFIG,
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "modules.json",
+)
 
 
-@dataclass(unsafe_hash=True)
+@dataclass(frozen=True)
 class Source:
     location: str
     revision: str | None = None
-    _found: dict[str, Path | None] = field(default_factory=dict, compare=False)
-    _cut_off: bool = field(default=False, compare=False)
+    hub: HubRepository | None = field(default=None, compare=False)  # None for a folder
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> Self:
-        """A name that can only be a path never causes a call to the hub."""
+        """Open the folder or hub id. A name that can only be a path never causes a call to the hub."""
         path = Path(name).expanduser()
         if path.is_dir():
             return cls(str(path))
         if path.exists():
-            raise LoadError(f"{name!r} is a file; give the folder that holds it")
-        if not _could_be_hub_id(name):
-            raise LoadError(f"the folder {name!r} does not exist")
-        source = cls(name, revision)
-        try:
-            if source.file("config.json", "adapter_config.json"):
-                return source
-            cause = "it is no model there, or the hub cannot be reached and it is not in the local cache"
-        except OSError as error:
-            cause = " ".join(str(error).split())[:300]
-        raise LoadError(f"{name!r} is not a folder, and was not found on the hub: {cause}")
+            raise LoadError(formats.of_file(path) or f"{name!r} is a file; give the folder that holds it")
+        if not could_be_hub_id(name):
+            raise NoSuchModelError(f"the folder {name!r} does not exist{formats.hint_from_name(name)}")
+        source = cls(name, revision, HubRepository(name, revision, (*WEIGHT_FILES, *ADAPTER_WEIGHT_FILES)))
+        if not source.file("config.json", ADAPTER_CONFIG):
+            cause = "is not in the local cache" if source.cache_only else "has no config.json on the hub"
+            raise NoSuchModelError(f"{name!r} is not a folder, and {cause}{formats.hint_from_name(name)}")
+        for optional in _OPTIONAL_FILES:
+            source.file(optional)
+        return source
 
     @property
     def folder(self) -> Path | None:
-        """None for a hub model."""
-        path = Path(self.location)
-        return path if path.is_dir() else None
+        """The local folder; None for a hub repository."""
+        return None if self.hub else Path(self.location)
+
+    @property
+    def cache_only(self) -> bool:
+        return bool(self.hub and self.hub.cache_only)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments with which `from_pretrained` reads the same files."""
+        return {"revision": self.revision, "local_files_only": self.cache_only}
 
     def file(self, *names: str) -> Path | None:
         """The first of these files that exists, downloaded if need be."""
-        for name in names:
-            if name not in self._found:  # on the hub, each look-up is a request
-                self._found[name] = self._fetch(name)
-            if found := self._found[name]:
-                return found
-        return None
-
-    def _fetch(self, name: str) -> Path | None:
-        if self.folder:
-            return self.folder / name if (self.folder / name).is_file() else None
-        try:
-            return Path(
-                hf_hub_download(self.location, name, revision=self.revision, local_files_only=self._cut_off)
-            )
-        except LocalEntryNotFoundError as error:
-            # A mirror's plain 404 arrives here too, and means only that there is no such file.
-            response = getattr(error.__cause__, "response", None)
-            if response is not None and response.status_code != 404:
-                log.warning("the hub answered %d for %s of %r", response.status_code, name, self.location)
-            elif response is None and not (self._cut_off or constants.HF_HUB_OFFLINE):
-                log.warning("the hub cannot be reached; using only the cached files of %r", self.location)
-                self._cut_off = True
-        except EntryNotFoundError:
-            pass
-        return None
+        if self.hub:
+            return next(filter(None, map(self.hub.file, names)), None)
+        return next(filter(Path.is_file, (Path(self.location, name) for name in names)), None)
 
     def json(self, name: str) -> dict[str, Any]:
         """The object in a JSON file, or an empty one if there is no such file."""
@@ -91,25 +87,13 @@ class Source:
             raise LoadError(f"{name} of {self.location!r} is not a JSON object: {error}") from None
 
     def has_model(self) -> bool:
-        return bool(self.file("config.json") and self.file(*_WEIGHT_FILES))
+        return bool(self.file("config.json") and self.file(*WEIGHT_FILES))
 
     def model_folder(self) -> Path:
         """A local folder that holds the whole model."""
-        weights = self.file(*_WEIGHT_FILES)
-        patterns = [
-            "*.json",
-            "*.py",
-            "*.safetensors" if "safetensors" in str(weights) else "pytorch_model*.bin",
-        ]
-        return self.folder or Path(
-            snapshot_download(self.location, revision=self.revision, allow_patterns=patterns)
+        if not self.hub:
+            return Path(self.location)
+        is_safetensors = "safetensors" in str(self.file(*WEIGHT_FILES))
+        return self.hub.folder(
+            ["*.json", "*.py", "*.safetensors" if is_safetensors else "pytorch_model*.bin"]
         )
-
-
-def _could_be_hub_id(name: str) -> bool:
-    try:
-        validate_repo_id(name)
-    except HFValidationError:
-        return False
-    # "outputs/typo" has the form of a hub id, but beside a folder called "outputs" it is a path.
-    return "/" not in name or not Path(name).parent.is_dir()

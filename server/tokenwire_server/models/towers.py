@@ -20,6 +20,8 @@ _TIMM_TOWERS = ("timm_wrapper", "gemma3n_vision")
 class LeftOut(torch.nn.Module):
     """A placeholder without weights, where a tower or its projector would be."""
 
+    device = torch.device("cpu")  # Qwen2-Audio asks on every pass
+
     def forward(self, *_: Any, **__: Any) -> NoReturn:
         raise NotImplementedError("this architecture runs its vision or audio modules on text too")
 
@@ -49,11 +51,10 @@ def without_towers(wrapper: Any) -> Any:
         parts = {name: getattr(config, name, None) for name in config.sub_configs}
         timm = {name: part for name, part in parts.items() if getattr(part, "model_type", "") in _TIMM_TOWERS}
         for name, part in timm.items():
-            setattr(config, name, _LeftOutConfig())
+            vars(config)[name] = _LeftOutConfig()  # assigning it would fail the config's type check
             vars(getattr(config, name)).update(vars(part))
         wrapper.__init__(self, config, *args, **kwargs)
-        for name, part in timm.items():
-            setattr(config, name, part)
+        vars(config).update(timm)
         _drop_towers(self)
 
     def from_config(cls: Any, config: Any, **_: Any) -> Any:
@@ -61,7 +62,8 @@ def without_towers(wrapper: Any) -> Any:
 
     def set_attn_implementation(self: Any, *args: Any, **kwargs: Any) -> None:
         # The wrapper's own method warns of each tower that it cannot find.
-        self.get_decoder().set_attn_implementation(*args, **kwargs)
+        decoder = self.get_decoder()
+        (wrapper if decoder is self else type(decoder)).set_attn_implementation(decoder, *args, **kwargs)
 
     # transformers finds a class's tensor renamings and attention support by its name and module.
     members = {

@@ -39,6 +39,7 @@ class ChatTemplate:
         self._special_tokens = special_tokens
         self._system_prompt = system_prompt
         self.exists = source is not None
+        self._wants_parts = {text: self._needs_parts(text) for text in {source, tool_source} if text}
 
     def render(self, chat: Chat, wrapper: str | None = None) -> Rendered:
         """`wrapper` is the deployment's wording around each message."""
@@ -89,20 +90,35 @@ class ChatTemplate:
             return "\n".join([*(f"{m.role.capitalize()}: {m.content}" for m in chat.messages), "Assistant:"])
         # Templates walk a tool's schema as they expect it to be, and fail as any code does.
         refusals = (TemplateError, TypeError, LookupError) if chat.involves_tools else (TemplateError,)
+        source = (self._tool_source if chat.involves_tools else self._source) or ""
         try:
-            text: str = self._tokenizer.apply_chat_template(
-                [_describe_message(message) for message in chat.messages],
-                tools=[describe_tool(tool) for tool in chat.offered_tools] or None,
-                chat_template=self._tool_source if chat.involves_tools else self._source,
-                add_generation_prompt=True,
-                tokenize=False,
-                **self._special_tokens,
-            )
+            return self._run(source, chat, self._wants_parts.get(source, False))
         except refusals as error:
             raise InvalidRequestError(
                 "chat.messages", f"the model's chat template refused them: {str(error)[:_MAX_QUOTED]}"
             ) from None
+
+    def _run(self, source: str, chat: Chat, as_parts: bool) -> str:
+        text: str = self._tokenizer.apply_chat_template(
+            [_describe_message(message, as_parts) for message in chat.messages],
+            tools=[describe_tool(tool) for tool in chat.offered_tools] or None,
+            chat_template=source,
+            add_generation_prompt=True,
+            tokenize=False,
+            **self._special_tokens,
+        )
         return text
+
+    def _needs_parts(self, source: str) -> bool:
+        """Whether the template shows content only as a list of parts, as some multimodal ones do."""
+        marker = "tokenwiremarker"
+
+        def shows(as_parts: bool) -> bool:
+            with suppress(Exception):  # a request will get the error
+                return marker in self._run(source, Chat([Message("user", marker)]), as_parts)
+            return False
+
+        return not shows(as_parts=False) and shows(as_parts=True)
 
 
 class _Markers:
@@ -138,8 +154,9 @@ def describe_tool(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _describe_message(message: Message) -> dict[str, Any]:
-    described: dict[str, Any] = {"role": message.role, "content": message.content}
+def _describe_message(message: Message, as_parts: bool) -> dict[str, Any]:
+    content = [{"type": "text", "text": message.content}] if as_parts else message.content
+    described: dict[str, Any] = {"role": message.role, "content": content}
     if message.role == "tool":
         described |= {"name": message.tool_name, "tool_call_id": message.tool_call_id}
     if message.tool_calls:  # some templates ask only whether the key is there

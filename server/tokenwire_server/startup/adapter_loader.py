@@ -1,6 +1,7 @@
 """Builds the decoding preparer of the served model, and of each adapter as it is loaded."""
 
 import hashlib
+import logging
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -26,6 +27,8 @@ from tokenwire_server.serving.catalog import SERVED_VERSION, Entry
 from tokenwire_server.serving.preparer import RequestPreparer
 from tokenwire_server.startup.selection import StartedBackend
 
+log = logging.getLogger(__name__)
+
 
 class AdapterLoader:
     def __init__(self, started: StartedBackend, config: Config) -> None:
@@ -38,6 +41,7 @@ class AdapterLoader:
 
     def served(self) -> RequestPreparer:
         weights = self._started.served_adapter
+        self._log_parts(self._config.model, self._metadata.generation)
         return self._preparer(
             self._metadata.tokenizer,
             self._metadata.generation,
@@ -64,6 +68,7 @@ class AdapterLoader:
             tokenizer = self._tokenizer_of(source)
             sources = replace(metadata.layout, adapter=source).sources
             generation = read_generation_metadata(sources, tokenizer, metadata.generation_config)
+            self._log_parts(location, generation)
             preparer = self._preparer(
                 self._shared(tokenizer), generation, Adapter(version, host.prepare(updates))
             )
@@ -94,6 +99,19 @@ class AdapterLoader:
             return tokenizer
         rules = hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).digest()
         return self._tokenizers.setdefault((rules, tokenizer.bos_token), tokenizer)
+
+    def _log_parts(self, subject: str, generation: GenerationMetadata) -> None:
+        origins = generation.origins
+        log.info(
+            "%s: weights from %s, tokenizer from %s, chat template from %s, generation_config from %s",
+            subject,
+            self._metadata.layout.weights.location,
+            origins.tokenizer,
+            "--chat-template" if self._config.chat_template else origins.chat_template or "nowhere",
+            " and ".join(origins.generation_config) or "nowhere",
+        )
+        if skipped := generation.not_applied:
+            log.warning("generation_config sets %s, which tokenwire does not apply", ", ".join(skipped))
 
     def _check_size(self, size: int, where: str) -> None:
         if size > (limit := self._config.max_adapter_bytes):

@@ -15,15 +15,12 @@ from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import load_file
 
 from tokenwire_server.api.errors import LoadError
-from tokenwire_server.models.layout import ADAPTER_CONFIG
 from tokenwire_server.models.quantization import bitsandbytes
-from tokenwire_server.models.source import Source
+from tokenwire_server.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, COMPILED, Source
 
 log = logging.getLogger(__name__)
 
 PEFT_PREFIX = "base_model.model."
-COMPILED = "_orig_mod."  # torch.compile puts it in the names of what it wraps
-WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # Initialisers that leave the base as it is. PiSSA, OLoRA, LoftQ and their kin rewrite it on loading.
 _HARMLESS_INITIALISERS = (True, False, "gaussian", "eva", "orthogonal")
 # LoRA settings that our own code implements, or that matter in training only.
@@ -99,9 +96,9 @@ def open_adapter(source: Source) -> AdapterFiles:
         raise LoadError(f"the adapter was trained for {settings['task_type']}, not for generating text")
     if settings.get("init_lora_weights") == "lora_ga":
         raise LoadError("LoRA-GA changed the base in a way that peft cannot repeat; convert it to plain LoRA")
-    weights = source.file(*WEIGHT_FILES)
+    weights = source.file(*ADAPTER_WEIGHT_FILES)
     if weights is None:
-        raise LoadError(f"{source.location!r} has no {WEIGHT_FILES[0]}")
+        raise LoadError(f"{source.location!r} has no {ADAPTER_WEIGHT_FILES[0]}")
     config = kind(**{name: value for name, value in settings.items() if name in known})
     return AdapterFiles(source, settings, config, weights)
 

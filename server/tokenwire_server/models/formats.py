@@ -1,0 +1,52 @@
+"""Names the weight formats that cannot be loaded, each with the way forward."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from tokenwire_server.api.errors import LoadError
+
+ADVICE = "serve the safetensors model that it was made from, with --quantize nf4 or int8 to save memory"
+_BY_FILE = {
+    "*.gguf": "GGUF",
+    "*.onnx": "ONNX",
+    "openvino_model.xml": "OpenVINO",
+    "consolidated*": "consolidated (Mistral's or Meta's own)",
+}
+# What transformers imports to load each quantization method. None is installed with the server.
+_PACKAGES = {
+    "gptq": ("optimum", "gptqmodel"),
+    "awq": ("gptqmodel",),
+    "compressed-tensors": ("compressed-tensors",),
+}
+
+
+def of_file(path: Path) -> str | None:
+    """The error for a file in a foreign format; None for any other."""
+    for pattern, name in _BY_FILE.items():
+        if path.match(pattern):
+            return f"{str(path)!r} is in the {name} format, which tokenwire does not read; {ADVICE}"
+    return None
+
+
+def of_folder(folder: Path) -> str | None:
+    """The error for the first file in it that has a foreign format."""
+    return next(filter(None, map(of_file, sorted(folder.iterdir()))), None)
+
+
+def hint_from_name(name: str) -> str:
+    """The end of an error about a hub id, whose files are not listed."""
+    return f"; tokenwire does not read GGUF, so {ADVICE}" if "gguf" in name.lower() else ""
+
+
+def check_quantization(name: str, config: dict[str, Any]) -> None:
+    """Refuse a config.json whose quantization transformers cannot load with the installed packages."""
+    method = (config.get("quantization_config") or {}).get("quant_method")
+    if not method and isinstance(mlx := config.get("quantization"), dict) and "bits" in mlx:
+        raise LoadError(f"{name!r} is quantized in the MLX format, which tokenwire does not read; {ADVICE}")
+    if lacking := [
+        package for package in _PACKAGES.get(str(method), ()) if not find_spec(package.replace("-", "_"))
+    ]:
+        raise LoadError(
+            f"{name!r} is quantized with {method}, which needs `pip install {' '.join(lacking)}`; or {ADVICE}"
+        )

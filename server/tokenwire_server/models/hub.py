@@ -1,0 +1,111 @@
+"""Fetches a hub repository's files, and tells a file that is absent from a hub that is failing.
+
+Only a 404 means absent. Otherwise a replica that met one bad answer would serve without the adapter, the
+template or the end tokens that the others have.
+"""
+
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+
+from huggingface_hub import (
+    constants,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+    try_to_load_from_cache,
+)
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+from tokenwire_server.api.errors import LoadError
+
+log = logging.getLogger(__name__)
+
+
+class NoSuchModelError(LoadError):
+    """A name is neither a folder nor a model that the hub knows."""
+
+
+class HubRepository:
+    def __init__(self, name: str, revision: str | None, weight_files: Iterable[str]) -> None:
+        """A cache that has one of the `weight_files` is taken for a whole copy if the hub is failing."""
+        self._name = name
+        self._revision = revision
+        self._files: dict[str, Path | None] = {}  # each look-up is a request
+        self.cache_only = bool(constants.HF_HUB_OFFLINE)
+        if not self.cache_only and any(isinstance(self._cached(file), str) for file in weight_files):
+            try:
+                get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision))
+            except Exception as error:  # the HTTP client's own errors differ between versions
+                if not _is_absent(error):
+                    log.warning("using only the cached files of %r: %s", name, _cause(error))
+                    self.cache_only = True
+
+    def file(self, name: str) -> Path | None:
+        if name not in self._files:
+            self._files[name] = self._fetch(name)
+        return self._files[name]
+
+    def folder(self, patterns: list[str]) -> Path:
+        """The cache's folder, with the files that match downloaded."""
+        options = {"revision": self._revision, "local_files_only": self.cache_only}
+        return Path(snapshot_download(self._name, allow_patterns=patterns, **options))  # type: ignore[call-overload]
+
+    def _fetch(self, name: str) -> Path | None:
+        if self.cache_only:
+            return Path(cached) if isinstance(cached := self._cached(name), str) else None
+        try:
+            # It retries what may pass, and falls back to a cached copy.
+            return Path(hf_hub_download(self._name, name, revision=self._revision))
+        except Exception as error:
+            failure = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None
+            failure = failure or error
+        # The cache also records the 404s that it has seen.
+        if _is_absent(failure) or self._cached(name) is not None:
+            return None
+        if type(failure) is RepositoryNotFoundError:
+            raise NoSuchModelError(f"{self._name!r} is not a folder, and {_cause(failure)}")
+        raise LoadError(
+            f"cannot get {name} of {self._name!r}, and it is not in the local cache: {_cause(failure)}"
+        )
+
+    def _cached(self, name: str) -> object:
+        """A path, a marker that the file is absent, or None if the cache does not know."""
+        return try_to_load_from_cache(self._name, name, revision=self._revision)
+
+
+def could_be_hub_id(name: str) -> bool:
+    try:
+        validate_repo_id(name)
+    except HFValidationError:
+        return False
+    # "outputs/typo" has the form of a hub id, but beside a folder called "outputs" it is a path.
+    return "/" not in name or not Path(name).parent.is_dir()
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _is_absent(error: BaseException) -> bool:
+    return _status(error) == 404 and not isinstance(error, RepositoryNotFoundError | RevisionNotFoundError)
+
+
+def _cause(error: BaseException) -> str:
+    if isinstance(error, GatedRepoError):
+        return "the model is gated; accept its terms on the hub, and set HF_TOKEN to that account's token"
+    if isinstance(error, RepositoryNotFoundError):
+        return "the hub has no such model; if it is private, set HF_TOKEN to a token that can read it"
+    if isinstance(error, RevisionNotFoundError):
+        return "the hub has no such revision"
+    if status := _status(error):
+        return f"the hub answered {status}" + ("; check HF_TOKEN" if status in (401, 403) else "")
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"

@@ -1,0 +1,60 @@
+"""Checks that a checkpoint's tensors and its model's parameters match, one for one."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from tokenwire_server.api.errors import LoadError
+from tokenwire_server.models.module_tree import ModuleTree
+from tokenwire_server.models.source import ADAPTER_CONFIG
+
+# Saved tensors that have no part in next-token logits, beyond those that a class lists itself.
+_HARMLESS = re.compile(
+    "|".join(
+        [
+            r"\.(inv_freq|cos_cached|sin_cached|position_ids|masked_bias|causal_mask)$",  # old buffers
+            r"\.(attn|attention)\.bias$",  # GPT-2's causal mask
+            r"(^|\.)(mtp\w*|medusa_head)\.",  # heads that draft later tokens
+            r"^(v_head|value_head)\.",  # the critic of PPO training
+            r"\.(k_scale|v_scale|kv_scale|_extra_state)$",  # for other engines' 8-bit KV caches and layers
+        ]
+    )
+)
+
+
+def check_tensors(name: str, model: Any, report: Mapping[str, Collection[str]]) -> None:
+    """Refuse a model with a tensor missing, which would be random, or unused, which is another model's."""
+    saved_as = (model.config.architectures or [""])[0]
+    missing, unexpected = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
+    tree, config = ModuleTree.of(model), model.config.get_text_config(decoder=True)
+    if missing and saved_as.endswith("Model") and all(t.startswith(f"{tree.head}.") for t in missing):
+        raise LoadError(f"{name!r} was saved as a {saved_as}, without a head, as embedding models are")
+    if missing:
+        raise LoadError(
+            f"{name!r} lacks {len(missing)} of its tensors, such as {missing[0]}"
+            + _prefix_hint(missing, unexpected)
+        )
+    if strays := [tensor for tensor in unexpected if ".lora_" in tensor]:
+        raise LoadError(f"{name!r} holds adapter tensors, such as {strays[0]}, and no {ADAPTER_CONFIG}")
+    if unused := [
+        t for t in unexpected if not (_HARMLESS.search(t) or tree.is_left_out(t) or _drafts(t, config))
+    ]:
+        raise LoadError(
+            f"{name!r} has {len(unused)} tensors that {type(model).__name__} does not use, such as "
+            f"{unused[0]}; correct its config.json, or remove them if they are leftovers"
+        )
+
+
+def _drafts(tensor: str, config: Any) -> bool:
+    """Whether it is in a multi-token prediction layer, which DeepSeek and GLM number after the last."""
+    extra = getattr(config, "num_nextn_predict_layers", 0) or getattr(config, "num_mtp_layers", 0)
+    layer = re.search(r"\.layers\.(\d+)\.", tensor)
+    return bool(extra and layer and 0 <= int(layer[1]) - config.num_hidden_layers < extra)
+
+
+def _prefix_hint(missing: list[str], unexpected: list[str]) -> str:
+    wanted = max(missing, key=len)
+    for saved in unexpected:
+        if saved.endswith(f".{wanted}"):
+            return f"; its names have the extra prefix {saved.removesuffix(wanted)!r}, so save it without"
+    return ""
