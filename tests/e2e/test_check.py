@@ -1,6 +1,8 @@
 """--check passes on a sound setup and fails on a damaged one."""
 
 import gc
+import json
+import re
 import shutil
 import weakref
 
@@ -10,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.processes import BIN, run
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.models.adapters import shared
+from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.models.families.llama_like import Mistral
 from tokenwire_server.runners.cpu import build
 from tokenwire_server.startup import adapter_loader, check, selection
@@ -110,3 +113,34 @@ def test_the_command_exits_non_zero_for_an_adapter_that_was_saved_empty(fine_tun
     assert result.returncode == 1
     assert "FAIL  the adapter: changes nothing" in result.stdout
     assert "ok    tokens: 64 of 64 agree" in result.stdout
+
+
+def test_a_prompt_that_differs_from_apply_chat_templates_fails(checked, checkpoints, monkeypatch):
+    flags = ("--backend", "generate", "--system-prompt", "You sell bread.")
+    assert "ok    chat prompts: 3 of 3 equal" in checked(checkpoints["llama"], *flags)[1]
+    encode = PromptEncoder.encode
+    monkeypatch.setattr(PromptEncoder, "encode", lambda self, source: [0, *encode(self, source)])
+    passed, report = checked(checkpoints["llama"], *flags)
+    assert (passed, report.count("FAIL ")) == (False, 1)
+    assert "FAIL  chat prompts: with one turn, from token 1 the server has ['<s>', '<|turn|>'" in report
+
+
+def test_settings_and_chats_that_are_not_compared_are_listed(checked, checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints["llama"], tmp_path / "model")
+    applied_or_off = {"do_sample": True, "top_p": 0.9, "use_cache": False, "typical_p": 1.0, "min_length": 0}
+    settings = {"num_beams": 4, "presence_penalty": 1.5, "bad_words_ids": [[7], [8, 9]]}
+    (folder / "generation_config.json").write_text(json.dumps(applied_or_off | settings))
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages if m.role != 'system' %}{{ m.content }}\n{% endfor %}"
+    )
+    passed, report = checked(folder, "--backend", "generate")
+    assert passed, report
+    assert (
+        "2 of 3 equal apply_chat_template's, token for token; it refuses or drops text with a system"
+        in report
+    )
+    assert set(re.findall("note  generation setting not applied: (.*)", report)) == {
+        "num_beams = 4",
+        "presence_penalty = 1.5",
+        "bad_words_ids of several tokens = [[8, 9]]",
+    }

@@ -22,7 +22,9 @@ from tokenwire_server.models import placement
 from tokenwire_server.models.checkpoint import load_plainly
 from tokenwire_server.models.layout import Layout, find_layout
 from tokenwire_server.models.source import Source
+from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.serving.service import Deployment
+from tokenwire_server.startup.check_prompts import compare_prompts
 from tokenwire_server.startup.deployment import deploy
 
 _SAMPLES: list[Input] = [
@@ -60,6 +62,7 @@ def run_check(config: Config) -> bool:
     try:
         prompts = config.check_prompts or _SAMPLES
         answers = {name: [_ask(deployment, name, prompt) for prompt in prompts] for name in subjects}
+        encoders = {name: deployment.catalog.preparer(name).prompts for name in subjects}
     except RequestError as error:
         raise StartupError(f"--check: a sample request failed: {error}") from None
     finally:
@@ -72,7 +75,7 @@ def run_check(config: Config) -> bool:
     for name, source in subjects.items():
         print(f"\nadapter {name} ({source})" if name else f"\n{source}")
         parts = replace(layout, adapter=Source.find(source)) if name else layout
-        passed &= _compare(parts, config, answers[name], info)
+        passed &= _compare(parts, config, answers[name], encoders[name], info)
     print("\nPASSED" if passed else "\nFAILED")
     return passed
 
@@ -89,7 +92,9 @@ def _ask(deployment: Deployment, adapter: str, prompt: Input) -> _Answer:
     return _Answer(submitted.job.request.prompt_ids, reply.token_ids, logprobs, best_ids)
 
 
-def _compare(layout: Layout, config: Config, answers: list[_Answer], info: ModelInfo) -> bool:
+def _compare(
+    layout: Layout, config: Config, answers: list[_Answer], encoder: PromptEncoder, info: ModelInfo
+) -> bool:
     gc.collect()
     torch.cuda.empty_cache()
     with explained(f"transformers and peft cannot load {config.model!r}"):
@@ -129,8 +134,11 @@ def _compare(layout: Layout, config: Config, answers: list[_Answer], info: Model
         results.append(
             ("the adapter", *_adapter_effect(expected[positions, token_ids] - without, ours - without))
         )
+    results.append(("chat prompts", *compare_prompts(encoder, metadata, config)))
     for title, figure, holds in results:
         print(f"  {'ok  ' if holds else 'FAIL'}  {title}: {figure}")
+    for name, value in metadata.generation.not_applied.items():
+        print(f"  note  generation setting not applied: {name} = {value!r:.80}")
     return all(holds for _, _, holds in results)
 
 
