@@ -1,4 +1,4 @@
-"""How much the batching engine takes on, where the operator has not said."""
+"""The default batch size, token budget and KV cache size of the batching engine."""
 
 import logging
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ def step_limits(config: Config, on_gpu: bool) -> tuple[int, int]:
 
 
 def plan_capacity(config: Config, block_bytes: int, context: int, gpu_room: int | None = None) -> Capacity:
-    """`gpu_room` is the bytes of cache that the GPUs have free, beside the largest step."""
+    """Size the engine. `gpu_room` is the bytes free on the GPUs for a cache, beside the largest step."""
     max_running, step_tokens = step_limits(config, gpu_room is not None)
     free = available_memory() if gpu_room is None else gpu_room
     context_bytes = blocks_for(context) * block_bytes

@@ -1,4 +1,4 @@
-"""The torch runner on a GPU: with kernels and graphs, and a step down for each that fails its trial."""
+"""Builds the torch runner on a GPU, with Triton kernels and CUDA graphs. Either can fall back."""
 
 import logging
 from collections.abc import Collection, Iterator, Mapping
@@ -18,7 +18,7 @@ from tokenwire_server.models.source import Source
 from tokenwire_server.runners.torch.adapters import AdapterRoom
 from tokenwire_server.runners.torch.runner import TorchRunner
 from tokenwire_server.startup.capacity import Capacity, plan_capacity
-from tokenwire_server.startup.comparison import LONG_TEXT_TOKENS, Comparison
+from tokenwire_server.startup.comparison import Comparison
 from tokenwire_server.startup.gpu_memory import room_for_cache
 from tokenwire_server.startup.runners import VerifiedRunner, cause_of, expected_with
 
@@ -34,25 +34,27 @@ _PROBE_BODY, _PROBE_HEAD = 0.03, 2.0
 def build_on_gpu(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
     gpus = placement.devices_of(checkpoint.model)
     with _stopping_if_lost(gpus, "--backend generate"):
-        return _climb(checkpoint, config, gpus)
+        return _build_with_fallbacks(checkpoint, config, gpus)
 
 
-def _climb(checkpoint: Checkpoint, config: Config, gpus: Collection[torch.device]) -> VerifiedRunner:
+def _build_with_fallbacks(
+    checkpoint: Checkpoint, config: Config, gpus: Collection[torch.device]
+) -> VerifiedRunner:
     runner, comparison = _runner_and_comparison(checkpoint, config)
     context = checkpoint.metadata.context_tokens
     fallbacks: list[str] = []
-    aids: list[str] = []
+    features: list[str] = []
 
     @contextmanager
-    def optional(aid: str, flag: str) -> Iterator[None]:
+    def optional(feature: str, flag: str) -> Iterator[None]:
         try:
             with _stopping_if_lost(gpus, f"{flag} off"):
                 yield
-            aids.append(aid)
+            features.append(feature)
         except StartupError:
             raise
         except Exception as error:
-            fallbacks.append(f"no {aid}, because {cause_of(error)}")
+            fallbacks.append(f"no {feature}, because {cause_of(error)}")
             log.warning("%s", fallbacks[-1])
 
     def compare_and_allocate() -> Capacity:
@@ -71,7 +73,7 @@ def _climb(checkpoint: Checkpoint, config: Config, gpus: Collection[torch.device
         with optional("Triton kernels", "--gpu-kernels"):
             runner.use_kernels(context)
             capacity = compare_and_allocate()
-    if not aids:
+    if not features:
         runner.use_plain_torch()
         capacity = compare_and_allocate()
     elif config.cuda_graphs == "auto":
@@ -81,18 +83,18 @@ def _climb(checkpoint: Checkpoint, config: Config, gpus: Collection[torch.device
             comparison.check_decoding(runner, capacity.block_count, [1, *(size + 1 for size in sizes[:-1])])
         if fallbacks:
             runner.graphs = None
-    title = f"torch runner with {' and '.join(aids) or 'plain attention'}"
+    title = f"torch runner with {' and '.join(features) or 'plain attention'}"
     return VerifiedRunner(runner, title, capacity, comparison.adapters[0], gpus=gpus, fallbacks=fallbacks)
 
 
 def _runner_and_comparison(checkpoint: Checkpoint, config: Config) -> tuple[TorchRunner, Comparison]:
-    """One sequence is the served model. If named adapters may come, the other stands for them."""
+    """The runner, and a comparison of the served model beside a stand-in for any named adapters."""
     model = checkpoint.model
     hooks = AdapterHooks(model)
     subjects = [checkpoint.updates]
     if config.takes_named_adapters:
         subjects.append(_probe_adapter(model, hooks.layers()))
-    expected = [expected_with(updates, checkpoint, hooks, LONG_TEXT_TOKENS) for updates in subjects]
+    expected = [expected_with(updates, checkpoint, hooks) for updates in subjects]
     runner = TorchRunner(model, hooks)
     adapters = [updates and runner.prepare(updates) for updates in subjects]
     return runner, Comparison((expected[0], adapters[0]), (expected[-1], adapters[-1]))
@@ -109,20 +111,20 @@ def _named_bytes(config: Config) -> int:
 
 
 def _probe_adapter(model: Any, layers: Mapping[str, BaseLayer]) -> Updates:
-    draw, head = torch.Generator().manual_seed(0), model.get_output_embeddings()
+    generator, head = torch.Generator().manual_seed(0), model.get_output_embeddings()
     updates = {}
     for path, layer in layers.items():
         outputs, inputs = layer.shape
         strength = _PROBE_HEAD if model.get_submodule(path) is head else _PROBE_BODY
-        down = torch.randn(_PROBE_RANK, inputs, generator=draw) / inputs**0.5
-        up = torch.randn(outputs, _PROBE_RANK, generator=draw) * strength / _PROBE_RANK**0.5
+        down = torch.randn(_PROBE_RANK, inputs, generator=generator) / inputs**0.5
+        up = torch.randn(outputs, _PROBE_RANK, generator=generator) * strength / _PROBE_RANK**0.5
         updates[path] = LowRank(down, up)
     return updates
 
 
 @contextmanager
 def _stopping_if_lost(gpus: Collection[torch.device], remedy: str) -> Iterator[None]:
-    """There is no stepping down on a device that is lost. The next start can leave the cause out."""
+    """Stop start-up if a fault has lost the device, and name the flag that leaves its cause out."""
     try:
         yield
     except StartupError:

@@ -1,4 +1,4 @@
-"""Puts a loaded model on a runner, and tries it against the stock model."""
+"""Builds each runner from a loaded model, and compares it with transformers."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -18,12 +18,14 @@ from tokenwire_server.runners.cpu import build
 from tokenwire_server.runners.cpu import runner as native
 from tokenwire_server.runners.torch.runner import TorchRunner
 from tokenwire_server.startup.capacity import Capacity, plan_capacity
-from tokenwire_server.startup.comparison import SHORT_TEXT_TOKENS, Comparison, Expected, expect
+from tokenwire_server.startup.comparison import Comparison, Expected, expect
 
 log = logging.getLogger(__name__)
 
 
 class AdapterHost(Protocol):
+    """What applies adapters: a runner, or the hooks on the model that `generate` runs."""
+
     def layers(self) -> dict[str, BaseLayer]:
         """The linear layers that an adapter may change, by path."""
 
@@ -48,8 +50,8 @@ class VerifiedRunner:
 
 
 def cause_of(error: Exception) -> str:
-    """One line. Call it in the handler, which logs the whole of it for debugging."""
-    log.debug("a trial failed", exc_info=error)
+    """Why a runner failed, in one line. The traceback goes to the debug log."""
+    log.debug("a runner failed", exc_info=error)
     return str(error) if isinstance(error, UnsupportedError) else f"it raised {error!r:.200}"
 
 
@@ -58,11 +60,11 @@ def prepared(host: AdapterHost, checkpoint: Checkpoint) -> Any:
 
 
 def expected_with(
-    updates: Updates | None, checkpoint: Checkpoint, hooks: AdapterHooks, length: int, **options: bool
+    updates: Updates | None, checkpoint: Checkpoint, hooks: AdapterHooks, **options: bool
 ) -> Expected:
     metadata = checkpoint.metadata
     with hooks.applied_throughout(updates and hooks.prepare(updates)):
-        return expect(checkpoint.model, metadata.tokenizer, min(length, metadata.context_tokens), **options)
+        return expect(checkpoint.model, metadata.tokenizer, metadata.context_tokens, **options)
 
 
 def check_native(model: Any) -> None:
@@ -77,7 +79,6 @@ def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
         checkpoint.updates,
         checkpoint,
         AdapterHooks(model),
-        SHORT_TEXT_TOKENS,
         widen=True,
         int8_head=int8_head,
     )
@@ -93,7 +94,7 @@ def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
 def build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
     placement.avoid_float16(checkpoint.model, config.dtype)
     hooks = AdapterHooks(checkpoint.model)
-    expected = expected_with(checkpoint.updates, checkpoint, hooks, SHORT_TEXT_TOKENS)
+    expected = expected_with(checkpoint.updates, checkpoint, hooks)
     runner = TorchRunner(checkpoint.model, hooks)
     return VerifiedRunner(
         runner, "torch runner", *_compare_and_allocate(runner, expected, checkpoint, config)
@@ -104,7 +105,7 @@ def _compare_and_allocate(
     runner: _HostingRunner, expected: Expected, checkpoint: Checkpoint, config: Config
 ) -> tuple[Capacity, Any]:
     adapter = prepared(runner, checkpoint)
-    Comparison((expected, adapter), (expected, adapter)).check(runner)
+    Comparison((expected, adapter), (expected.shortened(), adapter)).check(runner)
     capacity = plan_capacity(config, runner.block_bytes, checkpoint.metadata.context_tokens)
     runner.allocate(capacity.block_count)
     return capacity, adapter
