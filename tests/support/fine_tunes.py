@@ -1,5 +1,6 @@
 """Adapters and quantized models, each with the answers that it gave before it was saved."""
 
+import copy
 import zlib
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -47,7 +48,10 @@ def dequantize(model):
             continue
         bnb = bitsandbytes()
         if isinstance(module, bnb.nn.Linear4bit):
-            weight = bnb.functional.dequantize_4bit(module.weight.data, module.weight.quant_state)
+            # As one row, since the CPU kernel misreads blocks that run across rows.
+            state = copy.copy(module.weight.quant_state)
+            state.shape = torch.Size((1, state.shape.numel()))
+            weight = bnb.functional.dequantize_4bit(module.weight.data, state).view(module.out_features, -1)
         else:
             weight = bnb.functional.int8_vectorwise_dequant(module.weight.data, module.weight.SCB)
         dense = torch.nn.Linear(module.in_features, module.out_features)

@@ -147,9 +147,10 @@ def dense_weight(module: Any) -> Tensor:
             _block_scales(state),
             state.blocksize,
             state.quant_type,
-            state.shape,
+            # Its CPU kernel misreads blocks that run across rows.
+            (1, state.shape.numel()) if module.in_features % state.blocksize else state.shape,
             torch.float32,
-        )
+        ).view(state.shape)
     elif _is_8bit(module):
         parts = quantized_parts(module)
         weight = parts.codes * parts.scales
