@@ -1,38 +1,18 @@
-"""The 16-bit row on random weights of Llama 3.2 1B's shape, and its decoding against memory bandwidth.
-
-Run as a module with a folder and the name of a model with a tokenizer, this saves those weights.
-"""
+"""The 16-bit row on random weights of Llama 3.2 1B's shape, and its decoding against memory bandwidth."""
 
 import argparse
 import json
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
-
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from benchmarks.contest import OURS, contestants, row_name
 from benchmarks.results import Results
 from benchmarks.throughput import lead_table, peer_capacity
 from benchmarks.workload import complete, decode_rate, measure, new_prompts
 from tokenwire_server.config.resources import compute_threads
-
-
-def save_random_model(folder: Path, tokenizer_source: str) -> None:
-    """It has the smaller model's vocabulary, since the peers' converters want a real tokenizer."""
-    tokenizer = AutoTokenizer.from_pretrained(tokenizer_source)
-    shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
-    heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
-    config = LlamaConfig.from_dict(
-        shape | heads | {"vocab_size": len(tokenizer), "tie_word_embeddings": True}
-    )
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).to(torch.bfloat16).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
 
 
 def _read_bytes_per_second() -> float:
@@ -70,7 +50,3 @@ def report(options: argparse.Namespace) -> Iterator[Results | str]:
             memory.add("a loop that only reads", "GB/s", _read_bytes_per_second() / 1e9)
     ours, most = (memory.median(row, "GB/s") for row in memory.rounds)
     yield from (rates, lead_table(rates, [16]), memory, f"Decoding uses {ours / most:.0%} of the bandwidth.")
-
-
-if __name__ == "__main__":
-    save_random_model(Path(sys.argv[1]), sys.argv[2])

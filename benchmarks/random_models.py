@@ -1,0 +1,56 @@
+"""Saves random bfloat16 weights in the shape of a real model. Usage: random_models FOLDER TOKENIZER
+
+The folder's name chooses the shape. TOKENIZER names a real one, since the peers' converters need that.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+_SHAPES: dict[str, dict[str, Any]] = {
+    # Llama 3.2 1B, with the tokenizer's own vocabulary.
+    "random-1b": {
+        "model_type": "llama",
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 8192,
+    },
+    "random-gemma3-270m": {
+        "model_type": "gemma3_text",
+        "vocab_size": 262144,
+        "hidden_size": 640,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 18,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "sliding_window": 512,
+        "max_position_embeddings": 32768,
+    },
+}
+
+
+def save_random_model(folder: Path, tokenizer_source: str) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_source)
+    settings: dict[str, Any] = {"vocab_size": len(tokenizer), "tie_word_embeddings": True}
+    settings |= _SHAPES[folder.name]
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
+    model.to(torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    # Every row gets a token. A server could otherwise skip most of the logits when it samples.
+    path = folder / "tokenizer.json"
+    saved = json.loads(path.read_bytes())
+    saved["model"]["vocab"] |= {f"filler{n}": n for n in range(len(tokenizer), settings["vocab_size"])}
+    path.write_text(json.dumps(saved))
+
+
+if __name__ == "__main__":
+    save_random_model(Path(sys.argv[1]), sys.argv[2])
