@@ -8,6 +8,7 @@ ARGS ?=
 
 BIN := .venv/bin
 LARGER_MODEL := $(PEERS)/models/random-1b
+GEMMA_MODEL := $(PEERS)/models/random-gemma3-270m
 PROTOS := $(wildcard protos/tokenwire/v1/*.proto)
 RELEASED := protos/released.binpb
 PROTOC := .build/protoc/bin/python -m grpc_tools.protoc -Iprotos
@@ -19,7 +20,7 @@ missing = $(strip $(foreach program,$(1),$(if $(shell command -v $(program)),,$(
 GO_MISSING := $(call missing,protoc-gen-go protoc-gen-go-grpc)
 TS_MISSING := $(call missing,npm)
 
-.PHONY: help run test test-kernels soak lint format bench bench-paths bench-adapters bench-memory clean
+.PHONY: help run test test-families test-kernels soak lint format bench bench-paths bench-adapters bench-memory clean
 .PHONY: test-gpu test-gpu-kernels test-versions bench-gpu
 .PHONY: stubs stubs-python check-stubs check-breaking baseline example-go example-ts
 
@@ -31,6 +32,9 @@ run: .venv/.server ## serve MODEL on 127.0.0.1:50051
 
 test: .venv/.dev ## run the tests
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+test-families: .venv/.dev ## check every model family, and its LoRAs, against transformers
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 tests/families $(ARGS)
 
 test-kernels: ## check the NEON and AVX-512 kernels under emulation; see tests/kernels/run
 	tests/kernels/run
@@ -86,11 +90,12 @@ example-go: .build/go/client ## build the Go client
 
 example-ts: $(TS)/dist/main.js ## build the TypeScript client
 
-bench: .venv/.bench $(LARGER_MODEL)/tokenizer.json ## measure BENCH_MODEL beside llama.cpp and OpenVINO GenAI
+bench: .venv/.bench $(LARGER_MODEL)/tokenizer.json $(GEMMA_MODEL)/tokenizer.json ## measure BENCH_MODEL beside llama.cpp and OpenVINO GenAI
 	benchmarks/prepare_peers "$(PEERS)" "$(BENCH_MODEL)"
 	benchmarks/prepare_peers "$(PEERS)" "$(LARGER_MODEL)" 16
+	benchmarks/prepare_peers "$(PEERS)" "$(GEMMA_MODEL)" gguf
 	$(BIN)/python -m benchmarks --model "$(BENCH_MODEL)" --larger-model "$(LARGER_MODEL)" \
-		--peers "$(PEERS)" --out .build/bench $(ARGS)
+		--gemma-model "$(GEMMA_MODEL)" --peers "$(PEERS)" --out .build/bench $(ARGS)
 
 bench-paths: .venv/.server ## measure the native runner beside the torch runner and generate
 	$(BIN)/python -m benchmarks.paths --model "$(BENCH_MODEL)" $(ARGS)
@@ -126,8 +131,8 @@ clean: ## remove the environments and build products
 	$(BIN)/pip install -q -e '.[server,bench]'
 	@touch $@
 
-$(LARGER_MODEL)/tokenizer.json: | .venv/.bench
-	$(BIN)/python -m benchmarks.larger_model "$(LARGER_MODEL)" HuggingFaceTB/SmolLM2-135M-Instruct
+$(PEERS)/models/%/tokenizer.json: | .venv/.bench
+	$(BIN)/python -m benchmarks.random_models "$(@D)" HuggingFaceTB/SmolLM2-135M-Instruct
 
 .build/protoc/.ready: pyproject.toml
 	$(PYTHON) -m venv .build/protoc

@@ -4,7 +4,6 @@ A model is saved from the class that its release names. `NAME_lora` is `all-line
 trains it, so a vision or audio tower has LoRA too.
 """
 
-import copy
 import zlib
 
 import torch
@@ -48,11 +47,9 @@ _SEEDS = 16
 def random_family_model(name, seed=0, **text_settings):
     """A model in which every weight of the decoder matters. `text_settings` change the decoder's config."""
     family = FAMILIES[name]
-    settings = copy.deepcopy(family.settings)
-    settings.get("text_config", settings).update(text_settings)
     torch.manual_seed(zlib.crc32(name.encode()) + seed)
     maker = AutoModelForImageTextToText if family.multimodal else AutoModelForCausalLM
-    config = AutoConfig.for_model(family.model_type, **settings)
+    config = family.config(**text_settings)
     model = maker.from_config(config, dtype=torch.float32, attn_implementation="eager")
     for path, module in model.named_modules():
         _randomize(module, is_table=isinstance(module, torch.nn.Embedding) or path == "lm_head")
@@ -84,11 +81,11 @@ def _randomize(module, is_table):
             buffer.add_(0.1 * torch.randn_like(buffer))
 
 
-def load_as_saved(folder, loader=None):
+def load_as_saved(folder, loader=None, **options):
     """In float32 with eager attention; by default, as the class that saved it."""
     name = loader or AutoConfig.from_pretrained(folder).architectures[0]
     return getattr(transformers, name).from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager"
+        folder, dtype=torch.float32, attn_implementation="eager", **options
     )
 
 

@@ -1,6 +1,9 @@
 """A tiny config of each model family that people fine-tune, with the quirks of its released model."""
 
+import copy
 from dataclasses import dataclass
+
+from transformers import AutoConfig
 
 WIDTH = 128
 VOCABULARY = 260
@@ -19,6 +22,11 @@ class Family:
     settings: dict
     multimodal: bool = False
     logit_scale: float = 1.0
+
+    def config(self, **text_settings):
+        settings = copy.deepcopy(self.settings)
+        settings.get("text_config", settings).update(copy.deepcopy(text_settings))
+        return AutoConfig.for_model(self.model_type, **settings)
 
 
 def decoder(**settings):
@@ -72,6 +80,7 @@ def longrope(pairs, **settings):
 
 TOWER = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
 SIGLIP = TOWER | {"image_size": 32, "patch_size": 8}
+SMOLVLM = {"vision_config": SIGLIP, "image_token_id": IMAGE, "pad_token_id": 2}
 
 GEMMA = {"head_dim": 64, "sliding_window": WINDOW, "layer_types": [SLIDING, SLIDING, FULL]}
 GEMMA3 = GEMMA | {"query_pre_attn_scalar": 48}
@@ -165,6 +174,12 @@ FAMILIES = {
             original_max_position_embeddings=SHORT_CONTEXT,
         ),
     ),
+    "mistral": text("mistral", sliding_window=WINDOW),
+    "qwen2": text("qwen2", tie_word_embeddings=True),
+    "qwen3": text("qwen3", head_dim=64),
+    "gemma2": text("gemma2", **GEMMA3),
+    "idefics3": multimodal("idefics3", {"model_type": "llama"}, **SMOLVLM),
+    "smolvlm": multimodal("smolvlm", {"model_type": "llama"}, **SMOLVLM),
     "gemma3_text": text("gemma3_text", **GEMMA3),
     "gemma3": multimodal(
         "gemma3",
@@ -358,4 +373,34 @@ FAMILIES = {
         **ROUTED_EXPERTS,
     ),
     "falcon_h1": text("falcon_h1", mamba_d_ssm=WIDTH, mamba_rms_norm=True, **MAMBA),
+}
+
+# The rows of the table in docs/models.md, each with its configs above.
+TITLES = {
+    "Llama 2 and 3, SmolLM2": ["llama3"],
+    "Mistral": ["mistral"],
+    "Mistral Small 3, Ministral 3": ["mistral3", "ministral3", "ministral3_text"],
+    "Qwen2, Qwen2.5, Qwen2.5-VL": ["qwen2", "qwen2_5_vl"],
+    "Qwen3, Qwen3-VL": ["qwen3", "qwen3_vl"],
+    "Gemma 2": ["gemma2"],
+    "Gemma 3": ["gemma3", "gemma3_text"],
+    "Gemma 4, dense": ["gemma4_e", "gemma4", "gemma4_unified"],
+    "Muse Glimmer": ["muse_glimmer"],
+    "Phi-3.5, Phi-4, Phi-4-mini": ["phi3", "phi4", "phi4_mini"],
+    "SmolLM3": ["smollm3"],
+    "SmolVLM": ["idefics3", "smolvlm"],
+    "OLMo 3": ["olmo3"],
+    "Granite 3, dense Granite 4": ["granite", "granite4_dense"],
+    "GLM-4": ["glm4"],
+    "Gemma 3n, text only": ["gemma3n_text"],
+    "Gemma 4 with experts": ["gemma4_moe"],
+    "gpt-oss": ["gpt_oss"],
+    "Qwen3 with experts": ["qwen3_moe"],
+    "GLM-4.5, GLM-4.7-Flash": ["glm4_moe", "glm4_moe_lite"],
+    "DeepSeek V3": ["deepseek_v3"],
+    "Qwen3.5 and its successors": ["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen4", "qwen4_exp"],
+    "LFM2, LFM3": ["lfm2", "lfm3"],
+    "Granite 4, hybrid": ["granite4_hybrid"],
+    "Nemotron-H": ["nemotron_h"],
+    "Falcon-H1": ["falcon_h1"],
 }

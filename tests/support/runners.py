@@ -6,6 +6,35 @@ import numpy as np
 import torch
 
 from tokenwire_server.engine.batch import Batch, Span, blocks_for
+from tokenwire_server.models.adapters.low_rank import LowRank
+from tokenwire_server.runners.cpu import build
+from tokenwire_server.runners.cpu.runner import NativeRunner
+
+
+def native_runner(model, context=1024, threads=2):
+    """On the best instruction set, with a cache of NaN, which shows a kernel that looks where it must not."""
+    runner = NativeRunner(
+        model, context, threads, build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]]
+    )
+    runner.allocate(blocks_for(context))
+    runner._cache.fill_(0xFF)
+    return runner
+
+
+def random_updates(layers, rank):
+    def noise(*shape):
+        return 0.05 * torch.randn(*shape)
+
+    return {
+        path: LowRank(
+            noise(rank, inputs),
+            noise(outputs, rank),
+            1 + noise(outputs) if n % 2 else None,
+            noise(outputs) if n % 3 else None,
+        )
+        for n, (path, (outputs, inputs)) in enumerate((path, layer.shape) for path, layer in layers.items())
+        if n % 5 != rank % 5
+    }
 
 
 def random_sequences(lengths, vocabulary=260):
@@ -42,7 +71,7 @@ def paged_logits(runner, sequences, seed, adapters=None):
 
 
 def worst_error(paged, stock):
-    """As a share of the logits' spread."""
+    """As a fraction of the logits' spread."""
     errors = [
         np.abs(row - expected[position]).max() / expected[position].std()
         for rows, expected in zip(paged, stock, strict=True)

@@ -9,11 +9,10 @@ import torch
 
 from tests.support.checkpoints import CONTEXT, GEMMA2, random_model
 from tests.support.fine_tunes import QUANTIZATIONS, dequantize, load
-from tests.support.runners import paged_logits, random_sequences, stock_logits, worst_error
+from tests.support.runners import paged_logits, random_sequences, random_updates, stock_logits, worst_error
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.models.adapters.hooks import AdapterHooks
-from tokenwire_server.models.adapters.low_rank import LowRank
 from tokenwire_server.models.placement import convert
 from tokenwire_server.runners.cpu import abi, build
 from tokenwire_server.runners.cpu.runner import NativeRunner
@@ -166,9 +165,9 @@ def test_other_models_are_refused(model_type, settings, cause):
 
 
 @pytest.mark.parametrize("kind", QUANTIZATIONS)
-def test_quantized_weights_stay_small_and_equal_their_dense_values(flags, kind, tmp_path):
-    # 11 blocks deep, and not a whole number of strips wide.
-    random_model("qwen2", intermediate_size=704, num_key_value_heads=1).save_pretrained(tmp_path)
+@pytest.mark.parametrize("depth", [704, 72])  # 11 blocks, and blocks that run across rows
+def test_quantized_weights_stay_small_and_equal_their_dense_values(flags, kind, depth, tmp_path):
+    random_model("qwen2", intermediate_size=depth, num_key_value_heads=1).save_pretrained(tmp_path)
     model = load(tmp_path, kind)
     runner = make_runner(model, flags)
     assert (
@@ -226,22 +225,6 @@ def test_contexts_of_several_segments_equal_the_stock_model_and_change_no_bit(fl
     assert worst_error(paged[1], stock_logits(model, sequences)) < 1e-4
     for one, other in zip(*paged, strict=True):
         assert all(np.array_equal(one[position], other[position]) for position in one.keys() & other.keys())
-
-
-def random_updates(layers, rank):
-    def noise(*shape):
-        return 0.05 * torch.randn(*shape)
-
-    return {
-        path: LowRank(
-            noise(rank, inputs),
-            noise(outputs, rank),
-            1 + noise(outputs) if n % 2 else None,
-            noise(outputs) if n % 3 else None,
-        )
-        for n, (path, (outputs, inputs)) in enumerate((path, layer.shape) for path, layer in layers.items())
-        if n % 5 != rank % 5
-    }
 
 
 def test_mixed_adapters_equal_torch_and_change_no_bit_of_each_other(flags):

@@ -1,103 +1,23 @@
 """On the native runner, no load changes a bit of a reply."""
 
-from collections import Counter
 from functools import cache
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from tests.support.checkpoints import random_model
 from tests.support.fine_tunes import load
-from tests.support.jobs import make_job
-from tests.support.runners import random_sequences
-from tokenwire_server.api.reply import Chunk
-from tokenwire_server.api.request import Output
-from tokenwire_server.engine.batch import blocks_for
-from tokenwire_server.engine.engine import Engine
-from tokenwire_server.engine.kv_cache import KVCache
-from tokenwire_server.engine.scheduler import Scheduler
+from tests.support.loads import CONTEXT, check_same_bits
+from tests.support.runners import native_runner
 from tokenwire_server.models.placement import convert
-from tokenwire_server.runners.cpu import build
-from tokenwire_server.runners.cpu.runner import NativeRunner
-
-CONTEXT = 320  # more than one segment of attention
-STEMS = [[], *random_sequences([40, 250])]
-FLAGS = build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]]
-# Replies of two tokens repeat themselves, so drafts are made; sampled, many of those are wrong.
-FEW_TOKENS = {10: 50.0, 11: 47.0}
-
-requests = st.fixed_dictionaries(
-    {
-        "prompt": st.builds(
-            list.__add__, st.sampled_from(STEMS), st.lists(st.integers(4, 6), min_size=1, max_size=5)
-        ),
-        "arrives": st.integers(0, 10),
-        "sampling": st.fixed_dictionaries(
-            {
-                "max_new_tokens": st.sampled_from([1, 20, 60]),
-                "temperature": st.sampled_from([0, 0.8, 2]),
-                "repetition_penalty": st.sampled_from([1, 1.02]),
-                "logit_bias": st.sampled_from([{}, FEW_TOKENS]),
-            }
-        ),
-    }
-)
-loads = st.fixed_dictionaries(
-    {
-        "threads": st.sampled_from([1, 2, 3]),
-        "spare_blocks": st.integers(0, 3),
-        "max_running": st.integers(2, 6),
-        "step_tokens": st.integers(7, 90),
-        "speculate": st.booleans(),
-    }
-)
-PLAIN = {"threads": 1, "spare_blocks": 0, "max_running": 1, "step_tokens": CONTEXT, "speculate": False}
 
 
-@pytest.fixture(scope="module", params=["float32", "bfloat16", "int8", "nf4"])
-def runner_with(request, tmp_path_factory):
+@pytest.mark.parametrize("weights", ["float32", "bfloat16", "int8", "nf4"])
+def test_tokens_and_logprobs_are_those_of_a_request_alone(weights, tmp_path):
     model = random_model("llama")
-    if request.param in ("int8", "nf4"):
-        folder = tmp_path_factory.mktemp("model")
-        model.save_pretrained(folder)
-        model = load(folder, request.param)
-    if request.param != "float32":
+    if weights in ("int8", "nf4"):
+        model.save_pretrained(tmp_path)
+        model = load(tmp_path, weights)
+    if weights != "float32":
         convert(model, torch.bfloat16)
-    return cache(lambda threads: NativeRunner(model, CONTEXT, threads, FLAGS))
-
-
-def answers(runner_with, requests, seen, threads, spare_blocks, **limits):
-    runner, blocks = runner_with(threads), blocks_for(CONTEXT) + spare_blocks
-    runner.allocate(blocks)
-    scheduler = Scheduler(KVCache(blocks), **limits)
-    engine = Engine(runner, scheduler)  # stepped by hand, so that a seed decides everything
-    jobs = [make_job(r["prompt"], output=Output(top_logprobs=2), **r["sampling"]) for r in requests]
-    clock = 0
-    while (step := engine.step()) or clock <= max(request["arrives"] for request in requests):
-        for work in filter(lambda work: work.draft, step):
-            whole = work.sequence.computed == work.span.start + len(work.span.token_ids)
-            seen["right drafts" if whole else "wrong drafts"] += 1
-        for request, (job, _) in zip(requests, jobs, strict=True):
-            if request["arrives"] == clock:
-                engine.submit(job)
-        scheduler.audit()
-        clock += 1
-    replies = [Chunk.join(delivered) for _, delivered in jobs]
-    seen["preemptions"] += scheduler.preemptions
-    seen["prefix hits"] += sum(reply.summary.usage.cached_prompt_tokens > 0 for reply in replies)
-    return [(reply.token_ids, reply.logprobs, reply.summary.finish_reason) for reply in replies]
-
-
-def test_tokens_and_logprobs_are_those_of_a_request_alone(runner_with):
-    seen = Counter()
-
-    @settings(max_examples=25)
-    @given(st.lists(requests, min_size=3, max_size=6), loads)
-    def check(requests, load):
-        alone = [answers(runner_with, [request], Counter(), **PLAIN)[0] for request in requests]
-        assert answers(runner_with, requests, seen, **load) == alone
-
-    check()
-    assert set(+seen) == {"preemptions", "prefix hits", "right drafts", "wrong drafts"}
+    check_same_bits(cache(lambda threads: native_runner(model, CONTEXT, threads)))

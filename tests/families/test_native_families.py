@@ -1,0 +1,117 @@
+"""The native runner's families at other sizes and settings, quantized, and under load."""
+
+from functools import cache, partial
+
+import pytest
+import torch
+from transformers import BitsAndBytesConfig
+
+from tests.support.families import CASES, load_as_saved, random_family_model
+from tests.support.family_configs import FAMILIES, FULL, SHORT_CONTEXT, SLIDING, longrope, rope, yarn
+from tests.support.family_table import NATIVE
+from tests.support.fine_tunes import QUANTIZATIONS, FineTune, dequantize
+from tests.support.loads import CONTEXT, check_same_bits
+from tests.support.reference import Reference
+from tests.support.runners import (
+    native_runner,
+    paged_logits,
+    random_sequences,
+    random_updates,
+    stock_logits,
+    worst_error,
+)
+from tests.support.server import Server
+from tokenwire_server.api.request import Adapter
+from tokenwire_server.models.adapters.hooks import AdapterHooks
+from tokenwire_server.models.placement import convert
+from tokenwire_server.models.quantization import bitsandbytes
+from tokenwire_server.models.rope import recompute_after
+
+ODD = {"hidden_size": 90, "intermediate_size": 203, "num_attention_heads": 6, "num_key_value_heads": 3}
+# What a family needs beside ODD for its heads to be whole.
+ODD_HEADS = {
+    "qwen2_5_vl": {"hidden_size": 132, "rope_parameters": rope(mrope_section=[3, 4, 4])},
+    "phi3": {"hidden_size": 132, "rope_parameters": longrope(11)},
+    "phi4_mini": {"hidden_size": 120, "rope_parameters": longrope(5, partial_rotary_factor=0.5)},
+    "granite4_dense": {"hidden_size": 132, "shared_intermediate_size": 203},
+    "gemma4_e": {"head_dim": 22, "global_head_dim": 72, "hidden_size_per_layer_input": 27},
+}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 9}
+SETTINGS = [
+    ("gemma3_text", {"final_logit_softcapping": 5.0, "attn_logit_softcapping": 1.0, "attention_bias": True}),
+    ("gemma3", {"final_logit_softcapping": 5.0, "sliding_window": 270, "hidden_activation": "silu"}),
+    ("gemma4_e", {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "attention_bias": True}),
+    ("gemma4_e", {"num_kv_shared_layers": 1, "use_double_wide_mlp": False, "final_logit_softcapping": None}),
+    ("gemma4_unified", {"layer_types": [SLIDING, FULL, FULL], "num_kv_shared_layers": 1}),
+    ("qwen2_5_vl", WINDOWS | {"max_window_layers": 1}),
+    ("qwen3_vl", {"rope_parameters": yarn(mrope_section=[12, 10, 10]), "attention_bias": True}),
+    ("mistral3", {"sliding_window": 9}),
+    ("ministral3_text", {"sliding_window": 9}),
+    ("muse_glimmer", {"post_norm_eps": 0.1, "qk_scale_factor": 2.0, "layer_rope_theta": [0, 5.0, 0, 1e4]}),
+    ("phi4", {"sliding_window": 9, "rope_parameters": rope(partial_rotary_factor=0.5)}),
+    ("smollm3", WINDOWS | {"no_rope_layers": [0, 1, 0, 1], "mlp_bias": True}),
+    ("olmo3", {"attention_bias": True, "tie_word_embeddings": True}),
+    ("granite", {"embedding_multiplier": 12.0, "attention_bias": True, "mlp_bias": True}),
+    ("granite4_dense", {"position_embedding_type": "nope"}),
+    ("glm4", {"rope_parameters": yarn(partial_rotary_factor=0.25), "attention_bias": False}),
+    ("llama3", {"rope_parameters": rope("dynamic", factor=4.0)}),
+]
+
+
+def check_with_mixed_adapters(model):
+    """One sequence crosses an attention segment, unless that is past the switch of LongRoPE."""
+    sequences = random_sequences([SHORT_CONTEXT if recompute_after(model.config) else 300, 40, 33, 1])
+    runner, hooks = native_runner(model), AdapterHooks(model)
+    torch.manual_seed(0)
+    chosen = [None, *(random_updates(runner.layers(), rank) for rank in (3, 40)), None]
+    expected = []
+    for tokens, updates in zip(sequences, chosen, strict=True):
+        with hooks.applied_throughout(updates and hooks.prepare(updates)):
+            expected += stock_logits(model, [tokens])
+    packed = [updates and runner.prepare(updates) for updates in chosen]
+    assert worst_error(paged_logits(runner, sequences, 1, packed), expected) < 3e-4
+    for path, layer in runner.layers().items():  # which DoRA reads
+        assert torch.equal(layer.weight(), model.get_submodule(path).weight)
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_sizes_that_fill_no_vector(name):
+    settings = FAMILIES[name].settings
+    whole_heads = {} if "head_dim" in settings.get("text_config", settings) else {"hidden_size": 132}
+    check_with_mixed_adapters(random_family_model(name, **ODD | whole_heads | ODD_HEADS.get(name, {})))
+
+
+@pytest.mark.parametrize(("name", "settings"), SETTINGS, ids=[name for name, _ in SETTINGS])
+def test_other_config_values_are_honoured(name, settings):
+    check_with_mixed_adapters(random_family_model(name, **settings))
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+@pytest.mark.parametrize("name", NATIVE)
+def test_quantize_gives_the_answers_of_the_same_weights_in_transformers(families, name, kind):
+    folder = families[name].folder
+    bitsandbytes()
+    model = load_as_saved(folder, quantization_config=BitsAndBytesConfig(**QUANTIZATIONS[kind]))
+    reference = Reference(folder, dequantize(model))
+    with Server(folder, "--quantize", kind) as server:
+        assert (server.client.info().runner, server.client.info().quantization) == ("native", kind)
+        FineTune(folder, [reference.answer(case) for case in CASES], CASES).check(server.client.generate)
+
+
+@pytest.mark.parametrize("flags", ["", "--quantize nf4", "--quantize int8"])
+@pytest.mark.parametrize("name", NATIVE)
+def test_a_lora_in_bfloat16_passes_the_start_up_comparison(families, name, flags):
+    with Server(families[f"{name}_lora"].folder, "--dtype", "bfloat16", *flags.split()) as server:
+        info = server.client.info()
+    assert (info.runner, info.dtype) == ("native", "bfloat16"), info.backend_reason
+
+
+@pytest.mark.parametrize("name", NATIVE)
+def test_no_load_changes_a_bit(name):
+    model = random_family_model(name)
+    convert(model, torch.bfloat16)
+    runner_with = cache(partial(native_runner, model, CONTEXT))
+    runner = runner_with(1)
+    torch.manual_seed(0)
+    adapters = [Adapter(rank, runner.prepare(random_updates(runner.layers(), rank))) for rank in (3, 8)]
+    check_same_bits(runner_with, [None, *adapters], recompute_after(model.config))

@@ -1,0 +1,92 @@
+"""The property that no load changes a bit of a reply: random requests, under random engine limits."""
+
+from collections import Counter
+from dataclasses import replace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.jobs import byte_vocabulary, make_request
+from tests.support.runners import random_sequences
+from tokenwire_server.api.reply import Chunk
+from tokenwire_server.api.request import Output
+from tokenwire_server.decoding.job import Job
+from tokenwire_server.engine.batch import blocks_for
+from tokenwire_server.engine.engine import Engine
+from tokenwire_server.engine.kv_cache import KVCache
+from tokenwire_server.engine.scheduler import Scheduler
+
+CONTEXT = 320  # more than one segment of attention
+STEMS = [[], *random_sequences([40, 250])]
+# Replies of two tokens repeat themselves, so drafts are made; sampled, many of those are wrong.
+FEW_TOKENS = {10: 50.0, 11: 47.0}
+
+requests = st.fixed_dictionaries(
+    {
+        "prompt": st.builds(
+            list.__add__, st.sampled_from(STEMS), st.lists(st.integers(4, 6), min_size=1, max_size=5)
+        ),
+        "arrives": st.integers(0, 10),
+        "adapter": st.integers(0, 2),
+        "sampling": st.fixed_dictionaries(
+            {
+                "max_new_tokens": st.sampled_from([1, 20, 60]),
+                "temperature": st.sampled_from([0, 0.8, 2]),
+                "repetition_penalty": st.sampled_from([1, 1.02]),
+                "logit_bias": st.sampled_from([{}, FEW_TOKENS]),
+            }
+        ),
+    }
+)
+loads = st.fixed_dictionaries(
+    {
+        "threads": st.sampled_from([1, 2, 3]),
+        "spare_blocks": st.integers(0, 3),
+        "max_running": st.integers(2, 6),
+        "step_tokens": st.integers(7, 90),
+        "speculate": st.booleans(),
+    }
+)
+PLAIN = {"threads": 1, "spare_blocks": 0, "max_running": 1, "step_tokens": CONTEXT, "speculate": False}
+
+
+def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25):
+    """`runner_with(threads)` gives a runner, and requests choose among the `adapters`."""
+    seen = Counter()
+
+    def answers(requests, seen, threads, spare_blocks, **limits):
+        runner, blocks = runner_with(threads), blocks_for(CONTEXT) + spare_blocks
+        runner.allocate(blocks)
+        scheduler = Scheduler(KVCache(blocks, rope_switch), **limits)
+        engine = Engine(runner, scheduler)  # stepped by hand, so that a seed decides everything
+        jobs = [_job(request, adapters) for request in requests]
+        clock = 0
+        while (step := engine.step()) or clock <= max(request["arrives"] for request in requests):
+            for work in filter(lambda work: work.draft, step):
+                whole = work.sequence.computed == work.span.start + len(work.span.token_ids)
+                seen["right drafts" if whole else "wrong drafts"] += 1
+            for request, (job, _) in zip(requests, jobs, strict=True):
+                if request["arrives"] == clock:
+                    engine.submit(job)
+            scheduler.audit()
+            clock += 1
+        replies = [Chunk.join(delivered) for _, delivered in jobs]
+        seen["preemptions"] += scheduler.preemptions
+        seen["prefix hits"] += sum(reply.summary.usage.cached_prompt_tokens > 0 for reply in replies)
+        return [(reply.token_ids, reply.logprobs, reply.summary.finish_reason) for reply in replies]
+
+    @settings(max_examples=examples)
+    @given(st.lists(requests, min_size=3, max_size=6), loads)
+    def check(requests, load):
+        alone = [answers([request], Counter(), **PLAIN)[0] for request in requests]
+        assert answers(requests, seen, **load) == alone
+
+    check()
+    assert set(+seen) == {"preemptions", "prefix hits", "right drafts", "wrong drafts"}
+
+
+def _job(request, adapters):
+    delivered = []
+    plain = make_request(request["prompt"], Output(top_logprobs=2), **request["sampling"])
+    adapted = replace(plain, adapter=adapters[request["adapter"] % len(adapters)])
+    return Job(adapted, byte_vocabulary(), delivered.append), delivered

@@ -1,0 +1,74 @@
+"""The table of families: what it refuses, and its hardest entries. tests/families has the whole matrix."""
+
+import pytest
+import torch
+
+from tests.support.families import random_family_model
+from tests.support.family_configs import FAMILIES, TITLES
+from tests.support.family_table import NATIVE, ROW_OF, ROWS
+from tests.support.runners import native_runner, paged_logits, random_sequences, stock_logits, worst_error
+from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.models import families
+
+
+def test_the_docs_list_every_family_and_every_entry_has_a_test():
+    assert (ROWS.keys(), ROW_OF.keys()) == (TITLES.keys(), FAMILIES.keys())
+    for title, names in TITLES.items():
+        assert ROWS[title].model_types == {FAMILIES[name].model_type for name in names}
+    configs = [FAMILIES[name].config() for name in NATIVE]
+    assert {config.get_text_config().model_type for config in configs} == families.FAMILIES.keys()
+    assert {config.model_type for config in configs if config.sub_configs} == families.MULTIMODAL.keys()
+
+
+@pytest.mark.parametrize(
+    "name", ["gemma4_e", "gemma4", "muse_glimmer", "ministral3", "olmo3", "glm4", "granite"]
+)
+def test_logits_equal_the_stock_models(name):
+    model, sequences = random_family_model(name), random_sequences([280, 33, 1])
+    assert (
+        worst_error(paged_logits(native_runner(model), sequences, 1), stock_logits(model, sequences)) < 2e-4
+    )
+
+
+def test_layers_that_share_keys_and_values_take_no_cache():
+    shared, own = (random_family_model("gemma4_e", num_kv_shared_layers=count) for count in (2, 0))
+    assert 2 * native_runner(shared).block_bytes == native_runner(own).block_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "cause"),
+    [
+        ("gemma3_text", {"use_bidirectional_attention": True}, "with use_bidirectional_attention"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "not causal"),
+        ("gemma4_moe", {}, "with enable_moe_block"),
+        (
+            "gemma4_e",
+            {"vocab_size_per_layer_input": 200},
+            r"embed_tokens_per_layer has the shape \[200, 64\]",
+        ),
+        ("gemma4", {"pad_token_id": None}, "stands for None"),
+        ("granite4_hybrid", {"num_local_experts": 0}, "no linear_attention layers"),
+        ("phi4", {"hidden_act": "gelu"}, "no gelu activation"),
+        ("mistral", {"sliding_window": 0}, "no window of 0"),
+        ("llama3", {"num_key_value_heads": 3}, "4 heads of size 32 over 3 KV heads"),
+        ("qwen3_moe", {}, "Qwen3MoeForCausalLM is not in its table"),
+    ],
+)
+def test_what_a_spec_cannot_express_is_refused_by_name(name, settings, cause):
+    model = random_family_model(name, **settings)
+    with pytest.raises(UnsupportedError, match=cause):
+        families.describe(model)
+
+
+def test_a_tensor_that_the_spec_would_ignore_is_refused():
+    model = random_family_model("llama3")
+    model.model.layers[1].self_attn.sinks = torch.nn.Parameter(torch.zeros(4))
+    with pytest.raises(UnsupportedError, match=r"no use for the tensor model\.layers\.1\.self_attn\.sinks"):
+        families.describe(model)
+
+
+def test_remote_code_with_a_stock_name_is_refused():
+    model = random_family_model("llama3")
+    model.__class__ = type("LlamaForCausalLM", (type(model),), {"__module__": "transformers_modules.mine"})
+    with pytest.raises(UnsupportedError, match="not one of transformers' own classes"):
+        families.describe(model)
