@@ -134,6 +134,13 @@ def test_only_the_allowed_places_are_read(server, fine_tunes, root, place):
     assert server._app._service.catalog().allowed_source("our-team/adapter") == "our-team/adapter"
 
 
+def test_the_folder_above_an_adapter_must_be_allowed_if_it_is_read(server, fine_tunes, place):
+    folder = place("dora")
+    (folder.parent / "chat_template.jinja").symlink_to(fine_tunes["llama"].folder / "chat_template.jinja")
+    with pytest.raises(tokenwire.PermissionDeniedError, match="--adapter-root"):
+        server.client.load_adapter("a", str(folder))
+
+
 def changed_config(**changes):
     def change(folder):
         path = folder / "adapter_config.json"
