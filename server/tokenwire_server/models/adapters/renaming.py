@@ -111,8 +111,9 @@ def _fitted_config(saved: Any, tree: ModuleTree, to_trained: Mapping[str, str]) 
         config.trainable_token_indices = {
             path: ids for key, ids in rows.items() for path in respelt(modules, _matcher([key], "")) or [key]
         }
+    is_renamed = any(path != name for path, name in trained.items())
     for setting in ("rank_pattern", "alpha_pattern"):
-        if pattern := getattr(saved, setting, None):
+        if is_renamed and (pattern := getattr(saved, setting, None)):
             values = {path: pattern.get(get_pattern_key(pattern, name)) for path, name in trained.items()}
             if any(value != pattern.get(get_pattern_key(pattern, path)) for path, value in values.items()):
                 setattr(config, setting, {f"^{re.escape(p)}": v for p, v in values.items() if v is not None})
