@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from tests.support.processes import BIN, run
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.models.adapters import shared
-from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.models.families.llama_like import Mistral
+from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.runners.cpu import build
 from tokenwire_server.startup import adapter_loader, check, selection
 from tokenwire_server.startup.selection import StartedBackend

@@ -114,11 +114,11 @@ def test_gemma_3n_needs_no_timm_and_keeps_the_embedders_that_text_passes_through
     vision = {"hidden_size": 64, "vocab_size": 2, "vocab_offset": first}
     config = Gemma3nConfig(text_config=text, vision_config=vision, audio_config=audio)
     with monkeypatch.context() as patch:  # timm would build the vision tower
-        build = AutoModel.from_config
+        build, tower = AutoModel.from_config, config.vision_config
         patch.setattr(
             AutoModel,
             "from_config",
-            lambda part: torch.nn.Linear(2, 2) if part is config.vision_config else build(part),
+            lambda config: torch.nn.Linear(2, 2) if config is tower else build(config),
         )
         whole = Gemma3nForConditionalGeneration(config).eval()
     whole.save_pretrained(tmp_path)
