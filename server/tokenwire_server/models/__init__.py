@@ -1,1 +1,1 @@
-"""Finding and loading a checkpoint."""
+"""Finding, loading and describing a model and its adapters."""

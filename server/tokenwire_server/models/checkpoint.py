@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ModelMetadata:
-    """What stays true of a checkpoint after its torch model is gone."""
+    """The facts about a checkpoint that are kept after its torch model is freed."""
 
     layout: Layout
     tokenizer: Any
@@ -49,10 +49,12 @@ class ModelMetadata:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A loaded model, with its adapter split off as low-rank updates where that is possible."""
+
     model: Any
     metadata: ModelMetadata
-    updates: Updates | None = None  # the served adapter, if it was plain enough to take out of peft
-    needs_peft: str | None = None  # why it was not; the model is then a PeftModel
+    updates: Updates | None = None  # the served adapter, if it is plain LoRA that runs without peft
+    needs_peft: str | None = None  # why it is not; the model is then a PeftModel
 
 
 def load_checkpoint(config: Config) -> Checkpoint:
@@ -68,7 +70,7 @@ def load_checkpoint(config: Config) -> Checkpoint:
 
 
 def load_plainly(layout: Layout, config: Config) -> tuple[Any, ModelMetadata, AdapterFiles | None]:
-    """The model as transformers and peft make it, with none of our computing in it."""
+    """Load the model and its adapter as transformers and peft run them. --check uses it as its reference."""
     adapter = open_adapter(layout.adapter) if layout.adapter else None
     with _without_adapter(layout.weights) as weights:
         model_config = AutoConfig.from_pretrained(
@@ -121,7 +123,7 @@ def load_plainly(layout: Layout, config: Config) -> tuple[Any, ModelMetadata, Ad
 
 @contextmanager
 def _without_adapter(source: Source) -> Iterator[Source]:
-    """transformers attaches any adapter that lies beside the weights, unchecked; so it is shown none."""
+    """A view of the source without adapter files, which transformers would attach unchecked."""
     if not source.file(ADAPTER_CONFIG):
         yield source
         return

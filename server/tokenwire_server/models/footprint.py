@@ -1,4 +1,4 @@
-"""How much memory a model's weights will take, before they are loaded."""
+"""Estimates the memory that a model's weights need, before they are loaded."""
 
 import copy
 import logging
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def weight_bytes(loader: Any, model_config: Any, dtype: torch.dtype | str, quantization: str) -> float | None:
-    """The least that the weights can take, so that no model that fits is refused. None if unknown."""
+    """A lower bound on the weights' size, so that no model that fits is refused. None if unknown."""
     try:
         with torch.device("meta"):
             # Remote code is not sized: this call would fetch it without the pinned revision.
@@ -35,7 +35,7 @@ def weight_bytes(loader: Any, model_config: Any, dtype: torch.dtype | str, quant
 
 
 def check_fits_in_memory(needed: float | None, quantization: str) -> None:
-    """Loading a model that does not would get the process killed without a word."""
+    """Refuse weights that exceed the free memory. The kernel would kill the process without a message."""
     return_freed_memory()  # a path that failed may have just dropped a copy of the model
     if needed and needed > (free := available_memory()):
         advice = "" if quantization else ", or try --quantize int8 or nf4"

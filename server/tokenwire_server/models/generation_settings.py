@@ -1,4 +1,4 @@
-"""What a checkpoint says about generating: its sampling defaults and its context length."""
+"""Reads a checkpoint's generation settings: sampling defaults, token rules and context length."""
 
 import math
 import re
@@ -77,6 +77,7 @@ def token_rules(generation: Mapping[str, Any]) -> TokenRules:
 
 
 def context_tokens(tokenizer: Any, config: Any, wanted: int | None) -> int:
+    """The context length: --max-context if the model can reach it, or else the model's own."""
     text_config = config.get_text_config(decoder=True)
     for name in _CONTEXT_NAMES:
         if (stated := getattr(text_config, name, None) or 0) > 0:

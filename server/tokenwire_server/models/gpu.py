@@ -20,23 +20,23 @@ def is_ampere_or_newer(device: torch.device) -> bool:
 
 
 def selected(device: torch.device) -> AbstractContextManager[Any]:
-    """Triton and graphs use the thread's current device, wherever their tensors are."""
+    """Make it the thread's current device, which Triton and CUDA graphs use wherever their tensors are."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def upload(values: NDArray[Any], device: torch.device) -> torch.Tensor:
-    """A copy from ordinary memory would wait for all that is queued on the device."""
+    """Copy to the device through pinned memory. A pageable copy would wait for all queued work."""
     tensor = torch.from_numpy(values)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def free_bytes(device: torch.device) -> int:
-    """What torch keeps for its next allocations counts as used."""
+    """The device's free memory. torch's cached blocks count as used."""
     return torch.cuda.mem_get_info(device)[0]
 
 
 def check_usable(devices: Iterable[torch.device]) -> None:
-    """After a fault such as an illegal address, every call fails until the process ends."""
+    """Raise DeviceLostError after a sticky CUDA error, such as an illegal address."""
     for device in filter(is_gpu, devices):
         try:
             torch.cuda.synchronize(device)
@@ -46,7 +46,7 @@ def check_usable(devices: Iterable[torch.device]) -> None:
 
 
 class GraphRecorder:
-    """Its graphs share their memory, so each must leave its result in a tensor that was there before."""
+    """Captures CUDA graphs. They share a memory pool, so each must write to a tensor made beforehand."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -54,7 +54,7 @@ class GraphRecorder:
         self._pool = torch.cuda.graph_pool_handle()
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Returns what repeats the work's launches, on the same memory."""
+        """Capture the work, and return the function that replays it on the same memory."""
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self._device)
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
@@ -71,7 +71,7 @@ class GraphRecorder:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """Freeing an old graph would spoil the capture."""
+    """Pause garbage collection, since freeing an old graph would spoil the capture."""
     gc.disable()
     try:
         yield

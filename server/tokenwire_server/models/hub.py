@@ -7,6 +7,7 @@ template or the end tokens that the others have.
 import logging
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import (
     constants,
@@ -35,8 +36,12 @@ class NoSuchModelError(LoadError):
 
 
 class HubRepository:
+    """One revision of a hub repository.
+
+    If the hub fails for the whole repository, a cache that has one of the `weight_files` stands in for it.
+    """
+
     def __init__(self, name: str, revision: str | None, weight_files: Iterable[str]) -> None:
-        """A cache that has one of the `weight_files` is taken for a whole copy if the hub is failing."""
         self._name = name
         self._revision = revision
         self._files: dict[str, Path | None] = {}  # each look-up is a request
@@ -56,8 +61,8 @@ class HubRepository:
 
     def folder(self, patterns: list[str]) -> Path:
         """The cache's folder, with the files that match downloaded."""
-        options = {"revision": self._revision, "local_files_only": self.cache_only}
-        return Path(snapshot_download(self._name, allow_patterns=patterns, **options))  # type: ignore[call-overload]
+        options: dict[str, Any] = {"revision": self._revision, "local_files_only": self.cache_only}
+        return Path(snapshot_download(self._name, allow_patterns=patterns, **options))
 
     def _fetch(self, name: str) -> Path | None:
         if self.cache_only:

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Layout:
+    """The sources of a served model's weights and adapter."""
+
     weights: Source
     adapter: Source | None
     base_sources: list[Source]  # where the base's tokenizer, chat template and settings may be, nearest first

@@ -1,4 +1,4 @@
-"""How a saved model expects to be spoken to: its tokenizer, chat template, end tokens and defaults.
+"""Finds a saved model's tokenizer, chat template, end tokens and sampling defaults.
 
 One rule finds them all. The nearest source that has a thing supplies it, except for end tokens: fine-tunes
 often update only one of the files that name them, so a token from any file of any source ends a reply.
@@ -36,6 +36,8 @@ class Origins:
 
 @dataclass(frozen=True)
 class GenerationMetadata:
+    """What the saved files say about writing prompts and ending replies."""
+
     chat_template: str | None
     tool_template: str | None  # some models have another for chats with tools
     response_template: dict[str, Any] | None
@@ -48,6 +50,7 @@ class GenerationMetadata:
 
 
 def find_tokenizer(sources: Sequence[Source], trust_remote_code: bool) -> Any | None:
+    """The tokenizer of the nearest source that has one."""
     # A tokenizer of bytes or with code of its own has no vocabulary file, and so comes second.
     for names in (_VOCABULARY_FILES, ("tokenizer_config.json",)):
         for source in sources:
@@ -64,7 +67,7 @@ def find_tokenizer(sources: Sequence[Source], trust_remote_code: bool) -> Any | 
 def read_generation_metadata(
     sources: Sequence[Source], tokenizer: Any, model_generation: dict[str, Any]
 ) -> GenerationMetadata:
-    """`model_generation` is the loaded model's generation config, which may have come from config.json."""
+    """Merge the sources' settings over `model_generation`, the loaded model's own generation config."""
     generation = dict(model_generation)
     end_ids = [tokenizer.eos_token_id, *as_list(generation.get("eos_token_id"))]
     for source in reversed(sources):
@@ -99,7 +102,7 @@ def read_generation_metadata(
 
 
 def _chat_templates(source: Source) -> dict[str, str]:
-    """By name. If there are any, one is the default."""
+    """The source's chat templates by name. If there are any, one is called "default"."""
     if path := source.file("chat_template.jinja"):
         paths = {"default": path, "tool_use": source.file("additional_chat_templates/tool_use.jinja")}
         texts = {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items() if path}

@@ -10,6 +10,8 @@ _TOWER = re.compile(r"(model\.)?\w*(vision|visual|audio|multi_modal|connector)\w
 
 @dataclass(frozen=True)
 class ModuleTree:
+    """A model's paths, and which of them are its decoder and its head."""
+
     modules: tuple[str, ...]
     parameters: tuple[str, ...]
     decoder: str

@@ -1,4 +1,4 @@
-"""Which device and number type a model is loaded with."""
+"""Chooses the devices and the dtype that a model is loaded with."""
 
 import logging
 from typing import Any
@@ -30,12 +30,15 @@ def device_map(device: str) -> str:
 
 
 def fits_one_gpu(weight_bytes: float | None) -> bool:
-    """Spread layers run in turn, so more cards add no speed, and they rule out graphs."""
+    """Whether one GPU has room. Layers on several run in turn, no faster, and rule out CUDA graphs."""
     return bool(weight_bytes and weight_bytes <= _MOST_OF_ONE_GPU * gpu.free_bytes(torch.device("cuda:0")))
 
 
 def load_dtype(dtype: str, saved: torch.dtype | None, devices: str) -> torch.dtype | str:
-    """bfloat16 on a GPU that has it. Elsewhere as saved, but never float16 arithmetic, which overflows."""
+    """The dtype to load with. "auto" is bfloat16 on a GPU that has it, and elsewhere as saved.
+
+    float16 arithmetic overflows, so "auto" never computes in it.
+    """
     if dtype != "auto":
         named: torch.dtype = getattr(torch, dtype)
         return named
@@ -52,7 +55,7 @@ def avoid_float16(model: Any, dtype: str) -> None:
 
 
 def convert(model: Any, dtype: torch.dtype) -> None:
-    """Like `model.to(dtype)`, which a quantized model refuses. Tensors kept in another type stay in it."""
+    """Cast the parameters that have the model's dtype. A quantized model refuses `model.to(dtype)`."""
     current = model.dtype
     for tensor in model.parameters():
         # 4-bit codes can be stored under a floating type.
@@ -61,7 +64,7 @@ def convert(model: Any, dtype: torch.dtype) -> None:
 
 
 def check_not_offloaded(model: Any) -> None:
-    """Offloading moves weights in and out for each pass, which is too slow to serve and not thread-safe."""
+    """Refuse weights that are offloaded to the CPU or disk, which is slow and not thread-safe."""
     places = set(map(str, (getattr(model, "hf_device_map", None) or {}).values()))
     if "disk" in places or ("cpu" in places and len(places) > 1):
         raise StartupError("the model does not fit in GPU memory; try --quantize nf4 or --device cpu")

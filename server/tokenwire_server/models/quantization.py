@@ -1,4 +1,4 @@
-"""bitsandbytes layers: asking for them, keeping them exact on a CPU, and reading their weights."""
+"""Quantized layers: loading them, keeping them exact on a CPU, and reading their weights."""
 
 import logging
 import math
@@ -20,7 +20,7 @@ _SLICE_ROWS = 1024  # spares a float32 copy of a whole matrix
 
 @cache
 def bitsandbytes() -> Any:
-    """Call this before anything else imports the package, peft included."""
+    """Import bitsandbytes quietly and offline. Call it before anything else imports it, peft included."""
     # An 8-bit layer would warn of a cast on every call.
     logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
     # On a CPU with AVX-512 its import would download a kernel from the hub and run it.
@@ -37,7 +37,7 @@ def bitsandbytes() -> Any:
 
 
 def saved_kind(model_config: Any) -> str:
-    """One of nf4, fp4 and int8, the name of another method, or empty."""
+    """A checkpoint's quantization: nf4, fp4, int8, the name of another method, or empty."""
     settings = getattr(model_config, "quantization_config", None) or {}
     settings = settings if isinstance(settings, dict) else settings.to_dict()
     if settings.get("load_in_4bit"):
@@ -46,7 +46,7 @@ def saved_kind(model_config: Any) -> str:
 
 
 def load_options(quantize: str, model_config: Any) -> dict[str, Any]:
-    """What `from_pretrained` needs for --quantize."""
+    """The arguments of `from_pretrained` for --quantize."""
     saved = saved_kind(model_config)
     if saved or quantize != "auto":
         bitsandbytes()
@@ -73,7 +73,7 @@ def unpack(model: Any) -> None:
 
 
 def compute_in_model_dtype(model: Any) -> None:
-    """--dtype decides the arithmetic, and not the compute type that a checkpoint happens to record."""
+    """Make 4-bit layers compute in --dtype, and not in the type that the checkpoint records."""
     for module in filter(_is_4bit, model.modules()):
         module.compute_dtype = None
         module.compute_type_is_set = True
@@ -94,7 +94,7 @@ def is_quantized(module: torch.nn.Module) -> bool:
 
 
 def linear_shape(module: Any) -> tuple[int, int] | None:
-    """(outputs, inputs) of a linear layer whose weights can be read; None for any other module."""
+    """A linear layer's (outputs, inputs); None for another module, or if its weights cannot be read."""
     if is_quantized(module):
         return module.out_features, module.in_features
     if type(module) is torch.nn.Linear:
@@ -104,7 +104,7 @@ def linear_shape(module: Any) -> tuple[int, int] | None:
 
 @dataclass(frozen=True)
 class Quantized:
-    """weight[output, input] = value of its code x scales[output, input // block]"""
+    """A quantized matrix: weight[output, input] = value of its code x scales[output, input // block]"""
 
     codes: Tensor  # int8 [outputs, inputs]; or uint8 [outputs, inputs / 2], high nibble first
     scales: Tensor

@@ -36,6 +36,8 @@ _OPTIONAL_FILES = (
 
 @dataclass(frozen=True)
 class Source:
+    """A place with saved files. `location` is a path or a hub id."""
+
     location: str
     revision: str | None = None
     hub: HubRepository | None = field(default=None, compare=False)  # None for a folder

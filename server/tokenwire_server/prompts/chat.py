@@ -1,4 +1,4 @@
-"""A chat to text through the model's chat template, without losing any of it."""
+"""Renders a chat with the model's chat template, and refuses it if the template would drop any of it."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -20,11 +20,15 @@ _MAX_QUOTED = 300
 
 @dataclass(frozen=True)
 class Rendered:
+    """A chat as prompt text."""
+
     text: str
     frame: str  # the same chat with harmless messages, and so with every control token that belongs
 
 
 class ChatTemplate:
+    """A model's chat template. Without one, a chat is written as a plain transcript."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -42,7 +46,7 @@ class ChatTemplate:
         self._wants_parts = {text: self._needs_parts(text) for text in {source, tool_source} if text}
 
     def render(self, chat: Chat, wrapper: str | None = None) -> Rendered:
-        """`wrapper` is the deployment's wording around each message."""
+        """Render the chat. `wrapper` is the --prompt-template to put around each message."""
         if not self.exists:
             if chat.involves_tools:
                 raise InvalidRequestError("chat.tools", "the model has no chat template to show them in")
@@ -53,7 +57,7 @@ class ChatTemplate:
         return self._render(chat, wrapper, _fold_system)
 
     def sample(self, with_tools: bool = False) -> str:
-        """Chats with each role in them, as far as the template takes those."""
+        """Rendered sample chats with each role that the template takes, to show its control tokens."""
         user, call = Message("user", "x"), ToolCall("abcdefghi", SAMPLE_TOOL, "{}")
         turns = [user, Message("assistant", "x"), user]
         chats = [Chat([user]), Chat(turns), Chat([Message("system", "x"), *turns])]
@@ -122,6 +126,8 @@ class ChatTemplate:
 
 
 class _Markers:
+    """Unique strings that stand in for a chat's texts, to show which of them a template drops."""
+
     def __init__(self) -> None:
         self._meanings: dict[str, tuple[str, str]] = {}
 
@@ -148,7 +154,7 @@ class _Markers:
 
 
 def describe_tool(tool: Tool) -> dict[str, Any]:
-    """As transformers' templates and parsers take it."""
+    """The tool in the form that transformers' templates and parsers take."""
     parameters = json.loads(tool.parameters_json_schema)
     function = {"name": tool.name, "description": tool.description, "parameters": parameters}
     return {"type": "function", "function": function}

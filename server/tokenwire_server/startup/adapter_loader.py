@@ -1,4 +1,4 @@
-"""Builds the decoding preparer of the served model, and of each adapter as it is loaded."""
+"""Loads named adapters, and builds the request preparer of each and of the served model."""
 
 import hashlib
 import logging
@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 
 class AdapterLoader:
+    """Pairs an adapter's weights with its tokenizer, chat template and defaults."""
+
     def __init__(self, started: StartedBackend, config: Config) -> None:
         self._started = started
         self._metadata = started.metadata
@@ -49,7 +51,7 @@ class AdapterLoader:
         )
 
     def read_adapter(self, name: str, location: str, version: int) -> Entry:
-        """A named adapter takes the place of the served one, on the same base."""
+        """Load a named adapter. For its requests it replaces the served adapter, on the same base."""
         metadata, host = self._metadata, self._started.host
         if metadata.changed_base:
             raise LoadError(
@@ -77,7 +79,7 @@ class AdapterLoader:
 
     @cached_property
     def _base_tokenizer(self) -> Any:
-        """The served adapter may have brought its own, which is not for other adapters."""
+        """The base's tokenizer. One that came with the served adapter is not for other adapters."""
         layout = self._metadata.layout
         found = (
             find_tokenizer(layout.base_sources, self._config.trust_remote_code) if layout.adapter else None
@@ -94,7 +96,7 @@ class AdapterLoader:
         return tokenizer
 
     def _shared(self, tokenizer: Any) -> Any:
-        """Most adapters bring a copy of the same large tokenizer, and one is enough."""
+        """An equal tokenizer that is already loaded, or this one. Most adapters bring the same large one."""
         if not hasattr(tokenizer, "backend_tokenizer"):
             return tokenizer
         rules = hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).digest()

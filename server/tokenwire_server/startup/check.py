@@ -1,4 +1,4 @@
-"""--check: does this configuration answer as plain transformers and peft do?
+"""--check: compares this configuration's answers with those of plain transformers and peft.
 
 The server's path answers first and is then freed, so that memory holds one model at a time. The
 reference then scores those very tokens, so that one early near-tie does not make all later ones differ.
@@ -39,12 +39,14 @@ _TOLERANCES = {"float32": 0.001, "float16": 0.02, "bfloat16": 0.1, "int8": 0.2}
 _WORST_FACTOR = 6
 # Any trained adapter moves some logprob by more, and rounding cannot, as both sides are computed alike.
 _LEAST_ADAPTER_EFFECT = 0.001
-# The share of that move which the server makes too: 1 with the adapter, 0 without, 0.5 if it is all rounding.
+# The fraction of that move which the server makes: 1 with the adapter, 0 without, 0.5 if it is all rounding.
 _LEAST_FOLLOWED = 0.25
 
 
 @dataclass(frozen=True)
 class _Answer:
+    """The server's greedy reply to one prompt."""
+
     prompt_ids: Sequence[int]
     token_ids: list[int]
     logprobs: list[float]
@@ -143,7 +145,7 @@ def _compare(
 
 
 def _adapter_effect(expected: torch.Tensor, ours: torch.Tensor) -> tuple[str, torch.Tensor | bool]:
-    """A light fine-tune moves less than 16-bit tolerances allow, so the move itself is compared."""
+    """Compare how the adapter moves the logprobs. A light one moves them less than 16-bit tolerances."""
     if not (largest := expected.abs().max()) > _LEAST_ADAPTER_EFFECT:
         return "changes nothing; was it trained?", False
     followed = ours.dot(expected) / expected.dot(expected)
@@ -154,7 +156,7 @@ def _adapter_effect(expected: torch.Tensor, ours: torch.Tensor) -> tuple[str, to
 
 
 def _logprobs(model: Any, answer: _Answer, decoder_start_id: int | None) -> torch.Tensor:
-    """One row for each token of the answer."""
+    """The reference's logprobs, with one row for each token of the answer."""
     given = answer.token_ids[:-1]
     if decoder_start_id is None:
         inputs = {"input_ids": [*answer.prompt_ids, *given]}

@@ -1,4 +1,4 @@
-"""The adapter that is the served model. peft loads it, so whatever peft saved comes back as it was."""
+"""Loads the adapter that is the --model. peft does it, so whatever peft saved comes back as it was."""
 
 import copy
 import re
@@ -27,6 +27,7 @@ _SETTLED_ON_LOADING = frozenset(
 
 
 def attach(model: Any, adapter: AdapterFiles, token_count: int) -> Any:
+    """Wrap the model in a PeftModel. Every tensor must find its layer, and every layer its tensors."""
     from peft import PeftModel
     from peft.utils.other import AuxiliaryTrainingWrapper
 

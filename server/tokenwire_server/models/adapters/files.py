@@ -37,6 +37,8 @@ _PLAIN_SETTINGS = frozenset(
 
 @dataclass(frozen=True)
 class AdapterFiles:
+    """A saved adapter: its config, and the file with its tensors."""
+
     source: Source
     settings: dict[str, Any]  # adapter_config.json as saved
     config: Any  # the same, as peft reads it
@@ -77,6 +79,7 @@ class AdapterFiles:
 
 
 def open_adapter(source: Source) -> AdapterFiles:
+    """Read an adapter's config, and refuse one that the installed peft cannot run as it was trained."""
     with suppress(ModuleNotFoundError):  # an adapter does not need it
         bitsandbytes()
     from peft import PEFT_TYPE_TO_CONFIG_MAPPING

@@ -19,15 +19,18 @@ Adapt = Callable[[str, bool, Tensor, Tensor], None]
 
 
 def adaptable_layers(model: Any) -> dict[str, BaseLayer]:
+    """The linear layers that can take a low-rank update, by path."""
     return {
         path: BaseLayer(shape, module.bias, partial(dense_weight, module))
         for path, module in model.named_modules()
-        # An expert sees only the rows routed to it, so a stretch of the batch means nothing there.
+        # An expert sees only the rows routed to it, so a LoRA segment of the batch means nothing there.
         if (shape := linear_shape(module)) and ".experts." not in path
     }
 
 
 class AdapterHooks:
+    """Forward hooks that add the current thread's LoRA to the outputs of linear layers."""
+
     def __init__(self, model: Any) -> None:
         self._model = model
         self._hooked: set[str] = set()
@@ -50,7 +53,7 @@ class AdapterHooks:
 
     @contextmanager
     def applied(self, adapt: Adapt) -> Iterator[None]:
-        """For this thread only."""
+        """Have the hooks call `adapt`, in this thread only."""
         self._active.adapt = adapt
         try:
             yield

@@ -10,7 +10,7 @@ from torch.nn.functional import linear
 
 @dataclass(frozen=True)
 class LowRank:
-    """Turns a linear layer's output y for x into (y + x down' up') * gain + shift. All are float32."""
+    """One linear layer's LoRA, in float32. Its output y for x becomes (y + x down' up') * gain + shift."""
 
     down: Tensor  # [rank, inputs]
     up: Tensor  # [outputs, rank], with the adapter's scaling folded in
@@ -26,7 +26,7 @@ class LowRank:
         return LowRank(*(None if part is None else part.to(device).contiguous() for part in parts))  # type: ignore[arg-type]
 
     def apply(self, x: Tensor, y: Tensor) -> None:
-        """Change `y` in place."""
+        """Add the update to `y`, the layer's output for `x`, in place."""
         result = y + linear(linear(x.to(self.down), self.down), self.up).to(y.device)
         if self.gain is not None:
             result *= self.gain.to(y.device)
@@ -51,7 +51,7 @@ class BaseLayer:
 def low_rank(
     base: BaseLayer, a: Tensor, b: Tensor, scaling: float, b_bias: Tensor | None, magnitude: Tensor | None
 ) -> LowRank:
-    """From the tensors as peft names them. They are copied, so a file that changes later does no harm."""
+    """Build a LowRank from peft's tensors. It copies them, so a file that changes later does no harm."""
     down, up = a.to("cpu", torch.float32, copy=True), b.float().cpu() * scaling
     if magnitude is None:
         return LowRank(down, up, shift=None if b_bias is None else b_bias.float().cpu() * scaling)

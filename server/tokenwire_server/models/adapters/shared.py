@@ -1,4 +1,4 @@
-"""Reads an adapter that shares its base with others, and so must leave that base untouched."""
+"""Reads a named adapter. It shares its base with others, and so must leave that base untouched."""
 
 import math
 import re
