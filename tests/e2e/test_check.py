@@ -16,6 +16,7 @@ from tokenwire_server.models.families.llama_like import Mistral
 from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.runners.cpu import build
 from tokenwire_server.startup import adapter_loader, check, selection
+from tokenwire_server.startup.comparison import Comparison
 from tokenwire_server.startup.selection import StartedBackend
 
 
@@ -71,8 +72,9 @@ def test_named_adapters_and_the_users_prompts_are_checked(checked, fine_tunes, t
     )
 
 
-def test_a_fault_that_the_start_up_comparison_is_too_short_for_fails(checked, checkpoints, monkeypatch):
+def test_a_fault_that_the_start_up_comparison_misses_fails(checked, checkpoints, monkeypatch):
     monkeypatch.setattr(Mistral, "window", lambda *_: None)
+    monkeypatch.setattr(Comparison, "check", lambda *_: None)
     passed, report = checked(checkpoints["mistral"], "--runner", "native")
     assert not passed
     assert "FAIL  tokens" in report

@@ -22,6 +22,7 @@ from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import HostLogits
 from tokenwire_server.models import placement
 from tokenwire_server.models.families.llama import Llama
+from tokenwire_server.models.families.llama_like import Mistral
 from tokenwire_server.startup import deployment, selection
 from tokenwire_server.startup.deployment import deploy
 
@@ -271,3 +272,22 @@ def test_a_shift_of_all_logits_is_no_difference(checkpoints, monkeypatch):
     )
     with Server(checkpoints["gpt2"]) as server:
         assert server.client.info().runner == "torch"
+
+
+def test_a_row_of_zero_logits_is_no_difference(tmp_path):
+    model, tokenizer = random_model("llama"), byte_level()
+    model.model.embed_tokens.weight[tokenizer.encode("The")[0]] = 0
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    with Server(tmp_path, "--device", "cpu") as server:
+        assert server.client.info().runner == "native"
+
+
+@pytest.mark.parametrize(("saved", "computed"), [(260, None), (None, 256)])
+def test_the_comparison_notices_a_wrong_window_beyond_the_first_segment(
+    tmp_path, monkeypatch, saved, computed
+):
+    save_random(tmp_path, "mistral", sliding_window=saved, max_position_embeddings=512)
+    monkeypatch.setattr(Mistral, "window", lambda *_: computed)
+    with pytest.raises(StartupError, match="not the native runner, because its logits differ"):
+        Server(tmp_path, "--runner", "native")

@@ -32,6 +32,7 @@ _LAST_ROWS_ON_CPU = 48
 _MOST_COLUMNS = 8192  # of the logits; an even sample of them takes less memory
 # The worst row's error as a fraction of that row's spread. A wrong mask or a skipped layer gives about 1.
 _TOLERANCES = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.25}
+_LEAST_SPREAD = 1e-6  # a token whose embedding is zero, as padding often is, can give a row of zeros
 _WIDENED_ROWS = 2048
 
 
@@ -154,7 +155,8 @@ class Comparison:
         expected = np.stack(rows)
         # A shift of a whole row changes no probability, and is most of a real model's rounding error.
         distances = (_sampled_columns(logits) - expected).std(axis=1)
-        error, tolerance = float((distances / expected.std(axis=1)).max()), self._expected[0].tolerance
+        spreads = np.maximum(expected.std(axis=1), _LEAST_SPREAD)
+        error, tolerance = float((distances / spreads).max()), self._expected[0].tolerance
         log.debug("the logits differ from the stock model's by %.3g of their spread", error)
         if not error <= tolerance:  # NaN fails too
             raise UnsupportedError(
