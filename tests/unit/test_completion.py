@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, BertTokenizer, ByT5Tokenizer
 from tests.support.checkpoints import SMOL
 from tests.support.jobs import make_request, vocabulary_of
 from tests.support.tokenizers import byte_level, sentencepiece
+from tokenwire_server.api.reply import TokenLogprob
 from tokenwire_server.api.request import Output
 from tokenwire_server.decoding.completion import Completion, Trimmer
 from tokenwire_server.decoding.stops import StopScanner
@@ -98,6 +99,13 @@ def test_stops_hold_back_exactly_what_could_still_match(pieces, stops):
             break
     assert shown + scanner.flush() == whole[:first_stop]
     assert whole.startswith(scanner.matched, first_stop) if scanner.matched else first_stop is None
+
+
+def test_offsets_in_a_reply_that_starts_a_text_leave_out_its_first_space():
+    tokenizer = TOKENIZERS["t5"]()
+    completion = Completion(make_request(), vocabulary_of(tokenizer), continues_prompt=False)
+    entries = [TokenLogprob(token_id, 0, b"") for token_id in tokenizer.encode("the big world")]
+    assert [completion.with_offset(entry).text_offset for entry in entries] == [0, 3, 7, 13]
 
 
 @given(st.lists(st.text("a \n", max_size=3), max_size=8))

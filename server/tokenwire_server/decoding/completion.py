@@ -25,7 +25,7 @@ class Completion:
         self._vocabulary = vocabulary
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = StopScanner(request.sampling.stop)
-        self._at_text_start = not continues_prompt
+        self._starts_text = self._at_text_start = not continues_prompt
         self._scored_characters = 0
         self.length = 0
         self.finish_reason: FinishReason | None = None
@@ -54,7 +54,7 @@ class Completion:
         """The entry with its `text_offset`. Call it once for each scored token, in the order of the text."""
         offset = self._scored_characters
         if entry.token_id not in self._skipped:
-            piece = self._bytes_of(entry.token_id, at_start=in_prompt and not offset)
+            piece = self._bytes_of(entry.token_id, at_start=(in_prompt or self._starts_text) and not offset)
             self._scored_characters += sum(byte & 0xC0 != 0x80 for byte in piece)  # UTF-8 lead bytes
         return replace(entry, text_offset=offset)
 
