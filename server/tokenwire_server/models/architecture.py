@@ -27,10 +27,10 @@ def model_class(name: str, config: Any, trust_remote_code: bool) -> Any:
         return AutoModelForSeq2SeqLM
     if trust_remote_code and "AutoModelForCausalLM" in auto_map:
         return AutoModelForCausalLM
-    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    causal: Any = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     # transformers lists audio-and-text decoders with the encoder-decoder models.
     for mapping in (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING):
-        wrapper = mapping.get(type(config), None)
+        wrapper: Any = mapping.get(type(config), None)
         if (
             wrapper
             and not config.is_encoder_decoder

@@ -57,7 +57,7 @@ def without_towers(wrapper: Any) -> Any:
         vars(config).update(timm)
         _drop_towers(self)
 
-    def from_config(cls: Any, config: Any, **_: Any) -> Any:
+    def from_config(cls: Any, /, config: Any, **_: Any) -> Any:
         return cls(config)
 
     def set_attn_implementation(self: Any, *args: Any, **kwargs: Any) -> None:
