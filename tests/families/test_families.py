@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.families import ADAPTERS
 from tests.support.family_configs import FAMILIES
-from tests.support.family_table import NATIVE, ROW_OF
+from tests.support.family_table import NATIVE, RECURRENT, ROW_OF
 from tests.support.server import Server
 
 
@@ -25,8 +25,10 @@ def test_a_model_and_its_loras_need_no_flag(families, name):
             assert path_of(server) == paths.get(served, row.path)
 
 
-@pytest.mark.parametrize("runner", ["native", "torch"])
-@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize(
+    ("name", "runner"),
+    [(name, "native") for name in NATIVE] + [(name, "torch") for name in NATIVE if name not in RECURRENT],
+)
 def test_named_adapters_mix_with_the_base_and_reuse_only_their_own_prefixes(families, name, runner):
     tunes = {adapter: families[adapter] for adapter, (base, _) in ADAPTERS.items() if base == name}
     flags = [word for adapter, tune in tunes.items() for word in ("--adapter", f"{adapter}={tune.folder}")]

@@ -7,7 +7,7 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from tests.support.families import CASES, load_as_saved, random_family_model
-from tests.support.family_configs import FAMILIES, FULL, SHORT_CONTEXT, SLIDING, longrope, rope, yarn
+from tests.support.family_configs import FAMILIES, FULL, LINEAR, SHORT_CONTEXT, SLIDING, longrope, rope, yarn
 from tests.support.family_table import NATIVE
 from tests.support.fine_tunes import QUANTIZATIONS, FineTune, dequantize
 from tests.support.loads import CONTEXT, check_same_bits
@@ -34,6 +34,9 @@ ODD_HEADS = {
     "phi3": {"hidden_size": 132, "rope_parameters": longrope(11)},
     "phi4_mini": {"hidden_size": 120, "rope_parameters": longrope(5, partial_rotary_factor=0.5)},
     "granite4_dense": {"hidden_size": 132, "shared_intermediate_size": 203},
+    "granite4_mamba": {"hidden_size": 132, "mamba_n_heads": 3, "mamba_d_head": 88, "mamba_d_state": 7},
+    "nemotron_h_dense": {"mamba_num_heads": 6, "mamba_head_dim": 11, "ssm_state_size": 9, "n_groups": 3},
+    "qwen3_5_text": {"linear_key_head_dim": 21, "linear_value_head_dim": 75, "linear_num_value_heads": 6},
     "gemma4_e": {"head_dim": 22, "global_head_dim": 72, "hidden_size_per_layer_input": 27},
 }
 WINDOWS = {"use_sliding_window": True, "sliding_window": 9}
@@ -54,6 +57,12 @@ SETTINGS = [
     ("granite", {"embedding_multiplier": 12.0, "attention_bias": True, "mlp_bias": True}),
     ("granite4_dense", {"position_embedding_type": "nope"}),
     ("glm4", {"rope_parameters": yarn(partial_rotary_factor=0.25), "attention_bias": False}),
+    ("qwen3_5", {"attention_bias": True, "linear_conv_kernel_dim": 2, "layer_types": [LINEAR, FULL, LINEAR]}),
+    ("qwen3_5_text", {"linear_value_head_dim": 128, "linear_num_value_heads": 2}),
+    ("lfm2", {"conv_bias": True, "block_auto_adjust_ff_dim": False, "conv_L_cache": 1}),
+    ("lfm3", {"use_sandwich_norm": False, "use_attention_gate": False, "attention_bias": True}),
+    ("granite4_mamba", {"mamba_n_groups": 2, "mamba_conv_bias": False, "mamba_proj_bias": True}),
+    ("nemotron_h_dense", {"mlp_bias": True, "use_bias": True, "mlp_hidden_act": "silu"}),
     ("llama3", {"rope_parameters": rope("dynamic", factor=4.0)}),
 ]
 
@@ -69,7 +78,9 @@ def check_with_mixed_adapters(model):
         with hooks.applied_throughout(updates and hooks.prepare(updates)):
             expected += stock_logits(model, [tokens])
     packed = [updates and runner.prepare(updates) for updates in chosen]
-    assert worst_error(paged_logits(runner, sequences, 1, packed), expected) < 3e-4
+    # A gated delta head norms a result that can be near zero. There transformers' own two forms differ too.
+    tolerance = 1e-3 if model.config.model_type.startswith("qwen3_5") else 3e-4
+    assert worst_error(paged_logits(runner, sequences, 1, packed), expected) < tolerance
     for path, layer in runner.layers().items():  # which DoRA reads
         assert torch.equal(layer.weight(), model.get_submodule(path).weight)
 

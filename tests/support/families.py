@@ -24,8 +24,9 @@ CASES = [
 LANGUAGE_ONLY = r".*language_model.*\.(q|k|v|o|gate|up|down)_proj"
 # name: (base, LoraConfig settings). "loader" names another class to load the base with.
 ADAPTERS = {f"{name}_lora": (name, {}) for name in FAMILIES} | {
-    # peft refuses all-linear on these two, since it takes in Mamba's out_proj.
+    # peft refuses all-linear on these, since it takes in Mamba's out_proj.
     "nemotron_h_lora": ("nemotron_h", {"target_modules": [*ATTENTION, "in_proj"]}),
+    "nemotron_h_dense_lora": ("nemotron_h_dense", {"target_modules": [*ATTENTION, "in_proj", "up_proj"]}),
     "falcon_h1_lora": ("falcon_h1", {"target_modules": [*PROJECTIONS, "in_proj"]}),
     "gemma3_language_lora": ("gemma3", {"target_modules": LANGUAGE_ONLY}),
     "gemma4_e_language_lora": ("gemma4_e", {"target_modules": LANGUAGE_ONLY}),

@@ -154,6 +154,15 @@ LATENT_ATTENTION = {
     "qk_nope_head_dim": 32,
 }
 MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 32}
+NEMOTRON = {
+    "num_hidden_layers": ...,
+    "head_dim": 32,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 32,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 32,
+}
 GRANITE = {
     "embedding_multiplier": 2.0,  # the real 12 would drown these few layers
     "residual_multiplier": 0.22,
@@ -324,6 +333,17 @@ FAMILIES = {
         **GRANITE,
         **MAMBA,
     ),
+    "granite4_mamba": text(  # 4.0-h-micro, 1b and 350m: no experts
+        "granitemoehybrid",
+        1 / 8,
+        layer_types=["mamba", "attention", "mamba"],
+        position_embedding_type="nope",
+        shared_intermediate_size=2 * WIDTH,
+        num_local_experts=0,
+        num_experts_per_tok=0,
+        **GRANITE,
+        **MAMBA,
+    ),
     "granite4_dense": text(  # 4.0-micro and 350m: the hybrid class, with attention alone
         "granitemoehybrid",
         1 / 8,
@@ -362,15 +382,12 @@ FAMILIES = {
     "nemotron_h": text(  # Nemotron 3 Nano
         "nemotron_h",
         layers_block_type=["mamba", "moe", "attention", "mlp"],
-        num_hidden_layers=...,
-        head_dim=32,
-        mamba_num_heads=8,
-        mamba_head_dim=32,
-        ssm_state_size=16,
-        n_groups=2,
-        chunk_size=32,
         moe_shared_expert_intermediate_size=64,
+        **NEMOTRON,
         **ROUTED_EXPERTS,
+    ),
+    "nemotron_h_dense": text(
+        "nemotron_h", layers_block_type=["mamba", "mlp", "attention", "mamba", "mlp"], **NEMOTRON
     ),
     "falcon_h1": text("falcon_h1", mamba_d_ssm=WIDTH, mamba_rms_norm=True, **MAMBA),
 }
@@ -390,7 +407,10 @@ TITLES = {
     "SmolLM3": ["smollm3"],
     "SmolVLM": ["idefics3", "smolvlm"],
     "OLMo 3": ["olmo3"],
-    "Granite 3, dense Granite 4": ["granite", "granite4_dense"],
+    "Granite 3, Granite 4 without experts": ["granite", "granite4_dense", "granite4_mamba"],
+    "Qwen3.5, dense": ["qwen3_5", "qwen3_5_text"],
+    "LFM2, LFM3": ["lfm2", "lfm3"],
+    "Nemotron-H without experts": ["nemotron_h_dense"],
     "GLM-4": ["glm4"],
     "Gemma 3n, text only": ["gemma3n_text"],
     "Gemma 4 with experts": ["gemma4_moe"],
@@ -398,9 +418,9 @@ TITLES = {
     "Qwen3 with experts": ["qwen3_moe"],
     "GLM-4.5, GLM-4.7-Flash": ["glm4_moe", "glm4_moe_lite"],
     "DeepSeek V3": ["deepseek_v3"],
-    "Qwen3.5 and its successors": ["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen4", "qwen4_exp"],
-    "LFM2, LFM3": ["lfm2", "lfm3"],
-    "Granite 4, hybrid": ["granite4_hybrid"],
-    "Nemotron-H": ["nemotron_h"],
+    "Qwen3.5 with experts": ["qwen3_5_moe"],
+    "Granite 4 with experts": ["granite4_hybrid"],
+    "Nemotron-H with experts": ["nemotron_h"],
+    "Qwen4": ["qwen4", "qwen4_exp"],
     "Falcon-H1": ["falcon_h1"],
 }

@@ -45,20 +45,32 @@ loads = st.fixed_dictionaries(
         "max_running": st.integers(2, 6),
         "step_tokens": st.integers(7, 90),
         "speculate": st.booleans(),
+        "fail_every": st.sampled_from([0, 5]),
     }
 )
-PLAIN = {"threads": 1, "spare_blocks": 0, "max_running": 1, "step_tokens": CONTEXT, "speculate": False}
+PLAIN = {
+    "threads": 1,
+    "spare_blocks": 0,
+    "max_running": 1,
+    "step_tokens": CONTEXT,
+    "speculate": False,
+    "fail_every": 0,
+}
 
 
 def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25):
     """`runner_with(threads)` gives a runner, and requests choose among the `adapters`."""
     seen = Counter()
 
-    def answers(requests, seen, threads, spare_blocks, **limits):
+    def answers(requests, seen, threads, spare_blocks, fail_every, **limits):
         runner, blocks = runner_with(threads), blocks_for(CONTEXT) + spare_blocks
-        runner.allocate(blocks)
-        scheduler = Scheduler(KVCache(blocks, rope_switch), **limits)
-        engine = Engine(runner, scheduler)  # stepped by hand, so that a seed decides everything
+        states = 2 * limits["max_running"] + spare_blocks if runner.state_bytes else 0
+        runner.allocate(blocks, states)
+        limits["speculate"] &= not states
+        scheduler = Scheduler(KVCache(blocks, rope_switch, states), **limits)
+        engine = Engine(
+            _Flaky(runner, fail_every, seen), scheduler
+        )  # stepped by hand, so that a seed decides everything
         jobs = [_job(request, adapters) for request in requests]
         clock = 0
         while (step := engine.step()) or clock <= max(request["arrives"] for request in requests):
@@ -82,7 +94,23 @@ def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25
         assert answers(requests, seen, **load) == alone
 
     check()
-    assert set(+seen) == {"preemptions", "prefix hits", "right drafts", "wrong drafts"}
+    drafts = set() if runner_with(1).state_bytes else {"right drafts", "wrong drafts"}
+    assert set(+seen) == {"preemptions", "prefix hits", "failed steps", *drafts}
+
+
+class _Flaky:
+    """A runner that fails some steps of several requests, after it has written all that they write."""
+
+    def __init__(self, runner, fail_every, seen):
+        self._runner, self._fail_every, self._seen, self._steps = runner, fail_every, seen, 0
+
+    def run(self, batch):
+        logits = self._runner.run(batch)
+        self._steps += 1
+        if self._fail_every and self._steps % self._fail_every == 0 and len(batch.adapters) > 1:
+            self._seen["failed steps"] += 1
+            raise MemoryError
+        return logits
 
 
 def _job(request, adapters):

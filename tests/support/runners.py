@@ -16,8 +16,9 @@ def native_runner(model, context=1024, threads=2):
     runner = NativeRunner(
         model, context, threads, build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]]
     )
-    runner.allocate(blocks_for(context))
+    runner.allocate(blocks_for(context), 16)
     runner._cache.fill_(0xFF)
+    runner._states.fill_(0xFF)
     return runner
 
 
@@ -54,6 +55,7 @@ def paged_logits(runner, sequences, seed, adapters=None):
     draw.shuffle(blocks)
     tables = [[blocks.pop() for _ in range(blocks_for(len(tokens)))] for tokens in sequences]
     done = [0] * len(sequences)
+    slots = [[2 * index, 2 * index + 1] for index in range(len(sequences))]
     results = [{} for _ in sequences]
     while unfinished := [index for index, tokens in enumerate(sequences) if done[index] < len(tokens)]:
         spans, wanted = [], []
@@ -61,9 +63,9 @@ def paged_logits(runner, sequences, seed, adapters=None):
             start = done[index]
             end = done[index] = min(start + draw.choice([1, 1, 2, 3, 5, 17, 40]), len(sequences[index]))
             count = draw.choice([0, 1, end - start, end - start])
-            spans.append(
-                Span(sequences[index][start:end], start, tables[index], count, adapters and adapters[index])
-            )
+            slots[index] = slots[index][::-1]
+            tokens, adapter = sequences[index][start:end], adapters and adapters[index]
+            spans.append(Span(tokens, start, tables[index], count, adapter, state_slots=slots[index]))
             wanted += [(index, position) for position in range(end - count, end)]
         for (index, position), row in zip(wanted, runner.run(Batch.of(spans)).fetch(), strict=True):
             results[index][position] = row.copy()

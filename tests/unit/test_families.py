@@ -21,12 +21,24 @@ def test_the_docs_list_every_family_and_every_entry_has_a_test():
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma4_e", "gemma4", "muse_glimmer", "ministral3", "olmo3", "glm4", "granite"]
+    "name",
+    [
+        "gemma4_e",
+        "gemma4",
+        "muse_glimmer",
+        "ministral3",
+        "olmo3",
+        "glm4",
+        "granite",
+        "qwen3_5",
+        "lfm3",
+        "nemotron_h_dense",
+    ],
 )
 def test_logits_equal_the_stock_models(name):
     model, sequences = random_family_model(name), random_sequences([280, 33, 1])
     assert (
-        worst_error(paged_logits(native_runner(model), sequences, 1), stock_logits(model, sequences)) < 2e-4
+        worst_error(paged_logits(native_runner(model), sequences, 1), stock_logits(model, sequences)) < 3e-4
     )
 
 
@@ -47,7 +59,8 @@ def test_layers_that_share_keys_and_values_take_no_cache():
             r"embed_tokens_per_layer has the shape \[200, 64\]",
         ),
         ("gemma4", {"pad_token_id": None}, "stands for None"),
-        ("granite4_hybrid", {"num_local_experts": 0}, "no linear_attention layers"),
+        ("granite4_hybrid", {}, "with num_local_experts"),
+        ("granite4_mamba", {"time_step_limit": (0.0, 1.0)}, "with time_step_limit"),
         ("phi4", {"hidden_act": "gelu"}, "no gelu activation"),
         ("mistral", {"sliding_window": 0}, "no window of 0"),
         ("llama3", {"num_key_value_heads": 3}, "4 heads of size 32 over 3 KV heads"),

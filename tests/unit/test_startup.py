@@ -47,7 +47,7 @@ def folder(checkpoints, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "settings", "cause"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "it has conv layers"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "conv_L_cache": 17}, "it has conv layers"),
         (
             "llama4_text",
             {"attention_chunk_size": 64, "num_local_experts": 2, "head_dim": 16, "intermediate_size_mlp": 32},

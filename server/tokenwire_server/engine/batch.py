@@ -28,6 +28,8 @@ class Span:
     logit_count: int  # logits are wanted for this many of its last tokens
     adapter: Any = None  # as the runner's `prepare` made it
     rope_offset: int = 0  # for a sequence past the switch of a LongRoPE model, that switch
+    # For a recurrent model: the slot with the state before the span (unread at 0), and the one for after it.
+    state_slots: Sequence[int] = (0, 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,7 @@ class Batch:
     rope_positions: NDArray[np.int32]  # [rows]; each position plus its span's rope offset
     row_starts: NDArray[np.int32]  # [spans + 1]; span i is rows row_starts[i] to row_starts[i + 1]
     block_tables: NDArray[np.int32]  # [spans, most blocks], padded with 0
+    state_slots: NDArray[np.int32]  # [spans, 2]
     logit_rows: NDArray[np.int32]  # ascending; may be empty
     adapters: Sequence[Any]  # [spans]
 
@@ -64,6 +67,7 @@ class Batch:
             rope_positions=np.array(rope_positions, np.int32),
             row_starts=np.array(row_starts, np.int32),
             block_tables=block_tables,
+            state_slots=np.array([span.state_slots for span in spans], np.int32),
             logit_rows=np.array(logit_rows, np.int32),
             adapters=[span.adapter for span in spans],
         )
@@ -102,12 +106,16 @@ class Runner(Protocol):
     def block_bytes(self) -> int:
         """The size of one block over all layers."""
 
-    def allocate(self, block_count: int) -> None:
-        """Replace the KV cache with one of this many blocks."""
+    @property
+    def state_bytes(self) -> int:
+        """The size of one sequence's recurrent state; 0 if the model has none."""
+
+    def allocate(self, block_count: int, state_count: int) -> None:
+        """Replace the cache with one of this many blocks and slots of state."""
 
     def run(self, batch: Batch) -> StepLogits:
-        """Store the batch's keys and values, and compute the logits that it asks for.
+        """Store the batch's keys, values and states, and compute the logits that it asks for.
 
-        Running a span again is harmless. Slots past a sequence's end hold anything, NaN included,
-        and must not reach its logits.
+        Running a span again is harmless, since it never writes the state that it reads. A block past a
+        sequence's end holds anything, NaN included, and that must not reach its logits.
         """

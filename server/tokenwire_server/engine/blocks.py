@@ -68,9 +68,12 @@ class BlockPool:
             self._key_of[block] = key
 
     def withdraw(self, block: int) -> None:
-        """Stop offering a block that is not idle."""
+        """Stop offering a block. An idle one becomes blank."""
         if block in self._key_of:
             del self._block_of[self._key_of.pop(block)]
+        if block in self._idle:
+            del self._idle[block]
+            self._blank.append(block)
 
     def audit(self, held: Iterable[Sequence[int]]) -> None:
         """Raise unless the pool's books agree with the block lists that sequences hold."""

@@ -56,13 +56,9 @@ class Scheduler:
             if (scoring and not scorable) or not self._make_room(sequence):
                 break
             start = sequence.computed
-            count = min(len(sequence.tokens) - start, budget, scorable if scoring else budget)
+            count = min(self.cache.span_end(sequence) - start, budget, scorable if scoring else budget)
             logit_count = count if scoring else int(start + count == len(sequence.tokens))
-            tokens = sequence.tokens[start : start + count]
-            span = Span(
-                tokens, start, sequence.blocks, logit_count, sequence.adapter_weights, sequence.rope_offset
-            )
-            step.append(Work(sequence, span))
+            step.append(Work(sequence, sequence.span(count, logit_count)))
             budget -= count
             scorable -= count if scoring else 0
         if self._speculate:

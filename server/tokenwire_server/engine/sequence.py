@@ -1,6 +1,8 @@
 """A request's tokens as the scheduler and the KV cache see them."""
 
 from tokenwire_server.decoding.job import Job
+from tokenwire_server.engine.batch import BLOCK_TOKENS, Span
+from tokenwire_server.engine.blocks import block_key, root_key
 from tokenwire_server.engine.drafting import Drafter
 
 
@@ -20,8 +22,28 @@ class Sequence:
         self.blocks: list[int] = []
         self.prefix_keys: list[bytes] = []  # the root's, then those of its full blocks, as far as needed
         self.rope_offset = 0
+        # Only the StateCache changes these.
+        self.state_slots: list[int] = []  # the one that its next span reads, and the one that it writes
+        self.snapshot_points: set[int] = set()
+        self.latest_snapshot = b""
 
     def append(self, token_id: int) -> None:
         self.tokens.append(token_id)
         if self.drafter:
             self.drafter.append(token_id)
+
+    def prefix_key(self, index: int) -> bytes:
+        """The prefix cache's key for its block `index`, which must be full."""
+        keys = self.prefix_keys
+        if not keys:
+            keys.append(root_key(self.job.request.cache_salt, self.adapter_version, self.rope_offset))
+        while len(keys) < index + 2:
+            start = (len(keys) - 1) * BLOCK_TOKENS
+            keys.append(block_key(keys[-1], self.tokens[start : start + BLOCK_TOKENS]))
+        return keys[index + 1]
+
+    def span(self, count: int, logit_count: int) -> Span:
+        """Its next `count` tokens, for a runner."""
+        start, slots = self.computed, self.state_slots or (0, 1)
+        tokens = self.tokens[start : start + count]
+        return Span(tokens, start, self.blocks, logit_count, self.adapter_weights, self.rope_offset, slots)

@@ -14,6 +14,7 @@ _Part = TypeVar("_Part")
 class Activation(Enum):
     SILU = 0
     GELU_TANH = 1
+    RELU_SQUARED = 2
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,21 @@ class Linear:
     inputs: int
     outputs: int
     first_output: int = 0
+    run: int = 0  # if set, it alternates with another part, this many outputs at a time
+
+    def rows(self) -> slice | list[int]:
+        """The rows of its module's weight that it has."""
+        if not self.run:
+            return slice(self.first_output, self.first_output + self.outputs)
+        return [self.first_output + row + row // self.run * self.run for row in range(self.outputs)]
+
+
+@dataclass(frozen=True)
+class Vector:
+    """A tensor of one dimension."""
+
+    path: str
+    size: int
 
 
 @dataclass(frozen=True)
@@ -34,6 +50,7 @@ class Norm:
     size: int
     epsilon: float
     offset: float = 0
+    groups: int = 1  # how many groups have weights of their own
 
 
 @dataclass(frozen=True)
@@ -73,10 +90,76 @@ class Attention:
     window: int | None = None
     softcap: float | None = None
     query_norm: Norm | None = None
-    gate: Linear | None = None  # its sigmoid multiplies the result, before `output`
+    gate: Linear | None = None  # its sigmoid multiplies each value or each head of the result
     # Queries are multiplied by 1 + growth * ln(1 + position // period).
     query_growth: float = 0
     query_growth_period: int = 1
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A causal convolution along the sequence, of each channel alone."""
+
+    path: str
+    channels: int
+    taps: int
+
+
+@dataclass(frozen=True)
+class ShortConvolution:
+    """LFM's mixer: output(output_gate(x) * convolution(input_gate(x) * input(x)))"""
+
+    input: Linear
+    input_gate: Linear
+    output_gate: Linear
+    convolution: Convolution
+    output: Linear
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """What gated delta layers and Mamba 2 share: for each head, a decaying matrix of keys by values.
+
+    `mixed` is convolved and goes through SiLU to give queries, keys and values. The state decays by
+    exp(-exp(log_rate) * softplus(step(x) + step_bias)) for each token. SiLU of `gate` multiplies the result.
+    """
+
+    heads: int
+    key_heads: int
+    key_size: int
+    value_size: int
+    mixed: Linear
+    convolution: Convolution
+    step: Linear
+    step_bias: Vector
+    log_rate: Vector
+    gate: Linear
+    norm: Norm
+    output: Linear
+
+
+@dataclass(frozen=True)
+class GatedDelta(Recurrence):
+    """Gated DeltaNet. `mixed` holds queries, keys and values, in that order. The norm precedes the gate."""
+
+    beta: Linear
+
+
+@dataclass(frozen=True)
+class Mamba2(Recurrence):
+    """`mixed` holds values (x), keys (B) and queries (C), in that order. The norm follows the gate."""
+
+    skip: Vector  # D
+
+
+Mixer = Attention | ShortConvolution | GatedDelta | Mamba2
+
+
+@dataclass(frozen=True)
+class LayerInput:
+    """One layer's slice of the LayerInputs."""
+
+    index: int
 
 
 @dataclass(frozen=True)
@@ -84,7 +167,7 @@ class Mlp:
     """down(activation(gate(x)) * up(x))"""
 
     gate: Linear
-    up: Linear | None  # None: this layer's slice of the LayerInputs
+    up: Linear | LayerInput | None
     down: Linear
     activation: Activation
 
@@ -93,7 +176,7 @@ class Mlp:
 class Sublayer:
     """hidden += output_norm(operation(input_norm(hidden))) * scale"""
 
-    operation: Attention | Mlp
+    operation: Mixer | Mlp
     input_norm: Norm | None
     output_norm: Norm | None = None
     scale: float = 1
@@ -104,7 +187,7 @@ class Layer:
     """Its sublayers in order: most often a mixer, then a feed-forward."""
 
     sublayers: tuple[Sublayer, ...]
-    scale_path: str | None = None  # a tensor of one number, which multiplies the layer's result
+    scale: Vector | None = None  # one number, which multiplies the layer's result
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,9 @@ class _Float32Arithmetic(TorchFunctionMode):
     ) -> Any:
         if func is functional.linear:
             inputs, weight, *bias = args
-            output = torch.cat([func(inputs, rows.float()) for rows in weight.split(_WIDENED_ROWS)], dim=-1)
+            output = torch.cat(
+                [func(inputs.float(), rows.float()) for rows in weight.split(_WIDENED_ROWS)], dim=-1
+            )
             return output + bias[0] if bias and bias[0] is not None else output
         output = func(*args, **(kwargs or {}))
         return output.float() if func is functional.embedding else output
@@ -72,6 +74,7 @@ class Expected:
     logits: dict[int, NDArray[np.float32]]  # by position
     tolerance: float
     rope_offset: int
+    quantile: float = 1  # of the rows' errors, which the tolerance applies to
 
     def shortened(self) -> "Expected":
         """The text's start, as a cheap second sequence."""
@@ -115,7 +118,7 @@ class Comparison:
 
     def check(self, runner: Runner) -> None:
         """Compare the runner's logits with transformers'. This reallocates its KV cache."""
-        runner.allocate(2 * blocks_for(self._length))
+        runner.allocate(2 * blocks_for(self._length), 4)
         self._feed(runner, self._length, self._length)
 
     def check_decoding(self, runner: Runner, block_count: int, batch_sizes: Sequence[int]) -> None:
@@ -136,9 +139,9 @@ class Comparison:
         for step in range(3):
             spans = [(sequence, *stops[sequence][step : step + 2]) for sequence in (0, 1)]
             if spans := [(sequence, start, end) for sequence, start, end in spans if end > start]:
-                self._step(runner, length, spans)
+                self._step(runner, length, spans, step)
 
-    def _step(self, runner: Runner, length: int, parts: Sequence[tuple[int, ...]]) -> None:
+    def _step(self, runner: Runner, length: int, parts: Sequence[tuple[int, ...]], step: int = 0) -> None:
         """Compare one step. Each part is a sequence's index, a start and an end."""
         blocks = range(2 * blocks_for(length))
         tables = blocks[::-2], blocks[::2]
@@ -147,7 +150,10 @@ class Comparison:
             text = self._expected[index]
             known = len([*takewhile(text.logits.__contains__, reversed(range(start, end)))])
             tokens = text.tokens[start:end]
-            spans.append(Span(tokens, start, tables[index], known, self.adapters[index], text.rope_offset))
+            slots = (2 * index + step % 2, 2 * index + (step + 1) % 2)
+            spans.append(
+                Span(tokens, start, tables[index], known, self.adapters[index], text.rope_offset, slots)
+            )
             rows += [text.logits[position] for position in range(end - known, end)]
         logits = runner.run(Batch.of(spans)).fetch()
         if not rows:
@@ -156,7 +162,8 @@ class Comparison:
         # A shift of a whole row changes no probability, and is most of a real model's rounding error.
         distances = (_sampled_columns(logits) - expected).std(axis=1)
         spreads = np.maximum(expected.std(axis=1), _LEAST_SPREAD)
-        error, tolerance = float((distances / spreads).max()), self._expected[0].tolerance
+        error = float(np.quantile(distances / spreads, self._expected[0].quantile))
+        tolerance = self._expected[0].tolerance
         log.debug("the logits differ from the stock model's by %.3g of their spread", error)
         if not error <= tolerance:  # NaN fails too
             raise UnsupportedError(

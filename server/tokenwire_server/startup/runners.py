@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
@@ -14,6 +14,7 @@ from tokenwire_server.models import placement
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.models.checkpoint import Checkpoint
+from tokenwire_server.models.spec import GatedDelta
 from tokenwire_server.runners.cpu import build
 from tokenwire_server.runners.cpu import runner as native
 from tokenwire_server.runners.torch.runner import TorchRunner
@@ -21,6 +22,9 @@ from tokenwire_server.startup.capacity import Capacity, plan_capacity
 from tokenwire_server.startup.comparison import Comparison, Expected, expect
 
 log = logging.getLogger(__name__)
+
+# In some models rounding can move a few rows far: a gated delta head norms a result that may be near zero.
+_UNSTABLE_QUANTILE = 0.75
 
 
 class AdapterHost(Protocol):
@@ -82,6 +86,8 @@ def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
         widen=True,
         int8_head=int8_head,
     )
+    if native.check_supported(model).all(GatedDelta):
+        expected = replace(expected, quantile=_UNSTABLE_QUANTILE)
     instruction_set = build.runnable_instruction_sets()[0]
     flags = build.INSTRUCTION_SETS[instruction_set]
     runner = native.NativeRunner(
@@ -106,6 +112,8 @@ def _compare_and_allocate(
 ) -> tuple[Capacity, Any]:
     adapter = prepared(runner, checkpoint)
     Comparison((expected, adapter), (expected.shortened(), adapter)).check(runner)
-    capacity = plan_capacity(config, runner.block_bytes, checkpoint.metadata.context_tokens)
-    runner.allocate(capacity.block_count)
+    capacity = plan_capacity(
+        config, runner.block_bytes, checkpoint.metadata.context_tokens, state_bytes=runner.state_bytes
+    )
+    runner.allocate(capacity.block_count, capacity.state_count)
     return capacity, adapter

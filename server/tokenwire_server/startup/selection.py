@@ -107,6 +107,13 @@ def _start_batching(
     checkpoint: Checkpoint, config: Config, name: str, verified: VerifiedRunner, refusals: list[str]
 ) -> StartedBackend:
     runner, capacity = verified.runner, verified.capacity
+    if capacity.state_count:
+        log.info(
+            "recurrent state takes up to %.0f MiB, in %d slots for %d running requests and snapshots",
+            capacity.state_count * runner.state_bytes / 2**20,
+            capacity.state_count,
+            capacity.max_running,
+        )
     mebibytes = capacity.block_count * runner.block_bytes / 2**20
     log.info("the KV cache holds %d tokens in up to %.0f MiB", capacity.block_count * BLOCK_TOKENS, mebibytes)
     choice = f"batching on the {verified.title}, which matches the stock model"
@@ -123,7 +130,10 @@ def _start_batching(
     )
     # Only there do a draft's rows leave every bit of the answer as it was.
     speculate = config.speculation == "auto" and name == "native"
-    cache = KVCache(capacity.block_count, rope.recompute_after(checkpoint.model.config))
+    if speculate and capacity.state_count:
+        log.info("speculation is off, because a wrong guess cannot be taken out of a recurrent state")
+        speculate = False
+    cache = KVCache(capacity.block_count, rope.recompute_after(checkpoint.model.config), capacity.state_count)
     scheduler = Scheduler(cache, capacity.max_running, capacity.step_tokens, speculate)
     engine = Engine(runner, scheduler, partial(gpu.check_usable, verified.gpus))
     engine.start()

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.models.families import gemma, llama, llama_like
+from tokenwire_server.models.families import gemma, hybrids, llama, llama_like
 from tokenwire_server.models.families.validation import check_describes
 from tokenwire_server.models.spec import ModelSpec
 
@@ -23,12 +23,16 @@ FAMILIES: dict[str, type[llama.Llama]] = {
     "phi3": llama_like.Phi3,
     "glm4": llama_like.Glm4,
     "granite": llama_like.Granite,
-    "granitemoehybrid": llama_like.Granite4,
     "gemma2": gemma.Gemma2,
     "gemma3_text": gemma.Gemma3,
     "gemma4_text": gemma.Gemma4,
     "gemma4_unified_text": gemma.Gemma4,
     "muse_glimmer_text": gemma.MuseGlimmer,
+    "qwen3_5_text": hybrids.Qwen3_5,
+    "lfm2": hybrids.Lfm2,
+    "lfm3": hybrids.Lfm3,
+    "granitemoehybrid": hybrids.Granite4,
+    "nemotron_h": hybrids.NemotronH,
 }
 
 
@@ -56,6 +60,7 @@ MULTIMODAL: dict[str, Callable[[ModelSpec, Any], ModelSpec]] = {
     "mistral3": _unchanged,
     "qwen2_5_vl": _unchanged,
     "qwen3_vl": _unchanged,
+    "qwen3_5": _unchanged,
 }
 
 

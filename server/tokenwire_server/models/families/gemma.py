@@ -11,6 +11,7 @@ from tokenwire_server.models.spec import (
     Embedding,
     KeysAndValues,
     Layer,
+    LayerInput,
     LayerInputs,
     Mlp,
     ModelSpec,
@@ -94,8 +95,8 @@ class Gemma4(_Gemma):
             gate = self.linear(index, "per_layer_input_gate", self.hidden, size)
             down = self.linear(index, "per_layer_projection", size, self.hidden)
             norm = self.norm(index, "post_per_layer_input_norm")
-            sublayers += (Sublayer(Mlp(gate, None, down, self.activation()), None, norm),)
-        return Layer(sublayers, self.path(index, "layer_scalar"))
+            sublayers += (Sublayer(Mlp(gate, LayerInput(index), down, self.activation()), None, norm),)
+        return Layer(sublayers, self.vector(index, "layer_scalar", 1))
 
     def attention(self, index: int) -> Attention:
         return replace(super().attention(index), scale=1)

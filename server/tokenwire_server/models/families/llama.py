@@ -13,17 +13,20 @@ from tokenwire_server.models.spec import (
     KeysAndValues,
     Layer,
     Linear,
+    Mixer,
     Mlp,
     ModelSpec,
     Norm,
     Rope,
     Sublayer,
+    Vector,
 )
 
 _ACTIVATIONS = {
     "silu": Activation.SILU,
     "swish": Activation.SILU,
     "gelu_pytorch_tanh": Activation.GELU_TANH,
+    "relu2": Activation.RELU_SQUARED,
     "gelu_new": Activation.GELU_TANH,
 }
 
@@ -32,6 +35,10 @@ class Llama:
     """Maps a text config to a spec. Methods that take `index` describe that layer."""
 
     activation_key = "hidden_act"
+    attention_name = "self_attn"
+    epsilon_key = "rms_norm_eps"
+    final_norm_name = "norm"
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
     norm_offset = 0
     rope_by_layer_type = False
     # Config keys whose feature the spec cannot express, so that they must be absent or false.
@@ -46,14 +53,14 @@ class Llama:
         if not getattr(config, "is_causal", True):
             raise UnsupportedError("it cannot run attention that is not causal")
         layer_types = getattr(config, "layer_types", None) or ()
-        if kinds := set(layer_types) - {"full_attention", "sliding_attention"}:
+        if kinds := set(layer_types) - set(self.layer_types):
             raise UnsupportedError(f"it has no {', '.join(sorted(kinds))} layers")
 
     def spec(self) -> ModelSpec:
         return ModelSpec(
             embedding=self.embedding(),
             layers=tuple(map(self.layer, range(self.config.num_hidden_layers))),
-            final_norm=self.norm(None, "norm"),
+            final_norm=self.norm(None, self.final_norm_name),
             head=Linear(self._head_path, self.hidden, self.config.vocab_size),
         )
 
@@ -61,17 +68,20 @@ class Llama:
         return Embedding(self.path(None, "embed_tokens"), self.hidden)
 
     def layer(self, index: int) -> Layer:
-        mixer = Sublayer(self.attention(index), self.norm(index, "input_layernorm"))
+        mixer = Sublayer(self.mixer(index), self.norm(index, "input_layernorm"))
         return Layer((mixer, Sublayer(self.mlp(index), self.norm(index, "post_attention_layernorm"))))
+
+    def mixer(self, index: int) -> Mixer:
+        return self.attention(index)
 
     def attention(self, index: int) -> Attention:
         heads, size = self.config.num_attention_heads, self.head_size(index)
         return Attention(
             heads=heads,
             head_size=size,
-            query=self.linear(index, "self_attn.q_proj", self.hidden, heads * size),
+            query=self.linear(index, f"{self.attention_name}.q_proj", self.hidden, heads * size),
             kv=self.keys_and_values(index),
-            output=self.linear(index, "self_attn.o_proj", heads * size, self.hidden),
+            output=self.linear(index, f"{self.attention_name}.o_proj", heads * size, self.hidden),
             scale=size**-0.5,
             rope=self.rope(index),
             window=self.window(index),
@@ -81,7 +91,9 @@ class Llama:
     def keys_and_values(self, index: int) -> KeysAndValues:
         heads = self.kv_heads(index)
         width = heads * self.head_size(index)
-        key, value = (self.linear(index, f"self_attn.{name}_proj", self.hidden, width) for name in "kv")
+        key, value = (
+            self.linear(index, f"{self.attention_name}.{name}_proj", self.hidden, width) for name in "kv"
+        )
         return KeysAndValues(heads, key, value, self.head_norm(index, "k_norm", heads))
 
     def head_size(self, index: int) -> int:
@@ -124,7 +136,11 @@ class Llama:
         return Linear(self.path(index, name), inputs, outputs, first)
 
     def norm(self, index: int | None, name: str, size: int | None = None) -> Norm:
-        return Norm(self.path(index, name), size or self.hidden, self.config.rms_norm_eps, self.norm_offset)
+        epsilon = getattr(self.config, self.epsilon_key)
+        return Norm(self.path(index, name), size or self.hidden, epsilon, self.norm_offset)
+
+    def vector(self, index: int, name: str, size: int) -> Vector:
+        return Vector(self.path(index, name), size)
 
     def fused_mlp(self, index: int, gate_up: str = "mlp.gate_up_proj", down: str = "mlp.down_proj") -> Mlp:
         width = self.mlp_width(index)

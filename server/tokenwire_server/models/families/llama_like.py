@@ -126,18 +126,3 @@ class Granite(Llama):
 
     def attention(self, index: int) -> Attention:
         return replace(super().attention(index), scale=self.config.attention_multiplier)
-
-
-class Granite4(Granite):
-    """The hybrid class, where it has neither Mamba layers nor experts."""
-
-    unsupported = ("num_local_experts",)
-
-    def rope(self, index: int) -> Rope | None:
-        return super().rope(index) if self.config.position_embedding_type == "rope" else None
-
-    def mlp(self, index: int) -> Mlp:
-        return self.fused_mlp(index, "shared_mlp.input_linear", "shared_mlp.output_linear")
-
-    def mlp_width(self, index: int) -> int:
-        return int(self.config.shared_intermediate_size)

@@ -1,10 +1,19 @@
 """Checks a spec against the model's tensors. The kernels trust its sizes, so none may be wrong."""
 
+from operator import attrgetter
 from typing import Any
 
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models.quantization import linear_shape
-from tokenwire_server.models.spec import Attention, Embedding, ModelSpec, Norm
+from tokenwire_server.models.spec import (
+    Attention,
+    Convolution,
+    Embedding,
+    ModelSpec,
+    Norm,
+    Recurrence,
+    Vector,
+)
 
 
 def check_describes(spec: ModelSpec, model: Any, decoder_path: str) -> None:
@@ -22,14 +31,24 @@ def check_describes(spec: ModelSpec, model: Any, decoder_path: str) -> None:
         _check_shape(embedding.path, module.weight.shape, (spec.head.outputs, embedding.width))
     for norm in spec.all(Norm):
         if norm.path:
-            _check_shape(norm.path, model.get_submodule(norm.path).weight.shape, (norm.size,))
+            _check_shape(norm.path, model.get_submodule(norm.path).weight.shape, (norm.groups * norm.size,))
+    for vector in spec.all(Vector):
+        _check_shape(vector.path, attrgetter(vector.path)(model).shape, (vector.size,))
+    for convolution in spec.all(Convolution):
+        weight = model.get_submodule(convolution.path).weight
+        _check_shape(convolution.path, weight.shape, (convolution.channels, 1, convolution.taps))
+    for mixer in spec.all(Recurrence):
+        if mixer.heads % mixer.key_heads:
+            raise UnsupportedError(f"it cannot group {mixer.heads} heads over {mixer.key_heads} key heads")
     for attention in spec.all(Attention):
         _check_attention(attention)
     for placeholder, token_id in spec.token_aliases.items():
         if token_id not in range(spec.head.outputs):
             raise UnsupportedError(f"token {placeholder} stands for {token_id}, which is no token")
 
-    used = {f"{path}.{name}" for path in parts for name in ("weight", "bias")}
+    modules = [*parts, *(convolution.path for convolution in spec.all(Convolution))]
+    used = {f"{path}.{name}" for path in modules for name in ("weight", "bias")}
+    used |= {vector.path for vector in spec.all(Vector)}
     used |= {f"{embedding.path}.weight" for embedding in spec.all(Embedding)}
     used |= {f"{norm.path}.weight" for norm in spec.all(Norm)}
     for name, _ in model.get_submodule(decoder_path).named_parameters(decoder_path):

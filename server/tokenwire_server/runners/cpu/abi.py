@@ -17,7 +17,9 @@ FORMATS = {
 }
 DEPTH_STEP = 64  # kDepthStep in csrc/arithmetic.h
 NO_LINEAR = -1
-ATTENTION, MLP = range(2)
+ATTENTION, MLP, SHORT_CONVOLUTION, RECURRENCE = range(4)
+CHANNEL_STEP = 64  # kChannelStep in csrc/convolution.h
+MOST_TAPS = 16
 
 
 def _all(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -35,7 +37,7 @@ class LowRank(Structure):
 
 
 class Norm(Structure):
-    _fields_ = _all(c_void_p, "weight") + _all(c_int32, "size") + _all(c_float, "epsilon")
+    _fields_ = _all(c_void_p, "weight") + _all(c_int32, "size weight_stride") + _all(c_float, "epsilon")
 
 
 class Rope(Structure):
@@ -46,14 +48,34 @@ class AttentionSpec(Structure):
     _fields_ = (
         _all(Norm, "query_norm key_norm value_norm")
         + _all(Rope, "rope")
-        + _all(c_int32, "query key value gate output heads kv_heads head_size window page_offset")
+        + _all(
+            c_int32, "query key value gate output gate_per_head heads kv_heads head_size window page_offset"
+        )
         + _all(c_float, "scale softcap query_growth")
         + _all(c_int32, "query_growth_period")
     )
 
 
 class MlpSpec(Structure):
-    _fields_ = _all(c_int32, "gate up down layer_input_offset activation")
+    _fields_ = _all(c_int32, "gate up down layer_input_column activation")
+
+
+class Convolution(Structure):
+    _fields_ = _all(c_void_p, "weights bias") + _all(c_int32, "channels taps state_offset")
+
+
+class ShortConvolutionSpec(Structure):
+    _fields_ = _all(Convolution, "convolution") + _all(c_int32, "input input_gate output_gate output")
+
+
+class RecurrenceSpec(Structure):
+    _fields_ = (
+        _all(Convolution, "convolution")
+        + _all(Norm, "norm")
+        + _all(c_void_p, "log_decay step_bias skip")
+        + _all(c_int32, "mixed gate step rate output query_column key_column value_column")
+        + _all(c_int32, "heads key_heads key_size value_size state_offset")
+    )
 
 
 class Sublayer(Structure):
@@ -61,6 +83,8 @@ class Sublayer(Structure):
         _all(Norm, "input_norm output_norm")
         + _all(AttentionSpec, "attention")
         + _all(MlpSpec, "mlp")
+        + _all(ShortConvolutionSpec, "short_convolution")
+        + _all(RecurrenceSpec, "recurrence")
         + _all(c_int32, "operation")
         + _all(c_float, "branch_scale stream_scale")
     )
@@ -86,16 +110,17 @@ class Model(Structure):
         + _all(Norm, "final_norm")
         + _all(POINTER(Matrix), "linears")
         + _all(POINTER(Sublayer), "sublayers")
-        + _all(c_int32, "sublayer_count head block_elements cache_format")
+        + _all(c_int32, "sublayer_count head block_elements state_floats cache_format")
         + _all(c_float, "logit_scale logit_softcap")
     )
 
 
 class Step(Structure):
-    _fields_ = _all(
-        c_void_p,
-        "token_ids positions rope_positions row_starts block_tables logit_rows adapters cache logits",
-    ) + _all(c_int32, "span_count table_width logit_count max_rank")
+    _fields_ = (
+        _all(c_void_p, "token_ids positions rope_positions row_starts block_tables state_slots logit_rows")
+        + _all(c_void_p, "adapters cache states logits")
+        + _all(c_int32, "span_count table_width logit_count max_rank")
+    )
 
 
 def bind(path: Path) -> CDLL:
@@ -105,6 +130,8 @@ def bind(path: Path) -> CDLL:
         "tokenwire_lanes": (c_int32, []),
         "tokenwire_struct_bytes": (c_size_t, [c_char_p]),
         "tokenwire_page_elements": (c_size_t, [c_int32]),
+        "tokenwire_convolution_floats": (c_int32, [POINTER(Convolution)]),
+        "tokenwire_recurrence_floats": (c_int32, [POINTER(RecurrenceSpec)]),
         "tokenwire_packed_bytes": (c_size_t, [POINTER(Matrix)]),
         "tokenwire_pack": (None, [POINTER(Matrix), c_void_p, c_int32]),
         "tokenwire_table_bytes": (c_size_t, []),

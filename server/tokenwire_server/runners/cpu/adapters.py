@@ -5,7 +5,7 @@ from ctypes import CDLL
 from tokenwire_server.models.adapters.low_rank import Updates
 from tokenwire_server.runners.cpu import abi
 from tokenwire_server.runners.cpu.packing import Packer
-from tokenwire_server.runners.cpu.weights import PackedWeights, output_rows
+from tokenwire_server.runners.cpu.weights import PackedWeights
 
 
 class PackedAdapter:
@@ -18,7 +18,7 @@ class PackedAdapter:
         for path, update in updates.items():
             down = packer.matrix(update.down, whole_strips=False)  # the parts of a fused layer share it
             for part in base.parts[path]:
-                rows = output_rows(part)
+                rows = part.rows()
                 up = packer.matrix(update.up[rows])
                 self.table[base.numbers[part]] = abi.LowRank(
                     down=down,

@@ -1,21 +1,29 @@
 """A ModelSpec and its tensors, turned into the structs that the C++ decoder runs."""
 
 from ctypes import CDLL
+from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.nn.functional import pad
 
 from tokenwire_server.models.spec import (
     Attention,
+    Convolution,
     Embedding,
+    GatedDelta,
     KeysAndValues,
+    LayerInput,
     LayerInputs,
     Linear,
+    Mamba2,
     Mlp,
     ModelSpec,
     Norm,
     Rope,
+    ShortConvolution,
     Sublayer,
+    Vector,
 )
 from tokenwire_server.runners.cpu import abi
 from tokenwire_server.runners.cpu.packing import Packer
@@ -35,13 +43,17 @@ class PackedModel:
         self._packer = Packer(library)
         self._norms = {norm: self._pack_norm(norm, model) for norm in spec.all(Norm)}
         self._page_offsets: dict[KeysAndValues, int] = {}
-        self._block_elements = 0
+        self._block_elements = self._state_floats = 0
+        self._vectors = {
+            vector: attrgetter(vector.path)(model).float().clone() for vector in spec.all(Vector)
+        }
+        self._convolutions = {part: self._pack_convolution(part, model) for part in spec.all(Convolution)}
 
         sublayers: list[abi.Sublayer] = []
-        for index, layer in enumerate(spec.layers):
-            sublayers += [self._sublayer(sublayer, index) for sublayer in layer.sublayers]
-            if layer.scale_path:
-                sublayers[-1].stream_scale = model.get_buffer(layer.scale_path).item()
+        for layer in spec.layers:
+            sublayers += map(self._sublayer, layer.sublayers)
+            if layer.scale:
+                sublayers[-1].stream_scale = self._vectors[layer.scale].item()
         self.struct = abi.Model(
             embedding=self._embedding(spec.embedding),
             layer_inputs=self._layer_inputs(spec.layer_inputs),
@@ -51,6 +63,7 @@ class PackedModel:
             sublayer_count=len(sublayers),
             head=self._number(spec.head),
             block_elements=self._block_elements,
+            state_floats=self._state_floats,
             cache_format=abi.FORMATS[model.dtype],
             logit_scale=spec.logit_scale,
             logit_softcap=spec.logit_softcap or 0,
@@ -58,7 +71,21 @@ class PackedModel:
 
     def _pack_norm(self, norm: Norm, model: Any) -> abi.Norm:
         weight = model.get_submodule(norm.path).weight.float() if norm.path else torch.ones(norm.size)
-        return abi.Norm(self._packer.floats(weight + norm.offset), norm.size, norm.epsilon)
+        stride = norm.size if norm.groups > 1 else 0
+        return abi.Norm(self._packer.floats(weight + norm.offset), norm.size, stride, norm.epsilon)
+
+    def _pack_convolution(self, convolution: Convolution, model: Any) -> abi.Convolution:
+        module, padding = model.get_submodule(convolution.path), -convolution.channels % abi.CHANNEL_STEP
+        bias = torch.zeros(1) if module.bias is None else module.bias
+        struct = abi.Convolution(
+            weights=self._packer.floats(pad(module.weight[:, 0].T, (0, padding))),
+            bias=self._packer.floats(bias, convolution.channels + padding),
+            channels=convolution.channels,
+            taps=convolution.taps,
+            state_offset=self._state_floats,
+        )
+        self._state_floats += self._library.tokenwire_convolution_floats(struct)
+        return struct
 
     def _norm(self, norm: Norm | None) -> abi.Norm:
         return self._norms[norm] if norm else abi.Norm()
@@ -80,7 +107,7 @@ class PackedModel:
             scale=inputs.scale,
         )
 
-    def _sublayer(self, sublayer: Sublayer, layer_index: int) -> abi.Sublayer:
+    def _sublayer(self, sublayer: Sublayer) -> abi.Sublayer:
         struct = abi.Sublayer(
             input_norm=self._norm(sublayer.input_norm),
             output_norm=self._norm(sublayer.output_norm),
@@ -91,7 +118,14 @@ class PackedModel:
             case Attention() as attention:
                 struct.operation, struct.attention = abi.ATTENTION, self._attention(attention)
             case Mlp() as mlp:
-                struct.operation, struct.mlp = abi.MLP, self._mlp(mlp, layer_index)
+                struct.operation, struct.mlp = abi.MLP, self._mlp(mlp)
+            case ShortConvolution() as mixer:
+                struct.operation = abi.SHORT_CONVOLUTION
+                linears = (mixer.input, mixer.input_gate, mixer.output_gate, mixer.output)
+                convolution = self._convolutions[mixer.convolution]
+                struct.short_convolution = abi.ShortConvolutionSpec(convolution, *map(self._number, linears))
+            case GatedDelta() | Mamba2() as recurrence:
+                struct.operation, struct.recurrence = abi.RECURRENCE, self._recurrence(recurrence)
         return struct
 
     def _attention(self, attention: Attention) -> abi.AttentionSpec:
@@ -109,6 +143,7 @@ class PackedModel:
             value=self._number(kv.value if stores else None),
             gate=self._number(attention.gate),
             output=self._number(attention.output),
+            gate_per_head=bool(attention.gate and attention.gate.outputs == attention.heads),
             heads=attention.heads,
             kv_heads=kv.heads,
             head_size=attention.head_size,
@@ -120,11 +155,37 @@ class PackedModel:
             query_growth_period=attention.query_growth_period,
         )
 
-    def _mlp(self, mlp: Mlp, layer_index: int) -> abi.MlpSpec:
+    def _recurrence(self, mixer: GatedDelta | Mamba2) -> abi.RecurrenceSpec:
+        struct = abi.RecurrenceSpec(
+            convolution=self._convolutions[mixer.convolution],
+            norm=self._norm(mixer.norm),
+            log_decay=self._packer.floats(-self._vectors[mixer.log_rate].exp()),
+            step_bias=self._packer.floats(self._vectors[mixer.step_bias]),
+            mixed=self._number(mixer.mixed),
+            gate=self._number(mixer.gate),
+            step=self._number(mixer.step),
+            output=self._number(mixer.output),
+            heads=mixer.heads,
+            key_heads=mixer.key_heads,
+            key_size=mixer.key_size,
+            value_size=mixer.value_size,
+            state_offset=self._state_floats,
+        )
+        keys, values = mixer.key_heads * mixer.key_size, mixer.heads * mixer.value_size
+        if isinstance(mixer, GatedDelta):
+            struct.rate = self._number(mixer.beta)
+            struct.query_column, struct.key_column, struct.value_column = 0, keys, 2 * keys
+        else:
+            struct.rate, struct.skip = abi.NO_LINEAR, self._packer.floats(self._vectors[mixer.skip])
+            struct.value_column, struct.key_column, struct.query_column = 0, values, values + keys
+        self._state_floats += self._library.tokenwire_recurrence_floats(struct)
+        return struct
+
+    def _mlp(self, mlp: Mlp) -> abi.MlpSpec:
         return abi.MlpSpec(
             gate=self._number(mlp.gate),
-            up=self._number(mlp.up),
+            up=self._number(mlp.up if isinstance(mlp.up, Linear) else None),
             down=self._number(mlp.down),
-            layer_input_offset=0 if mlp.up else layer_index * mlp.gate.outputs,
+            layer_input_column=mlp.up.index * mlp.gate.outputs if isinstance(mlp.up, LayerInput) else -1,
             activation=mlp.activation.value,
         )

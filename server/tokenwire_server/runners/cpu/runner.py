@@ -6,12 +6,13 @@ from ctypes import addressof
 from typing import Any
 
 import numpy as np
+import torch
 
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, HostLogits
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.models.families import describe
-from tokenwire_server.models.spec import ModelSpec
+from tokenwire_server.models.spec import Attention, Convolution, ModelSpec
 from tokenwire_server.runners.cpu import abi, build
 from tokenwire_server.runners.cpu.adapters import PackedAdapter
 from tokenwire_server.runners.cpu.model import PackedModel
@@ -25,6 +26,10 @@ _SMALLEST_BLOCK = 4
 def check_supported(model: Any) -> ModelSpec:
     """The model's spec, if the kernels can read its weights."""
     spec = describe(model)
+    if not spec.all(Attention):
+        raise UnsupportedError("it needs at least one attention layer")
+    if any(convolution.taps > abi.MOST_TAPS for convolution in spec.all(Convolution)):
+        raise UnsupportedError(f"it has no convolution of more than {abi.MOST_TAPS} taps")
     for path in spec.linears_by_path():
         module = model.get_submodule(path)
         if module.weight.device.type != "cpu":
@@ -53,6 +58,7 @@ class NativeRunner:
         self._model = PackedModel(spec, model, weights, context, self._library)
         self._context = context
         self.block_bytes: int = self._model.struct.block_elements * model.dtype.itemsize
+        self.state_bytes: int = self._model.struct.state_floats * torch.float32.itemsize
         self._logits = np.empty((0, weights.matrices[self._model.struct.head].outputs), np.float32)
         self._decoder = self._library.tokenwire_open(self._model.struct, threads)
         if not self._decoder:
@@ -67,9 +73,10 @@ class NativeRunner:
     def prepare(self, updates: Updates) -> PackedAdapter:
         return PackedAdapter(updates, self._model.weights, self._library)
 
-    def allocate(self, block_count: int) -> None:
+    def allocate(self, block_count: int, state_count: int = 2) -> None:
         self._cache = huge_pages(block_count * self.block_bytes)
-        self._block_count = block_count
+        self._states = huge_pages(max(1, state_count * self.state_bytes))
+        self._block_count, self._state_count = block_count, state_count
 
     def run(self, batch: Batch) -> HostLogits:
         self._check_bounds(batch)
@@ -90,9 +97,11 @@ class NativeRunner:
             rope_positions=batch.rope_positions.ctypes.data,
             row_starts=batch.row_starts.ctypes.data,
             block_tables=batch.block_tables.ctypes.data,
+            state_slots=batch.state_slots.ctypes.data,
             logit_rows=batch.logit_rows.ctypes.data,
             adapters=tables.ctypes.data,
             cache=self._cache.data_ptr(),
+            states=self._states.data_ptr(),
             logits=self._logits.ctypes.data,
             span_count=len(batch.block_tables),
             table_width=batch.block_tables.shape[1],
@@ -109,6 +118,7 @@ class NativeRunner:
             ("token id", batch.token_ids, self._spec.head.outputs),
             ("position", batch.positions, min(self._context, batch.block_tables.shape[1] * BLOCK_TOKENS)),
             ("block", batch.block_tables, self._block_count),
+            ("state slot", batch.state_slots, self._state_count if self.state_bytes else 2**31),
         )
         for name, values, limit in limits:
             if values.view(np.uint32).max() >= limit:  # a negative number reads as a huge one

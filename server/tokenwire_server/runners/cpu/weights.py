@@ -24,7 +24,7 @@ class PackedWeights:
         self._packer = Packer(library)
         self._in_float32 = model.dtype == torch.float32
         self._biases: dict[str, Tensor | None] = {}
-        self._dense: dict[tuple[int, int], abi.Matrix] = {}  # by the stock rows' address and count
+        self._dense: dict[tuple[int, int], abi.Matrix] = {}  # by the stock weight's address and first row
         # The index of each linear layer in `matrices`, and in an adapter's table.
         self.numbers = {linear: number for number, linear in enumerate(spec.all(Linear))}
         self.parts = spec.linears_by_path()
@@ -63,31 +63,28 @@ class PackedWeights:
         elif as_int8:
             quantized = to_int8(module.weight)
         for part in self.parts[path]:
-            rows, number = output_rows(part), self.numbers[part]
+            rows, number = part.rows(), self.numbers[part]
             if quantized:
                 own = replace(quantized, codes=quantized.codes[rows], scales=quantized.scales[rows])
                 self.matrices[number] = self._packer.quantized(own, self._in_float32)
             else:
-                self.matrices[number] = self._pack_dense(module.weight.data[rows])
+                self.matrices[number] = self._pack_dense(module.weight.data, part)
             if bias is not None:
                 self.matrices[number].bias = self._packer.floats(bias[rows], self.matrices[number].outputs)
 
-    def _pack_dense(self, rows: Tensor) -> abi.Matrix:
-        key = (rows.data_ptr(), len(rows))
+    def _pack_dense(self, weight: Tensor, part: Linear | None = None) -> abi.Matrix:
+        key = (weight.data_ptr(), part.first_output if part else 0)
         if key not in self._dense:
-            self._dense[key] = self._packer.matrix(rows)
+            self._dense[key] = self._packer.matrix(weight[part.rows()] if part else weight)
         return self._dense[key]
 
     def _unpack(self, parts: list[Linear]) -> Tensor:
-        weights = []
+        weight = torch.empty(sum(part.outputs for part in parts), parts[0].inputs, dtype=torch.float32)
         for part in parts:
             matrix = self.matrices[self.numbers[part]]
             padded = torch.empty(matrix.outputs, matrix.depth, dtype=torch.float32)
             self._library.tokenwire_unpack(matrix, padded.data_ptr())
-            weights.append(padded[: part.outputs])
-        return weights[0] if len(weights) == 1 else torch.cat(weights)
-
-
-def output_rows(linear: Linear) -> slice:
-    """The rows of its module's weight that a linear layer has."""
-    return slice(linear.first_output, linear.first_output + linear.outputs)
+            if len(parts) == 1:  # spares a copy of the head
+                return padded[: part.outputs]
+            weight[part.rows()] = padded[: part.outputs]
+        return weight

@@ -37,6 +37,8 @@ def check_supported(model: Any) -> None:
 class TorchRunner:
     """A Runner for any device. It switches the model to paged attention for good, at first in plain torch."""
 
+    state_bytes = 0  # it runs no model with recurrent state
+
     def __init__(self, model: Any, hooks: AdapterHooks) -> None:
         check_supported(model)
         model.set_attn_implementation(IMPLEMENTATION)
@@ -100,7 +102,7 @@ class TorchRunner:
         return self.graphs.sizes
 
     @torch.inference_mode()
-    def allocate(self, block_count: int) -> None:
+    def allocate(self, block_count: int, state_count: int = 0) -> None:
         self.graphs, self._cache = None, PagedCache(block_count)
         self._logits(Batch.of([Span([0], 0, [0], 1)]))  # a forward pass creates the layers' tensors
 

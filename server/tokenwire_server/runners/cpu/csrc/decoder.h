@@ -8,6 +8,7 @@
 #include "attention_tasks.h"
 #include "linears.h"
 #include "packing.h"
+#include "recurrence.h"
 
 namespace tokenwire {
 
@@ -20,9 +21,8 @@ class Decoder {
         linears_(model.linears, pool_),
         attention_(pool_) {
     for (const Sublayer& sublayer : sublayers()) {
-      if (sublayer.operation == Operation::kAttention && sublayer.attention.key != kNoLinear) {
-        last_to_store_ = &sublayer.attention;
-      }
+      const bool reuses_keys = sublayer.operation == Operation::kAttention && sublayer.attention.key == kNoLinear;
+      if (sublayer.operation != Operation::kMlp && !reuses_keys) last_to_store_ = &sublayer;
     }
   }
 
@@ -31,8 +31,15 @@ class Decoder {
     const ThreadPool::Awake awake(pool_);
     embed(step.token_ids);
     for (const Sublayer& sublayer : sublayers()) {
+      // Once the last keys or state are stored, only rows that want logits matter.
+      const auto stored = [&](Rows live) {
+        if (&sublayer == last_to_store_) keep_logit_rows(step, live);
+        return !rows_.empty();
+      };
       switch (sublayer.operation) {
-        case Operation::kAttention: attend(sublayer.attention, step); break;
+        case Operation::kAttention: attend(sublayer.attention, step.cache, stored); break;
+        case Operation::kShortConvolution: convolve_gated(sublayer.short_convolution, stored); break;
+        case Operation::kRecurrence: recur(sublayer.recurrence, stored); break;
         case Operation::kMlp: feed_forward(sublayer.mlp); break;
       }
       if (rows_.empty()) return;
@@ -53,7 +60,13 @@ class Decoder {
 
   void read_rows(const Step& step) {
     rows_.clear();
+    spans_.clear();
     for (int span = 0; span < step.span_count; ++span) {
+      const auto slot = [&](int which) {
+        return step.states + size_t(step.state_slots[2 * span + which]) * model_.state_floats;
+      };
+      const int first = step.row_starts[span];
+      spans_.push_back({first, step.row_starts[span + 1] - first, step.positions[first] ? slot(0) : nullptr, slot(1)});
       for (int row = step.row_starts[span]; row < step.row_starts[span + 1]; ++row) {
         rows_.push_back({step.block_tables + size_t(span) * step.table_width, step.positions[row],
                          step.rope_positions[row], step.adapters[span]});
@@ -92,8 +105,10 @@ class Decoder {
     });
   }
 
-  void attend(const AttentionSpec& spec, const Step& step) {
-    const Cache cache{step.cache, size_t(model_.block_elements)};
+  // Each mixer calls stored(rows that it still needs) after writing its cache, and goes on if that returns true.
+  template <class Stored>
+  void attend(const AttentionSpec& spec, void* cache_data, Stored stored) {
+    const Cache cache{cache_data, size_t(model_.block_elements)};
     const Rows queries = outputs_of(spec.query, buffers_.queries);
     const Rows keys = outputs_of(spec.key, buffers_.keys), values = outputs_of(spec.key, buffers_.values);
     linears_.project(normed_, {{spec.query, queries}, {spec.key, keys}, {spec.value, values}});
@@ -102,13 +117,22 @@ class Decoder {
         finish_queries(spec, rows_[row], queries[row]);
         if (spec.key != kNoLinear) store_keys<T>(spec, cache, rows_[row], keys[row], values[row]);
       });
-      // Once the last keys and values are stored, only rows that want logits matter.
-      if (&spec == last_to_store_) keep_logit_rows(step, queries);
+      if (!stored(queries)) return;
       attention_.run<T>(spec, cache, rows_, queries);
+      linears_.project(gated_heads(spec, queries), {{spec.output, branch_}});
     });
-    if (rows_.empty()) return;
-    const Rows mixed = spec.gate == kNoLinear ? queries : gated(spec.gate, Activation::kSigmoid, kNoLinear, queries);
-    linears_.project(mixed, {{spec.output, branch_}});
+  }
+
+  Rows gated_heads(const AttentionSpec& spec, Rows heads) {
+    if (spec.gate == kNoLinear) return heads;
+    if (!spec.gate_per_head) return gated(spec.gate, Activation::kSigmoid, kNoLinear, heads);
+    const Rows gates = gated(spec.gate, Activation::kSigmoid, kNoLinear, {});
+    for_rows([&](int row) {
+      for (int head = 0; head < spec.heads; ++head) {
+        scale_row(heads[row] + head * spec.head_size, spec.head_size, gates[row][head]);
+      }
+    });
+    return heads;
   }
 
   static void finish_queries(const AttentionSpec& spec, Row row, float* queries) {
@@ -131,22 +155,61 @@ class Decoder {
     }
   }
 
-  void feed_forward(const MlpSpec& spec) {
-    const Rows inner = gated(spec.gate, spec.activation, spec.up, layer_inputs_.from(0, spec.layer_input_offset));
-    linears_.project(inner, {{spec.down, branch_}});
+  template <class Stored>
+  void convolve_gated(const ShortConvolutionSpec& spec, Stored stored) {
+    const Rows inputs = outputs_of(spec.input, buffers_.values), gates = outputs_of(spec.input_gate, buffers_.keys);
+    const Rows out = outputs_of(spec.output_gate, buffers_.gates);
+    linears_.project(normed_, {{spec.input, inputs}, {spec.input_gate, gates}, {spec.output_gate, out}});
+    for_rows([&, width = spec.convolution.channels](int row) {
+      for (int i = 0; i < width; i += kLanes) store(inputs[row] + i, load(inputs[row] + i) * load(gates[row] + i));
+    });
+    convolve(pool_, spec.convolution, spans_, inputs, [&](int row, int i, Vec result) TW_LAMBDA_INLINE {
+      store(out[row] + i, load(out[row] + i) * result);
+    });
+    if (stored(out)) linears_.project(out, {{spec.output, branch_}});
   }
 
-  // activation(gate(normed)) * up(normed); with no `up`, times `factors` instead.
+  template <class Stored>
+  void recur(const RecurrenceSpec& spec, Stored stored) {
+    const Rows projected = outputs_of(spec.mixed, buffers_.keys), gates = outputs_of(spec.gate, buffers_.gates);
+    const RecurrenceRows rows{outputs_of(spec.mixed, buffers_.values), outputs_of(spec.step, buffers_.steps),
+                              outputs_of(spec.step, buffers_.rates), outputs_of(spec.gate, buffers_.inner)};
+    linears_.project(normed_,
+                     {{spec.mixed, projected}, {spec.gate, gates}, {spec.step, rows.decays}, {spec.rate, rows.rates}});
+    convolve(pool_, spec.convolution, spans_, projected, [&](int row, int i, Vec result) TW_LAMBDA_INLINE {
+      store(rows.mixed[row] + i, activate(Activation::kSilu, result));
+    });
+    for_rows([&](int row) { prepare_recurrence(spec, rows.mixed[row], rows.decays[row], rows.rates[row]); });
+    scan(pool_, spec, spans_, rows);
+    for_rows([&, width = spec.heads * spec.value_size, norm_first = spec.rate != kNoLinear](int row) {
+      float* const out = rows.out[row];
+      if (norm_first) normalize(spec.norm, out, width, out);
+      for (int i = 0; i < width; i += kLanes) {
+        store(out + i, load(out + i) * activate(Activation::kSilu, load(gates[row] + i)));
+      }
+      if (!norm_first) normalize(spec.norm, out, width, out);
+    });
+    if (stored(rows.out)) linears_.project(rows.out, {{spec.output, branch_}});
+  }
+
+  void feed_forward(const MlpSpec& spec) {
+    const Rows factors = spec.layer_input_column < 0 ? Rows{} : layer_inputs_.from(0, spec.layer_input_column);
+    linears_.project(gated(spec.gate, spec.activation, spec.up, factors), {{spec.down, branch_}});
+  }
+
+  // activation(gate(normed)), times up(normed) if there is one, or else times `factors` if there are any.
   Rows gated(int gate, Activation activation, int up, Rows factors) {
     const Rows inner = outputs_of(gate, buffers_.inner);
     const int both[] = {gate, up};
     const bool has_up = up != kNoLinear;
+    if (has_up) factors = inner;
     linears_.project_strips(normed_, {both, size_t(1 + has_up)}, [&](int strip, Rows gates) {
-      const Rows out = inner.from(0, strip * kStrip), other = has_up ? out : factors.from(0, strip * kStrip);
-      if (has_up) linears_.project_strip(1, strip, out);
+      const int column = strip * kStrip;
+      if (has_up) linears_.project_strip(1, strip, inner.from(0, column));
       for (int row = 0; row < row_count(); ++row) {
         for (int i = 0; i < kStrip; i += kLanes) {
-          store(out[row] + i, activate(activation, load(gates[row] + i)) * load(other[row] + i));
+          const Vec active = activate(activation, load(gates[row] + i));
+          store(inner[row] + column + i, factors.data ? active * load(factors[row] + column + i) : active);
         }
       }
     });
@@ -166,12 +229,12 @@ class Decoder {
     });
   }
 
-  void keep_logit_rows(const Step& step, Rows queries) {
+  void keep_logit_rows(const Step& step, Rows live) {
     for (int row = 0; row < step.logit_count; ++row) {
       const int from = step.logit_rows[row];
       if (from == row) continue;
       rows_[row] = rows_[from];
-      for (const Rows table : {hidden_, normed_, queries, layer_inputs_}) {
+      for (const Rows table : {hidden_, normed_, live, layer_inputs_}) {
         std::copy_n(table[from], table.stride, table[row]);
       }
     }
@@ -193,12 +256,13 @@ class Decoder {
 
   const Model model_;
   const int hidden_size_;
-  const AttentionSpec* last_to_store_ = nullptr;
+  const Sublayer* last_to_store_ = nullptr;
   ThreadPool pool_;
   Linears linears_;
   AttentionTasks attention_;
   std::vector<Row> rows_;
-  struct { Buffer hidden, normed, branch, layer_inputs, queries, keys, values, inner; } buffers_;
+  std::vector<StateSpan> spans_;
+  struct { Buffer hidden, normed, branch, layer_inputs, queries, keys, values, inner, gates, steps, rates; } buffers_;
   Rows hidden_{}, normed_{}, branch_{}, layer_inputs_{};  // these last for a whole step
 };
 

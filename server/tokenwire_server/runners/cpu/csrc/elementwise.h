@@ -35,6 +35,7 @@ TW_INLINE Vec softcap(Vec x, float cap) {
 
 // SiLU and GELU's tanh form are both x * sigmoid(something).
 TW_INLINE Vec activate(Activation activation, Vec x) {
+  if (activation == Activation::kReluSquared) return select(x < 0.0f, Vec{}, x * x);
   const Vec inner = activation == Activation::kGeluTanh ? 1.59576912f * x * (1.0f + 0.044715f * x * x) : x;
   return (activation == Activation::kSigmoid ? splat(1.0f) : x) / (1.0f + exp(-inner));
 }
@@ -44,20 +45,27 @@ inline void scale_row(float* x, int width, float scale) {
   for (int i = 0; i < width; ++i) x[i] *= scale;
 }
 
-inline void rms_norm(const float* x, const float* weight, int size, float epsilon, float* out) {
+inline float sum_of_squares(const float* x, int size) {
   Vec squares{};
   int i = 0;
   for (; i + kLanes <= size; i += kLanes) squares = fma(load(x + i), load(x + i), squares);
   float sum = sum_lanes(squares);
   for (; i < size; ++i) sum += x[i] * x[i];
-  const float scale = 1 / std::sqrt(sum / size + epsilon);
-  for (i = 0; i < size; ++i) out[i] = x[i] * scale * weight[i];
+  return sum;
+}
+
+inline void rms_norm(const float* x, const float* weight, int size, float epsilon, float* out) {
+  const float scale = 1 / std::sqrt(sum_of_squares(x, size) / size + epsilon);
+  for (int i = 0; i < size; ++i) out[i] = x[i] * scale * weight[i];
 }
 
 // Norms each group of `norm.size` values, such as a head. With no norm, it copies.
 inline void normalize(const Norm& norm, const float* x, int width, float* out) {
   if (norm.weight) {
-    for (int i = 0; i < width; i += norm.size) rms_norm(x + i, norm.weight, norm.size, norm.epsilon, out + i);
+    const float* weight = norm.weight;
+    for (int i = 0; i < width; i += norm.size, weight += norm.weight_stride) {
+      rms_norm(x + i, weight, norm.size, norm.epsilon, out + i);
+    }
   } else if (out != x) {
     std::copy_n(x, width, out);
   }

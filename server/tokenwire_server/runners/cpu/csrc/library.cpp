@@ -14,11 +14,16 @@ int32_t tokenwire_lanes() { return kLanes; }
 size_t tokenwire_struct_bytes(const char* name) {
 #define TW_SIZE(type) if (std::string_view(name) == #type) return sizeof(type);
   TW_SIZE(Matrix) TW_SIZE(LowRank) TW_SIZE(Norm) TW_SIZE(Rope) TW_SIZE(AttentionSpec) TW_SIZE(MlpSpec)
+  TW_SIZE(Convolution) TW_SIZE(ShortConvolutionSpec) TW_SIZE(RecurrenceSpec)
   TW_SIZE(Sublayer) TW_SIZE(Embedding) TW_SIZE(LayerInputs) TW_SIZE(Model) TW_SIZE(Step)
   return 0;
 }
 
 size_t tokenwire_page_elements(int32_t head_size) { return page_elements(head_size); }
+
+int32_t tokenwire_convolution_floats(const Convolution* spec) { return state_floats(*spec); }
+
+int32_t tokenwire_recurrence_floats(const RecurrenceSpec* spec) { return state_floats(*spec); }
 
 size_t tokenwire_packed_bytes(const Matrix* matrix) { return packed_bytes(*matrix); }
 

@@ -91,7 +91,7 @@ class Linears {
 
  private:
   static constexpr int kSegmentRows = 4 * kTileRows;
-  static constexpr int kMostSharingAnInput = 3;  // query, key and value
+  static constexpr int kMostSharingAnInput = 4;  // in a gated delta layer
 
   // Consecutive rows with one adapter.
   struct LoraSegment {

@@ -9,7 +9,7 @@ namespace tokenwire {
 constexpr int kBlockTokens = 16;
 
 enum class Format : int32_t { kFloat32, kBFloat16, kFloat16, kInt8, kFourBit };
-enum class Activation : int32_t { kSilu, kGeluTanh, kSigmoid };
+enum class Activation : int32_t { kSilu, kGeluTanh, kReluSquared, kSigmoid };
 
 // A linear layer, packed in panels as panel.h describes.
 struct Matrix {
@@ -39,6 +39,7 @@ struct LowRank {
 struct Norm {
   const float* weight;  // null: no norm
   int32_t size;
+  int32_t weight_stride;  // from one group's weights to the next's; 0 if they share them
   float epsilon;
 };
 
@@ -53,6 +54,7 @@ struct AttentionSpec {
   Rope rope;
   // With no `key`, the layer reads the pages of an earlier one. With no `value`, values are the raw keys.
   int32_t query, key, value, gate, output;
+  int32_t gate_per_head;
   int32_t heads, kv_heads, head_size;
   int32_t window;       // 0: the whole context
   int32_t page_offset;  // of its first page, in elements from the start of a block
@@ -64,18 +66,47 @@ struct AttentionSpec {
 
 struct MlpSpec {
   int32_t gate, up, down;
-  int32_t layer_input_offset;  // with no `up`, the gate multiplies the per-layer inputs from this column on
+  int32_t layer_input_column;  // if not negative, the gate multiplies the per-layer inputs from there on
   Activation activation;
 };
 
-enum class Operation : int32_t { kAttention, kMlp };
+constexpr int kMostTaps = 16;
+
+struct Convolution {
+  const float* weights;  // [tap][padded channel], oldest tap first
+  const float* bias;
+  int32_t channels, taps;
+  int32_t state_offset;  // in floats from the start of a state slot
+};
+
+struct ShortConvolutionSpec {
+  Convolution convolution;
+  int32_t input, input_gate, output_gate, output;
+};
+
+// A gated delta layer if it has a `rate`, and otherwise Mamba 2.
+struct RecurrenceSpec {
+  Convolution convolution;
+  Norm norm;
+  const float* log_decay;  // [head], for a step of 1
+  const float* step_bias;  // [head]
+  const float* skip;       // [head]; Mamba 2 only
+  int32_t mixed, gate, step, rate, output;
+  int32_t query_column, key_column, value_column;  // in the convolved outputs of `mixed`
+  int32_t heads, key_heads, key_size, value_size;
+  int32_t state_offset;
+};
+
+enum class Operation : int32_t { kAttention, kMlp, kShortConvolution, kRecurrence };
 
 // hidden = (hidden + output_norm(operation(input_norm(hidden))) * branch_scale) * stream_scale
 struct Sublayer {
   Norm input_norm, output_norm;
   AttentionSpec attention;
   MlpSpec mlp;
-  Operation operation;  // which of the two applies
+  ShortConvolutionSpec short_convolution;
+  RecurrenceSpec recurrence;
+  Operation operation;  // which of the four applies
   float branch_scale, stream_scale;
 };
 
@@ -100,6 +131,7 @@ struct Model {
   const Sublayer* sublayers;
   int32_t sublayer_count, head;
   int32_t block_elements;  // the size of a block of the KV cache
+  int32_t state_floats;    // the size of a slot of recurrent state
   Format cache_format;
   float logit_scale;
   float logit_softcap;  // 0: none
@@ -112,9 +144,11 @@ struct Step {
   const int32_t* rope_positions;
   const int32_t* row_starts;
   const int32_t* block_tables;
+  const int32_t* state_slots;
   const int32_t* logit_rows;
   const LowRank* const* adapters;  // for each span, or null
   void* cache;
+  float* states;
   float* logits;  // [logit_count][the head's outputs]
   int32_t span_count, table_width, logit_count;
   int32_t max_rank;
