@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.families import ADAPTERS
+from tests.support.families import ADAPTERS, ON_EXPERTS, batched_adapters
 from tests.support.family_configs import FAMILIES
 from tests.support.family_table import NATIVE, RECURRENT, ROW_OF
 from tests.support.server import Server
@@ -18,7 +18,7 @@ def path_of(server):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_model_and_its_loras_need_no_flag(families, name):
     row = ROW_OF[name]
-    paths = {name: row.path, f"{name}_lora": row.lora_path, "gpt_oss_experts_lora": "generate"}
+    paths = dict.fromkeys(ON_EXPERTS, "generate") | {f"{name}_lora": row.lora_path}
     for served in (name, *(adapter for adapter, (base, _) in ADAPTERS.items() if base == name)):
         with Server(families[served].folder) as server:
             families[served].check(server.client.generate)
@@ -30,7 +30,7 @@ def test_a_model_and_its_loras_need_no_flag(families, name):
     [(name, "native") for name in NATIVE] + [(name, "torch") for name in NATIVE if name not in RECURRENT],
 )
 def test_named_adapters_mix_with_the_base_and_reuse_only_their_own_prefixes(families, name, runner):
-    tunes = {adapter: families[adapter] for adapter, (base, _) in ADAPTERS.items() if base == name}
+    tunes = {adapter: families[adapter] for adapter in batched_adapters(name)}
     flags = [word for adapter, tune in tunes.items() for word in ("--adapter", f"{adapter}={tune.folder}")]
     with Server(families[name].folder, "--runner", runner, *flags) as server:
         ask = partial(server.client.generate, temperature=0, top_logprobs=0)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import BitsAndBytesConfig
 
-from tests.support.families import CASES, load_as_saved, random_family_model
+from tests.support.families import CASES, batched_adapters, load_as_saved, random_family_model
 from tests.support.family_configs import FAMILIES, FULL, LINEAR, SHORT_CONTEXT, SLIDING, longrope, rope, yarn
 from tests.support.family_table import NATIVE
 from tests.support.fine_tunes import QUANTIZATIONS, FineTune, dequantize
@@ -22,10 +22,12 @@ from tests.support.runners import (
 )
 from tests.support.server import Server
 from tokenwire_server.api.request import Adapter
+from tokenwire_server.config.reading import read_config
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.placement import convert
 from tokenwire_server.models.quantization import bitsandbytes
 from tokenwire_server.models.rope import recompute_after
+from tokenwire_server.startup.check import run_check
 
 ODD = {"hidden_size": 90, "intermediate_size": 203, "num_attention_heads": 6, "num_key_value_heads": 3}
 # What a family needs beside ODD for its heads to be whole.
@@ -37,6 +39,7 @@ ODD_HEADS = {
     "granite4_mamba": {"hidden_size": 132, "mamba_n_heads": 3, "mamba_d_head": 88, "mamba_d_state": 7},
     "nemotron_h_dense": {"mamba_num_heads": 6, "mamba_head_dim": 11, "ssm_state_size": 9, "n_groups": 3},
     "qwen3_5_text": {"linear_key_head_dim": 21, "linear_value_head_dim": 75, "linear_num_value_heads": 6},
+    "granite4_hybrid": {"hidden_size": 132, "mamba_n_heads": 3, "mamba_d_head": 88},
     "gemma4_e": {"head_dim": 22, "global_head_dim": 72, "hidden_size_per_layer_input": 27},
 }
 WINDOWS = {"use_sliding_window": True, "sliding_window": 9}
@@ -63,6 +66,17 @@ SETTINGS = [
     ("lfm3", {"use_sandwich_norm": False, "use_attention_gate": False, "attention_bias": True}),
     ("granite4_mamba", {"mamba_n_groups": 2, "mamba_conv_bias": False, "mamba_proj_bias": True}),
     ("nemotron_h_dense", {"mlp_bias": True, "use_bias": True, "mlp_hidden_act": "silu"}),
+    (
+        "qwen3_moe",
+        {"norm_topk_prob": False, "mlp_only_layers": [0], "num_experts": 70, "num_experts_per_tok": 9},
+    ),
+    ("qwen3_moe", WINDOWS | {"decoder_sparse_step": 2, "moe_intermediate_size": 37}),
+    ("glm4_moe", {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 4}),
+    (
+        "glm4_moe",
+        {"use_qk_norm": True, "routed_scaling_factor": 2.5, "n_shared_experts": 2, "norm_topk_prob": False},
+    ),
+    ("gpt_oss", {"swiglu_limit": 0.5, "intermediate_size": 45}),
     ("llama3", {"rope_parameters": rope("dynamic", factor=4.0)}),
 ]
 
@@ -97,12 +111,28 @@ def test_other_config_values_are_honoured(name, settings):
     check_with_mixed_adapters(random_family_model(name, **settings))
 
 
+def round_experts(model, kind):
+    """transformers quantizes no expert, so round them here."""
+    bnb = bitsandbytes().functional
+    for name, stack in model.named_parameters():
+        if ".experts." in name and stack.ndim == 3:
+            for weight in stack.data.mT if model.config.model_type == "gpt_oss" else stack.data:
+                if kind == "nf4":
+                    weight.copy_(
+                        bnb.dequantize_4bit(*bnb.quantize_4bit(weight.contiguous(), quant_type="nf4"))
+                    )
+                else:
+                    scales = weight.abs().amax(dim=1, keepdim=True) / 127
+                    weight.copy_((weight / scales).round() * scales)
+
+
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
 @pytest.mark.parametrize("name", NATIVE)
 def test_quantize_gives_the_answers_of_the_same_weights_in_transformers(families, name, kind):
     folder = families[name].folder
     bitsandbytes()
     model = load_as_saved(folder, quantization_config=BitsAndBytesConfig(**QUANTIZATIONS[kind]))
+    round_experts(model, kind)
     reference = Reference(folder, dequantize(model))
     with Server(folder, "--quantize", kind) as server:
         assert (server.client.info().runner, server.client.info().quantization) == ("native", kind)
@@ -112,7 +142,7 @@ def test_quantize_gives_the_answers_of_the_same_weights_in_transformers(families
 @pytest.mark.parametrize("flags", ["", "--quantize nf4", "--quantize int8"])
 @pytest.mark.parametrize("name", NATIVE)
 def test_a_lora_in_bfloat16_passes_the_start_up_comparison(families, name, flags):
-    with Server(families[f"{name}_lora"].folder, "--dtype", "bfloat16", *flags.split()) as server:
+    with Server(families[batched_adapters(name)[0]].folder, "--dtype", "bfloat16", *flags.split()) as server:
         info = server.client.info()
     assert (info.runner, info.dtype) == ("native", "bfloat16"), info.backend_reason
 
@@ -126,3 +156,11 @@ def test_no_load_changes_a_bit(name):
     torch.manual_seed(0)
     adapters = [Adapter(rank, runner.prepare(random_updates(runner.layers(), rank))) for rank in (3, 8)]
     check_same_bits(runner_with, [None, *adapters], recompute_after(model.config))
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe_attention_lora", "gpt_oss"])
+def test_check_rounds_the_references_experts_too(families, name, capsys):
+    config = read_config(
+        ["--model", str(families[name].folder), "--quantize", "nf4", "--runner", "native"], {}
+    )
+    assert run_check(config), capsys.readouterr().out

@@ -32,16 +32,26 @@ ADAPTERS = {f"{name}_lora": (name, {}) for name in FAMILIES} | {
     "gemma4_e_language_lora": ("gemma4_e", {"target_modules": LANGUAGE_ONLY}),
     "qwen3_5_language_lora": ("qwen3_5", {"target_modules": LANGUAGE_ONLY}),
     "qwen3_5_causal_lora": ("qwen3_5", {"loader": "AutoModelForCausalLM"}),
+    "glm4_moe_attention_lora": ("glm4_moe", {"target_modules": ATTENTION}),
     "qwen3_moe_attention_lora": ("qwen3_moe", {"target_modules": ATTENTION}),
     "gpt_oss_experts_lora": (
         "gpt_oss",
         {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]},
     ),
 }
+# peft puts these on the stacked experts, which only it can run.
+ON_EXPERTS = {
+    f"{name}_lora" for name in ("qwen3_moe", "glm4_moe", "glm4_moe_lite", "deepseek_v3", "gpt_oss_experts")
+}
 _FINAL_NORMS = ("norm", "norm_f", "final_layernorm", "embedding_norm", "final_norm")
 _LOGIT_GAIN = 3.0
 _LEAST_GAP = 0.005  # between the two best logits: hundreds of times the rounding error
 _SEEDS = 16
+
+
+def batched_adapters(name):
+    """The names of a family's LoRAs that a runner can apply."""
+    return [adapter for adapter, (base, _) in ADAPTERS.items() if base == name and adapter not in ON_EXPERTS]
 
 
 @torch.no_grad()
@@ -51,7 +61,8 @@ def random_family_model(name, seed=0, **text_settings):
     torch.manual_seed(zlib.crc32(name.encode()) + seed)
     maker = AutoModelForImageTextToText if family.multimodal else AutoModelForCausalLM
     config = family.config(**text_settings)
-    model = maker.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}  # which take any sizes
+    model = maker.from_config(config, dtype=torch.float32, **eager)
     for path, module in model.named_modules():
         _randomize(module, is_table=isinstance(module, torch.nn.Embedding) or path == "lm_head")
         if path.endswith("post_feedforward_layernorm"):  # or normalised attention drowns the latest token

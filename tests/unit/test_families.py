@@ -1,5 +1,6 @@
 """The table of families: what it refuses, and its hardest entries. tests/families has the whole matrix."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -8,6 +9,7 @@ from tests.support.family_configs import FAMILIES, TITLES
 from tests.support.family_table import NATIVE, ROW_OF, ROWS
 from tests.support.runners import native_runner, paged_logits, random_sequences, stock_logits, worst_error
 from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.models import families
 
 
@@ -30,9 +32,10 @@ def test_the_docs_list_every_family_and_every_entry_has_a_test():
         "olmo3",
         "glm4",
         "granite",
-        "qwen3_5",
+        "qwen3_5_moe",
+        "gpt_oss",
         "lfm3",
-        "nemotron_h_dense",
+        "nemotron_h",
     ],
 )
 def test_logits_equal_the_stock_models(name):
@@ -40,6 +43,15 @@ def test_logits_equal_the_stock_models(name):
     assert (
         worst_error(paged_logits(native_runner(model), sequences, 1), stock_logits(model, sequences)) < 3e-4
     )
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "glm4_moe"])
+def test_nan_passes_through_a_router_and_stays_in_its_own_sequence(name):
+    model = random_family_model(name, num_experts_per_tok=2, n_group=2)
+    model.model.embed_tokens.weight[7] = torch.nan
+    logits = native_runner(model).run(Batch.of([Span([7], 0, [0], 1), Span([8], 0, [1], 1)])).fetch()
+    assert np.isnan(logits[0]).all()
+    np.testing.assert_allclose(logits[1:], stock_logits(model, [[8]])[0], atol=1e-4)
 
 
 def test_layers_that_share_keys_and_values_take_no_cache():
@@ -52,19 +64,19 @@ def test_layers_that_share_keys_and_values_take_no_cache():
     [
         ("gemma3_text", {"use_bidirectional_attention": True}, "with use_bidirectional_attention"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "not causal"),
-        ("gemma4_moe", {}, "with enable_moe_block"),
+        ("nemotron_h", {"moe_latent_size": 32}, "with moe_latent_size"),
         (
             "gemma4_e",
             {"vocab_size_per_layer_input": 200},
             r"embed_tokens_per_layer has the shape \[200, 64\]",
         ),
         ("gemma4", {"pad_token_id": None}, "stands for None"),
-        ("granite4_hybrid", {}, "with num_local_experts"),
+        ("qwen3_moe", {"num_experts_per_tok": 5}, "cannot choose 5 of 4 experts"),
         ("granite4_mamba", {"time_step_limit": (0.0, 1.0)}, "with time_step_limit"),
         ("phi4", {"hidden_act": "gelu"}, "no gelu activation"),
         ("mistral", {"sliding_window": 0}, "no window of 0"),
         ("llama3", {"num_key_value_heads": 3}, "4 heads of size 32 over 3 KV heads"),
-        ("qwen3_moe", {}, "Qwen3MoeForCausalLM is not in its table"),
+        ("deepseek_v3", {}, "DeepseekV3ForCausalLM is not in its table"),
     ],
 )
 def test_what_a_spec_cannot_express_is_refused_by_name(name, settings, cause):

@@ -110,6 +110,14 @@ class Quantized:
     scales: Tensor
     values: Tensor | None  # what the 16 nibbles stand for; an int8 code stands for itself
 
+    def dense(self) -> Tensor:
+        """The weights in float32."""
+        values = self.codes
+        if self.values is not None:
+            values = self.values[torch.stack((values >> 4, values & 15), dim=-1).int()]
+        blocks = values.view(*self.scales.shape, -1) * self.scales[..., None]
+        return blocks.flatten(1)
+
 
 def quantized_parts(module: Any) -> Quantized:
     """A bitsandbytes layer's codes and scales, row by row."""
@@ -117,15 +125,25 @@ def quantized_parts(module: Any) -> Quantized:
         # A forward pass moves the scales from the weight to the module's state.
         scales = module.state.SCB if module.weight.SCB is None else module.weight.SCB
         return Quantized(module.weight.data, scales.float()[:, None] / 127, None)
-    state = module.weight.quant_state
-    codes = module.weight.data.view(torch.uint8).view(module.out_features, -1)
+    return _four_bit_parts(module.weight.data, module.weight.quant_state)
+
+
+def _four_bit_parts(packed: Tensor, state: Any) -> Quantized:
+    outputs, inputs = state.shape
     # bitsandbytes' blocks run on across rows. Smaller ones with repeated scales do not.
-    block = math.gcd(module.in_features, state.blocksize)
-    scales = _block_scales(state).repeat_interleave(state.blocksize // block)[: 2 * codes.numel() // block]
-    return Quantized(codes, scales.view(module.out_features, -1), state.code.float())
+    block = math.gcd(inputs, state.blocksize)
+    scales = _block_scales(state).repeat_interleave(state.blocksize // block)[: outputs * inputs // block]
+    return Quantized(packed.view(torch.uint8).view(outputs, -1), scales.view(outputs, -1), state.code.float())
 
 
-def to_int8(weight: Tensor) -> Quantized:
+def quantize(weight: Tensor, kind: str) -> Quantized:
+    """A matrix as int8 or nf4, for the weights that transformers leaves alone: experts and the head."""
+    if kind == "int8":
+        return _to_int8(weight)
+    return _four_bit_parts(*bitsandbytes().functional.quantize_4bit(weight.contiguous(), quant_type="nf4"))
+
+
+def _to_int8(weight: Tensor) -> Quantized:
     """With one scale for each output, as bitsandbytes has."""
     codes = torch.empty(weight.shape, dtype=torch.int8)
     scales = torch.empty(len(weight), 1)
@@ -152,8 +170,7 @@ def dense_weight(module: Any) -> Tensor:
             torch.float32,
         ).view(state.shape)
     elif _is_8bit(module):
-        parts = quantized_parts(module)
-        weight = parts.codes * parts.scales
+        weight = quantized_parts(module).dense()
     else:
         weight = module.weight.T if type(module) is Conv1D else module.weight
     return weight.cpu().float()

@@ -26,6 +26,8 @@ class Linear:
     outputs: int
     first_output: int = 0
     run: int = 0  # if set, it alternates with another part, this many outputs at a time
+    experts: int = 0  # if set, the path is that of a tensor that stacks this many experts' weights
+    transposed: bool = False  # those are [inputs, outputs]
 
     def rows(self) -> slice | list[int]:
         """The rows of its module's weight that it has."""
@@ -44,13 +46,14 @@ class Vector:
 
 @dataclass(frozen=True)
 class Norm:
-    """RMS norm of each group of `size` values, times (weight + offset)."""
+    """RMS norm of each group of `size` values, times (weight + offset) * scale."""
 
-    path: str | None  # None: it has no weight
+    path: str | None  # of its module or its weight; None if it has no weight
     size: int
     epsilon: float
     offset: float = 0
     groups: int = 1  # how many groups have weights of their own
+    scale: float = 1
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ class Attention:
     rope: Rope | None
     window: int | None = None
     softcap: float | None = None
+    sinks: Vector | None = None  # for each head, a score that takes part in the softmax and has no value
     query_norm: Norm | None = None
     gate: Linear | None = None  # its sigmoid multiplies each value or each head of the result
     # Queries are multiplied by 1 + growth * ln(1 + position // period).
@@ -163,20 +167,62 @@ class LayerInput:
 
 
 @dataclass(frozen=True)
+class ClampedSwiglu:
+    """gpt-oss's (up + 1) * gate * sigmoid(alpha * gate), with both held to `limit`."""
+
+    alpha: float
+    limit: float
+
+
+@dataclass(frozen=True)
 class Mlp:
     """down(activation(gate(x)) * up(x))"""
 
     gate: Linear
     up: Linear | LayerInput | None
     down: Linear
-    activation: Activation
+    activation: Activation | ClampedSwiglu
+
+
+@dataclass(frozen=True)
+class Router:
+    """Chooses `top_k` experts for each token, and weighs them by the softmax or the sigmoid of its logits."""
+
+    logits: Linear
+    top_k: int
+    normalize: bool = True  # the chosen weights sum to 1, before the scales
+    sigmoid: bool = False
+    scale: float = 1
+    expert_scales: Vector | None = None
+    bias: Vector | None = None  # counts for the choice, and not for the weights
+    # The choice is among the `top_groups` groups whose two best experts score the most.
+    groups: int = 1
+    top_groups: int = 1
+    norm: Norm | None = None  # of the residual stream, in place of the sublayer's
+
+
+@dataclass(frozen=True)
+class Experts:
+    """routed_norm(the router's mix of `routed`) + shared_norm(shared(x)) * sigmoid(shared_gate(x))"""
+
+    router: Router
+    routed: Mlp
+    shared: Mlp | None = None
+    shared_gate: Linear | None = None
+    input_norm: Norm | None = None  # for `routed`, of the residual stream, in place of the sublayer's
+    # Only beside a shared expert.
+    routed_norm: Norm | None = None
+    shared_norm: Norm | None = None
+
+
+FeedForward = Mlp | Experts
 
 
 @dataclass(frozen=True)
 class Sublayer:
     """hidden += output_norm(operation(input_norm(hidden))) * scale"""
 
-    operation: Mixer | Mlp
+    operation: Mixer | FeedForward
     input_norm: Norm | None
     output_norm: Norm | None = None
     scale: float = 1

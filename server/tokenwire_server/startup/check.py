@@ -6,6 +6,7 @@ reference then scores those very tokens, so that one early near-tie does not mak
 
 import gc
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -26,6 +27,7 @@ from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.serving.service import Deployment
 from tokenwire_server.startup.check_prompts import compare_prompts
 from tokenwire_server.startup.deployment import deploy
+from tokenwire_server.startup.expert_reference import NativeExperts
 
 _SAMPLES: list[Input] = [
     "The three primary colours are",
@@ -102,12 +104,16 @@ def _compare(
     with explained(f"transformers and peft cannot load {config.model!r}"):
         model, metadata, adapter = load_plainly(layout, config)
     placement.avoid_float16(model, config.dtype)
+    experts: AbstractContextManager[Any] = nullcontext()
+    if info.execution.runner == "native" and config.quantize != "auto":
+        experts = NativeExperts(model, config.quantize, widen=False)
     token_ids = torch.tensor([token_id for answer in answers for token_id in answer.token_ids])
     best_ids = torch.tensor([token_id for answer in answers for token_id in answer.best_ids])
     positions = torch.arange(len(token_ids))
 
     def reference() -> torch.Tensor:
-        return torch.cat([_logprobs(model, answer, metadata.decoder_start_id) for answer in answers])
+        with experts:
+            return torch.cat([_logprobs(model, answer, metadata.decoder_start_id) for answer in answers])
 
     expected = reference()
     ours = torch.tensor([logprob for answer in answers for logprob in answer.logprobs])

@@ -14,16 +14,18 @@ from tokenwire_server.models import placement
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.models.checkpoint import Checkpoint
-from tokenwire_server.models.spec import GatedDelta
+from tokenwire_server.models.spec import GatedDelta, Router
 from tokenwire_server.runners.cpu import build
 from tokenwire_server.runners.cpu import runner as native
 from tokenwire_server.runners.torch.runner import TorchRunner
 from tokenwire_server.startup.capacity import Capacity, plan_capacity
 from tokenwire_server.startup.comparison import Comparison, Expected, expect
+from tokenwire_server.startup.expert_reference import NativeExperts
 
 log = logging.getLogger(__name__)
 
-# In some models rounding can move a few rows far: a gated delta head norms a result that may be near zero.
+# In some models rounding can move a few rows far: a router's near-tie picks another expert, and a gated
+# delta head norms a result that may be near zero.
 _UNSTABLE_QUANTILE = 0.75
 
 
@@ -79,19 +81,16 @@ def check_native(model: Any) -> None:
 def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
     model, context = checkpoint.model, checkpoint.metadata.context_tokens
     int8_head = config.quantize != "auto" and model.dtype != torch.float32
-    expected = expected_with(
-        checkpoint.updates,
-        checkpoint,
-        AdapterHooks(model),
-        widen=True,
-        int8_head=int8_head,
-    )
-    if native.check_supported(model).all(GatedDelta):
+    kind = config.quantize.removeprefix("auto")
+    spec, hooks = native.check_supported(model, kind), AdapterHooks(model)
+    with NativeExperts(model, kind, widen=True):
+        expected = expected_with(checkpoint.updates, checkpoint, hooks, widen=True, int8_head=int8_head)
+    if any(spec.all(part) for part in (GatedDelta, Router)):
         expected = replace(expected, quantile=_UNSTABLE_QUANTILE)
     instruction_set = build.runnable_instruction_sets()[0]
-    flags = build.INSTRUCTION_SETS[instruction_set]
+    flags, threads = build.INSTRUCTION_SETS[instruction_set], torch.get_num_threads()
     runner = native.NativeRunner(
-        model, context, torch.get_num_threads(), flags, consume=True, int8_head=int8_head
+        model, context, threads, flags, consume=True, int8_head=int8_head, quantize_experts=kind
     )
     capacity, adapter = _compare_and_allocate(runner, expected, checkpoint, config)
     return VerifiedRunner(runner, f"{instruction_set} native runner", capacity, adapter, instruction_set)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.models.families import gemma, hybrids, llama, llama_like
+from tokenwire_server.models.families import gemma, hybrids, llama, llama_like, mixtures
 from tokenwire_server.models.families.validation import check_describes
 from tokenwire_server.models.spec import ModelSpec
 
@@ -25,14 +25,18 @@ FAMILIES: dict[str, type[llama.Llama]] = {
     "granite": llama_like.Granite,
     "gemma2": gemma.Gemma2,
     "gemma3_text": gemma.Gemma3,
-    "gemma4_text": gemma.Gemma4,
+    "gemma4_text": mixtures.Gemma4,
     "gemma4_unified_text": gemma.Gemma4,
     "muse_glimmer_text": gemma.MuseGlimmer,
     "qwen3_5_text": hybrids.Qwen3_5,
     "lfm2": hybrids.Lfm2,
     "lfm3": hybrids.Lfm3,
-    "granitemoehybrid": hybrids.Granite4,
-    "nemotron_h": hybrids.NemotronH,
+    "granitemoehybrid": mixtures.Granite4,
+    "nemotron_h": mixtures.NemotronH,
+    "qwen3_moe": mixtures.Qwen3Moe,
+    "qwen3_5_moe_text": mixtures.Qwen3_5Moe,
+    "gpt_oss": mixtures.GptOss,
+    "glm4_moe": mixtures.Glm4Moe,
 }
 
 
@@ -61,6 +65,7 @@ MULTIMODAL: dict[str, Callable[[ModelSpec, Any], ModelSpec]] = {
     "qwen2_5_vl": _unchanged,
     "qwen3_vl": _unchanged,
     "qwen3_5": _unchanged,
+    "qwen3_5_moe": _unchanged,
 }
 
 

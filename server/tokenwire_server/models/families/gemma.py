@@ -37,7 +37,7 @@ class _Gemma(Qwen2):
         names = ("input", "post_attention", "pre_feedforward", "post_feedforward")
         norms = [self.norm(index, f"{name}_layernorm") for name in names]
         mixer = Sublayer(self.attention(index), norms[0], norms[1])
-        return Layer((mixer, Sublayer(self.mlp(index), norms[2], norms[3])))
+        return Layer((mixer, Sublayer(self.feed_forward(index), norms[2], norms[3])))
 
     def rounded(self, scale: float) -> float:
         """transformers rounds an embedding's scale to the weights' type."""
@@ -74,7 +74,6 @@ class Gemma4(_Gemma):
 
     norm_offset = 0
     rope_by_layer_type = True
-    unsupported = ("enable_moe_block",)
 
     def spec(self) -> ModelSpec:
         if not (size := self._layer_input_size()):

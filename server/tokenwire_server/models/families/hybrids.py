@@ -130,7 +130,6 @@ class Granite4(Granite):
     """Mamba 2 and attention, or attention alone. Its MLP is the shared expert of the larger models."""
 
     layer_types = ("full_attention", "linear_attention")
-    unsupported = ("num_local_experts",)
 
     def mixer(self, index: int) -> Mixer:
         config = self.config
@@ -157,13 +156,14 @@ class NemotronH(Llama):
     attention_name = "mixer"
     epsilon_key = "layer_norm_epsilon"
     final_norm_name = "norm_f"
-    layer_types = ("full_attention", "linear_attention", "mlp")
+    layer_types: tuple[str, ...] = ("full_attention", "linear_attention", "mlp")
 
     def embedding(self) -> Embedding:
         return Embedding(self.path(None, "embeddings"), self.hidden)
 
     def layer(self, index: int) -> Layer:
-        operation = self.mlp(index) if self.config.layer_types[index] == "mlp" else self.mixer(index)
+        mixes = self.config.layer_types[index].endswith("attention")
+        operation = self.mixer(index) if mixes else self.feed_forward(index)
         return Layer((Sublayer(operation, self.norm(index, "norm")),))
 
     def mixer(self, index: int) -> Mixer:
@@ -178,12 +178,11 @@ class NemotronH(Llama):
         return None
 
     def mlp(self, index: int) -> Mlp:
-        width = self.mlp_width(index)
-        up, down = (
-            self.linear(index, "mixer.up_proj", self.hidden, width),
-            self.linear(index, "mixer.down_proj", width, self.hidden),
-        )
-        return Mlp(up, None, down, self.activation())
+        return self.ungated_mlp(index, "mixer", self.mlp_width(index))
+
+    def ungated_mlp(self, index: int, name: str, width: int) -> Mlp:
+        up = self.linear(index, f"{name}.up_proj", self.hidden, width)
+        return Mlp(up, None, self.linear(index, f"{name}.down_proj", width, self.hidden), self.activation())
 
 
 def _mamba2(

@@ -1,5 +1,6 @@
 """Llama's decoder as a ModelSpec. Every other family is a subclass that states how it differs."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from tokenwire_server.models.spec import (
     Activation,
     Attention,
     Embedding,
+    FeedForward,
     KeysAndValues,
     Layer,
     Linear,
@@ -69,7 +71,9 @@ class Llama:
 
     def layer(self, index: int) -> Layer:
         mixer = Sublayer(self.mixer(index), self.norm(index, "input_layernorm"))
-        return Layer((mixer, Sublayer(self.mlp(index), self.norm(index, "post_attention_layernorm"))))
+        return Layer(
+            (mixer, Sublayer(self.feed_forward(index), self.norm(index, "post_attention_layernorm")))
+        )
 
     def mixer(self, index: int) -> Mixer:
         return self.attention(index)
@@ -113,10 +117,11 @@ class Llama:
     def window(self, index: int) -> int | None:
         return None
 
+    def feed_forward(self, index: int) -> FeedForward:
+        return self.mlp(index)
+
     def mlp(self, index: int) -> Mlp:
-        width = self.mlp_width(index)
-        gate, up = (self.linear(index, f"mlp.{name}_proj", self.hidden, width) for name in ("gate", "up"))
-        return Mlp(gate, up, self.linear(index, "mlp.down_proj", width, self.hidden), self.activation())
+        return self.split_mlp(index, "mlp", self.mlp_width(index))
 
     def mlp_width(self, index: int) -> int:
         return int(self.config.intermediate_size)
@@ -141,6 +146,16 @@ class Llama:
 
     def vector(self, index: int, name: str, size: int) -> Vector:
         return Vector(self.path(index, name), size)
+
+    def split_mlp(self, index: int, name: str, width: int) -> Mlp:
+        gate, up = (self.linear(index, f"{name}.{part}_proj", self.hidden, width) for part in ("gate", "up"))
+        return Mlp(gate, up, self.linear(index, f"{name}.down_proj", width, self.hidden), self.activation())
+
+    def stacked_mlps(self, index: int, name: str, count: int, width: int) -> Mlp:
+        """Experts as transformers holds them: two tensors, of which the first is fused."""
+        gate = Linear(self.path(index, f"{name}.gate_up_proj"), self.hidden, width, experts=count)
+        down = Linear(self.path(index, f"{name}.down_proj"), width, self.hidden, experts=count)
+        return Mlp(gate, replace(gate, first_output=width), down, self.activation())
 
     def fused_mlp(self, index: int, gate_up: str = "mlp.gate_up_proj", down: str = "mlp.down_proj") -> Mlp:
         width = self.mlp_width(index)

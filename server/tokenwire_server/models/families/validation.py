@@ -1,7 +1,8 @@
 """Checks a spec against the model's tensors. The kernels trust its sizes, so none may be wrong."""
 
-from operator import attrgetter
 from typing import Any
+
+import torch
 
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models.quantization import linear_shape
@@ -9,51 +10,73 @@ from tokenwire_server.models.spec import (
     Attention,
     Convolution,
     Embedding,
+    Linear,
     ModelSpec,
     Norm,
     Recurrence,
+    Router,
     Vector,
 )
+from tokenwire_server.models.tensors import bias_at, holder_at, weight_at
+
+_FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def check_describes(spec: ModelSpec, model: Any, decoder_path: str) -> None:
     """Raise unless the spec has every weight of the decoder, each at its real size."""
     parts = spec.linears_by_path()
+    routers = {router.logits.path for router in spec.all(Router)}
     for path, linears in parts.items():
-        module = model.get_submodule(path)
-        if not (shape := linear_shape(module)):
-            raise UnsupportedError(f"it has no {type(module).__name__} layer")
-        _check_shape(path, shape, (sum(linear.outputs for linear in linears), linears[0].inputs))
+        _check_linear(model, linears, is_router=path in routers)
     for embedding in spec.all(Embedding):
-        module = model.get_submodule(embedding.path)
+        module = holder_at(model, embedding.path)
         if type(module).__module__.partition(".")[0] not in ("torch", "transformers"):
             raise UnsupportedError(f"it has no {type(module).__name__} layer")
-        _check_shape(embedding.path, module.weight.shape, (spec.head.outputs, embedding.width))
-    for norm in spec.all(Norm):
-        if norm.path:
-            _check_shape(norm.path, model.get_submodule(norm.path).weight.shape, (norm.groups * norm.size,))
-    for vector in spec.all(Vector):
-        _check_shape(vector.path, attrgetter(vector.path)(model).shape, (vector.size,))
-    for convolution in spec.all(Convolution):
-        weight = model.get_submodule(convolution.path).weight
-        _check_shape(convolution.path, weight.shape, (convolution.channels, 1, convolution.taps))
+    shapes: dict[str, tuple[int, ...]] = {
+        **{table.path: (spec.head.outputs, table.width) for table in spec.all(Embedding)},
+        **{norm.path: (norm.groups * norm.size,) for norm in spec.all(Norm) if norm.path},
+        **{vector.path: (vector.size,) for vector in spec.all(Vector)},
+        **{part.path: (part.channels, 1, part.taps) for part in spec.all(Convolution)},
+    }
+    for path, shape in shapes.items():
+        _check_shape(path, weight_at(model, path).shape, shape)
+    _check_sizes(spec)
+
+    biased = [*parts, *(convolution.path for convolution in spec.all(Convolution))]
+    used = {id(weight_at(model, path)) for path in (*parts, *shapes)} | {
+        id(bias_at(model, p)) for p in biased
+    }
+    for name, parameter in model.get_submodule(decoder_path).named_parameters(decoder_path):
+        if id(parameter) not in used:
+            raise UnsupportedError(f"it has no use for the tensor {name}")
+
+
+def _check_linear(model: Any, parts: list[Linear], is_router: bool) -> None:
+    first = parts[0]
+    holder, expected = holder_at(model, first.path), (sum(part.outputs for part in parts), first.inputs)
+    if shape := linear_shape(holder):
+        return _check_shape(first.path, shape, expected)
+    weight: Any = weight_at(model, first.path) if first.experts or is_router else None
+    # A quantizer that we do not know leaves a tensor of another class or type.
+    if type(weight) is not torch.nn.Parameter or weight.dtype not in _FLOAT_TYPES:
+        raise UnsupportedError(f"it has no {type(holder).__name__} layer, as at {first.path}")
+    stacked = (first.experts, *(expected[::-1] if first.transposed else expected))
+    return _check_shape(first.path, weight.shape, stacked if first.experts else expected)
+
+
+def _check_sizes(spec: ModelSpec) -> None:
+    for attention in spec.all(Attention):
+        _check_attention(attention)
     for mixer in spec.all(Recurrence):
         if mixer.heads % mixer.key_heads:
             raise UnsupportedError(f"it cannot group {mixer.heads} heads over {mixer.key_heads} key heads")
-    for attention in spec.all(Attention):
-        _check_attention(attention)
+    for router in spec.all(Router):
+        size, rest = divmod(router.logits.outputs, router.groups)
+        if rest or not 0 < router.top_k <= size * min(router.top_groups, router.groups):
+            raise UnsupportedError(f"it cannot choose {router.top_k} of {router.logits.outputs} experts")
     for placeholder, token_id in spec.token_aliases.items():
         if token_id not in range(spec.head.outputs):
             raise UnsupportedError(f"token {placeholder} stands for {token_id}, which is no token")
-
-    modules = [*parts, *(convolution.path for convolution in spec.all(Convolution))]
-    used = {f"{path}.{name}" for path in modules for name in ("weight", "bias")}
-    used |= {vector.path for vector in spec.all(Vector)}
-    used |= {f"{embedding.path}.weight" for embedding in spec.all(Embedding)}
-    used |= {f"{norm.path}.weight" for norm in spec.all(Norm)}
-    for name, _ in model.get_submodule(decoder_path).named_parameters(decoder_path):
-        if name not in used:
-            raise UnsupportedError(f"it has no use for the tensor {name}")
 
 
 def _check_shape(path: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:

@@ -17,7 +17,7 @@ FORMATS = {
 }
 DEPTH_STEP = 64  # kDepthStep in csrc/arithmetic.h
 NO_LINEAR = -1
-ATTENTION, MLP, SHORT_CONVOLUTION, RECURRENCE = range(4)
+ATTENTION, MLP, SHORT_CONVOLUTION, RECURRENCE, EXPERTS = range(5)
 CHANNEL_STEP = 64  # kChannelStep in csrc/convolution.h
 MOST_TAPS = 16
 
@@ -48,6 +48,7 @@ class AttentionSpec(Structure):
     _fields_ = (
         _all(Norm, "query_norm key_norm value_norm")
         + _all(Rope, "rope")
+        + _all(c_void_p, "sinks")
         + _all(
             c_int32, "query key value gate output gate_per_head heads kv_heads head_size window page_offset"
         )
@@ -57,7 +58,25 @@ class AttentionSpec(Structure):
 
 
 class MlpSpec(Structure):
-    _fields_ = _all(c_int32, "gate up down layer_input_column activation")
+    _fields_ = _all(c_int32, "gate up down layer_input_column activation") + _all(c_float, "limit alpha")
+
+
+class RouterSpec(Structure):
+    _fields_ = (
+        _all(Norm, "norm")
+        + _all(c_void_p, "bias expert_scales")
+        + _all(c_int32, "logits experts top_k groups top_groups sigmoid normalize")
+        + _all(c_float, "scale")
+    )
+
+
+class ExpertsSpec(Structure):
+    _fields_ = (
+        _all(RouterSpec, "router")
+        + _all(Norm, "input_norm routed_norm shared_norm")
+        + _all(MlpSpec, "routed shared")
+        + _all(c_int32, "shared_gate")
+    )
 
 
 class Convolution(Structure):
@@ -85,6 +104,7 @@ class Sublayer(Structure):
         + _all(MlpSpec, "mlp")
         + _all(ShortConvolutionSpec, "short_convolution")
         + _all(RecurrenceSpec, "recurrence")
+        + _all(ExpertsSpec, "experts")
         + _all(c_int32, "operation")
         + _all(c_float, "branch_scale stream_scale")
     )

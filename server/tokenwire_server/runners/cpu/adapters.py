@@ -14,7 +14,7 @@ class PackedAdapter:
     def __init__(self, updates: Updates, base: PackedWeights, library: CDLL) -> None:
         self._packer = packer = Packer(library)
         self.rank = max((len(update.down) for update in updates.values()), default=0)
-        self.table = (abi.LowRank * len(base.numbers))()
+        self.table = (abi.LowRank * len(base.matrices))()
         for path, update in updates.items():
             down = packer.matrix(update.down, whole_strips=False)  # the parts of a fused layer share it
             for part in base.parts[path]:

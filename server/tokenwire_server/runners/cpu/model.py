@@ -1,7 +1,6 @@
 """A ModelSpec and its tensors, turned into the structs that the C++ decoder runs."""
 
 from ctypes import CDLL
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -9,8 +8,10 @@ from torch.nn.functional import pad
 
 from tokenwire_server.models.spec import (
     Attention,
+    ClampedSwiglu,
     Convolution,
     Embedding,
+    Experts,
     GatedDelta,
     KeysAndValues,
     LayerInput,
@@ -25,6 +26,7 @@ from tokenwire_server.models.spec import (
     Sublayer,
     Vector,
 )
+from tokenwire_server.models.tensors import weight_at
 from tokenwire_server.runners.cpu import abi
 from tokenwire_server.runners.cpu.packing import Packer
 from tokenwire_server.runners.cpu.rope_table import RopeTable
@@ -44,9 +46,7 @@ class PackedModel:
         self._norms = {norm: self._pack_norm(norm, model) for norm in spec.all(Norm)}
         self._page_offsets: dict[KeysAndValues, int] = {}
         self._block_elements = self._state_floats = 0
-        self._vectors = {
-            vector: attrgetter(vector.path)(model).float().clone() for vector in spec.all(Vector)
-        }
+        self._vectors = {vector: weight_at(model, vector.path).float().clone() for vector in spec.all(Vector)}
         self._convolutions = {part: self._pack_convolution(part, model) for part in spec.all(Convolution)}
 
         sublayers: list[abi.Sublayer] = []
@@ -70,9 +70,11 @@ class PackedModel:
         )
 
     def _pack_norm(self, norm: Norm, model: Any) -> abi.Norm:
-        weight = model.get_submodule(norm.path).weight.float() if norm.path else torch.ones(norm.size)
+        weight = weight_at(model, norm.path).float() if norm.path else torch.ones(norm.size)
         stride = norm.size if norm.groups > 1 else 0
-        return abi.Norm(self._packer.floats(weight + norm.offset), norm.size, stride, norm.epsilon)
+        return abi.Norm(
+            self._packer.floats((weight + norm.offset) * norm.scale), norm.size, stride, norm.epsilon
+        )
 
     def _pack_convolution(self, convolution: Convolution, model: Any) -> abi.Convolution:
         module, padding = model.get_submodule(convolution.path), -convolution.channels % abi.CHANNEL_STEP
@@ -89,6 +91,9 @@ class PackedModel:
 
     def _norm(self, norm: Norm | None) -> abi.Norm:
         return self._norms[norm] if norm else abi.Norm()
+
+    def _floats(self, vector: Vector | None) -> int | None:
+        return self._packer.floats(self._vectors[vector]) if vector else None
 
     def _number(self, linear: Linear | None) -> int:
         return self.weights.numbers[linear] if linear else abi.NO_LINEAR
@@ -119,6 +124,8 @@ class PackedModel:
                 struct.operation, struct.attention = abi.ATTENTION, self._attention(attention)
             case Mlp() as mlp:
                 struct.operation, struct.mlp = abi.MLP, self._mlp(mlp)
+            case Experts() as experts:
+                struct.operation, struct.experts = abi.EXPERTS, self._experts(experts)
             case ShortConvolution() as mixer:
                 struct.operation = abi.SHORT_CONVOLUTION
                 linears = (mixer.input, mixer.input_gate, mixer.output_gate, mixer.output)
@@ -138,6 +145,7 @@ class PackedModel:
             key_norm=self._norm(kv.key_norm),
             value_norm=self._norm(kv.value_norm),
             rope=self.ropes[attention.rope].struct if attention.rope else abi.Rope(),
+            sinks=self._floats(attention.sinks),
             query=self._number(attention.query),
             key=self._number(kv.key if stores else None),
             value=self._number(kv.value if stores else None),
@@ -160,7 +168,7 @@ class PackedModel:
             convolution=self._convolutions[mixer.convolution],
             norm=self._norm(mixer.norm),
             log_decay=self._packer.floats(-self._vectors[mixer.log_rate].exp()),
-            step_bias=self._packer.floats(self._vectors[mixer.step_bias]),
+            step_bias=self._floats(mixer.step_bias),
             mixed=self._number(mixer.mixed),
             gate=self._number(mixer.gate),
             step=self._number(mixer.step),
@@ -176,16 +184,44 @@ class PackedModel:
             struct.rate = self._number(mixer.beta)
             struct.query_column, struct.key_column, struct.value_column = 0, keys, 2 * keys
         else:
-            struct.rate, struct.skip = abi.NO_LINEAR, self._packer.floats(self._vectors[mixer.skip])
+            struct.rate, struct.skip = abi.NO_LINEAR, self._floats(mixer.skip)
             struct.value_column, struct.key_column, struct.query_column = 0, values, values + keys
         self._state_floats += self._library.tokenwire_recurrence_floats(struct)
         return struct
 
     def _mlp(self, mlp: Mlp) -> abi.MlpSpec:
-        return abi.MlpSpec(
+        struct = abi.MlpSpec(
             gate=self._number(mlp.gate),
             up=self._number(mlp.up if isinstance(mlp.up, Linear) else None),
             down=self._number(mlp.down),
             layer_input_column=mlp.up.index * mlp.gate.outputs if isinstance(mlp.up, LayerInput) else -1,
-            activation=mlp.activation.value,
+        )
+        if isinstance(mlp.activation, ClampedSwiglu):
+            struct.alpha, struct.limit = mlp.activation.alpha, mlp.activation.limit
+        else:
+            struct.activation = mlp.activation.value
+        return struct
+
+    def _experts(self, experts: Experts) -> abi.ExpertsSpec:
+        router = experts.router
+        return abi.ExpertsSpec(
+            router=abi.RouterSpec(
+                norm=self._norm(router.norm),
+                bias=self._floats(router.bias),
+                expert_scales=self._floats(router.expert_scales),
+                logits=self._number(router.logits),
+                experts=router.logits.outputs,
+                top_k=router.top_k,
+                groups=router.groups,
+                top_groups=router.top_groups,
+                sigmoid=router.sigmoid,
+                normalize=router.normalize,
+                scale=router.scale,
+            ),
+            input_norm=self._norm(experts.input_norm),
+            routed_norm=self._norm(experts.routed_norm),
+            shared_norm=self._norm(experts.shared_norm),
+            routed=self._mlp(experts.routed),
+            shared=self._mlp(experts.shared) if experts.shared else abi.MlpSpec(gate=abi.NO_LINEAR),
+            shared_gate=self._number(experts.shared_gate),
         )

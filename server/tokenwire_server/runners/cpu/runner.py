@@ -12,7 +12,8 @@ from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, HostLogits
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.models.families import describe
-from tokenwire_server.models.spec import Attention, Convolution, ModelSpec
+from tokenwire_server.models.spec import Attention, Convolution, Linear, ModelSpec
+from tokenwire_server.models.tensors import weight_at
 from tokenwire_server.runners.cpu import abi, build
 from tokenwire_server.runners.cpu.adapters import PackedAdapter
 from tokenwire_server.runners.cpu.model import PackedModel
@@ -23,19 +24,20 @@ from tokenwire_server.runners.cpu.weights import PackedWeights
 _SMALLEST_BLOCK = 4
 
 
-def check_supported(model: Any) -> ModelSpec:
+def check_supported(model: Any, quantize_experts: str = "") -> ModelSpec:
     """The model's spec, if the kernels can read its weights."""
     spec = describe(model)
     if not spec.all(Attention):
         raise UnsupportedError("it needs at least one attention layer")
     if any(convolution.taps > abi.MOST_TAPS for convolution in spec.all(Convolution)):
         raise UnsupportedError(f"it has no convolution of more than {abi.MOST_TAPS} taps")
-    for path in spec.linears_by_path():
-        module = model.get_submodule(path)
-        if module.weight.device.type != "cpu":
+    for linear in spec.all(Linear):
+        weight = weight_at(model, linear.path)
+        if weight.device.type != "cpu":
             raise UnsupportedError("the model is not on the CPU")
-        if getattr(module.weight, "quant_state", None) and module.in_features % _SMALLEST_BLOCK:
-            raise UnsupportedError(f"the 4-bit blocks of {path} run across its rows")
+        four_bit = hasattr(weight, "quant_state") or (linear.experts and quantize_experts == "nf4")
+        if four_bit and linear.inputs % _SMALLEST_BLOCK:
+            raise UnsupportedError(f"the 4-bit blocks of {linear.path} run across its rows")
     return spec
 
 
@@ -50,11 +52,14 @@ class NativeRunner:
         compiler_flags: Sequence[str],
         consume: bool = False,
         int8_head: bool = False,
+        quantize_experts: str = "",
     ) -> None:
         """With `consume`, the stock model is unusable afterwards."""
-        self._spec = spec = check_supported(model)
+        self._spec = spec = check_supported(model, quantize_experts)
         self._library = abi.bind(build.library_path(compiler_flags))
-        weights = PackedWeights(spec, model, self._library, consume, int8_head)
+        kinds = {linear.path: quantize_experts for linear in spec.all(Linear) if linear.experts}
+        kinds[spec.head.path] = "int8" if int8_head else ""
+        weights = PackedWeights(spec, model, self._library, consume, kinds)
         self._model = PackedModel(spec, model, weights, context, self._library)
         self._context = context
         self.block_bytes: int = self._model.struct.block_elements * model.dtype.itemsize

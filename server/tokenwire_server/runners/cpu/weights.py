@@ -1,74 +1,95 @@
 """A model's linear layers and embedding tables, packed for the kernels."""
 
+from collections.abc import Mapping
 from ctypes import CDLL
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tokenwire_server.models.adapters.low_rank import BaseLayer
-from tokenwire_server.models.quantization import is_quantized, quantized_parts, to_int8
+from tokenwire_server.models.quantization import (
+    Quantized,
+    is_quantized,
+    linear_shape,
+    quantize,
+    quantized_parts,
+)
 from tokenwire_server.models.spec import Embedding, Linear, ModelSpec
+from tokenwire_server.models.tensors import bias_at, holder_at, weight_at
 from tokenwire_server.runners.cpu import abi
 from tokenwire_server.runners.cpu.packing import Packer, discard
 
 
 class PackedWeights:
-    """Each part of a fused layer is a matrix of its own. Tied weights are packed once."""
+    """Each part of a fused layer, and each expert, is a matrix of its own. Tied weights are packed once."""
 
-    def __init__(self, spec: ModelSpec, model: Any, library: CDLL, consume: bool, int8_head: bool) -> None:
-        """With `consume`, each stock weight is discarded once packed, so that memory never holds both."""
+    def __init__(
+        self, spec: ModelSpec, model: Any, library: CDLL, consume: bool, kinds: Mapping[str, str]
+    ) -> None:
+        """`kinds` says by path what to quantize to. With `consume`, stock weights are discarded as packed."""
         self._library = library
         self._packer = Packer(library)
         self._in_float32 = model.dtype == torch.float32
-        self._biases: dict[str, Tensor | None] = {}
+        self._biases: dict[str, Tensor | None] = {}  # of the layers that can take an adapter
         self._dense: dict[tuple[int, int], abi.Matrix] = {}  # by the stock weight's address and first row
-        # The index of each linear layer in `matrices`, and in an adapter's table.
-        self.numbers = {linear: number for number, linear in enumerate(spec.all(Linear))}
+        # The index of each linear layer, or of its first expert, in `matrices` and in an adapter's table.
+        linears = spec.all(Linear)
+        *starts, count = accumulate((linear.experts or 1 for linear in linears), initial=0)
+        self.numbers = dict(zip(linears, starts, strict=True))
         self.parts = spec.linears_by_path()
-        self.matrices = (abi.Matrix * len(self.numbers))()
+        self.matrices = (abi.Matrix * count)()
         self.tables: dict[str, abi.Matrix] = {}
 
         # The largest go first, while the least else has been read.
         embeddings = [embedding.path for embedding in spec.all(Embedding)]
         paths = list(dict.fromkeys([spec.head.path, *embeddings, *self.parts]))
-        last_use = {model.get_submodule(path).weight.data_ptr(): path for path in paths}
+        last_use = {weight_at(model, path).data_ptr(): path for path in paths}
         for path in paths:
-            module = model.get_submodule(path)
+            weight = weight_at(model, path).data
             if path in embeddings:
-                self.tables[path] = self._pack_dense(module.weight.data)
+                self.tables[path] = self._pack_dense(weight)
             else:
-                self._pack_linear(path, module, int8_head and path == spec.head.path)
-            if consume and last_use[module.weight.data_ptr()] == path:
-                discard(module.weight.data)
+                self._pack_linear(model, path, kinds.get(path))
+            if consume and last_use[weight.data_ptr()] == path:
+                discard(weight)
 
     def layers(self) -> dict[str, BaseLayer]:
-        """The linear layers as the stock model has them, fused ones whole."""
-        return {
-            path: BaseLayer(
-                (sum(part.outputs for part in parts), parts[0].inputs),
-                self._biases[path],
-                partial(self._unpack, parts),
-            )
-            for path, parts in self.parts.items()
-        }
+        """The layers that can take an adapter, as the stock model has them: fused ones whole."""
+        layers = {}
+        for path, bias in self._biases.items():
+            parts = self.parts[path]
+            shape = (sum(part.outputs for part in parts), parts[0].inputs)
+            layers[path] = BaseLayer(shape, bias, partial(self._unpack, parts))
+        return layers
 
-    def _pack_linear(self, path: str, module: Any, as_int8: bool) -> None:
-        bias = self._biases[path] = None if module.bias is None else module.bias.clone()
-        quantized = None
-        if is_quantized(module):
-            quantized = quantized_parts(module)
-        elif as_int8:
-            quantized = to_int8(module.weight)
-        for part in self.parts[path]:
-            rows, number = part.rows(), self.numbers[part]
-            if quantized:
-                own = replace(quantized, codes=quantized.codes[rows], scales=quantized.scales[rows])
+    def _pack_linear(self, model: Any, path: str, kind: str | None) -> None:
+        holder, weight, bias = holder_at(model, path), weight_at(model, path).data, bias_at(model, path)
+        parts = self.parts[path]
+        if linear_shape(holder):
+            self._biases[path] = None if bias is None else bias.clone()
+        if is_quantized(holder):
+            self._pack_parts(parts, 0, quantized_parts(holder), bias)
+        elif not parts[0].experts:
+            self._pack_parts(parts, 0, quantize(weight, kind) if kind else weight, bias)
+        else:
+            for expert, own in enumerate(weight.mT if parts[0].transposed else weight):
+                own_bias = None if bias is None else bias[expert]
+                self._pack_parts(parts, expert, quantize(own, kind) if kind else own, own_bias)
+
+    def _pack_parts(
+        self, parts: list[Linear], expert: int, weight: Tensor | Quantized, bias: Tensor | None
+    ) -> None:
+        for part in parts:
+            rows, number = part.rows(), self.numbers[part] + expert
+            if isinstance(weight, Quantized):
+                own = replace(weight, codes=weight.codes[rows], scales=weight.scales[rows])
                 self.matrices[number] = self._packer.quantized(own, self._in_float32)
             else:
-                self.matrices[number] = self._pack_dense(module.weight.data, part)
+                self.matrices[number] = self._pack_dense(weight, part)
             if bias is not None:
                 self.matrices[number].bias = self._packer.floats(bias[rows], self.matrices[number].outputs)
 

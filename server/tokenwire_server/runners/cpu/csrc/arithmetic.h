@@ -62,6 +62,8 @@ struct Int16Dot {
 struct Inputs {
   Rows floats;
   Rows bfloat16s{}, int16s{}, scales{};
+
+  Inputs from(size_t row) const { return {floats.from(row), bfloat16s.from(row), int16s.from(row), scales.from(row)}; }
 };
 
 }  // namespace tokenwire

@@ -30,9 +30,11 @@ class Attention {
   }
 
   // `heads` is [row][head of the group][head size]. The results will replace the queries there.
-  Attention(const AttentionSpec& spec, Pages<T> pages, const Row* rows, int row_count, Rows heads, float* scratch)
+  Attention(const AttentionSpec& spec, Cache cache, int kv_head, const Row* rows, int row_count, Rows heads,
+            float* scratch)
       : spec_(spec),
-        pages_(pages),
+        pages_(cache, spec, kv_head),
+        sinks_(spec.sinks ? spec.sinks + kv_head * (spec.heads / spec.kv_heads) : nullptr),
         rows_(rows),
         group_(spec.heads / spec.kv_heads),
         count_(row_count * group_),
@@ -87,7 +89,9 @@ class Attention {
     }
     for (int query = 0; query < count_; ++query) {
       const float* const from = merged_[query];
-      const float scale = 1 / from[width_ + 1];
+      // A sink is one more score, whose value is zero.
+      const float sunk = sinks_ ? std::exp(sinks_[query % group_] - from[width_]) : 0;
+      const float scale = 1 / (from[width_ + 1] + sunk);
       float* const to = head(query);
       for (int i = 0, size = spec_.head_size; i < size; ++i) to[i] = from[i] * scale;
     }
@@ -219,6 +223,7 @@ class Attention {
 
   const AttentionSpec& spec_;
   const Pages<T> pages_;
+  const float* const sinks_;
   const Row* const rows_;
   const int group_, count_, width_;
   const int first_, last_;  // the positions that any of the rows can see

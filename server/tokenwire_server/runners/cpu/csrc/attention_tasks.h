@@ -20,7 +20,7 @@ class AttentionTasks {
     const Rows scratch = scratch_.shape(pool_.size(), Attention<T>::scratch_floats(spec));
     const auto attention = [&](int task, int thread) {
       const int kv_head = task / run_count, first = runs_[task % run_count], end = runs_[task % run_count + 1];
-      return Attention<T>(spec, Pages<T>(cache, spec, kv_head), &rows[first], end - first,
+      return Attention<T>(spec, cache, kv_head, &rows[first], end - first,
                           queries.from(first, kv_head * group * spec.head_size), scratch[thread]);
     };
     int segments = 1;  // the most that a run has

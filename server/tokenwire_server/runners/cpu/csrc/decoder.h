@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "attention_tasks.h"
-#include "linears.h"
+#include "experts.h"
 #include "packing.h"
 #include "recurrence.h"
 
@@ -19,10 +19,14 @@ class Decoder {
         hidden_size_(model.embedding.table.depth),
         pool_(threads),
         linears_(model.linears, pool_),
+        experts_(model.linears, pool_),
         attention_(pool_) {
     for (const Sublayer& sublayer : sublayers()) {
-      const bool reuses_keys = sublayer.operation == Operation::kAttention && sublayer.attention.key == kNoLinear;
-      if (sublayer.operation != Operation::kMlp && !reuses_keys) last_to_store_ = &sublayer;
+      const Operation kind = sublayer.operation;
+      const bool stores_keys = kind == Operation::kAttention && sublayer.attention.key != kNoLinear;
+      if (stores_keys || kind == Operation::kShortConvolution || kind == Operation::kRecurrence) {
+        last_to_store_ = &sublayer;
+      }
     }
   }
 
@@ -41,6 +45,7 @@ class Decoder {
         case Operation::kShortConvolution: convolve_gated(sublayer.short_convolution, stored); break;
         case Operation::kRecurrence: recur(sublayer.recurrence, stored); break;
         case Operation::kMlp: feed_forward(sublayer.mlp); break;
+        case Operation::kExperts: mix_experts(sublayer.experts); break;
       }
       if (rows_.empty()) return;
       join_branch(sublayer, &sublayer == &sublayers().back() ? model_.final_norm : (&sublayer + 1)->input_norm);
@@ -125,8 +130,8 @@ class Decoder {
 
   Rows gated_heads(const AttentionSpec& spec, Rows heads) {
     if (spec.gate == kNoLinear) return heads;
-    if (!spec.gate_per_head) return gated(spec.gate, Activation::kSigmoid, kNoLinear, heads);
-    const Rows gates = gated(spec.gate, Activation::kSigmoid, kNoLinear, {});
+    if (!spec.gate_per_head) return sigmoid_of(spec.gate, heads);
+    const Rows gates = sigmoid_of(spec.gate);
     for_rows([&](int row) {
       for (int head = 0; head < spec.heads; ++head) {
         scale_row(heads[row] + head * spec.head_size, spec.head_size, gates[row][head]);
@@ -194,26 +199,38 @@ class Decoder {
 
   void feed_forward(const MlpSpec& spec) {
     const Rows factors = spec.layer_input_column < 0 ? Rows{} : layer_inputs_.from(0, spec.layer_input_column);
-    linears_.project(gated(spec.gate, spec.activation, spec.up, factors), {{spec.down, branch_}});
+    linears_.project(project_gated(linears_, spec, normed_, buffers_.inner, factors), {{spec.down, branch_}});
   }
 
-  // activation(gate(normed)), times up(normed) if there is one, or else times `factors` if there are any.
-  Rows gated(int gate, Activation activation, int up, Rows factors) {
-    const Rows inner = outputs_of(gate, buffers_.inner);
-    const int both[] = {gate, up};
-    const bool has_up = up != kNoLinear;
-    if (has_up) factors = inner;
-    linears_.project_strips(normed_, {both, size_t(1 + has_up)}, [&](int strip, Rows gates) {
-      const int column = strip * kStrip;
-      if (has_up) linears_.project_strip(1, strip, inner.from(0, column));
-      for (int row = 0; row < row_count(); ++row) {
-        for (int i = 0; i < kStrip; i += kLanes) {
-          const Vec active = activate(activation, load(gates[row] + i));
-          store(inner[row] + column + i, factors.data ? active * load(factors[row] + column + i) : active);
-        }
-      }
+  void mix_experts(const ExpertsSpec& spec) {
+    const Rows logits = outputs_of(spec.router.logits, buffers_.steps);
+    linears_.project(renormed(spec.router.norm), {{spec.router.logits, logits}});
+    const bool has_shared = spec.shared.gate != kNoLinear;
+    const Rows routed = has_shared ? buffers_.values.shape(rows_.size(), hidden_size_) : branch_;
+    experts_.run(spec, logits, renormed(spec.input_norm), row_count(), hidden_size_, routed);
+    if (!has_shared) return;
+    feed_forward(spec.shared);
+    const Rows gates = spec.shared_gate == kNoLinear ? Rows{} : sigmoid_of(spec.shared_gate);
+    for_rows([&, size = hidden_size_](int row) {
+      normalize(spec.routed_norm, routed[row], size, routed[row]);
+      normalize(spec.shared_norm, branch_[row], size, branch_[row]);
+      const float gate = gates.data ? gates[row][0] : 1;
+      for (int i = 0; i < size; ++i) branch_[row][i] = branch_[row][i] * gate + routed[row][i];
     });
-    return inner;
+  }
+
+  // The residual stream under another norm than the sublayer's, if there is one.
+  Rows renormed(const Norm& norm) {
+    if (!norm.weight) return normed_;
+    const Rows out = buffers_.keys.shape(rows_.size(), hidden_size_);
+    for_rows([&](int row) { normalize(norm, hidden_[row], hidden_size_, out[row]); });
+    return out;
+  }
+
+  // sigmoid(gate(normed)), times `factors` if there are any.
+  Rows sigmoid_of(int gate, Rows factors = {}) {
+    const MlpSpec spec{.gate = gate, .up = kNoLinear, .activation = Activation::kSigmoid};
+    return project_gated(linears_, spec, normed_, buffers_.inner, factors);
   }
 
   // Adds the branch to the residual stream, and norms that for whatever comes next.
@@ -244,7 +261,7 @@ class Decoder {
 
   void write_logits(Rows logits) {
     // Not summed in place: rows of logits often lie a power of two apart, in the same cache sets.
-    linears_.project_strips(normed_, {&model_.head, 1}, [&](int strip, Rows sums) {
+    linears_.project_strips(normed_, {&model_.head, 1}, [&](RowGroup, int strip, Rows sums) {
       for (int row = 0; row < row_count(); ++row) {
         for (int i = 0; i < kStrip; i += kLanes) {
           const Vec raw = load(sums[row] + i) * model_.logit_scale;
@@ -259,6 +276,7 @@ class Decoder {
   const Sublayer* last_to_store_ = nullptr;
   ThreadPool pool_;
   Linears linears_;
+  Experts experts_;
   AttentionTasks attention_;
   std::vector<Row> rows_;
   std::vector<StateSpan> spans_;

@@ -40,6 +40,13 @@ TW_INLINE Vec activate(Activation activation, Vec x) {
   return (activation == Activation::kSigmoid ? splat(1.0f) : x) / (1.0f + exp(-inner));
 }
 
+// gpt-oss's gated activation.
+TW_INLINE Vec clamped_swiglu(Vec gate, Vec up, float alpha, float limit) {
+  gate = select(gate > limit, splat(limit), gate);
+  up = select(up > limit, splat(limit), select(up < -limit, splat(-limit), up));
+  return (up + 1.0f) * gate * activate(Activation::kSigmoid, gate * alpha);
+}
+
 inline void scale_row(float* x, int width, float scale) {
   if (scale == 1) return;
   for (int i = 0; i < width; ++i) x[i] *= scale;

@@ -20,6 +20,11 @@ void for_rows(ThreadPool& pool, int rows, Body body) {
   });
 }
 
+// Consecutive rows that go through the same matrix of a stack of experts. A plain layer is a stack of one.
+struct RowGroup {
+  int first, count, expert;
+};
+
 class Linears {
  public:
   // A linear layer, or kNoLinear, and where its output goes.
@@ -33,8 +38,17 @@ class Linears {
   // With its padding.
   int outputs(int linear) const { return linear == kNoLinear ? 0 : matrices_[linear].outputs; }
 
+  int rows() const { return rows_; }
+
+  // For experts, which take no adapters.
+  void set_groups(std::span<const RowGroup> groups) {
+    groups_.assign(groups.begin(), groups.end());
+    rows_ = groups.back().first + groups.back().count;
+  }
+
   void set_rows(std::span<const Row> rows, int max_rank) {
     rows_ = int(rows.size());
+    groups_ = {{0, rows_, 0}};
     rank_stride_ = round_up(max_rank, kPanel);
     segments_.clear();
     for (int row = 0; row < rows_; ++row) {
@@ -58,29 +72,31 @@ class Linears {
       linears[count++] = target.linear;
     }
     set_input(x, {linears, size_t(count)});
-    pool_.run(strips, [&](int strip, int) {
-      int slot = 0;
+    pool_.run(int(groups_.size()) * strips, [&](int task, int) {
+      const RowGroup group = groups_[task / strips];
+      int slot = 0, strip = task % strips;
       while (strip >= strip_count(matrices_[linears[slot]])) strip -= strip_count(matrices_[linears[slot++]]);
-      project_strip(slot, strip, outs[slot].from(0, strip * kStrip));
+      project_strip(slot, group, strip, outs[slot].from(group.first, strip * kStrip));
     });
   }
 
-  // Projects x by the first layer, and calls finish(strip, outputs) while each strip is still in the CPU's cache.
+  // Projects x by the first layer, and calls finish(group, strip, outputs) while those are in the CPU's cache.
   // `finish` may ask `project_strip` for the other layers.
   template <class Finish>
   void project_strips(Rows x, std::span<const int> linears, Finish finish) {
     set_input(x, linears);
     const Rows scratch = scratch_.shape(pool_.size(), rows_ * kStrip);
-    pool_.run(outputs(linears[0]) / kStrip, [&](int strip, int thread) {
+    const int strips = outputs(linears[0]) / kStrip;
+    pool_.run(int(groups_.size()) * strips, [&](int task, int thread) {
       const Rows out{scratch[thread], kStrip};
-      project_strip(0, strip, out);
-      finish(strip, out);
+      project_strip(0, groups_[task / strips], task % strips, out);
+      finish(groups_[task / strips], task % strips, out);
     });
   }
 
   // One strip of the layer at index `slot` among those that share the current input.
-  void project_strip(int slot, int strip, Rows out) const {
-    linear(matrices_[current_[slot]], strip, inputs_, rows_, out);
+  void project_strip(int slot, RowGroup group, int strip, Rows out) const {
+    linear(matrices_[current_[slot] + group.expert], strip, inputs_.from(group.first), group.count, out);
     for (const LoraSegment& segment : segments_) {
       const LowRank& update = segment.adapter[current_[slot]];
       if (!update.down.weights) continue;
@@ -109,8 +125,8 @@ class Linears {
       bfloat16 |= takes_bfloat16(matrices_[linear]);
       if (matrices_[linear].integer_products) block = input_block(matrices_[linear].format);
     }
-    inputs_ = {x, bfloat16s_.shape(bfloat16 ? rows_ : 0, padded / 2), int16s_.shape(block ? rows_ : 0, padded / 2),
-               scales_.shape(rows_, padded / kDepthStep)};
+    inputs_ = {x, bfloat16 ? bfloat16s_.shape(rows_, padded / 2) : Rows{},
+               block ? int16s_.shape(rows_, padded / 2) : Rows{}, scales_.shape(rows_, padded / kDepthStep)};
     if (bfloat16 || block || padded != depth) {
       for_rows(pool_, rows_, [&](int row) {
         std::fill(x[row] + depth, x[row] + padded, 0.0f);
@@ -129,6 +145,7 @@ class Linears {
   const Matrix* const matrices_;
   ThreadPool& pool_;
   int rows_ = 0, rank_stride_ = 0;
+  std::vector<RowGroup> groups_;
   std::vector<LoraSegment> segments_;
   std::span<const int> current_;  // the layers that share `inputs_`; valid during a projection
   Inputs inputs_{};

@@ -52,6 +52,7 @@ struct Rope {
 struct AttentionSpec {
   Norm query_norm, key_norm, value_norm;
   Rope rope;
+  const float* sinks;  // [head], or null
   // With no `key`, the layer reads the pages of an earlier one. With no `value`, values are the raw keys.
   int32_t query, key, value, gate, output;
   int32_t gate_per_head;
@@ -68,6 +69,23 @@ struct MlpSpec {
   int32_t gate, up, down;
   int32_t layer_input_column;  // if not negative, the gate multiplies the per-layer inputs from there on
   Activation activation;
+  float limit, alpha;  // with a limit, the clamped SwiGLU takes the activation's place
+};
+
+struct RouterSpec {
+  Norm norm;
+  const float* bias;           // or null
+  const float* expert_scales;  // or null
+  int32_t logits, experts, top_k, groups, top_groups, sigmoid, normalize;
+  float scale;
+};
+
+struct ExpertsSpec {
+  RouterSpec router;
+  Norm input_norm, routed_norm, shared_norm;
+  MlpSpec routed;  // the first expert's; each other's linear layers follow those
+  MlpSpec shared;  // with no `gate`, there is none
+  int32_t shared_gate;
 };
 
 constexpr int kMostTaps = 16;
@@ -97,7 +115,7 @@ struct RecurrenceSpec {
   int32_t state_offset;
 };
 
-enum class Operation : int32_t { kAttention, kMlp, kShortConvolution, kRecurrence };
+enum class Operation : int32_t { kAttention, kMlp, kShortConvolution, kRecurrence, kExperts };
 
 // hidden = (hidden + output_norm(operation(input_norm(hidden))) * branch_scale) * stream_scale
 struct Sublayer {
@@ -106,7 +124,8 @@ struct Sublayer {
   MlpSpec mlp;
   ShortConvolutionSpec short_convolution;
   RecurrenceSpec recurrence;
-  Operation operation;  // which of the four applies
+  ExpertsSpec experts;
+  Operation operation;  // which of the five applies
   float branch_scale, stream_scale;
 };
 

@@ -1,0 +1,40 @@
+"""Gives the stock model the experts that the native runner has, so that the two can be compared."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from tokenwire_server.models.quantization import quantize
+
+
+class NativeExperts(TorchFunctionMode):
+    """While active, each expert is quantized and restored as it is read, so that no stack is ever copied."""
+
+    def __init__(self, model: Any, kind: str, widen: bool) -> None:
+        """`kind` is int8, nf4 or empty. With `widen`, the experts are given in float32."""
+        super().__init__()
+        self._kind, self._widen = kind, widen
+        self._transposed = {
+            id(stack): module.is_transposed
+            for module in model.modules()
+            if hasattr(module, "is_transposed")  # transformers sets it on each module of stacked experts
+            for stack in module.parameters(recurse=False)
+            if stack.ndim == 3
+        }
+        if self._transposed:  # the other implementations do not take the experts one by one
+            model.get_decoder().set_experts_implementation("eager")
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if func is not Tensor.__getitem__ or id(args[0]) not in self._transposed:
+            return output
+        weight = output
+        if self._kind:
+            transposed = self._transposed[id(args[0])]
+            weight = quantize(weight.T if transposed else weight, self._kind).dense()
+            weight = weight.T if transposed else weight
+        return weight.float() if self._widen else weight.to(output.dtype)
