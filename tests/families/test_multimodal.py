@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, Gemma3nConfig, Gemma3nForConditionalGeneration
 
-from tests.support.families import CASES, load_as_saved, random_lora
+from tests.support.families import CASES, load_as_saved, random_family_model, random_lora
 from tests.support.family_configs import FAMILIES
-from tests.support.fine_tunes import FineTune
+from tests.support.fine_tunes import FineTune, peft
 from tests.support.reference import Reference
 from tests.support.server import Server
 from tests.support.tokenizers import byte_level
@@ -139,3 +139,17 @@ def test_lora_on_the_key_projection_of_a_layer_that_shares_its_kv_is_left_out(fa
     with Server(tmp_path, "--backend", "generate") as server:
         lora.check(server.client.generate)
     assert "leaving out 2 tensors" in caplog.text
+
+
+@pytest.mark.parametrize(("name", "rows"), [("gemma4_e", 260), ("gemma3n_text", 256)])
+def test_added_tokens_get_the_mean_row_of_the_per_layer_table(tmp_path, name, rows):
+    random_family_model(name, vocab_size_per_layer_input=rows).save_pretrained(tmp_path / "base")
+    byte_level().save_pretrained(tmp_path / "base")
+    model = load_as_saved(tmp_path / "base")
+    saved = model.get_decoder().embed_tokens_per_layer.weight.detach().clone()
+    size = len(model.get_input_embeddings().weight) + 4
+    model.resize_token_embeddings(size, mean_resizing=False)
+    settings = peft.LoraConfig(target_modules=r".*(language_model|^model)\.layers.*q_proj")
+    peft.get_peft_model(model, settings).save_pretrained(tmp_path / "lora", save_embedding_layers=True)
+    table = loaded(tmp_path / "lora").model.get_decoder().embed_tokens_per_layer.weight
+    torch.testing.assert_close(table, torch.cat([saved, saved.mean(dim=0).expand(size - rows, -1)]))

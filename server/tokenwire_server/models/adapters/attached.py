@@ -91,10 +91,14 @@ def _resize_embeddings(model: Any, adapter: AdapterFiles, token_count: int) -> N
         rows = max(token_count, max(trained) + 1) if max(trained, default=0) >= old_rows else old_rows
     if rows == old_rows:
         return
+    # More than the two tables may grow: the head's bias, or Gemma's per-layer table from a size of its own.
+    before = {name: old.shape for name, old in model.named_parameters(remove_duplicate=False)}
     model.resize_token_embeddings(rows, mean_resizing=False)
     # Rows that the adapter does not fill get the mean, as in training; random ones would win picks.
-    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
-        table.weight.data[old_rows:] = table.weight.data[:old_rows].mean(dim=0)
+    for name, parameter in model.named_parameters():
+        if parameter.shape != before.get(name, parameter.shape):
+            kept = before[name][0]
+            parameter.data[kept:] = parameter.data[:kept].mean(dim=0)
 
 
 def detach(wrapped: Any, adapter: AdapterFiles) -> tuple[Any, Updates]:
