@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoModelForSequenceClassification, ViTConfig
+from transformers import AutoModel, AutoModelForSequenceClassification, ViTConfig, XGLMConfig, XGLMForCausalLM
 
 from tests.support.checkpoints import save_random
 from tests.support.fine_tunes import CASES, FineTune, load, peft
@@ -16,7 +16,9 @@ from tests.support.reference import STORY, Reference
 from tests.support.server import Server
 from tests.support.tokenizers import byte_level
 from tokenwire_server.api.errors import StartupError
+from tokenwire_server.config.settings import Config
 from tokenwire_server.models import formats
+from tokenwire_server.models.checkpoint import load_checkpoint
 
 
 @pytest.fixture
@@ -73,6 +75,21 @@ def test_harmless_leftovers_load(fine_tunes, model):
     edit_tensors(model, lambda tensors: tensors | {name: torch.ones(1) for name in leftovers})
     edit_config(model, num_nextn_predict_layers=1)
     assert_serves(fine_tunes["llama"], model)
+
+
+@pytest.mark.parametrize("prefix", ["model.", ""])
+def test_a_saved_copy_of_a_computed_buffer_is_passed_over(tmp_path, prefix):
+    config = XGLMConfig(vocab_size=260, d_model=32, ffn_dim=32, num_layers=1, attention_heads=2)
+    saved = XGLMForCausalLM(config).eval()
+    saved.save_pretrained(tmp_path)
+    byte_level().save_pretrained(tmp_path)
+    buffer = {"model.embed_positions.weights": torch.zeros_like(saved.model.embed_positions.weights)}
+    edit_tensors(
+        tmp_path, lambda old: {prefix + n.removeprefix("model."): t for n, t in (old | buffer).items()}
+    )
+    loaded = load_checkpoint(Config(model=str(tmp_path), device="cpu", dtype="float32")).model
+    token_ids = torch.tensor([[50, 60, 70]])
+    torch.testing.assert_close(loaded(token_ids).logits, saved(token_ids).logits)
 
 
 def test_a_copy_of_a_tied_head_loads(fine_tunes, tmp_path):

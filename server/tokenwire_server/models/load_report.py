@@ -36,6 +36,10 @@ def check_tensors(name: str, model: Any, report: Mapping[str, Collection[str]]) 
         )
     if strays := [tensor for tensor in unexpected if ".lora_" in tensor]:
         raise LoadError(f"{name!r} holds adapter tensors, such as {strays[0]}, and no {ADAPTER_CONFIG}")
+    # The model computes these itself, and older versions saved them, with or without the base's prefix.
+    prefix = f"{model.base_model_prefix}."
+    buffers = {path.removeprefix(prefix) for path, _ in model.named_buffers(remove_duplicate=False)}
+    unexpected = [tensor for tensor in unexpected if tensor.removeprefix(prefix) not in buffers]
     if unused := [
         t for t in unexpected if not (_HARMLESS.search(t) or tree.is_left_out(t) or _drafts(t, config))
     ]:
