@@ -97,6 +97,21 @@ def test_saved_modules_and_token_rows_are_renamed_too(families, tmp_path):
         lora.check(server.client.generate)
 
 
+@pytest.mark.parametrize(("name", "saved"), [("gemma3", "multi_modal_projector"), ("qwen2_5_vl", "merger")])
+def test_an_adapter_that_saves_only_tower_modules_shares_its_base(families, tmp_path, name, saved):
+    lora = trained(families[name].folder, tmp_path, target_modules=["q_proj"], modules_to_save=[saved])
+    with Server(tmp_path, f"--adapter=a={tmp_path}", "--runner", "torch") as server:
+        lora.check(server.client.generate)
+        lora.check(partial(server.client.generate, adapter="a"))
+
+
+def test_an_adapter_that_also_saves_a_text_module_does_not(families, tmp_path):
+    base = families["qwen2_5_vl"].folder
+    random_lora(base, target_modules=["q_proj"], modules_to_save=["merger", "norm"]).save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match="uses modules_to_save, so it cannot share its base"):
+        Server(base, f"--adapter=a={tmp_path}", "--runner", "torch")
+
+
 def test_a_multimodal_adapter_fits_the_text_only_copy_of_its_base(families, tmp_path):
     whole = families["qwen3_5"].folder
     base = shutil.copytree(whole, tmp_path / "base")

@@ -40,7 +40,7 @@ class AdapterFiles:
     """A saved adapter: its config, and the file with its tensors."""
 
     source: Source
-    settings: dict[str, Any]  # adapter_config.json as saved
+    settings: dict[str, Any]  # adapter_config.json; fitting it clears what is only about towers
     config: Any  # the same, as peft reads it
     weights: Path
     names: Mapping[str, str] | None = None  # each tensor that is used, with its name in the loaded model

@@ -48,7 +48,10 @@ def fit_adapter(adapter: AdapterFiles, tree: ModuleTree) -> AdapterFiles:
         for saved in left_out:
             del names[saved]
     config = _fitted_config(adapter.config, tree, {loaded: saved for saved, loaded in to_loaded.items()})
-    return replace(adapter, config=config, names=names)
+    settings = adapter.settings
+    if not getattr(config, "modules_to_save", None):
+        settings = settings | {"modules_to_save": None}
+    return replace(adapter, settings=settings, config=config, names=names)
 
 
 def _prefixes(tensors: Collection[str], tree: ModuleTree) -> dict[str, str]:
@@ -107,6 +110,9 @@ def _fitted_config(saved: Any, tree: ModuleTree, to_trained: Mapping[str, str]) 
         value = getattr(saved, setting, None)
         if value and (found := respelt(paths, _matcher(value, dot))) is not None:
             setattr(config, setting, found)
+    # Saved towers are left out, and so do not change the base.
+    if (whole := getattr(config, "modules_to_save", None)) and not any(map(_matcher(whole, ""), modules)):
+        config.modules_to_save = None
     if isinstance(rows := getattr(saved, "trainable_token_indices", None), dict):
         config.trainable_token_indices = {
             path: ids for key, ids in rows.items() for path in respelt(modules, _matcher([key], "")) or [key]
