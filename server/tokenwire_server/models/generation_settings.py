@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenwire_server.api.errors import InvalidRequestError, LoadError
 from tokenwire_server.api.request import Sampling, TokenRules
+from tokenwire_server.models.rope import parameters_by_layer_type
 
 _SHARED_NAMES = (
     "max_new_tokens",
@@ -101,13 +102,7 @@ def _longest_context(config: Any, stated: int) -> float:
         original = rope.get("original_max_position_embeddings") if rope["rope_type"] == "yarn" else None
         return float(max(stated, (original or stated) * (rope.get("factor") or 1)))
 
-    return min(map(reach, _ropes(config)))
-
-
-def _ropes(text_config: Any) -> list[Mapping[str, Any]]:
-    """The rope parameters of each layer type."""
-    parameters = getattr(text_config, "rope_parameters", None) or {}
-    return [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
+    return min(map(reach, parameters_by_layer_type(config)))
 
 
 def as_list(value: Any) -> list[Any]:

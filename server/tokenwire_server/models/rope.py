@@ -1,6 +1,5 @@
 """Rotary embeddings: their frequencies from a config, their angles, and those that change with length."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -59,7 +58,7 @@ def changes_within(config: Any, context: int) -> bool:
     return any(
         (rope.get("rope_type") == "longrope" and context > rope["original_max_position_embeddings"])
         or (rope.get("rope_type") == "dynamic" and context > text.max_position_embeddings)
-        for rope in _all_parameters(text)
+        for rope in parameters_by_layer_type(text)
     )
 
 
@@ -75,7 +74,7 @@ def recompute_after(config: Any) -> int | None:
     return switch if agreed else None
 
 
-def _all_parameters(text_config: Any) -> Iterator[dict[str, Any]]:
+def parameters_by_layer_type(text_config: Any) -> list[dict[str, Any]]:
+    """The rope parameters of each layer type, or the one set that all layers share."""
     parameters = getattr(text_config, "rope_parameters", None) or {}
-    yield parameters
-    yield from (value for value in parameters.values() if isinstance(value, dict))
+    return [value for value in parameters.values() if isinstance(value, dict)] or [parameters]
