@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -12,7 +13,8 @@ import tokenwire
 from tests.support.processes import BIN, run
 from tests.support.server import Server
 from tokenwire.v1 import adapters_pb2, adapters_pb2_grpc
-from tokenwire_server.api.errors import StartupError
+from tokenwire_server.api.errors import ForbiddenError, StartupError
+from tokenwire_server.serving.catalog import Catalog
 
 KEY = "an-admin-key"
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -139,6 +141,35 @@ def test_the_folder_above_an_adapter_must_be_allowed_if_it_is_read(server, fine_
     (folder.parent / "chat_template.jinja").symlink_to(fine_tunes["llama"].folder / "chat_template.jinja")
     with pytest.raises(tokenwire.PermissionDeniedError, match="--adapter-root"):
         server.client.load_adapter("a", str(folder))
+
+
+@pytest.mark.parametrize("inner", ["sft", "checkpoint-10/sft"])
+@pytest.mark.parametrize(
+    ("link", "target", "is_read"),
+    [
+        ("base", "", False),
+        ("other/tokenizer.json", "tokenizer.json", False),
+        ("tokenizer.json", "tokenizer.json", True),
+        ("additional_chat_templates", "", True),
+        ("additional_chat_templates/tool_use.jinja", "chat_template.jinja", True),
+        ("{inner}/deep/tokenizer.json", "tokenizer.json", True),
+    ],
+)
+def test_a_link_to_outside_matters_only_where_it_may_be_read(
+    checkpoints, tmp_path, inner, link, target, is_read
+):
+    adapter, link = tmp_path / inner, tmp_path / link.format(inner=inner)
+    for folder in (adapter, link.parent):
+        folder.mkdir(parents=True, exist_ok=True)
+    (adapter / "adapter_config.json").touch()
+    (adapter.parent / ("tokenizer_config.json" if inner == "sft" else "trainer_state.json")).touch()
+    link.symlink_to(checkpoints["llama"] / target)
+    catalog = Catalog(None, None, SimpleNamespace(adapter_root=[str(tmp_path)]))
+    if is_read:
+        with pytest.raises(ForbiddenError, match="would be read from outside"):
+            catalog.allowed_source(inner)
+    else:
+        assert catalog.allowed_source(inner) == str(adapter)
 
 
 def changed_config(**changes):

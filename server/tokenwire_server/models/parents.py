@@ -1,5 +1,6 @@
 """The folders above a saved model or adapter that belong to the same training run."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja", "chat_template.json")
@@ -19,3 +20,12 @@ def run_folders(folder: Path) -> list[Path]:
     if (parent / "trainer_state.json").exists():
         return [parent, parent.parent]
     return [parent] if any((parent / name).is_file() for name in _TOKENIZER_FILES) else []
+
+
+def readable_paths(folder: Path) -> Iterator[Path]:
+    """The folder, and what may be read from it in the search for a tokenizer, template and settings."""
+    yield folder
+    yield from (path for path in folder.iterdir() if path.is_file())
+    templates = folder / "additional_chat_templates"
+    yield templates
+    yield from templates.glob("*")

@@ -12,7 +12,7 @@ from tokenwire_server.api.limits import MAX_LABEL_BYTES, check_size
 from tokenwire_server.api.reply import AdapterInfo
 from tokenwire_server.config import values
 from tokenwire_server.config.settings import HUB_PREFIX, Config
-from tokenwire_server.models.parents import run_folders
+from tokenwire_server.models.parents import readable_paths, run_folders
 from tokenwire_server.serving.preparer import RequestPreparer
 
 log = logging.getLogger(__name__)
@@ -89,8 +89,9 @@ class Catalog:
 
         candidates = [path.resolve() for path in (root / source for root in roots) if inside(path)]
         for folder in filter(Path.is_dir, candidates):
-            read = [folder, *run_folders(folder)][-1]  # its tokenizer may be above it
-            if not all(map(inside, chain([read], read.rglob("*")))):
+            # Its tokenizer may be above it.
+            read = chain(folder.rglob("*"), *map(readable_paths, [folder, *run_folders(folder)]))
+            if not all(map(inside, read)):
                 raise ForbiddenError(f"{source!r} would be read from outside every --adapter-root")
             return str(folder)
         owner, _, repository = source.partition("/")
