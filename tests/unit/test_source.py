@@ -120,6 +120,12 @@ def test_the_cache_answers_for_a_file_that_it_holds_or_knows_to_be_absent(hub):
     )
 
 
+def test_the_cache_answers_after_an_error_that_the_hub_client_passes_on(hub):
+    Source.find(MODEL)
+    hub.faults["generation_config.json"] = 404, "RevisionNotFound"  # like a proxy's, it skips the fallback
+    assert Source.find(MODEL).json("generation_config.json")["eos_token_id"] == 1
+
+
 def test_a_download_that_broke_off_is_not_taken_for_a_whole_copy(hub):
     hub.faults["chat_template.jinja"] = 503, None
     with pytest.raises(LoadError, match="503"):

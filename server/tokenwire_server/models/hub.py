@@ -66,21 +66,26 @@ class HubRepository:
 
     def _fetch(self, name: str) -> Path | None:
         if self.cache_only:
-            return Path(cached) if isinstance(cached := self._cached(name), str) else None
+            return self._cached_file(name)
         try:
             # It retries what may pass, and falls back to a cached copy.
             return Path(hf_hub_download(self._name, name, revision=self._revision))
         except Exception as error:
             failure = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None
             failure = failure or error
-        # The cache also records the 404s that it has seen.
-        if _is_absent(failure) or self._cached(name) is not None:
+        if _is_absent(failure):
             return None
+        # Some errors, such as a proxy's, skip that fallback. The cache also records the 404s it has seen.
+        if self._cached(name) is not None:
+            return self._cached_file(name)
         if type(failure) is RepositoryNotFoundError:
             raise NoSuchModelError(f"{self._name!r} is not a folder, and {_cause(failure)}")
         raise LoadError(
             f"cannot get {name} of {self._name!r}, and it is not in the local cache: {_cause(failure)}"
         )
+
+    def _cached_file(self, name: str) -> Path | None:
+        return Path(cached) if isinstance(cached := self._cached(name), str) else None
 
     def _cached(self, name: str) -> object:
         """A path, a marker that the file is absent, or None if the cache does not know."""
