@@ -14,8 +14,9 @@ from tokenizers.processors import TemplateProcessing
 
 from tests.support.fine_tunes import CASES
 from tests.support.server import Server
-from tests.support.tokenizers import byte_level
+from tests.support.tokenizers import byte_level, sentencepiece
 from tokenwire_server.api.errors import StartupError
+from tokenwire_server.config.settings import Config
 from tokenwire_server.models import checkpoint
 
 
@@ -72,6 +73,30 @@ def test_a_trainer_checkpoint_finds_the_tokenizer_in_the_folder_above(fine_tunes
     assert_serves(fine_tunes[name], folder)
     with pytest.raises(StartupError, match="give one of the folders in it: checkpoint-20"):
         Server(tmp_path)
+
+
+@pytest.mark.parametrize("holds_base", [False, True])
+@pytest.mark.parametrize("above", ["equal", "extended", "template only", "unrelated", "broken"])
+def test_the_folder_above_an_adapter_counts_if_it_fits_the_base(
+    fine_tunes, adapter, caplog, above, holds_base
+):
+    base = fine_tunes["llama"].folder
+    if holds_base:
+        base = shutil.copytree(base, adapter, dirs_exist_ok=True)
+    if above != "template only":
+        tokenizer = sentencepiece() if above == "unrelated" else byte_level()
+        tokenizer.add_tokens(["<new>"] if above == "extended" else [])
+        tokenizer.save_pretrained(adapter.parent)
+    if above == "broken":
+        (adapter.parent / "tokenizer.json").write_text("{}")
+    (adapter.parent / "chat_template.jinja").write_text("tuned")
+    (adapter.parent / "generation_config.json").write_text('{"eos_token_id": 77}')
+    found = checkpoint.load_checkpoint(Config(model=str(adapter), device="cpu")).metadata.generation
+    fits = above not in ("unrelated", "broken")
+    assert (77 in found.end_ids, caplog.text.count("the folder above the adapter")) == (fits, not fits)
+    assert (found.chat_template == "tuned") == (fits and not holds_base)
+    supplies = above in ("equal", "extended") and not holds_base
+    assert found.origins.tokenizer == str(adapter.parent if supplies else base)
 
 
 def test_a_full_model_without_a_tokenizer_takes_its_bases(fine_tunes, tmp_path):

@@ -2,13 +2,15 @@
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.models import formats
 from tokenwire_server.models.hub import NoSuchModelError
-from tokenwire_server.models.parents import run_folders
+from tokenwire_server.models.metadata import VOCABULARY_FILES, find_tokenizer
+from tokenwire_server.models.parents import run_folders, trainer_folders
 from tokenwire_server.models.source import ADAPTER_CONFIG, Source
 
 log = logging.getLogger(__name__)
@@ -21,11 +23,40 @@ class Layout:
     weights: Source
     adapter: Source | None
     base_sources: list[Source]  # where the base's tokenizer, chat template and settings may be, nearest first
+    trusted: tuple[Source, ...] = ()  # those whose code may run, which a named adapter's never does
 
     @property
     def sources(self) -> list[Source]:
         """Every place that may have the tokenizer, chat template and settings, nearest first."""
-        return list(dict.fromkeys([*(own_sources(self.adapter) if self.adapter else ()), *self.base_sources]))
+        return list(dict.fromkeys([*self.adapter_sources, *self.base_sources]))
+
+    @cached_property
+    def adapter_sources(self) -> list[Source]:
+        """The adapter, and the folders above it that belong to it."""
+        if self.adapter is None:
+            return []
+        certain = _trainer_sources(self.adapter)
+        return [
+            source for source in own_sources(self.adapter) if source in certain or self._fits_base(source)
+        ]
+
+    def _fits_base(self, parent: Source) -> bool:
+        """Whether a folder above the adapter has no vocabulary, the base's, or an extension of it."""
+        if not parent.file(*VOCABULARY_FILES):
+            return True
+        base = find_tokenizer(self.base_sources, self.weights in self.trusted)
+        if base is None:
+            return True
+        try:
+            found = find_tokenizer([parent], self.adapter in self.trusted)
+        except Exception as error:  # the folder may hold anything at all
+            problem = f"cannot be loaded ({type(error).__name__})"
+        else:
+            if found is None or found.get_vocab().items() >= base.get_vocab().items():
+                return True
+            problem = "neither equals nor extends the base's"
+        log.warning("skipping %s, the folder above the adapter: its tokenizer %s", parent.location, problem)
+        return False
 
 
 def find_layout(config: Config) -> Layout:
@@ -35,19 +66,27 @@ def find_layout(config: Config) -> Layout:
     given_base = Source.find(config.base_model) if config.base_model else None
     if not model.file(ADAPTER_CONFIG):
         _check_is_model(model)
-        return Layout(model, None, [*own_sources(model), *filter(None, [given_base])])
+        trusted = (model,) if config.trust_remote_code else ()
+        return Layout(model, None, [*_trainer_sources(model), *filter(None, [given_base])], trusted)
 
     # As in transformers, only a folder is its own base. On the hub, weights beside it are often merged.
     base = given_base or (model if model.folder and model.has_model() else _recorded_base(model))
     if base == model:
         log.warning("%s holds a model and an adapter; if they were merged, remove the adapter", config.model)
     _check_is_model(base)
-    return Layout(base, model, own_sources(base))
+    return Layout(base, model, _trainer_sources(base), (base, model) if config.trust_remote_code else ())
 
 
 def own_sources(source: Source) -> list[Source]:
-    """The source, and the folders above it that its training run wrote to."""
+    """The source, and the folders above it that its training run may have written to."""
     return [source, *(Source(str(path)) for path in (run_folders(source.folder) if source.folder else ()))]
+
+
+def _trainer_sources(source: Source) -> list[Source]:
+    return [
+        source,
+        *(Source(str(path)) for path in (trainer_folders(source.folder) if source.folder else ())),
+    ]
 
 
 def _recorded_base(adapter: Source) -> Source:

@@ -15,7 +15,7 @@ from tokenwire_server.api.request import Sampling, TokenRules
 from tokenwire_server.models.generation_settings import as_list, not_applied, sampling_defaults, token_rules
 from tokenwire_server.models.source import Source
 
-_VOCABULARY_FILES = (
+VOCABULARY_FILES = (
     "tokenizer.json",
     "tokenizer.model",
     "spiece.model",
@@ -52,7 +52,7 @@ class GenerationMetadata:
 def find_tokenizer(sources: Sequence[Source], trust_remote_code: bool) -> Any | None:
     """The tokenizer of the nearest source that has one."""
     # A tokenizer of bytes or with code of its own has no vocabulary file, and so comes second.
-    for names in (_VOCABULARY_FILES, ("tokenizer_config.json",)):
+    for names in (VOCABULARY_FILES, ("tokenizer_config.json",)):
         for source in sources:
             if source.file(*names):
                 tokenizer = AutoTokenizer.from_pretrained(

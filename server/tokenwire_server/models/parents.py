@@ -12,14 +12,21 @@ def run_folders(folder: Path) -> list[Path]:
     A Trainer often saves those once, above its checkpoints. peft saves an adapter that is not called
     "default" in a subfolder, below where the tokenizer is saved.
     """
+    if found := trainer_folders(folder):
+        return found
+    parent = folder.resolve().parent
+    has_parts = any((parent / name).is_file() for name in _TOKENIZER_FILES)
+    return [parent] if has_parts and (folder / "adapter_config.json").exists() else []
+
+
+def trainer_folders(folder: Path) -> list[Path]:
+    """Those of the run's folders that a Trainer's state vouches for. Any other may be a stranger's."""
     parent = folder.resolve().parent
     if (folder / "trainer_state.json").exists():
         return [parent]
-    if not (folder / "adapter_config.json").exists():
-        return []
-    if (parent / "trainer_state.json").exists():
+    if (folder / "adapter_config.json").exists() and (parent / "trainer_state.json").exists():
         return [parent, parent.parent]
-    return [parent] if any((parent / name).is_file() for name in _TOKENIZER_FILES) else []
+    return []
 
 
 def readable_paths(folder: Path) -> Iterator[Path]:
