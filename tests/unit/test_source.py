@@ -135,10 +135,44 @@ def test_a_download_that_broke_off_is_not_taken_for_a_whole_copy(hub):
         Server(MODEL)
 
 
-def test_a_cached_model_is_served_while_the_hub_is_gated_failing_or_gone(hub, fine_tunes, caplog):
+def cache_without_records(tmp_path, *names):
+    """Leave the cache as one that never asked for these files."""
+    for name in names:
+        (path,) = (tmp_path / "cache").glob(f"*/*/{'a' * 40}/{name}")
+        path.unlink()
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_failed_probe_does_not_make_uncached_files_absent(hub, tmp_path, status):
+    Source.find(MODEL).file("model.safetensors")
+    cache_without_records(tmp_path, "generation_config.json", "chat_template.jinja")
+    hub.faults["config.json"] = status, None
+    model = Source.find(MODEL)
+    assert model.json("generation_config.json")["eos_token_id"] == 1
+    assert model.file("chat_template.jinja")
+
+
+@pytest.mark.parametrize("failing", ["*", "modules.json"])
+def test_a_failing_hub_is_not_needed_for_files_that_change_no_answer(hub, fine_tunes, tmp_path, failing):
+    assert_serves(fine_tunes["llama"], MODEL)
+    cache_without_records(tmp_path, "modules.json", "chat_template.json")
+    hub.faults[failing] = 503, None
+    assert_serves(fine_tunes["llama"], MODEL)
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "chat_template.jinja", "added_tokens.json"])
+def test_a_failing_hub_is_needed_for_a_file_that_would_be_read(hub, tmp_path, name):
+    Source.find(MODEL).file("model.safetensors")
+    cache_without_records(tmp_path, name)
+    hub.faults["*"] = 429, None
+    with pytest.raises(LoadError, match=f"cannot get {name} of '{MODEL}'.*the hub answered 429"):
+        Server(MODEL)
+
+
+def test_a_cached_model_is_served_while_the_hub_is_gated_or_gone(hub, fine_tunes, caplog):
     hub.is_mirror = True  # so the cache has no record of what is absent
     assert_serves(fine_tunes["llama"], MODEL)
-    for fault in [(401, "GatedRepo"), (429, None)]:
+    for fault in [(401, "GatedRepo"), (403, None)]:
         hub.faults["*"] = fault
         assert_serves(fine_tunes["llama"], MODEL)
     hub.shutdown()

@@ -38,34 +38,55 @@ class NoSuchModelError(LoadError):
 class HubRepository:
     """One revision of a hub repository.
 
-    If the hub fails for the whole repository, a cache that has one of the `weight_files` stands in for it.
+    If the hub is out of reach or denies access, a cache that has one of the `weight_files` stands in for it.
+    A hub that is throttling or failing may serve a file on the next try, so then the cache answers only for
+    the files that it knows of.
     """
 
     def __init__(self, name: str, revision: str | None, weight_files: Iterable[str]) -> None:
         self._name = name
         self._revision = revision
+        self._weight_files = tuple(weight_files)
         self._files: dict[str, Path | None] = {}  # each look-up is a request
+        self._was_failing = False
         self.cache_only = bool(constants.HF_HUB_OFFLINE)
-        if not self.cache_only and any(isinstance(self._cached(file), str) for file in weight_files):
-            try:
-                get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision))
-            except Exception as error:  # the HTTP client's own errors differ between versions
-                if not _is_absent(error):
-                    log.warning("using only the cached files of %r: %s", name, _cause(error))
-                    self.cache_only = True
+        if not self.cache_only and self._has_weights() and (error := self._probe()):
+            if _is_shut_out(error):
+                log.warning("using only the cached files of %r: %s", name, _cause(error))
+                self.cache_only = True
+            else:
+                log.warning("trying the cached files of %r first: %s", name, _cause(error))
+                self._was_failing = True
+
+    def is_unavailable(self) -> bool:
+        """Whether requests are pointless now. A hub that was failing is asked again, until it recovers."""
+        self._was_failing = self._was_failing and self._probe() is not None
+        return self.cache_only or self._was_failing
 
     def file(self, name: str) -> Path | None:
         if name not in self._files:
             self._files[name] = self._fetch(name)
         return self._files[name]
 
+    def spare_file(self, name: str) -> Path | None:
+        """A file that a model whose weights are cached can start without, if the hub fails to give it."""
+        if self.is_unavailable():
+            return self._cached_file(name)
+        try:
+            return self.file(name)
+        except LoadError:
+            if self._has_weights():
+                return None
+            raise
+
     def folder(self, patterns: list[str]) -> Path:
         """The cache's folder, with the files that match downloaded."""
-        options: dict[str, Any] = {"revision": self._revision, "local_files_only": self.cache_only}
+        options: dict[str, Any] = {"revision": self._revision, "local_files_only": self.is_unavailable()}
         return Path(snapshot_download(self._name, allow_patterns=patterns, **options))
 
     def _fetch(self, name: str) -> Path | None:
-        if self.cache_only:
+        # The client would retry a failing hub for half a minute, even for a 404 that the cache has recorded.
+        if self.cache_only or (self._cached(name) is not None and self.is_unavailable()):
             return self._cached_file(name)
         try:
             # It retries what may pass, and falls back to a cached copy.
@@ -83,6 +104,16 @@ class HubRepository:
         raise LoadError(
             f"cannot get {name} of {self._name!r}, and it is not in the local cache: {_cause(failure)}"
         )
+
+    def _probe(self) -> Exception | None:
+        try:
+            get_hf_file_metadata(hf_hub_url(self._name, "config.json", revision=self._revision))
+        except Exception as error:  # the HTTP client's own errors differ between versions
+            return None if _is_absent(error) else error
+        return None
+
+    def _has_weights(self) -> bool:
+        return any(map(self._cached_file, self._weight_files))
 
     def _cached_file(self, name: str) -> Path | None:
         return Path(cached) if isinstance(cached := self._cached(name), str) else None
@@ -107,6 +138,11 @@ def _status(error: BaseException) -> int | None:
 
 def _is_absent(error: BaseException) -> bool:
     return _status(error) == 404 and not isinstance(error, RepositoryNotFoundError | RevisionNotFoundError)
+
+
+def _is_shut_out(error: BaseException) -> bool:
+    """No connection, or no access. To a token that cannot read it, a private model is a 404."""
+    return _status(error) in (None, 401, 403, 404)
 
 
 def _cause(error: BaseException) -> str:

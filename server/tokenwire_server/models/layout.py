@@ -106,7 +106,7 @@ def _recorded_base(adapter: Source) -> Source:
 
 
 def _check_is_model(source: Source) -> None:
-    if (modules := source.file("modules.json")) and b"sentence_transformers" in modules.read_bytes():
+    if (modules := source.spare_file("modules.json")) and b"sentence_transformers" in modules.read_bytes():
         raise LoadError(
             f"{source.location!r} is a sentence-transformers embedding model, which does not generate text"
         )

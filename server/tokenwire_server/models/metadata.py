@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.request import Sampling, TokenRules
 from tokenwire_server.models.generation_settings import as_list, not_applied, sampling_defaults, token_rules
-from tokenwire_server.models.source import Source
+from tokenwire_server.models.source import TOKENIZER_FILES, Source
 
 VOCABULARY_FILES = (
     "tokenizer.json",
@@ -55,6 +55,8 @@ def find_tokenizer(sources: Sequence[Source], trust_remote_code: bool) -> Any | 
     for names in (VOCABULARY_FILES, ("tokenizer_config.json",)):
         for source in sources:
             if source.file(*names):
+                for name in TOKENIZER_FILES:  # transformers would read a failed request as "absent"
+                    source.file(name)
                 tokenizer = AutoTokenizer.from_pretrained(
                     source.location, trust_remote_code=trust_remote_code, **source.options
                 )

@@ -18,18 +18,16 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-# Optional files that change the answers. They are settled before any weights are fetched, so that a cache
-# with weights is whole, and before transformers asks for them, since it reads a failed request as "absent".
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+# Optional files that may change the answers. They are settled before any weights are fetched, so that a cache
+# with weights is whole. A cache that was filled otherwise has to know only of those that are then read.
 _OPTIONAL_FILES = (
     ADAPTER_CONFIG,
     "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
+    *TOKENIZER_FILES,
     "modules.json",
 )
 
@@ -57,7 +55,7 @@ class Source:
             cause = "is not in the local cache" if source.cache_only else "has no config.json on the hub"
             raise NoSuchModelError(f"{name!r} is not a folder, and {cause}{formats.hint_from_name(name)}")
         for optional in _OPTIONAL_FILES:
-            source.file(optional)
+            source.spare_file(optional)
         return source
 
     @property
@@ -72,13 +70,17 @@ class Source:
     @property
     def options(self) -> dict[str, Any]:
         """The arguments with which `from_pretrained` reads the same files."""
-        return {"revision": self.revision, "local_files_only": self.cache_only}
+        return {"revision": self.revision, "local_files_only": bool(self.hub and self.hub.is_unavailable())}
 
     def file(self, *names: str) -> Path | None:
         """The first of these files that exists, downloaded if need be."""
         if self.hub:
             return next(filter(None, map(self.hub.file, names)), None)
         return next(filter(Path.is_file, (Path(self.location, name) for name in names)), None)
+
+    def spare_file(self, name: str) -> Path | None:
+        """Like `file`, but a failing hub does not stop a cached model for the sake of it."""
+        return self.hub.spare_file(name) if self.hub else self.file(name)
 
     def json(self, name: str) -> dict[str, Any]:
         """The object in a JSON file, or an empty one if there is no such file."""
