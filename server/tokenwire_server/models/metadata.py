@@ -13,9 +13,9 @@ from transformers import AutoTokenizer
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.request import Sampling, TokenRules
 from tokenwire_server.models.generation_settings import as_list, not_applied, sampling_defaults, token_rules
-from tokenwire_server.models.source import Source
+from tokenwire_server.models.source import TOKENIZER_FILES, Source
 
-_VOCABULARY_FILES = (
+VOCABULARY_FILES = (
     "tokenizer.json",
     "tokenizer.model",
     "spiece.model",
@@ -52,9 +52,11 @@ class GenerationMetadata:
 def find_tokenizer(sources: Sequence[Source], trust_remote_code: bool) -> Any | None:
     """The tokenizer of the nearest source that has one."""
     # A tokenizer of bytes or with code of its own has no vocabulary file, and so comes second.
-    for names in (_VOCABULARY_FILES, ("tokenizer_config.json",)):
+    for names in (VOCABULARY_FILES, ("tokenizer_config.json",)):
         for source in sources:
             if source.file(*names):
+                for name in TOKENIZER_FILES:  # transformers would read a failed request as "absent"
+                    source.file(name)
                 tokenizer = AutoTokenizer.from_pretrained(
                     source.location, trust_remote_code=trust_remote_code, **source.options
                 )
