@@ -99,6 +99,12 @@ def test_the_folder_above_an_adapter_counts_if_it_fits_the_base(
     assert found.origins.tokenizer == str(adapter.parent if supplies else base)
 
 
+def test_a_named_adapter_skips_an_unrelated_tokenizer_above_it(fine_tunes, adapter):
+    sentencepiece().save_pretrained(adapter.parent)
+    with Server(fine_tunes["llama"].folder, f"--adapter=a={adapter}") as server:
+        fine_tunes["lora"].check(lambda **case: server.client.generate(**case, adapter="a"))
+
+
 def test_a_full_model_without_a_tokenizer_takes_its_bases(fine_tunes, tmp_path):
     ignored = shutil.ignore_patterns("tokenizer*", "chat_template*")
     folder = shutil.copytree(fine_tunes["llama"].folder, tmp_path / "model", ignore=ignored)

@@ -17,7 +17,6 @@ from tokenwire_server.decoding.tools.calling import ToolCalling
 from tokenwire_server.models.adapters.files import check_architecture, open_adapter
 from tokenwire_server.models.adapters.renaming import fit_adapter
 from tokenwire_server.models.adapters.shared import ADVICE, read_shared
-from tokenwire_server.models.layout import own_sources
 from tokenwire_server.models.metadata import GenerationMetadata, find_tokenizer, read_generation_metadata
 from tokenwire_server.models.source import Source
 from tokenwire_server.prompts.chat import ChatTemplate
@@ -67,9 +66,9 @@ class AdapterLoader:
             size = sum(update.size_bytes for update in updates.values())
             self._check_size(size, "in memory")
 
-            tokenizer = self._tokenizer_of(source)
-            sources = replace(metadata.layout, adapter=source).sources
-            generation = read_generation_metadata(sources, tokenizer, metadata.generation_config)
+            layout = replace(metadata.layout, adapter=source)
+            tokenizer = self._tokenizer_of(layout.adapter_sources)
+            generation = read_generation_metadata(layout.sources, tokenizer, metadata.generation_config)
             self._log_parts(location, generation)
             preparer = self._preparer(
                 self._shared(tokenizer), generation, Adapter(version, host.prepare(updates))
@@ -86,9 +85,9 @@ class AdapterLoader:
         )
         return found or self._metadata.tokenizer
 
-    def _tokenizer_of(self, adapter: Source) -> Any:
+    def _tokenizer_of(self, sources: list[Source]) -> Any:
         # Code that comes with a named adapter never runs.
-        tokenizer = find_tokenizer(own_sources(adapter), trust_remote_code=False)
+        tokenizer = find_tokenizer(sources, trust_remote_code=False)
         if tokenizer is None:
             return self._base_tokenizer
         if tokenizer.get_vocab() != self._base_tokenizer.get_vocab():
