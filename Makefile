@@ -8,7 +8,7 @@ ARGS ?=
 
 BIN := .venv/bin
 LARGER_MODEL := $(PEERS)/models/random-1b
-GEMMA_MODEL := $(PEERS)/models/random-gemma3-270m
+FAMILY_MODELS := $(addprefix $(PEERS)/models/random-,gemma3-270m qwen3.5-0.8b qwen3-moe-1b)
 PROTOS := $(wildcard protos/tokenwire/v1/*.proto)
 RELEASED := protos/released.binpb
 PROTOC := .build/protoc/bin/python -m grpc_tools.protoc -Iprotos
@@ -90,12 +90,12 @@ example-go: .build/go/client ## build the Go client
 
 example-ts: $(TS)/dist/main.js ## build the TypeScript client
 
-bench: .venv/.bench $(LARGER_MODEL)/tokenizer.json $(GEMMA_MODEL)/tokenizer.json ## measure BENCH_MODEL beside llama.cpp and OpenVINO GenAI
+bench: .venv/.bench $(LARGER_MODEL)/tokenizer.json $(FAMILY_MODELS:%=%/tokenizer.json) ## measure BENCH_MODEL beside llama.cpp and OpenVINO GenAI
 	benchmarks/prepare_peers "$(PEERS)" "$(BENCH_MODEL)"
 	benchmarks/prepare_peers "$(PEERS)" "$(LARGER_MODEL)" 16
-	benchmarks/prepare_peers "$(PEERS)" "$(GEMMA_MODEL)" gguf
+	for model in $(FAMILY_MODELS); do benchmarks/prepare_peers "$(PEERS)" "$$model" gguf || exit; done
 	$(BIN)/python -m benchmarks --model "$(BENCH_MODEL)" --larger-model "$(LARGER_MODEL)" \
-		--gemma-model "$(GEMMA_MODEL)" --peers "$(PEERS)" --out .build/bench $(ARGS)
+		--peers "$(PEERS)" --out .build/bench $(ARGS)
 
 bench-paths: .venv/.server ## measure the native runner beside the torch runner and generate
 	$(BIN)/python -m benchmarks.paths --model "$(BENCH_MODEL)" $(ARGS)

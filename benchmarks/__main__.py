@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from benchmarks import (
-    gemma,
+    families,
     larger_model,
     long_prompt,
     quality,
@@ -25,7 +25,7 @@ _PARTS = {
     "structured": structured.report,
     "quality": quality.report,
     "larger-model": larger_model.report,
-    "gemma": gemma.report,
+    "families": families.report,
 }
 
 
@@ -33,7 +33,6 @@ def main() -> None:
     parser = workload_parser(__doc__, streams=[1, 8, 32])
     parser.add_argument("--peers", type=Path, required=True, help="the folder that prepare_peers filled")
     parser.add_argument("--larger-model", type=Path, required=True, help="the folder of the 1B model")
-    parser.add_argument("--gemma-model", type=Path, required=True, help="the folder of the Gemma 3 model")
     parser.add_argument("--out", type=Path, required=True, help="the folder for the results")
     parser.add_argument("--parts", nargs="+", choices=_PARTS, default=list(_PARTS))
     parser.add_argument("--bits", type=int, nargs="+", choices=QUANTIZE, default=list(QUANTIZE))
