@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.support.checkpoints import CONTEXT, GEMMA2, random_model
+from tests.support.families import random_family_model
 from tests.support.fine_tunes import QUANTIZATIONS, dequantize, load
 from tests.support.runners import paged_logits, random_sequences, random_updates, stock_logits, worst_error
 from tokenwire_server.api.errors import UnsupportedError
@@ -69,8 +70,9 @@ def flags(request):
 
 def make_runner(model, flags, threads=2):
     runner = NativeRunner(model, CONTEXT, threads, flags)
-    runner.allocate(BLOCKS)
+    runner.allocate(BLOCKS, 2 * len(SEQUENCES))
     runner._cache.fill_(0xFF)  # NaN in every format, wherever a kernel must not look
+    runner._states.fill_(0xFF)
     return runner
 
 
@@ -85,6 +87,15 @@ def test_float32_logits_equal_the_stock_models(flags, name):
     assert (
         worst_error(paged_logits(make_runner(model, flags), SEQUENCES, 1), stock_logits(model, SEQUENCES))
         < 1e-4
+    )
+
+
+@pytest.mark.parametrize("name", ["gemma4_moe", "qwen3_5_moe", "lfm3", "nemotron_h", "gpt_oss"])
+def test_mixers_and_experts_equal_the_stock_models(flags, name):
+    model = random_family_model(name)
+    assert (
+        worst_error(paged_logits(make_runner(model, flags), SEQUENCES, 1), stock_logits(model, SEQUENCES))
+        < 3e-4
     )
 
 

@@ -16,6 +16,7 @@ from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
+from tokenwire_server.startup import capacity
 from tokenwire_server.startup.capacity import plan_capacity
 
 SYSTEM, *QUESTIONS = random_sequences([100, 50, 50, 50])
@@ -70,12 +71,23 @@ def test_a_chats_second_turn_gets_most_of_its_prompt_from_the_cache(families, ca
 
 @pytest.mark.parametrize("size", [5000, 20_000, 10**6])
 def test_blocks_and_states_share_one_bound(size):
-    capacity = plan_capacity(Config("m", kv_cache_bytes=size), 100, 160, state_bytes=1000)
-    assert 100 * capacity.block_count + 1000 * capacity.state_count <= size
-    assert capacity.state_count > 2 * capacity.max_running
-    assert capacity.context_tokens == 160
+    planned = plan_capacity(Config("m", kv_cache_bytes=size), 100, 160, state_bytes=1000)
+    assert 100 * planned.block_count + 1000 * planned.state_count <= size
+    assert planned.state_count > 2 * planned.max_running
+    assert planned.context_tokens == 160
 
 
-def test_a_batch_size_that_the_states_cannot_serve_is_refused():
-    with pytest.raises(StartupError, match="room for 4 recurrent states, and needs 6"):
-        plan_capacity(Config("m", kv_cache_bytes=5000, max_running=3), 100, 160, state_bytes=1000)
+def test_too_few_states_lower_the_batch_size_or_are_refused(caplog):
+    plan = partial(plan_capacity, block_bytes=100, context=160, state_bytes=1000)
+    assert plan(Config("m", kv_cache_bytes=5000, max_running=3)).max_running == 2
+    assert "only 2 running requests" in caplog.text
+    with pytest.raises(StartupError, match="no room for 2 recurrent states"):
+        plan(Config("m", kv_cache_bytes=2500))
+
+
+@pytest.mark.parametrize("name", ["lfm2", "phi4_mini"])
+def test_a_context_that_no_cache_can_hold_still_runs_on_generate(families, monkeypatch, name):
+    monkeypatch.setattr(capacity, "available_memory", lambda: 2**19)
+    with Server(families[name].folder, "--max-context", 1024) as server:
+        info = server.client.info()
+    assert (info.backend, "a context of 1024 needs" in info.backend_reason) == ("generate", True)

@@ -28,6 +28,10 @@ _LEAST_RUNNING = 8  # the default cache grows to hold the states of this many
 _GPU_FRACTION = 0.85
 
 
+class CacheTooSmallError(StartupError):
+    """The cache cannot hold one request of the longest context."""
+
+
 @dataclass(frozen=True)
 class Capacity:
     max_running: int
@@ -67,11 +71,16 @@ def plan_capacity(
         # Blocks keep half of the cache, or room for a whole context if that is less.
         room = size - min(size // 2, context_bytes)
         state_count = min(room // state_bytes, _USUAL_SLOTS * max_running)
-        max_running = config.max_running or min(max_running, max(1, state_count // _FEWEST_SLOTS))
-        if state_count < SLOTS_PER_SEQUENCE * max_running:
-            raise StartupError(
-                f"a cache of {size} bytes has room for {state_count} recurrent states, "
-                f"and needs {SLOTS_PER_SEQUENCE * max_running}; change --kv-cache-bytes or --max-running"
+        if state_count < SLOTS_PER_SEQUENCE:
+            raise CacheTooSmallError(
+                f"a cache of {size} bytes has no room for {SLOTS_PER_SEQUENCE} recurrent states "
+                f"of {state_bytes} bytes; change --kv-cache-bytes"
+            )
+        slots = SLOTS_PER_SEQUENCE if config.max_running else _FEWEST_SLOTS
+        max_running = min(max_running, max(1, state_count // slots))
+        if max_running < (config.max_running or 0):
+            log.warning(
+                "the cache holds the states of only %d running requests; see --kv-cache-bytes", max_running
             )
     block_count = (size - state_count * state_bytes) // block_bytes
     held = block_count * BLOCK_TOKENS
@@ -79,6 +88,6 @@ def plan_capacity(
         problem = f"a KV cache of {size} bytes holds {held} tokens, and a context of {context} needs"
         needed = context_bytes + state_count * state_bytes
         if config.max_context or not held:
-            raise StartupError(f"{problem} {needed}; change --kv-cache-bytes or --max-context")
+            raise CacheTooSmallError(f"{problem} {needed}; change --kv-cache-bytes or --max-context")
         log.warning("%s %d; serving a context of %d", problem, needed, held)
     return Capacity(max_running, step_tokens, block_count, min(context, held), state_count)

@@ -23,6 +23,7 @@ from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.checkpoint import Checkpoint, ModelMetadata, load_checkpoint
 from tokenwire_server.runners.generate import GenerateBackend, ModelWrapper
 from tokenwire_server.runners.torch import runner as torch_runner
+from tokenwire_server.startup.capacity import CacheTooSmallError
 from tokenwire_server.startup.gpu_runner import build_on_gpu
 from tokenwire_server.startup.runners import (
     AdapterHost,
@@ -66,6 +67,10 @@ def start_backend(config: Config) -> StartedBackend:
             check(checkpoint.model)
             touched = True
             verified = verify(checkpoint, config)
+        except CacheTooSmallError as error:
+            if config.needs_batching or not _may_do_without_cache(checkpoint):
+                raise
+            refusals.append(f"not the {name} runner, because {error}")
         except StartupError:
             raise
         except Exception as error:  # an unusual model breaks a runner in its own way
@@ -90,6 +95,14 @@ def _why_not_batching(checkpoint: Checkpoint) -> str | None:
     if rope.changes_within(config, context) and not rope.recompute_after(config):
         return "the model's rope changes with length (a lower --max-context avoids that)"
     return checkpoint.needs_peft
+
+
+def _may_do_without_cache(checkpoint: Checkpoint) -> bool:
+    """Whether to fall back to `generate`, which reserves no cache. Released configs for these count on it."""
+    config = checkpoint.model.config
+    layer_types = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
+    recurrent = bool({"linear_attention", "conv"}.intersection(layer_types))
+    return recurrent or rope.changes_within(config, checkpoint.metadata.context_tokens)
 
 
 def _build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
