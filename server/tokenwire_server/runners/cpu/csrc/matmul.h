@@ -24,7 +24,12 @@ class StripProduct {
         out_(out),
         adds_(adds) {}
 
-  void run() const { rows_ <= kStreamedRows ? run_streamed() : run_decoded(); }
+  void run() const {
+    if constexpr (std::is_same_v<Dot, BFloat16Dot>) {
+      if (rows_ <= kMemoryBoundRows) return run_streamed<true>();
+    }
+    rows_ <= kStreamedRows ? run_streamed<false>() : run_decoded();
+  }
 
  private:
   static constexpr bool kInteger = std::is_same_v<Dot, Int16Dot>;
@@ -39,6 +44,9 @@ class StripProduct {
   static constexpr int kStreamedTileRows = !F::kScaled ? kTileRows : !kInteger ? 2 : kRegisters == 16 ? 4 : kTileRows;
   // Up to here weights are decoded in registers for each tile. The cheaper that is, the longer it pays.
   static constexpr int kStreamedRows = !F::kScaled || (kInteger && F::kBits == 8) ? 32 : kStreamedTileRows;
+
+  // Up to here bfloat16 products only wait for memory, and one stream with a far prefetch reads it fastest.
+  static constexpr int kMemoryBoundRows = 8;
 
   // Adds words [start, end) of the depth, for rows from `first` and columns from vector `first_v`.
   template <int Count, int V, int Parts, class Weights>
@@ -73,14 +81,16 @@ class StripProduct {
     }
   }
 
+  template <bool kOneStream>
   void run_streamed() const {
+    constexpr size_t kAhead = kOneStream ? 8 * kPrefetchBytes : kPrefetchBytes;
     for_row_tiles<kStreamedTileRows>(rows_, [&](size_t first, auto count) {
-      constexpr int kVectors = tile_vectors(count);
+      constexpr int kVectors = kOneStream ? 2 : tile_vectors(count);
       for (int panel = 0; panel < 2; panel += kVectors / 2) {
         const auto weights = [&](size_t step, int part, Bits* w) TW_LAMBDA_INLINE {
           TW_UNROLL for (int v = 0; v < kVectors; ++v) {
             if (!part && v % 2 * kCacheLine < kStepBytes) {
-              __builtin_prefetch(panels_.address(step, 2 * panel + v / 2 * 2) + v % 2 * kCacheLine + kPrefetchBytes);
+              __builtin_prefetch(panels_.address(step, 2 * panel + v / 2 * 2) + v % 2 * kCacheLine + kAhead);
             }
             w[v] = panels_.template operand<Dot>(step, part, 2 * panel + v);
           }
