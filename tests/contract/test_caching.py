@@ -29,5 +29,9 @@ def test_more_requests_than_the_cache_holds_all_get_their_answers(shared, llama_
         llama_reference.answer({"prompt": prompt}, 40, eos_token_id=None).check(reply)
     server.settle()
     if batching:
-        assert server.client.info().context_tokens == 2**16 // server.backend.runner.block_bytes * 16 <= 128
+        assert (
+            server.client.info().context_tokens
+            == 2**16 // server.backend.runner.layout.block_bytes * 16
+            <= 128
+        )
         assert server.backend.scheduler.preemptions > 0

@@ -118,7 +118,7 @@ void check_attention(Format format, int head_size, int window, float cap) {
   std::vector<float> keys(kLength * head_size), values(keys), queries(kRows * kGroup * head_size);
   for (auto* numbers : {&keys, &values, &queries}) std::generate(numbers->begin(), numbers->end(), exact_noise);
   for (int position = 0; position < kLength; ++position) {
-    const Row row{blocks.data(), position, position, nullptr};
+    const Row row{{blocks.data()}, position, position, nullptr};
     Pages<T>(cache, spec, 0).write(row, &keys[position * head_size], &values[position * head_size]);
     if (position >= kLength - kRows) rows.push_back(row);
   }

@@ -15,6 +15,7 @@ from tokenwire_server.engine.batch import blocks_for
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
+from tokenwire_server.engine.window_cache import WindowCache, window_quota
 
 CONTEXT = 320  # more than one segment of attention
 STEMS = [[], *random_sequences([40, 250])]
@@ -64,10 +65,14 @@ def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25
 
     def answers(requests, seen, threads, spare_blocks, fail_every, **limits):
         runner, blocks = runner_with(threads), blocks_for(CONTEXT) + spare_blocks
-        states = 2 * limits["max_running"] + spare_blocks if runner.state_bytes else 0
-        runner.allocate(blocks, states)
+        states = 2 * limits["max_running"] + spare_blocks if runner.layout.state_bytes else 0
+        window, windows = runner.layout.window, None
+        if window and limits["max_running"] > 1:  # alone, sliding layers keep every block
+            count = window_quota(window, limits["step_tokens"]) + 3 * spare_blocks
+            windows = WindowCache(count, window, limits["step_tokens"])
+        runner.allocate(blocks, states, windows.pool.size if windows else 0)
         limits["speculate"] &= not states
-        scheduler = Scheduler(KVCache(blocks, rope_switch, states), **limits)
+        scheduler = Scheduler(KVCache(blocks, rope_switch, states, windows), **limits)
         engine = Engine(
             _Flaky(runner, fail_every, seen), scheduler
         )  # stepped by hand, so that a seed decides everything
@@ -94,7 +99,7 @@ def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25
         assert answers(requests, seen, **load) == alone
 
     check()
-    drafts = set() if runner_with(1).state_bytes else {"right drafts", "wrong drafts"}
+    drafts = set() if runner_with(1).layout.state_bytes else {"right drafts", "wrong drafts"}
     assert set(+seen) == {"preemptions", "prefix hits", "failed steps", *drafts}
 
 

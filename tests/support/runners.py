@@ -17,8 +17,8 @@ def native_runner(model, context=1024, threads=2):
         model, context, threads, build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]]
     )
     runner.allocate(blocks_for(context), 16)
-    runner._cache.fill_(0xFF)
-    runner._states.fill_(0xFF)
+    for memory in (runner._cache, runner._windows, runner._states):
+        memory.fill_(0xFF)
     return runner
 
 
@@ -65,7 +65,10 @@ def paged_logits(runner, sequences, seed, adapters=None):
             count = draw.choice([0, 1, end - start, end - start])
             slots[index] = slots[index][::-1]
             tokens, adapter = sequences[index][start:end], adapters and adapters[index]
-            spans.append(Span(tokens, start, tables[index], count, adapter, state_slots=slots[index]))
+            table = tables[index]
+            spans.append(
+                Span(tokens, start, table, count, adapter, 0, slots[index], window_blocks=table[::-1])
+            )
             wanted += [(index, position) for position in range(end - count, end)]
         for (index, position), row in zip(wanted, runner.run(Batch.of(spans)).fetch(), strict=True):
             results[index][position] = row.copy()

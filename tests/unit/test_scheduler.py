@@ -3,6 +3,7 @@
 import zlib
 
 import numpy as np
+import pytest
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
@@ -15,43 +16,48 @@ from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, HostLogits, block
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
+from tokenwire_server.engine.window_cache import WindowCache, window_quota
 
-CONTEXT = 96
+CONTEXT, WINDOW = 96, 20
 STEMS = [[], [7] * 40, [7] * 20 + [8] * 30]
 BREAKS_THE_MODEL = 3
 
 
-def logits_after(context):
-    return np.random.default_rng(zlib.crc32(np.array(context, np.int32))).random(
-        byte_vocabulary().size, np.float32
-    )
+def logits_after(context, window):
+    seed = zlib.crc32(np.concatenate([context, window]).astype(np.int32))
+    return np.random.default_rng(seed).random(byte_vocabulary().size, np.float32)
 
 
 def plain_answer(prompt, count):
     tokens = list(prompt)
     for _ in range(count):
-        tokens.append(int(logits_after(tokens).argmax()))
+        tokens.append(int(logits_after(tokens, tokens[-WINDOW:]).argmax()))
     return tokens[len(prompt) :]
 
 
 class FakeRunner:
-    def __init__(self, block_count):
-        self.cache = np.full((block_count, BLOCK_TOKENS), -1, np.int32)
+    """One layer sees the whole context and one slides. Their caches hold token ids."""
+
+    def __init__(self, block_count, window_count=0):
+        self.caches = [np.full((n, BLOCK_TOKENS), -1) for n in (block_count, window_count or block_count)]
 
     def run(self, batch):
         if BREAKS_THE_MODEL in batch.token_ids[batch.positions == 0]:
             raise RuntimeError("injected")
-        tables = np.repeat(batch.block_tables, np.diff(batch.row_starts), axis=0)
-        for table, position, token_id in zip(tables, batch.positions, batch.token_ids, strict=True):
-            self.cache[table[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = token_id
-        contexts = [self.cache[tables[row]].ravel()[: batch.positions[row] + 1] for row in batch.logit_rows]
-        return HostLogits(np.array([logits_after(context) for context in contexts], np.float32))
+        seen = []
+        for cache, tables in zip(self.caches, (batch.block_tables, batch.window_tables), strict=True):
+            by_row = np.repeat(tables, np.diff(batch.row_starts), axis=0)
+            for table, position, token_id in zip(by_row, batch.positions, batch.token_ids, strict=True):
+                cache[table[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = token_id
+            seen.append([cache[by_row[row]].ravel()[: batch.positions[row] + 1] for row in batch.logit_rows])
+        rows = [logits_after(whole, sliding[-WINDOW:]) for whole, sliding in zip(*seen, strict=True)]
+        return HostLogits(np.array(rows, np.float32))
 
 
-def stepped_by_hand(block_count, max_running, step_tokens, speculate=False):
-    return Engine(
-        FakeRunner(block_count), Scheduler(KVCache(block_count), max_running, step_tokens, speculate)
-    )
+def stepped_by_hand(block_count, max_running, step_tokens, speculate=False, window_count=0):
+    windows = WindowCache(window_count, WINDOW, step_tokens) if window_count else None
+    scheduler = Scheduler(KVCache(block_count, windows=windows), max_running, step_tokens, speculate)
+    return Engine(FakeRunner(block_count, window_count), scheduler)
 
 
 def run_to_the_end(engine):
@@ -82,9 +88,18 @@ requests = st.fixed_dictionaries(
 
 
 @settings(max_examples=120)
-@given(st.lists(requests, min_size=2, max_size=8), st.integers(0, 4), st.integers(1, 6), st.integers(6, 70))
-def test_any_load_gives_the_plain_answers_and_leaks_nothing(requests, spare_blocks, max_running, step_tokens):
-    engine = stepped_by_hand(blocks_for(CONTEXT) + spare_blocks, max_running, step_tokens)
+@given(
+    st.lists(requests, min_size=2, max_size=8),
+    st.integers(0, 8),
+    st.none() | st.integers(0, 4),
+    st.integers(1, 6),
+    st.integers(6, 70),
+)
+def test_any_load_gives_the_plain_answers_and_leaks_nothing(
+    requests, spare_blocks, spare_windows, max_running, step_tokens
+):
+    windows = 0 if spare_windows is None else window_quota(WINDOW, step_tokens) + spare_windows
+    engine = stepped_by_hand(blocks_for(CONTEXT) + spare_blocks, max_running, step_tokens, False, windows)
     scheduler = engine.scheduler
     jobs = [
         make_job(
@@ -112,7 +127,7 @@ def test_any_load_gives_the_plain_answers_and_leaks_nothing(requests, spare_bloc
             assert not scheduler.waiting
             if clock > 12:
                 break
-    assert scheduler.cache.pool.free == scheduler.cache.pool.size
+    assert scheduler.cache.usage == 0
     event(f"preempted: {scheduler.preemptions > 0}")
 
     for request, (_, delivered) in zip(requests, jobs, strict=True):
@@ -143,6 +158,18 @@ def test_a_full_cache_preempts_the_youngest_and_both_finish():
     assert Chunk.join(young).token_ids == plain_answer([5] * 10, 50)
     assert old[-1].summary.timings.total_seconds < young[-1].summary.timings.total_seconds
     assert young[-1].summary.usage.cached_prompt_tokens == 0
+
+
+def test_a_prefix_is_reused_only_while_the_window_before_its_end_is_cached():
+    engine = stepped_by_hand(32, 1, 16, window_count=8)
+
+    def cached_tokens(prompt):
+        delivered = add(engine, prompt, 2)
+        run_to_the_end(engine)
+        assert Chunk.join(delivered).token_ids == plain_answer(prompt, 2)
+        return delivered[-1].summary.usage.cached_prompt_tokens
+
+    assert [cached_tokens([4] * length) for length in (200, 210, 180, 50)] == [0, 192, 176, 0]
 
 
 def test_a_step_that_fails_is_retried_so_that_one_request_fails_alone():
@@ -180,11 +207,12 @@ def test_an_engine_that_dies_fails_its_jobs():
     assert [type(item) for item in delivered] == [InternalError]
 
 
-def test_the_fake_model_notices_a_wrong_block():
-    engine = stepped_by_hand(4, 1, 64)
+@pytest.mark.parametrize("tables", ["block_tables", "window_tables"])
+def test_the_fake_model_notices_a_wrong_block(tables):
+    engine = stepped_by_hand(4, 1, 64, window_count=7)
     add(engine, range(4, 24), 2)
     engine.step()
     batch = Batch.of([work.span for work in engine.scheduler.schedule()])
     right = engine.runner.run(batch).fetch()
-    batch.block_tables[0, 0] = 3
+    getattr(batch, tables)[0, 0] = 3
     assert not np.array_equal(engine.runner.run(batch).fetch(), right)

@@ -30,6 +30,8 @@ class Span:
     rope_offset: int = 0  # for a sequence past the switch of a LongRoPE model, that switch
     # For a recurrent model: the slot with the state before the span (unread at 0), and the one for after it.
     state_slots: Sequence[int] = (0, 1)
+    # For sliding layers, if they do not use `blocks`. Those before the window may hold anything.
+    window_blocks: Sequence[int] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +43,7 @@ class Batch:
     rope_positions: NDArray[np.int32]  # [rows]; each position plus its span's rope offset
     row_starts: NDArray[np.int32]  # [spans + 1]; span i is rows row_starts[i] to row_starts[i + 1]
     block_tables: NDArray[np.int32]  # [spans, most blocks], padded with 0
+    window_tables: NDArray[np.int32]  # the same for sliding layers
     state_slots: NDArray[np.int32]  # [spans, 2]
     logit_rows: NDArray[np.int32]  # ascending; may be empty
     adapters: Sequence[Any]  # [spans]
@@ -53,6 +56,11 @@ class Batch:
         row_starts = [0]
         logit_rows: list[int] = []
         block_tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), np.int32)
+        window_tables = block_tables
+        if any(span.window_blocks for span in spans):
+            window_tables = np.zeros_like(block_tables)
+            for span, table in zip(spans, window_tables, strict=True):
+                table[: len(span.window_blocks)] = span.window_blocks
         for span, table in zip(spans, block_tables, strict=True):
             token_ids += span.token_ids
             positions += range(span.start, span.start + len(span.token_ids))
@@ -67,6 +75,7 @@ class Batch:
             rope_positions=np.array(rope_positions, np.int32),
             row_starts=np.array(row_starts, np.int32),
             block_tables=block_tables,
+            window_tables=window_tables,
             state_slots=np.array([span.state_slots for span in spans], np.int32),
             logit_rows=np.array(logit_rows, np.int32),
             adapters=[span.adapter for span in spans],
@@ -99,19 +108,29 @@ class HostLogits:
         return self.values[start:end]
 
 
+@dataclass(frozen=True)
+class CacheLayout:
+    """What a model's cache is made of, in bytes."""
+
+    full_bytes: int  # a block of the layers that see the whole context
+    window_bytes: int = 0  # a block of the sliding layers
+    window: int = 0  # the widest of theirs, in tokens
+    state_bytes: int = 0  # one sequence's recurrent state
+
+    @property
+    def block_bytes(self) -> int:
+        """A block over all layers."""
+        return self.full_bytes + self.window_bytes
+
+
 class Runner(Protocol):
     """Computes a model's forward pass, and owns its weights and KV cache. One thread calls it at a time."""
 
     @property
-    def block_bytes(self) -> int:
-        """The size of one block over all layers."""
+    def layout(self) -> CacheLayout: ...
 
-    @property
-    def state_bytes(self) -> int:
-        """The size of one sequence's recurrent state; 0 if the model has none."""
-
-    def allocate(self, block_count: int, state_count: int) -> None:
-        """Replace the cache with one of this many blocks and slots of state."""
+    def allocate(self, block_count: int, state_count: int, window_count: int = 0) -> None:
+        """Replace the cache. Sliding layers get `window_count` blocks, or else as many as the others."""
 
     def run(self, batch: Batch) -> StepLogits:
         """Store the batch's keys, values and states, and compute the logits that it asks for.

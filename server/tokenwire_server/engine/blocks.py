@@ -31,6 +31,9 @@ class BlockPool:
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._block_of
+
     def match(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks of the longest cached prefix of `keys`."""
         blocks = []
@@ -74,6 +77,11 @@ class BlockPool:
         if block in self._idle:
             del self._idle[block]
             self._blank.append(block)
+
+    def forget(self, key: bytes) -> None:
+        """Stop offering the block that has this key, if there is one."""
+        if key in self:
+            self.withdraw(self._block_of[key])
 
     def audit(self, held: Iterable[Sequence[int]]) -> None:
         """Raise unless the pool's books agree with the block lists that sequences hold."""

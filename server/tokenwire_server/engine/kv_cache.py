@@ -6,21 +6,33 @@ from tokenwire_server.engine.batch import BLOCK_TOKENS, blocks_for
 from tokenwire_server.engine.blocks import BlockPool
 from tokenwire_server.engine.sequence import Sequence
 from tokenwire_server.engine.state_cache import StateCache
+from tokenwire_server.engine.window_cache import WindowCache
 
 
 class KVCache:
     """Keeps the books of the runner's cache. It must hold one whole context, so that any request can end."""
 
-    def __init__(self, block_count: int, rope_switch: int | None = None, state_count: int = 0) -> None:
-        """A sequence longer than `rope_switch` has other rope frequencies, at every one of its positions."""
+    def __init__(
+        self,
+        block_count: int,
+        rope_switch: int | None = None,
+        state_count: int = 0,
+        windows: WindowCache | None = None,
+    ) -> None:
+        """A sequence longer than `rope_switch` has other rope frequencies, at every one of its positions.
+
+        Without `windows`, sliding layers keep every block, as the others do.
+        """
         self.pool = BlockPool(block_count)
         self.states = StateCache(state_count) if state_count else None
+        self.windows = windows
+        self._parts = [part for part in (self.states, windows) if part]
         self._rope_switch = rope_switch
 
     @property
     def usage(self) -> float:
-        """The fraction that sequences hold."""
-        return 1 - self.pool.free / self.pool.size
+        """The fraction that sequences hold, of the pool of blocks that is the fullest."""
+        return max(1 - owner.pool.free / owner.pool.size for owner in (self, self.windows) if owner)
 
     def reserve(self, sequence: Sequence) -> bool:
         """Hold blocks for all of a sequence's tokens, or return false if there are too few.
@@ -32,21 +44,14 @@ class KVCache:
             sequence.rope_offset, sequence.prefix_keys = self._rope_switch, []
         if sequence.blocks:
             return self.extend(sequence, 0)
-        # The last token is always computed, for its logits; so is every token that has to be scored.
-        reusable = 0 if sequence.job.scoring_prompt else (len(sequence.tokens) - 1) // BLOCK_TOKENS
-        shared = self.pool.match(sequence.prefix_key(index) for index in range(reusable))
-        if self.states:
-            # Keys and values are of use only as far as a snapshot of the state goes with them.
-            del shared[self.states.resume(sequence, len(shared)) :]
-        if (blocks := self.pool.acquire(blocks_for(len(sequence.tokens)) - len(shared), shared)) is None:
+        self._resume(sequence)
+        if not (reserved := self.extend(sequence, 0)):
             self.release(sequence)
-            return False
-        sequence.blocks, sequence.computed = blocks, len(shared) * BLOCK_TOKENS
-        return True
+        return reserved
 
     def span_end(self, sequence: Sequence) -> int:
         """The position at which its next span must stop."""
-        return self.states.span_end(sequence) if self.states else len(sequence.tokens)
+        return min([len(sequence.tokens), *(part.span_end(sequence) for part in self._parts)])
 
     def extend(self, sequence: Sequence, extra_tokens: int) -> bool:
         """Hold blocks for its tokens and this many more, or return false if there are too few."""
@@ -55,11 +60,13 @@ class KVCache:
             if (blocks := self.pool.acquire(missing)) is None:
                 return False
             sequence.blocks += blocks
-        return True
+        return not self.windows or self.windows.extend(sequence)
 
     def room_after(self, sequence: Sequence) -> int:
         """How many more tokens it can compute without a preemption or a change of rope."""
         limit = (len(sequence.blocks) + self.pool.free) * BLOCK_TOKENS
+        if self.windows:
+            limit = min(limit, self.windows.reach(sequence))
         if self._rope_switch and not sequence.rope_offset:
             limit = min(limit, self._rope_switch)
         return limit - len(sequence.tokens)
@@ -67,30 +74,48 @@ class KVCache:
     def commit(self, sequence: Sequence, count: int) -> None:
         """Count more of its tokens as computed, and offer the blocks that they filled for reuse."""
         start, sequence.computed = sequence.computed, sequence.computed + count
-        for index in range(start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
+        filled = range(start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS)
+        for index in filled:
             self.pool.publish(sequence.blocks[index], sequence.prefix_key(index))
-        if self.states:
-            self.states.commit(sequence)
         if unused := sequence.blocks[blocks_for(len(sequence.tokens)) :]:  # only wrong guesses reached them
             self.pool.release(unused)
             del sequence.blocks[-len(unused) :]
+        if self.states:
+            self.states.commit(sequence)
+        if self.windows:
+            self.windows.commit(sequence, filled)
 
     def release(self, sequence: Sequence) -> None:
         """Give back all of its blocks. Full ones stay reusable until their room is needed."""
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
-        if self.states:
-            self.states.release(sequence)
+        for part in self._parts:
+            part.release(sequence)
 
     def distrust(self, sequence: Sequence) -> None:
-        """Keep a failed sequence's blocks, which may hold NaN, from being reused."""
+        """Keep a failed sequence's blocks and snapshots, which may hold NaN, from being reused."""
         for block in sequence.blocks:
             self.pool.withdraw(block)
-        if self.states:
-            self.states.distrust(sequence)
+        for part in self._parts:
+            for key in sequence.prefix_keys:
+                part.pool.forget(key)
 
     def audit(self, sequences: Collection[Sequence]) -> None:
         """Raise unless the books agree with the blocks that these sequences hold."""
         self.pool.audit(sequence.blocks for sequence in sequences)
+        for part in self._parts:
+            part.audit(sequences)
+
+    def _resume(self, sequence: Sequence) -> None:
+        """Hold the longest prefix for which every kind of layer has what it needs."""
+        # The last token is always computed, for its logits; so is every token that has to be scored.
+        reusable = 0 if sequence.job.scoring_prompt else (len(sequence.tokens) - 1) // BLOCK_TOKENS
+        shared = self.pool.match(map(sequence.prefix_key, range(reusable)))
         if self.states:
-            self.states.audit(sequences)
+            self.states.plan_snapshots(sequence, len(shared))
+        while shared and not all(part.can_resume(sequence, len(shared)) for part in self._parts):
+            shared.pop()
+        self.pool.acquire(0, shared)
+        sequence.blocks, sequence.computed = shared, len(shared) * BLOCK_TOKENS
+        for part in self._parts:
+            part.resume(sequence, len(shared))

@@ -22,6 +22,9 @@ class Sequence:
         self.blocks: list[int] = []
         self.prefix_keys: list[bytes] = []  # the root's, then those of its full blocks, as far as needed
         self.rope_offset = 0
+        # Only the WindowCache changes these.
+        self.window_blocks: list[int] = []  # by position, as `blocks` are, and never more than those
+        self.window_start = 0  # the blocks before this one have been given back
         # Only the StateCache changes these.
         self.state_slots: list[int] = []  # the one that its next span reads, and the one that it writes
         self.snapshot_points: set[int] = set()
@@ -44,6 +47,13 @@ class Sequence:
 
     def span(self, count: int, logit_count: int) -> Span:
         """Its next `count` tokens, for a runner."""
-        start, slots = self.computed, self.state_slots or (0, 1)
-        tokens = self.tokens[start : start + count]
-        return Span(tokens, start, self.blocks, logit_count, self.adapter_weights, self.rope_offset, slots)
+        return Span(
+            token_ids=self.tokens[self.computed : self.computed + count],
+            start=self.computed,
+            blocks=self.blocks,
+            logit_count=logit_count,
+            adapter=self.adapter_weights,
+            rope_offset=self.rope_offset,
+            state_slots=self.state_slots or (0, 1),
+            window_blocks=self.window_blocks,
+        )

@@ -21,17 +21,18 @@ class StateCache:
     def __init__(self, slot_count: int) -> None:
         self.pool = BlockPool(slot_count)
 
-    def resume(self, sequence: Sequence, cached_blocks: int) -> int:
-        """Resume at the latest snapshot in its first `cached_blocks`, and return its block count."""
-        covered = cached_blocks
-        while covered and not self.pool.match([sequence.prefix_key(covered - 1)]):
-            covered -= 1
+    def can_resume(self, sequence: Sequence, covered: int) -> bool:
+        """Whether there is a snapshot after its first `covered` blocks."""
+        return sequence.prefix_key(covered - 1) in self.pool
+
+    def resume(self, sequence: Sequence, covered: int) -> None:
         snapshot = self.pool.match([sequence.prefix_key(covered - 1)]) if covered else []
         sequence.state_slots = self._acquire(SLOTS_PER_SEQUENCE - len(snapshot), snapshot)
-        # Worth keeping: where it parts from a prefix that others had, and the end of its prompt.
+
+    def plan_snapshots(self, sequence: Sequence, cached_blocks: int) -> None:
+        """Keep the state where it parts from a prefix that others had, and at its prompt's end."""
         prompt_blocks = (len(sequence.job.request.prompt_ids) - _UNSTABLE_TAIL_TOKENS) // BLOCK_TOKENS
         sequence.snapshot_points = {blocks * BLOCK_TOKENS for blocks in (cached_blocks, prompt_blocks)}
-        return covered
 
     def span_end(self, sequence: Sequence) -> int:
         """How far its next span may go, so that a step ends at each point that gets a snapshot."""
@@ -50,27 +51,18 @@ class StateCache:
         self.pool.release(sequence.state_slots)
         sequence.state_slots = []
 
-    def distrust(self, sequence: Sequence) -> None:
-        """Keep the snapshots of a failed sequence from being reused."""
-        for key in sequence.prefix_keys:
-            self._forget(key)
-
     def audit(self, sequences: Iterable[Sequence]) -> None:
         self.pool.audit(sequence.state_slots for sequence in sequences)
 
     def _snapshot(self, sequence: Sequence, slot: int) -> None:
         key = sequence.prefix_key(sequence.computed // BLOCK_TOKENS - 1)
-        if self.pool.match([key]):
+        if key in self.pool:
             return
         self.pool.publish(slot, key)
         if sequence.computed not in sequence.snapshot_points:
             # Of the others only the latest is kept: for a next turn that repeats the reply, or a preemption.
-            self._forget(sequence.latest_snapshot)
+            self.pool.forget(sequence.latest_snapshot)
             sequence.latest_snapshot = key
-
-    def _forget(self, key: bytes) -> None:
-        for slot in self.pool.match([key]):
-            self.pool.withdraw(slot)
 
     def _acquire(self, count: int, shared: list[int] | None = None) -> list[int]:
         if (slots := self.pool.acquire(count, shared or ())) is None:

@@ -151,9 +151,9 @@ class Comparison:
             known = len([*takewhile(text.logits.__contains__, reversed(range(start, end)))])
             tokens = text.tokens[start:end]
             slots = (2 * index + step % 2, 2 * index + (step + 1) % 2)
-            spans.append(
-                Span(tokens, start, tables[index], known, self.adapters[index], text.rope_offset, slots)
-            )
+            # Sliding layers take the other sequence's numbers, which shows a runner that mixes the pools up.
+            own, other, adapter = tables[index], tables[1 - index], self.adapters[index]
+            spans.append(Span(tokens, start, own, known, adapter, text.rope_offset, slots, other))
             rows += [text.logits[position] for position in range(end - known, end)]
         logits = runner.run(Batch.of(spans)).fetch()
         if not rows:

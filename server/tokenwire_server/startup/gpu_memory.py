@@ -27,15 +27,15 @@ def room_for_cache(runner: TorchRunner, config: Config, context: int, adapter: A
     runner.allocate(1)
     while True:
         torch.cuda.empty_cache()  # what loading, or the last try, left behind
-        longest = min(context, max(1, _free_blocks(runner)) * BLOCK_TOKENS)
+        longest = min(context, max(BLOCK_TOKENS, _reach(runner, _free_blocks(runner))))
         try:
             _run_largest_steps(runner, *step_limits(config, on_gpu=True), longest, adapter)
             blocks = _free_blocks(runner)  # torch keeps what the steps took, so that counts as used
         except torch.OutOfMemoryError:
             blocks = 0
         may_halve = not config.max_context and longest >= 2 * _SHORTEST_CONTEXT
-        if blocks and (not may_halve or 2 * blocks * BLOCK_TOKENS >= longest):
-            return blocks * runner.block_bytes, context
+        if blocks and (not may_halve or 2 * _reach(runner, blocks) >= longest):
+            return blocks * runner.layout.block_bytes, context
         if not may_halve:
             raise StartupError(
                 f"the GPU has too little memory for a step with a context of {longest} tokens; "
@@ -48,6 +48,12 @@ def room_for_cache(runner: TorchRunner, config: Config, context: int, adapter: A
 def _free_blocks(runner: TorchRunner) -> int:
     """Each card holds its own layers' part of every block, so the tightest one decides."""
     return min(gpu.free_bytes(device) // size for device, size in runner.block_bytes_by_device().items())
+
+
+def _reach(runner: TorchRunner, blocks: int) -> int:
+    """A bound on the context that the memory of `blocks` can hold, since sliding layers need little of it."""
+    layout = runner.layout
+    return blocks * layout.block_bytes // max(1, layout.full_bytes) * BLOCK_TOKENS
 
 
 def _run_largest_steps(runner: TorchRunner, running: int, tokens: int, context: int, adapter: Any) -> None:

@@ -60,13 +60,10 @@ def _build_with_fallbacks(
     def compare_and_allocate() -> Capacity:
         comparison.check(runner)
         room, fitting_context = room_for_cache(runner, config, context, comparison.adapters[1])
-        capacity = plan_capacity(
-            config, runner.block_bytes, fitting_context, max(0, room - _named_bytes(config))
-        )
-        runner.allocate(capacity.block_count)
-        runner.adapter_room = AdapterRoom(
-            room * (1 - _SPARE_FRACTION) - capacity.block_count * runner.block_bytes
-        )
+        capacity = plan_capacity(config, runner.layout, fitting_context, max(0, room - _named_bytes(config)))
+        runner.allocate(capacity.block_count, capacity.state_count, capacity.window_count)
+        taken = capacity.kv_bytes(runner.layout) + capacity.state_count * runner.layout.state_bytes
+        runner.adapter_room = AdapterRoom(room * (1 - _SPARE_FRACTION) - taken)
         return capacity
 
     if config.gpu_kernels == "auto":
@@ -79,8 +76,9 @@ def _build_with_fallbacks(
     elif config.cuda_graphs == "auto":
         with optional("CUDA graphs", "--cuda-graphs"):
             sizes = runner.capture_graphs(capacity.max_running, capacity.context_tokens, comparison.adapters)
+            blocks = capacity.window_count or capacity.block_count  # the smaller pool
             # The fewest rows that each graph serves, so that its padding is tried too.
-            comparison.check_decoding(runner, capacity.block_count, [1, *(size + 1 for size in sizes[:-1])])
+            comparison.check_decoding(runner, blocks, [1, *(size + 1 for size in sizes[:-1])])
         if fallbacks:
             runner.graphs = None
     title = f"torch runner with {' and '.join(features) or 'plain attention'}"

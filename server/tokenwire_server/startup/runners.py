@@ -111,8 +111,6 @@ def _compare_and_allocate(
 ) -> tuple[Capacity, Any]:
     adapter = prepared(runner, checkpoint)
     Comparison((expected, adapter), (expected.shortened(), adapter)).check(runner)
-    capacity = plan_capacity(
-        config, runner.block_bytes, checkpoint.metadata.context_tokens, state_bytes=runner.state_bytes
-    )
-    runner.allocate(capacity.block_count, capacity.state_count)
+    capacity = plan_capacity(config, runner.layout, checkpoint.metadata.context_tokens)
+    runner.allocate(capacity.block_count, capacity.state_count, capacity.window_count)
     return capacity, adapter

@@ -14,16 +14,16 @@ from tokenwire_server.api.errors import StartupError
 from tokenwire_server.api.reply import Execution
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.backend import Backend
-from tokenwire_server.engine.batch import BLOCK_TOKENS
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
+from tokenwire_server.engine.window_cache import WindowCache
 from tokenwire_server.models import gpu, placement, rope
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.checkpoint import Checkpoint, ModelMetadata, load_checkpoint
 from tokenwire_server.runners.generate import GenerateBackend, ModelWrapper
 from tokenwire_server.runners.torch import runner as torch_runner
-from tokenwire_server.startup.capacity import CacheTooSmallError
+from tokenwire_server.startup.capacity import CacheTooSmallError, log_capacity
 from tokenwire_server.startup.gpu_runner import build_on_gpu
 from tokenwire_server.startup.runners import (
     AdapterHost,
@@ -120,15 +120,7 @@ def _start_batching(
     checkpoint: Checkpoint, config: Config, name: str, verified: VerifiedRunner, refusals: list[str]
 ) -> StartedBackend:
     runner, capacity = verified.runner, verified.capacity
-    if capacity.state_count:
-        log.info(
-            "recurrent state takes up to %.0f MiB, in %d slots for %d running requests and snapshots",
-            capacity.state_count * runner.state_bytes / 2**20,
-            capacity.state_count,
-            capacity.max_running,
-        )
-    mebibytes = capacity.block_count * runner.block_bytes / 2**20
-    log.info("the KV cache holds %d tokens in up to %.0f MiB", capacity.block_count * BLOCK_TOKENS, mebibytes)
+    log_capacity(capacity, runner.layout)
     choice = f"batching on the {verified.title}, which matches the stock model"
     execution = Execution(
         backend="batching",
@@ -146,7 +138,11 @@ def _start_batching(
     if speculate and capacity.state_count:
         log.info("speculation is off, because a wrong guess cannot be taken out of a recurrent state")
         speculate = False
-    cache = KVCache(capacity.block_count, rope.recompute_after(checkpoint.model.config), capacity.state_count)
+    windows = None
+    if capacity.window_count:
+        windows = WindowCache(capacity.window_count, runner.layout.window, capacity.step_tokens)
+    rope_switch = rope.recompute_after(checkpoint.model.config)
+    cache = KVCache(capacity.block_count, rope_switch, capacity.state_count, windows)
     scheduler = Scheduler(cache, capacity.max_running, capacity.step_tokens, speculate)
     engine = Engine(runner, scheduler, partial(gpu.check_usable, verified.gpus))
     engine.start()

@@ -18,6 +18,7 @@ FORMATS = {
 DEPTH_STEP = 64  # kDepthStep in csrc/arithmetic.h
 NO_LINEAR = -1
 ATTENTION, MLP, SHORT_CONVOLUTION, RECURRENCE, EXPERTS = range(5)
+POOLS = FULL_POOL, WINDOW_POOL = range(2)
 CHANNEL_STEP = 64  # kChannelStep in csrc/convolution.h
 MOST_TAPS = 16
 
@@ -49,9 +50,8 @@ class AttentionSpec(Structure):
         _all(Norm, "query_norm key_norm value_norm")
         + _all(Rope, "rope")
         + _all(c_void_p, "sinks")
-        + _all(
-            c_int32, "query key value gate output gate_per_head heads kv_heads head_size window page_offset"
-        )
+        + _all(c_int32, "query key value gate output gate_per_head heads kv_heads head_size")
+        + _all(c_int32, "window pool page_offset")
         + _all(c_float, "scale softcap query_growth")
         + _all(c_int32, "query_growth_period")
     )
@@ -130,15 +130,20 @@ class Model(Structure):
         + _all(Norm, "final_norm")
         + _all(POINTER(Matrix), "linears")
         + _all(POINTER(Sublayer), "sublayers")
-        + _all(c_int32, "sublayer_count head block_elements state_floats cache_format")
+        + _all(c_int32, "sublayer_count head")
+        + _all(c_int32 * len(POOLS), "block_elements")
+        + _all(c_int32, "state_floats cache_format")
         + _all(c_float, "logit_scale logit_softcap")
     )
 
 
 class Step(Structure):
     _fields_ = (
-        _all(c_void_p, "token_ids positions rope_positions row_starts block_tables state_slots logit_rows")
-        + _all(c_void_p, "adapters cache states logits")
+        _all(c_void_p, "token_ids positions rope_positions row_starts")
+        + _all(c_void_p * len(POOLS), "block_tables")
+        + _all(c_void_p, "state_slots logit_rows adapters")
+        + _all(c_void_p * len(POOLS), "caches")
+        + _all(c_void_p, "states logits")
         + _all(c_int32, "span_count table_width logit_count max_rank")
     )
 

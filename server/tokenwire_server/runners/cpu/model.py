@@ -45,7 +45,10 @@ class PackedModel:
         self._packer = Packer(library)
         self._norms = {norm: self._pack_norm(norm, model) for norm in spec.all(Norm)}
         self._page_offsets: dict[KeysAndValues, int] = {}
-        self._block_elements = self._state_floats = 0
+        self._block_elements = [0 for _ in abi.POOLS]
+        self._state_floats = 0
+        # Keys that several layers share slide only if all of those do.
+        self._kept_whole = {attention.kv for attention in spec.all(Attention) if not attention.window}
         self._vectors = {vector: weight_at(model, vector.path).float().clone() for vector in spec.all(Vector)}
         self._convolutions = {part: self._pack_convolution(part, model) for part in spec.all(Convolution)}
 
@@ -62,7 +65,7 @@ class PackedModel:
             sublayers=(abi.Sublayer * len(sublayers))(*sublayers),
             sublayer_count=len(sublayers),
             head=self._number(spec.head),
-            block_elements=self._block_elements,
+            block_elements=tuple(self._block_elements),
             state_floats=self._state_floats,
             cache_format=abi.FORMATS[model.dtype],
             logit_scale=spec.logit_scale,
@@ -137,9 +140,12 @@ class PackedModel:
 
     def _attention(self, attention: Attention) -> abi.AttentionSpec:
         kv = attention.kv
+        pool = abi.FULL_POOL if kv in self._kept_whole else abi.WINDOW_POOL
         if stores := kv not in self._page_offsets:
-            self._page_offsets[kv] = self._block_elements
-            self._block_elements += kv.heads * self._library.tokenwire_page_elements(attention.head_size)
+            self._page_offsets[kv] = self._block_elements[pool]
+            self._block_elements[pool] += kv.heads * self._library.tokenwire_page_elements(
+                attention.head_size
+            )
         return abi.AttentionSpec(
             query_norm=self._norm(attention.query_norm),
             key_norm=self._norm(kv.key_norm),
@@ -156,6 +162,7 @@ class PackedModel:
             kv_heads=kv.heads,
             head_size=attention.head_size,
             window=min(attention.window or 0, 2**31 - 1),
+            pool=pool,
             page_offset=self._page_offsets[kv],
             scale=attention.scale,
             softcap=attention.softcap or 0,

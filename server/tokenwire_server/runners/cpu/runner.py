@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, HostLogits
+from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, CacheLayout, HostLogits
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.models.families import describe
 from tokenwire_server.models.spec import Attention, Convolution, Linear, ModelSpec
@@ -62,8 +62,13 @@ class NativeRunner:
         weights = PackedWeights(spec, model, self._library, consume, kinds)
         self._model = PackedModel(spec, model, weights, context, self._library)
         self._context = context
-        self.block_bytes: int = self._model.struct.block_elements * model.dtype.itemsize
-        self.state_bytes: int = self._model.struct.state_floats * torch.float32.itemsize
+        block_elements = self._model.struct.block_elements
+        self.layout = CacheLayout(
+            full_bytes=block_elements[abi.FULL_POOL] * model.dtype.itemsize,
+            window_bytes=block_elements[abi.WINDOW_POOL] * model.dtype.itemsize,
+            window=max(attention.window or 0 for attention in spec.all(Attention)),
+            state_bytes=self._model.struct.state_floats * torch.float32.itemsize,
+        )
         self._logits = np.empty((0, weights.matrices[self._model.struct.head].outputs), np.float32)
         self._decoder = self._library.tokenwire_open(self._model.struct, threads)
         if not self._decoder:
@@ -78,10 +83,12 @@ class NativeRunner:
     def prepare(self, updates: Updates) -> PackedAdapter:
         return PackedAdapter(updates, self._model.weights, self._library)
 
-    def allocate(self, block_count: int, state_count: int = 2) -> None:
-        self._cache = huge_pages(block_count * self.block_bytes)
-        self._states = huge_pages(max(1, state_count * self.state_bytes))
+    def allocate(self, block_count: int, state_count: int = 2, window_count: int = 0) -> None:
         self._block_count, self._state_count = block_count, state_count
+        self._window_count = window_count or block_count
+        self._cache = huge_pages(max(1, block_count * self.layout.full_bytes))
+        self._windows = huge_pages(max(1, self._window_count * self.layout.window_bytes))
+        self._states = huge_pages(max(1, state_count * self.layout.state_bytes))
 
     def run(self, batch: Batch) -> HostLogits:
         self._check_bounds(batch)
@@ -101,11 +108,11 @@ class NativeRunner:
             positions=batch.positions.ctypes.data,
             rope_positions=batch.rope_positions.ctypes.data,
             row_starts=batch.row_starts.ctypes.data,
-            block_tables=batch.block_tables.ctypes.data,
+            block_tables=(batch.block_tables.ctypes.data, batch.window_tables.ctypes.data),
             state_slots=batch.state_slots.ctypes.data,
             logit_rows=batch.logit_rows.ctypes.data,
             adapters=tables.ctypes.data,
-            cache=self._cache.data_ptr(),
+            caches=(self._cache.data_ptr(), self._windows.data_ptr()),
             states=self._states.data_ptr(),
             logits=self._logits.ctypes.data,
             span_count=len(batch.block_tables),
@@ -123,7 +130,8 @@ class NativeRunner:
             ("token id", batch.token_ids, self._spec.head.outputs),
             ("position", batch.positions, min(self._context, batch.block_tables.shape[1] * BLOCK_TOKENS)),
             ("block", batch.block_tables, self._block_count),
-            ("state slot", batch.state_slots, self._state_count if self.state_bytes else 2**31),
+            ("window block", batch.window_tables, self._window_count),
+            ("state slot", batch.state_slots, self._state_count if self.layout.state_bytes else 2**31),
         )
         for name, values, limit in limits:
             if values.view(np.uint32).max() >= limit:  # a negative number reads as a huge one

@@ -26,7 +26,10 @@ class Step(Protocol):
     """One forward pass's view of its batch."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, cache: "Layer", scoring: Scoring) -> Tensor:
-        """Store the keys and values, and attend. All but the cache are [rows, heads, head size]."""
+        """Store the keys and values, and attend. All but the cache are [rows, heads, head size].
+
+        A layer with a window finds its blocks in the batch's `window_tables`.
+        """
 
     def adapt(self, path: str, is_head: bool, inputs: Tensor, output: Tensor) -> None:
         """Add each row's adapter to a linear layer's output."""
@@ -38,16 +41,19 @@ Layer = tuple[Tensor, Tensor]
 class PagedCache:
     """Keys and values as [slots, heads, head size], one pair for each attention call of a forward pass."""
 
-    def __init__(self, block_count: int) -> None:
-        self._slots = block_count * BLOCK_TOKENS
+    def __init__(self, block_count: int, window_count: int) -> None:
+        self._block_count, self._window_count = block_count, window_count
         self.layers: list[Layer] = []
+        self.windows: list[int | None] = []  # of each layer
 
-    def layer(self, index: int, key: Tensor, value: Tensor) -> Layer:
+    def layer(self, index: int, key: Tensor, value: Tensor, window: int | None) -> Layer:
         # Shape, type and device come from the tensors themselves, which no config describes as reliably.
         if index == len(self.layers):
+            slots = (self._window_count if window else self._block_count) * BLOCK_TOKENS
             self.layers.append(
-                (key.new_empty(self._slots, *key.shape[1:]), value.new_empty(self._slots, *value.shape[1:]))
+                (key.new_empty(slots, *key.shape[1:]), value.new_empty(slots, *value.shape[1:]))
             )
+            self.windows.append(window)
         return self.layers[index]
 
 
@@ -88,7 +94,7 @@ def _paged_attention(
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, rows, head size] and returns [1, rows, heads, head size]."""
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    cache = tokenwire.cache.layer(tokenwire.calls, key, value)
+    cache = tokenwire.cache.layer(tokenwire.calls, key, value, attention_mask.window)
     tokenwire.calls += 1
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     scoring = Scoring(scale, attention_mask.window, softcap, s_aux)

@@ -41,6 +41,7 @@ class DecodeGraphs:
         max_running: int,
         context_tokens: int,
         adapters: Collection[PlacedAdapter | None],
+        slides: bool,
     ) -> None:
         """`adapters` change every layer that any later one may, and hold None if a step may have none."""
         self.sizes = padded_sizes(max_running)
@@ -51,6 +52,7 @@ class DecodeGraphs:
         self._token_ids, self._positions = (zeros(most, dtype=torch.long) for _ in range(2))
         self._lengths = zeros(most, dtype=torch.int32)
         self._block_tables = zeros(most, blocks_for(context_tokens), dtype=torch.int32)
+        self._window_tables = torch.zeros_like(self._block_tables) if slides else self._block_tables
         self._adapter_tiles = zeros(most, 3, dtype=torch.long)
         self._row_numbers = torch.arange(most, dtype=torch.int32, device=device)
         self._adapted_paths = {path for adapter in filter(None, adapters) for path in adapter.updates}
@@ -88,6 +90,8 @@ class DecodeGraphs:
         self._fill(self._positions, batch.rope_positions, size)
         self._fill(self._lengths, batch.positions + 1, size)
         self._fill(self._block_tables[:, : batch.block_tables.shape[1]], batch.block_tables, count)
+        if self._window_tables is not self._block_tables:
+            self._fill(self._window_tables[:, : batch.window_tables.shape[1]], batch.window_tables, count)
         with gpu.selected(self._device):
             self._replays[size, adapted]()
         return self._logits[:count]
@@ -102,8 +106,12 @@ class DecodeGraphs:
         spans: Sequence[Span] = [Span([0], 0, [0], 1)] * size
         step = self._new_step(Batch.of(spans))
         rows, tiles = self._row_numbers[:size], self._adapter_tiles[:size]
-        pages = Pages(self._lengths[:size], rows, self._block_tables)
-        step.tables[self._device] = Tables(pages, rows, adapter_tiles={False: tiles, True: tiles})
+        pages, window_pages = (
+            Pages(self._lengths[:size], rows, tables) for tables in (self._block_tables, self._window_tables)
+        )
+        step.tables[self._device] = Tables(
+            pages, window_pages, rows, adapter_tiles={False: tiles, True: tiles}
+        )
         if adapted:
             step.adapted_paths, step.most_rank = self._adapted_paths, self._most_rank
         return step

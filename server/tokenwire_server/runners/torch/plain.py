@@ -24,46 +24,58 @@ _GROUP_TOKENS = 2**16
 
 
 class _Group:
-    """Padding repeats a sequence's last row and last slot, so that it never reads stale memory."""
+    """Sequences that attend together, each to its keys from the first that it can see.
 
-    def __init__(self, batch: Batch, spans: NDArray[np.intp], device: torch.device) -> None:
+    Padding repeats a sequence's last row and last slot, so that it never reads stale memory.
+    """
+
+    def __init__(
+        self, batch: Batch, spans: NDArray[np.intp], window: int | None, device: torch.device
+    ) -> None:
         first, last = batch.row_starts[spans, None], batch.row_starts[spans + 1, None] - 1
         rows = np.minimum(first + np.arange((last - first).max() + 1), last)
-        ends = batch.positions[last]
-        columns = np.arange(ends.max() + 1)
+        starts, ends = _first_visible(batch.positions[first], window), batch.positions[last]
+        columns = starts + np.arange((ends - starts).max() + 1)
         self.rows = gpu.upload(rows, device)
-        self.slots = gpu.upload(_slots(batch, spans[:, None], np.minimum(columns, ends)), device)
+        self.slots = gpu.upload(_slots(batch, spans[:, None], np.minimum(columns, ends), window), device)
         self._query_positions = gpu.upload(batch.positions[rows], device)[:, None, :, None]
-        self._key_positions = gpu.upload(columns, device)
-        self._masks: dict[tuple[int | None, int], Tensor] = {}
+        self._key_positions = gpu.upload(columns, device)[:, None, None, :]
+        self._window = window
+        self._masks: dict[int, Tensor] = {}
 
-    def visible(self, window: int | None, repeats: int) -> Tensor:
+    def visible(self, repeats: int) -> Tensor:
         """[sequences, 1, repeats x queries, keys]"""
-        if (window, repeats) not in self._masks:
+        if repeats not in self._masks:
             mask = self._key_positions <= self._query_positions
-            if window is not None:
-                mask &= self._key_positions > self._query_positions - window
-            self._masks[window, repeats] = mask.repeat(1, 1, repeats, 1)
-        return self._masks[window, repeats]
+            if self._window:
+                mask &= self._key_positions > self._query_positions - self._window
+            self._masks[repeats] = mask.repeat(1, 1, repeats, 1)
+        return self._masks[repeats]
 
 
-def _slots(batch: Batch, spans: NDArray[Any], positions: NDArray[Any]) -> NDArray[np.int64]:
-    blocks = batch.block_tables[spans, positions // BLOCK_TOKENS]
+def _first_visible(positions: NDArray[Any], window: int | None) -> NDArray[Any]:
+    return np.maximum(positions.astype(np.int64) - window + 1, 0) if window else np.zeros_like(positions)
+
+
+def _slots(
+    batch: Batch, spans: NDArray[Any], positions: NDArray[Any], window: int | None
+) -> NDArray[np.int64]:
+    blocks = (batch.window_tables if window else batch.block_tables)[spans, positions // BLOCK_TOKENS]
     return np.asarray(blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS, np.int64)
 
 
 class PlainStep:
-    """The batch's layout is worked out once for each device that holds layers."""
+    """The batch's layout is worked out once for each window, on each device that holds layers."""
 
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
-        self._layouts: dict[torch.device, tuple[Tensor, list[_Group]]] = {}
+        self._layouts: dict[tuple[int | None, torch.device], tuple[Tensor, list[_Group]]] = {}
         self._lora_segments = {is_head: lora_segments(batch, is_head) for is_head in (False, True)}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, cache: Layer, scoring: Scoring) -> Tensor:
-        if key.device not in self._layouts:
-            self._layouts[key.device] = self._lay_out(key.device)
-        (slots, groups), (keys, values) = self._layouts[key.device], cache
+        if (kind := (scoring.window, key.device)) not in self._layouts:
+            self._layouts[kind] = self._lay_out(*kind)
+        (slots, groups), (keys, values) = self._layouts[kind], cache
         keys[slots] = key
         values[slots] = value
         output = query.new_empty(*query.shape[:2], value.shape[-1])
@@ -76,17 +88,18 @@ class PlainStep:
             if update := adapter.updates.get(path):
                 update.apply(inputs[..., rows, :], output[..., rows, :])
 
-    def _lay_out(self, device: torch.device) -> tuple[Tensor, list[_Group]]:
+    def _lay_out(self, window: int | None, device: torch.device) -> tuple[Tensor, list[_Group]]:
         batch = self._batch
         counts = np.diff(batch.row_starts)
-        contexts = np.maximum(batch.positions[batch.row_starts[1:] - 1] + 1, _SHORTEST_CONTEXT)
+        starts = batch.positions[batch.row_starts[:-1]]
+        contexts = np.maximum(starts + counts - _first_visible(starts, window), _SHORTEST_CONTEXT)
         shapes = np.ceil(np.log2(counts) / 2) * 64 + np.ceil(np.log2(contexts))
         groups = []
         for shape in np.unique(shapes):
             spans = np.flatnonzero(shapes == shape)
             parts = min(len(spans), -(-int(contexts[spans].sum()) // _GROUP_TOKENS))
-            groups += [_Group(batch, part, device) for part in np.array_split(spans, parts)]
-        slots = _slots(batch, np.repeat(np.arange(len(counts)), counts), batch.positions)
+            groups += [_Group(batch, part, window, device) for part in np.array_split(spans, parts)]
+        slots = _slots(batch, np.repeat(np.arange(len(counts)), counts), batch.positions, window)
         return gpu.upload(slots, device), groups
 
 
@@ -96,7 +109,7 @@ def _attend(query: Tensor, cache: Layer, group: _Group, scoring: Scoring) -> Ten
     # Heads that share their keys become more queries of one head, so that no key is repeated.
     q = query.transpose(1, 2).reshape(sequences, kv_heads, -1, query.shape[-1])
     k, v = (_gather(tensor, group.slots) for tensor in cache)
-    visible = group.visible(scoring.window, heads // kv_heads)
+    visible = group.visible(heads // kv_heads)
     if scoring.softcap is None and scoring.sinks is None:
         mixed = scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scoring.scale)
     else:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection
 from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,12 +11,12 @@ import torch
 from torch import Tensor
 
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, HostLogits, Span, StepLogits
+from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, CacheLayout, HostLogits, Span, StepLogits
 from tokenwire_server.models import gpu, placement
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.runners.torch.adapters import AdapterRoom, PlacedAdapter
-from tokenwire_server.runners.torch.attention import IMPLEMENTATION, PagedCache, Pass, Step
+from tokenwire_server.runners.torch.attention import IMPLEMENTATION, Layer, PagedCache, Pass, Step
 from tokenwire_server.runners.torch.long_rope import choose_frequencies_by_row
 from tokenwire_server.runners.torch.norms import fuse_norms
 from tokenwire_server.runners.torch.plain import PlainStep
@@ -34,10 +35,12 @@ def check_supported(model: Any) -> None:
         raise UnsupportedError(f"it has {', '.join(sorted(kinds))} layers")
 
 
+def _block_bytes(layer: Layer) -> int:
+    return sum(tensor[:BLOCK_TOKENS].nbytes for tensor in layer)
+
+
 class TorchRunner:
     """A Runner for any device. It switches the model to paged attention for good, at first in plain torch."""
-
-    state_bytes = 0  # it runs no model with recurrent state
 
     def __init__(self, model: Any, hooks: AdapterHooks) -> None:
         check_supported(model)
@@ -54,13 +57,20 @@ class TorchRunner:
         self.allocate(1)
 
     @property
-    def block_bytes(self) -> int:
-        return sum(self.block_bytes_by_device().values())
+    def layout(self) -> CacheLayout:
+        block_bytes = sum(self.block_bytes_by_device().values())
+        if len(self.devices) > 1:  # each card has its own mix of layers, and no one split would suit them all
+            return CacheLayout(block_bytes)
+        cache = self._cache
+        window_bytes = sum(map(_block_bytes, compress(cache.layers, cache.windows)))
+        return CacheLayout(
+            block_bytes - window_bytes, window_bytes, max(filter(None, cache.windows), default=0)
+        )
 
     def block_bytes_by_device(self) -> Counter[torch.device]:
         sizes = Counter[torch.device]()
-        for keys, values in self._cache.layers:
-            sizes[keys.device] += keys[:BLOCK_TOKENS].nbytes + values[:BLOCK_TOKENS].nbytes
+        for layer in self._cache.layers:
+            sizes[layer[0].device] += _block_bytes(layer)
         return sizes
 
     def layers(self) -> dict[str, BaseLayer]:
@@ -96,14 +106,15 @@ class TorchRunner:
 
         if len(self.devices) > 1:
             raise UnsupportedError("the model is spread over several devices")
+        slides = any(self._cache.windows)
         self.graphs = DecodeGraphs(
-            self._forward, self._new_step, self._device, max_running, context_tokens, adapters
+            self._forward, self._new_step, self._device, max_running, context_tokens, adapters, slides
         )
         return self.graphs.sizes
 
     @torch.inference_mode()
-    def allocate(self, block_count: int, state_count: int = 0) -> None:
-        self.graphs, self._cache = None, PagedCache(block_count)
+    def allocate(self, block_count: int, state_count: int = 2, window_count: int = 0) -> None:
+        self.graphs, self._cache = None, PagedCache(block_count, window_count or block_count)
         self._logits(Batch.of([Span([0], 0, [0], 1)]))  # a forward pass creates the layers' tensors
 
     @torch.inference_mode()

@@ -67,7 +67,7 @@ class Attention {
       for (int i = 0, size = spec_.head_size; i < size; ++i) to[i] = from[i] * spec_.scale;
     }
     // From here on, positions count from the segment's start.
-    const int32_t* blocks = rows_[0].blocks + base / kBlockTokens;
+    const int32_t* blocks = rows_[0].blocks[spec_.pool] + base / kBlockTokens;
     const int from = (start - base) / kScoreStep * kScoreStep, to = round_up(end - base, kLanes);
     count_ > kMostStreamedQueries ? score_widened(blocks, from, to) : score(blocks, from, to);
     for (int query = 0; query < count_; ++query) {

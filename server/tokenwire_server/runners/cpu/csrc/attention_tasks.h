@@ -53,7 +53,7 @@ class AttentionTasks {
   int find_runs(std::span<const Row> rows) {
     runs_.clear();
     for (int row = 0; row < int(rows.size()); ++row) {
-      if (!row || rows[row].blocks != rows[row - 1].blocks || row - runs_.back() == kAttentionRows) {
+      if (!row || rows[row].blocks[0] != rows[row - 1].blocks[0] || row - runs_.back() == kAttentionRows) {
         runs_.push_back(row);
       }
     }

@@ -41,7 +41,7 @@ class Decoder {
         return !rows_.empty();
       };
       switch (sublayer.operation) {
-        case Operation::kAttention: attend(sublayer.attention, step.cache, stored); break;
+        case Operation::kAttention: attend(sublayer.attention, step, stored); break;
         case Operation::kShortConvolution: convolve_gated(sublayer.short_convolution, stored); break;
         case Operation::kRecurrence: recur(sublayer.recurrence, stored); break;
         case Operation::kMlp: feed_forward(sublayer.mlp); break;
@@ -72,8 +72,9 @@ class Decoder {
       };
       const int first = step.row_starts[span];
       spans_.push_back({first, step.row_starts[span + 1] - first, step.positions[first] ? slot(0) : nullptr, slot(1)});
+      const size_t table = size_t(span) * step.table_width;
       for (int row = step.row_starts[span]; row < step.row_starts[span + 1]; ++row) {
-        rows_.push_back({step.block_tables + size_t(span) * step.table_width, step.positions[row],
+        rows_.push_back({{step.block_tables[0] + table, step.block_tables[1] + table}, step.positions[row],
                          step.rope_positions[row], step.adapters[span]});
       }
     }
@@ -112,8 +113,8 @@ class Decoder {
 
   // Each mixer calls stored(rows that it still needs) after writing its cache, and goes on if that returns true.
   template <class Stored>
-  void attend(const AttentionSpec& spec, void* cache_data, Stored stored) {
-    const Cache cache{cache_data, size_t(model_.block_elements)};
+  void attend(const AttentionSpec& spec, const Step& step, Stored stored) {
+    const Cache cache{step.caches[spec.pool], size_t(model_.block_elements[spec.pool])};
     const Rows queries = outputs_of(spec.query, buffers_.queries);
     const Rows keys = outputs_of(spec.key, buffers_.keys), values = outputs_of(spec.key, buffers_.values);
     linears_.project(normed_, {{spec.query, queries}, {spec.key, keys}, {spec.value, values}});

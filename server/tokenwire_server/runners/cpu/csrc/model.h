@@ -7,6 +7,7 @@
 namespace tokenwire {
 
 constexpr int kBlockTokens = 16;
+constexpr int kPools = 2;  // of KV blocks: for the layers that see the whole context, and for sliding ones
 
 enum class Format : int32_t { kFloat32, kBFloat16, kFloat16, kInt8, kFourBit };
 enum class Activation : int32_t { kSilu, kGeluTanh, kReluSquared, kSigmoid };
@@ -58,6 +59,7 @@ struct AttentionSpec {
   int32_t gate_per_head;
   int32_t heads, kv_heads, head_size;
   int32_t window;       // 0: the whole context
+  int32_t pool;         // that its pages are in
   int32_t page_offset;  // of its first page, in elements from the start of a block
   float scale;
   float softcap;  // 0: none
@@ -149,8 +151,8 @@ struct Model {
   const Matrix* linears;
   const Sublayer* sublayers;
   int32_t sublayer_count, head;
-  int32_t block_elements;  // the size of a block of the KV cache
-  int32_t state_floats;    // the size of a slot of recurrent state
+  int32_t block_elements[kPools];  // the size of a block of the KV cache
+  int32_t state_floats;            // the size of a slot of recurrent state
   Format cache_format;
   float logit_scale;
   float logit_softcap;  // 0: none
@@ -162,11 +164,11 @@ struct Step {
   const int32_t* positions;
   const int32_t* rope_positions;
   const int32_t* row_starts;
-  const int32_t* block_tables;
+  const int32_t* block_tables[kPools];
   const int32_t* state_slots;
   const int32_t* logit_rows;
   const LowRank* const* adapters;  // for each span, or null
-  void* cache;
+  void* caches[kPools];
   float* states;
   float* logits;  // [logit_count][the head's outputs]
   int32_t span_count, table_width, logit_count;

@@ -1,4 +1,4 @@
-// The KV cache: [block][layer][kv head], each a page of 16 tokens' keys followed by their values.
+// A pool of the KV cache: [block][layer][kv head], each a page of 16 tokens' keys followed by their values.
 // Layers may differ in their heads, and one that shares another's keys and values has no pages.
 //
 // Keys are stored as [head size][token] and values as [token][head size]. In that order both products of
@@ -11,7 +11,7 @@ namespace tokenwire {
 
 // A token being computed. The rows of one sequence share `blocks`.
 struct Row {
-  const int32_t* blocks;
+  const int32_t* blocks[kPools];
   int position, rope_position;
   const LowRank* adapter;
 };
@@ -31,7 +31,8 @@ class Pages {
   static constexpr int kParts = kPerLane<T>;
 
   Pages(Cache cache, const AttentionSpec& spec, int kv_head)
-      : head_size_(spec.head_size),
+      : pool_(spec.pool),
+        head_size_(spec.head_size),
         value_stride_(padded_head_size(head_size_)),
         block_stride_(cache.block_elements),
         base_(static_cast<T*>(cache.data) + spec.page_offset + page_elements(head_size_) * kv_head) {}
@@ -55,8 +56,8 @@ class Pages {
   }
 
   void write(Row row, const float* new_key, const float* new_value) const {
-    T* const to_key = key(row.blocks, row.position);
-    T* const to_value = value(row.blocks, row.position);
+    T* const to_key = key(row.blocks[pool_], row.position);
+    T* const to_value = value(row.blocks[pool_], row.position);
     for (unsigned i = 0; i < unsigned(head_size_); ++i) {
       const unsigned v = i / kLanes;
       narrow(new_key[i], to_key + i / kParts * kParts * kBlockTokens + i % kParts);
@@ -69,7 +70,7 @@ class Pages {
     return base_ + blocks[position / kBlockTokens] * block_stride_;
   }
 
-  int head_size_, value_stride_;
+  int pool_, head_size_, value_stride_;
   size_t block_stride_;
   T* base_;
 };

@@ -1,7 +1,7 @@
 """One engine step on the Triton kernels: builds the index tables that they read, and launches them."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ class Tables:
     """A step's index tables on one device. Tiles are built when a layer first needs them."""
 
     pages: attention.Pages
+    window_pages: attention.Pages  # for sliding layers
     decoding_rows: Tensor
     prefill_tiles: dict[int, Tensor] = field(default_factory=dict)  # by the rows in a tile
     adapter_tiles: dict[bool, Tensor] = field(default_factory=dict)  # by whether the layer is the LM head
@@ -41,14 +42,15 @@ class KernelStep:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, cache: Layer, scoring: Scoring) -> Tensor:
         _check_supported(query, key, value, scoring)
         query, tables = query.contiguous(), self._tables_on(query.device)
-        attention.write(key.contiguous(), value.contiguous(), *cache, tables.pages)
+        pages = tables.window_pages if scoring.window else tables.pages
+        attention.write(key.contiguous(), value.contiguous(), *cache, pages)
         output = torch.empty_like(query)
         if len(tables.decoding_rows):
-            attention.decode(query, output, tables.decoding_rows, *cache, tables.pages, scoring)
+            attention.decode(query, output, tables.decoding_rows, *cache, pages, scoring)
         if len(tables.decoding_rows) < len(query):
             if (size := attention.rows_in_a_tile(query, key)) not in tables.prefill_tiles:
                 tables.prefill_tiles[size] = gpu.upload(self._prefill_tiles(size), query.device)
-            attention.prefill(query, output, tables.prefill_tiles[size], *cache, tables.pages, scoring)
+            attention.prefill(query, output, tables.prefill_tiles[size], *cache, pages, scoring)
         return output
 
     def adapt(self, path: str, is_head: bool, inputs: Tensor, output: Tensor) -> None:
@@ -88,11 +90,12 @@ class KernelStep:
         if device not in self.tables:
             batch = self._batch
             owners = np.repeat(np.arange(len(self._counts), dtype=np.int32), self._counts)
-            pages: list[Any] = [batch.positions + 1, owners, batch.block_tables]
-            self.tables[device] = Tables(
-                attention.Pages(*(gpu.upload(values, device) for values in pages)),
-                gpu.upload(batch.row_starts[:-1][self._counts == 1], device),
-            )
+            arrays: list[Any] = [batch.positions + 1, owners, batch.block_tables]
+            pages = window_pages = attention.Pages(*(gpu.upload(values, device) for values in arrays))
+            if batch.window_tables is not batch.block_tables:
+                window_pages = replace(pages, tables=gpu.upload(batch.window_tables, device))
+            decoding_rows = gpu.upload(batch.row_starts[:-1][self._counts == 1], device)
+            self.tables[device] = Tables(pages, window_pages, decoding_rows)
         return self.tables[device]
 
 
