@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.families import ADAPTERS, ON_EXPERTS, batched_adapters
 from tests.support.family_configs import FAMILIES
-from tests.support.family_table import NATIVE, RECURRENT, ROW_OF
+from tests.support.family_table import NATIVE, ROW_OF
 from tests.support.server import Server
 
 
@@ -27,7 +27,8 @@ def test_a_model_and_its_loras_need_no_flag(families, name):
 
 @pytest.mark.parametrize(
     ("name", "runner"),
-    [(name, "native") for name in NATIVE] + [(name, "torch") for name in NATIVE if name not in RECURRENT],
+    [(name, "native") for name in NATIVE]
+    + [(name, "torch") for name, row in ROW_OF.items() if row.path != "generate"],
 )
 def test_named_adapters_mix_with_the_base_and_reuse_only_their_own_prefixes(families, name, runner):
     tunes = {adapter: families[adapter] for adapter in batched_adapters(name)}

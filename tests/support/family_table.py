@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.support.family_configs import FAMILIES, TITLES
+from tests.support.family_configs import TITLES
 
 
 class Row(NamedTuple):
@@ -23,11 +23,3 @@ def _read():
 ROWS = _read()
 ROW_OF = {name: ROWS[title] for title, names in TITLES.items() for name in names}
 NATIVE = [name for name, row in ROW_OF.items() if row.path == "native"]
-
-
-def _is_recurrent(name):
-    layer_types = getattr(FAMILIES[name].config().get_text_config(), "layer_types", None) or ()
-    return bool({"linear_attention", "conv"}.intersection(layer_types))
-
-
-RECURRENT = list(filter(_is_recurrent, FAMILIES))

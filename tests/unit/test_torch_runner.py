@@ -1,14 +1,16 @@
 """Stock classes on the paged cache against their own eager attention."""
 
+import numpy as np
 import pytest
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from tests.support.checkpoints import GEMMA2, random_model
+from tests.support.families import random_family_model
 from tests.support.runners import paged_logits, random_sequences, stock_logits, worst_error
 from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.models.adapters.hooks import AdapterHooks
-from tokenwire_server.runners.torch import plain
+from tokenwire_server.runners.torch import mixers, plain
 from tokenwire_server.runners.torch.norms import fuse_norms
 from tokenwire_server.runners.torch.runner import TorchRunner
 
@@ -40,9 +42,9 @@ SEQUENCES = random_sequences([300, 70, 33, 16, 1])
 
 def make_runner(model, block_count):
     runner = TorchRunner(model, AdapterHooks(model))
-    runner.allocate(block_count)
+    runner.allocate(block_count, 2 * block_count)
     with torch.inference_mode():
-        for layer in runner._cache.layers:
+        for layer in (*runner._cache.layers, runner._cache.states):
             for tensor in layer:
                 tensor.fill_(torch.nan)
     return runner
@@ -66,6 +68,30 @@ def test_attention_is_one_call_a_layer_however_many_sequences_decode(monkeypatch
     )
     runner.run(Batch.of([Span([5], block % 16, [block], 1) for block in range(40)]))
     assert batch_sizes == [40, 40]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm3", "granite4_hybrid", "nemotron_h"])
+def test_a_hybrids_logits_equal_the_stock_models(name):
+    model = random_family_model(name)
+    expected = stock_logits(model, SEQUENCES)
+    runner = make_runner(model, 29)
+    assert worst_error(paged_logits(runner, SEQUENCES, 1), expected) < 1e-3
+    # Two chunks of the scan, with the second sequence's padding in the later one.
+    spans = [
+        Span(SEQUENCES[0][:100], 0, range(7), 1),
+        Span(SEQUENCES[1], 0, range(7, 12), 1, None, 0, (2, 3)),
+    ]
+    np.testing.assert_allclose(
+        runner.run(Batch.of(spans)).fetch(), [expected[0][99], expected[1][-1]], atol=3e-3
+    )
+
+
+def test_a_recurrence_is_one_call_a_layer_however_many_sequences_decode(monkeypatch):
+    runner = make_runner(random_family_model("qwen3_5_text"), 40)
+    sizes, scan = [], mixers.scan
+    monkeypatch.setattr(mixers, "scan", lambda *args: sizes.append(len(args[2])) or scan(*args))
+    runner.run(Batch.of([Span([5], n % 16, [n], 1, None, 0, (2 * n, 2 * n + 1)) for n in range(40)]))
+    assert sizes == [40] * runner._model.config.layer_types.count("linear_attention")
 
 
 def test_a_group_that_would_take_too_much_memory_is_split(monkeypatch):

@@ -46,8 +46,11 @@ def room_for_cache(runner: TorchRunner, config: Config, context: int, adapter: A
 
 
 def _free_blocks(runner: TorchRunner) -> int:
-    """Each card holds its own layers' part of every block, so the tightest one decides."""
-    return min(gpu.free_bytes(device) // size for device, size in runner.block_bytes_by_device().items())
+    """Free memory in blocks. Each card holds its own layers' part of a block, so the tightest decides."""
+    parts, layout = runner.block_bytes_by_device(), runner.layout
+    for device, size in runner.state_bytes_by_device().items():  # any of the memory may go to states
+        parts[device] = max(parts[device], -(-size * layout.block_bytes // layout.state_bytes))
+    return min(gpu.free_bytes(device) // size for device, size in parts.items())
 
 
 def _reach(runner: TorchRunner, blocks: int) -> int:

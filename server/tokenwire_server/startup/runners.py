@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from tokenwire_server.models import placement
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.models.checkpoint import Checkpoint
+from tokenwire_server.models.families import describe
 from tokenwire_server.models.spec import GatedDelta, Router
 from tokenwire_server.runners.cpu import build
 from tokenwire_server.runners.cpu import runner as native
@@ -70,7 +72,12 @@ def expected_with(
 ) -> Expected:
     metadata = checkpoint.metadata
     with hooks.applied_throughout(updates and hooks.prepare(updates)):
-        return expect(checkpoint.model, metadata.tokenizer, metadata.context_tokens, **options)
+        expected = expect(checkpoint.model, metadata.tokenizer, metadata.context_tokens, **options)
+    with suppress(UnsupportedError):  # a model without a spec is held to its worst row
+        spec = describe(checkpoint.model)
+        if any(spec.all(part) for part in (GatedDelta, Router)):
+            return replace(expected, quantile=_UNSTABLE_QUANTILE)
+    return expected
 
 
 def check_native(model: Any) -> None:
@@ -82,11 +89,10 @@ def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
     model, context = checkpoint.model, checkpoint.metadata.context_tokens
     int8_head = config.quantize != "auto" and model.dtype != torch.float32
     kind = config.quantize.removeprefix("auto")
-    spec, hooks = native.check_supported(model, kind), AdapterHooks(model)
+    native.check_supported(model, kind)
+    hooks = AdapterHooks(model)
     with NativeExperts(model, kind, widen=True):
         expected = expected_with(checkpoint.updates, checkpoint, hooks, widen=True, int8_head=int8_head)
-    if any(spec.all(part) for part in (GatedDelta, Router)):
-        expected = replace(expected, quantile=_UNSTABLE_QUANTILE)
     instruction_set = build.runnable_instruction_sets()[0]
     flags, threads = build.INSTRUCTION_SETS[instruction_set], torch.get_num_threads()
     runner = native.NativeRunner(

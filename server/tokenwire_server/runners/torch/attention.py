@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from tokenwire_server.engine.batch import BLOCK_TOKENS
+from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch
+from tokenwire_server.runners.torch.states import StateStep
 
 IMPLEMENTATION = "tokenwire"
 
@@ -25,6 +26,8 @@ class Scoring:
 class Step(Protocol):
     """One forward pass's view of its batch."""
 
+    batch: Batch
+
     def attend(self, query: Tensor, key: Tensor, value: Tensor, cache: "Layer", scoring: Scoring) -> Tensor:
         """Store the keys and values, and attend. All but the cache are [rows, heads, head size].
 
@@ -39,10 +42,14 @@ Layer = tuple[Tensor, Tensor]
 
 
 class PagedCache:
-    """Keys and values as [slots, heads, head size], one pair for each attention call of a forward pass."""
+    """Keys and values as [slots, heads, head size], one pair for each attention call of a forward pass.
 
-    def __init__(self, block_count: int, window_count: int) -> None:
-        self._block_count, self._window_count = block_count, window_count
+    A hybrid also has a tensor of slots for each of its convolutions and recurrences.
+    """
+
+    def __init__(self, block_count: int, state_count: int, window_count: int) -> None:
+        self._block_count, self._state_count, self._window_count = block_count, state_count, window_count
+        self.states: list[Tensor] = []
         self.layers: list[Layer] = []
         self.windows: list[int | None] = []  # of each layer
 
@@ -56,6 +63,11 @@ class PagedCache:
             self.windows.append(window)
         return self.layers[index]
 
+    def slots(self, index: int, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        if index == len(self.states):
+            self.states.append(torch.empty(self._state_count, *shape, dtype=torch.float32, device=device))
+        return self.states[index]
+
 
 @dataclass
 class Pass:
@@ -63,7 +75,14 @@ class Pass:
 
     step: Step
     cache: PagedCache
+    states: StateStep
     calls: int = 0
+    state_calls: int = 0
+
+    def next_slots(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
+        """The slots of the next convolution or recurrence, whose state has this shape."""
+        self.state_calls += 1
+        return self.cache.slots(self.state_calls - 1, shape, device)
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ class PlainStep:
     """The batch's layout is worked out once for each window, on each device that holds layers."""
 
     def __init__(self, batch: Batch) -> None:
-        self._batch = batch
+        self.batch = batch
         self._layouts: dict[tuple[int | None, torch.device], tuple[Tensor, list[_Group]]] = {}
         self._lora_segments = {is_head: lora_segments(batch, is_head) for is_head in (False, True)}
 
@@ -89,7 +89,7 @@ class PlainStep:
                 update.apply(inputs[..., rows, :], output[..., rows, :])
 
     def _lay_out(self, window: int | None, device: torch.device) -> tuple[Tensor, list[_Group]]:
-        batch = self._batch
+        batch = self.batch
         counts = np.diff(batch.row_starts)
         starts = batch.positions[batch.row_starts[:-1]]
         contexts = np.maximum(starts + counts - _first_visible(starts, window), _SHORTEST_CONTEXT)

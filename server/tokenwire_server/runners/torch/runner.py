@@ -18,21 +18,20 @@ from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.runners.torch.adapters import AdapterRoom, PlacedAdapter
 from tokenwire_server.runners.torch.attention import IMPLEMENTATION, Layer, PagedCache, Pass, Step
 from tokenwire_server.runners.torch.long_rope import choose_frequencies_by_row
+from tokenwire_server.runners.torch.mixers import batch_mixers, recurrent_mixers
 from tokenwire_server.runners.torch.norms import fuse_norms
 from tokenwire_server.runners.torch.plain import PlainStep
 from tokenwire_server.runners.torch.sampling import DeviceLogits
+from tokenwire_server.runners.torch.states import StateStep
 
 if TYPE_CHECKING:
     from tokenwire_server.runners.torch.graphs import DecodeGraphs
 
 
 def check_supported(model: Any) -> None:
-    if not model.is_backend_compatible():
+    # Hybrids say that they are not compatible on account of the mixers, which we replace.
+    if not recurrent_mixers(model) and not model.is_backend_compatible():
         raise UnsupportedError(f"{type(model).__name__} has attention that cannot be replaced")
-    # A short comparison cannot see what these do to a long sequence.
-    layer_types = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
-    if kinds := set(layer_types) - {"full_attention", "sliding_attention"}:
-        raise UnsupportedError(f"it has {', '.join(sorted(kinds))} layers")
 
 
 def _block_bytes(layer: Layer) -> int:
@@ -45,6 +44,7 @@ class TorchRunner:
     def __init__(self, model: Any, hooks: AdapterHooks) -> None:
         check_supported(model)
         model.set_attn_implementation(IMPLEMENTATION)
+        batch_mixers(model)
         fuse_norms(model)
         choose_frequencies_by_row(model)
         self._model = model
@@ -58,19 +58,24 @@ class TorchRunner:
 
     @property
     def layout(self) -> CacheLayout:
-        block_bytes = sum(self.block_bytes_by_device().values())
+        block_bytes, state_bytes = self.block_bytes_by_device().total(), self.state_bytes_by_device().total()
         if len(self.devices) > 1:  # each card has its own mix of layers, and no one split would suit them all
-            return CacheLayout(block_bytes)
-        cache = self._cache
-        window_bytes = sum(map(_block_bytes, compress(cache.layers, cache.windows)))
-        return CacheLayout(
-            block_bytes - window_bytes, window_bytes, max(filter(None, cache.windows), default=0)
-        )
+            return CacheLayout(block_bytes, state_bytes=state_bytes)
+        windows = self._cache.windows
+        window_bytes = sum(map(_block_bytes, compress(self._cache.layers, windows)))
+        window = max(filter(None, windows), default=0)
+        return CacheLayout(block_bytes - window_bytes, window_bytes, window, state_bytes)
 
     def block_bytes_by_device(self) -> Counter[torch.device]:
         sizes = Counter[torch.device]()
         for layer in self._cache.layers:
             sizes[layer[0].device] += _block_bytes(layer)
+        return sizes
+
+    def state_bytes_by_device(self) -> Counter[torch.device]:
+        sizes = Counter[torch.device]()
+        for slots in self._cache.states:
+            sizes[slots.device] += slots[0].nbytes
         return sizes
 
     def layers(self) -> dict[str, BaseLayer]:
@@ -106,6 +111,8 @@ class TorchRunner:
 
         if len(self.devices) > 1:
             raise UnsupportedError("the model is spread over several devices")
+        if self._cache.states:
+            raise UnsupportedError("the model has recurrent state")
         slides = any(self._cache.windows)
         self.graphs = DecodeGraphs(
             self._forward, self._new_step, self._device, max_running, context_tokens, adapters, slides
@@ -114,7 +121,7 @@ class TorchRunner:
 
     @torch.inference_mode()
     def allocate(self, block_count: int, state_count: int = 2, window_count: int = 0) -> None:
-        self.graphs, self._cache = None, PagedCache(block_count, window_count or block_count)
+        self.graphs, self._cache = None, PagedCache(block_count, state_count, window_count or block_count)
         self._logits(Batch.of([Span([0], 0, [0], 1)]))  # a forward pass creates the layers' tensors
 
     @torch.inference_mode()
@@ -144,7 +151,7 @@ class TorchRunner:
                 attention_mask=torch.ones_like(token_ids, dtype=torch.bool)[None],
                 use_cache=False,
                 logits_to_keep=kept_rows,
-                tokenwire=Pass(step, self._cache),
+                tokenwire=Pass(step, self._cache, StateStep(step.batch)),
             )
         logits: Tensor = output.logits[0]
         return logits

@@ -31,7 +31,7 @@ class Tables:
 class KernelStep:
     def __init__(self, batch: Batch, layer_numbers: dict[str, int]) -> None:
         """`layer_numbers` gives a stable index to every linear layer that an adapter may change."""
-        self._batch = batch
+        self.batch = batch
         self._layer_numbers = layer_numbers
         self._counts = np.diff(batch.row_starts)
         adapters = set(filter(None, batch.adapters))
@@ -61,14 +61,14 @@ class KernelStep:
             known[is_head] = gpu.upload(self.adapter_tiles(is_head, output.device), output.device)
         if len(tiles := known[is_head]):
             x = inputs.to(output.device).reshape(-1, inputs.shape[-1]).contiguous()
-            if len(x) != len(self._batch.logit_rows if is_head else self._batch.token_ids):
+            if len(x) != len(self.batch.logit_rows if is_head else self.batch.token_ids):
                 raise UnsupportedError(f"{path} does not take one row for each token")
             lora.apply(x, output.view(len(x), -1), tiles, self._layer_numbers[path], self.most_rank)
 
     def adapter_tiles(self, is_head: bool, device: torch.device) -> NDArray[np.int64]:
         tiles = [
             (*tile, self._directory(adapter, device).data_ptr())
-            for rows, adapter in lora_segments(self._batch, is_head)
+            for rows, adapter in lora_segments(self.batch, is_head)
             for tile in _tiles(rows.start, rows.stop, lora.TILE_ROWS)
         ]
         return np.array(tiles, np.int64).reshape(-1, 3)
@@ -80,7 +80,7 @@ class KernelStep:
         return adapter.directories[device]
 
     def _prefill_tiles(self, size: int) -> NDArray[np.int32]:
-        starts = self._batch.row_starts.tolist()
+        starts = self.batch.row_starts.tolist()
         spans = np.flatnonzero(self._counts > 1)
         return np.array(
             [tile for span in spans for tile in _tiles(starts[span], starts[span + 1], size)], np.int32
@@ -88,7 +88,7 @@ class KernelStep:
 
     def _tables_on(self, device: torch.device) -> Tables:
         if device not in self.tables:
-            batch = self._batch
+            batch = self.batch
             owners = np.repeat(np.arange(len(self._counts), dtype=np.int32), self._counts)
             arrays: list[Any] = [batch.positions + 1, owners, batch.block_tables]
             pages = window_pages = attention.Pages(*(gpu.upload(values, device) for values in arrays))
