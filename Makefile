@@ -3,6 +3,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BENCH_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PEERS ?= $(HOME)/.cache/tokenwire/peers
 VERSIONS ?= oldest newest
+# The rest of the contract suite builds models of its own.
+HYBRID_TESTS := tests/contract $(patsubst %,--ignore tests/contract/test_%.py,adapters fine_tunes parity rope_scaling)
 # More flags for the server, pytest or the benchmark.
 ARGS ?=
 
@@ -20,7 +22,7 @@ missing = $(strip $(foreach program,$(1),$(if $(shell command -v $(program)),,$(
 GO_MISSING := $(call missing,protoc-gen-go protoc-gen-go-grpc)
 TS_MISSING := $(call missing,npm)
 
-.PHONY: help run test test-families test-kernels soak lint format bench bench-paths bench-adapters bench-memory clean
+.PHONY: help run test test-families test-hybrid test-kernels soak lint format bench bench-paths bench-adapters bench-memory clean
 .PHONY: test-gpu test-gpu-kernels test-versions bench-gpu
 .PHONY: stubs stubs-python check-stubs check-breaking baseline example-go example-ts
 
@@ -35,6 +37,9 @@ test: .venv/.dev ## run the tests
 
 test-families: .venv/.dev ## check every model family, and its LoRAs, against transformers
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 tests/families $(ARGS)
+
+test-hybrid: .venv/.dev ## run the contract suite on a model with recurrent state
+	TEST_MODEL=hybrid OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(HYBRID_TESTS) $(ARGS)
 
 test-kernels: ## check the NEON and AVX-512 kernels under emulation; see tests/kernels/run
 	tests/kernels/run

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.devices import PATHS
+from tests.support.devices import PATHS, TINY
 from tests.support.reference import Reference
 
 
@@ -35,10 +35,10 @@ def scripted(shared):
 
 
 @pytest.fixture
-def llama(shared):
-    return shared("llama")
+def tiny(shared):
+    return shared(TINY)
 
 
 @pytest.fixture(scope="session")
-def llama_reference(checkpoints):
-    return Reference(checkpoints["llama"])
+def tiny_reference(checkpoints):
+    return Reference(checkpoints[TINY])

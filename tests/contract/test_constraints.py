@@ -9,7 +9,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from tests.support.devices import PATHS
+from tests.support.devices import PATHS, TINY
 from tests.support.scripted import prompt_for
 from tests.support.server import PATIENCE, Server, at_once
 from tests.support.tokenizers import SPECIALS, TURN
@@ -39,23 +39,23 @@ def token_of(server, letter):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_random_model_keeps_to_each_kind(llama, kind):
+def test_a_random_model_keeps_to_each_kind(tiny, kind):
     constraint, holds = KINDS[kind]
     options = {kind: constraint, "temperature": 5, "top_k": 0, "max_new_tokens": 250}
-    replies = at_once(*(partial(llama.client.generate, "Hi", seed=seed, **options) for seed in range(4)))
+    replies = at_once(*(partial(tiny.client.generate, "Hi", seed=seed, **options) for seed in range(4)))
     for reply in replies:
         assert reply.summary.finish_reason == "eos"
         assert holds(reply.text)
     assert len({reply.text for reply in replies}) > 1
-    assert "".join(chunk.text for chunk in llama.client.stream("Hi", seed=0, **options)) == replies[0].text
+    assert "".join(chunk.text for chunk in tiny.client.stream("Hi", seed=0, **options)) == replies[0].text
 
 
-def test_a_pydantic_model_reads_its_reply(llama):
+def test_a_pydantic_model_reads_its_reply(tiny):
     class Verdict(pydantic.BaseModel, extra="forbid"):
         ok: bool
         stars: int = pydantic.Field(ge=1, le=5)
 
-    reply = llama.client.generate("Hi", json_schema=Verdict, seed=0, max_new_tokens=250)
+    reply = tiny.client.generate("Hi", json_schema=Verdict, seed=0, max_new_tokens=250)
     assert Verdict.model_validate_json(reply.text).stars in range(1, 6)
 
 
@@ -66,10 +66,10 @@ def test_a_reply_that_fits_anyway_is_unchanged(scripted):
         assert (held.text, held.token_ids, held.logprobs) == (free.text, free.token_ids, free.logprobs)
 
 
-def test_a_neighbour_is_not_held(llama):
-    ask = partial(llama.client.generate, "Hi", temperature=0, max_new_tokens=8)
+def test_a_neighbour_is_not_held(tiny):
+    ask = partial(tiny.client.generate, "Hi", temperature=0, max_new_tokens=8)
     calls = [ask, partial(ask, regex="[a-f]{9}"), partial(ask, regex="[0-9]{9}")]
-    replies, _ = llama.together(calls)
+    replies, _ = tiny.together(calls)
     assert [reply.text for reply in replies] == [call().text for call in calls]
     assert {reply.summary.finish_reason for reply in replies} == {"max_tokens"}
 
@@ -91,9 +91,9 @@ def test_whitespace_is_bounded(scripted):
     assert reply.text == "[\n{0}1\n{0}]".format(" " * 20)
 
 
-def test_nesting_is_bounded_unless_the_schema_needs_it(llama):
-    biases = {token_of(llama, letter): bias for letter, bias in {"[": 100, "]": 70, " ": 40}.items()}
-    ask = partial(llama.client.generate, "Hi", logit_bias=biases, temperature=0)
+def test_nesting_is_bounded_unless_the_schema_needs_it(tiny):
+    biases = {token_of(tiny, letter): bias for letter, bias in {"[": 100, "]": 70, " ": 40}.items()}
+    ask = partial(tiny.client.generate, "Hi", logit_bias=biases, temperature=0)
     assert (
         ask(json_schema={"type": "array", "items": {"$ref": "#"}}).text == "[" * MAX_DEPTH + "]" * MAX_DEPTH
     )
@@ -195,7 +195,8 @@ def test_a_draft_is_taken_only_as_far_as_the_grammar_allows(scripted, path):
     with scripted.steps() as steps:
         reply = scripted.client.generate(prompt_for("endless"), regex="(ticktock){20}!", temperature=0)
     assert (reply.text, reply.summary.finish_reason) == ("ticktock" * 20 + "!", "eos")
-    assert path != "native" or steps.count < len(reply.token_ids) / 2, "nothing was drafted"
+    drafts = (path, TINY) == ("native", "llama")
+    assert (steps.count < len(reply.token_ids) / 2) == drafts
 
 
 def test_an_adapter_answers_inside_the_constraint_whatever_the_deployment_adds(fine_tunes, path, tmp_path):

@@ -6,14 +6,14 @@ import shutil
 
 import tokenwire
 from tests.support import devices
-from tests.support.devices import PATHS
-from tests.support.scripted import CONTEXT, prompt_for
+from tests.support.devices import PATHS, TINY
+from tests.support.scripted import CONTEXT, MODEL_TYPE, prompt_for
 from tests.support.server import Server
 
 
 def test_model_info(scripted, checkpoints, path):
     info = scripted.client.info()
-    assert (info.model, info.model_type) == (str(checkpoints["scripted"]), "llama")
+    assert (info.model, info.model_type) == (str(checkpoints["scripted"]), MODEL_TYPE)
     assert (info.backend, info.runner) == (("generate", "") if path == "generate" else ("batching", path))
     assert path in info.backend_reason
     assert bool(info.instruction_set) == (path == "native")
@@ -28,23 +28,23 @@ def test_model_info(scripted, checkpoints, path):
     assert (info.limits.max_queued, info.limits.max_prompt_logprobs) == (256, CONTEXT)
 
 
-def test_nothing_has_stepped_down(llama, path):
-    info = llama.client.info()
+def test_nothing_has_stepped_down(tiny, path):
+    info = tiny.client.info()
     assert info.device == ("cuda:0" if devices.REAL_GPU else "cpu")
     assert ("Triton kernels and CUDA graphs" in info.backend_reason) == (
         bool(devices.GPU) and path == "torch"
     )
 
 
-def test_generation_config_sets_defaults_and_leaks_no_further(checkpoints, llama_reference, path, tmp_path):
-    folder = shutil.copytree(checkpoints["llama"], tmp_path / "model")
-    plain = llama_reference.answer({"prompt": "Hello"})
+def test_generation_config_sets_defaults_and_leaks_no_further(checkpoints, tiny_reference, path, tmp_path):
+    folder = shutil.copytree(checkpoints[TINY], tmp_path / "model")
+    plain = tiny_reference.answer({"prompt": "Hello"})
     settings = {"do_sample": False, "max_new_tokens": 12, "repetition_penalty": 1.9}
     leaks = {"num_beams": 3, "begin_suppress_tokens": plain.token_ids}
     (folder / "generation_config.json").write_text(json.dumps(settings | leaks))
     with Server(folder, *PATHS[path]) as server:
         assert server.client.info().default_sampling.temperature == 0
-        penalised = llama_reference.answer({"prompt": "Hello"}, repetition_penalty=1.9)
+        penalised = tiny_reference.answer({"prompt": "Hello"}, repetition_penalty=1.9)
         penalised.check(server.client.generate("Hello", top_logprobs=0))
         plain.check(server.client.generate("Hello", top_logprobs=0, repetition_penalty=1))
 

@@ -16,7 +16,9 @@ def answers(source):
     return [reference.answer(entry) for entry in INPUTS]
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen2", "qwen3", "mistral", "gpt2", "resized", SMOL])
+@pytest.mark.parametrize(
+    "name", ["llama", "hybrid", "gemma2", "qwen2", "qwen3", "mistral", "gpt2", "resized", SMOL]
+)
 def test_answers_equal_transformers(checkpoints, path, name):
     source = name if name == SMOL else checkpoints[name]
     # The native runner has no GPT-2, and left to choose, the server takes the next best.

@@ -69,6 +69,7 @@ GEMMA2 = {
 }
 RECIPES = {
     "llama": partial(save_random, model_type="llama"),
+    "hybrid": partial(save_random, model_type="qwen3_5_text", head_dim=16, **scripted.HYBRID),
     "gemma2": partial(save_random, model_type="gemma2", **GEMMA2),
     "qwen2": partial(save_random, model_type="qwen2", tie_word_embeddings=True),
     "qwen3": partial(save_random, model_type="qwen3", head_dim=32, dtype=torch.bfloat16),

@@ -1,10 +1,11 @@
-"""A real Llama whose next token depends on the last one alone, so every backend can run a script."""
+"""A real model whose next token depends on the last one alone, so every backend can run a script."""
 
 from itertools import pairwise
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.support.devices import TINY
 from tests.support.tokenizers import END_OF_TURN, EOS, SPECIALS, TURN, byte_level, sentencepiece, spell
 
 CONTEXT = 96
@@ -36,6 +37,16 @@ SCRIPTS = {
     "spare": ["?", "real", EOS],
 }
 SPARE_ROWS = 5
+HYBRID = {
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 0]},
+}
+MODEL_TYPE, _LAYERS = ("qwen3_5_text", HYBRID) if TINY == "hybrid" else ("llama", {"num_hidden_layers": 1})
 
 
 def prompt_for(script):
@@ -43,20 +54,23 @@ def prompt_for(script):
 
 
 def _model(tokenizer, chains, rows):
-    config = LlamaConfig(
+    config = AutoConfig.for_model(
+        MODEL_TYPE,
         vocab_size=rows,
         hidden_size=rows + rows % 2,
         intermediate_size=16,
-        num_hidden_layers=1,
         num_attention_heads=1,
+        num_key_value_heads=1,
         head_dim=16,
         max_position_embeddings=CONTEXT,
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
+        **_LAYERS,
     )
-    model = LlamaForCausalLM(config).requires_grad_(False)
-    model.model.layers[0].self_attn.o_proj.weight.zero_()
-    model.model.layers[0].mlp.down_proj.weight.zero_()
+    model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    for name, weight in model.named_parameters():
+        if name.endswith(("o_proj.weight", "out_proj.weight", "down_proj.weight")):
+            weight.zero_()
     model.model.embed_tokens.weight.copy_(torch.eye(rows, config.hidden_size))
     head = model.lm_head.weight.zero_()
     head[tokenizer.eos_token_id] = 1  # what follows a token that no script has
