@@ -51,6 +51,8 @@ class Message:
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str = ""
     tool_name: str = ""  # the tool that this message is a result of; `Chat.checked` fills it in
+    reasoning: str = ""
+    name: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +61,11 @@ class Chat:
     tools: Sequence[Tool] = ()
     tool_choice: ToolMode | str = ToolMode.AUTO  # or the name of a tool
     parallel_tool_calls: bool = True
+    # The template's options. Where one is None or empty, the deployment's default applies.
+    thinking: bool | None = None
+    reasoning_effort: str = ""
+    template_kwargs_json: str = ""
+    continue_final_message: bool | None = None
 
     @property
     def offered_tools(self) -> Sequence[Tool]:

@@ -24,6 +24,10 @@ class InvalidRequestError(RequestError):
         self.problem = problem
 
 
+class ContextLengthError(InvalidRequestError):
+    """A prompt that does not fit the context. OpenAI's callers match on a code for it."""
+
+
 class NotFoundError(RequestError):
     """No adapter has that name."""
 

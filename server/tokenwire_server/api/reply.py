@@ -36,6 +36,7 @@ class Usage:
     completion_tokens: int
     cached_prompt_tokens: int
     truncated_prompt_tokens: int
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,19 +67,21 @@ class Chunk:
     prompt_logprobs: list[TokenLogprob] = field(default_factory=list)
     tool_calls: list[ToolCall] = field(default_factory=list)
     summary: Summary | None = None
+    reasoning: str = ""
 
     @classmethod
     def join(cls, chunks: Iterable[Self]) -> Self:
         whole = cls()
-        texts = []
+        texts, thoughts = [], []
         for chunk in chunks:
             texts.append(chunk.text)
+            thoughts.append(chunk.reasoning)
             whole.token_ids += chunk.token_ids
             whole.logprobs += chunk.logprobs
             whole.prompt_logprobs += chunk.prompt_logprobs
             whole.tool_calls += chunk.tool_calls
             whole.summary = chunk.summary
-        whole.text = "".join(texts)
+        whole.text, whole.reasoning = "".join(texts), "".join(thoughts)
         return whole
 
 
@@ -112,6 +115,8 @@ class ModelInfo:
     vocab_size: int
     eos_token_ids: list[int]
     has_chat_template: bool
+    supports_thinking: bool
+    supports_tools: bool
     execution: Execution
     base_model: str
     quantization: str

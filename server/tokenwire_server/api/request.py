@@ -24,7 +24,7 @@ from tokenwire_server.api.limits import (
 _LIST_LIMITS = {"stop": MAX_STOPS, "stop_token_ids": MAX_STOP_TOKEN_IDS, "logit_bias": MAX_LOGIT_BIASES}
 
 
-def _ranged(default: float, low: float, high: float) -> Any:
+def _ranged(default: float | None, low: float, high: float) -> Any:
     return field(default=default, metadata={"range": (low, high)})
 
 
@@ -41,9 +41,11 @@ class Sampling:
     top_k: int = _ranged(50, low=0, high=MAX_INT32)
     top_p: float = _ranged(1.0, low=0, high=1)
     min_p: float = _ranged(0.0, low=0, high=1)
+    typical_p: float = _ranged(1.0, low=0, high=1)
     repetition_penalty: float = _ranged(1.0, low=0.01, high=100)
     presence_penalty: float = _ranged(0.0, low=-2, high=2)
     frequency_penalty: float = _ranged(0.0, low=-2, high=2)
+    max_reasoning_tokens: int | None = _ranged(None, low=0, high=MAX_INT32)
     seed: int | None = None
     ignore_eos: bool = False
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -52,8 +54,9 @@ class Sampling:
 
     def __post_init__(self) -> None:
         for parameter in fields(self):
-            if bounds := parameter.metadata.get("range"):
-                check_range(f"sampling.{parameter.name}", getattr(self, parameter.name), *bounds)
+            value = getattr(self, parameter.name)
+            if (bounds := parameter.metadata.get("range")) and value is not None:
+                check_range(f"sampling.{parameter.name}", value, *bounds)
         if self.min_new_tokens > self.max_new_tokens:
             raise InvalidRequestError(
                 "sampling.min_new_tokens",
@@ -96,6 +99,7 @@ class Output:
     prompt_logprobs: bool = False
     echo_prompt: bool = False
     skip_special_tokens: bool = True
+    separate_reasoning: bool = False
     strip: bool = False  # a deployment's choice; callers can strip for themselves
 
     def __post_init__(self) -> None:

@@ -5,7 +5,7 @@ import time
 from dataclasses import replace
 
 from tokenwire_server.api.conversation import Chat
-from tokenwire_server.api.errors import DeadlineError, InvalidRequestError
+from tokenwire_server.api.errors import ContextLengthError, DeadlineError, InvalidRequestError
 from tokenwire_server.api.reply import Execution, Tokenized
 from tokenwire_server.api.request import (
     Adapter,
@@ -165,7 +165,7 @@ class RequestPreparer:
                 f"has {len(token_ids)} tokens, and the context of {context} takes at most {budget}; "
                 "shorten it or set truncation"
             )
-        raise InvalidRequestError(field_of(source), problem)
+        raise ContextLengthError(field_of(source), problem)
 
     def _check_scorable(self, prompt_tokens: int) -> None:
         limit = self._execution.max_prompt_logprobs

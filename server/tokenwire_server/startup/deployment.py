@@ -78,6 +78,8 @@ def _info(started: StartedBackend, preparer: RequestPreparer, config: Config) ->
         vocab_size=preparer.vocabulary.size,
         eos_token_ids=sorted(preparer.vocabulary.end_ids),
         has_chat_template=preparer.prompts.template.exists,
+        supports_thinking=False,
+        supports_tools=False,
         execution=started.execution,
         base_model=metadata.layout.weights.location if metadata.layout.adapter else "",
         quantization=metadata.quantization,

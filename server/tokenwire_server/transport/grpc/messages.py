@@ -73,6 +73,10 @@ def _read_chat(chat: pb.Chat) -> Chat:
         [Tool(**_same_fields(pb.Tool, tool)) for tool in chat.tools],
         choice.name if choice.HasField("name") else _TOOL_MODES[choice.mode],
         chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
+        chat.thinking if chat.HasField("thinking") else None,
+        chat.reasoning_effort,
+        chat.template_kwargs_json,
+        chat.continue_final_message if chat.HasField("continue_final_message") else None,
     )
 
 
@@ -82,7 +86,8 @@ def _read_message(index: int, message: pb.Message) -> Message:
             f"chat.messages[{index}].role", f"must be system, user, assistant or tool, got {message.role}"
         )
     calls = [ToolCall(**_same_fields(pb.ToolCall, call)) for call in message.tool_calls]
-    return Message(_ROLES[message.role], message.content, calls, message.tool_call_id)
+    role = _ROLES[message.role]
+    return Message(role, message.content, calls, message.tool_call_id, "", message.reasoning, message.name)
 
 
 def _read_constraint(message: pb.GenerateRequest) -> core.Constraint | None:
@@ -116,7 +121,7 @@ def _set_fields(message: ProtoMessage) -> dict[str, Any]:
 
 
 def write_chunk(kind: type[Response], chunk: Chunk) -> Response:
-    message = kind(text=chunk.text, token_ids=chunk.token_ids)
+    message = kind(text=chunk.text, reasoning=chunk.reasoning, token_ids=chunk.token_ids)
     if chunk.logprobs:
         message.logprobs.extend(_write_logprobs(chunk.logprobs))
     if chunk.prompt_logprobs:
@@ -171,6 +176,8 @@ def write_info(info: ModelInfo, adapters: list[str]) -> pb.GetModelInfoResponse:
         vocab_size=info.vocab_size,
         eos_token_ids=info.eos_token_ids,
         has_chat_template=info.has_chat_template,
+        supports_thinking=info.supports_thinking,
+        supports_tools=info.supports_tools,
         backend=execution.backend,
         runner=execution.runner,
         backend_reason=execution.reason,
