@@ -20,6 +20,7 @@ from tokenwire_server.api.limits import (
 Role = Literal["system", "user", "assistant", "tool"]
 
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
+_EFFORT = re.compile(r"[A-Za-z0-9_.-]{0,32}")
 _NO_PARAMETERS = '{"type": "object", "properties": {}, "additionalProperties": false}'
 
 
@@ -72,6 +73,10 @@ class Chat:
         return () if self.tool_choice is ToolMode.NONE else self.tools
 
     @property
+    def forces_call(self) -> bool:
+        return bool(self.offered_tools) and self.tool_choice is not ToolMode.AUTO
+
+    @property
     def involves_tools(self) -> bool:
         return bool(self.offered_tools) or any(message.tool_calls for message in self.messages)
 
@@ -86,15 +91,18 @@ class Chat:
         self.edited(note)
         return texts
 
-    def edited(self, edit: Callable[[str], str]) -> Self:
-        """A copy with `edit` applied to each free-text string."""
+    def edited(self, edit: Callable[[str], str], edit_reply: Callable[[str], str] | None = None) -> Self:
+        """A copy with `edit` applied to each free-text string, or `edit_reply` to the assistant's own."""
+        edit_reply = edit_reply or edit
         messages = [
             Message(
                 message.role,
-                edit(message.content),
+                (edit_reply if message.role == "assistant" else edit)(message.content),
                 [ToolCall(edit(c.id), c.name, edit(c.arguments_json)) for c in message.tool_calls],
                 edit(message.tool_call_id),
                 message.tool_name,
+                edit_reply(message.reasoning),
+                edit(message.name),
             )
             for message in self.messages
         ]
@@ -102,7 +110,9 @@ class Chat:
             Tool(tool.name, edit(tool.description), edit(tool.parameters_json_schema), tool.strict)
             for tool in self.tools
         ]
-        return replace(self, messages=messages, tools=tools)
+        return replace(
+            self, messages=messages, tools=tools, template_kwargs_json=edit(self.template_kwargs_json)
+        )
 
     def checked(self, max_bytes: int) -> Self:
         """The validated chat. Its JSON is re-serialized, so that no escape can hide a control token."""
@@ -120,7 +130,15 @@ class Chat:
             raise InvalidRequestError("chat.tool_choice", f"no tool is named {self.tool_choice[:128]!r}")
         if self.tool_choice is ToolMode.REQUIRED and not tools:
             raise InvalidRequestError("chat.tool_choice", "requires a call, and the chat has no tools")
-        return replace(self, messages=_checked_messages(self.messages), tools=tools)
+        if not _EFFORT.fullmatch(self.reasoning_effort):
+            raise InvalidRequestError(
+                "chat.reasoning_effort", 'must be a word such as "low", "high" or "none"'
+            )
+        variables = self.template_kwargs_json
+        variables = variables and write_json(_read_object("chat.template_kwargs_json", variables))
+        return replace(
+            self, messages=_checked_messages(self.messages), tools=tools, template_kwargs_json=variables
+        )
 
 
 def _check_name(field: str, name: str) -> None:
@@ -155,6 +173,9 @@ def _checked_messages(messages: Sequence[Message]) -> list[Message]:
     open_calls: list[ToolCall] = []
     for index, message in enumerate(messages):
         field = f"chat.messages[{index}]"
+        check_size(f"{field}.name", len(message.name.encode()), MAX_LABEL_BYTES, "bytes")
+        if message.reasoning and message.role != "assistant":
+            raise InvalidRequestError(f"{field}.reasoning", "only the assistant thinks")
         if message.tool_calls:
             if message.role != "assistant":
                 raise InvalidRequestError(f"{field}.tool_calls", "only the assistant makes calls")

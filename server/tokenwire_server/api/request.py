@@ -134,6 +134,7 @@ class Options:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     output: Mapping[str, Any] = field(default_factory=dict)
     truncation: Truncation | None = None
+    chat: Mapping[str, Any] = field(default_factory=dict)  # a table's; a request has its own in its Chat
 
     def __post_init__(self) -> None:
         # Checked before anything copies them, since a message can hold millions of entries.
@@ -144,6 +145,7 @@ class Options:
         return {
             **{f"sampling.{name}": value for name, value in self.sampling.items()},
             **{f"output.{name}": value for name, value in self.output.items()},
+            **{f"chat.{name}": value for name, value in self.chat.items()},
             **({"truncation": self.truncation} if self.truncation else {}),
         }
 

@@ -30,13 +30,15 @@ class Completion:
         self.length = 0
         self.finish_reason: FinishReason | None = None
         self.matched_stop = ""
+        self.end_token = ""  # its text, if one ended the reply
 
     def add(self, token_id: int) -> str:
         """Append a token, and return the text that can now be sent."""
         sampling = self._request.sampling
         self.length += 1
         if token_id in self._vocabulary.end_ids and not sampling.ignore_eos:
-            named = token_id in sampling.stop_token_ids or self._text_of(token_id) in sampling.stop
+            self.end_token = self._text_of(token_id)
+            named = token_id in sampling.stop_token_ids or self.end_token in sampling.stop
             return self._finish_at(token_id) if named else self._finish(FinishReason.EOS)
         if token_id in sampling.stop_token_ids:
             return self._finish_at(token_id)

@@ -5,15 +5,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tokenwire_server.api.conversation import ToolCall
 from tokenwire_server.api.errors import DeadlineError, InternalError, NonFiniteLogitsError, RequestError
 from tokenwire_server.api.reply import Chunk, FinishReason, Summary, Timings, TokenLogprob, Usage
 from tokenwire_server.api.request import Request
 from tokenwire_server.decoding.completion import Completion, Trimmer
 from tokenwire_server.decoding.host_sampling import is_finite, logprobs_of
+from tokenwire_server.decoding.reply_parser import ReplyParser
 from tokenwire_server.decoding.sampler import Guide, Sampler
 from tokenwire_server.decoding.sampler_io import Logits, SamplerInput, SamplerOutput, TopLogprobs
-from tokenwire_server.decoding.tools.reader import CallReader
+from tokenwire_server.decoding.thought import ThoughtGuide
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ class Job:
         deliver: Deliver,
         decoder_start_id: int | None = None,
         guide: Guide | None = None,
-        calls: CallReader | None = None,
+        parser: ReplyParser | None = None,
     ) -> None:
         self.request = request
         self._vocabulary = vocabulary
@@ -58,9 +58,10 @@ class Job:
             history = [decoder_start_id] if decoder_start_id in vocabulary else []
         self._sampler = Sampler(request.sampling, request.seed, history, vocabulary, request.rules, guide)
         self._completion = Completion(
-            request, vocabulary, decoder_start_id is None, calls.markers if calls else ()
+            request, vocabulary, decoder_start_id is None, parser.markers if parser else ()
         )
-        self._calls = calls
+        self._parser = parser
+        self._thought = guide if isinstance(guide, ThoughtGuide) else None
         self._finish_reason: FinishReason | None = None
         self._echo = ""
         if request.output.echo_prompt:
@@ -138,22 +139,23 @@ class Job:
         """Append a sampled token to the reply, and return its chunk."""
         if self._first_token is None:
             self._first_token = time.monotonic()
-        text, calls = self._completion.add(token.token_id), list[ToolCall]()
-        reason = self._completion.finish_reason
-        if reader := self._calls:
-            text, calls = reader.feed(text, last=reason is not None)
-            if reader.satisfied or (
-                reader.has_read_a_call and reason in (FinishReason.EOS, FinishReason.STOP)
+        text, reason = self._completion.add(token.token_id), self._completion.finish_reason
+        if parser := self._parser:
+            chunk = parser.feed(text, None if reason is None else self._completion.end_token)
+            if parser.satisfied or (
+                parser.has_read_a_call and reason in (FinishReason.EOS, FinishReason.STOP)
             ):
                 reason = FinishReason.TOOL_CALL
-        text, self._echo, self._finish_reason = self._echo + text, "", reason
-        return Chunk(
-            text=self._trimmer.feed(text) if self._trimmer else text,
-            token_ids=[token.token_id],
-            logprobs=[] if token.logprob is None else [self._completion.with_offset(token.logprob)],
-            tool_calls=calls,
-            summary=None if reason is None else self._summary(reason),
-        )
+        else:
+            chunk = Chunk(text)
+        text, self._echo, self._finish_reason = self._echo + chunk.text, "", reason
+        chunk.text = self._trimmer.feed(text) if self._trimmer else text
+        chunk.token_ids = [token.token_id]
+        if token.logprob is not None:
+            chunk.logprobs = [self._completion.with_offset(token.logprob)]
+        if reason is not None:
+            chunk.summary = self._summary(reason)
+        return chunk
 
     def emit(self, chunk: Chunk) -> None:
         if not self._ended:
@@ -180,15 +182,16 @@ class Job:
 
     def _summary(self, reason: FinishReason) -> Summary:
         request = self.request
-        now = time.monotonic()
+        now, length = time.monotonic(), self._completion.length
         return Summary(
             finish_reason=reason,
             matched_stop=self._completion.matched_stop,
             usage=Usage(
                 prompt_tokens=len(request.prompt_ids),
-                completion_tokens=self._completion.length,
+                completion_tokens=length,
                 cached_prompt_tokens=self._cached_tokens,
                 truncated_prompt_tokens=request.truncated_tokens,
+                reasoning_tokens=min(self._thought.reasoning_tokens, length) if self._thought else 0,
             ),
             seed=request.seed,
             request_id=request.request_id,

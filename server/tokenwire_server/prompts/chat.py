@@ -1,19 +1,22 @@
 """Renders a chat with the model's chat template, and refuses it if the template would drop any of it."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
+from inspect import signature
 from itertools import takewhile
 from typing import Any
-
-from jinja2 import TemplateError
 
 from tokenwire_server.api.conversation import Chat, Message, Tool, ToolCall
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.config.settings import PROMPT_PLACEHOLDER
+from tokenwire_server.prompts.call_form import ID, NAME, find_call_form, shows_tools
+from tokenwire_server.prompts.markers import Markers
+from tokenwire_server.prompts.probe import ANSWER, Probe
+from tokenwire_server.prompts.thinking import find_thinking
 
-SAMPLE_TOOL = "sample_tool"
 # A template's own message can quote the caller's text, and an error has to fit in gRPC metadata.
 _MAX_QUOTED = 300
 
@@ -36,6 +39,7 @@ class ChatTemplate:
         special_tokens: Mapping[str, Any],
         system_prompt: str | None,
         tool_source: str | None = None,
+        end_texts: Collection[str] = (),
     ) -> None:
         self._tokenizer = tokenizer
         self._source = source
@@ -43,7 +47,38 @@ class ChatTemplate:
         self._special_tokens = special_tokens
         self._system_prompt = system_prompt
         self.exists = source is not None
-        self._wants_parts = {text: self._needs_parts(text) for text in {source, tool_source} if text}
+        # `documents` is a variable of the template, which apply_chat_template only hands on.
+        parameters = signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
+        self._reserved = {*parameters, *special_tokens, "messages", "conversations", "self"}
+        self._wanting_parts: set[str] = set()
+        self._wanting_parts.update(
+            [text for text in {source, tool_source} if text and self._needs_parts(text)]
+        )
+
+        self.thinking = find_thinking(Probe(partial(self._run, source)))
+        with_tools = Probe(partial(self._run, self._tool_source))
+        self.shows_tools = shows_tools(with_tools)
+        self.call_form = find_call_form(with_tools, self.thinking, end_texts)
+        # gpt-oss's template refuses a thought, text and a call in one message, which its model can write.
+        crowded = Message("assistant", ANSWER, [ToolCall(ID, NAME, "{}")], reasoning="x")
+        self._takes_all_three = bool(with_tools.turn(**_describe_message(crowded, self.thinking.message_key)))
+
+    @property
+    def reply_tags(self) -> str:
+        """The texts in which the model frames its thoughts and its calls."""
+        return "\n".join([*self.thinking.tags, *(self.call_form.texts if self.call_form else ())])
+
+    def check_variables(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name in self._reserved or name.endswith("_token"):
+                raise InvalidRequestError("chat.template_kwargs_json", f"cannot set {name[:64]!r}")
+
+    def turn_frame(self) -> str:
+        """Two turns, up to where the reply would start: all that it would take to forge one."""
+        prompt = Probe(partial(self._run, self._source)).prompt({"role": "assistant", "content": ANSWER})
+        for tag in self.thinking.tags if not self.thinking.answer_opening else ():
+            prompt = prompt.replace(tag, "")
+        return prompt
 
     def render(self, chat: Chat, wrapper: str | None = None) -> Rendered:
         """Render the chat. `wrapper` is the --prompt-template to put around each message."""
@@ -58,12 +93,12 @@ class ChatTemplate:
 
     def sample(self, with_tools: bool = False) -> str:
         """Rendered sample chats with each role that the template takes, to show its control tokens."""
-        user, call = Message("user", "x"), ToolCall("abcdefghi", SAMPLE_TOOL, "{}")
+        user, call = Message("user", "x"), ToolCall(ID, NAME, "{}")
         turns = [user, Message("assistant", "x"), user]
         chats = [Chat([user]), Chat(turns), Chat([Message("system", "x"), *turns])]
         if with_tools:
             round_trip = [user, Message("assistant", "", [call]), Message("tool", "x")]
-            chats.append(Chat(round_trip, [Tool(SAMPLE_TOOL, "x")]).checked(max_bytes=2**10))
+            chats.append(Chat(round_trip, [Tool(NAME, "x")]).checked(max_bytes=2**10))
         texts = []
         for chat in chats:
             with suppress(Exception):  # a request with such a chat will get the error
@@ -81,8 +116,9 @@ class ChatTemplate:
                 ]
             return self._apply(replace(source, messages=arrange(_opened_with(system_prompt, messages))))
 
-        # Templates skip what they do not expect. Markers show that; real text could occur by chance.
-        markers = _Markers()
+        # Where our own replies can have text beside a call, the template keeps it or drops it as it likes.
+        form = self.call_form
+        markers = Markers(bool(form and (not form.stands_alone or self.thinking.answer_opening)))
         probe = markers.probe(chat)
         system_marker = markers.new("chat.messages", "a system message") if self._system_prompt else ""
         frame = apply(probe, system_marker + (self._system_prompt or ""))
@@ -91,66 +127,63 @@ class ChatTemplate:
 
     def _apply(self, chat: Chat) -> str:
         if not self.exists:
-            return "\n".join([*(f"{m.role.capitalize()}: {m.content}" for m in chat.messages), "Assistant:"])
-        # Templates walk a tool's schema as they expect it to be, and fail as any code does.
-        refusals = (TemplateError, TypeError, LookupError) if chat.involves_tools else (TemplateError,)
-        source = (self._tool_source if chat.involves_tools else self._source) or ""
+            lines = [f"{message.role.capitalize()}: {message.content}" for message in chat.messages]
+            return "\n".join(lines if chat.continue_final_message else [*lines, "Assistant:"])
+        variables = self._variables(chat)
         try:
-            return self._run(source, chat, self._wants_parts.get(source, False))
-        except refusals as error:
+            text = self._run(
+                self._tool_source if chat.involves_tools else self._source,
+                [_describe_message(message, self._reasoning_key(message)) for message in chat.messages],
+                tools=[describe_tool(tool) for tool in chat.offered_tools] or None,
+                add_generation_prompt=not chat.continue_final_message,
+                continue_final_message=bool(chat.continue_final_message),
+                **variables,
+            )
+        except MemoryError:
+            raise
+        except (
+            Exception
+        ) as error:  # templates take their input to be as they expect, and fail as any code does
             raise InvalidRequestError(
                 "chat.messages", f"the model's chat template refused them: {str(error)[:_MAX_QUOTED]}"
             ) from None
+        # Some templates open a thought whatever they are told.
+        opened = not chat.continue_final_message and text.rstrip().endswith(self.thinking.tags[0])
+        return text + self.thinking.closing if opened and chat.thinking is False else text
 
-    def _run(self, source: str, chat: Chat, as_parts: bool) -> str:
+    def _variables(self, chat: Chat) -> dict[str, Any]:
+        variables: dict[str, Any] = json.loads(chat.template_kwargs_json or "{}")
+        if chat.thinking is not None:
+            variables |= self.thinking.switch.get(chat.thinking, {})
+        if chat.reasoning_effort:
+            variables["reasoning_effort"] = chat.reasoning_effort
+        return variables
+
+    def _reasoning_key(self, message: Message) -> str | None:
+        crowded = message.content and message.tool_calls and not self._takes_all_three
+        return None if crowded else self.thinking.message_key
+
+    def _run(self, source: str | None, messages: list[dict[str, Any]], **options: Any) -> str:
+        if source is None:
+            return ""
+        if source in self._wanting_parts:
+            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
         text: str = self._tokenizer.apply_chat_template(
-            [_describe_message(message, as_parts) for message in chat.messages],
-            tools=[describe_tool(tool) for tool in chat.offered_tools] or None,
-            chat_template=source,
-            add_generation_prompt=True,
-            tokenize=False,
-            **self._special_tokens,
+            messages, chat_template=source, tokenize=False, **self._special_tokens, **options
         )
         return text
 
     def _needs_parts(self, source: str) -> bool:
         """Whether the template shows content only as a list of parts, as some multimodal ones do."""
-        marker = "tokenwiremarker"
 
-        def shows(as_parts: bool) -> bool:
+        def shows(content: Any) -> bool:
             with suppress(Exception):  # a request will get the error
-                return marker in self._run(source, Chat([Message("user", marker)]), as_parts)
+                return ANSWER in self._run(
+                    source, [{"role": "user", "content": content}], add_generation_prompt=True
+                )
             return False
 
-        return not shows(as_parts=False) and shows(as_parts=True)
-
-
-class _Markers:
-    """Unique strings that stand in for a chat's texts, to show which of them a template drops."""
-
-    def __init__(self) -> None:
-        self._meanings: dict[str, tuple[str, str]] = {}
-
-    def new(self, field: str, meaning: str) -> str:
-        marker = f"tokenwire{len(self._meanings)}marker"
-        self._meanings[marker] = field, meaning
-        return marker
-
-    def probe(self, chat: Chat) -> Chat:
-        tools = [replace(tool, name=self.new("chat.tools", "the tools")) for tool in chat.offered_tools]
-        return replace(chat, tools=tools, messages=[self._probe_message(m) for m in chat.messages])
-
-    def check_all_in(self, text: str) -> None:
-        for marker, (field, meaning) in self._meanings.items():
-            if marker not in text:
-                raise InvalidRequestError(field, f"the model's chat template would leave out {meaning}")
-
-    def _probe_message(self, message: Message) -> Message:
-        if not message.tool_calls:
-            return replace(message, content=self.new("chat.messages", f"a {message.role} message"))
-        calls = [replace(call, name=self.new("chat.messages", "a tool call")) for call in message.tool_calls]
-        text = message.content.strip() and self.new("chat.messages", "the text beside a tool call")
-        return replace(message, content=text, tool_calls=calls)
+        return not shows(ANSWER) and shows([{"type": "text", "text": ANSWER}])
 
 
 def describe_tool(tool: Tool) -> dict[str, Any]:
@@ -160,9 +193,12 @@ def describe_tool(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _describe_message(message: Message, as_parts: bool) -> dict[str, Any]:
-    content = [{"type": "text", "text": message.content}] if as_parts else message.content
-    described: dict[str, Any] = {"role": message.role, "content": content}
+def _describe_message(message: Message, reasoning_key: str | None) -> dict[str, Any]:
+    described: dict[str, Any] = {"role": message.role, "content": message.content}
+    if message.name:
+        described["name"] = message.name
+    if message.reasoning and reasoning_key:
+        described[reasoning_key] = message.reasoning
     if message.role == "tool":
         described |= {"name": message.tool_name, "tool_call_id": message.tool_call_id}
     if message.tool_calls:  # some templates ask only whether the key is there
@@ -194,6 +230,6 @@ def _fold_system(messages: Sequence[Message]) -> list[Message]:
         return rest
     for index, message in enumerate(rest):
         if message.role == "user":
-            rest[index] = Message("user", "\n\n".join(filter(None, [*system, message.content])))
+            rest[index] = replace(message, content="\n\n".join(filter(None, [*system, message.content])))
             return rest
     return [Message("user", "\n\n".join(system)), *rest]

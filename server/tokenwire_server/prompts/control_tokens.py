@@ -7,11 +7,12 @@ by the older versions that we support.
 
 import secrets
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import InvalidRequestError
-from tokenwire_server.api.limits import MAX_TYPED_CONTROL_TOKENS, check_size
+from tokenwire_server.api.limits import MAX_TYPED_CONTROL_TOKENS, check_size, write_json
 from tokenwire_server.prompts.chat import Rendered
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
@@ -24,6 +25,12 @@ def new_mark() -> str:
     return str(10**20 + secrets.randbits(64))
 
 
+def encode_continuation(encode: Callable[[str], list[int]], text: str) -> list[int]:
+    """Tokenize a text that follows other text."""
+    anchor, anchored = encode(_ANCHOR), encode(_ANCHOR + text)
+    return anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else encode(text)
+
+
 class ControlTokens:
     def __init__(
         self,
@@ -31,37 +38,46 @@ class ControlTokens:
         unknown_id: int | None,
         encode: Callable[[str], list[int]],
         sample_chat: str,
+        reply_ids: Collection[int],
     ) -> None:
-        """Control tokens are the special ones, and the added tokens that occur in `sample_chat`."""
+        """Control tokens are the special ones, and the added tokens that occur in `sample_chat`.
+
+        The assistant's own messages keep the `reply_ids`, so that the template can take a thought out of one.
+        """
+        self._reply_ids = reply_ids
         self._encode = encode
-        self._anchor_ids = encode(_ANCHOR)
         self._unknown_id = unknown_id
         ids = vocabulary.special_ids | vocabulary.added_ids.intersection(encode(sample_chat))
         texts = {i: vocabulary.bytes_of(i).decode(errors="replace").strip() for i in ids if i in vocabulary}
         # A lone character that was named as a pad token is ordinary text.
         self._texts = {token_id: text for token_id, text in texts.items() if len(text) > 1}
+        # Arguments and schemas are JSON, where a token such as Gemma's <|"|> has an escape.
+        self._spellings = {
+            spelling: i for i, text in self._texts.items() for spelling in (text, write_json(text)[1:-1])
+        }
 
     def mark(self, chat: Chat, mark: str) -> Chat:
         joined = "\0".join(chat.texts())
-        typed = [text for text in self._texts.values() if text in joined]
+        typed = {text: token_id for text, token_id in self._spellings.items() if text in joined}
         check_size("chat", sum(map(joined.count, typed)), MAX_TYPED_CONTROL_TOKENS, "control tokens as text")
 
-        def marked(content: str) -> str:
-            for text in typed:
+        def marked(content: str, kept: Collection[int] = ()) -> str:
+            for text in (text for text, token_id in typed.items() if token_id not in kept):
+                cut = 2 if text[0] == "\\" and len(text) > 2 else 1  # never inside an escape
                 for _ in range(2):  # the second pass finds those that overlapped one of the first
-                    content = content.replace(text, text[0] + mark + text[1:])
+                    content = content.replace(text, text[:cut] + mark + text[cut:])
             return content
 
-        return chat.edited(marked) if typed else chat
+        return chat.edited(marked, partial(marked, kept=self._reply_ids)) if typed else chat
 
     def encode(self, rendered: Rendered, mark: str) -> list[int]:
         first, *others = rendered.text.split(mark)
         token_ids = self._encode(first)
         for piece in others:
-            anchored, count = self._encode(_ANCHOR + piece), len(self._anchor_ids)
-            token_ids += anchored[count:] if anchored[:count] == self._anchor_ids else self._encode(piece)
+            token_ids += encode_continuation(self._encode, piece)
         # A template that edits a message, or a tokenizer that normalizes, can assemble a control token.
         for token_id, count in Counter(filter(self._texts.__contains__, token_ids)).items():
-            if token_id != self._unknown_id and count > rendered.frame.count(self._texts[token_id]):
+            is_exempt = token_id == self._unknown_id or token_id in self._reply_ids
+            if not is_exempt and count > rendered.frame.count(self._texts[token_id]):
                 raise InvalidRequestError("chat", f"has text that would become the control token {token_id}")
         return token_ids

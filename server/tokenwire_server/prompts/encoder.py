@@ -11,7 +11,7 @@ from tokenwire_server.api.limits import check_size
 from tokenwire_server.api.request import Input, TokenIds, Truncation
 from tokenwire_server.config.settings import PROMPT_PLACEHOLDER, Config
 from tokenwire_server.prompts.chat import ChatTemplate
-from tokenwire_server.prompts.control_tokens import ControlTokens, new_mark
+from tokenwire_server.prompts.control_tokens import ControlTokens, encode_continuation, new_mark
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
 
@@ -43,10 +43,15 @@ class PromptEncoder:
         self._opening, self._closing = framed[:start], framed[start + len(bare) :]
         encode_bare = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
         # A call's tag is a control token only in a chat with tools. Elsewhere people type it on purpose.
+        reply_ids = set(encode_bare(template.reply_tags)) - set(encode_bare(template.turn_frame()))
+        reply_ids -= vocabulary.end_ids
         self._control_tokens = {
-            tools: ControlTokens(vocabulary, tokenizer.unk_token_id, encode_bare, template.sample(tools))
+            tools: ControlTokens(
+                vocabulary, tokenizer.unk_token_id, encode_bare, template.sample(tools), reply_ids
+            )
             for tools in (False, True)
         }
+        self.encode_continuation = partial(encode_continuation, encode_bare)
 
     def checked(self, source: Input) -> Input:
         """The input after its size checks and validation. The other methods take only such input."""

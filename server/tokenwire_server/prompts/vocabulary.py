@@ -53,8 +53,15 @@ class Vocabulary:
     def __contains__(self, token_id: int) -> bool:
         return 0 <= token_id < self.size and token_id not in self._gap_set
 
-    def special_id_of(self, text: str) -> int | None:
-        return next((token_id for token_id, known in self.special_texts.items() if known == text), None)
+    @property
+    def end_texts(self) -> list[str]:
+        return [
+            text for i in sorted(self.end_ids) if (text := self.bytes_of(i).decode(errors="replace").strip())
+        ]
+
+    def special_in(self, text: str) -> dict[str, int]:
+        """The special tokens that occur in a text, by their own."""
+        return {known: i for i, known in self.special_texts.items() if len(known) > 1 and known in text}
 
     def check(self, field: str, token_ids: Iterable[int]) -> None:
         for token_id in token_ids:

@@ -9,7 +9,6 @@ from tokenwire_server.api.errors import ContextLengthError, DeadlineError, Inval
 from tokenwire_server.api.reply import Execution, Tokenized
 from tokenwire_server.api.request import (
     Adapter,
-    Constraint,
     Input,
     Output,
     RawRequest,
@@ -19,11 +18,11 @@ from tokenwire_server.api.request import (
     Truncation,
 )
 from tokenwire_server.config.settings import Config
-from tokenwire_server.decoding.constraints.grammar import Grammar, grammar_of
 from tokenwire_server.decoding.constraints.guide import GrammarCompiler
 from tokenwire_server.decoding.job import Deliver, Job
+from tokenwire_server.decoding.reply_format import ReplyFormat
 from tokenwire_server.decoding.sampler import ending_ids
-from tokenwire_server.decoding.tools.calling import ToolCalling
+from tokenwire_server.prompts.chat_options import ChatOptions
 from tokenwire_server.prompts.encoder import PromptEncoder, field_of
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
@@ -34,7 +33,7 @@ class RequestPreparer:
     def __init__(
         self,
         prompts: PromptEncoder,
-        tool_calling: ToolCalling,
+        reply_format: ReplyFormat,
         compiler: GrammarCompiler,
         vocabulary: Vocabulary,
         saved_sampling: Sampling,
@@ -45,14 +44,17 @@ class RequestPreparer:
         adapter: Adapter | None,
     ) -> None:
         self.prompts = prompts
-        self._tool_calling = tool_calling
+        self.reply_format = reply_format
+        self._chat_options = ChatOptions(config.defaults.chat, config.fixed.chat, prompts.template)
         self._compiler = compiler
         self.vocabulary = vocabulary
         self.fixed = config.fixed
         self.default_sampling = saved_sampling.overlaid(config.defaults.sampling).overlaid(
             config.fixed.sampling
         )
-        self.default_output = Output(**{**config.defaults.output, **config.fixed.output}, strip=config.strip)
+        self._configured_output = {**config.defaults.output, **config.fixed.output}
+        usual_output = Output(separate_reasoning=reply_format.separates_by_default, strip=config.strip)
+        self.default_output = replace(usual_output, **self._configured_output)
         self.default_truncation = config.fixed.truncation or config.defaults.truncation or Truncation.REFUSE
         self._execution = execution
         self._decoder_start_id = decoder_start_id
@@ -62,7 +64,7 @@ class RequestPreparer:
         self._check_tokens(self.default_sampling)
 
     def tokenize(self, source: Input) -> Tokenized:
-        token_ids = self.prompts.encode(self.prompts.checked(source))
+        token_ids = self.prompts.encode(self._settled(source)[1])
         pieces = [self.vocabulary.bytes_of(token_id) for token_id in token_ids]
         return Tokenized(token_ids, self.vocabulary.decode(token_ids), pieces)
 
@@ -73,15 +75,19 @@ class RequestPreparer:
         sampling = self.default_sampling.overlaid(requested.sampling)
         self._check_tokens(sampling)
         output = replace(self.default_output, **requested.output)
+        # A raw completion, or text with its special tokens, is taken apart only on request.
+        is_raw = not isinstance(raw.input, Chat) or not output.skip_special_tokens
+        if is_raw and "separate_reasoning" not in {**self._configured_output, **requested.output}:
+            output = replace(output, separate_reasoning=False)
         truncation = requested.truncation or self.default_truncation
         if truncation is Truncation.KEEP_START and isinstance(raw.input, Chat):
             if requested.truncation:
                 raise InvalidRequestError("truncation", "a chat must keep its last turn, so use KEEP_END")
             truncation = Truncation.REFUSE  # the deployment's default applies to raw prompts only
 
-        source = self.prompts.checked(raw.input)
-        untruncated = self.prompts.encode(source)
-        prompt_ids = self._fit(source, untruncated, truncation, sampling.max_new_tokens)
+        source, prompt, overridden_in_chat = self._settled(raw.input)
+        untruncated = self.prompts.encode(prompt)
+        prompt_ids = self._fit(prompt, untruncated, truncation, sampling.max_new_tokens)
         room = self._execution.context_tokens - (len(prompt_ids) if self._shares_context else 0)
         if requested.sampling.get("min_new_tokens", 0) > room:
             raise InvalidRequestError(
@@ -90,9 +96,11 @@ class RequestPreparer:
             )
         if output.prompt_logprobs:
             self._check_scorable(len(prompt_ids))
-        calls = self._tool_calling.reader(source) if isinstance(source, Chat) else None
+        plan = self.reply_format.plan(
+            source, prompt_ids, output, raw.constraint, sampling.max_reasoning_tokens
+        )
         guide = None
-        if grammar := self._grammar(source, raw.constraint):
+        if grammar := plan.grammar:
             for name in ("ignore_eos", "min_new_tokens"):
                 if requested.sampling.get(name):
                     raise InvalidRequestError(
@@ -115,13 +123,14 @@ class RequestPreparer:
             room=room,
             rules=self._rules,
             adapter=self._adapter,
-            overridden=overridden,
+            overridden=overridden + overridden_in_chat,
             truncated_tokens=len(untruncated) - len(prompt_ids),
             cache_salt=f"{raw.caller}:{raw.cache_salt}",
             arrival=raw.arrival,
             deadline=raw.deadline,
         )
-        return Job(request, self.vocabulary, deliver, self._decoder_start_id, guide, calls)
+        thought = self.reply_format.thought_guide(plan, guide)
+        return Job(request, self.vocabulary, deliver, self._decoder_start_id, thought or guide, plan.parser)
 
     def warm_up_job(self, deliver: Deliver) -> Job:
         """A job of one prefill and one decode step, which ignores the [fixed] table."""
@@ -131,12 +140,13 @@ class RequestPreparer:
         request = Request("warm-up", [token_id], sampling, Output(), 0, room, self._rules, self._adapter)
         return Job(request, self.vocabulary, deliver, self._decoder_start_id)
 
-    def _grammar(self, source: Input, constraint: Constraint | None) -> Grammar | None:
-        if not (isinstance(source, Chat) and source.offered_tools):
-            return grammar_of(constraint) if constraint else None
-        if constraint:
-            raise InvalidRequestError(constraint.kind, "cannot go with tools that the model may call")
-        return self._tool_calling.grammar(source)
+    def _settled(self, source: Input) -> tuple[Input, Input, list[str]]:
+        """The checked input with its options filled in, the same to render, and what is overridden."""
+        source = self.prompts.checked(source)
+        if not isinstance(source, Chat):
+            return source, source, []
+        chat, overridden = self._chat_options.settle(source)
+        return chat, self.reply_format.tools.prompted(chat), overridden
 
     def _check_tokens(self, sampling: Sampling) -> None:
         vocabulary = self.vocabulary

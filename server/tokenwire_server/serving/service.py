@@ -11,7 +11,7 @@ from tokenwire_server.api.errors import RequestError, UnavailableError
 from tokenwire_server.api.reply import Chunk, ModelInfo, Tokenized
 from tokenwire_server.api.request import Input, RawRequest
 from tokenwire_server.config.settings import Config
-from tokenwire_server.decoding.tools.forms import needs_grammar
+from tokenwire_server.decoding.tools.enforcing import needs_grammar
 from tokenwire_server.engine.backend import Backend
 from tokenwire_server.serving.admission import Admission
 from tokenwire_server.serving.catalog import Catalog

@@ -13,7 +13,7 @@ from tokenwire_server.api.reply import AdapterInfo
 from tokenwire_server.api.request import Adapter
 from tokenwire_server.config.settings import PLAIN_CHAT, Config
 from tokenwire_server.decoding.constraints.guide import GrammarCompiler
-from tokenwire_server.decoding.tools.calling import ToolCalling
+from tokenwire_server.decoding.reply_format import ReplyFormat
 from tokenwire_server.models.adapters.files import check_architecture, open_adapter
 from tokenwire_server.models.adapters.renaming import fit_adapter
 from tokenwire_server.models.adapters.shared import ADVICE, read_shared
@@ -126,17 +126,22 @@ class AdapterLoader:
             None if config.chat_template == PLAIN_CHAT else config.chat_template or generation.chat_template
         )
         tool_source = None if config.chat_template else generation.tool_template
-        template = ChatTemplate(
-            tokenizer, source, generation.special_tokens, config.system_prompt, tool_source
-        )
         vocabulary = self._vocabulary.ending_at(generation.end_ids)
+        template = ChatTemplate(
+            tokenizer,
+            source,
+            generation.special_tokens,
+            config.system_prompt,
+            tool_source,
+            vocabulary.end_texts,
+        )
         prompts = PromptEncoder(tokenizer, vocabulary, template, config, execution.context_tokens)
         try:
             if config.chat_template or config.prompt_as_chat:
                 template.render(Chat([Message("user", "Hello")]))
             return RequestPreparer(
                 prompts,
-                ToolCalling(tokenizer, template, generation.response_template, vocabulary),
+                ReplyFormat(tokenizer, prompts, generation.response_template, vocabulary),
                 self._compiler,
                 vocabulary,
                 generation.sampling,

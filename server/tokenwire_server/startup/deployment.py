@@ -53,6 +53,11 @@ def deploy(config: Config) -> Deployment:
         execution.context_tokens,
         execution.reason,
     )
+    if info.supports_thinking and not info.default_output.separate_reasoning:
+        log.info(
+            "this model's thinking stays in a reply's text; to get it apart, set separate_reasoning "
+            "in the request or in the config file's [defaults]"
+        )
     return Deployment(catalog, started.backend, info)
 
 
@@ -78,8 +83,8 @@ def _info(started: StartedBackend, preparer: RequestPreparer, config: Config) ->
         vocab_size=preparer.vocabulary.size,
         eos_token_ids=sorted(preparer.vocabulary.end_ids),
         has_chat_template=preparer.prompts.template.exists,
-        supports_thinking=False,
-        supports_tools=False,
+        supports_thinking=preparer.reply_format.supports_thinking,
+        supports_tools=preparer.reply_format.tools.supported,
         execution=started.execution,
         base_model=metadata.layout.weights.location if metadata.layout.adapter else "",
         quantization=metadata.quantization,

@@ -36,9 +36,12 @@ class Grammar:
         parts = [{"name": name, **part} for name, part in self.parts.items()]
         return json.dumps({"grammars": [{"name": "reply", "lark_grammar": lark}, *parts]})
 
-    def of_parts(self) -> "Grammar":
-        """A grammar of the caller's parts alone. It names no model token, so the sandbox can compile it."""
-        return Grammar(self.field, " | ".join(f"@{name}" for name in self.parts), self.parts)
+    def for_sandbox(self) -> str:
+        """Serialized with token 0 for each of the model's tokens, which the sandbox does not have."""
+        body, rules = (re.sub(r"<\[\d+\]>", "<[0]>", text) for text in (self.body, self.rules))
+        # An error in a part shows only once the part is reached, so each may also come first.
+        firsts = "".join(f" | @{name}" for name in self.parts if f"@{name}" != body)
+        return Grammar(self.field, body + firsts, self.parts, rules).serialized()
 
 
 def literal(text: str) -> str:

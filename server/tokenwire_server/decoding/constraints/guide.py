@@ -44,7 +44,7 @@ class Guide:
         self.field = field
         self._matcher = matcher
         self._size = size
-        self._end_ids = sorted(end_ids)
+        self.end_ids = sorted(end_ids)
         self._depth = depth
         self._budget_seconds = MASK_RESERVE_SECONDS
         self._allowed: NDArray[np.bool_] | None = None
@@ -54,16 +54,21 @@ class Guide:
         if self._allowed is None:
             bits = np.frombuffer(self._bitmask(), np.uint8)
             flags = np.unpackbits(bits, count=self._size + 1, bitorder="little").view(np.bool_)
-            flags[self._end_ids] = flags[-1]
+            flags[self.end_ids] = flags[-1]
             self._allowed = self._depth.narrowed(flags[:-1]) if self._depth else flags[:-1]
         return self._allowed
 
     def advance(self, token_id: int) -> None:
         self._allowed = None
-        if token_id not in self._end_ids:
+        if token_id not in self.end_ids:
             self._matcher.consume_token(token_id)  # a failure shows in the next mask
             if self._depth:
                 self._depth.advance(token_id)
+
+    def restart(self) -> None:
+        """Forget the tokens so far, which turned out to open a thought."""
+        self._allowed = None
+        self._matcher.reset()
 
     def dead_end(self) -> Exception:
         return _refusal(self.field, DEAD_END)
@@ -127,7 +132,7 @@ class GrammarCompiler:
         }
         if not end_ids:
             raise _refusal(grammar.field, "the model has no end token")
-        if problem := problem_with(grammar.of_parts().serialized()):
+        if problem := problem_with(grammar.for_sandbox()):
             raise _refusal(grammar.field, problem)
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar.serialized(self._opening), log_level=0, limits=limits)

@@ -1,62 +1,120 @@
-"""Detects a model's tool call format from its chat template and tokenizer."""
+"""Chooses how one model's calls are read and enforced."""
 
-from functools import partial
+import json
+from dataclasses import replace
 from typing import Any
 
-from tokenwire_server.api.conversation import Chat
+from tokenwire_server.api.conversation import Chat, Message, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.decoding.constraints.grammar import Grammar
-from tokenwire_server.decoding.tools.forms import FORMS, needs_grammar
-from tokenwire_server.decoding.tools.reader import CallReader
-from tokenwire_server.prompts.chat import SAMPLE_TOOL, ChatTemplate, describe_tool
+from tokenwire_server.decoding.tools.enforcing import (
+    bare_grammar,
+    callable_tools,
+    form_grammar,
+    needs_grammar,
+)
+from tokenwire_server.decoding.tools.other_syntaxes import BareSyntax, SavedSyntax
+from tokenwire_server.decoding.tools.reading import MALFORMED, FormSyntax, Syntax
+from tokenwire_server.decoding.tools.rules import FIELD, Rules
+from tokenwire_server.prompts.call_form import NAME, SAMPLE_ARGUMENTS, SAMPLE_SCHEMA
+from tokenwire_server.prompts.chat import ChatTemplate
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
-_DELIMITERS = ("open", "open_pattern", "close", "close_pattern")
+_DELIMITERS = ("open", "open_pattern", "close", "close_pattern", "content_args")
 
 
 class ToolCalling:
-    """Makes the call parser and the grammar for each of one model's chats."""
+    """The template's form comes first, unless the tokenizer's `response_template` describes another."""
 
     def __init__(
         self, tokenizer: Any, template: ChatTemplate, response_template: Any, vocabulary: Vocabulary
     ) -> None:
-        self._tokenizer = tokenizer
-        self._vocabulary = vocabulary
-        sample = template.sample(with_tools=True)
-        self._form = next((form for form in FORMS if form.is_written_in(sample, SAMPLE_TOOL)), None)
-        # Only the template's tool_calls field is used: other regions, such as thinking, stay in the text.
-        own = (response_template or {}).get("fields", {}).get("tool_calls")
-        self._field = own or (self._form and self._form.parser_field)
-        delimiters = " ".join(str((self._field or {}).get(key, "")) for key in _DELIMITERS).replace("\\", "")
-        self._markers = {i for i, text in vocabulary.special_texts.items() if text in delimiters}
+        self._template = template
+        self._problem = (
+            "its chat template writes no call that the server can read, and it has no response_template"
+        )
+        form, end_texts = template.call_form, vocabulary.end_texts
+        self._syntax: Syntax | None = FormSyntax(form, template.thinking) if form else None
+        if form and not _reads(FormSyntax(form, template.thinking), form.sample, ""):
+            form = self._syntax = None
+        texts = form.texts if form else []
+        if field := (response_template or {}).get("fields", {}).get("tool_calls"):
+            try:
+                saved = SavedSyntax(tokenizer, field)
+            except (ValueError, TypeError) as error:  # such as one written for a newer transformers
+                self._problem = f"its response_template cannot be used: {error!s:.300}"
+            else:
+                if not (form and any(_names_the_tool(saved, form.sample, end) for end in ("", *end_texts))):
+                    form, self._syntax = None, saved
+                    texts = [str(field.get(key, "")).replace("\\", "") for key in _DELIMITERS]
+        self._form = form
+        self.markers = vocabulary.special_in("\n".join(texts))  # the special tokens that a call has
+        self._special_ids = {**self.markers, **vocabulary.special_in(template.thinking.answer_opening)}
 
-    def reader(self, chat: Chat) -> CallReader | None:
-        if not chat.offered_tools:
-            return None
-        if not self._field:
-            raise InvalidRequestError(
-                "chat.tools",
-                "the model writes calls in neither Llama 3's form nor Qwen's, "
-                "and its tokenizer has no response_template that reads them",
-            )
-        # The parser never sees the prompt, so it needs no real anchor.
-        template = {"start_anchor": "\0", "fields": {"tool_calls": self._field, "content": {}}}
-        # Given tools, the parser casts values to their types. JSON is typed, and "007" must not become 7.
-        tools = None if self._field.get("content") == "json" else [describe_tool(t) for t in chat.tools]
-        new_parser = partial(self._tokenizer.get_response_parser, template, prefix="", tools=tools)
-        try:
-            return CallReader(new_parser, chat, self._markers)
-        except (ValueError, TypeError) as error:  # such as a template written for a newer transformers
-            raise InvalidRequestError(
-                "chat.tools", f"the tokenizer's response_template cannot be used: {error!s:.300}"
-            ) from None
+    @property
+    def supported(self) -> bool:
+        return bool(self._syntax and self._template.shows_tools)
+
+    def prompted(self, chat: Chat) -> Chat:
+        """The chat to render. A template without calls gets those of a forced tool as plain turns."""
+        if not self._is_bare(chat):
+            return chat
+        alone = len(callable_tools(chat)) == 1
+        messages = [_as_plain_turn(message, alone) for message in chat.messages]
+        choice = chat.tool_choice if self._template.shows_tools else ToolMode.NONE
+        return replace(chat, messages=messages, tool_choice=choice)
+
+    def syntax(self, chat: Chat) -> Syntax:
+        if self._is_bare(chat):
+            tools = callable_tools(chat)
+            return BareSyntax(tools[0].name if len(tools) == 1 else None, self._template.thinking.tags[1])
+        if not self._syntax:
+            raise InvalidRequestError(FIELD, f"the model can only be forced to call one: {self._problem}")
+        return self._syntax
 
     def grammar(self, chat: Chat) -> Grammar | None:
         if not needs_grammar(chat):
             return None
+        if chat.continue_final_message:
+            raise InvalidRequestError(
+                "chat.continue_final_message", "cannot go with a required or strict tool"
+            )
+        rules = Rules(self._special_ids)
+        if self._is_bare(chat):
+            return bare_grammar(chat, rules)
         if not self._form:
             raise InvalidRequestError(
                 "chat.tool_choice",
-                "a required, named or strict tool can be enforced only in Llama 3's form and in Qwen's",
+                "a required, named or strict tool can be enforced only in the chat template's own form",
             )
-        return self._form.grammar(chat, self._vocabulary)
+        return form_grammar(chat, self._form, self._template.thinking.answer_opening, rules)
+
+    def _is_bare(self, chat: Chat) -> bool:
+        return chat.forces_call and not self.supported
+
+
+def _read_sample(syntax: Syntax, sample: str, end_token: str) -> list[tuple[str, Any]]:
+    try:
+        return syntax.read(sample, {NAME: SAMPLE_SCHEMA}, end_token)
+    except MALFORMED:
+        return []
+
+
+def _reads(syntax: Syntax, sample: str, end_token: str) -> bool:
+    return _read_sample(syntax, sample, end_token) == [(NAME, SAMPLE_ARGUMENTS)]
+
+
+def _names_the_tool(syntax: Syntax, sample: str, end_token: str) -> bool:
+    return [name for name, _ in _read_sample(syntax, sample, end_token)] == [NAME]
+
+
+def _as_plain_turn(message: Message, alone: bool) -> Message:
+    if message.role == "tool":
+        return Message("user", message.content)
+    calls = [
+        call.arguments_json
+        if alone
+        else f'{{"name": {json.dumps(call.name)}, "arguments": {call.arguments_json}}}'
+        for call in message.tool_calls
+    ]
+    return replace(message, content="\n".join(filter(None, [message.content, *calls])), tool_calls=())

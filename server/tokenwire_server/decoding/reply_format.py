@@ -1,0 +1,97 @@
+"""Plans how each of a model's replies is steered and read: its thinking, its calls and its constraint."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tokenwire_server.api.conversation import Chat
+from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.request import Constraint, Input, Output
+from tokenwire_server.decoding.constraints.grammar import Grammar, grammar_of
+from tokenwire_server.decoding.constraints.guide import Guide
+from tokenwire_server.decoding.reply_parser import Reading, ReplyParser
+from tokenwire_server.decoding.thought import Phase, ThoughtGuide, ThoughtTokens
+from tokenwire_server.decoding.tools.calling import ToolCalling
+from tokenwire_server.decoding.tools.rules import Rules
+from tokenwire_server.prompts.encoder import PromptEncoder
+from tokenwire_server.prompts.vocabulary import Vocabulary
+
+_TAIL_TOKENS = 64  # of a prompt: enough for any tag and the whitespace after it
+
+
+@dataclass(frozen=True)
+class ReplyPlan:
+    grammar: Grammar | None  # of the answer
+    parser: ReplyParser | None
+    phase: Phase  # in which the reply starts
+    budget: int | None  # of tokens in the thought
+
+
+class ReplyFormat:
+    def __init__(
+        self, tokenizer: Any, prompts: PromptEncoder, response_template: Any, vocabulary: Vocabulary
+    ) -> None:
+        self._new_parser = tokenizer.get_response_parser
+        self._vocabulary = vocabulary
+        self._thinking = thinking = prompts.template.thinking
+        self.tools = ToolCalling(tokenizer, prompts.template, response_template, vocabulary)
+        self._tokens = ThoughtTokens(thinking, vocabulary, prompts.encode_continuation)
+        self._markers = vocabulary.special_in("\n".join([*thinking.tags, thinking.answer_opening]))
+        self.supports_thinking = thinking.supported
+        # Without its tags, a thought would run into the answer.
+        self.separates_by_default = thinking.supported and bool(self._markers)
+
+    def plan(
+        self,
+        source: Input,
+        prompt_ids: Sequence[int],
+        output: Output,
+        constraint: Constraint | None,
+        budget: int | None,
+    ) -> ReplyPlan:
+        chat = source if isinstance(source, Chat) else None
+        offers_tools, separate = bool(chat and chat.offered_tools), output.separate_reasoning
+        if offers_tools and constraint:
+            raise InvalidRequestError(constraint.kind, "cannot go with tools that the model may call")
+        syntax, grammar = None, grammar_of(constraint) if constraint else None
+        if chat and offers_tools:
+            syntax, grammar = self.tools.syntax(chat), self.tools.grammar(chat)
+        thinks = bool(chat and self.supports_thinking)
+        if thinks and chat and chat.thinking is False:
+            budget = 0  # for a model that starts a thought all the same
+
+        # A thought that stays in the text would break the format that was asked for.
+        is_formatted = bool(constraint or (chat and chat.forces_call))
+        may_think = separate or (not is_formatted and (thinks or offers_tools or budget is not None))
+        phase = self._phase_after(chat, prompt_ids) if may_think else Phase.ANSWER
+        continues = bool(chat and chat.continue_final_message)
+        if grammar and constraint and separate and self._thinking.answer_opening and not continues:
+            rules = Rules(self._markers)
+            opening = rules.text(self._thinking.answer_opening)
+            grammar = replace(grammar, body=f"{opening} {grammar.body}", rules=rules.grammar("").rules)
+
+        if not (separate or syntax or (thinks and self._markers and not constraint)):
+            return ReplyPlan(grammar, None, phase, budget)
+        markers = {**self._markers, **(self.tools.markers if syntax or self._thinking.answer_opening else {})}
+        # Under a constraint, what looks like a special token is the caller's text.
+        hide = output.skip_special_tokens and not constraint
+        reading = Reading(self._thinking, phase, separate, markers, hide, chat, syntax)
+        return ReplyPlan(grammar, ReplyParser(self._new_parser, reading), phase, budget)
+
+    def thought_guide(self, plan: ReplyPlan, answer: Guide | None) -> ThoughtGuide | None:
+        return (
+            None
+            if plan.phase is Phase.ANSWER
+            else ThoughtGuide(self._tokens, plan.phase, plan.budget, answer)
+        )
+
+    def _phase_after(self, chat: Chat | None, prompt_ids: Sequence[int]) -> Phase:
+        opening, closing = self._thinking.tags
+        if chat and chat.continue_final_message:
+            written = chat.messages[-1].content
+            return Phase.THOUGHT if written.rfind(opening) > written.rfind(closing) else Phase.ANSWER
+        tail = self._vocabulary.decode(prompt_ids[-_TAIL_TOKENS:]).rstrip()
+        if tail.endswith(opening):
+            return Phase.THOUGHT
+        # What closes a channel also ends every prompt.
+        return Phase.ANSWER if tail.endswith(closing) and not self._thinking.answer_opening else Phase.START

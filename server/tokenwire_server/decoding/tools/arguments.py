@@ -1,0 +1,215 @@
+"""The grammar of arguments that are written one by one, with each value in the template's own spelling."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.limits import write_json
+from tokenwire_server.decoding.constraints.grammar import literal
+from tokenwire_server.decoding.tools.options import Inexpressible, Option, options_of
+from tokenwire_server.decoding.tools.rules import ANY_TEXT, FIELD, Rules
+from tokenwire_server.decoding.tools.values import branches
+from tokenwire_server.prompts.call_form import Pairs
+
+_ANY_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,127}/"
+_ESCAPE = r"|\\[\\'\x22nrt]"
+_SPELLINGS = {"true": '"true" | "True"', "false": '"false" | "False"', "null": '"null" | "None"'}
+_DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
+_TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "email": r"[A-Za-z0-9_+-]+(\.[A-Za-z0-9_+-]+)*@[A-Za-z0-9]+([.-][A-Za-z0-9]+)*",
+    "uri": r"[a-z][a-z0-9+.-]*:([A-Za-z0-9._~:\/?@!$&()*+,;=-]|%[0-9a-fA-F]{2})+(#[A-Za-z0-9._~\/-]*)?",
+}
+
+
+class ArgumentRules:
+    """For one tool. A value that the template's spelling cannot be held to falls back to JSON."""
+
+    def __init__(self, rules: Rules, pairs: Pairs, closing_tag: str, root: dict[str, Any]) -> None:
+        self._rules, self._pairs, self._closing_tag, self._root = rules, pairs, closing_tag, root
+        self._nested: dict[int, str] = {}  # rules by the identity of their schema, which allows recursion
+
+    def arguments(self) -> tuple[str | None, bool]:
+        """The rule for one argument or more, if there can be any, and whether there may be none."""
+        try:
+            options = [option for option in options_of(self._root, self._root) if option["type"] == "object"]
+            if len(options) != 1:
+                raise Inexpressible("a choice of objects")
+            joint = self._rules.text(self._pairs.joint) + ' " "?' * (self._pairs.joint == ",")
+            return self._members(options[0], joint, self._argument)
+        except Inexpressible as error:
+            raise InvalidRequestError(
+                FIELD, f"{error} cannot be enforced in this model's form of calls"
+            ) from None
+
+    def _members(
+        self, option: Option, joint: str, member: Callable[[str | None, Any], str]
+    ) -> tuple[str | None, bool]:
+        rules, others = self._rules, option.get("additionalProperties", True)
+        required = option.get("required", [])
+        schemas = {**option.get("properties", {})}
+        schemas |= {key: others for key in required if key not in schemas}
+        if "const" in option:
+            raise Inexpressible("a constant object")
+        if not schemas:
+            pair = None if others is False else member(None, others)
+            return pair and rules.rule(f"{pair} ({joint} {pair})*"), True
+        # From the last one back: `first` starts with this one or a later one, and `rest` follows a member.
+        first, rest = None, ""
+        for key in reversed(sorted(schemas, key=str.lower) if self._pairs.sorts_keys else list(schemas)):
+            if schemas[key] is False and key not in required:
+                continue
+            pair = member(key, schemas[key])
+            first = rules.rule(f"{pair} {rest}" + (f" | {first}" if first and key not in required else ""))
+            rest = rules.rule(f"({joint} {pair}){'' if key in required else '?'} {rest}")
+        return first, not required
+
+    def _argument(self, key: str | None, schema: Any) -> str:
+        rules, pairs = self._rules, self._pairs
+        if key is not None and (not key or key != key.strip() or set(key) & set("<>=\n,(){}\"':")):
+            raise Inexpressible(f"the parameter name {key[:64]!r}")
+        before, after = map(rules.text, pairs.around_other)
+        try:
+            options = options_of(schema, self._root)
+            texts = [
+                self._string(option, *pairs.around_text) for option in options if option["type"] == "string"
+            ]
+            others = self._others([option for option in options if option["type"] != "string"])
+            if len(pairs.quote) == 1 and (pairs.escapes or pairs.quote == "'"):  # Python has both quotes
+                strings = [option for option in options if option["type"] == "string"]
+                texts = texts if pairs.quote == "'" else []
+                others += [self._json({"anyOf": strings})] if strings else []
+        except Inexpressible:
+            if not pairs.quote and not _excludes_strings(schema, self._root):
+                raise
+            texts, others = [], [self._json(schema)]
+        values = [*texts, *(f"{before} {other} {after}" for other in others)]
+        if not values:
+            raise Inexpressible("a parameter that no value fits")
+        return rules.rule(f"{_ANY_KEY if key is None else literal(key)} {rules.one_of(values)}")
+
+    def _others(self, options: list[Option]) -> list[str]:
+        """Rules for values that are not strings."""
+        own, as_json = [], []
+        for option in options:
+            if option["type"] in ("boolean", "null"):
+                values = (
+                    [option["const"]]
+                    if "const" in option
+                    else [None]
+                    if option["type"] == "null"
+                    else [True, False]
+                )
+                own += [self._rules.rule(_SPELLINGS[json.dumps(value)]) for value in values]
+            elif option["type"] in ("object", "array") and self._pairs.nested_quote:
+                try:
+                    own.append(self._container(option))
+                except Inexpressible:
+                    as_json.append(option)
+            else:
+                as_json.append(option)
+        return own + ([self._json({"anyOf": as_json})] if as_json else [])
+
+    def _container(self, option: Option) -> str:
+        rules, comma = self._rules, '"," " "?'
+        if option["type"] == "object":
+            members, may_be_empty = self._members(option, comma, self._member)
+            return rules.rule(f'"{{" {members or ""}{"?" * bool(members and may_be_empty)} "}}"')
+        least, most = option.get("minItems", 0), option.get("maxItems", "")
+        if "const" in option or most == 0:
+            raise Inexpressible("a constant list")
+        item = self._value(option.get("items", True))
+        more = f"({comma} {item}){{{max(least - 1, 0)},{most and most - 1}}}" if most != 1 else ""
+        return rules.rule(f'"[" ({item} {more}){"" if least else "?"} "]"')
+
+    def _member(self, key: str | None, schema: Any) -> str:
+        if key is not None and not key.replace("-", "_").isidentifier():
+            raise Inexpressible("an unusual key")
+        quote = "" if self._pairs.bare_keys else self._rules.text(self._pairs.nested_quote)
+        spelled = _ANY_KEY if key is None else literal(key)
+        return self._rules.rule(f'{quote} {spelled} {quote} ":" " "? {self._value(schema)}')
+
+    def _value(self, schema: Any) -> str:
+        """A value inside a list or an object."""
+        if id(schema) not in self._nested:
+            name = self._nested[id(schema)] = self._rules.reserve()
+            try:
+                options, quote = options_of(schema, self._root), self._pairs.nested_quote
+                strings = [option for option in options if option["type"] == "string"]
+                values = [self._string(option, quote, quote) for option in strings]
+                values += [self._json({"anyOf": strings})] if strings and quote == "'" else []
+                values += self._others([option for option in options if option["type"] != "string"])
+            except Inexpressible:
+                values = []
+            self._rules.define(name, " | ".join(values) or self._json(schema))
+        return self._nested[id(schema)]
+
+    def _string(self, option: Option, before: str, after: str) -> str:
+        rules, limits = self._rules, list(_limits(option))
+        if after in ("'", '"'):
+            if (
+                after == self._pairs.quote and not self._pairs.escapes
+            ):  # a quote ends it where a call could go on
+                free = rf"/([^{after}]|{after}+[^{after},)\s])*/"
+            else:
+                free = rf"/([^{after}\\\x00-\x1f]{'' if limits else _ESCAPE})*/"
+            text = rules.terminal(f"({' & '.join([*limits, free])}) {literal(after)}")
+            return f"{rules.text(before)} {text}"
+        # One terminal holds the text and the start of what ends it, or the text would run on into that.
+        end = after.strip()
+        if "const" in option and (end in option["const"] or (self._closing_tag or end) in option["const"]):
+            raise Inexpressible(f"a string that holds {end}")
+        pieces = rules.pieces(after.rstrip())
+        first = "" if rules.is_special(pieces[0]) else pieces[0]
+        stop = f"{ANY_TEXT} {literal(end)} " + ("/(?s:.+)/" if first == after.rstrip() else ANY_TEXT)
+        if self._pairs.quote:
+            stop += f" | {ANY_TEXT} {literal(self._closing_tag)} {ANY_TEXT}"
+        body = f"(({' & '.join(limits) or ANY_TEXT}) {literal(first) if first else ''}) & ~({stop})"
+        if first:
+            text = rules.terminal(body)
+        else:  # a terminal cannot match nothing
+            text = rules.terminal(f"{body} & /(?s:.+)/") + "?" * _may_be_empty(option)
+            text = "" if option.get("const") == "" or option.get("maxLength") == 0 else text
+        return f"{rules.text(before)} {text} {rules.text(after[len(first) :])}"
+
+    def _json(self, schema: Any) -> str:
+        shared = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
+        return self._rules.json(
+            {**shared, **schema} if isinstance(schema, dict) and "$ref" in write_json(schema) else schema
+        )
+
+
+def _limits(option: Option) -> Iterator[str]:
+    """A terminal for each of a string's keywords."""
+    if "const" in option:
+        yield literal(option["const"])
+    if "minLength" in option or "maxLength" in option:
+        yield f"/(?s:.{{{option.get('minLength', 0)},{option.get('maxLength', '')}}})/"
+    if "format" in option:
+        if option["format"] not in _FORMATS:
+            raise Inexpressible(f"the format {option['format']!r:.64}")
+        yield f"/{_FORMATS[option['format']]}/"
+    if (pattern := option.get("pattern")) is not None:
+        # A schema's pattern may match anywhere, unless it is anchored.
+        core = pattern.removeprefix("^").removesuffix("" if pattern.endswith(r"\$") else "$")
+        start, end = (
+            "" if anchored else "(?s:.*)"
+            for anchored in (pattern.startswith("^"), not pattern.endswith(core))
+        )
+        yield f"/{start}(?:{regex_to_lark(core, use_ascii='d')}){end}/"
+
+
+def _may_be_empty(option: Option) -> bool:
+    return not (option.get("const") or option.get("minLength") or {"format", "pattern"} & option.keys())
+
+
+def _excludes_strings(schema: Any, root: dict[str, Any]) -> bool:
+    kinds = [part["type"] for part in branches(schema, root) if "type" in part]
+    return bool(kinds) and not any("string" in kind for kind in kinds)

@@ -1,0 +1,53 @@
+"""Calls in no form of the chat template's: as a `response_template` describes them, or as bare JSON."""
+
+import json
+from typing import Any
+
+import regex
+
+from tokenwire_server.decoding.tools.reading import Call, Region, Schemas
+
+
+class SavedSyntax:
+    """The `tool_calls` field of a tokenizer's `response_template`, which transformers reads."""
+
+    def __init__(self, tokenizer: Any, field: dict[str, Any]) -> None:
+        """Raises ValueError or TypeError for a field that this transformers cannot use."""
+        self._tokenizer, self._field = tokenizer, field
+        # The parser never sees the prompt, so it needs no real anchor.
+        self._template = {"start_anchor": "\0", "fields": {"tool_calls": field, "content": {}}}
+        tokenizer.get_response_parser(self._template, prefix="")
+        closing = self._pattern("close")
+        self.region = Region(self._pattern("open"), f"(?<={closing})" if closing else None)
+
+    def read(self, text: str, schemas: Schemas, end_token: str) -> list[Call]:
+        tools = [{"name": name, "parameters": schema} for name, schema in schemas.items()]
+        # Given tools, the parser casts values to their types. JSON is typed, and "007" must not become 7.
+        typed = self._field.get("content") == "json"
+        parser = self._tokenizer.get_response_parser(
+            self._template, prefix="", tools=None if typed else tools
+        )
+        events = parser.feed(text + end_token) + parser.finalize()[1]
+        values = [e["value"] for e in events if (e["field"], e["type"]) == ("tool_calls", "region_close")]
+        calls = [call for value in values for call in (value if isinstance(value, list) else [value])]
+        return [
+            (call.get("function", call)["name"], call.get("function", call)["arguments"]) for call in calls
+        ]
+
+    def _pattern(self, edge: str) -> str:
+        literals = self._field.get(edge, [])
+        escaped = "|".join(map(regex.escape, [literals] if isinstance(literals, str) else literals))
+        return str(self._field.get(f"{edge}_pattern", escaped))
+
+
+class BareSyntax:
+    """A forced call of a model that knows no calls. The answer is its arguments, with a name if need be."""
+
+    def __init__(self, name: str | None, after_thought: str) -> None:
+        """Without a `name`, the answer is {"name": ..., "arguments": ...}."""
+        self._name = name
+        self.region = Region(rf"(?<=\A|{regex.escape(after_thought)}\s{{0,8}})(?=\{{)")
+
+    def read(self, text: str, schemas: Schemas, end_token: str) -> list[Call]:
+        value = json.loads(text)
+        return [(self._name, value) if self._name else (value["name"], value["arguments"])]

@@ -1,0 +1,39 @@
+"""Finds the parts of a chat that a template would drop, since templates skip what they do not expect."""
+
+from dataclasses import replace
+
+from tokenwire_server.api.conversation import Chat, Message
+from tokenwire_server.api.errors import InvalidRequestError
+
+
+class Markers:
+    """Unique strings that stand in for a chat's texts. Real text could occur in the template by chance."""
+
+    def __init__(self, may_drop_preamble: bool) -> None:
+        """A preamble is the text beside a call."""
+        self._may_drop_preamble = may_drop_preamble
+        self._meanings: dict[str, tuple[str, str]] = {}
+
+    def new(self, field: str, meaning: str) -> str:
+        marker = f"tokenwire{len(self._meanings)}marker"
+        self._meanings[marker] = field, meaning
+        return marker
+
+    def probe(self, chat: Chat) -> Chat:
+        tools = [replace(tool, name=self.new("chat.tools", "the tools")) for tool in chat.offered_tools]
+        return replace(chat, tools=tools, messages=[self._probe_message(m) for m in chat.messages])
+
+    def check_all_in(self, text: str) -> None:
+        for marker, (field, meaning) in self._meanings.items():
+            if marker not in text:
+                raise InvalidRequestError(field, f"the model's chat template would leave out {meaning}")
+
+    def _probe_message(self, message: Message) -> Message:
+        message = replace(message, reasoning=message.reasoning and "x")
+        if not message.tool_calls:
+            return replace(message, content=self.new("chat.messages", f"a {message.role} message"))
+        calls = [replace(call, name=self.new("chat.messages", "a tool call")) for call in message.tool_calls]
+        text = message.content.strip() and (
+            "x" if self._may_drop_preamble else self.new("chat.messages", "the text beside a tool call")
+        )
+        return replace(message, content=text, tool_calls=calls)

@@ -1,0 +1,116 @@
+"""The released chat templates that TRL ships, each with a tokenizer that has a token for each of its tags."""
+
+import re
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+
+from tests.support.jobs import vocabulary_of
+from tokenwire_server.api.reply import Chunk, Execution
+from tokenwire_server.api.request import Options, RawRequest, Sampling, TokenRules
+from tokenwire_server.config.settings import Config
+from tokenwire_server.decoding.constraints.guide import GrammarCompiler
+from tokenwire_server.decoding.host_sampling import sample
+from tokenwire_server.decoding.reply_format import ReplyFormat
+from tokenwire_server.prompts.chat import ChatTemplate
+from tokenwire_server.prompts.encoder import PromptEncoder
+from tokenwire_server.serving.preparer import RequestPreparer
+
+_FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
+TEMPLATES = sorted(path.stem for path in _FOLDER.glob("*.jinja"))
+# As in the released vocabularies, these are added tokens that stay in decoded text.
+_ORDINARY = re.compile(
+    r"</?(?:think|tool_call|tool_response|arg_key|arg_value)>|<\|tool_call_(?:start|end)\|>"
+)
+_SPECIAL = re.compile(
+    r'<\|[\w"]+\|>|<\|\w+>|<\w+\|>|<｜[^<>｜\s]+｜>|｜DSML｜|'
+    r"<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]|</assistant>"
+)
+_ENDS = """
+    </s> <|im_end|> <|eot_id|> <|eom_id|> <|eot|> <end_of_turn> <turn|> <|tool_response> <|return|> <|call|>
+    <|end_of_text|> <|endoftext|> <|observation|> <｜end▁of▁sentence｜> <|content_model_end_sampling|> </assistant>
+"""
+
+
+def source_of(name):
+    return (_FOLDER / f"{name}.jinja").read_text()
+
+
+@cache
+def tokenizer_with(source):
+    """A token for each byte, and one for each tag."""
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({letter: index for index, letter in enumerate(letters)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    core.decoder = decoders.ByteLevel()
+    text = source.replace('\\"', '"')
+    ordinary = set(_ORDINARY.findall(text))
+    special = {"<s>", "</s>", *_SPECIAL.findall(text)} - ordinary
+    special |= {"<|constrain|>"} if "<|channel|>" in special else set()
+    core.add_special_tokens([AddedToken(tag, special=True, normalized=False) for tag in sorted(special)])
+    core.add_tokens([AddedToken(tag, special=False, normalized=False) for tag in sorted(ordinary)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=source
+    )
+
+
+def end_ids(tokenizer):
+    vocabulary = tokenizer.get_vocab()
+    return [vocabulary[tag] for tag in _ENDS.split() if tag in vocabulary]
+
+
+class Player:
+    """Serves requests with a template and no model. What a model would prefer is given with each."""
+
+    def __init__(self, source, response_template=None, tokenizer=None, **settings):
+        self.tokenizer = tokenizer = tokenizer or tokenizer_with(source)
+        self.vocabulary = vocabulary = vocabulary_of(tokenizer).ending_at(end_ids(tokenizer))
+        config, context = Config("m", **settings), 2**16
+        template = ChatTemplate(tokenizer, source, {}, None, None, vocabulary.end_texts)
+        prompts = PromptEncoder(tokenizer, vocabulary, template, config, context)
+        self.thinking = template.thinking
+        self.preparer = RequestPreparer(
+            prompts,
+            ReplyFormat(tokenizer, prompts, response_template, vocabulary),
+            GrammarCompiler(vocabulary, False),
+            vocabulary,
+            Sampling(temperature=0, max_new_tokens=4000),
+            TokenRules(),
+            config,
+            Execution("", "", "", "", context, 1, 0),
+            None,
+            None,
+        )
+
+    def ids(self, text):
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def prompt(self, chat):
+        return self.preparer.tokenize(chat).token_ids
+
+    def reply(self, chat, script, constraint=None, sampling=None, **output):
+        """`script` gives each step's logits. If it is a text, the model writes that as far as it may."""
+        raw = RawRequest(chat, "test", Options(sampling or {}, output), constraint)
+        job, chunks = self.preparer.prepare(raw, None), []
+        next_logits = self._following(script) if isinstance(script, str) else script
+        while not job.over:
+            logits = next_logits(chunks[-1].token_ids[0] if chunks else None)
+            chunks.append(job.accept(job.advance(sample(logits, job.next_input()))))
+        return Chunk.join(chunks)
+
+    def _following(self, text):
+        left = self.ids(text)
+
+        def next_logits(written):
+            if left and written == left[0]:
+                del left[0]
+            logits = np.zeros(self.vocabulary.size, np.float32)
+            logits[list(self.vocabulary.end_ids)] = 1
+            logits[left[:1]] = 2
+            return logits
+
+        return next_logits
