@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, overload
 from weakref import WeakSet
 
 import grpc
@@ -11,11 +11,12 @@ import grpc
 from tokenwire._address import DEFAULT_ADDRESS
 from tokenwire._endpoint import ConnectionOptions, Endpoint, Stubs, timeout_seconds
 from tokenwire._keys import Metadata
-from tokenwire._options import GenerateOptions
+from tokenwire._options import GenerateOptions, TemplateOptions
 from tokenwire._requests import (
     generate_request,
     health_request,
     load_adapter_request,
+    repeated_requests,
     tokenize_request,
     unload_adapter_request,
 )
@@ -59,18 +60,56 @@ class AsyncClient:
         self._streams: WeakSet[AsyncStream] = WeakSet()
         self._closed = False
 
+    @overload
     async def generate(
         self,
         prompt: str | None = None,
         *,
         messages: Sequence[Mapping[str, Any]] | None = None,
         token_ids: Sequence[int] | None = None,
+        n: None = None,
         timeout: float | None = None,
         **options: Unpack[GenerateOptions],
-    ) -> Reply:
-        """Returns the whole reply to exactly one of `prompt` (raw text), `messages` and `token_ids`."""
+    ) -> Reply: ...
+
+    @overload
+    async def generate(
+        self,
+        prompt: str | None = None,
+        *,
+        messages: Sequence[Mapping[str, Any]] | None = None,
+        token_ids: Sequence[int] | None = None,
+        n: int,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> list[Reply]: ...
+
+    async def generate(
+        self,
+        prompt: str | None = None,
+        *,
+        messages: Sequence[Mapping[str, Any]] | None = None,
+        token_ids: Sequence[int] | None = None,
+        n: int | None = None,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Reply | list[Reply]:
+        """Returns the whole reply to exactly one of `prompt` (raw text), `messages` and `token_ids`.
+
+        With `n`, returns a list of that many replies, from concurrent calls. An error cancels the others.
+        """
         request = generate_request(prompt, messages, token_ids, options)
-        return to_reply(await self._call(self._stubs().inference.Generate, request, timeout))
+        method = self._stubs().inference.Generate
+        if n is None:
+            return to_reply(await self._call(method, request, timeout))
+        requests = repeated_requests(request, n)
+        calls = [asyncio.create_task(self._call(method, each, timeout)) for each in requests]
+        try:
+            return [to_reply(response) for response in await asyncio.gather(*calls)]
+        finally:
+            for call in calls:
+                call.cancel()
+            await asyncio.gather(*calls, return_exceptions=True)
 
     def stream(
         self,
@@ -98,9 +137,10 @@ class AsyncClient:
         adapter: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         timeout: float | None = None,
+        **options: Unpack[TemplateOptions],
     ) -> Tokenization:
         """Shows the tokens and the text that `generate` would give the model."""
-        request = tokenize_request(prompt, messages, token_ids, adapter, tools)
+        request = tokenize_request(prompt, messages, token_ids, adapter, {"tools": tools, **options})
         return to_tokenization(await self._call(self._stubs().inference.Tokenize, request, timeout))
 
     async def info(self, *, timeout: float | None = None) -> ModelInfo:

@@ -1,4 +1,4 @@
-"""Converts chat messages and tools to protobuf. Tools and calls may be flat or in OpenAI's nested form."""
+"""Converts a chat's messages and options to protobuf. Tools and calls may be flat or nested as OpenAI's."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
@@ -15,36 +15,54 @@ _ROLES = {
     "tool": pb.ROLE_TOOL,
 }
 _TOOL_MODES = {"auto": pb.TOOL_MODE_AUTO, "none": pb.TOOL_MODE_NONE, "required": pb.TOOL_MODE_REQUIRED}
+_REASONING_KEYS = ("reasoning", "reasoning_content")
 
 
 def as_message(name: str, value: object) -> pb.Message:
-    makes_calls = isinstance(value, Mapping) and value.get("tool_calls")
-    needed = ["role"] if makes_calls else ["role", "content"]
-    entry = _checked_mapping(name, value, needed, ["content", "tool_calls", "tool_call_id"])
+    says_more = isinstance(value, Mapping) and any(map(value.get, ["tool_calls", *_REASONING_KEYS]))
+    needed = ["role"] if says_more else ["role", "content"]
+    optional = ["content", "tool_calls", "tool_call_id", "name", *_REASONING_KEYS]
+    entry = _checked_mapping(name, value, needed, optional)
     return pb.Message(
         role=as_choice(f"{name}.role", entry["role"], _ROLES),
         content=as_text(f"{name}.content", entry.get("content", "")),
         tool_calls=as_list(f"{name}.tool_calls", entry.get("tool_calls", ()), _as_call),
         tool_call_id=as_text(f"{name}.tool_call_id", entry.get("tool_call_id", "")),
+        reasoning=_reasoning(name, entry),
+        name=as_text(f"{name}.name", entry.get("name", "")),
     )
 
 
-def set_tool_option(request: pb.GenerateRequest | pb.TokenizeRequest, name: str, value: object) -> None:
+def _reasoning(name: str, entry: Mapping[str, Any]) -> str:
+    # Some servers put the same text under both keys.
+    texts = {as_text(f"{name}.{key}", entry.get(key, "")) for key in _REASONING_KEYS} - {""}
+    if len(texts) > 1:
+        raise ValueError(f"{name} has a 'reasoning' and a 'reasoning_content' that differ; give one")
+    return "".join(texts)
+
+
+def set_chat_option(request: pb.GenerateRequest | pb.TokenizeRequest, name: str, value: object) -> None:
     if not request.HasField("chat"):
         raise TypeError(f"{name} needs a chat, so pass messages=")
     chat = request.chat
     if name == "tools":
         chat.tools.extend(as_list(name, value, _as_tool))
-    elif name == "parallel_tool_calls":
-        chat.parallel_tool_calls = as_bool(name, value)
-    elif isinstance(value, Mapping):
-        chat.tool_choice.name = as_text(
-            f"{name}.name", _checked_mapping(name, _flattened(value), ["name"], [])["name"]
-        )
-    elif (text := as_text(name, value)) in _TOOL_MODES:
-        chat.tool_choice.mode = _TOOL_MODES[text]
+    elif name == "tool_choice":
+        chat.tool_choice.CopyFrom(_as_tool_choice(name, value))
+    elif name == "reasoning_effort":
+        chat.reasoning_effort = as_text(name, value)
+    elif name == "chat_template_kwargs":
+        chat.template_kwargs_json = as_json(name, value)
     else:
-        chat.tool_choice.name = text
+        setattr(chat, name, as_bool(name, value))
+
+
+def _as_tool_choice(name: str, value: object) -> pb.ToolChoice:
+    if isinstance(value, Mapping):
+        entry = _checked_mapping(name, _flattened(value), ["name"], [])
+        return pb.ToolChoice(name=as_text(f"{name}.name", entry["name"]))
+    text = as_text(name, value)
+    return pb.ToolChoice(mode=_TOOL_MODES[text]) if text in _TOOL_MODES else pb.ToolChoice(name=text)
 
 
 def _as_tool(name: str, value: object) -> pb.Tool:

@@ -2,18 +2,20 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, Unpack
+from queue import SimpleQueue
+from typing import Any, Self, Unpack, overload
 
 import grpc
 
 from tokenwire._address import DEFAULT_ADDRESS
 from tokenwire._endpoint import ConnectionOptions, Endpoint, Stubs, timeout_seconds
 from tokenwire._keys import Metadata
-from tokenwire._options import GenerateOptions
+from tokenwire._options import GenerateOptions, TemplateOptions
 from tokenwire._requests import (
     generate_request,
     health_request,
     load_adapter_request,
+    repeated_requests,
     tokenize_request,
     unload_adapter_request,
 )
@@ -52,18 +54,60 @@ class Client:
         self._channel = self._endpoint.open(grpc)
         self._stubs = Stubs(self._channel)
 
+    @overload
     def generate(
         self,
         prompt: str | None = None,
         *,
         messages: Sequence[Mapping[str, Any]] | None = None,
         token_ids: Sequence[int] | None = None,
+        n: None = None,
         timeout: float | None = None,
         **options: Unpack[GenerateOptions],
-    ) -> Reply:
-        """Returns the whole reply to exactly one of `prompt` (raw text), `messages` and `token_ids`."""
+    ) -> Reply: ...
+
+    @overload
+    def generate(
+        self,
+        prompt: str | None = None,
+        *,
+        messages: Sequence[Mapping[str, Any]] | None = None,
+        token_ids: Sequence[int] | None = None,
+        n: int,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> list[Reply]: ...
+
+    def generate(
+        self,
+        prompt: str | None = None,
+        *,
+        messages: Sequence[Mapping[str, Any]] | None = None,
+        token_ids: Sequence[int] | None = None,
+        n: int | None = None,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Reply | list[Reply]:
+        """Returns the whole reply to exactly one of `prompt` (raw text), `messages` and `token_ids`.
+
+        With `n`, returns a list of that many replies, from concurrent calls. An error cancels the others.
+        """
         request = generate_request(prompt, messages, token_ids, options)
-        return to_reply(self._call(self._stubs.inference.Generate, request, timeout))
+        if n is None:
+            return to_reply(self._call(self._stubs.inference.Generate, request, timeout))
+        calls = []
+        ended: SimpleQueue[Any] = SimpleQueue()
+        try:
+            for each in repeated_requests(request, n):
+                calls.append(self._call(self._stubs.inference.Generate.future, each, timeout))
+                calls[-1].add_done_callback(ended.put)
+            with translated_errors():
+                for _ in calls:  # as they end, so that an error does not wait for a long reply
+                    ended.get().result()
+            return [to_reply(call.result()) for call in calls]
+        finally:
+            for call in calls:
+                call.cancel()
 
     def stream(
         self,
@@ -87,9 +131,10 @@ class Client:
         adapter: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         timeout: float | None = None,
+        **options: Unpack[TemplateOptions],
     ) -> Tokenization:
         """Shows the tokens and the text that `generate` would give the model."""
-        request = tokenize_request(prompt, messages, token_ids, adapter, tools)
+        request = tokenize_request(prompt, messages, token_ids, adapter, {"tools": tools, **options})
         return to_tokenization(self._call(self._stubs.inference.Tokenize, request, timeout))
 
     def info(self, *, timeout: float | None = None) -> ModelInfo:

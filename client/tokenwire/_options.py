@@ -16,7 +16,19 @@ class PydanticModel(Protocol):
 Schema = str | Mapping[str, Any] | PydanticModel
 
 
-class GenerateOptions(TypedDict, total=False):
+class TemplateOptions(TypedDict, total=False):
+    """The keywords that change how a chat is rendered. `tokenize` takes them too."""
+
+    thinking: bool | None
+    reasoning_effort: str | None
+    chat_template_kwargs: Mapping[str, Any] | None  # sent as template_kwargs_json
+    continue_final_message: bool | None
+
+
+CHAT_OPTIONS = (*TOOL_OPTIONS, *TemplateOptions.__annotations__)
+
+
+class GenerateOptions(TemplateOptions, total=False):
     """The keywords of `generate` and `stream`, each named after its field in inference.proto.
 
     A keyword that is left out or None takes the server's default. 0 and False are values.
@@ -24,10 +36,12 @@ class GenerateOptions(TypedDict, total=False):
 
     max_new_tokens: int | None
     min_new_tokens: int | None
+    max_reasoning_tokens: int | None
     temperature: float | None
     top_k: int | None
     top_p: float | None
     min_p: float | None
+    typical_p: float | None
     repetition_penalty: float | None
     presence_penalty: float | None
     frequency_penalty: float | None
@@ -41,6 +55,7 @@ class GenerateOptions(TypedDict, total=False):
     prompt_logprobs: bool | None
     echo_prompt: bool | None
     skip_special_tokens: bool | None
+    separate_reasoning: bool | None
 
     truncation: TruncationName | None
     request_id: str | None
@@ -59,3 +74,8 @@ class GenerateOptions(TypedDict, total=False):
 
 def uses_tools(options: Mapping[str, object]) -> bool:
     return any(options.get(name) is not None for name in TOOL_OPTIONS)
+
+
+def chat_option(options: Mapping[str, object]) -> str | None:
+    """The name of an option that is set and that only a chat has, if there is one."""
+    return next((name for name in CHAT_OPTIONS if options.get(name) is not None), None)

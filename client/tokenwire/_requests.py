@@ -1,15 +1,16 @@
 """Builds request messages from a call's arguments."""
 
+import copy
 import difflib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
 from grpc_health.v1 import health_pb2
 
-from tokenwire._chats import as_message, set_tool_option
-from tokenwire._options import CONSTRAINTS, TOOL_OPTIONS, GenerateOptions
+from tokenwire._chats import as_message, set_chat_option
+from tokenwire._options import CHAT_OPTIONS, CONSTRAINTS, GenerateOptions, TemplateOptions
 from tokenwire._values import (
     as_bool,
     as_choice,
@@ -29,6 +30,7 @@ TRUNCATIONS = {
     "keep_start": pb.TRUNCATION_KEEP_START,
     "keep_end": pb.TRUNCATION_KEEP_END,
 }
+_MAX_REPLIES = 128  # as over HTTP
 _SCALAR_CHECKS: dict[int, Callable[[str, object], object]] = {
     FieldDescriptor.TYPE_BOOL: as_bool,
     FieldDescriptor.TYPE_INT32: as_int32,
@@ -41,10 +43,10 @@ _SCALAR_CHECKS: dict[int, Callable[[str, object], object]] = {
 def generate_request(
     prompt: object, messages: object, token_ids: object, options: Mapping[str, object]
 ) -> pb.GenerateRequest:
+    if "n" in options:
+        raise TypeError("a stream is one reply, so it takes no n; use generate, or open several streams")
     # Keywords first: a misspelt `messages` should be reported as such, not as a missing input.
-    for name in options:
-        if name not in GenerateOptions.__annotations__:
-            raise _unknown_keyword(name)
+    _check_keywords(options, GenerateOptions.__annotations__)
     if len(constraints := [name for name in CONSTRAINTS if options.get(name) is not None]) > 1:
         raise TypeError(f"give at most one of {', '.join(CONSTRAINTS)}; got {' and '.join(constraints)}")
     request = pb.GenerateRequest(**_input_field(prompt, messages, token_ids))
@@ -54,13 +56,27 @@ def generate_request(
     return request
 
 
+def repeated_requests(request: pb.GenerateRequest, n: object) -> list[pb.GenerateRequest]:
+    """`n` copies of a request. Copy i has `seed + i`, as over HTTP, or the replies would all be the same."""
+    count = as_int32("n", n)
+    if not 1 <= count <= _MAX_REPLIES:
+        raise ValueError(f"n must be from 1 to {_MAX_REPLIES}, not {count}")
+    copies = [copy.deepcopy(request) for _ in range(count)]
+    if request.sampling.HasField("seed"):
+        for offset, each in enumerate(copies):
+            each.sampling.seed = (request.sampling.seed + offset + 2**63) % 2**64 - 2**63  # wraps as an int64
+    return copies
+
+
 def tokenize_request(
-    prompt: object, messages: object, token_ids: object, adapter: object, tools: object
+    prompt: object, messages: object, token_ids: object, adapter: object, options: Mapping[str, object]
 ) -> pb.TokenizeRequest:
+    _check_keywords(options, ["adapter", "tools", *TemplateOptions.__annotations__])
     name = None if adapter is None else as_text("adapter", adapter)
     request = pb.TokenizeRequest(**_input_field(prompt, messages, token_ids), adapter=name)
-    if tools is not None:
-        set_tool_option(request, "tools", tools)
+    for option, value in options.items():
+        if value is not None:
+            set_chat_option(request, option, value)
     return request
 
 
@@ -77,11 +93,13 @@ def health_request(service: object) -> health_pb2.HealthCheckRequest:
     return health_pb2.HealthCheckRequest(service=as_text("service", service))
 
 
-def _unknown_keyword(name: str) -> TypeError:
-    known = ["prompt", "messages", "token_ids", "timeout", *GenerateOptions.__annotations__]
-    if nearest := difflib.get_close_matches(name, known, n=1):
-        return TypeError(f"unknown keyword {name!r}; did you mean {nearest[0]!r}?")
-    return TypeError(f"unknown keyword {name!r}; the keywords are {', '.join(known)}")
+def _check_keywords(given: Collection[str], options: Collection[str]) -> None:
+    for name in given:
+        if name not in options:
+            known = ["prompt", "messages", "token_ids", "timeout", *options]
+            if nearest := difflib.get_close_matches(name, known, n=1):
+                raise TypeError(f"unknown keyword {name!r}; did you mean {nearest[0]!r}?")
+            raise TypeError(f"unknown keyword {name!r}; the keywords are {', '.join(known)}")
 
 
 def _input_field(prompt: object, messages: object, token_ids: object) -> dict[str, Any]:
@@ -104,8 +122,8 @@ def _set_option(request: pb.GenerateRequest, name: str, value: object) -> None:
     match name:
         case "truncation":
             request.truncation = as_choice(name, value, TRUNCATIONS)
-        case _ if name in TOOL_OPTIONS:
-            set_tool_option(request, name, value)
+        case _ if name in CHAT_OPTIONS:
+            set_chat_option(request, name, value)
         case "json_schema":
             request.json_schema = as_schema(name, value)
         case "choices":

@@ -94,6 +94,7 @@ def is_serving(response: health_pb2.HealthCheckResponse) -> bool:
 def _generated_fields(response: pb.GenerateResponse | pb.GenerateStreamResponse) -> dict[str, Any]:
     return {
         "text": response.text,
+        "reasoning": response.reasoning,
         "token_ids": tuple(response.token_ids),
         "logprobs": _to_logprobs(response.logprobs),
         "prompt_logprobs": _to_logprobs(response.prompt_logprobs),

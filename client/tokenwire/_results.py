@@ -28,6 +28,7 @@ class Usage:
     completion_tokens: int
     cached_prompt_tokens: int
     truncated_prompt_tokens: int
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,12 +95,14 @@ class Reply:
     prompt_logprobs: tuple[TokenLogprob, ...]
     summary: Summary
     tool_calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
 
     @property
     def message(self) -> dict[str, Any]:
         """The reply as the next entry of `messages`."""
         calls = {"tool_calls": [asdict(call) for call in self.tool_calls]} if self.tool_calls else {}
-        return {"role": "assistant", "content": self.text, **calls}
+        reasoning = {"reasoning": self.reasoning} if self.reasoning else {}
+        return {"role": "assistant", "content": self.text, **reasoning, **calls}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +115,7 @@ class Chunk:
     prompt_logprobs: tuple[TokenLogprob, ...]
     summary: Summary | None
     tool_calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,6 +145,8 @@ class SamplingParams:
     logit_bias: Mapping[int, float]
     stop: tuple[str, ...]
     stop_token_ids: tuple[int, ...]
+    max_reasoning_tokens: int | None = None
+    typical_p: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +157,7 @@ class OutputOptions:
     prompt_logprobs: bool | None
     echo_prompt: bool | None
     skip_special_tokens: bool | None
+    separate_reasoning: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -205,6 +212,8 @@ class ModelInfo:
     fixed: tuple[str, ...]
     limits: Limits
     server_version: str
+    supports_thinking: bool = False
+    supports_tools: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,8 +17,16 @@ SAMPLING = {
     "logit_bias": {3: -1.5, 4: 2},
     "stop": ("END", "\n"),
     "stop_token_ids": (5, 6),
+    "max_reasoning_tokens": 0,
+    "typical_p": 0.8,
 }
-OUTPUT = {"top_logprobs": 0, "prompt_logprobs": True, "echo_prompt": True, "skip_special_tokens": False}
+OUTPUT = {
+    "top_logprobs": 0,
+    "prompt_logprobs": True,
+    "echo_prompt": True,
+    "skip_special_tokens": False,
+    "separate_reasoning": False,
+}
 LABELS = {"request_id": "r1", "cache_salt": "team", "adapter": "sql"}
 KEYWORDS = SAMPLING | OUTPUT | LABELS | {"truncation": "keep_end"}
 
@@ -51,5 +59,18 @@ TOOL_REQUEST = pb.GenerateRequest(
         "parallel_tool_calls": False,
     }
 )
-NAMES = {*KEYWORDS, *CONSTRAINTS, *TOOL_KEYWORDS}
+TEMPLATE_KEYWORDS = {
+    "thinking": False,
+    "reasoning_effort": "low",
+    "chat_template_kwargs": {"größe": 3},
+    "continue_final_message": True,
+}
+TEMPLATE_CHAT = pb.Chat(
+    messages=[{"role": pb.ROLE_USER, "content": "Hi"}],
+    thinking=False,
+    reasoning_effort="low",
+    template_kwargs_json='{"größe": 3}',
+    continue_final_message=True,
+)
+NAMES = {*KEYWORDS, *CONSTRAINTS, *TOOL_KEYWORDS, *TEMPLATE_KEYWORDS}
 CALL = {"id": "c1", "name": "measure", "arguments_json": '{"größe": 3}'}

@@ -100,10 +100,11 @@ class FakeServer(inference_pb2_grpc.InferenceServiceServicer):
         return self._cancelled.wait(PATIENCE_SECONDS)
 
     def Generate(self, request, context):
-        # The two messages have the same fields, and merging joins all of them but the text.
+        # The two messages have the same fields, and merging joins all of them but the strings.
         chunks = list(self.GenerateStream(request, context))
         reply = pb.GenerateResponse.FromString(b"".join(chunk.SerializeToString() for chunk in chunks))
         reply.text = "".join(chunk.text for chunk in chunks)
+        reply.reasoning = "".join(chunk.reasoning for chunk in chunks)
         return reply
 
     def GenerateStream(self, request, context):

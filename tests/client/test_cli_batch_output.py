@@ -47,6 +47,7 @@ def test_version_1_resumes_and_its_fields_are_still_written(cli, server, tmp_pat
     old, new = json.loads(VERSION_1.splitlines()[1]), json.loads(out.read_text().removeprefix(VERSION_1))
     assert (new["id"], new["kept"], len(server.requests)) == ("c", {"label": "z"}, 1)
     assert old.keys() <= new.keys()
+    assert old["summary"].pop("usage").items() <= new["summary"]["usage"].items()
     assert old["summary"].items() <= new["summary"].items()
 
 

@@ -25,6 +25,7 @@ def test_there_is_a_keyword_for_every_field_of_the_contract():
     messages = (pb.GenerateRequest, pb.SamplingParams, pb.OutputOptions, pb.Chat)
     fields = {name for message in messages for name in message.DESCRIPTOR.fields_by_name}
     options = fields - {"prompt", "chat", "messages", "token_ids", "sampling", "output"}
+    options = options - {"template_kwargs_json"} | {"chat_template_kwargs"}
     assert set(tokenwire.GenerateOptions.__annotations__) == options == every_option.NAMES
 
 
@@ -95,6 +96,31 @@ def test_calls_and_their_results_go_back_in_the_chat(client, server, made):
     ]
 
 
+@pytest.mark.parametrize("method", ["generate", "stream", "tokenize"])
+def test_template_options_reach_the_chat(call, server, method):
+    call(method, messages=HI, **every_option.TEMPLATE_KEYWORDS)
+    assert server.requests[0].chat == every_option.TEMPLATE_CHAT
+
+
+def test_tokenize_takes_no_sampling_option(client):
+    with pytest.raises(TypeError, match="unknown keyword 'temperature'"):
+        client.tokenize(messages=HI, temperature=0)
+
+
+@pytest.mark.parametrize("keys", [["reasoning"], ["reasoning_content"], ["reasoning", "reasoning_content"]])
+def test_a_message_has_a_name_and_reasoning(client, server, keys):
+    message = {"role": "assistant", "content": None, "name": "Al"} | dict.fromkeys(keys, "Hm")
+    client.generate(messages=[message])
+    assert server.requests[0].chat.messages == [pb.Message(role=pb.ROLE_ASSISTANT, name="Al", reasoning="Hm")]
+
+
+def test_a_plain_chat_holds_no_field_that_an_older_server_would_refuse(client, server):
+    history = [HI[0] | {"name": None}, client.generate(messages=HI).message | {"reasoning_content": ""}]
+    client.generate(messages=history, **dict.fromkeys(every_option.NAMES))
+    sent = [{"role": pb.ROLE_USER, "content": "Hi"}, {"role": pb.ROLE_ASSISTANT, "content": "Hello 🦙"}]
+    assert server.requests[1] == pb.GenerateRequest(chat={"messages": sent})
+
+
 def test_none_is_unset(client, server):
     client.generate("Hi", messages=None, **dict.fromkeys(every_option.NAMES))
     assert server.requests == [pb.GenerateRequest(prompt="Hi")]
@@ -162,7 +188,13 @@ def user_message(**changes):
         ({"max_tokens": 5}, TypeError, "unknown keyword 'max_tokens'; did you mean 'max_new_tokens'?"),
         ({"temprature": None}, TypeError, "did you mean 'temperature'?"),
         ({"prompt": None, "message": []}, TypeError, "did you mean 'messages'?"),
-        ({"n": 2}, TypeError, "unknown keyword 'n'; the keywords are prompt, "),
+        ({"k": 2}, TypeError, "unknown keyword 'k'; the keywords are prompt, "),
+        ({"n": 2}, TypeError, "a stream is one reply, so it takes no n"),
+        ({"thinking": False}, TypeError, "thinking needs a chat, so pass messages="),
+        (user_message() | {"thinking": "low"}, TypeError, "thinking must be True or False"),
+        (user_message() | {"chat_template_kwargs": [1]}, TypeError, "chat_template_kwargs must be a mapping"),
+        (user_message(reasoning_content=1), TypeError, "messages[0].reasoning_content must be a string"),
+        (user_message(reasoning="a", reasoning_content="b"), ValueError, "that differ; give one"),
         ({"prompt": b"Hi"}, TypeError, "prompt must be a string, not bytes"),
         ({"prompt": [{"role": "user"}]}, TypeError, "pass a list as messages= or token_ids="),
         (
@@ -175,7 +207,7 @@ def user_message(**changes):
         ({"prompt": None, "messages": {"role": "user"}}, TypeError, "messages must be a list, not dict"),
         ({"prompt": None, "messages": ["Hi"]}, TypeError, "messages[0] must be a mapping"),
         ({"prompt": None, "messages": [{"role": "user"}]}, ValueError, "must have 'role' and 'content'"),
-        (user_message(name="Al"), ValueError, "messages[0] has the key 'name'; it takes role, content, "),
+        (user_message(mood="sad"), ValueError, "messages[0] has the key 'mood'; it takes role, content, "),
         (user_message(role="robot"), ValueError, "messages[0].role must be one of 'system', 'user', "),
         (user_message(content=None), ValueError, "messages[0] must have 'role' and 'content'"),
         (user_message(content=7), TypeError, "messages[0].content must be a string, not int"),

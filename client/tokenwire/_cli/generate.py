@@ -6,8 +6,9 @@ import tokenwire
 from tokenwire import Summary
 from tokenwire._cli import terminal
 from tokenwire._cli.json_output import write_json
-from tokenwire._cli.option_flags import add_option_arguments, check_shown, read_options
+from tokenwire._cli.option_flags import add_option_arguments, check_usable, read_options
 from tokenwire._cli.prompt_input import add_input_arguments, read_input
+from tokenwire._cli.reply_view import reply_view
 from tokenwire._cli.summary_notes import note_summary
 
 HELP = "stream a reply to a prompt"
@@ -19,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
-    check_shown(args)
+    check_usable(args)
     keywords = read_options(args) | read_input(client, args)
     summary: Summary | None
     if args.json:
@@ -35,8 +36,8 @@ def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
 
 def _write_stream(stream: "tokenwire.Stream") -> Summary | None:
     summary = None
-    with stream, terminal.text_block() as write:
+    with stream, reply_view(terminal.text_block) as show:
         for chunk in stream:
-            write(chunk.text)
+            show(chunk)
             summary = chunk.summary
     return summary

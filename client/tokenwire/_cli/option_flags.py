@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
 
@@ -58,10 +59,12 @@ _SWITCH = {"action": argparse.BooleanOptionalAction}
 _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "max_new_tokens": (_INTEGER, "the most tokens to generate"),
     "min_new_tokens": (_INTEGER, "the fewest tokens before an end token may be picked"),
+    "max_reasoning_tokens": (_INTEGER, "close the thinking after N tokens, so that the answer still comes"),
     "temperature": (_NUMBER, "divides the logits; 0 is greedy"),
     "top_k": (_INTEGER, "keep the N likeliest tokens; 0 keeps all"),
     "top_p": (_NUMBER, "keep the likeliest tokens whose probabilities add up to X"),
     "min_p": (_NUMBER, "drop tokens less likely than this share of the best one"),
+    "typical_p": (_NUMBER, "keep the most typical tokens whose probabilities add up to X; 1 keeps all"),
     "repetition_penalty": (_NUMBER, "above 1, makes tokens of the prompt and the reply less likely"),
     "presence_penalty": (_NUMBER, "subtracted from the logit of each token that the reply holds"),
     "frequency_penalty": (_NUMBER, "subtracted from a logit for each time that the reply holds the token"),
@@ -80,6 +83,7 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "prompt_logprobs": (_SWITCH, "give the logprob of each prompt token; needs --json"),
     "echo_prompt": (_SWITCH, "start the text with the prompt as the model saw it"),
     "skip_special_tokens": (_SWITCH, "leave special tokens out of the text"),
+    "separate_reasoning": (_SWITCH, "keep the model's thinking apart from the text"),
     "truncation": ({"choices": get_args(TruncationName)}, "what to do with a prompt that is too long"),
     "request_id": (_TEXT, "names the request in the server's log"),
     "cache_salt": (_TEXT, "share cached prefixes only with requests that have this salt"),
@@ -94,21 +98,29 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "tools": ({"type": _json_or_file, "metavar": "JSON|@FILE"}, "a list of tools that the model may call"),
     "tool_choice": ({"metavar": "CHOICE"}, "auto, none, required, or the name of a tool"),
     "parallel_tool_calls": (_SWITCH, "allow several calls in one reply"),
+    "thinking": (_SWITCH, "switch the model's thinking on or off"),
+    "reasoning_effort": ({"metavar": "LEVEL"}, "how hard to think, such as low or high; none is off"),
+    "chat_template_kwargs": (
+        {"type": _json_or_file, "metavar": "JSON|@FILE"},
+        "an object of more variables for the chat template",
+    ),
+    "continue_final_message": (_SWITCH, "go on from the assistant message that ends a batch row's messages"),
 }
 
 
-def add_option_arguments(parser: argparse.ArgumentParser) -> None:
+def add_option_arguments(parser: argparse.ArgumentParser, names: Iterable[str] = _FLAGS) -> None:
     group = parser.add_argument_group(
         "generation", "A flag that is left out takes the server's default; see `tokenwire info`."
     )
-    for name, (kind, help_text) in _FLAGS.items():
+    for name in names:
+        kind, help_text = _FLAGS[name]
         group.add_argument("--" + name.replace("_", "-"), help=help_text, **kind)
 
 
 def read_options(args: argparse.Namespace) -> dict[str, Any]:
     """The validated keywords for a call. A flag that was left out is None."""
-    options = {name: getattr(args, name) for name in GenerateOptions.__annotations__}
-    if args.logit_bias is not None:
+    options = {name: getattr(args, name) for name in GenerateOptions.__annotations__ if name in args}
+    if options.get("logit_bias") is not None:
         options["logit_bias"] = dict(args.logit_bias)
         if len(options["logit_bias"]) < len(args.logit_bias):
             raise ValueError("--logit-bias names the same token twice")
@@ -122,8 +134,13 @@ def read_options(args: argparse.Namespace) -> dict[str, Any]:
     return options
 
 
-def check_shown(args: argparse.Namespace) -> None:
-    """Rejects flags whose results only --json shows, for commands that otherwise print just the text."""
+def check_usable(args: argparse.Namespace) -> None:
+    """Rejects the flags that `generate` and `chat` cannot honour: without --json they print just the text."""
+    if args.continue_final_message:
+        raise ValueError(
+            "--continue-final-message needs messages that end with the assistant's; give them in a row of "
+            "`tokenwire batch`"
+        )
     if args.json:
         return
     if args.top_logprobs is not None or args.prompt_logprobs:

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 import tokenwire
-from tokenwire._options import uses_tools
+from tokenwire._options import chat_option, uses_tools
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +31,8 @@ def check_form(args: argparse.Namespace) -> None:
         raise ValueError("--system needs a chat, so it cannot go with --raw")
     if args.raw and uses_tools(vars(args)):
         raise ValueError("tools need a chat, so their flags cannot go with --raw")
+    if args.raw and (name := chat_option(vars(args))):
+        raise ValueError(f"--{name.replace('_', '-')} needs a chat, so it cannot go with --raw")
 
 
 def read_input(client: "tokenwire.Client", args: argparse.Namespace) -> dict[str, Any]:
@@ -38,7 +40,7 @@ def read_input(client: "tokenwire.Client", args: argparse.Namespace) -> dict[str
     check_form(args)
     text = _read_text(args.prompt)
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
-    needs_chat = args.chat or system or uses_tools(vars(args))
+    needs_chat = args.chat or system or chat_option(vars(args))
     if args.raw or not (needs_chat or client.info().has_chat_template):
         return {"prompt": text}
     return {"messages": [*system, {"role": "user", "content": text}]}

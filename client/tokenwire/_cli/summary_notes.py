@@ -22,14 +22,17 @@ def _warn_of_cuts(summary: Summary) -> None:
         whole = usage.prompt_tokens + usage.truncated_prompt_tokens
         terminal.note(f"the prompt was truncated from {whole} tokens to {usage.prompt_tokens}")
     if limit := _LIMIT_NAMES.get(summary.finish_reason):
-        terminal.note(f"the reply was cut at token {usage.completion_tokens} by {limit}")
+        thinking = 0 < usage.completion_tokens == usage.reasoning_tokens
+        advice = ", before its answer; --max-reasoning-tokens leaves room for one" if thinking else ""
+        terminal.note(f"the reply was cut at token {usage.completion_tokens} by {limit}{advice}")
 
 
 def _summary_line(summary: Summary) -> str:
     usage, timings = summary.usage, summary.timings
+    reasoning = f" ({usage.reasoning_tokens} of reasoning)" if usage.reasoning_tokens else ""
     parts = [
         f"finished with {summary.finish_reason}",
-        f"{usage.prompt_tokens} prompt + {usage.completion_tokens} new tokens",
+        f"{usage.prompt_tokens} prompt + {usage.completion_tokens} new tokens{reasoning}",
         f"first after {timings.first_token_seconds:.2f} s",
     ]
     # Counted from the first token, so that the queue and the prompt's length do not blur the rate.

@@ -50,6 +50,27 @@ def text_block() -> Iterator[Callable[[str], None]]:
             write("\n")
 
 
+@contextmanager
+def reasoning_block() -> Iterator[Callable[[str], None]]:
+    """Yields a `write` to stderr for streamed reasoning, which a terminal shows dimmed. It ends its line."""
+    on_terminal = sys.stderr.isatty()
+    dimmed = on_terminal and os.environ.get("TERM") != "dumb" and not os.environ.get("NO_COLOR")
+    last_text = "\n"
+
+    def write_part(text: str) -> None:
+        nonlocal last_text
+        last_text = text or last_text
+        shown = visible(text) if on_terminal else text
+        # Reset after each part, so that a killed command does not leave the terminal dim.
+        print(f"\x1b[2m{shown}\x1b[0m" if dimmed else shown, end="", file=sys.stderr, flush=True)
+
+    try:
+        yield write_part
+    finally:
+        if not last_text.endswith("\n"):
+            print(file=sys.stderr, flush=True)
+
+
 def note(message: str) -> None:
     """Prints one line on stderr, whatever a server put in the message."""
     line = visible(" ".join(message.splitlines()))

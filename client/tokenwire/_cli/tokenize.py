@@ -5,6 +5,7 @@ import argparse
 import tokenwire
 from tokenwire._cli import terminal
 from tokenwire._cli.json_output import write_json
+from tokenwire._cli.option_flags import add_option_arguments, read_options
 from tokenwire._cli.prompt_input import add_input_arguments, read_input
 
 HELP = "show the token ids and the text that the model would be given"
@@ -13,10 +14,11 @@ HELP = "show the token ids and the text that the model would be given"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser)
     parser.add_argument("--adapter", metavar="NAME", help="use this adapter's chat template")
+    add_option_arguments(parser, ["thinking", "reasoning_effort", "chat_template_kwargs"])
 
 
 def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
-    tokens = client.tokenize(**read_input(client, args), adapter=args.adapter)
+    tokens = client.tokenize(**read_options(args), **read_input(client, args))
     if args.json:
         write_json(tokens)
     else:

@@ -11,7 +11,15 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from tokenwire import GenerateOptions
 from tokenwire._cli import terminal
-from tokenwire._cli.batch.rows import INPUT_NAMES, KNOWN_NAMES, Row, check_names, lines_of, normal_name
+from tokenwire._cli.batch.rows import (
+    INPUT_NAMES,
+    KNOWN_NAMES,
+    Row,
+    check_names,
+    is_applied,
+    lines_of,
+    normal_name,
+)
 
 _DELIMITERS = ",;\t|"
 # For a single column: spreadsheets do not quote another locale's delimiter, so none may split a cell.
@@ -58,7 +66,7 @@ def csv_rows(text: str, kept: Collection[str]) -> Iterator[Row]:
             continue
         # Concatenated files repeat their header.
         if any(map(str.strip, cells)) and [*map(normal_name, cells)] != header.names:
-            yield _row(line, header.names, cells)
+            yield _row(line, header.names, cells, kept)
 
 
 def _find_header(text: str) -> _Header | None:
@@ -73,22 +81,22 @@ def _find_header(text: str) -> _Header | None:
     return None
 
 
-def _row(line: int, names: list[str], cells: list[str]) -> Row:
+def _row(line: int, names: list[str], cells: list[str], kept: Collection[str]) -> Row:
     fields, problems = {}, []
     for column, (name, cell) in enumerate(zip_longest(names, cells, fillvalue=""), 1):
         if not name and cell.strip():
             problems.append(f"column {column} has no name; name it, or quote a cell that holds the delimiter")
         elif name:
             try:
-                fields[name] = _value(name, cell) if cell else None
+                fields[name] = _value(name, cell, kept) if cell else None
             except (ValueError, RecursionError) as error:
                 problems.append(f"{name} cannot be {reprlib.repr(cell)}: {error}")
     return Row(line, fields, problems[0] if problems else None)
 
 
-def _value(name: str, cell: str) -> Any:
+def _value(name: str, cell: str, kept: Collection[str]) -> Any:
     """Parses a cell by its option's type, so that a `stop` of 1 stays text."""
-    if name in ("id", "prompt", "system") or name not in KNOWN_NAMES:
+    if name in ("id", "prompt", "system") or not is_applied(name, kept):
         return cell
     types = get_args(GenerateOptions.__annotations__.get(name))
     word = cell.strip().lower()

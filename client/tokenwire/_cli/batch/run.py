@@ -17,7 +17,7 @@ from tokenwire._cli import failures, terminal
 from tokenwire._cli.batch.calls import Caller, RowError
 from tokenwire._cli.batch.input import read_batch
 from tokenwire._cli.batch.output import open_results
-from tokenwire._cli.batch.rows import Defaults, Row, normal_name
+from tokenwire._cli.batch.rows import DATA_IF_KEPT, Defaults, Row, normal_name
 from tokenwire._cli.json_output import write_json
 from tokenwire._cli.option_flags import read_options
 
@@ -36,6 +36,9 @@ def run_batch(client: "tokenwire.Client", args: argparse.Namespace, max_concurre
         raise ValueError(f"no row can be read as {source.format}; line {rows[0].line}: {rows[0].problem}")
     if absent := [name for name in kept if not any(name in row.fields for row in rows)]:
         raise ValueError(f"--keep {absent[0]}: the input has no column or key of that name")
+    for name in kept:
+        if name in DATA_IF_KEPT:
+            terminal.note(f"--keep {name} copies it to the results, and it is not sent as an option")
     info = client.info()
     as_chat = not args.raw and (args.chat or args.system is not None or info.has_chat_template)
     defaults = Defaults(as_chat, args.raw, args.system, options, kept)

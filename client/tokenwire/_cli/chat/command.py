@@ -3,7 +3,7 @@
 import argparse
 
 import tokenwire
-from tokenwire._cli.option_flags import add_option_arguments, check_shown, read_options
+from tokenwire._cli.option_flags import add_option_arguments, check_usable, read_options
 from tokenwire._options import uses_tools
 
 HELP = "talk with the model over several turns"
@@ -23,7 +23,7 @@ def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
         raise ValueError("--echo-prompt would copy the whole chat into each reply; use `tokenwire generate`")
     if uses_tools(options):
         raise ValueError("a chat cannot run tools; use `tokenwire generate --json`, which prints the calls")
-    check_shown(args)
+    check_usable(args)
     # Imported here because grpc, rich and prompt_toolkit are slow to load.
     from tokenwire._cli.chat.session import run_chat
 

@@ -14,6 +14,7 @@ from tokenwire._cli import failures, terminal
 from tokenwire._cli.chat.input import is_interactive, piped_turns, typed_turns, typing_hidden
 from tokenwire._cli.chat.markdown_view import can_show_markdown, markdown_block
 from tokenwire._cli.json_output import write_json
+from tokenwire._cli.reply_view import reply_view
 from tokenwire._cli.summary_notes import note_summary
 
 _CLEAR = "/clear"
@@ -26,6 +27,9 @@ def run_chat(client: "tokenwire.Client", args: argparse.Namespace, options: dict
         raise ValueError(f"{info.model} has no chat template; use `tokenwire generate`")
     if info.default_output.echo_prompt:
         options = options | {"echo_prompt": False}
+    decided = args.separate_reasoning is not None or "output.separate_reasoning" in info.fixed
+    if info.supports_thinking and not decided:
+        options = options | {"separate_reasoning": True}
     chat = _Chat(client, args, options)
     if not is_interactive():
         answered = [chat.take_turn(text) for text in piped_turns()]
@@ -74,9 +78,10 @@ class _Chat:
             note_summary(summary)
         else:
             terminal.note("the reply was stopped")
-            if self._args.json or not answer:  # the user saw none of it
+            if self._args.json or not answer:  # the user saw no answer
                 return True
-        self._turns = [*asked, {"role": "assistant", "content": answer}]
+        reasoning = "".join(chunk.reasoning for chunk in chunks)
+        self._turns = [*asked, {"role": "assistant", "content": answer, "reasoning": reasoning}]
         return True
 
     def _show_reply(self, messages: list[dict[str, str]]) -> list[Chunk]:
@@ -84,26 +89,27 @@ class _Chat:
         self._stopped = False
         self._stream = self._client.stream(messages=messages, **self._options)
         try:
-            with self._stream, self._display() as write:
+            with self._stream, self._display() as show:
                 for chunk in self._stream:
                     chunks.append(chunk)
-                    write(chunk.text)
+                    show(chunk)
         except TokenwireError:
             if not self._stopped:
                 raise
         return chunks
 
     @contextmanager
-    def _display(self) -> Iterator[Callable[[str], None]]:
+    def _display(self) -> Iterator[Callable[[Chunk], None]]:
         if self._args.json:
             yield lambda _: None
         elif sys.stdout.isatty():
             as_markdown = can_show_markdown() and not self._args.plain
-            with markdown_block() if as_markdown else terminal.text_block() as write:
-                yield write
+            with reply_view(markdown_block if as_markdown else terminal.text_block) as show:
+                yield show
         else:
             try:
-                yield terminal.write
+                with reply_view(terminal.text_block) as show:
+                    yield show
             finally:
                 terminal.write("\n")
 
@@ -116,7 +122,9 @@ class _Chat:
 
 
 def _joined(chunks: Sequence[Chunk]) -> Reply:
-    fields: dict[str, Any] = {"text": "".join(chunk.text for chunk in chunks), "summary": chunks[-1].summary}
+    fields: dict[str, Any] = {"summary": chunks[-1].summary}
+    for name in ("text", "reasoning"):
+        fields[name] = "".join(getattr(chunk, name) for chunk in chunks)
     for name in {field.name for field in dataclasses.fields(Reply)} - fields.keys():
         fields[name] = tuple(item for chunk in chunks for item in getattr(chunk, name))
     return Reply(**fields)
