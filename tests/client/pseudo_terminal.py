@@ -59,6 +59,7 @@ def on_terminal(command, **variables):
     screen, device = pty.openpty()
     termios.tcsetwinsize(device, (24, 80))
     usual = {"PATH": os.environ["PATH"], "TERM": "xterm", "LC_ALL": "C.UTF-8", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    usual["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")  # or another checkout's client would be tested
     with subprocess.Popen(
         [sys.executable, "-c", _LOG_IN, *command], stdin=device, env=usual | variables
     ) as process:
