@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+from transformers import TypicalLogitsWarper
 
 from tests.support.reference import STORY
 from tests.support.scripted import prompt_for
@@ -33,6 +34,17 @@ def test_penalty_and_bias_equal_transformers_and_leave_logprobs_raw(tiny, tiny_r
     assert expected.token_ids != plain.token_ids
     options = {"temperature": 0, "max_new_tokens": 24, "top_logprobs": 0}
     expected.check(tiny.client.generate(STORY, repetition_penalty=1.8, logit_bias=bias, **options))
+
+
+def test_typical_p_keeps_what_transformers_keeps(tiny, tiny_reference):
+    options = {"temperature": 1, "top_k": 0, "max_new_tokens": 12, "ignore_eos": True, "seed": 1}
+    reply = tiny.client.generate("Hello", typical_p=1e-6, **options)
+    token_ids = [*tiny_reference.encode("Hello"), *reply.token_ids]
+    logprobs = tiny_reference.logprobs(token_ids[:-1])[-12:, : tiny.client.info().vocab_size]
+    # A little more is allowed, since rounding can swap the two most typical tokens.
+    kept = TypicalLogitsWarper(1e-6, min_tokens_to_keep=2)(None, logprobs).isfinite()
+    assert kept[range(12), reply.token_ids].all()
+    assert list(reply.token_ids) != logprobs.argmax(-1).tolist()
 
 
 def test_each_seed_equals_its_solo_run_whatever_its_neighbours_do(tiny):

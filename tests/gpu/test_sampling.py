@@ -29,6 +29,7 @@ SAMPLINGS = st.builds(
     # None is a round fraction, at which a run of ties would be cut by rounding alone.
     top_p=st.sampled_from([0.0, 0.1013, 0.9007, 1.0]),
     min_p=st.sampled_from([0.0, 0.05, 1.0]),
+    typical_p=st.sampled_from([1.0, 1.0, 0.0, 0.2003, 0.9007]),
     repetition_penalty=st.sampled_from([1.0, 1.5]),
 )
 
@@ -95,7 +96,7 @@ def test_the_extreme_random_numbers_pick_a_token_that_was_kept(share, token_id):
 def test_a_bad_row_is_reported_and_harms_no_other(value):
     logits = np.tile(np.arange(600.0), (4, 1))
     logits[0], logits[1, 3] = value, value
-    draw = replace(plain_draw(600, top_p=0.1), top_logprobs=2)
+    draw = replace(plain_draw(600, top_p=0.1, typical_p=0.5), top_logprobs=2)
     drawn = on_device(logits, [draw, draw, replace(draw, allowed=np.zeros(600, np.bool_)), draw])
     assert [entry.finite for entry in drawn] == [False, False, True, True]
     assert (drawn[2].possible, drawn[3].possible, drawn[3].token_id) == (False, True, 599)
@@ -113,7 +114,13 @@ class Waits(TorchFunctionMode):
 
 
 def test_a_step_waits_for_the_device_once(checkpoints):
-    options = {"temperature": 1, "top_p": 0.9, "repetition_penalty": 1.2, "presence_penalty": 1}
+    options = {
+        "temperature": 1,
+        "top_p": 0.9,
+        "typical_p": 0.9,
+        "repetition_penalty": 1.2,
+        "presence_penalty": 1,
+    }
     counts = []
     with backend_for(checkpoints["llama"], "--max-running", 2, "--max-context", 32) as backend:
         engine = Engine(backend.backend.runner, Scheduler(KVCache(2), 1, 8))

@@ -13,6 +13,7 @@ from transformers import (
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
+    TypicalLogitsWarper,
 )
 
 from tests.support.jobs import byte_vocabulary
@@ -41,21 +42,28 @@ def picks(logits, count, history=(), vocabulary=None, **sampling):
     top_k=st.sampled_from([0, 1, 5, 50, 1000]),
     top_p=st.sampled_from([0.0, 0.1, 0.9, 0.99, 1.0]),
     min_p=st.sampled_from([0.0, 0.05, 0.5]),
+    typical_p=st.sampled_from([1.0, 1.0, 1e-6, 0.2, 0.95]),
     size=st.sampled_from([300, 2100]),
 )
-def test_the_distribution_equals_transformers(seed, temperature, top_k, top_p, min_p, size):
+def test_the_distribution_equals_transformers(seed, temperature, top_k, top_p, min_p, typical_p, size):
     scores = np.random.default_rng(seed).normal(0, 3, size).astype(np.float32)
     warpers = [TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or size), TopPLogitsWarper(top_p)]
-    warped = LogitsProcessorList([*warpers, MinPLogitsWarper(min_p)])(
-        None, torch.tensor(scores)[None].double()
-    )
+    warpers += [MinPLogitsWarper(min_p), *([TypicalLogitsWarper(typical_p)] if typical_p < 1 else [])]
+    warped = LogitsProcessorList(warpers)(None, torch.tensor(scores)[None].double())
 
     token_ids, weights = candidates(
-        scores, Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
+        scores, Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, typical_p=typical_p)
     )
     ours = np.zeros(size)
     ours[token_ids] = weights / weights.sum()
     np.testing.assert_allclose(ours, warped[0].softmax(-1), atol=1e-5)
+
+
+@pytest.mark.parametrize("typical_p", [0, 0.1])
+def test_typical_p_may_drop_the_best_token_and_keeps_ties(typical_p):
+    scores = np.array([np.log(4), *[0] * 10, -np.inf], np.float32)
+    token_ids, _ = candidates(scores, Sampling(temperature=1, typical_p=typical_p))
+    assert token_ids.tolist() == [*range(1, 11)]
 
 
 def test_top_p_cuts_through_a_tie():

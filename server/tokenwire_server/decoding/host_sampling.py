@@ -15,6 +15,7 @@ from tokenwire_server.decoding.sampler_io import (
 )
 
 _FIRST_FLOOR_FACTOR = 4
+_TYPICAL_REACHES = (1, 2, 4, 8, np.inf)  # in nats
 
 
 def sample(logits: Logits, inputs: SamplerInput) -> SamplerOutput:
@@ -70,7 +71,7 @@ def is_finite(logits: Logits) -> bool:
 
 
 def candidates(scores: Logits, sampling: Sampling) -> tuple[NDArray[np.intp], Logits]:
-    """The ids that survive top-k, top-p and min-p, ascending, and their weights. The best weighs 1."""
+    """The ids that survive top-k, top-p, min-p and typical-p, ascending, and their weights, up to 1."""
     token_ids = None  # all of them
     if 0 < sampling.top_k < scores.size:
         token_ids = _top(scores, sampling.top_k)
@@ -85,6 +86,9 @@ def candidates(scores: Logits, sampling: Sampling) -> tuple[NDArray[np.intp], Lo
     if sampling.min_p > 0:
         likely = weights >= sampling.min_p
         kept, weights = kept.compress(likely), weights.compress(likely)
+    if sampling.typical_p < 1:
+        typical = _typical(weights, sampling.typical_p)
+        kept, weights = kept.take(typical), weights.take(typical)
     return kept if token_ids is None else token_ids[kept], weights
 
 
@@ -115,6 +119,27 @@ def _nucleus(weights: Logits, top_p: float) -> NDArray[np.intp]:
     ties = np.flatnonzero(heavy_weights == ranked[count - 1])
     kept[ties[: count - np.count_nonzero(kept)]] = True
     return heavy.compress(kept)
+
+
+def _typical(weights: Logits, typical_p: float) -> NDArray[np.intp]:
+    """Typical-p: the indices whose surprisal is nearest the entropy, until they hold that much of the total.
+
+    As in transformers, a tie with the last one stays, and the likeliest token may go.
+    """
+    possible = np.flatnonzero(weights > 0)
+    weights = weights.take(possible)
+    total = float(weights.sum())
+    # Normalizing would shift the surprisals and the entropy alike.
+    logs = np.log(weights)
+    distances = np.abs(logs - (weights * logs).sum() / total)
+    # Only the nearest are sorted, since the long tail is far from the entropy.
+    for reach in _TYPICAL_REACHES:
+        near = np.flatnonzero(distances <= reach)
+        if weights.take(near).sum() > typical_p * total:
+            break
+    ranked = near.take(distances.take(near).argsort())
+    last = int(weights.take(ranked).astype(np.float64).cumsum().searchsorted(typical_p * total))
+    return possible.compress(distances <= distances[ranked[min(last, ranked.size - 1)]])
 
 
 def _locate(weights: Logits, fraction: float) -> int:

@@ -91,7 +91,7 @@ def _adjusted(logits: Tensor, inputs: Sequence[SamplerInput]) -> Tensor:
 
 
 def _weights(scores: Tensor, best: Tensor, inputs: Sequence[SamplerInput]) -> Tensor:
-    """Each token's weight, where the best has 1, and 0 for those that top-k, top-p or min-p drop."""
+    """Each token's weight: 1 for the best, and 0 for any that top-k, top-p, min-p or typical-p drops."""
     size = scores.shape[1]
     temperature = _column(
         inputs, lambda each: 1 if each.greedy else each.sampling.temperature, scores
@@ -117,7 +117,20 @@ def _weights(scores: Tensor, best: Tensor, inputs: Sequence[SamplerInput]) -> Te
             weights.masked_fill_(_outside_nucleus(weights, ranked, top_p) & (top_p < 1), 0)
     if any(each.sampling.min_p for each in sampled):
         weights.masked_fill_(weights < _column(inputs, lambda each: each.sampling.min_p, scores).float(), 0)
+    if rows := [row for row, each in enumerate(inputs) if each.sampling.typical_p < 1 and not each.greedy]:
+        at = gpu.upload(np.array(rows, np.int64), scores.device)
+        typical_p = _column([inputs[row] for row in rows], lambda each: each.sampling.typical_p, scores)
+        weights.index_copy_(0, at, _typical(weights.index_select(0, at), typical_p))
     return weights
+
+
+def _typical(weights: Tensor, typical_p: Tensor) -> Tensor:
+    """The weights, with 0 for the tokens whose surprisal is too far from the entropy. Ties stay."""
+    mean_log = weights.xlogy(weights).sum(dim=1, keepdim=True) / weights.sum(dim=1, keepdim=True)
+    distances = (weights.log() - mean_log).abs_()
+    ranked, order = distances.sort(dim=1)
+    edge = ranked.gather(1, _locate(weights.gather(1, order), typical_p))
+    return weights.masked_fill_(distances > edge, 0)
 
 
 def _outside_nucleus(weights: Tensor, ranked: Tensor, top_p: Tensor) -> Tensor:
