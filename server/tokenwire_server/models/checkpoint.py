@@ -108,7 +108,7 @@ def load_plainly(layout: Layout, config: Config) -> tuple[Any, ModelMetadata, Ad
     metadata = ModelMetadata(
         layout=layout,
         tokenizer=tokenizer,
-        generation=read_generation_metadata(layout.sources, tokenizer, generation),
+        generation=read_generation_metadata(layout.sources, tokenizer, generation, config.sampling_defaults),
         generation_config=generation,
         model_type=model_config.model_type,
         tree=tree,

@@ -18,6 +18,8 @@ _SHARED_NAMES = (
     "min_p",
     "repetition_penalty",
 )
+# By --sampling-defaults. Applying typical_p under the older rule would change existing deployments' replies.
+_SAMPLING_NAMES = {"tokenwire": _SHARED_NAMES, "transformers": (*_SHARED_NAMES, "typical_p")}
 _OTHERS_APPLIED = ("do_sample", "stop_strings", "suppress_tokens", "bad_words_ids", "forced_bos_token_id")
 # Settings that name tokens, or that change only transformers' speed or the form of its result.
 _WITHOUT_EFFECT = re.compile(
@@ -40,13 +42,30 @@ _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_
 _UNSTATED_CONTEXT = 2048
 
 
-def sampling_defaults(generation: Mapping[str, Any]) -> Sampling:
-    values = {name: generation[name] for name in _SHARED_NAMES if generation.get(name) is not None}
-    if generation.get("do_sample") is False:
+def sampling_values(generation: Mapping[str, Any], rule: str) -> dict[str, Any]:
+    """The values that replace the built-in defaults, under a rule of --sampling-defaults.
+
+    Those are `generate`'s own but for two: the temperature, and the length, where its 20 tokens would cut
+    nearly every reply.
+    """
+    values = {name: generation[name] for name in _SAMPLING_NAMES[rule] if generation.get(name) is not None}
+    do_sample = generation.get("do_sample")
+    if do_sample is False or (rule == "transformers" and not do_sample):
         values["temperature"] = 0.0
-    if values.get("top_k", 0) < 0:  # some checkpoints write -1 for "off"
+    elif rule == "transformers":
+        values.setdefault("temperature", 1.0)
+    if isinstance(top_k := values.get("top_k"), int | float) and top_k < 0:  # some write -1 for "off"
         values["top_k"] = 0
-    values["stop"] = as_list(generation.get("stop_strings"))
+    if stops := as_list(generation.get("stop_strings")):
+        values["stop"] = stops
+    return values
+
+
+def sampling_defaults(generation: Mapping[str, Any], rule: str) -> Sampling:
+    values = sampling_values(generation, rule)
+    for name, value in values.items():
+        if name != "stop" and not isinstance(value, int | float):
+            raise LoadError(f"generation_config.json: {name} must be a number, got {value!r:.80}")
     try:
         return Sampling().overlaid(values)
     except InvalidRequestError as error:
@@ -54,12 +73,12 @@ def sampling_defaults(generation: Mapping[str, Any]) -> Sampling:
         raise LoadError(f"generation_config.json: {name} {error.problem}") from None
 
 
-def not_applied(generation: Mapping[str, Any]) -> dict[str, Any]:
+def not_applied(generation: Mapping[str, Any], rule: str) -> dict[str, Any]:
     """The settings that are switched on and that the server does not apply, unknown ones included."""
     found = {
         name: value
         for name, value in generation.items()
-        if name not in (*_SHARED_NAMES, *_OTHERS_APPLIED)
+        if name not in (*_SAMPLING_NAMES[rule], *_OTHERS_APPLIED)
         and not _WITHOUT_EFFECT.fullmatch(name)
         and value is not None
         and (value != _NEUTRAL[name] if name in _NEUTRAL else value)

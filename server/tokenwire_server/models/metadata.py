@@ -32,6 +32,7 @@ class Origins:
     tokenizer: str
     chat_template: str | None
     generation_config: list[str]  # nearest first
+    settings: dict[str, str]  # by the name of each generation setting
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class GenerationMetadata:
     response_template: dict[str, Any] | None
     special_tokens: dict[str, Any]  # the template's bos_token, eos_token and so on
     end_ids: set[int]
+    settings: dict[str, Any]  # the merged generation configs
     sampling: Sampling
     rules: TokenRules
     not_applied: dict[str, Any]  # the generation settings that the server has no counterpart for
@@ -67,15 +69,17 @@ def find_tokenizer(sources: Sequence[Source], trust_remote_code: bool) -> Any | 
 
 
 def read_generation_metadata(
-    sources: Sequence[Source], tokenizer: Any, model_generation: dict[str, Any]
+    sources: Sequence[Source], tokenizer: Any, model_generation: dict[str, Any], sampling_rule: str
 ) -> GenerationMetadata:
     """Merge the sources' settings over `model_generation`, the loaded model's own generation config."""
     generation = dict(model_generation)
+    setting_origins: dict[str, str] = {}
     end_ids = [tokenizer.eos_token_id, *as_list(generation.get("eos_token_id"))]
     for source in reversed(sources):
         # Read here, because transformers passes over a generation_config.json that it cannot parse.
         saved, config = source.json("generation_config.json"), source.json("config.json")
         generation |= {name: value for name, value in saved.items() if value is not None}
+        setting_origins |= {name: source.location for name, value in saved.items() if value is not None}
         for settings in (saved, config, config.get("text_config") or {}):
             end_ids += as_list(settings.get("eos_token_id"))
         end_token = source.json("tokenizer_config.json").get("eos_token")
@@ -92,13 +96,15 @@ def read_generation_metadata(
         response_template=next(filter(None, response_templates), None),
         special_tokens=dict(tokenizer.special_tokens_map),
         end_ids={token_id for token_id in end_ids if token_id is not None},
-        sampling=sampling_defaults(generation),
+        settings=generation,
+        sampling=sampling_defaults(generation, sampling_rule),
         rules=token_rules(generation),
-        not_applied=not_applied(generation),
+        not_applied=not_applied(generation, sampling_rule),
         origins=Origins(
             tokenizer.name_or_path,
             template_source.location if template_source else None,
             [source.location for source in sources if source.file("generation_config.json")],
+            setting_origins,
         ),
     )
 

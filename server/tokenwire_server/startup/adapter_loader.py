@@ -24,6 +24,7 @@ from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.prompts.vocabulary import Vocabulary
 from tokenwire_server.serving.catalog import SERVED_VERSION, Entry
 from tokenwire_server.serving.preparer import RequestPreparer
+from tokenwire_server.startup.sampling_report import SamplingReport
 from tokenwire_server.startup.selection import StartedBackend
 
 log = logging.getLogger(__name__)
@@ -68,7 +69,9 @@ class AdapterLoader:
 
             layout = replace(metadata.layout, adapter=source)
             tokenizer = self._tokenizer_of(layout.adapter_sources)
-            generation = read_generation_metadata(layout.sources, tokenizer, metadata.generation_config)
+            generation = read_generation_metadata(
+                layout.sources, tokenizer, metadata.generation_config, self._config.sampling_defaults
+            )
             self._log_parts(location, generation)
             preparer = self._preparer(
                 self._shared(tokenizer), generation, Adapter(version, host.prepare(updates))
@@ -111,6 +114,8 @@ class AdapterLoader:
             "--chat-template" if self._config.chat_template else origins.chat_template or "nowhere",
             " and ".join(origins.generation_config) or "nowhere",
         )
+        if not self._config.check:  # it deploys without [defaults] and [fixed], and prints its own report
+            SamplingReport(generation, self._metadata.generation_config, self._config).log(subject)
         if skipped := generation.not_applied:
             log.warning("generation_config sets %s, which tokenwire does not apply", ", ".join(skipped))
 

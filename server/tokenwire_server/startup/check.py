@@ -28,6 +28,7 @@ from tokenwire_server.serving.service import Deployment
 from tokenwire_server.startup.check_prompts import compare_prompts
 from tokenwire_server.startup.deployment import deploy
 from tokenwire_server.startup.expert_reference import NativeExperts
+from tokenwire_server.startup.sampling_report import SamplingReport
 
 _SAMPLES: list[Input] = [
     "The three primary colours are",
@@ -145,6 +146,8 @@ def _compare(
     results.append(("chat prompts", *compare_prompts(encoder, metadata, config)))
     for title, figure, holds in results:
         print(f"  {'ok  ' if holds else 'FAIL'}  {title}: {figure}")
+    for line in SamplingReport(metadata.generation, metadata.generation_config, config).lines():
+        print(f"  note  {line}")
     for name, value in metadata.generation.not_applied.items():
         print(f"  note  generation setting not applied: {name} = {value!r:.80}")
     return all(holds for _, _, holds in results)
