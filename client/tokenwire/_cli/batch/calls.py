@@ -60,7 +60,7 @@ class Caller:
         backoff, faults, give_up_at = _INITIAL_BACKOFF_SECONDS, 0, None
         while True:
             try:
-                return await self._client.generate(**keywords)
+                return await self._client.generate(n=None, **keywords)
             except OverloadedError as error:
                 self._note_once("the server is full, so rows wait their turn")
                 backoff, give_up_at = max(backoff, error.retry_delay), None
