@@ -5,7 +5,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +65,8 @@ def load_checkpoint(config: Config) -> Checkpoint:
         try:
             model, updates = detach(model, adapter)
         except UnsupportedError as error:
+            # peft's wrappers stay in the base.
+            metadata = replace(metadata, changed_base=metadata.changed_base or [str(error)])
             return Checkpoint(model, metadata, needs_peft=str(error))
         return Checkpoint(model, metadata, updates)
 

@@ -73,7 +73,7 @@ class AdapterLoader:
             preparer = self._preparer(
                 self._shared(tokenizer), generation, Adapter(version, host.prepare(updates))
             )
-        rank = max(len(update.down) for update in updates.values())
+        rank = max(update.rank for update in updates.values())
         return Entry(preparer, AdapterInfo(name, location, version, rank, size))
 
     @cached_property

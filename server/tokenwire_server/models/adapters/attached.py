@@ -103,18 +103,20 @@ def _resize_embeddings(model: Any, adapter: AdapterFiles, token_count: int) -> N
 
 def detach(wrapped: Any, adapter: AdapterFiles) -> tuple[Any, Updates]:
     """Split a peft model into a stock model and low-rank updates, or raise and leave it as it is."""
-    from peft.tuners.lora import LoraLayer
+    from peft.tuners.lora import LoraLayer, ParamWrapper
     from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 
     if settings := [name for name in adapter.beyond_plain_lora() if name not in _SETTLED_ON_LOADING]:
         raise UnsupportedError(f"only peft can run the adapter's {', '.join(settings)}")
     model = wrapped.get_base_model()
-    adaptable = adaptable_layers(model)
+    adaptable = {_unwrapped(path): layer for path, layer in adaptable_layers(model).items()}
     replacements: dict[str, Any] = {}
     tables = {}
     updates = {}
     for path, module in model.named_modules():
-        if any(path.startswith(f"{outer}.") for outer in replacements):
+        # peft nests a wrapper for each parameter that it targets in a module.
+        is_nested = isinstance(module, ParamWrapper) and _unwrapped(path) in replacements
+        if not is_nested and any(path.startswith(f"{outer}.") for outer in replacements):
             if isinstance(module, LoraLayer):
                 raise UnsupportedError(
                     f"only peft can run the adapter's LoRA inside a saved module, at {path}"
@@ -125,12 +127,15 @@ def detach(wrapped: Any, adapter: AdapterFiles) -> tuple[Any, Updates]:
             replacements[path] = module.token_adapter.base_layer
             tables[path] = module.token_adapter.get_merged_weights([_NAME])
         elif isinstance(module, LoraLayer):
-            if f"{path}.base_layer" not in adaptable:
-                raise UnsupportedError(f"only peft can run the adapter's LoRA on {path}")
-            replacements[path] = module.base_layer
             layer: Any = module
-            updates[path] = low_rank(
-                adaptable[f"{path}.base_layer"],
+            target = owner = _unwrapped(path)
+            if isinstance(module, ParamWrapper):
+                target = f"{owner}.{module.parameter_name}".removesuffix(".weight")
+            if target not in adaptable:
+                raise UnsupportedError(f"only peft can run the adapter's LoRA on {target}")
+            replacements[owner] = layer.get_base_layer()
+            updates[target] = low_rank(
+                adaptable[target],
                 layer.lora_A[_NAME].weight,
                 layer.lora_B[_NAME].weight,
                 layer.scaling[_NAME],
@@ -143,3 +148,8 @@ def detach(wrapped: Any, adapter: AdapterFiles) -> tuple[Any, Updates]:
         # A new parameter, so that a table that was tied to this one is left as it was.
         replacements[path].weight = torch.nn.Parameter(weight, requires_grad=False)
     return model, updates
+
+
+def _unwrapped(path: str) -> str:
+    """The path as it is without peft's wrappers."""
+    return path.replace(".base_layer", "")

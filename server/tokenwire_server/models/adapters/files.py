@@ -30,7 +30,7 @@ _PLAIN_SETTINGS = frozenset(
         *("lora_alpha", "lora_bias", "r", "rank_pattern", "target_modules", "use_dora", "use_rslora"),
         *("auto_mapping", "base_model_name_or_path", "ensure_weight_tying", "eva_config", "inference_mode"),
         *("lora_dropout", "megatron_core", "peft_type", "peft_version", "qalora_group_size", "revision"),
-        *("runtime_config", "task_type"),
+        *("runtime_config", "target_parameters", "task_type"),
     ]
 )
 
@@ -67,7 +67,7 @@ class AdapterFiles:
         return {name: tensor.shape for name, tensor in self.tensors().items()}
 
     def beyond_plain_lora(self) -> list[str]:
-        """The settings that do more than add a low-rank update to linear layers."""
+        """The settings that do more than add a low-rank update to linear layers, routers and experts."""
         if self.settings["peft_type"] != "LORA":
             return [f"peft_type {self.settings['peft_type']}"]
         neutral = {"bias": ("none",), "init_lora_weights": _HARMLESS_INITIALISERS}

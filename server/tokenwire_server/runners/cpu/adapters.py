@@ -2,27 +2,33 @@
 
 from ctypes import CDLL
 
-from tokenwire_server.models.adapters.low_rank import Updates
+from tokenwire_server.models.adapters.low_rank import LowRank, Updates
 from tokenwire_server.runners.cpu import abi
 from tokenwire_server.runners.cpu.packing import Packer
 from tokenwire_server.runners.cpu.weights import PackedWeights
 
 
 class PackedAdapter:
-    """An update for each linear layer. It owns its memory, which goes with the last request that uses it."""
+    """An update for each linear layer and expert. It owns its memory, which goes with its last request."""
 
     def __init__(self, updates: Updates, base: PackedWeights, library: CDLL) -> None:
-        self._packer = packer = Packer(library)
-        self.rank = max((len(update.down) for update in updates.values()), default=0)
+        self._packer = Packer(library)
+        self.rank = max((update.rank for update in updates.values()), default=0)
         self.table = (abi.LowRank * len(base.matrices))()
         for path, update in updates.items():
-            down = packer.matrix(update.down, whole_strips=False)  # the parts of a fused layer share it
-            for part in base.parts[path]:
-                rows = part.rows()
-                up = packer.matrix(update.up[rows])
-                self.table[base.numbers[part]] = abi.LowRank(
-                    down=down,
-                    up=up,
-                    gain=None if update.gain is None else packer.floats(update.gain[rows], up.outputs),
-                    shift=None if update.shift is None else packer.floats(update.shift[rows], up.outputs),
-                )
+            parts = [(base.numbers[part], part.rows()) for part in base.parts[path]]
+            each = map(LowRank, update.down, update.up) if update.is_stacked else [update]
+            for expert, own in enumerate(each):
+                down = self._packer.matrix(own.down, whole_strips=False)  # a fused layer's parts share it
+                for number, rows in parts:
+                    self.table[number + expert] = self._entry(down, own, rows)
+
+    def _entry(self, down: abi.Matrix, update: LowRank, rows: slice | list[int]) -> abi.LowRank:
+        packer = self._packer
+        up = packer.matrix(update.up[rows])
+        return abi.LowRank(
+            down=down,
+            up=up,
+            gain=None if update.gain is None else packer.floats(update.gain[rows], up.outputs),
+            shift=None if update.shift is None else packer.floats(update.shift[rows], up.outputs),
+        )

@@ -21,7 +21,7 @@ class PlacedAdapter:
 
     @cached_property
     def rank(self) -> int:
-        return max(len(update.down) for update in self.updates.values())
+        return max(update.rank for update in self.updates.values())
 
 
 class AdapterRoom:
@@ -44,6 +44,11 @@ class AdapterRoom:
         adapter = PlacedAdapter(move(updates))
         self._held[adapter] = size
         return adapter
+
+
+def adapted_paths(batch: Batch) -> set[str]:
+    """The layers that any of the batch's adapters changes."""
+    return set().union(*(adapter.updates for adapter in set(filter(None, batch.adapters))))
 
 
 def lora_segments(batch: Batch, is_head: bool) -> list[tuple[slice, PlacedAdapter]]:

@@ -66,12 +66,14 @@ class Experts {
   Experts(const Matrix* matrices, ThreadPool& pool) : pool_(pool), linears_(matrices, pool) {}
 
   // out = the weighted sum of each row's experts on x. It uses up the router's `logits`.
-  void run(const ExpertsSpec& spec, Rows logits, Rows x, int rows, int width, Rows out) {
-    const int top_k = spec.router.top_k, sorted_rows = rows * top_k;
+  // `step` has the rows' count and their adapters.
+  void run(const ExpertsSpec& spec, Rows logits, Rows x, const Linears& step, int width, Rows out) {
+    const int rows = step.rows(), top_k = spec.router.top_k, sorted_rows = rows * top_k;
     choices_.resize(sorted_rows);
     const Rows ranks = ranks_.shape(rows, spec.router.experts);
     for_rows(pool_, rows, [&](int row) { route(spec.router, logits[row], ranks[row], &choices_[row * top_k]); });
     sort_by_expert(spec.router.experts);
+    linears_.set_groups(groups_, step.max_rank(), [&](int row) { return step.adapter(sources_[row] / top_k); });
 
     const Rows sorted = sorted_.shape(sorted_rows, width);
     const auto choices_of = [&](int row) { return std::span(choices_).subspan(row * top_k, top_k); };
@@ -90,7 +92,7 @@ class Experts {
   }
 
  private:
-  // A counting sort.
+  // A counting sort. It is stable, so an expert's rows with one adapter stay together.
   void sort_by_expert(int experts) {
     next_rows_.assign(experts, 0);
     for (const Choice& choice : choices_) ++next_rows_[choice.expert];
@@ -100,13 +102,17 @@ class Experts {
       if (count) groups_.push_back({first, count, expert});
       first += count;
     }
-    for (Choice& choice : choices_) choice.row = next_rows_[choice.expert]++;
-    linears_.set_groups(groups_);
+    sources_.resize(choices_.size());
+    for (int index = 0; Choice& choice : choices_) {
+      choice.row = next_rows_[choice.expert]++;
+      sources_[choice.row] = index++;
+    }
   }
 
   ThreadPool& pool_;
   Linears linears_;
   std::vector<Choice> choices_;  // [row][top_k]
+  std::vector<int> sources_;     // each sorted row's index in `choices_`
   std::vector<int> next_rows_;
   std::vector<RowGroup> groups_;
   Buffer ranks_, sorted_, inner_;

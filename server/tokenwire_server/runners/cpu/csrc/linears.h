@@ -23,6 +23,7 @@ void for_rows(ThreadPool& pool, int rows, Body body) {
 // Consecutive rows that go through the same matrix of a stack of experts. A plain layer is a stack of one.
 struct RowGroup {
   int first, count, expert;
+  int first_segment = 0, segment_count = 0;  // its LoRA segments, which Linears works out
 };
 
 class Linears {
@@ -39,25 +40,35 @@ class Linears {
   int outputs(int linear) const { return linear == kNoLinear ? 0 : matrices_[linear].outputs; }
 
   int rows() const { return rows_; }
+  int max_rank() const { return max_rank_; }
+  const LowRank* adapter(int row) const { return adapters_[row]; }
 
-  // For experts, which take no adapters.
-  void set_groups(std::span<const RowGroup> groups) {
-    groups_.assign(groups.begin(), groups.end());
-    rows_ = groups.back().first + groups.back().count;
+  // A step's rows, for plain layers.
+  void set_rows(std::span<const Row> rows, int max_rank) {
+    const RowGroup all{0, int(rows.size()), 0};
+    set_groups({&all, 1}, max_rank, [&](int row) { return rows[row].adapter; });
   }
 
-  void set_rows(std::span<const Row> rows, int max_rank) {
-    rows_ = int(rows.size());
-    groups_ = {{0, rows_, 0}};
+  // Rows in consecutive groups. adapter_of(row) gives a row's adapter, or null.
+  template <class AdapterOf>
+  void set_groups(std::span<const RowGroup> groups, int max_rank, AdapterOf adapter_of) {
+    groups_.assign(groups.begin(), groups.end());
+    rows_ = groups.back().first + groups.back().count;
+    max_rank_ = max_rank;
     rank_stride_ = round_up(max_rank, kPanel);
+    adapters_.resize(rows_);
     segments_.clear();
-    for (int row = 0; row < rows_; ++row) {
-      const LowRank* adapter = rows[row].adapter;
-      if (!adapter) continue;
-      if (!row || rows[row - 1].adapter != adapter || segments_.back().count == kSegmentRows) {
-        segments_.push_back({adapter, row, 0});
+    for (RowGroup& group : groups_) {
+      group.first_segment = int(segments_.size());
+      for (int row = group.first; row < group.first + group.count; ++row) {
+        const LowRank* const adapter = adapters_[row] = adapter_of(row);
+        if (!adapter) continue;
+        if (row == group.first || adapters_[row - 1] != adapter || segments_.back().count == kSegmentRows) {
+          segments_.push_back({adapter + group.expert, row, 0});
+        }
+        ++segments_.back().count;
       }
-      ++segments_.back().count;
+      group.segment_count = int(segments_.size()) - group.first_segment;
     }
   }
 
@@ -97,11 +108,11 @@ class Linears {
   // One strip of the layer at index `slot` among those that share the current input.
   void project_strip(int slot, RowGroup group, int strip, Rows out) const {
     linear(matrices_[current_[slot] + group.expert], strip, inputs_.from(group.first), group.count, out);
-    for (const LoraSegment& segment : segments_) {
-      const LowRank& update = segment.adapter[current_[slot]];
+    for (const LoraSegment& segment : std::span(segments_).subspan(group.first_segment, group.segment_count)) {
+      const LowRank& update = segment.updates[current_[slot]];
       if (!update.down.weights) continue;
-      project_up(update, strip, reduced_.from(segment.first, slot * rank_stride_), segment.count,
-                 out.from(segment.first));
+      project_up(update, strip, reduced_.from(segment.first, reduced_slot(segment, slot) * rank_stride_),
+                 segment.count, out.from(segment.first - group.first));
     }
   }
 
@@ -109,11 +120,18 @@ class Linears {
   static constexpr int kSegmentRows = 4 * kTileRows;
   static constexpr int kMostSharingAnInput = 4;  // in a gated delta layer
 
-  // Consecutive rows with one adapter.
+  // Consecutive rows of one group with one adapter.
   struct LoraSegment {
-    const LowRank* adapter;
+    const LowRank* updates;  // the adapter's, moved on by the group's expert
     int first, count;
   };
+
+  // The parts of a fused layer share their `down`, so the first of them projects for the rest.
+  int reduced_slot(const LoraSegment& segment, int slot) const {
+    int first = 0;
+    while (segment.updates[current_[first]].down.weights != segment.updates[current_[slot]].down.weights) ++first;
+    return first;
+  }
 
   // Readies x for these layers: padded with zeros, in the forms that they take, and at each adapter's rank.
   void set_input(Rows x, std::span<const int> linears) {
@@ -137,14 +155,17 @@ class Linears {
     reduced_ = reduced_buffer_.shape(rows_, count * rank_stride_);
     pool_.run(int(segments_.size()) * count, [&](int task, int) {
       const LoraSegment& segment = segments_[task / count];
-      project_down(segment.adapter[linears[task % count]], x.from(segment.first), segment.count,
-                   reduced_.from(segment.first, task % count * rank_stride_));
+      const int slot = task % count;
+      if (reduced_slot(segment, slot) != slot) return;
+      project_down(segment.updates[linears[slot]], x.from(segment.first), segment.count,
+                   reduced_.from(segment.first, slot * rank_stride_));
     });
   }
 
   const Matrix* const matrices_;
   ThreadPool& pool_;
-  int rows_ = 0, rank_stride_ = 0;
+  int rows_ = 0, max_rank_ = 0, rank_stride_ = 0;
+  std::vector<const LowRank*> adapters_;  // by row
   std::vector<RowGroup> groups_;
   std::vector<LoraSegment> segments_;
   std::span<const int> current_;  // the layers that share `inputs_`; valid during a projection

@@ -3,6 +3,8 @@
 That is two launches however many adapters there are. The kernels find an adapter's weights through a pointer
 table, so adapters of any rank load and unload without being copied into a stacked tensor, and a CUDA graph
 that was captured before an adapter was loaded can serve it.
+
+On a stack of experts each row has an expert of its own, so a program takes one row of its tile (BGMV).
 """
 
 from collections.abc import Sequence
@@ -31,18 +33,26 @@ def directory(updates: Sequence[LowRank | None]) -> NDArray[np.int64]:
     for entry, update in zip(entries, updates, strict=True):
         if update:
             parts = (update.down, update.up, update.gain, update.shift)
-            entry[:] = len(update.down), *(0 if part is None else part.data_ptr() for part in parts)
+            entry[:] = update.rank, *(0 if part is None else part.data_ptr() for part in parts)
     return entries
 
 
 @triton.jit
-def _tile(tiles: tl.tensor, layer: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's rows, their mask, their adapter's pointer table entry for the layer, and its rank."""
+def _tile(
+    tiles: tl.tensor, layer: tl.tensor, experts: tl.tensor, tokens: tl.tensor, STACKED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's rows, their mask, their adapter's table entry for the layer, its rank, their expert."""
     tile = tiles + 3 * tl.program_id(0)
     first, end = tl.load(tile).to(tl.int32), tl.load(tile + 1).to(tl.int32)
     entry = tl.load(tile + 2).to(tl.pointer_type(tl.int64)) + layer * _ENTRY
+    expert = 0
+    if STACKED:
+        start = tl.program_id(2) // _ROWS * tokens  # of the rows for one of the top k
+        first += start + tl.program_id(2) % _ROWS
+        end = tl.minimum(start + end, first + 1)
+        expert = tl.load(experts + first, first < end, other=0).to(tl.int32)
     rows = first + tl.arange(0, _ROWS)
-    return rows, rows < end, entry, tl.load(entry + _RANK, first < end, other=0).to(tl.int32)
+    return rows, rows < end, entry, tl.load(entry + _RANK, first < end, other=0).to(tl.int32), expert
 
 
 @triton.jit
@@ -50,20 +60,23 @@ def _floats(address: tl.tensor) -> tl.tensor:
     return tl.multiple_of(address.to(tl.pointer_type(tl.float32)), 16)
 
 
-@triton.jit(do_not_specialize=["layer"])
+@triton.jit(do_not_specialize=["layer", "tokens"])
 def _shrink(
     x: tl.tensor,
     parts: tl.tensor,
     tiles: tl.tensor,
     layer: tl.tensor,
     max_rank: tl.tensor,
+    experts: tl.tensor,
+    tokens: tl.tensor,
+    STACKED: tl.constexpr,
     INPUTS: tl.constexpr,
     SPLIT_INPUTS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    rows, real, entry, rank = _tile(tiles, layer)
+    rows, real, entry, rank, expert = _tile(tiles, layer, experts, tokens, STACKED)
     part = (rows * tl.num_programs(1) + tl.program_id(1)) * max_rank
-    down = _floats(tl.load(entry + _DOWN, rank > 0, other=0))
+    down = _floats(tl.load(entry + _DOWN, rank > 0, other=0)) + expert * rank * INPUTS
     for first_rank in range(0, rank, _RANKS):
         ranks = first_rank + tl.arange(0, _RANKS)
         total = tl.zeros([_ROWS, _RANKS], tl.float32)
@@ -76,21 +89,24 @@ def _shrink(
         tl.store(parts + part[:, None] + ranks[None, :], total, real[:, None])
 
 
-@triton.jit(do_not_specialize=["layer"])
+@triton.jit(do_not_specialize=["layer", "tokens"])
 def _expand(
     y: tl.tensor,
     parts: tl.tensor,
     tiles: tl.tensor,
     layer: tl.tensor,
     max_rank: tl.tensor,
+    experts: tl.tensor,
+    tokens: tl.tensor,
+    STACKED: tl.constexpr,
     SPLITS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    rows, real, entry, rank = _tile(tiles, layer)
+    rows, real, entry, rank, expert = _tile(tiles, layer, experts, tokens, STACKED)
     if rank > 0:
         columns = tl.program_id(1) * _OUTPUT_TILE + tl.arange(0, _OUTPUT_TILE)
-        up = _floats(tl.load(entry + _UP))
+        up = _floats(tl.load(entry + _UP)) + expert * OUTPUTS * rank
         splits = tl.arange(0, _MAX_SPLITS)[:, None, None]
         part = parts + (rows[None, :, None] * SPLITS + splits) * max_rank
         written = (splits < SPLITS) & real[None, :, None]
@@ -112,28 +128,31 @@ def _expand(
         tl.store(outputs, result, mask)
 
 
-def apply(x: Tensor, y: Tensor, tiles: Tensor, layer: int, max_rank: int) -> None:
+def apply(x: Tensor, y: Tensor, tiles: Tensor, layer: int, max_rank: int, experts: Tensor | None) -> None:
     """Add the adapters to `y`, [rows, outputs], in place.
 
-    A tile is a first row, an end row and the address of their adapter's `directory`.
+    A tile is a first row, an end row and the address of their adapter's `directory`. On a stack, `experts` is
+    [top k, tokens] with a row for each, and the tiles are of the tokens.
     """
     max_rank = triton.cdiv(max_rank, _RANKS.value) * _RANKS.value
     inputs, outputs = x.shape[1], y.shape[1]
     split_inputs = triton.cdiv(inputs, _MAX_SPLITS.value * _INPUT_TILE.value) * _INPUT_TILE.value
     splits = triton.cdiv(inputs, split_inputs)
-    shared = (x.new_empty(len(x), splits, max_rank, dtype=torch.float32), tiles, layer, max_rank)
+    parts = x.new_empty(len(x), splits, max_rank, dtype=torch.float32)
+    routing = (tiles, 0) if experts is None else (experts, experts.shape[1])  # unread without a stack
+    shared = (parts, tiles, layer, max_rank, *routing)
+    per_tile = 1 if experts is None else len(experts) * TILE_ROWS
     precision = "ieee" if y.dtype == torch.float32 else "tf32"  # tf32 is as precise as a 16-bit output
+    options = {"STACKED": experts is not None, "PRECISION": precision}
     launching.launch(
         _shrink,
-        (len(tiles), splits),
+        (len(tiles), splits, per_tile),
         x,
         *shared,
         INPUTS=inputs,
         SPLIT_INPUTS=split_inputs,
-        PRECISION=precision,
+        **options,
     )
-    grid = (len(tiles), triton.cdiv(outputs, _OUTPUT_TILE.value))
+    grid = (len(tiles), triton.cdiv(outputs, _OUTPUT_TILE.value), per_tile)
     # No pipelining: the loop mostly runs once, and prefetching the partial sums would fill shared memory.
-    launching.launch(
-        _expand, grid, y, *shared, SPLITS=splits, OUTPUTS=outputs, PRECISION=precision, num_stages=1
-    )
+    launching.launch(_expand, grid, y, *shared, SPLITS=splits, OUTPUTS=outputs, num_stages=1, **options)

@@ -1,0 +1,80 @@
+"""The forward pass of transformers' stacked experts, with a place for LoRA after each projection.
+
+peft adds a LoRA to the whole stack on every call, which is slow and allows one adapter in a batch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+_FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def stack_shapes(module: Any) -> dict[str, tuple[int, int, int]]:
+    """The (experts, outputs, inputs) of a module's two stacks; none if `run_experts` cannot run it."""
+    # transformers sets these on each module that follows its experts interface.
+    if not hasattr(module, "is_transposed") or getattr(module, "has_post_expert_norm", False):
+        return {}
+    stacks = {name: stack for name, stack in module.named_parameters(recurse=False) if stack.ndim == 3}
+    # A quantizer leaves tensors of other names or types.
+    if stacks.keys() != set(_names(module)) or any(s.dtype not in _FLOAT_TYPES for s in stacks.values()):
+        return {}
+    outputs, inputs = (2, 1) if module.is_transposed else (1, 2)
+    return {name: (len(stack), stack.shape[outputs], stack.shape[inputs]) for name, stack in stacks.items()}
+
+
+def _names(module: Any) -> tuple[str, str]:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
+
+
+def run_experts(
+    module: Any,
+    adapt: Callable[[str, Tensor, Tensor, Tensor], None],
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+) -> Tensor:
+    """`adapt` gets a stack's name, its inputs and outputs as [top k, rows, width], and their experts."""
+    experts = top_k_index.T.contiguous()
+
+    def project(name: str, inputs: Tensor) -> Tensor:
+        output = _project(module, name, inputs.flatten(0, 1), experts.flatten()).unflatten(0, experts.shape)
+        if module.has_bias:
+            output += getattr(module, f"{name}_bias")[experts]
+        adapt(name, inputs, output, experts)
+        return output  # type: ignore[no-any-return]
+
+    first, second = _names(module)
+    inner = project(first, hidden_states.expand(len(experts), -1, -1))
+    activate = module.act_fn if first == "up_proj" else module._apply_gate
+    output = project(second, activate(inner.flatten(0, 1)).unflatten(0, experts.shape))
+    return (output * top_k_weights.T[..., None]).sum(dim=0).to(hidden_states.dtype)
+
+
+def _project(module: Any, name: str, inputs: Tensor, experts: Tensor) -> Tensor:
+    """Each row times its expert's matrix: one expert at a time if the model does so, or else grouped."""
+    from transformers.integrations.moe import _grouped_linear
+
+    stack = getattr(module, name)
+    if module.config._experts_implementation == "eager":
+        return by_expert(
+            lambda expert, rows: linear(rows, stack[expert].T if module.is_transposed else stack[expert]),
+            inputs,
+            experts,
+        )
+    ascending, order = experts.sort()
+    numbers = torch.arange(len(stack), device=experts.device)
+    ends = torch.searchsorted(ascending, numbers, right=True, out_int32=True)
+    output = _grouped_linear(inputs[order], stack, ends, is_transposed=module.is_transposed)
+    return torch.empty_like(output).index_copy_(0, order, output)
+
+
+def by_expert(compute: Callable[[int, Tensor], Tensor], inputs: Tensor, experts: Tensor) -> Tensor:
+    """Call compute(expert, its rows) for each expert that has any. The results are in the inputs' order."""
+    order = experts.argsort()
+    groups = inputs[order].split(experts.bincount().tolist())
+    output = torch.cat([compute(expert, rows) for expert, rows in enumerate(groups) if len(rows)])
+    return torch.empty_like(output).index_copy_(0, order, output)
