@@ -22,12 +22,14 @@ class RouterLogits(TorchFunctionMode):
     def __init__(self, adapt: Callable[[Tensor, Tensor], None]) -> None:
         super().__init__()
         self._adapt = adapt
+        self.weights: list[Tensor] = []  # of those calls
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         output = func(*args, **(kwargs or {}))
         if func is linear:
+            self.weights.append(args[1])
             self._adapt(args[0], output)
         return output
 
@@ -37,10 +39,13 @@ def router_shape(module: Any) -> tuple[int, int] | None:
     weight = dict(module.named_parameters(recurse=False)).get("weight")
     if not _CLASS_NAME.search(type(module).__name__) or weight is None or weight.ndim != 2:
         return None
-    products: list[tuple[int, int]] = []
+    logits = RouterLogits(lambda *_: None)
     try:
-        with torch.inference_mode(), RouterLogits(lambda x, y: products.append((y.shape[-1], x.shape[-1]))):
+        with torch.inference_mode(), logits:
             module(weight.new_zeros(1, 1, weight.shape[1]))
     except Exception:  # it takes other arguments
         return None
-    return products[0] if products == [weight.shape] else None
+    # A LoRA on the weight adds to the logits only if the weight is used as it is.
+    if len(logits.weights) != 1 or not torch.equal(logits.weights[0].float(), weight.float()):
+        return None
+    return weight.shape[0], weight.shape[1]
