@@ -16,7 +16,7 @@ from tests.support.expert_loras import (
     save_lora,
 )
 from tests.support.families import load_as_saved
-from tests.support.family_table import NATIVE, RECURRENT, ROW_OF
+from tests.support.family_table import NATIVE, ROW_OF
 from tests.support.fine_tunes import QUANTIZATIONS, dequantize, peft
 from tests.support.server import Server
 from tokenwire_server.api.errors import StartupError
@@ -31,7 +31,7 @@ MIXTURES = [
 NATIVE_MIXTURES = [name for name in MIXTURES if name in NATIVE]
 PATHS = [
     *((name, "--runner=native") for name in NATIVE_MIXTURES),
-    *((name, "--runner=torch") for name in MIXTURES if name not in RECURRENT),
+    *((name, "--runner=torch") for name in MIXTURES if ROW_OF[name].path != "generate"),
     *((name, "--backend=generate") for name in MIXTURES),
 ]
 
