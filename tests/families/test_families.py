@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.families import ADAPTERS, ON_EXPERTS, batched_adapters
+from tests.support.families import ADAPTERS, batched_adapters
 from tests.support.family_configs import FAMILIES
 from tests.support.family_table import NATIVE, ROW_OF
 from tests.support.server import Server
@@ -18,7 +18,7 @@ def path_of(server):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_model_and_its_loras_need_no_flag(families, name):
     row = ROW_OF[name]
-    paths = dict.fromkeys(ON_EXPERTS, "generate") | {f"{name}_lora": row.lora_path}
+    paths = {f"{name}_lora": row.lora_path}
     for served in (name, *(adapter for adapter, (base, _) in ADAPTERS.items() if base == name)):
         with Server(families[served].folder) as server:
             families[served].check(server.client.generate)

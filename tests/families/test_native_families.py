@@ -96,7 +96,7 @@ def check_with_mixed_adapters(model):
     tolerance = 1e-3 if model.config.model_type.startswith("qwen3_5") else 3e-4
     assert worst_error(paged_logits(runner, sequences, 1, packed), expected) < tolerance
     for path, layer in runner.layers().items():  # which DoRA reads
-        assert torch.equal(layer.weight(), model.get_submodule(path).weight)
+        assert layer.is_bare or torch.equal(layer.weight(), model.get_submodule(path).weight)
 
 
 @pytest.mark.parametrize("name", NATIVE)

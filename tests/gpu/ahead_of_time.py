@@ -69,6 +69,8 @@ def launches_of(heads, kv_heads, head, softcap, layer, dtype):
     query, key = (torch.zeros(3, count, head, dtype=dtype) for count in (heads, kv_heads))
     step.attend(query, key, key, (key, key), Scoring(0.1, 4096, softcap))
     step.adapt("layer", False, *(torch.zeros(3, width, dtype=dtype) for width in layer))
+    rows = (torch.zeros(2, 3, width, dtype=dtype) for width in layer)
+    step.adapt("layer", False, *rows, torch.zeros(2, 3, dtype=torch.long))  # as on a stack of experts
     return launches
 
 

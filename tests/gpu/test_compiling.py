@@ -16,7 +16,7 @@ def test_each_kernel_compiles_ahead_of_time(capability, tmp_path):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.gpu.ahead_of_time", capability]
     reports = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
-    assert len(reports) == 4 * len(KERNELS)
+    assert len(reports) == 4 * (len(KERNELS) + 2)  # the LoRA kernels twice
     assert {report["kernel"] for report in reports} == KERNELS
     for report in reports:
         assert report["target"] == capability

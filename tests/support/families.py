@@ -39,10 +39,6 @@ ADAPTERS = {f"{name}_lora": (name, {}) for name in FAMILIES} | {
         {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]},
     ),
 }
-# peft puts these on the stacked experts, which only it can run.
-ON_EXPERTS = {
-    f"{name}_lora" for name in ("qwen3_moe", "glm4_moe", "glm4_moe_lite", "deepseek_v3", "gpt_oss_experts")
-}
 _FINAL_NORMS = ("norm", "norm_f", "final_layernorm", "embedding_norm", "final_norm")
 _LOGIT_GAIN = 3.0
 _LEAST_GAP = 0.005  # between the two best logits: hundreds of times the rounding error
@@ -50,8 +46,8 @@ _SEEDS = 16
 
 
 def batched_adapters(name):
-    """The names of a family's LoRAs that a runner can apply."""
-    return [adapter for adapter, (base, _) in ADAPTERS.items() if base == name and adapter not in ON_EXPERTS]
+    """The names of a family's LoRAs."""
+    return [adapter for adapter, (base, _) in ADAPTERS.items() if base == name]
 
 
 @torch.no_grad()

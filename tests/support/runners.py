@@ -26,16 +26,18 @@ def random_updates(layers, rank):
     def noise(*shape):
         return 0.05 * torch.randn(*shape)
 
-    return {
-        path: LowRank(
+    def update(n, layer):
+        outputs, inputs = layer.shape
+        if layer.experts:
+            return LowRank(noise(layer.experts, rank, inputs), noise(layer.experts, outputs, rank))
+        return LowRank(
             noise(rank, inputs),
             noise(outputs, rank),
             1 + noise(outputs) if n % 2 else None,
             noise(outputs) if n % 3 else None,
         )
-        for n, (path, (outputs, inputs)) in enumerate((path, layer.shape) for path, layer in layers.items())
-        if n % 5 != rank % 5
-    }
+
+    return {path: update(n, layer) for n, (path, layer) in enumerate(layers.items()) if n % 5 != rank % 5}
 
 
 def random_sequences(lengths, vocabulary=260):

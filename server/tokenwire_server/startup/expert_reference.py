@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -29,12 +30,16 @@ class NativeExperts(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        output = func(*args, **(kwargs or {}))
-        if func is not Tensor.__getitem__ or id(args[0]) not in self._transposed:
-            return output
-        weight = output
+        if func is torch.baddbmm and id(args[0]) in self._transposed:  # peft adds a LoRA to a whole stack
+            args = (torch.stack([self._expert(args[0], index) for index in range(len(args[0]))]), *args[1:])
+        elif func is Tensor.__getitem__ and id(args[0]) in self._transposed:
+            return self._expert(*args)
+        return func(*args, **(kwargs or {}))
+
+    def _expert(self, stack: Tensor, index: Any) -> Tensor:
+        weight = stack[index]
         if self._kind:
-            transposed = self._transposed[id(args[0])]
+            transposed = self._transposed[id(stack)]
             weight = quantize(weight.T if transposed else weight, self._kind).dense()
             weight = weight.T if transposed else weight
-        return weight.float() if self._widen else weight.to(output.dtype)
+        return weight.float() if self._widen else weight.to(stack.dtype)

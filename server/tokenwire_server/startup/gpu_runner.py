@@ -112,6 +112,8 @@ def _probe_adapter(model: Any, layers: Mapping[str, BaseLayer]) -> Updates:
     generator, head = torch.Generator().manual_seed(0), model.get_output_embeddings()
     updates = {}
     for path, layer in layers.items():
+        if layer.experts:  # the graphs would then run every adapter's experts as if it had LoRA on them
+            continue
         outputs, inputs = layer.shape
         strength = _PROBE_HEAD if model.get_submodule(path) is head else _PROBE_BODY
         down = torch.randn(_PROBE_RANK, inputs, generator=generator) / inputs**0.5

@@ -102,7 +102,8 @@ def _may_do_without_cache(checkpoint: Checkpoint) -> bool:
     config = checkpoint.model.config
     layer_types = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
     recurrent = bool({"linear_attention", "conv"}.intersection(layer_types))
-    return recurrent or rope.changes_within(config, checkpoint.metadata.context_tokens)
+    on_experts = any(update.is_stacked for update in (checkpoint.updates or {}).values())
+    return recurrent or on_experts or rope.changes_within(config, checkpoint.metadata.context_tokens)
 
 
 def _build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:

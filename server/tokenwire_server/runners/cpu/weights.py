@@ -34,7 +34,7 @@ class PackedWeights:
         self._library = library
         self._packer = Packer(library)
         self._in_float32 = model.dtype == torch.float32
-        self._biases: dict[str, Tensor | None] = {}  # of the layers that can take an adapter
+        self._biases: dict[str, Tensor | None] = {}  # of the linear modules
         self._dense: dict[tuple[int, int], abi.Matrix] = {}  # by the stock weight's address and first row
         # The index of each linear layer, or of its first expert, in `matrices` and in an adapter's table.
         linears = spec.all(Linear)
@@ -60,10 +60,12 @@ class PackedWeights:
     def layers(self) -> dict[str, BaseLayer]:
         """The layers that can take an adapter, as the stock model has them: fused ones whole."""
         layers = {}
-        for path, bias in self._biases.items():
-            parts = self.parts[path]
+        for path, parts in self.parts.items():
             shape = (sum(part.outputs for part in parts), parts[0].inputs)
-            layers[path] = BaseLayer(shape, bias, partial(self._unpack, parts))
+            if path in self._biases:
+                layers[path] = BaseLayer(shape, self._biases[path], partial(self._unpack, parts))
+            else:
+                layers[path] = BaseLayer(shape, experts=parts[0].experts)
         return layers
 
     def _pack_linear(self, model: Any, path: str, kind: str | None) -> None:

@@ -1,5 +1,6 @@
 """What a stock model's attention layers call, through transformers' AttentionInterface."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -27,6 +28,7 @@ class Step(Protocol):
     """One forward pass's view of its batch."""
 
     batch: Batch
+    adapted_paths: Collection[str]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, cache: "Layer", scoring: Scoring) -> Tensor:
         """Store the keys and values, and attend. All but the cache are [rows, heads, head size].
@@ -34,8 +36,10 @@ class Step(Protocol):
         A layer with a window finds its blocks in the batch's `window_tables`.
         """
 
-    def adapt(self, path: str, is_head: bool, inputs: Tensor, output: Tensor) -> None:
-        """Add each row's adapter to a linear layer's output."""
+    def adapt(
+        self, path: str, is_head: bool, inputs: Tensor, output: Tensor, experts: Tensor | None = None
+    ) -> None:
+        """Add each row's adapter to a layer's output; see `Adapt`."""
 
 
 Layer = tuple[Tensor, Tensor]

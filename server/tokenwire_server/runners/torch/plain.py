@@ -4,6 +4,7 @@ Sequences of similar shape are padded into one group and computed together. The 
 the logarithm of the lengths and the memory that they take, not the number of sequences.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch
 from tokenwire_server.models import gpu
-from tokenwire_server.runners.torch.adapters import lora_segments
+from tokenwire_server.runners.torch.adapters import adapted_paths, lora_segments
 from tokenwire_server.runners.torch.attention import Layer, Scoring
 
 # Padding a context shorter than this costs less than one more group does.
@@ -71,6 +72,7 @@ class PlainStep:
         self.batch = batch
         self._layouts: dict[tuple[int | None, torch.device], tuple[Tensor, list[_Group]]] = {}
         self._lora_segments = {is_head: lora_segments(batch, is_head) for is_head in (False, True)}
+        self.adapted_paths: Collection[str] = adapted_paths(batch)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, cache: Layer, scoring: Scoring) -> Tensor:
         if (kind := (scoring.window, key.device)) not in self._layouts:
@@ -83,10 +85,13 @@ class PlainStep:
             output[group.rows] = _attend(query[group.rows], cache, group, scoring)
         return output
 
-    def adapt(self, path: str, is_head: bool, inputs: Tensor, output: Tensor) -> None:
+    def adapt(
+        self, path: str, is_head: bool, inputs: Tensor, output: Tensor, experts: Tensor | None = None
+    ) -> None:
         for rows, adapter in self._lora_segments[is_head]:
             if update := adapter.updates.get(path):
-                update.apply(inputs[..., rows, :], output[..., rows, :])
+                chosen = None if experts is None else experts[:, rows]
+                update.apply(inputs[..., rows, :], output[..., rows, :], chosen)
 
     def _lay_out(self, window: int | None, device: torch.device) -> tuple[Tensor, list[_Group]]:
         batch = self.batch

@@ -143,7 +143,7 @@ class TorchRunner:
         return logits[: len(batch.logit_rows)].float()
 
     def _forward(self, token_ids: Tensor, positions: Tensor, step: Step, kept_rows: Any = 0) -> Tensor:
-        with self._hooks.applied(step.adapt):
+        with self._hooks.applied(step.adapt, step.adapted_paths):
             output = self._model(
                 input_ids=token_ids[None],
                 position_ids=positions[None],

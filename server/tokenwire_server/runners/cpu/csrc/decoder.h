@@ -208,7 +208,7 @@ class Decoder {
     linears_.project(renormed(spec.router.norm), {{spec.router.logits, logits}});
     const bool has_shared = spec.shared.gate != kNoLinear;
     const Rows routed = has_shared ? buffers_.values.shape(rows_.size(), hidden_size_) : branch_;
-    experts_.run(spec, logits, renormed(spec.input_norm), row_count(), hidden_size_, routed);
+    experts_.run(spec, logits, renormed(spec.input_norm), linears_, hidden_size_, routed);
     if (!has_shared) return;
     feed_forward(spec.shared);
     const Rows gates = spec.shared_gate == kNoLinear ? Rows{} : sigmoid_of(spec.shared_gate);

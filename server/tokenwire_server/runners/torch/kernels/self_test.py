@@ -22,6 +22,7 @@ from tokenwire_server.runners.torch.plain import PlainStep
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _LONGEST = 4500  # past the usual window, and enough for every split
 _CHUNK = 20
+_EXPERTS, _TOP_K = 3, 2
 _SCORE_SPREAD = 2.0  # so that some keys matter far more than others
 
 
@@ -41,6 +42,7 @@ class LinearShape:
     outputs: int
     dtype: torch.dtype
     device: torch.device
+    is_stack: bool = False
 
 
 class ShapeRecorder(KernelStep):
@@ -49,6 +51,7 @@ class ShapeRecorder(KernelStep):
     def __init__(self, batch: Batch, layer_numbers: dict[str, int]) -> None:
         super().__init__(batch, layer_numbers)
         self.shapes: set[AttentionShape | LinearShape] = set()
+        self.adapted_paths = layer_numbers
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, cache: Layer, scoring: Scoring) -> Tensor:
         self.shapes.add(
@@ -56,8 +59,13 @@ class ShapeRecorder(KernelStep):
         )
         return super().attend(query, key, value, cache, scoring)
 
-    def adapt(self, path: str, is_head: bool, inputs: Tensor, output: Tensor) -> None:
-        self.shapes.add(LinearShape(inputs.shape[-1], output.shape[-1], output.dtype, output.device))
+    def adapt(
+        self, path: str, is_head: bool, inputs: Tensor, output: Tensor, experts: Tensor | None = None
+    ) -> None:
+        is_stack = experts is not None
+        self.shapes.add(
+            LinearShape(inputs.shape[-1], output.shape[-1], output.dtype, output.device, is_stack)
+        )
 
 
 def self_test(shapes: Iterable[AttentionShape | LinearShape], context: int) -> None:
@@ -114,15 +122,19 @@ def _adapt_both_ways(shape: LinearShape) -> tuple[Tensor, Tensor]:
         return torch.randn(*size, generator=generator).to(shape.device)
 
     def adapter(rank: int, *gain_and_shift: Tensor) -> PlacedAdapter:
-        down, up = random(rank, shape.inputs) / shape.inputs**0.5, random(shape.outputs, rank) / rank**0.5
-        return PlacedAdapter({"layer": LowRank(down, up, *gain_and_shift)})
+        stack = [_EXPERTS] * shape.is_stack
+        down = random(*stack, rank, shape.inputs) / shape.inputs**0.5
+        up = random(*stack, shape.outputs, rank) / rank**0.5
+        return PlacedAdapter({"layer": LowRank(down, up, *(() if stack else gain_and_shift))})
 
     adapters = [adapter(3), None, adapter(20, random(shape.outputs), random(shape.outputs))]
     batch = Batch.of([Span([0] * n, 0, [0], 0, a) for n, a in zip((1, 1, _CHUNK), adapters, strict=True)])
-    x, actual = (random(len(batch.token_ids), n).to(shape.dtype) for n in (shape.inputs, shape.outputs))
+    rows = [_TOP_K] * shape.is_stack + [len(batch.token_ids)]
+    experts = random(*rows, _EXPERTS).argmax(dim=-1) if shape.is_stack else None
+    x, actual = (random(*rows, n).to(shape.dtype) for n in (shape.inputs, shape.outputs))
     expected = actual.to(torch.float32, copy=True)
-    KernelStep(batch, {"layer": 0}).adapt("layer", False, x, actual)
-    PlainStep(batch).adapt("layer", False, x, expected)
+    KernelStep(batch, {"layer": 0}).adapt("layer", False, x, actual, experts)
+    PlainStep(batch).adapt("layer", False, x, expected, experts)
     return actual, expected
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import Batch
 from tokenwire_server.models import gpu
-from tokenwire_server.runners.torch.adapters import PlacedAdapter, lora_segments
+from tokenwire_server.runners.torch.adapters import PlacedAdapter, adapted_paths, lora_segments
 from tokenwire_server.runners.torch.attention import Layer, Scoring
 from tokenwire_server.runners.torch.kernels import attention, lora
 
@@ -35,7 +35,7 @@ class KernelStep:
         self._layer_numbers = layer_numbers
         self._counts = np.diff(batch.row_starts)
         adapters = set(filter(None, batch.adapters))
-        self.adapted_paths: Collection[str] = set().union(*(adapter.updates for adapter in adapters))
+        self.adapted_paths: Collection[str] = adapted_paths(batch)
         self.most_rank = max((adapter.rank for adapter in adapters), default=0)
         self.tables: dict[torch.device, Tables] = {}
 
@@ -53,17 +53,18 @@ class KernelStep:
             attention.prefill(query, output, tables.prefill_tiles[size], *cache, pages, scoring)
         return output
 
-    def adapt(self, path: str, is_head: bool, inputs: Tensor, output: Tensor) -> None:
-        if path not in self.adapted_paths:
-            return
+    def adapt(
+        self, path: str, is_head: bool, inputs: Tensor, output: Tensor, experts: Tensor | None = None
+    ) -> None:
         known = self._tables_on(output.device).adapter_tiles
         if is_head not in known:
             known[is_head] = gpu.upload(self.adapter_tiles(is_head, output.device), output.device)
         if len(tiles := known[is_head]):
             x = inputs.to(output.device).reshape(-1, inputs.shape[-1]).contiguous()
-            if len(x) != len(self.batch.logit_rows if is_head else self.batch.token_ids):
+            tokens = len(x) if experts is None else experts.shape[1]
+            if tokens != len(self.batch.logit_rows if is_head else self.batch.token_ids):
                 raise UnsupportedError(f"{path} does not take one row for each token")
-            lora.apply(x, output.view(len(x), -1), tiles, self._layer_numbers[path], self.most_rank)
+            lora.apply(x, output.view(len(x), -1), tiles, self._layer_numbers[path], self.most_rank, experts)
 
     def adapter_tiles(self, is_head: bool, device: torch.device) -> NDArray[np.int64]:
         tiles = [
