@@ -13,6 +13,7 @@ from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
 
 from tokenwire_server.api.errors import LoadError
+from tokenwire_server.models import mxfp4, mxfp4_loading
 
 UNPACKED_KIND = "compressed-tensors"  # transformers has no kernels for it, and holds its weights dense
 _SLICE_ROWS = 1024  # spares a float32 copy of a whole matrix
@@ -46,12 +47,12 @@ def saved_kind(model_config: Any) -> str:
 
 
 def load_options(quantize: str, model_config: Any) -> dict[str, Any]:
-    """The arguments of `from_pretrained` for --quantize."""
+    """The arguments of `from_pretrained` for --quantize, or for the way the weights were saved."""
     saved = saved_kind(model_config)
     if saved or quantize != "auto":
         bitsandbytes()
     if quantize in ("auto", saved):
-        return {}
+        return mxfp4_loading.load_options(model_config) if saved == mxfp4.KIND else {}
     if saved:
         raise LoadError(f"--quantize {quantize} cannot apply to weights that were saved as {saved}")
     if quantize == "int8":

@@ -105,8 +105,8 @@ def _compare(
         model, metadata, adapter = load_plainly(layout, config)
     placement.avoid_float16(model, config.dtype)
     experts: AbstractContextManager[Any] = nullcontext()
-    if info.execution.runner == "native" and config.quantize != "auto":
-        experts = NativeExperts(model, config.quantize, widen=False)
+    if info.execution.runner == "native":
+        experts = NativeExperts(model, config.quantize.removeprefix("auto"), widen=False)
     token_ids = torch.tensor([token_id for answer in answers for token_id in answer.token_ids])
     best_ids = torch.tensor([token_id for answer in answers for token_id in answer.best_ids])
     positions = torch.arange(len(token_ids))

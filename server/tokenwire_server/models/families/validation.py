@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.models.mxfp4 import Mxfp4Stack
 from tokenwire_server.models.quantization import linear_shape
 from tokenwire_server.models.spec import (
     Attention,
@@ -58,7 +59,7 @@ def _check_linear(model: Any, parts: list[Linear], is_router: bool) -> None:
         return _check_shape(first.path, shape, expected)
     weight: Any = weight_at(model, first.path) if first.experts or is_router else None
     # A quantizer that we do not know leaves a tensor of another class or type.
-    if type(weight) is not torch.nn.Parameter or weight.dtype not in _FLOAT_TYPES:
+    if type(weight) not in (torch.nn.Parameter, Mxfp4Stack) or weight.dtype not in _FLOAT_TYPES:
         raise UnsupportedError(f"it has no {type(holder).__name__} layer, as at {first.path}")
     stacked = (first.experts, *(expected[::-1] if first.transposed else expected))
     return _check_shape(first.path, weight.shape, stacked if first.experts else expected)

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tokenwire_server.models.mxfp4 import BLOCK, Mxfp4
 from tokenwire_server.models.quantization import Quantized
 from tokenwire_server.runners.cpu import abi
 
 _CHUNK_BYTES = 64 * 2**20
 _ALIGNMENT = 64
+_NIBBLE_PAIRS = (torch.uint8, torch.float4_e2m1fn_x2)
 
 
 def huge_pages(size: int) -> Tensor:
@@ -52,7 +54,7 @@ class Packer:
         step = (4 if whole_strips else 2) * self._library.tokenwire_lanes()
         matrix = abi.Matrix(
             outputs=-(-len(weight) // step) * step,
-            depth=weight.shape[1] * (2 if weight.dtype == torch.uint8 else 1),
+            depth=weight.shape[1] * (2 if weight.dtype in _NIBBLE_PAIRS else 1),
             format=abi.FORMATS[weight.dtype],
         )
         matrix.weights = self._allocate(self._library.tokenwire_packed_bytes(matrix)).data_ptr()
@@ -71,6 +73,15 @@ class Packer:
         if parts.values is not None:
             matrix.tables = self._allocate(self._library.tokenwire_table_bytes()).data_ptr()
             self._library.tokenwire_fill_tables(matrix.tables, self.floats(parts.values))
+        return matrix
+
+    def mxfp4(self, parts: Mxfp4, in_float32: bool) -> abi.Matrix:
+        """Its scales stay one byte each: four take the place of a float32 scale."""
+        matrix = self.matrix(parts.codes.view(torch.float4_e2m1fn_x2))
+        words = pad(parts.scales, (0, -parts.scales.shape[1] % 4)).view(torch.float32)
+        matrix.scales = self.matrix(words).weights
+        matrix.block_shift = (4 * BLOCK - 1).bit_length()
+        matrix.integer_products = not in_float32
         return matrix
 
     def _allocate(self, size: int) -> Tensor:

@@ -1,6 +1,6 @@
 """A model's linear layers and embedding tables, packed for the kernels."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from ctypes import CDLL
 from dataclasses import replace
 from functools import partial
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tokenwire_server.models.adapters.low_rank import BaseLayer
+from tokenwire_server.models.mxfp4 import Mxfp4, Mxfp4Stack
 from tokenwire_server.models.quantization import (
     Quantized,
     is_quantized,
@@ -47,15 +48,16 @@ class PackedWeights:
         # The largest go first, while the least else has been read.
         embeddings = [embedding.path for embedding in spec.all(Embedding)]
         paths = list(dict.fromkeys([spec.head.path, *embeddings, *self.parts]))
-        last_use = {weight_at(model, path).data_ptr(): path for path in paths}
+        last_use = {_stored(weight_at(model, path))[0].data_ptr(): path for path in paths}
         for path in paths:
             weight = weight_at(model, path).data
             if path in embeddings:
                 self.tables[path] = self._pack_dense(weight)
             else:
                 self._pack_linear(model, path, kinds.get(path))
-            if consume and last_use[weight.data_ptr()] == path:
-                discard(weight)
+            if consume and last_use[_stored(weight)[0].data_ptr()] == path:
+                for tensor in _stored(weight):
+                    discard(tensor)
 
     def layers(self) -> dict[str, BaseLayer]:
         """The layers that can take an adapter, as the stock model has them: fused ones whole."""
@@ -76,18 +78,19 @@ class PackedWeights:
         elif not parts[0].experts:
             self._pack_parts(parts, 0, quantize(weight, kind) if kind else weight, bias)
         else:
-            for expert, own in enumerate(weight.mT if parts[0].transposed else weight):
-                own_bias = None if bias is None else bias[expert]
-                self._pack_parts(parts, expert, quantize(own, kind) if kind else own, own_bias)
+            for expert, own in enumerate(_experts(weight, parts[0].transposed, kind)):
+                self._pack_parts(parts, expert, own, None if bias is None else bias[expert])
 
     def _pack_parts(
-        self, parts: list[Linear], expert: int, weight: Tensor | Quantized, bias: Tensor | None
+        self, parts: list[Linear], expert: int, weight: Tensor | Quantized | Mxfp4, bias: Tensor | None
     ) -> None:
         for part in parts:
             rows, number = part.rows(), self.numbers[part] + expert
             if isinstance(weight, Quantized):
                 own = replace(weight, codes=weight.codes[rows], scales=weight.scales[rows])
                 self.matrices[number] = self._packer.quantized(own, self._in_float32)
+            elif isinstance(weight, Mxfp4):
+                self.matrices[number] = self._packer.mxfp4(weight[rows], self._in_float32)
             else:
                 self.matrices[number] = self._pack_dense(weight, part)
             if bias is not None:
@@ -109,3 +112,15 @@ class PackedWeights:
                 return padded[: part.outputs]
             weight[part.rows()] = padded[: part.outputs]
         return weight
+
+
+def _stored(weight: Tensor) -> tuple[Tensor, ...]:
+    """The tensors that hold a weight's bytes."""
+    return (weight.packed.codes, weight.packed.scales) if isinstance(weight, Mxfp4Stack) else (weight,)
+
+
+def _experts(stack: Tensor, transposed: bool, kind: str | None) -> Iterable[Tensor | Quantized | Mxfp4]:
+    """Each expert's [outputs, inputs] weights, in the form that they are packed from."""
+    if isinstance(stack, Mxfp4Stack):
+        return (stack.packed[expert] for expert in range(len(stack)))
+    return (quantize(own, kind) if kind else own for own in (stack.mT if transposed else stack))

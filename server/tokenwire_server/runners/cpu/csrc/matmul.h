@@ -35,7 +35,7 @@ class StripProduct {
   static constexpr bool kInteger = std::is_same_v<Dot, Int16Dot>;
   static constexpr int kParts = F::kDepth / Dot::kDepthPerWord;  // words in a step
   static constexpr size_t kBlockWords = [] {
-    if constexpr (kInteger) return input_block(F::kFormat) / 2;
+    if constexpr (kInteger) return F::kSumDepth / 2;
     return kParts;
   }();
   static constexpr size_t kStepBytes = Panels<F>::kStepBytes;
@@ -68,7 +68,7 @@ class StripProduct {
         }
         float input_scale;
         tile.each([&](int row, int v, Ints sum) TW_LAMBDA_INLINE {
-          if (v == 0) input_scale = x_scales_[first + row][block];
+          if (v == 0) input_scale = x_scales_[first + row][block / (input_block(F::kFormat) / F::kSumDepth)];
           float* const to = out[row] + v * kLanes;
           store(to, fma(to_floats(sum) * input_scale, scales[v], block || adds_ ? load(to) : Vec{}));
         });

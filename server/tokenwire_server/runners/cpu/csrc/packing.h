@@ -15,7 +15,7 @@ inline size_t packed_bytes(const Matrix& matrix) {
   return bytes;
 }
 
-// Fills a matrix's zeroed weights from [outputs][depth]. In 4-bit rows the high nibble comes first.
+// Fills a matrix's zeroed weights from [outputs][depth].
 inline void pack(const Matrix& matrix, const uint8_t* rows, int outputs) {
   with_format(matrix, [&]<class F>(F format) {
     const size_t depth = matrix.depth, row_bytes = depth * F::kBits / 8;
@@ -28,7 +28,7 @@ inline void pack(const Matrix& matrix, const uint8_t* rows, int outputs) {
           if (first + k == depth) break;
           const int slot = F::slot(output % kPanel, k);
           if constexpr (F::kBits == 4) {
-            step[slot / 2] |= (row[(first + k) / 2] >> (k % 2 ? 0 : 4) & 15) << slot % 2 * 4;
+            step[slot / 2] |= (row[(first + k) / 2] >> (k % 2 == F::kHighNibbleFirst ? 0 : 4) & 15) << slot % 2 * 4;
           } else {
             std::memcpy(step + slot * (F::kBits / 8), row + (first + k) * (F::kBits / 8), F::kBits / 8);
           }

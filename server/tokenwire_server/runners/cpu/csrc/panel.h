@@ -4,6 +4,7 @@
 // to back. A format says how deep and how large a step is, and `slot` gives each weight's place in it.
 #pragma once
 
+#include <array>
 #include <cmath>
 
 #include "arithmetic.h"
@@ -25,11 +26,20 @@ struct FloatFormat {
   TW_INLINE Bits pairs(const char* step, int, int v) const { return read<Bits>(step + v * sizeof(Bits)); }
 };
 
-// Each 16 bits hold a weight of either vector.
-struct Int8Format {
-  static constexpr int kDepth = 2, kBits = 8;
+// Codes, with a float32 scale for each block of depth.
+template <Format format>
+struct ScaledFormat {
   static constexpr bool kScaled = true;
-  static constexpr Format kFormat = Format::kInt8;
+  static constexpr Format kFormat = format;
+  static constexpr int kSumDepth = input_block(format);  // integer products are scaled after this many
+
+  // The scale at depth k, from the word that its block has in Matrix::scales.
+  static TW_INLINE Vec scale(Vec word, size_t) { return word; }
+};
+
+// Each 16 bits hold a weight of either vector.
+struct Int8Format : ScaledFormat<Format::kInt8> {
+  static constexpr int kDepth = 2, kBits = 8;
   static constexpr float kPairUnit = 1;
   static constexpr int slot(int column, int k) { return (column % kLanes * 2 + k) * 2 + column / kLanes; }
 
@@ -42,16 +52,21 @@ struct Int8Format {
   }
 };
 
-// Low nibbles hold the first two depths, in the order that `zip` undoes. Codes stand for values in [-1, 1].
-struct FourBitFormat {
+// Low nibbles hold the first two depths, in the order that `zip` undoes.
+struct Nibbles {
   static constexpr int kDepth = 4, kBits = 4;
-  static constexpr bool kScaled = true;
-  static constexpr Format kFormat = Format::kFourBit;
-  static constexpr float kPairUnit = 1.0f / kLargestWeight;
   static constexpr int slot(int column, int k) {
     const int element = column % kLanes * 2 + k % 2;
     return (element / 8 * 16 + column / kLanes * 8 + element % 8) * 2 + k / 2;
   }
+
+  static TW_INLINE Bytes codes(const char* step, int pair) { return Bytes(read<Bits>(step) >> 4 * pair & 0x0f0f0f0f); }
+};
+
+// bitsandbytes' formats. Codes stand for values in [-1, 1].
+struct FourBitFormat : ScaledFormat<Format::kFourBit>, Nibbles {
+  static constexpr float kPairUnit = 1.0f / kLargestWeight;
+  static constexpr bool kHighNibbleFirst = true;  // in the rows that are packed
 
   // One byte of every code's value, for `look_up`.
   struct Tables { Bytes int16[2], float32[4]; };
@@ -73,11 +88,38 @@ struct FourBitFormat {
 
  private:
   static TW_INLINE Bits decode(const Bytes* table, const char* step, int pair, int v) {
-    const Bytes codes = Bytes(read<Bits>(step) >> 4 * pair & 0x0f0f0f0f);
-    return zip(look_up(table[0], codes), look_up(table[1], codes), v);
+    return zip(look_up(table[0], codes(step, pair)), look_up(table[1], codes(step, pair)), v);
   }
 
   const Tables* tables_;
+};
+
+// MXFP4: E2M1 codes, and a power of two for each 32 of them. A word of scales holds four exponents.
+struct Mxfp4Format : ScaledFormat<Format::kMxfp4>, Nibbles {
+  static constexpr int kSumDepth = 32;  // 32 * kLargestInput * 6 / kPairUnit < 2^31
+  static constexpr float kPairUnit = 1.0f / 512;
+  static constexpr bool kHighNibbleFirst = false;
+
+  // An exponent has float32's bias. The least, 2^-127, reads as 0.
+  static TW_INLINE Vec scale(Vec word, size_t k) { return Vec((Bits(word) >> k / kSumDepth % 4 * 8 & 255) << 23); }
+
+  explicit Mxfp4Format(const Matrix&) {}
+  TW_INLINE Vec floats(const char* step, int k, int v) const {
+    const Bits both = pairs(step, k / 2, v);
+    return to_floats(Ints(k % 2 ? both : both << 16) >> 16) * kPairUnit;
+  }
+  // Twice a value is an integer, so one look-up gives the high byte and nothing is rounded.
+  TW_INLINE Bits pairs(const char* step, int pair, int v) const {
+    return zip(Bytes{}, look_up(read<Bytes>(kDoubled.data()), codes(step, pair)), v);
+  }
+
+ private:
+  static constexpr auto kDoubled = [] {
+    constexpr int8_t kMagnitudes[] = {0, 1, 2, 3, 4, 6, 8, 12};
+    std::array<int8_t, sizeof(Bytes)> table{};
+    for (size_t at = 0; at < table.size(); ++at) table[at] = kMagnitudes[at % 8] * (at & 8 ? -1 : 1);
+    return table;
+  }();
 };
 
 // Calls body(format) with the class that a matrix's format stands for.
@@ -85,6 +127,7 @@ template <class Body>
 TW_INLINE void with_format(const Matrix& matrix, Body body) {
   if (matrix.format == Format::kInt8) return body(Int8Format(matrix));
   if (matrix.format == Format::kFourBit) return body(FourBitFormat(matrix));
+  if (matrix.format == Format::kMxfp4) return body(Mxfp4Format(matrix));
   with_float_type(matrix.format, [&]<class T>(T) { body(FloatFormat<T>(matrix)); });
 }
 
@@ -106,7 +149,7 @@ class Panels {
   const char* address(size_t step, int v) const { return bytes_ + (v / 2 * steps + step) * kStepBytes; }
 
   TW_INLINE Vec scales(size_t k, int v) const {
-    return load(scales_ + (v / 2 * blocks_ + (k >> block_shift_)) * kPanel + v % 2 * kLanes);
+    return F::scale(load(scales_ + (v / 2 * blocks_ + (k >> block_shift_)) * kPanel + v % 2 * kLanes), k);
   }
 
   // What `Dot` multiplies one word of a step by. Integers still lack their scales.
@@ -114,7 +157,8 @@ class Panels {
   TW_INLINE Bits operand(size_t step, int part, int v) const {
     if constexpr (Dot::kDepthPerWord == 2) return format_.pairs(address(step, v), part, v % 2);
     const Vec values = format_.floats(address(step, v), part, v % 2);
-    return Bits(F::kScaled ? values * scales(step * F::kDepth, v) : values);
+    if constexpr (F::kScaled) return Bits(values * scales(step * F::kDepth, v));
+    return Bits(values);
   }
 
   const size_t steps;
