@@ -20,6 +20,9 @@ inline int state_floats(const RecurrenceSpec& spec) {
 
 inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
+// A decay under e^-40 is lost in rounding anyway. As 0 it makes no subnormal products, which are 20 times as slow.
+inline float decay_of(float log_decay) { return log_decay < -40 ? 0 : std::exp(log_decay); }
+
 inline void l2_normalize(float* x, int size, float scale) {
   const float factor = scale / std::sqrt(sum_of_squares(x, size) + 1e-6f);
   for (int i = 0; i < size; ++i) x[i] *= factor;
@@ -30,7 +33,7 @@ inline void prepare_recurrence(const RecurrenceSpec& spec, float* mixed, float* 
   const bool delta = spec.rate != kNoLinear;
   for (int head = 0; head < spec.heads; ++head) {
     const float step = softplus(steps[head] + spec.step_bias[head]);
-    steps[head] = std::exp(step * spec.log_decay[head]);
+    steps[head] = decay_of(step * spec.log_decay[head]);
     rates[head] = delta ? 1 / (1 + std::exp(-rates[head])) : step;
   }
   for (int i = 0; delta && i < spec.key_heads * spec.key_size; i += spec.key_size) {
