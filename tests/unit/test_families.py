@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.support.families import random_family_model
 from tests.support.family_configs import FAMILIES, TITLES
@@ -73,6 +74,7 @@ def test_layers_that_share_keys_and_values_take_no_cache():
         ("gemma4", {"pad_token_id": None}, "stands for None"),
         ("qwen3_moe", {"num_experts_per_tok": 5}, "cannot choose 5 of 4 experts"),
         ("granite4_mamba", {"time_step_limit": (0.0, 1.0)}, "with time_step_limit"),
+        ("gpt_oss", {"swiglu_limit": 0.0}, "swiglu_limit of 0"),
         ("phi4", {"hidden_act": "gelu"}, "no gelu activation"),
         ("mistral", {"sliding_window": 0}, "no window of 0"),
         ("llama3", {"num_key_value_heads": 3}, "4 heads of size 32 over 3 KV heads"),
@@ -82,6 +84,20 @@ def test_layers_that_share_keys_and_values_take_no_cache():
 def test_what_a_spec_cannot_express_is_refused_by_name(name, settings, cause):
     model = random_family_model(name, **settings)
     with pytest.raises(UnsupportedError, match=cause):
+        families.describe(model)
+
+
+def test_a_limit_that_only_the_mamba_module_has_is_refused():
+    model = random_family_model("nemotron_h_dense")
+    model.model.layers[3].mixer.time_step_limit = (0.001, float("inf"))  # as transformers 5.17 sets it
+    with pytest.raises(UnsupportedError, match=r"time_step_limit \(0.001, inf\)"):
+        families.describe(model)
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
+def test_a_shared_expert_of_width_0_is_refused():
+    model = AutoModelForCausalLM.from_config(FAMILIES["glm4_moe"].config(n_shared_experts=0))
+    with pytest.raises(UnsupportedError, match=r"width 0, as at model\.layers\.1\.mlp\.shared_experts"):
         families.describe(model)
 
 

@@ -1,6 +1,5 @@
 """The families that mix attention with convolutions or recurrences."""
 
-import math
 from dataclasses import replace
 
 from tokenwire_server.api.errors import UnsupportedError
@@ -188,9 +187,6 @@ class NemotronH(Llama):
 def _mamba2(
     family: Llama, index: int, name: str, heads: int, head_size: int, groups: int, state_size: int, taps: int
 ) -> Mamba2:
-    # transformers applies the limit to a prompt and not to a reply, so no one answer would be right.
-    if tuple(family.config.time_step_limit or (0, math.inf)) != (0, math.inf):
-        raise UnsupportedError("it cannot run a model with time_step_limit")
     width = heads * head_size
     channels = width + 2 * groups * state_size
 

@@ -78,7 +78,12 @@ class GptOss(Qwen2):
         config, count = self.config, self.config.num_local_experts
         plain = self.stacked_mlps(index, "mlp.experts", count, config.intermediate_size)
         gate, down = replace(plain.gate, run=1, transposed=True), replace(plain.down, transposed=True)
-        activation = ClampedSwiglu(getattr(config, "swiglu_alpha", 1.702), config.swiglu_limit)
+        # Older versions of transformers have neither key, and fix these values.
+        activation = ClampedSwiglu(
+            getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
+        )
+        if not activation.limit:  # to the kernels, that is no clamped SwiGLU
+            raise UnsupportedError("it cannot run a model with a swiglu_limit of 0")
         router = Router(self.linear(index, "mlp.router", self.hidden, count), config.num_experts_per_tok)
         return Experts(router, Mlp(gate, replace(gate, first_output=1), down, activation))
 

@@ -1,5 +1,6 @@
 """Checks a spec against the model's tensors. The kernels trust its sizes, so none may be wrong."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from tokenwire_server.models.spec import (
     Convolution,
     Embedding,
     Linear,
+    Mamba2,
     ModelSpec,
     Norm,
     Recurrence,
@@ -42,6 +44,8 @@ def check_describes(spec: ModelSpec, model: Any, decoder_path: str) -> None:
     for path, shape in shapes.items():
         _check_shape(path, weight_at(model, path).shape, shape)
     _check_sizes(spec)
+    for mixer in spec.all(Mamba2):
+        _check_unlimited_steps(holder_at(model, mixer.convolution.path.rpartition(".")[0]))
 
     biased = [*parts, *(convolution.path for convolution in spec.all(Convolution))]
     used = {id(weight_at(model, path)) for path in (*parts, *shapes)} | {
@@ -65,7 +69,19 @@ def _check_linear(model: Any, parts: list[Linear], is_router: bool) -> None:
     return _check_shape(first.path, weight.shape, stacked if first.experts else expected)
 
 
+def _check_unlimited_steps(mixer: Any) -> None:
+    """transformers limits a prompt's time steps and not a reply's, so no one answer would be right.
+
+    The limit is read from the module, as older versions make Nemotron-H's from `time_step_min`.
+    """
+    if (limit := tuple(mixer.time_step_limit or (0, math.inf))) != (0, math.inf):
+        raise UnsupportedError(f"it cannot run a model with time_step_limit {limit}")
+
+
 def _check_sizes(spec: ModelSpec) -> None:
+    for linear in spec.all(Linear):
+        if not (linear.inputs and linear.outputs):  # the kernels would write no result for it
+            raise UnsupportedError(f"it has no layer of width 0, as at {linear.path}")
     for attention in spec.all(Attention):
         _check_attention(attention)
     for mixer in spec.all(Recurrence):
