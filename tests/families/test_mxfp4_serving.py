@@ -26,6 +26,7 @@ LORAS = {
         "target_modules": ATTENTION,
         "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"],
     },
+    "saved experts": {"target_modules": ATTENTION, "modules_to_save": ["layers.1.mlp.experts"]},
 }
 
 
@@ -42,6 +43,9 @@ def tunes(tmp_path_factory):
         torch.manual_seed(0)
         config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, **settings)
         model, folder = peft.get_peft_model(load_dequantized(base), config), tmp_path_factory.mktemp(name)
+        for path, parameter in model.named_parameters():
+            if "modules_to_save" in path:
+                parameter.data.mul_(0.5)
         model.save_pretrained(folder)
         tunes[name] = fine_tune(folder, base, model.eval())
         assert tunes[name].answers != tunes["base"].answers
@@ -71,9 +75,10 @@ def test_a_named_adapter_sits_on_it(tunes):
         tunes["base"].check(server.client.generate)
 
 
-def test_a_lora_on_the_experts_sits_on_it(tunes):
-    with Server(tunes["experts"].folder, "--dtype", "float32") as server:
-        tunes["experts"].check(server.client.generate)
+@pytest.mark.parametrize("name", ["experts", "saved experts"])
+def test_an_adapter_that_changes_the_experts_sits_on_it(tunes, name):
+    with Server(tunes[name].folder, "--dtype", "float32") as server:
+        tunes[name].check(server.client.generate)
 
 
 @pytest.mark.parametrize("flags", ["--runner torch", "--backend generate"])

@@ -31,7 +31,11 @@ def save_mxfp4(folder, change=lambda tensors: None, **settings):
         tensors[f"{name}_scales"][:, 1, 0] = 0  # the least exponent
     change(tensors)
     byte_level().save_pretrained(folder)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    # In shards, and a stack's blocks and scales need not share one.
+    files = {name: f"model-{int(name.endswith('scales'))}.safetensors" for name in tensors}
+    for file in set(files.values()):
+        save_file({name: tensors[name] for name in files if files[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     config = model.config.to_diff_dict() | {
         "architectures": [type(model).__name__],
         "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": NOT_CONVERTED},

@@ -25,6 +25,8 @@ def test_a_stack_reads_as_transformers_dequantizes_it_and_refuses_changes(folder
         stack.zero_()
 
 
-def test_the_estimate_of_memory_is_the_size_of_the_file(folder):
+def test_the_estimate_of_memory_is_the_size_of_the_files(folder):
     estimate = weight_bytes(AutoModelForCausalLM, AutoConfig.from_pretrained(folder), "auto", "mxfp4")
-    assert estimate == pytest.approx((folder / "model.safetensors").stat().st_size, rel=0.01)
+    assert estimate == pytest.approx(
+        sum(path.stat().st_size for path in folder.glob("*.safetensors")), rel=0.01
+    )

@@ -60,6 +60,10 @@ class Mxfp4Stack(Tensor):
             weight.copy_(self.packed[expert].dense().T)
         return stack
 
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        """A plain parameter, as peft loads an adapter's `modules_to_save` into a copy."""
+        return torch.nn.Parameter(self.dense(), requires_grad=False)
+
     @classmethod
     @torch.inference_mode(False)  # torch takes some results for views, and those cannot be inference tensors
     def __torch_dispatch__(  # type: ignore[override]
