@@ -69,10 +69,28 @@ void make_weights(Weights& w, Format format, int depth, bool extreme) {
   w.matrix.tables = &w.tables;
 }
 
+// With `extreme`, every weight is the largest, as above.
+void make_mxfp4_weights(Weights& w, int depth, bool extreme) {
+  constexpr double kMagnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  const int outputs = 2 * kStrip, words = ceil_div(depth, 128);
+  w.matrix = {.outputs = outputs, .depth = depth, .block_shift = 7, .format = Format::kMxfp4};
+  std::vector<uint8_t> rows(outputs * depth / 2), exponents(outputs * words * 4);
+  for (uint8_t& exponent : exponents) exponent = 122 + engine() % 8;
+  for (int at = 0; at < outputs * depth; ++at) {
+    const int code = extreme ? 15 : engine() % 16, exponent = exponents[at / depth * words * 4 + at % depth / 32];
+    rows[at / 2] |= code << at % 2 * 4;
+    w.values.push_back(std::ldexp(kMagnitudes[code % 8] * (code < 8 ? 1 : -1), exponent - 127));
+  }
+  pack_into(w.packed, w.matrix, rows.data());
+  Matrix scale_matrix{.outputs = outputs, .depth = words, .format = Format::kFloat32};
+  pack_into(w.packed_scales, scale_matrix, exponents.data());
+  w.matrix.scales = static_cast<const float*>(scale_matrix.weights);
+}
+
 void check_linear(Format format, bool integer, int depth, bool extreme = false) {
   constexpr int kRows = 37;
   Weights w;
-  make_weights(w, format, depth, extreme);
+  format == Format::kMxfp4 ? make_mxfp4_weights(w, depth, extreme) : make_weights(w, format, depth, extreme);
   w.matrix.integer_products = integer;
   Buffer buffers[6];
   const Inputs x{buffers[0].shape(kRows, depth), buffers[1].shape(kRows, depth), buffers[2].shape(kRows, depth),
@@ -168,8 +186,10 @@ int main() {
   for (const bool integer : {false, true}) {
     check_linear(Format::kInt8, integer, 1401);
     check_linear(Format::kFourBit, integer, 1408);
+    check_linear(Format::kMxfp4, integer, 1440);
   }
   check_linear(Format::kInt8, true, 1024, true);
   check_linear(Format::kFourBit, true, 1024, true);
+  check_linear(Format::kMxfp4, true, 1024, true);
   std::printf("%d checks passed with %d lanes\n", checks, kLanes);
 }

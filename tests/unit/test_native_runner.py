@@ -10,6 +10,7 @@ import torch
 from tests.support.checkpoints import CONTEXT, GEMMA2, random_model
 from tests.support.families import random_family_model
 from tests.support.fine_tunes import QUANTIZATIONS, dequantize, load
+from tests.support.mxfp4 import load_dequantized, load_packed, save_mxfp4
 from tests.support.runners import paged_logits, random_sequences, random_updates, stock_logits, worst_error
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import Batch, Span
@@ -204,6 +205,16 @@ def test_integer_products_are_as_close_as_16_bit_arithmetic_and_change_no_bit(fl
     convert(model, torch.float32)
     dequantize(model)
     assert worst_error(paged, stock_logits(model, SEQUENCES)) < 0.02
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 3e-4), ("float16", 0.03)])
+def test_mxfp4_experts_equal_their_dense_values_and_change_no_bit(flags, dtype, tolerance, tmp_path):
+    runner = make_runner(load_packed(save_mxfp4(tmp_path), dtype), flags)
+    paged = paged_logits(runner, SEQUENCES, 1)
+    assert worst_error(paged, stock_logits(load_dequantized(tmp_path), SEQUENCES)) < tolerance
+    for tokens, rows in zip(SEQUENCES, paged, strict=True):
+        alone = runner.run(Batch.of([Span(tokens, 0, range(10), len(tokens))])).fetch()
+        assert all(np.array_equal(row, alone[position]) for position, row in rows.items())
 
 
 def test_an_int8_head_stays_close_and_leaves_a_tied_embedding_exact(flags):

@@ -14,7 +14,7 @@ from transformers import AutoConfig, GenerationConfig
 
 from tokenwire_server.api.errors import LoadError, UnsupportedError, explained
 from tokenwire_server.config.settings import Config
-from tokenwire_server.models import formats, generation_settings, placement, quantization
+from tokenwire_server.models import formats, generation_settings, mxfp4, placement, quantization
 from tokenwire_server.models.adapters.attached import attach, detach
 from tokenwire_server.models.adapters.files import AdapterFiles, check_architecture, open_adapter
 from tokenwire_server.models.adapters.low_rank import Updates
@@ -143,6 +143,8 @@ def _load_weights(source: Source, loader: Any, model_config: Any, config: Config
     softcapped = getattr(model_config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     saved_kind = quantization.saved_kind(model_config)
     kind = saved_kind or config.quantize.removeprefix("auto")
+    if kind == mxfp4.KIND and devices != "cpu":  # there it is dequantized as it loads
+        kind = ""
     if devices == "cpu":
         check_fits_in_memory(weight_bytes(loader, model_config, dtype, kind), kind)
     elif devices == "auto" and placement.fits_one_gpu(weight_bytes(loader, model_config, dtype, kind)):

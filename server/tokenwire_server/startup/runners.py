@@ -10,7 +10,7 @@ import torch
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import Runner
-from tokenwire_server.models import placement
+from tokenwire_server.models import mxfp4_loading, placement
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.models.checkpoint import Checkpoint
@@ -97,6 +97,7 @@ def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
 
 
 def build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
+    mxfp4_loading.dequantize(checkpoint.model)
     placement.avoid_float16(checkpoint.model, config.dtype)
     hooks = AdapterHooks(checkpoint.model)
     expected = expected_with(checkpoint.updates, checkpoint, hooks)

@@ -18,7 +18,7 @@ from tokenwire_server.engine.batch import BLOCK_TOKENS
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
-from tokenwire_server.models import gpu, placement, rope
+from tokenwire_server.models import gpu, mxfp4_loading, placement, rope
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.checkpoint import Checkpoint, ModelMetadata, load_checkpoint
 from tokenwire_server.runners.generate import GenerateBackend, ModelWrapper
@@ -156,6 +156,7 @@ def _start_batching(
 def _start_generate(checkpoint: Checkpoint, config: Config, refusals: list[str]) -> StartedBackend:
     model, metadata = checkpoint.model, checkpoint.metadata
     context = metadata.context_tokens
+    mxfp4_loading.dequantize(model)
     placement.avoid_float16(model, config.dtype)
     # These keep a request's state in their modules, where another thread would overwrite it.
     rope_changes = rope.changes_within(model.config, context)

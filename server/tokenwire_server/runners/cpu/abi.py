@@ -14,6 +14,7 @@ FORMATS = {
     torch.float16: 2,
     torch.int8: 3,
     torch.uint8: 4,  # two nibbles
+    torch.float4_e2m1fn_x2: 5,
 }
 DEPTH_STEP = 64  # kDepthStep in csrc/arithmetic.h
 NO_LINEAR = -1

@@ -8,7 +8,7 @@ namespace tokenwire {
 
 constexpr int kBlockTokens = 16;
 
-enum class Format : int32_t { kFloat32, kBFloat16, kFloat16, kInt8, kFourBit };
+enum class Format : int32_t { kFloat32, kBFloat16, kFloat16, kInt8, kFourBit, kMxfp4 };
 enum class Activation : int32_t { kSilu, kGeluTanh, kReluSquared, kSigmoid };
 
 // A linear layer, packed in panels as panel.h describes.
