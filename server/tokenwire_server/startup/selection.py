@@ -18,7 +18,7 @@ from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
 from tokenwire_server.engine.window_cache import WindowCache
-from tokenwire_server.models import gpu, placement, rope
+from tokenwire_server.models import gpu, mxfp4_loading, placement, rope
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.checkpoint import Checkpoint, ModelMetadata, load_checkpoint
 from tokenwire_server.runners.generate import GenerateBackend, ModelWrapper
@@ -102,8 +102,9 @@ def _may_do_without_cache(checkpoint: Checkpoint) -> bool:
     config = checkpoint.model.config
     layer_types = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
     recurrent = bool({"linear_attention", "conv"}.intersection(layer_types))
-    on_experts = any(update.is_stacked for update in (checkpoint.updates or {}).values())
-    return recurrent or on_experts or rope.changes_within(config, checkpoint.metadata.context_tokens)
+    has_experts = any(path.endswith(".experts") for path, _ in checkpoint.model.named_modules())
+    adapted_mixture = has_experts and bool(checkpoint.updates)
+    return recurrent or adapted_mixture or rope.changes_within(config, checkpoint.metadata.context_tokens)
 
 
 def _build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
@@ -153,6 +154,7 @@ def _start_batching(
 def _start_generate(checkpoint: Checkpoint, config: Config, refusals: list[str]) -> StartedBackend:
     model, metadata = checkpoint.model, checkpoint.metadata
     context = metadata.context_tokens
+    mxfp4_loading.dequantize(model)
     placement.avoid_float16(model, config.dtype)
     # These keep a request's state in their modules, where another thread would overwrite it.
     rope_changes = rope.changes_within(model.config, context)
