@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from tests.support.templates import TEMPLATES, Player, source_of
+from tests.support.templates import TEMPLATES, Player, source_of, tokenizer_with
 from tests.support.tool_loop import ANSWER, ARGUMENTS, QUESTION, RESULT, TOOLS, Loop, calling, calls_of
 from tokenwire_server.api.conversation import Chat, Message, Tool, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
@@ -19,7 +19,7 @@ SERVED_TOOLS = [Tool(tool["name"], tool["description"], json.dumps(tool["paramet
 @cache
 def shows_tools(name):
     tools = [{"type": "function", "function": tool} for tool in TOOLS]
-    tokenizer = Player(source_of(name)).tokenizer
+    tokenizer = tokenizer_with(source_of(name))
     try:
         return "The forecast." in tokenizer.apply_chat_template([QUESTION], tools=tools, tokenize=False)
     except Exception:
@@ -30,7 +30,6 @@ def test_few_of_those_that_show_tools_are_refused():
     showing = set(filter(shows_tools, TEMPLATES))
     assert showing > REFUSED
     assert len(REFUSED) < 0.15 * len(showing)
-    print(len(showing), len(TEMPLATES))
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -32,7 +32,8 @@ _SPECIAL = re.compile(
 )
 _ENDS = """
     </s> <|im_end|> <|eot_id|> <|eom_id|> <|eot|> <end_of_turn> <turn|> <|tool_response> <|return|> <|call|>
-    <|end_of_text|> <|endoftext|> <|observation|> <｜end▁of▁sentence｜> <|content_model_end_sampling|> </assistant>
+    <|end_of_text|> <|endoftext|> <|observation|> <｜end▁of▁sentence｜> </assistant>
+    <|content_model_end_sampling|>
 """
 
 

@@ -65,10 +65,10 @@ class Turn:
 
 
 class Loop:
-    """transformers' side of it. Thinking is switched on, and a thought goes under every key that templates read."""
+    """transformers' side of it. A thought goes under every key that templates read."""
 
     def __init__(self, tokenizer, **variables):
-        self._tokenizer, self._variables = tokenizer, {"enable_thinking": True} | variables
+        self._tokenizer, self._variables = tokenizer, variables
         self.first = self.turn([QUESTION], calling(("weather", ARGUMENTS)), THOUGHTS[0])
 
     def second(self, call_id=CALL_ID):
@@ -82,15 +82,8 @@ class Loop:
     def turn(self, messages, reply, thought):
         prompt = self._render(messages, True)
         whole = self._render([*messages, _with_thought(reply, thought)], False)
-        if whole.startswith(prompt):
-            text = whole[len(prompt) :]
-        else:  # the template writes a finished turn in another way, so take what follows the last they share
-            prompt_end = next(
-                prompt[:n][-12:]
-                for n in range(len(prompt), 0, -1)
-                if prompt[:n][-24:] in whole[-len(whole) + len(prompt) - 200 :]
-            )
-            text = whole.rpartition(prompt_end)[2]
+        # Some templates rewrite earlier turns once this one is finished.
+        text = whole[len(prompt) :] if whole.startswith(prompt) else whole.rpartition(prompt[-12:])[2]
         ends = [self._tokenizer.decode(token_id) for token_id in end_ids(self._tokenizer)]
         text += "</s>"
         stop = min(text.index(end) + len(end) for end in ends if end in text)

@@ -78,12 +78,12 @@ class ReplyFormat:
         reading = Reading(self._thinking, phase, separate, markers, hide, chat, syntax)
         return ReplyPlan(grammar, ReplyParser(self._new_parser, reading), phase, budget)
 
-    def thought_guide(self, plan: ReplyPlan, answer: Guide | None) -> ThoughtGuide | None:
-        return (
-            None
-            if plan.phase is Phase.ANSWER
-            else ThoughtGuide(self._tokens, plan.phase, plan.budget, answer)
-        )
+    def thought_guide(self, plan: ReplyPlan, output: Output, answer: Guide | None) -> ThoughtGuide | None:
+        if plan.phase is Phase.ANSWER:
+            return None
+        shown = plan.parser.markers if plan.parser else self._markers.values()
+        skipped = self._vocabulary.special_ids.difference(shown) if output.skip_special_tokens else ()
+        return ThoughtGuide(self._tokens, plan.phase, plan.budget, answer, skipped)
 
     def _phase_after(self, chat: Chat | None, prompt_ids: Sequence[int]) -> Phase:
         opening, closing = self._thinking.tags

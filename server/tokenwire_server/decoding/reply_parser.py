@@ -52,6 +52,11 @@ class Reading:
                 calls | ({"close_pattern": region.closing} if region.closing else {}) | _RAW
             )
             framing += [region.trailer] if region.trailer else []
+        # Their own field: within one pattern, a whole marker would win over a longer text that it starts.
+        # Of two fields that match the same text, the parser takes the one whose name comes first.
+        unused = [marker for marker in self.markers if self.separate or marker not in self.thinking.opening]
+        if self.hide_markers and unused:
+            fields["unused"] = {"open": unused, "close_pattern": "(?=)"} | _RAW
         if framing:
             fields["content"]["close_pattern"] = "|".join(framing)
         return {"start_anchor": "\0", "fields": fields}  # the parser never sees the prompt
@@ -61,7 +66,8 @@ class Reading:
         if not self.separate:
             start = r"\A" if self.phase is Phase.THOUGHT else rf"\A(?={SPACE}{opening})"
             return {"open_pattern": start, "close_pattern": f"(?<={closing})"}
-        starts = [rf"\A{SPACE}" if self.phase is Phase.THOUGHT else rf"\A{SPACE}{opening}{SPACE}"]
+        space = "" if self.chat and self.chat.continue_final_message else SPACE
+        starts = [rf"\A{space}" if self.phase is Phase.THOUGHT else rf"\A{SPACE}{opening}{SPACE}"]
         if self.thinking.answer_opening:  # channels come in any order
             starts.append(f"(?<={closing}){SPACE}{opening}")
         gap = "".join(f"{letter}?" for letter in self.thinking.gap)
@@ -75,8 +81,6 @@ class Reading:
             spelled = regex.escape(answer).replace("final", r"(?:final|commentary)(?:\ ?<\|constrain\|>\w+)?")
             patterns.append(rf"(?<=\A|{closing}){SPACE}{spelled}")
             patterns += [closing] * self.hide_markers
-        if self.hide_markers:
-            patterns += map(regex.escape, self.markers)
         return patterns
 
 

@@ -4,7 +4,7 @@ The sampler may be ahead of the text, so this cannot ask the reply parser.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from enum import Enum, auto
 from functools import cached_property
 
@@ -49,7 +49,16 @@ class ThoughtTokens:
 class ThoughtGuide:
     """A guide for the sampler. It masks nothing while the model is free to think."""
 
-    def __init__(self, tokens: ThoughtTokens, phase: Phase, budget: int | None, answer: Guide | None) -> None:
+    def __init__(
+        self,
+        tokens: ThoughtTokens,
+        phase: Phase,
+        budget: int | None,
+        answer: Guide | None,
+        skipped: Collection[int],
+    ) -> None:
+        """`skipped` are the special tokens that the text leaves out, so that a tag can run across one."""
+        self._skipped = skipped
         self._tokens, self._phase, self._budget, self._answer = tokens, phase, budget, answer
         self._inner_ends = tokens.inner_ends if answer else {}
         self._start: list[int] = []  # the reply, while it may be the opening tag
@@ -93,7 +102,7 @@ class ThoughtGuide:
 
     def _advance_start(self, token_id: int) -> None:
         self._start.append(token_id)
-        self._tail += self._tokens.vocabulary.bytes_of(token_id)
+        self._tail += self._bytes_of(token_id)
         text, opening = self._tail.lstrip(), self._tokens.opening
         if len(self._tail) - len(text) > _LONGEST_INDENT or not opening.startswith(text[: len(opening)]):
             self._phase = Phase.ANSWER
@@ -110,7 +119,7 @@ class ThoughtGuide:
 
     def _advance_thought(self, token_id: int) -> None:
         closing = self._tokens.closing
-        self._tail = self._tail[-len(closing) :] + self._tokens.vocabulary.bytes_of(token_id)
+        self._tail = self._tail[-len(closing) :] + self._bytes_of(token_id)
         self._thought += 1
         self.reasoning_tokens += 1
         if closing in self._tail:
@@ -139,6 +148,9 @@ class ThoughtGuide:
         if closing[:1] in self._tail[-len(closing) :]:
             mask[[i for i, piece in self._inner_ends.items() if closing in self._tail + piece[:-1]]] = False
         return mask
+
+    def _bytes_of(self, token_id: int) -> bytes:
+        return b"" if token_id in self._skipped else self._tokens.vocabulary.bytes_of(token_id)
 
     def _only(self, token_id: int) -> Mask:
         mask = np.zeros(self._tokens.vocabulary.size, np.bool_)

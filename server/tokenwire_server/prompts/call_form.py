@@ -38,7 +38,6 @@ class Pairs:
     around_text: tuple[str, str]  # between a key and its string, and after the string
     around_other: tuple[str, str]  # the same for any other value
     escapes: bool  # whether a string has backslash escapes
-    sorts_keys: bool
     nested_quote: str  # around a string inside a list or an object; "" if those are JSON
     bare_keys: bool  # whether the keys of such an object go without it
 
@@ -60,6 +59,7 @@ class CallForm:
     closing: str
     separator: str | None = None  # None if a message holds one call
     pairs: Pairs | None = None  # None if the arguments are a JSON object
+    sorts_keys: bool = False
     sample: str = ""  # the template's call with SAMPLE_ARGUMENTS
 
     @property
@@ -110,7 +110,9 @@ def find_call_form(probe: Probe, thinking: Thinking, end_texts: Collection[str])
     separator = between[1].removesuffix(name + rest) if between else None
     if not name or NAME in closing + (separator or ""):
         return None
-    form = CallForm((opening,), (name + rest,), closing, separator, pairs, calls.written(SAMPLE_ARGUMENTS))
+    swapped, sample = calls.written(dict(reversed(_TEXTS.items()))), calls.written(SAMPLE_ARGUMENTS)
+    sorts_keys = swapped.find("keyone") < swapped.find("keytwo")
+    form = CallForm((opening,), (name + rest,), closing, separator, pairs, sorts_keys, sample)
     if not (opening.strip() or thinking.answer_opening):  # nothing would tell a call from an answer
         return None
     return _with_habits(form)
@@ -169,14 +171,12 @@ def _find_pairs(calls: _Calls) -> tuple[str, str, Pairs] | None:
     )
     if not after_text.strip() or not nested or NAME not in bare:
         return None
-    swapped = calls.written(dict(reversed(_TEXTS.items())))
     pairs = Pairs(
         bare_head=bare[bare.index(NAME) :].removesuffix(closing),
         joint=between[len(after_text) :],
         around_text=(before_text, after_text),
         around_other=(numbers[2], shared_start(numbers[3], numbers[4])),
         escapes=r"one\ntwo" in calls.written({"keyone": "one\ntwo"}),
-        sorts_keys=swapped.find("keyone") < swapped.find("keytwo"),
         nested_quote="" if nested[2] == '"' else nested[2],
         bare_keys=not nested[1],
     )

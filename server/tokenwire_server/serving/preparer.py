@@ -129,7 +129,7 @@ class RequestPreparer:
             arrival=raw.arrival,
             deadline=raw.deadline,
         )
-        thought = self.reply_format.thought_guide(plan, guide)
+        thought = self.reply_format.thought_guide(plan, output, guide)
         return Job(request, self.vocabulary, deliver, self._decoder_start_id, thought or guide, plan.parser)
 
     def warm_up_job(self, deliver: Deliver) -> Job:

@@ -63,7 +63,7 @@ class ArgumentRules:
             return pair and rules.rule(f"{pair} ({joint} {pair})*"), True
         # From the last one back: `first` starts with this one or a later one, and `rest` follows a member.
         first, rest = None, ""
-        for key in reversed(sorted(schemas, key=str.lower) if self._pairs.sorts_keys else list(schemas)):
+        for key in reversed(schemas):
             if schemas[key] is False and key not in required:
                 continue
             pair = member(key, schemas[key])

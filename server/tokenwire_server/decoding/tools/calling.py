@@ -49,7 +49,8 @@ class ToolCalling:
                     texts = [str(field.get(key, "")).replace("\\", "") for key in _DELIMITERS]
         self._form = form
         self.markers = vocabulary.special_in("\n".join(texts))  # the special tokens that a call has
-        self._special_ids = {**self.markers, **vocabulary.special_in(template.thinking.answer_opening)}
+        channels = template.thinking.answer_opening + template.thinking.closing
+        self._special_ids = {**self.markers, **vocabulary.special_in(channels)}
 
     @property
     def supported(self) -> bool:
@@ -87,7 +88,7 @@ class ToolCalling:
                 "chat.tool_choice",
                 "a required, named or strict tool can be enforced only in the chat template's own form",
             )
-        return form_grammar(chat, self._form, self._template.thinking.answer_opening, rules)
+        return form_grammar(chat, self._form, self._template.thinking, rules)
 
     def _is_bare(self, chat: Chat) -> bool:
         return chat.forces_call and not self.supported

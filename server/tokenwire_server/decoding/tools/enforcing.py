@@ -13,6 +13,7 @@ from tokenwire_server.decoding.tools.reading import last_tag
 from tokenwire_server.decoding.tools.rules import ANY_TEXT, FIELD, Rules
 from tokenwire_server.prompts.call_form import CallForm
 from tokenwire_server.prompts.probe import TAG
+from tokenwire_server.prompts.thinking import Thinking
 
 
 def needs_grammar(chat: Chat) -> bool:
@@ -25,41 +26,42 @@ def callable_tools(chat: Chat) -> Sequence[Tool]:
     ]
 
 
-def form_grammar(chat: Chat, form: CallForm, answer_opening: str, rules: Rules) -> Grammar:
+def form_grammar(chat: Chat, form: CallForm, thinking: Thinking, rules: Rules) -> Grammar:
     call = rules.one_of(_call(chat, tool, form, rules) for tool in callable_tools(chat))
     several = (
         form.separator is not None and chat.parallel_tool_calls and isinstance(chat.tool_choice, ToolMode)
     )
-    more = f"({rules.text(form.separator or '')} {call})*" if several else ""
     closing = form.closing.rstrip()
+    more = f"({rules.text(form.separator or '')} {call})*" if several else ""
     calls = f"{call} {more} {rules.text(closing)}"
-    openings = _own(form.openings, rules)
-    if chat.forces_call or form.stands_alone:
-        newlines = "" if form.arguments_key else r"/\n{1,2}/?"
-        trailer = f"{literal(form.closing[len(closing) :])}?" if closing != form.closing else ""
-        body = f"{newlines} {rules.one_of(map(rules.text, openings))} {calls} {trailer}"
-        if chat.forces_call:
-            return rules.grammar(body)
-        if answer_opening:
-            return rules.grammar(f"{body} | {rules.text(answer_opening)} {ANY_TEXT}")
-        first = re.escape(form.openings[0].strip()[0])
-        return rules.grammar(rf"{body} | /(?s:\s{{0,8}}[^{first}\s].*)/")
+    if not (chat.forces_call or form.stands_alone):
+        opened, text = _text_then_opening(form, rules), rules.terminal(ANY_TEXT)
+        if not (tag := last_tag(form)):
+            return rules.grammar(f"{opened} {calls} | {text}")
+        # Where each call has its own tags, the next one is opened as the first was.
+        block = f"{call} {rules.text(closing)}" if tag in (form.separator or tag) else calls
+        return rules.grammar(f"({opened} {block})* {text}")
 
-    # A lazy rule ends at the first opening tag. Even a special one can be spelt out, as a call.
-    opening = form.openings[0].lstrip()
+    newlines = "" if form.arguments_key else r"/\n{1,2}/?"
+    trailer = f"{literal(form.closing[len(closing) :])}?" if closing != form.closing else ""
+    body = f"{newlines} {rules.one_of(map(rules.text, _own(form.openings, rules)))} {calls} {trailer}"
+    if thinking.answer_opening:  # the answer's channel may come first, and be empty if a call is forced
+        answer = f"{rules.text(thinking.answer_opening)} {'' if chat.forces_call else ANY_TEXT}"
+        body = f"({answer} {rules.text(thinking.closing)})? {body}"
+        channel_end = rules.text(rules.pieces(thinking.closing)[0])  # which may come before the end token
+        return rules.grammar(body if chat.forces_call else f"{body} | {answer} {channel_end}?")
+    first = re.escape(form.openings[0].strip()[0])
+    return rules.grammar(body if chat.forces_call else rf"{body} | /(?s:\s{{0,8}}[^{first}\s].*)/")
+
+
+def _text_then_opening(form: CallForm, rules: Rules) -> str:
+    opening, text = form.openings[0].lstrip(), rules.terminal(ANY_TEXT)
     tag = found[0] if (found := re.match(TAG, opening)) else form.lead(opening)
-    text = rules.terminal(ANY_TEXT)
-    opened = [rules.rule(f"{text} {literal(tag)}", "[lazy]")]
-    first, *pieces = rules.pieces(tag)
-    if pieces or rules.is_special(first):  # then `text` takes what comes before the special token
-        special = next(piece for piece in (first, *pieces) if rules.is_special(piece))
-        opened.append(f"{text} {rules.text(tag[tag.index(special) :])}")
-    rest = f"{rules.one_of(opened)} {rules.text(opening[len(tag) :])}"
-    if not last_tag(form):
-        return rules.grammar(f"{rest} {calls} | {text}")
-    # Where each call has its own tags, the next one is opened as the first was.
-    one_by_one = last_tag(form) in (form.separator or last_tag(form))
-    return rules.grammar(f"({rest} {f'{call} {rules.text(closing)}' if one_by_one else calls})* {text}")
+    # A lazy rule ends at the first opening tag. Even a special one can be spelt out, as a call.
+    ways = [rules.rule(f"{text} {literal(tag)}", "[lazy]")]
+    if special := next(filter(rules.is_special, rules.pieces(tag)), None):
+        ways.append(f"{text} {rules.text(tag[tag.index(special) :])}")
+    return f"{rules.one_of(ways)} {rules.text(opening[len(tag) :])}"
 
 
 def bare_grammar(chat: Chat, rules: Rules) -> Grammar:
@@ -74,7 +76,7 @@ def bare_grammar(chat: Chat, rules: Rules) -> Grammar:
 
 
 def _call(chat: Chat, tool: Tool, form: CallForm, rules: Rules) -> str:
-    schema = _schema(chat, tool)
+    schema = _schema(chat, tool, form.sorts_keys)
     head = rules.one_of(rules.text(head, tool.name) for head in _own(form.heads, rules))
     if not form.pairs:
         return f"{head} {rules.json(schema)}"
@@ -92,6 +94,11 @@ def _own(spellings: Sequence[str], rules: Rules) -> list[str]:
     ]
 
 
-def _schema(chat: Chat, tool: Tool) -> dict[str, Any]:
-    schema = json.loads(tool.parameters_json_schema) if tool.strict or chat.forces_call else {}
-    return {**schema, "type": "object"}
+def _schema(chat: Chat, tool: Tool, sorts_keys: bool = False) -> dict[str, Any]:
+    """A reply has its properties in their schema's order, so that has to be the template's."""
+
+    def ordered(items: list[tuple[str, Any]]) -> dict[str, Any]:
+        return dict(sorted(items, key=lambda item: item[0].lower()) if sorts_keys else items)
+
+    text = tool.parameters_json_schema if tool.strict or chat.forces_call else "{}"
+    return {**json.loads(text, object_pairs_hook=ordered), "type": "object"}
