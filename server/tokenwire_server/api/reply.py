@@ -1,6 +1,6 @@
 """Replies, chunks and model information, independent of the transport."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Self
@@ -68,6 +68,7 @@ class Chunk:
     tool_calls: list[ToolCall] = field(default_factory=list)
     summary: Summary | None = None
     reasoning: str = ""
+    prompt_ids: Sequence[int] = ()  # in the first chunk that the service yields
 
     @classmethod
     def join(cls, chunks: Iterable[Self]) -> Self:
@@ -80,6 +81,7 @@ class Chunk:
             whole.logprobs += chunk.logprobs
             whole.prompt_logprobs += chunk.prompt_logprobs
             whole.tool_calls += chunk.tool_calls
+            whole.prompt_ids = whole.prompt_ids or chunk.prompt_ids
             whole.summary = chunk.summary
         whole.text, whole.reasoning = "".join(texts), "".join(thoughts)
         return whole

@@ -174,6 +174,7 @@ class RawRequest:
     caller: str = ""  # scopes the prefix cache; it holds no colon, which separates it from the salt
     arrival: float = field(default_factory=time.monotonic)
     deadline: float = math.inf  # by time.monotonic, like arrival
+    max_prompt_tokens: int | None = None  # truncation cuts to this, even if the context has room for more
 
     def __post_init__(self) -> None:
         check_size("request_id", len(self.request_id.encode()), MAX_LABEL_BYTES, "bytes")

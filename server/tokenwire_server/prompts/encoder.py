@@ -71,6 +71,13 @@ class PromptEncoder:
         self._vocabulary.check(field, token_ids)
         return token_ids
 
+    def encode_bare(self, text: str) -> list[int]:
+        """The ids of the text alone, for a caller that joins them into a prompt itself."""
+        self.checked(text)
+        token_ids = self._encode(text, framed=False)
+        self._vocabulary.check("prompt", token_ids)
+        return token_ids
+
     def truncate(self, source: Input, token_ids: list[int], budget: int, mode: Truncation) -> list[int]:
         """Truncate to `budget` tokens. The result is longer if the parts that must stay do not fit."""
         if isinstance(source, Chat):

@@ -35,6 +35,9 @@ class Vocabulary:
         self._added_texts = {token_id: token.content for token_id, token in added.items()}
         self.added_ids = frozenset(added)
         self.special_ids = frozenset(tokenizer.all_special_ids) | {i for i in added if added[i].special}
+        self.named_tokens: dict[str, str | None] = {
+            name: getattr(tokenizer, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")
+        }
 
         self._anchor = [tokens["a"]] if "a" in tokens else tokenizer.encode("a", add_special_tokens=False)[:1]
         self._before = self.decode(self._anchor)

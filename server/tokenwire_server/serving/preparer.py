@@ -62,7 +62,12 @@ class RequestPreparer:
         self._check_tokens(self.default_sampling)
 
     def tokenize(self, source: Input) -> Tokenized:
-        token_ids = self.prompts.encode(self.prompts.checked(source))
+        return self._tokenized(self.prompts.encode(self.prompts.checked(source)))
+
+    def tokenize_bare(self, text: str) -> Tokenized:
+        return self._tokenized(self.prompts.encode_bare(text))
+
+    def _tokenized(self, token_ids: list[int]) -> Tokenized:
         pieces = [self.vocabulary.bytes_of(token_id) for token_id in token_ids]
         return Tokenized(token_ids, self.vocabulary.decode(token_ids), pieces)
 
@@ -81,7 +86,9 @@ class RequestPreparer:
 
         source = self.prompts.checked(raw.input)
         untruncated = self.prompts.encode(source)
-        prompt_ids = self._fit(source, untruncated, truncation, sampling.max_new_tokens)
+        prompt_ids = self._fit(
+            source, untruncated, truncation, sampling.max_new_tokens, raw.max_prompt_tokens
+        )
         room = self._execution.context_tokens - (len(prompt_ids) if self._shares_context else 0)
         if requested.sampling.get("min_new_tokens", 0) > room:
             raise InvalidRequestError(
@@ -146,13 +153,21 @@ class RequestPreparer:
         if sampling.min_new_tokens and len(ending_ids(sampling, vocabulary)) == real_tokens:
             raise InvalidRequestError("sampling.min_new_tokens", "cannot be met: every token ends the reply")
 
-    def _fit(self, source: Input, token_ids: list[int], truncation: Truncation, new_tokens: int) -> list[int]:
+    def _fit(
+        self, source: Input, token_ids: list[int], truncation: Truncation, new_tokens: int, limit: int | None
+    ) -> list[int]:
         context = self._execution.context_tokens
         truncating = truncation is not Truncation.REFUSE
         reserved = (new_tokens if truncating else 1) if self._shares_context else 0
         budget = context - reserved
-        if truncating and len(token_ids) > budget:
-            token_ids = self.prompts.truncate(source, token_ids, budget, truncation)
+        target = min(budget, limit or budget)
+        if truncating and len(token_ids) > target:
+            token_ids = self.prompts.truncate(source, token_ids, target, truncation)
+            if target < len(token_ids) <= budget:
+                raise ContextLengthError(
+                    field_of(source),
+                    f"cannot be cut below {len(token_ids)} tokens, and {limit} were asked for",
+                )
         if len(token_ids) <= budget:
             return token_ids
         if truncating:
