@@ -1,12 +1,14 @@
 """Ways to call a test server's HTTP port. Each is given that server's address, and no other."""
 
 import json
+import re
 from dataclasses import dataclass
 from http.client import HTTPConnection, HTTPMessage
 
 from tests.support.server import PATIENCE, Server
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RESPONSES = "/v1/responses"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -30,8 +32,10 @@ def hub_client(server, key="unused"):
 
 
 def prompted(path, prompt, **sampling):
-    """That route's body for a prompt. `sampling` holds what all three spell alike, and max_tokens."""
-    if path == "/":
+    """That route's body for a prompt. `sampling` holds what all routes spell alike, and max_tokens."""
+    if path == RESPONSES:
+        return {"input": prompt, "max_output_tokens": sampling.pop("max_tokens", None), **sampling}
+    if path in ("/", "/generate", "/generate_stream"):
         stream, limit = sampling.pop("stream", None), sampling.pop("max_tokens", None)
         return {"inputs": prompt, "stream": stream, "parameters": {"max_new_tokens": limit, **sampling}}
     source = {"messages": [{"role": "user", "content": prompt}]} if path == CHAT else {"prompt": prompt}
@@ -52,8 +56,12 @@ class Response:
     def events(self):
         *events, rest = self.text.split("\n\n")
         assert not rest
-        assert all(event.startswith("data: ") for event in events)
-        return [event[6:] if event == "data: [DONE]" else json.loads(event[6:]) for event in events]
+        values = []
+        for event in events:
+            name, data = re.fullmatch(r"(?:event: (.+)\n)?data: (.+)", event).groups()
+            values.append(data if data == "[DONE]" else json.loads(data))
+            assert name is None or name == values[-1]["type"]
+        return values
 
     @property
     def message(self):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.http.clients import serve
 from tests.support import tool_models
+from tokenwire_server.serving.service import Service
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +21,19 @@ def _openais_own_warnings():
     """Its client warns at each use of /v1/completions, and when it writes out its own parsed message."""
     warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)
     warnings.filterwarnings("ignore", "Pydantic serializer warnings")
+
+
+@pytest.fixture
+def requests(monkeypatch):
+    """What the routes have handed to the service."""
+    raws, stream = [], Service.stream
+
+    def noted(service, raw, record):
+        raws.append(raw)
+        return stream(service, raw, record)
+
+    monkeypatch.setattr(Service, "stream", noted)
+    return raws
 
 
 @pytest.fixture(scope="session")

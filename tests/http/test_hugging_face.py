@@ -5,7 +5,7 @@ import json
 import pytest
 from huggingface_hub.errors import ValidationError
 
-from tests.http.clients import HELLO, call, hub_client, serve
+from tests.http.clients import HELLO, call, hub_client, prompted, serve
 from tests.support.scripted import prompt_for
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.serving.service import Service
@@ -28,6 +28,8 @@ def client(llama):
         ({"do_sample": True}, {}),
         ({"do_sample": False}, {"temperature": 0}),
         ({"return_full_text": True}, {"echo_prompt": True}),
+        ({"top_k": -1}, {"top_k": 0}),
+        ({"truncate": 5}, {}),
         ({"adapter_id": "team/tuned"}, {"adapter": "team/tuned"}),
         ({"grammar": {"type": "regex", "value": "[a-f]{4}"}}, {"regex": "[a-f]{4}"}),
         ({"grammar": {"type": "json", "value": CITY}}, {"json_schema": CITY}),
@@ -38,8 +40,8 @@ def client(llama):
 )
 def test_a_text_is_grpcs(llama, client, theirs, ours):
     expected = llama.client.generate("Once", **SAMPLED | ours).text
-    assert client.text_generation("Once", **SAMPLED, **theirs) == expected
-    assert "".join(client.text_generation("Once", stream=True, **SAMPLED, **theirs)) == expected
+    assert client.text_generation("Once", **SAMPLED | theirs) == expected
+    assert "".join(client.text_generation("Once", stream=True, **SAMPLED | theirs)) == expected
 
 
 def test_a_chat_is_grpcs_by_each_way_to_send_one(llama, client):
@@ -131,5 +133,37 @@ def test_do_sample_samples_where_the_default_is_greedy(checkpoints, tmp_path):
 def test_the_client_reads_errors_and_health(client):
     assert client.health_check()
     for stream in (False, True):
-        with pytest.raises(ValidationError, match=r"parameters\.typical_p: is not supported"):
-            client.text_generation("Once", typical_p=0.5, stream=stream)
+        with pytest.raises(ValidationError, match=r"parameters\.best_of: is not supported"):
+            client.text_generation("Once", best_of=2, stream=stream)
+
+
+def test_truncate_keeps_the_start_token_and_the_end(llama):
+    response = call(llama, "/", prompted("/", "Once upon", truncate=5, seed=7, max_tokens=6))
+    assert response.json == [{"generated_text": llama.client.generate("upon", seed=7, max_new_tokens=6).text}]
+    assert json.loads(response.headers["x-tokenwire"])["truncated_prompt_tokens"] == 5
+
+
+def test_inputs_may_be_token_ids(llama):
+    token_ids = list(llama.client.tokenize("Once").token_ids)
+    replies = [
+        call(llama, "/", prompted("/", source, seed=7, max_tokens=6)) for source in (token_ids, "Once")
+    ]
+    assert (replies[0].status, replies[0].json) == (200, replies[1].json)
+
+
+def test_tgis_routes(scripted):
+    body = {"inputs": prompt_for("thai"), "parameters": {"do_sample": False}}
+    assert call(scripted, "/generate", body).json == {"generated_text": "สวัสดีครับ"}
+    events = call(scripted, "/generate_stream", body).events
+    assert [event["token"]["text"] for event in events if not event["token"]["special"]][-1].endswith("ครับ")
+    assert (events[-1]["generated_text"], events[-1]["details"]["finish_reason"]) == ("สวัสดีครับ", "eos_token")
+    for path in ("/generate", "/generate_stream"):
+        assert call(scripted, path, {}).json == {"error": "inputs: is required", "error_type": "validation"}
+
+
+def test_the_longest_prompt_that_info_names_is_the_longest_served(scripted, checkpoints):
+    with hub_client(scripted) as client:
+        info = client.get_endpoint_info()
+    assert (info["model_id"], info["max_concurrent_requests"]) == (str(checkpoints["scripted"]), 3)
+    lengths = (info["max_input_tokens"], info["max_total_tokens"])
+    assert [call(scripted, "/generate", {"inputs": [9] * length}).status for length in lengths] == [200, 400]

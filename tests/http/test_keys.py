@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.http.clients import CHAT, COMPLETIONS, call, hub_client, openai_client, prompted, serve
+from tests.http.clients import CHAT, COMPLETIONS, RESPONSES, call, hub_client, openai_client, prompted, serve
 
 
 @pytest.fixture(scope="module")
@@ -14,9 +14,19 @@ def server(checkpoints, tmp_path_factory):
         yield server
 
 
-@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, "/", "/v1/models", "/v1/models/tgi"])
-def test_every_route_of_the_api_needs_a_key(server, path):
-    body = None if "models" in path else prompted(path, "Hi")
+BODIES = {
+    **{
+        path: prompted(path, "Hi")
+        for path in (CHAT, COMPLETIONS, RESPONSES, "/", "/generate", "/generate_stream")
+    },
+    "/tokenize": {"prompt": "Hi"},
+    "/detokenize": {"tokens": [9]},
+    **dict.fromkeys(["/v1/models", "/v1/models/tgi", "/tokenizer_info", "/info"]),
+}
+
+
+@pytest.mark.parametrize(("path", "body"), BODIES.items(), ids=list(BODIES))
+def test_every_route_of_the_api_needs_a_key(server, path, body):
     for headers in ({}, {"authorization": "Bearer third"}, {"authorization": "first"}):
         response = call(server, path, body, headers)
         assert (response.status, response.headers["www-authenticate"]) == (401, "Bearer")

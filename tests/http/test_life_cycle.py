@@ -11,6 +11,7 @@ from huggingface_hub.errors import GenerationError, OverloadedError
 from tests.http.clients import (
     CHAT,
     COMPLETIONS,
+    RESPONSES,
     call,
     finish,
     hub_client,
@@ -49,8 +50,8 @@ def logged(caplog):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("path", "more"),
-    [(COMPLETIONS, {"n": 3}), (CHAT, {"ignore_eos": True}), ("/", {})],
-    ids=["n", "chat", "root"],
+    [(COMPLETIONS, {"n": 3}), (CHAT, {"ignore_eos": True}), ("/", {}), (RESPONSES, {"ignore_eos": True})],
+    ids=["n", "chat", "root", "responses"],
 )
 def test_a_disconnect_stops_the_work_and_frees_its_blocks(scripted, logged, caplog, path, more, stream):
     with scripted.steps(hold_at=3) as steps:
@@ -58,7 +59,7 @@ def test_a_disconnect_stops_the_work_and_frees_its_blocks(scripted, logged, capl
         connection = send(scripted, path, body, WATCHED)
         steps.wait_until_held()
         if stream:
-            assert connection.getresponse().readline().startswith(b"data: ")
+            assert connection.getresponse().readline().startswith((b"data: ", b"event: "))
         assert scripted.open_calls == more.get("n", 1)
         connection.close()
         assert (logged()["method"], logged()["status"]) == (f"POST {path}", "CANCELLED")

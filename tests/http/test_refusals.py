@@ -5,12 +5,22 @@ import json
 import openai
 import pytest
 
-from tests.http.clients import CHAT, COMPLETIONS, HELLO, call, finish, openai_client, prompted, send
+from tests.http.clients import (
+    CHAT,
+    COMPLETIONS,
+    HELLO,
+    RESPONSES,
+    call,
+    finish,
+    openai_client,
+    prompted,
+    send,
+)
 from tokenwire_server.api.limits import MAX_REQUEST_BYTES
 from tokenwire_server.transport.http import http_call
 
-PATHS = [CHAT, COMPLETIONS, "/"]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+CACHED = {"cache_control": {"type": "ephemeral"}}
 NO_SUCH_TYPE = {"name": "a", "schema": {"type": "text"}}
 
 
@@ -27,12 +37,9 @@ def parameters(**values):
 
 
 CHAT_FAULTS = [
-    ({"store": True}, "store: is not supported"),
+    ({"verbosity": "low"}, "verbosity: is not supported"),
     ({"audio": {"voice": "a"}}, "audio: is not supported"),
-    (
-        {"stream_options": {"include_obfuscation": True}},
-        "stream_options.include_obfuscation: is not supported",
-    ),
+    ({"stream_options": {"chunk_size": 2}}, "stream_options.chunk_size: is not supported"),
     # The service's own names, which are not this body's.
     ({"max_new_tokens": 3}, "max_new_tokens: is not supported"),
     ({"regex": "a"}, "regex: is not supported"),
@@ -44,7 +51,26 @@ CHAT_FAULTS = [
     ({"messages": [{"role": "user"}]}, "messages[0].content: is required"),
     ({"messages": [{"role": "user", "content": 1}]}, "messages[0].content: must be a string or a list"),
     ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type: must be 'text'"),
-    ({"messages": [HELLO[0] | {"name": "Ann"}]}, "messages[0].name: is not supported"),
+    ({"messages": [*HELLO, HELLO[0] | {"prefix": True}]}, "messages[1].prefix: is not supported"),
+    (
+        {"messages": [{"role": "assistant", "reasoning": "a", "reasoning_content": "b"}]},
+        "messages[0].reasoning: differs from reasoning_content",
+    ),
+    ({"chat_template_kwargs": "{}"}, "chat_template_kwargs: must be an object"),
+    ({"add_generation_prompt": False}, "add_generation_prompt: must be the opposite of continue_final"),
+    ({"top_k": -2}, "top_k: must be at least 0"),
+    ({"typical_p": 2}, "typical_p: must be from 0 to 1"),
+    ({"max_reasoning_tokens": -1}, "max_reasoning_tokens: must be at least 0"),
+    ({"structured_outputs": {}}, "structured_outputs: takes one of json, regex, choice and grammar"),
+    ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs: takes one of"),
+    ({"structured_outputs": {"choice": []}}, "structured_outputs.choice: is empty"),
+    ({"structured_outputs": {"regex": "("}}, "structured_outputs.regex: "),
+    ({"structured_outputs": {"grammar": "root ::= ("}}, "structured_outputs.grammar: "),
+    ({"structured_outputs": {"json": "{"}}, "structured_outputs.json: is not valid JSON"),
+    (
+        {"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}},
+        "structured_outputs: cannot go with response_format",
+    ),
     (
         {"messages": [{"role": "tool", "content": "a", "tool_call_id": "x"}]},
         "messages[0].tool_call_id: names no",
@@ -83,6 +109,7 @@ CHAT_FAULTS = [
 COMPLETION_FAULTS = [
     ({"suffix": "end"}, "suffix: is not supported"),
     ({"best_of": 2}, "best_of: is not supported"),
+    ({"max_tokens": 0}, "max_tokens: must be at least 1"),
     ({"prompt": None}, "prompt: is required"),
     ({"prompt": []}, "prompt: is empty"),
     ({"prompt": [1, True]}, "prompt: must be text, a list of token ids"),
@@ -109,10 +136,54 @@ ROOT_FAULTS = [
     (parameters(top_p=2), "parameters.top_p: must be from 0 to 1"),
     (parameters(max_new_tokens=0), "parameters.max_new_tokens: must be at least 1"),
     (parameters(grammar={"type": "regex", "value": "("}), "parameters.grammar: "),
+    (parameters(structured_outputs={"choice": []}), "parameters.structured_outputs.choice: is empty"),
+    (parameters(truncate=0), "parameters.truncate: must be greater than or equal to 1"),
+    (parameters(truncate=9, truncation="refuse"), "parameters.truncate: cannot go with"),
+    ({"inputs": HELLO, **parameters(truncate=3, max_new_tokens=1)}, "inputs: cannot be cut below"),
+    ({"inputs": [HELLO[0] | {"prefix": True}]}, "inputs[0].prefix: is not supported"),
+    ({"inputs": [-1]}, "inputs: token id -1 is not in"),
 ]
+CALL_ITEM = {"type": "function_call", "call_id": "c", "name": "a", "arguments": "{}"}
+RESPONSE_FAULTS = [
+    ({"previous_response_id": "resp_1"}, "previous_response_id: is not supported"),
+    ({"background": True}, "background: is not supported"),
+    ({"include": ["message.output_text.logprobs"]}, "include: is not supported"),
+    ({"input": None}, "input: is required"),
+    ({"input": 1}, "input: must be a string or a list of items"),
+    ({"input": []}, "input: is empty"),
+    ({"input": ["Hi"]}, "input[0]: must be an object"),
+    ({"input": HELLO * 4097}, "input: has 4097 entries, and the limit is 4096"),
+    ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]: its type must be one of message, "),
+    ({"input": [{"type": []}]}, "input[0].role: is required"),
+    (
+        {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+        "input[0].content[0].type: must be",
+    ),
+    ({"input": [{"type": "reasoning", "encrypted_content": "a"}]}, "input[0].encrypted_content: is not"),
+    (
+        {"instructions": "a", "input": [*HELLO, CALL_ITEM, CALL_ITEM | {"arguments": "{"}]},
+        "input[2].arguments: is not valid JSON",
+    ),
+    (
+        {"input": [CALL_ITEM, CALL_ITEM, {"type": "function_call_output", "call_id": "x", "output": "a"}]},
+        "input[2].call_id: names no",
+    ),
+    ({"tools": [{"type": "web_search"}]}, "tools[0].type: must be 'function'"),
+    ({"tools": [{"type": "function", "name": "a b"}]}, "tools[0].name: must be 1 to 128"),
+    ({"tool_choice": {"type": "file_search"}}, 'tool_choice: must be "auto"'),
+    ({"max_output_tokens": 0}, "max_output_tokens: must be at least 1"),
+    ({"text": {"format": {"type": "json_schema"}}}, "text.format: a schema goes with type 'json_schema'"),
+    ({"text": {"format": {"type": "json_schema", **NO_SUCH_TYPE}}}, "text.format: "),
+]
+FAULTS_BY_PATH = {
+    CHAT: CHAT_FAULTS,
+    COMPLETIONS: COMPLETION_FAULTS,
+    "/": ROOT_FAULTS,
+    RESPONSES: RESPONSE_FAULTS,
+}
 FAULTS = [
     pytest.param(path, change, message, id=f"{path} {message:.50}")
-    for path, faults in zip(PATHS, (CHAT_FAULTS, COMPLETION_FAULTS, ROOT_FAULTS), strict=True)
+    for path, faults in FAULTS_BY_PATH.items()
     for change, message in faults
 ]
 
@@ -136,6 +207,12 @@ def test_openais_client_reads_a_refusal_even_of_a_stream(llama):
     assert error.request_id
 
 
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES])
+def test_a_prompt_that_is_too_long_has_openais_code(llama, path):
+    response = call(llama, path, prompted(path, "a" * 300, stream=True))
+    assert (response.status, response.json["error"]["code"]) == (400, "context_length_exceeded")
+
+
 @pytest.mark.parametrize(
     ("path", "idle"),
     [
@@ -147,6 +224,10 @@ def test_openais_client_reads_a_refusal_even_of_a_stream(llama):
             CHAT,
             {"tools": [], "tool_choice": "none", "stop": [], "logit_bias": {}, "n": None, "unheard_of": None},
         ),
+        (CHAT, {"store": True, "metadata": {"run": "7"}, "prompt_cache_retention": "24h", **CACHED}),
+        (CHAT, {"chat_template_kwargs": {}, "add_generation_prompt": True, "service_tier": "flex"}),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi", **CACHED}]}]}),
+        (CHAT, {"messages": [{"role": "user", "content": "Hi", "reasoning_content": "", **CACHED}]}),
         (COMPLETIONS, {"best_of": 1, "suffix": "", "logprobs": None, "echo": False}),
         ("/", {"best_of": 1, "num_beams": 1, "typical_p": 1.0, "watermark": False, "truncate": None}),
     ],

@@ -96,6 +96,7 @@ class Config:
     reply_shape: str = _choice(
         ("generated_text_list", "generated_text", "response"), "the JSON that POST / answers inputs with"
     )
+    unknown_fields: str = _choice(("refuse", "warn"), "what HTTP does with a field that it does not support")
     health_listen: str | None = _setting(
         None, values.address, "HOST:PORT", "a plaintext port for probes alone"
     )

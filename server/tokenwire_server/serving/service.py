@@ -1,10 +1,11 @@
 """The service behind every transport: admits a request, prepares it, streams its chunks and cancels it."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, aclosing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import RequestError, UnavailableError
@@ -58,9 +59,11 @@ class Service:
         return self._serving().catalog
 
     async def tokenize(self, source: Input, adapter: str) -> Tokenized:
-        preparer = self.catalog().preparer(adapter)
-        with self._admitted():
-            return await asyncio.wrap_future(self._tokenizers.submit(preparer.tokenize, source))
+        return await self._tokenized(partial(self.catalog().preparer(adapter).tokenize, source))
+
+    async def tokenize_bare(self, text: str, adapter: str) -> Tokenized:
+        """Tokenize a text alone: without a start token, --prompt-template or --prompt-as-chat."""
+        return await self._tokenized(partial(self.catalog().preparer(adapter).tokenize_bare, text))
 
     async def generate(self, raw: RawRequest, record: Record) -> Chunk:
         async with aclosing(self.stream(raw, record)) as chunks:
@@ -82,10 +85,14 @@ class Service:
             threads = self._compilers if compiles else self._tokenizers
             mailbox.job = await asyncio.wrap_future(threads.submit(preparer.prepare, raw, deliver))
             del preparer  # a stalled reader keeps this frame alive, and it must not pin an adapter
-            record.prompt_tokens = len(mailbox.job.request.prompt_ids)
+            prompt_ids = mailbox.job.request.prompt_ids
+            record.prompt_tokens = len(prompt_ids)
             deployment.backend.submit(mailbox.job)
-            while (chunk := await mailbox.take()).summary is None:
+            chunk = replace(await mailbox.take(), prompt_ids=prompt_ids)
+            del prompt_ids  # for the same reason
+            while chunk.summary is None:
                 yield chunk
+                chunk = await mailbox.take()
             yield chunk
 
     def set_fault(self, fault: str) -> None:
@@ -102,6 +109,10 @@ class Service:
         self._admission.end_all(UnavailableError("the server shut down before the reply was finished"))
         self._tokenizers.shutdown(wait=False)
         self._compilers.shutdown(wait=False)
+
+    async def _tokenized(self, tokenize: Callable[[], Tokenized]) -> Tokenized:
+        with self._admitted():
+            return await asyncio.wrap_future(self._tokenizers.submit(tokenize))
 
     def _serving(self) -> Deployment:
         if self._draining:

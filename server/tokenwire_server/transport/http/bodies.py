@@ -1,10 +1,12 @@
 """The base of all JSON request bodies: strict types, and no parameter silently ignored."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -18,12 +20,12 @@ from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.api.request import SAMPLING_TYPES, Truncation
 
+MAX_IGNORED_FIELDS = 32
 _Item = TypeVar("_Item")
 _Body = TypeVar("_Body", bound="Body")
 _TRUNCATIONS = {mode.name.lower(): mode for mode in Truncation}
 # These replace pydantic's messages, which use Python's terms.
 _PROBLEMS = {
-    "extra_forbidden": "is not supported",
     "missing": "is required",
     "model_type": "must be an object",
     "dict_type": "must be an object",
@@ -51,14 +53,21 @@ def _as_truncation(value: object) -> Truncation:
     return _TRUNCATIONS[value]
 
 
+class _Anything:
+    def __contains__(self, _: object) -> bool:
+        return True
+
+
 Json = dict[str, Any]
-Neutral = Mapping[str, list[Any]]
+Neutral = Mapping[str, Container[Any]]
+ANY = _Anything()  # the neutral values of a field that cannot change a reply
 Items = Annotated[list[_Item], Field(fail_fast=True)]  # or a million wrong items make a million errors
 Texts = Annotated[Items[str], BeforeValidator(_as_texts)]
 TruncationName = Annotated[Truncation, BeforeValidator(_as_truncation)]
 # The types of the sampling parameters in JSON. Only those that are not plain scalars differ from Sampling's.
 _JSON_TYPES: dict[str, Any] = SAMPLING_TYPES | {
     "seed": Annotated[int, Field(ge=-(2**63), lt=2**63)],
+    "top_k": Annotated[int, AfterValidator(lambda k: 0 if k == -1 else k)],  # vLLM's word for no limit
     "logit_bias": Annotated[Any, BeforeValidator(_as_biases)],
     "stop": Texts,
     "stop_token_ids": Items[int],
@@ -66,9 +75,9 @@ _JSON_TYPES: dict[str, Any] = SAMPLING_TYPES | {
 
 
 class Body(BaseModel):
-    """A JSON object. Nulls and neutral values are dropped, and any other unknown key is an error."""
+    """A JSON object. Nulls and neutral values are dropped, and other unknown keys are set aside."""
 
-    model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
+    model_config = ConfigDict(strict=True, extra="allow", frozen=True)
     # Unsupported parameters, each with the values at which it has no effect and so is accepted.
     neutral: ClassVar[Neutral] = {}
 
@@ -79,8 +88,9 @@ class Body(BaseModel):
             return data
         kept = {k: v for k, v in data.items() if v is not None and v not in cls.neutral.get(k, ())}
         known = {field.alias or name for name, field in cls.model_fields.items()}
-        first_unknown = next((key for key in kept if key not in known), None)  # one error is enough
-        return {key: value for key, value in kept.items() if key in known or key == first_unknown}
+        # One more than a reply can name is enough to refuse the call.
+        unknown = set(islice((key for key in kept if key not in known), MAX_IGNORED_FIELDS + 1))
+        return {key: value for key, value in kept.items() if key in known or key in unknown}
 
     @classmethod
     def read(cls, data: Json) -> Self:
@@ -94,6 +104,17 @@ class Body(BaseModel):
         else:
             problem = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
         raise InvalidRequestError(path[1:MAX_LABEL_BYTES] or "body", problem)
+
+    def unknown_fields(self, prefix: str = "") -> Iterator[str]:
+        """The paths of the keys that were set aside, here and in nested bodies."""
+        for name, value in vars(self).items():
+            if isinstance(value, Body):
+                yield from value.unknown_fields(f"{prefix}{name}.")
+            elif isinstance(value, list) and value and isinstance(value[0], Body):
+                for index, item in enumerate(value):
+                    yield from item.unknown_fields(f"{prefix}{name}[{index}].")
+        for key in self.model_extra or ():
+            yield (prefix + key[:MAX_LABEL_BYTES])[:MAX_LABEL_BYTES]
 
     def set_values(self, *names: str, **renamed: str) -> Json:
         """The values of those of these fields that are set. A keyword maps the API's name to the body's."""

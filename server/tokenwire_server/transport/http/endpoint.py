@@ -28,10 +28,11 @@ class Endpoint:
     method: str  # its name in the log and the metrics
     answer: Callable[[HttpCall, Record], Awaitable[None]]
     describe_error: Callable[[RequestError], Json]
+    unknown_fields: str
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        call = HttpCall(request, send)
+        call = HttpCall(request, send, self.unknown_fields)
         sent_id = request.headers.get(_ID_HEADER, "")
         request_id = call.headers[_ID_HEADER] = sent_id if _ID.fullmatch(sent_id) else uuid.uuid4().hex
         try:

@@ -3,6 +3,7 @@
 import math
 
 from tokenwire_server.api.errors import (
+    ContextLengthError,
     InvalidRequestError,
     OverloadedError,
     RequestError,
@@ -52,7 +53,8 @@ def openai_body(status: int, message: str, param: str | None = None, code: str |
 def for_openai(error: RequestError) -> Json:
     status = status_of(error)
     param = error.field if isinstance(error, InvalidRequestError) else None
-    return openai_body(status, str(error), param, _OPENAI_CODES.get(status))
+    code = "context_length_exceeded" if isinstance(error, ContextLengthError) else _OPENAI_CODES.get(status)
+    return openai_body(status, str(error), param, code)
 
 
 def for_hugging_face(error: RequestError) -> Json:

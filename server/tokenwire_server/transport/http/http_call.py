@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -11,9 +12,11 @@ from starlette.types import Send
 
 from tokenwire_server.api.errors import InvalidRequestError, RequestError, TooLargeError
 from tokenwire_server.api.limits import MAX_REQUEST_BYTES, check_size, read_json
-from tokenwire_server.transport.http.bodies import Json
+from tokenwire_server.transport.http.bodies import Body, Json
 from tokenwire_server.transport.http.errors import headers_of, status_of
+from tokenwire_server.transport.http.unknown_fields import ignored_fields
 
+_Body = TypeVar("_Body", bound=Body)
 _BODY_SECONDS = 60
 # Parsing holds the GIL in proportion to the number of values, and so delays every stream.
 _MAX_SEPARATORS = 2**20
@@ -35,9 +38,11 @@ def _dumps_incrementally(value: object) -> str:
 
 
 class HttpCall:
-    def __init__(self, request: Request, send: Send) -> None:
+    def __init__(self, request: Request, send: Send, unknown_fields: str) -> None:
         self.request = request
         self.headers: dict[str, str] = {}  # of the response
+        self.ignored_fields: list[str] = []  # for the reply's `tokenwire` object
+        self._unknown_fields = unknown_fields
         self._body = bytearray()
         self._send = send
         self._streaming = False
@@ -53,8 +58,18 @@ class HttpCall:
             self.headers["connection"] = "close"
             raise InvalidRequestError("body", f"did not arrive within {_BODY_SECONDS} s") from None
 
-    def take_json(self) -> Json:
-        """Parse the body and free its bytes, since a reply can take minutes. Call it on a worker thread."""
+    async def body(self, read: Callable[[Json], _Body]) -> _Body:
+        """Parse and validate the body on a worker thread."""
+
+        def validated() -> _Body:
+            body = read(self._take_json())
+            self.ignored_fields = ignored_fields(body, self._unknown_fields)
+            return body
+
+        return await asyncio.to_thread(validated)
+
+    def _take_json(self) -> Json:
+        """Parse the body and free its bytes, since a reply can take minutes."""
         body, self._body = self._body, bytearray()
         check_size("body", sum(map(body.count, b",[{")), _MAX_SEPARATORS, "commas and brackets")
         try:
@@ -68,7 +83,7 @@ class HttpCall:
     async def reply(self, value: object) -> None:
         await self._respond(await asyncio.to_thread(_dumps_incrementally, value), 200, self.headers)
 
-    async def event(self, value: Json | str) -> None:
+    async def event(self, value: Json | str, name: str = "") -> None:
         """Send a server-sent event. The 200 goes with the first, so an earlier error has its own status."""
         if not self._streaming:
             self._streaming = True
@@ -76,6 +91,8 @@ class HttpCall:
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
         # ASCII, because some clients also split lines at U+2028.
         line = f"data: {value if isinstance(value, str) else json.dumps(value)}\n\n"
+        if name:
+            line = f"event: {name}\n{line}"
         await self._send({"type": "http.response.body", "body": line.encode(), "more_body": True})
 
     async def fail(self, error: RequestError, body: Json) -> None:

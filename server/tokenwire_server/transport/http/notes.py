@@ -4,10 +4,11 @@ from tokenwire_server.api.reply import Summary
 from tokenwire_server.transport.http.bodies import Json
 
 
-def notes_on(summary: Summary) -> Json:
+def notes_on(summary: Summary, ignored_fields: list[str]) -> Json:
     return {
         "finish_reason": summary.finish_reason.name.lower(),
         "seed": summary.seed,
         "overridden": summary.overridden,
         "truncated_prompt_tokens": summary.usage.truncated_prompt_tokens,
+        **({"ignored_fields": ignored_fields} if ignored_fields else {}),
     }

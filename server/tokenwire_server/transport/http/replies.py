@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from dataclasses import replace
+from functools import partial
 
 from tokenwire_server.api.limits import check_size
 from tokenwire_server.api.reply import Chunk
@@ -11,6 +12,9 @@ from tokenwire_server.serving.record import Record
 from tokenwire_server.serving.service import Service
 from tokenwire_server.transport.http.models import Model
 from tokenwire_server.transport.http.parsed_body import MAX_REPLIES, ParsedBody
+from tokenwire_server.transport.http.prompt_only import prompt_only_stream
+
+_PROMPT_ONLY_FIELDS = frozenset({"sampling.max_new_tokens", "output.echo_prompt"})
 
 
 class Replies:
@@ -28,7 +32,10 @@ class Replies:
         with parsed.with_body_field_names():
             raws = [_request(parsed, index, model, record) for index in range(parsed.replies)]
         records = [record, *(replace(record) for _ in raws[1:])]  # each times its own tokens
-        streams = [self._service.stream(*pair) for pair in zip(raws, records, strict=True)]
+        # Where the deployment pins either field, the request is an ordinary one.
+        prompt_only = parsed.prompt_only and _PROMPT_ONLY_FIELDS.isdisjoint(info.fixed)
+        start = partial(prompt_only_stream, self._service) if prompt_only else self._service.stream
+        streams = [start(*pair) for pair in zip(raws, records, strict=True)]
         reading = {asyncio.ensure_future(anext(stream)): index for index, stream in enumerate(streams)}
         try:
             while reading:
@@ -70,4 +77,5 @@ def _request(parsed: ParsedBody, index: int, model: Model, record: Record) -> Ra
         adapter=model.adapter,
         caller=record.caller,
         arrival=record.arrival,
+        max_prompt_tokens=parsed.max_prompt_tokens,
     )

@@ -1,5 +1,7 @@
 """The Starlette application and its routing table."""
 
+from functools import partial
+
 from prometheus_client.exposition import choose_encoder
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -13,10 +15,13 @@ from tokenwire_server.serving.service import Service
 from tokenwire_server.transport.calls import Calls
 from tokenwire_server.transport.http.endpoint import Endpoint
 from tokenwire_server.transport.http.errors import for_hugging_face, for_openai, openai_body
+from tokenwire_server.transport.http.hugging_face.info import describe_endpoint
 from tokenwire_server.transport.http.hugging_face.routes import HuggingFaceApi
 from tokenwire_server.transport.http.models import Models
 from tokenwire_server.transport.http.openai.routes import OpenAiApi
 from tokenwire_server.transport.http.replies import Replies
+from tokenwire_server.transport.http.responses.routes import ResponsesApi
+from tokenwire_server.transport.http.tokenizer import TokenizerApi
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
@@ -36,16 +41,25 @@ def application(service: Service, calls: Calls, config: Config) -> Starlette:
     models, replies = Models(service, config), Replies(service)
     openai = OpenAiApi(models, replies)
     hugging_face = HuggingFaceApi(models, replies, openai, config.reply_shape)
-    routes = [
-        Route(path, Endpoint(calls, f"{verb} {path.partition('/{')[0]}", answer, describe), methods=[verb])
-        for verb, path, answer, describe in (
-            ("POST", "/v1/chat/completions", openai.chat_completions, for_openai),
-            ("POST", "/v1/completions", openai.completions, for_openai),
-            ("GET", "/v1/models", openai.models, for_openai),
-            ("GET", "/v1/models/{name:path}", openai.model, for_openai),
-            ("POST", "/", hugging_face.answer, for_hugging_face),
-        )
-    ]
+    responses, tokenizer = ResponsesApi(models, replies), TokenizerApi(service, models)
+    routes = []
+    for verb, path, answer, describe in (
+        ("POST", "/v1/chat/completions", openai.chat_completions, for_openai),
+        ("POST", "/v1/completions", openai.completions, for_openai),
+        ("POST", "/v1/responses", responses.create, for_openai),
+        ("GET", "/v1/models", openai.models, for_openai),
+        ("GET", "/v1/models/{name:path}", openai.model, for_openai),
+        ("POST", "/tokenize", tokenizer.tokenize, for_openai),
+        ("POST", "/detokenize", tokenizer.detokenize, for_openai),
+        ("GET", "/tokenizer_info", tokenizer.info, for_openai),
+        ("POST", "/", hugging_face.answer, for_hugging_face),
+        ("POST", "/generate", hugging_face.generate, for_hugging_face),
+        ("POST", "/generate_stream", hugging_face.generate_stream, for_hugging_face),
+        ("GET", "/info", partial(describe_endpoint, service), for_hugging_face),
+    ):
+        method = f"{verb} {path.partition('/{')[0]}"
+        endpoint = Endpoint(calls, method, answer, describe, config.unknown_fields)
+        routes.append(Route(path, endpoint, methods=[verb]))
     app = Starlette(
         routes=[*routes, Route("/metrics", metrics), Route("/health", health)],
         exception_handlers={HTTPException: _no_route},

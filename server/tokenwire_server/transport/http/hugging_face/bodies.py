@@ -1,17 +1,29 @@
-"""The request bodies of `POST /`, in the format of Hugging Face endpoints and their handlers."""
+"""The request bodies of Hugging Face endpoints, their handlers and TGI."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field, TypeAdapter
 
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import InvalidRequestError
-from tokenwire_server.api.request import Input
-from tokenwire_server.transport.http.bodies import Body, Json, Neutral, Texts, TruncationName, with_sampling
+from tokenwire_server.api.limits import MAX_INT32
+from tokenwire_server.api.request import Input, TokenIds, Truncation
+from tokenwire_server.transport.http.bodies import (
+    ANY,
+    Body,
+    Json,
+    Neutral,
+    Texts,
+    TruncationName,
+    with_sampling,
+)
+from tokenwire_server.transport.http.constraints import ResponseFormat, StructuredOutputs, one_constraint
+from tokenwire_server.transport.http.field_names import FieldNames
 from tokenwire_server.transport.http.openai.bodies import ChatBody
 from tokenwire_server.transport.http.openai.messages import Messages, as_messages
 from tokenwire_server.transport.http.parsed_body import ParsedBody
-from tokenwire_server.transport.http.response_format import ResponseFormat
 
-_EITHER = [True, False]
+_MESSAGES = TypeAdapter(Messages)
 _SAMPLING = (
     "max_new_tokens",
     "min_new_tokens",
@@ -19,6 +31,7 @@ _SAMPLING = (
     "top_k",
     "top_p",
     "min_p",
+    "typical_p",
     "repetition_penalty",
     "frequency_penalty",
     "seed",
@@ -26,8 +39,7 @@ _SAMPLING = (
 _FIELD_NAMES = {
     "sampling.": "parameters.",
     "truncation": "parameters.truncation",
-    "json_schema": "parameters.grammar",
-    "regex": "parameters.grammar",
+    "token_ids": "inputs",
     "prompt": "inputs",
     "chat.messages": "inputs",
     "chat": "inputs",
@@ -37,7 +49,7 @@ _FIELD_NAMES = {
 class _Options(Body):
     """Options of Hugging Face's hosting platform. They have no effect: no reply is cached or waited for."""
 
-    neutral: ClassVar[Neutral] = {"use_cache": _EITHER, "wait_for_model": _EITHER}
+    neutral: ClassVar[Neutral] = {"use_cache": ANY, "wait_for_model": ANY}
 
 
 @with_sampling(_SAMPLING)
@@ -46,24 +58,25 @@ class _Parameters(Body):
         "best_of": [1],
         "num_beams": [1],
         "num_return_sequences": [1],
-        "typical_p": [1],
         "length_penalty": [1],
         "no_repeat_ngram_size": [0],
         "top_n_tokens": [0],
         "watermark": [False],
         "decoder_input_details": [False],
         "clean_up_tokenization_spaces": [False],
-        "early_stopping": _EITHER,  # only beam search reads it
-        "use_cache": _EITHER,  # no reply depends on it
+        "early_stopping": ANY,  # only beam search reads it
+        "use_cache": ANY,  # no reply depends on it
     }
     do_sample: bool | None = None
     stop: Texts | None = None
     stop_sequences: Texts | None = None  # the older name
     truncation: TruncationName | None = None
+    truncate: int | None = Field(None, ge=1, le=MAX_INT32)
     return_full_text: bool | None = None
     details: bool = False
     stream: bool = False
     grammar: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
     adapter_id: str = ""
     pad_token_id: int | None = None  # no reply is padded
 
@@ -77,13 +90,25 @@ class _Parameters(Body):
             sampling.setdefault("temperature", 1)
         return sampling
 
+    def truncation_mode(self) -> Truncation | None:
+        if self.truncate and self.truncation is Truncation.REFUSE:
+            raise InvalidRequestError("parameters.truncate", "cannot go with a truncation of refuse")
+        return self.truncation or (Truncation.KEEP_END if self.truncate else None)
 
-class _InputMessages(Body):
-    inputs: Messages
+
+def _as_inputs(value: object) -> object:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list):
+        if all(isinstance(entry, dict) for entry in value):
+            return _MESSAGES.validate_python(value)
+        if all(type(entry) is int for entry in value):
+            return TokenIds(value)
+    raise ValueError("must be text, or a list of messages or of token ids")
 
 
 class InputsBody(Body):
-    inputs: Any
+    inputs: Annotated[Any, BeforeValidator(_as_inputs)]
     parameters: _Parameters = _Parameters()
     options: _Options | None = None
     stream: bool = False
@@ -93,21 +118,20 @@ class InputsBody(Body):
         output = parameters.set_values(echo_prompt="return_full_text")
         if parameters.details:
             output["top_logprobs"] = 0
+        own = parameters.grammar.constraint() if parameters.grammar else None
+        constraint, names = one_constraint(own, "grammar", parameters.structured_outputs, "parameters.")
+        source: Input = (
+            Chat(as_messages("inputs", self.inputs)) if isinstance(self.inputs, list) else self.inputs
+        )
         return ParsedBody(
-            inputs=[self._input()],
+            inputs=[source],
             sampling=parameters.sampling(default_temperature),
             output=output,
-            truncation=parameters.truncation,
-            constraint=parameters.grammar.constraint() if parameters.grammar else None,
-            field_names=_FIELD_NAMES,
+            truncation=parameters.truncation_mode(),
+            constraint=constraint,
+            field_names=FieldNames(_FIELD_NAMES | names),
+            max_prompt_tokens=parameters.truncate,
         )
-
-    def _input(self) -> Input:
-        if isinstance(self.inputs, str):
-            return self.inputs
-        if not (isinstance(self.inputs, list) and all(isinstance(entry, dict) for entry in self.inputs)):
-            raise InvalidRequestError("inputs", "must be text, or a list of messages")
-        return Chat(as_messages("inputs", _InputMessages.read({"inputs": self.inputs}).inputs))
 
 
 class _MessagesBody(ChatBody):

@@ -1,4 +1,4 @@
-"""The handler of `POST /`, Hugging Face's text generation route."""
+"""The handlers of Hugging Face's text generation routes: an endpoint's `POST /`, and TGI's."""
 
 import asyncio
 import json
@@ -9,7 +9,7 @@ from tokenwire_server.api.reply import Chunk, FinishReason, Summary
 from tokenwire_server.serving.record import Record
 from tokenwire_server.transport.http.bodies import Json
 from tokenwire_server.transport.http.http_call import HttpCall
-from tokenwire_server.transport.http.hugging_face.bodies import read_body
+from tokenwire_server.transport.http.hugging_face.bodies import InputsBody, read_body
 from tokenwire_server.transport.http.models import Model, Models
 from tokenwire_server.transport.http.notes import notes_on
 from tokenwire_server.transport.http.openai.bodies import ChatBody
@@ -27,10 +27,20 @@ class HuggingFaceApi:
         self._reply_shape = reply_shape
 
     async def answer(self, call: HttpCall, record: Record) -> None:
-        body = await asyncio.to_thread(lambda: read_body(call.take_json()))
+        body = await call.body(read_body)
         if isinstance(body, ChatBody):
             await self._openai.complete(call, record, body)
-            return
+        else:
+            await self._generate(call, record, body, self._reply_shape)
+
+    async def generate(self, call: HttpCall, record: Record) -> None:
+        await self._generate(call, record, await call.body(InputsBody.read), "generated_text")
+
+    async def generate_stream(self, call: HttpCall, record: Record) -> None:
+        body = await call.body(InputsBody.read)
+        await self._generate(call, record, body.model_copy(update={"stream": True}), "generated_text")
+
+    async def _generate(self, call: HttpCall, record: Record, body: InputsBody, shape: str) -> None:
         model = self._models.find(body.parameters.adapter_id)
         parsed = await asyncio.to_thread(body.parsed, model.default_temperature)
         if body.stream or body.parameters.stream:
@@ -40,13 +50,15 @@ class HuggingFaceApi:
 
         (reply,) = await self._replies.whole(parsed, model, record)
         assert reply.summary
-        result: Json = {"response" if self._reply_shape == "response" else "generated_text": reply.text}
+        result: Json = {"response" if shape == "response" else "generated_text": reply.text}
         if body.parameters.details:
             tokens = [_token(t.token_id, t.text, t.logprob, model) for t in reply.logprobs]
-            result["details"] = _details(reply.summary) | {"prefill": [], "tokens": tokens}
+            result["details"] = (
+                _details(reply.summary) | {"prefill": [], "tokens": tokens} | _reasoning(reply)
+            )
         # In a header, because callers of a handler may rely on the exact keys of its reply.
-        call.headers["x-tokenwire"] = json.dumps(notes_on(reply.summary))
-        await call.reply([result] if self._reply_shape == "generated_text_list" else result)
+        call.headers["x-tokenwire"] = json.dumps(notes_on(reply.summary, call.ignored_fields))
+        await call.reply([result] if shape == "generated_text_list" else result)
 
 
 async def _send_tokens(call: HttpCall, stream: AsyncIterator[tuple[int, Chunk]], model: Model) -> None:
@@ -63,14 +75,20 @@ async def _send_tokens(call: HttpCall, stream: AsyncIterator[tuple[int, Chunk]],
             if text:  # callers drop a special token's text
                 token["special"] = False
             event: Json = {"index": len(texts), "token": token, "generated_text": None, "details": None}
+            if is_last:
+                event |= _reasoning(chunk)
             if is_last and (summary := chunk.summary):
                 whole = "".join(texts)
                 event |= {
                     "generated_text": whole,
                     "details": _details(summary),
-                    "tokenwire": notes_on(summary),
+                    "tokenwire": notes_on(summary, call.ignored_fields),
                 }
             await call.event(event)
+
+
+def _reasoning(chunk: Chunk) -> Json:
+    return {"reasoning": chunk.reasoning} if chunk.reasoning else {}
 
 
 def _token(token_id: int, text: str, logprob: float | None, model: Model) -> Json:

@@ -1,43 +1,32 @@
-"""OpenAI's request bodies, and their translation into the service's terms."""
+"""The bodies of OpenAI's completions and chat completions, and their translation into the service's terms."""
 
-import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from pydantic import Field
 
 from tokenwire_server.api.conversation import Chat, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
-from tokenwire_server.api.limits import write_json
 from tokenwire_server.api.request import Input, TokenIds
-from tokenwire_server.transport.http.bodies import Body, Json, Neutral, TruncationName, with_sampling
+from tokenwire_server.transport.http.bodies import ANY, Body, Json, Neutral, TruncationName
+from tokenwire_server.transport.http.constraints import ResponseFormat, one_constraint
+from tokenwire_server.transport.http.field_names import FieldNames
+from tokenwire_server.transport.http.openai.common import (
+    SAMPLING_FIELD_NAMES,
+    TEMPLATE_FIELD_NAMES,
+    GenerationBody,
+    TemplateFields,
+)
 from tokenwire_server.transport.http.openai.messages import Messages, ToolChoice, Tools, as_messages
 from tokenwire_server.transport.http.parsed_body import MAX_REPLIES, ParsedBody
-from tokenwire_server.transport.http.response_format import ResponseFormat
 
-# The sampling parameters that this API takes under their own names. Some are extensions, as in vLLM.
-_SAMPLING = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-    "seed",
-    "logit_bias",
-    "stop",
-    "stop_token_ids",
-    "ignore_eos",
-)
-_FIELD_NAMES = {
-    "sampling.min_new_tokens": "min_tokens",
-    "sampling.": "",
-    "output.": "",
-    "json_schema": "response_format",
-    "regex": "response_format",
+CHAT_FIELD_NAMES = {
+    **TEMPLATE_FIELD_NAMES,
+    "chat.thinking": "reasoning_effort",
+    "chat.": "",
+    "chat": "messages",
 }
-_CHAT_FIELD_NAMES = {"chat.": "", "chat": "messages"}
 _COMPLETION_FIELD_NAMES = {
     "output.top_logprobs": "logprobs",
     "output.prompt_logprobs": "echo",
@@ -49,48 +38,43 @@ _COMPLETION_FIELD_NAMES = {
 
 
 class _StreamOptions(Body):
-    neutral: ClassVar[Neutral] = {"include_obfuscation": [False]}
+    neutral: ClassVar[Neutral] = {"include_obfuscation": ANY}
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
-@with_sampling(_SAMPLING)
-class _CommonBody(Body):
-    model: str = ""
+class _ChoicesBody(GenerationBody):
     n: int = Field(1, ge=1, le=MAX_REPLIES)
-    stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     response_format: ResponseFormat | None = None
     max_tokens: int | None = None
-    prompt_cache_key: str = ""
-    safety_identifier: str = ""
-    user: str = ""
     # Extensions to OpenAI's API.
-    min_tokens: int | None = None
     truncation: TruncationName | None = None
+    separate_reasoning: bool | None = None
+    return_token_ids: bool = False
 
     def _parsed(
         self, inputs: list[Input], output: Json, limit: str, field_names: Mapping[str, str]
     ) -> ParsedBody:
         """Translate the common fields. `limit` names the field that holds max_new_tokens."""
+        own = self.response_format.constraint() if self.response_format else None
+        constraint, constraint_names = one_constraint(own, "response_format", self.structured_outputs)
         return ParsedBody(
             inputs=inputs,
-            sampling=self.set_values(*_SAMPLING, max_new_tokens=limit, min_new_tokens="min_tokens"),
-            output=output,
+            sampling=self.sampling(limit),
+            output=output | self.set_values("separate_reasoning"),
             truncation=self.truncation,
-            constraint=self.response_format.constraint() if self.response_format else None,
-            field_names={"sampling.max_new_tokens": limit, **field_names, **_FIELD_NAMES},
-            cache_salt=self._cache_salt(),
+            constraint=constraint,
+            field_names=FieldNames(
+                {"sampling.max_new_tokens": limit, **field_names, **constraint_names, **SAMPLING_FIELD_NAMES}
+            ),
+            cache_salt=self.salt(),
             count=self.n,
         )
 
-    def _cache_salt(self) -> str:
-        """The prefix cache's salt, from three labels. Callers share prefixes only if all three match."""
-        labels = [self.prompt_cache_key, self.safety_identifier, self.user]
-        return hashlib.sha256(write_json(labels).encode()).hexdigest() if any(labels) else ""
 
-
-class CompletionBody(_CommonBody):
-    neutral: ClassVar[Neutral] = {"best_of": [1], "suffix": [""]}
+class CompletionBody(_ChoicesBody):
+    neutral: ClassVar[Neutral] = {**GenerationBody.neutral, "best_of": [1], "suffix": [""]}
     prompt: Any
     echo: bool | None = None
     logprobs: int | None = None
@@ -101,7 +85,8 @@ class CompletionBody(_CommonBody):
             output["prompt_logprobs"] = True
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts = [_as_input(entry) for entry in (self.prompt if several else [self.prompt])]
-        return self._parsed(prompts, output, "max_tokens", _COMPLETION_FIELD_NAMES)
+        parsed = self._parsed(prompts, output, "max_tokens", _COMPLETION_FIELD_NAMES)
+        return replace(parsed, prompt_only=bool(self.echo) and self.max_tokens == 0 and not self.min_tokens)
 
 
 def _as_input(prompt: object) -> Input:
@@ -112,24 +97,42 @@ def _as_input(prompt: object) -> Input:
     raise InvalidRequestError("prompt", "must be text, a list of token ids, or a list of either")
 
 
-class ChatBody(_CommonBody):
+class ChatFields(TemplateFields):
+    """The fields of a chat completion that make its prompt."""
+
+    messages: Messages
+    tools: Tools = Field([])
+    tool_choice: ToolChoice = ToolMode.AUTO
+    parallel_tool_calls: bool = True
+    reasoning_effort: str = ""
+    add_generation_prompt: bool | None = None  # vLLM's callers turn it off beside continue_final_message
+
+    def chat(self) -> Chat:
+        if self.add_generation_prompt is bool(self.continue_final_message):
+            raise InvalidRequestError(
+                "add_generation_prompt", "must be the opposite of continue_final_message"
+            )
+        chat = Chat(
+            as_messages("messages", self.messages),
+            [tool.function.as_tool() for tool in self.tools],
+            self.tool_choice,
+            self.parallel_tool_calls,
+            reasoning_effort=self.reasoning_effort,
+        )
+        return self.with_template_fields(chat)
+
+
+class ChatBody(ChatFields, _ChoicesBody):
     neutral: ClassVar[Neutral] = {
-        "store": [False],
-        "metadata": [{}],
+        **GenerationBody.neutral,
         "modalities": [["text"]],
-        "service_tier": ["auto", "default"],
-        "reasoning_effort": ["none"],
         "verbosity": ["medium"],
         "functions": [[]],
         "function_call": ["auto", "none"],
     }
-    messages: Messages
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: Tools = Field([])
-    tool_choice: ToolChoice = ToolMode.AUTO
-    parallel_tool_calls: bool = True
 
     def parsed(self) -> ParsedBody:
         limits = self.set_values("max_completion_tokens", "max_tokens")
@@ -137,10 +140,8 @@ class ChatBody(_CommonBody):
             raise InvalidRequestError("max_tokens", "differs from max_completion_tokens")
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs", "needs logprobs to be true")
-        tools = [tool.as_tool() for tool in self.tools]
-        chat = Chat(as_messages("messages", self.messages), tools, self.tool_choice, self.parallel_tool_calls)
         # A chat reply never echoes the prompt, and this body has no field to turn off such a default.
         output: Json = {"echo_prompt": False}
         if self.logprobs:
             output["top_logprobs"] = self.top_logprobs
-        return self._parsed([chat], output, next(iter(limits), "max_tokens"), _CHAT_FIELD_NAMES)
+        return self._parsed([self.chat()], output, next(iter(limits), "max_tokens"), CHAT_FIELD_NAMES)

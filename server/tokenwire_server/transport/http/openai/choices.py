@@ -5,7 +5,6 @@ from typing import Any
 from tokenwire_server.api.conversation import ToolCall
 from tokenwire_server.api.reply import Chunk, FinishReason, TokenLogprob
 from tokenwire_server.transport.http.bodies import Json
-from tokenwire_server.transport.http.notes import notes_on
 
 _FINISH_REASONS = {
     FinishReason.EOS: "stop",
@@ -17,10 +16,12 @@ _FINISH_REASONS = {
 
 
 def _ending(index: int, chunk: Chunk) -> Json:
-    if chunk.summary is None:
-        return {"index": index, "finish_reason": None}
-    reason = _FINISH_REASONS[chunk.summary.finish_reason]
-    return {"index": index, "finish_reason": reason, "tokenwire": notes_on(chunk.summary)}
+    reason = _FINISH_REASONS[chunk.summary.finish_reason] if chunk.summary else None
+    return {"index": index, "finish_reason": reason}
+
+
+def _reasoning(chunk: Chunk) -> Json:
+    return {"reasoning_content": chunk.reasoning} if chunk.reasoning else {}
 
 
 def _call(call: ToolCall) -> Json:
@@ -44,7 +45,7 @@ class ChatChoice:
         self._calls = 0
 
     def whole(self, chunk: Chunk) -> Json:
-        message: Json = {"role": "assistant", "content": chunk.text, "refusal": None}
+        message: Json = {"role": "assistant", "content": chunk.text, "refusal": None, **_reasoning(chunk)}
         if chunk.tool_calls:
             message |= {"content": chunk.text or None, "tool_calls": list(map(_call, chunk.tool_calls))}
         return {**_ending(self._index, chunk), "message": message, "logprobs": _chat_logprobs(chunk)}
@@ -53,7 +54,7 @@ class ChatChoice:
         return self.part(Chunk()) | {"delta": {"role": "assistant", "content": ""}}
 
     def part(self, chunk: Chunk) -> Json:
-        delta: Json = {"content": chunk.text}
+        delta: Json = {"content": chunk.text, **_reasoning(chunk)}
         if chunk.tool_calls:
             numbered = enumerate(chunk.tool_calls, self._calls)
             delta["tool_calls"] = [{"index": number, **_call(call)} for number, call in numbered]
@@ -90,4 +91,5 @@ class TextChoice:
             "top_logprobs": list(map(_alternatives, entries)),
             "text_offset": [entry.text_offset for entry in entries],
         }
-        return {**_ending(self._index, chunk), "text": chunk.text, "logprobs": logprobs if entries else None}
+        text = {"text": chunk.text, **_reasoning(chunk)}
+        return {**_ending(self._index, chunk), **text, "logprobs": logprobs if entries else None}

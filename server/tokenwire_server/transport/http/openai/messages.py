@@ -8,10 +8,14 @@ from pydantic import BeforeValidator, Field
 from tokenwire_server.api.conversation import Message, Tool, ToolCall, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import MAX_MESSAGES, MAX_TOOLS, write_json
-from tokenwire_server.transport.http.bodies import Body, Items, Json, Neutral
+from tokenwire_server.transport.http.bodies import ANY, Body, Items, Json, Neutral
+
+# Where a hosted API should cut its prompt cache. Here every prefix is cached.
+CACHE_HINTS: Neutral = {"cache_control": ANY, "prompt_cache_breakpoint": ANY}
 
 
 class _TextPart(Body):
+    neutral: ClassVar[Neutral] = CACHE_HINTS
     type: Literal["text"]
     text: str
 
@@ -34,49 +38,54 @@ class _Call(Body):
         return ToolCall(self.id, self.function.name, text)
 
 
-def _as_parts(content: object) -> object:
+def as_parts(content: object) -> object:
     if not isinstance(content, str | list):
         raise ValueError("must be a string or a list of text parts")
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 class _Message(Body):
-    neutral: ClassVar[Neutral] = {"annotations": [[]]}
+    neutral: ClassVar[Neutral] = {**CACHE_HINTS, "annotations": ANY, "provider_specific_fields": ANY}
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Items[_TextPart], BeforeValidator(_as_parts)] | None = None
+    content: Annotated[Items[_TextPart], BeforeValidator(as_parts)] | None = None
     tool_calls: Items[_Call] = Field([], max_length=MAX_TOOLS)
     tool_call_id: str = ""
-    name: str = ""  # a result's tool; ignored, since its call names it too
+    name: str = ""
+    reasoning_content: str = ""
+    reasoning: str = ""  # the same, under its newer name
     parsed: Any = None  # a copy of the content that OpenAI's client adds; ignored
 
     def as_message(self, field: str) -> Message:
-        if self.name and self.role != "tool":
-            raise InvalidRequestError(f"{field}.name", "is not supported")
-        if self.content is None and not self.tool_calls:
+        reasoning = self.reasoning_content or self.reasoning
+        if self.reasoning not in ("", reasoning):
+            raise InvalidRequestError(f"{field}.reasoning", "differs from reasoning_content")
+        if self.content is None and not (self.tool_calls or reasoning):
             raise InvalidRequestError(f"{field}.content", "is required")
         return Message(
             "system" if self.role == "developer" else self.role,
             "\n".join(part.text for part in self.content or ()),
             [call.as_call() for call in self.tool_calls],
             self.tool_call_id,
+            reasoning=reasoning,
+            name="" if self.role == "tool" else self.name,  # a result is named by its call
         )
 
 
-class _Function(Body):
+class Function(Body):
     name: str
     description: str = ""
     parameters: Json | None = None
     strict: bool = False
 
+    def as_tool(self) -> Tool:
+        schema = "" if self.parameters is None else write_json(self.parameters)
+        return Tool(self.name, self.description, schema, self.strict)
+
 
 class _Tool(Body):
+    neutral: ClassVar[Neutral] = CACHE_HINTS
     type: Literal["function"] = "function"
-    function: _Function
-
-    def as_tool(self) -> Tool:
-        function = self.function
-        schema = "" if function.parameters is None else write_json(function.parameters)
-        return Tool(function.name, function.description, schema, function.strict)
+    function: Function
 
 
 def _as_tool_choice(value: object) -> ToolMode | str:

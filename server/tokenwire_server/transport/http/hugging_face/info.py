@@ -1,0 +1,31 @@
+"""The handler of TGI's `GET /info`: the model, and the limits that its callers size their requests by."""
+
+from importlib.metadata import version
+
+from tokenwire_server.api.limits import MAX_STOPS
+from tokenwire_server.serving.record import Record
+from tokenwire_server.serving.service import Service
+from tokenwire_server.transport.http.http_call import HttpCall
+
+_VERSION = version("tokenwire")
+
+
+async def describe_endpoint(service: Service, call: HttpCall, _: Record) -> None:
+    info = service.info()
+    execution = info.execution
+    await call.reply(
+        {
+            "model_id": info.model,
+            "model_dtype": execution.dtype,
+            "model_device_type": execution.device,
+            "model_pipeline_tag": "text2text-generation" if info.encoder_decoder else "text-generation",
+            "max_concurrent_requests": execution.max_running + info.max_queued,
+            "max_best_of": 1,
+            "max_stop_sequences": MAX_STOPS,
+            # An encoder's context is its own, and a decoder's must have room for a new token.
+            "max_input_tokens": execution.context_tokens - (0 if info.encoder_decoder else 1),
+            "max_total_tokens": execution.context_tokens * (2 if info.encoder_decoder else 1),
+            "router": "tokenwire",
+            "version": _VERSION,
+        }
+    )

@@ -1,0 +1,76 @@
+"""The fields that OpenAI's request bodies have in common."""
+
+import hashlib
+from dataclasses import replace
+from typing import ClassVar
+
+from tokenwire_server.api.conversation import Chat
+from tokenwire_server.api.limits import write_json
+from tokenwire_server.transport.http.bodies import ANY, Body, Json, Neutral, with_sampling
+from tokenwire_server.transport.http.constraints import StructuredOutputs
+from tokenwire_server.transport.http.openai.messages import CACHE_HINTS
+
+# The sampling parameters that this API takes under their own names. Some are extensions, as in vLLM.
+_SAMPLING = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "typical_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "max_reasoning_tokens",
+    "seed",
+    "logit_bias",
+    "stop",
+    "stop_token_ids",
+    "ignore_eos",
+)
+# What OpenAI's platform keeps, bills or speeds up. None of it reaches the model.
+_PLATFORM = (
+    "metadata",
+    "store",
+    "service_tier",
+    "prediction",
+    "prompt_cache_retention",
+    "prompt_cache_options",
+)
+SAMPLING_FIELD_NAMES = {"sampling.min_new_tokens": "min_tokens", "sampling.": "", "output.": ""}
+TEMPLATE_FIELD_NAMES = {"chat.template_kwargs_json": "chat_template_kwargs"}
+
+
+@with_sampling(_SAMPLING)
+class GenerationBody(Body):
+    neutral: ClassVar[Neutral] = {**CACHE_HINTS, **dict.fromkeys(_PLATFORM, ANY)}
+    model: str = ""
+    stream: bool = False
+    prompt_cache_key: str = ""
+    safety_identifier: str = ""
+    user: str = ""
+    # Extensions to OpenAI's API.
+    min_tokens: int | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+    def sampling(self, limit: str) -> Json:
+        """The sampling parameters that are set. `limit` names the field that holds max_new_tokens."""
+        return self.set_values(*_SAMPLING, max_new_tokens=limit, min_new_tokens="min_tokens")
+
+    def salt(self) -> str:
+        """The prefix cache's salt, from three labels. Callers share prefixes only if all three match."""
+        labels = [self.prompt_cache_key, self.safety_identifier, self.user]
+        return hashlib.sha256(write_json(labels).encode()).hexdigest() if any(labels) else ""
+
+
+class TemplateFields(Body):
+    """vLLM's extensions that steer the chat template."""
+
+    chat_template_kwargs: Json | None = None
+    continue_final_message: bool | None = None
+
+    def with_template_fields(self, chat: Chat) -> Chat:
+        return replace(
+            chat,
+            template_kwargs_json=write_json(self.chat_template_kwargs) if self.chat_template_kwargs else "",
+            continue_final_message=self.continue_final_message,
+        )

@@ -1,0 +1,100 @@
+"""Builds a response's `output` items from a reply's chunks, and the stream events that announce them."""
+
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from tokenwire_server.api.conversation import ToolCall
+from tokenwire_server.api.reply import Chunk, FinishReason
+from tokenwire_server.transport.http.bodies import Json
+
+_CUT_SHORT = (FinishReason.MAX_TOKENS, FinishReason.CONTEXT_FULL)
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """How an item that holds text is written."""
+
+    id_prefix: str
+    item: Json
+    part: Json
+    event: Json = field(default_factory=dict)  # more fields of its text events
+
+
+_REASONING = _Kind("rs", {"type": "reasoning", "summary": []}, {"type": "reasoning_text"})
+_MESSAGE = _Kind(
+    "msg",
+    {"type": "message", "role": "assistant"},
+    {"type": "output_text", "annotations": [], "logprobs": []},
+    {"logprobs": []},
+)
+
+
+class OutputWriter:
+    """The items of one response. One is open at a time, until something of another kind comes."""
+
+    def __init__(self) -> None:
+        self.items: list[Json] = []  # the finished ones
+        self.status = "in_progress"
+        self._kind: _Kind | None = None
+        self._id = ""
+        self._texts: list[str] = []
+
+    def add(self, chunk: Chunk) -> list[Json]:
+        """Take in a chunk, and return its events."""
+        events: list[Json] = []
+        for kind, text in ((_REASONING, chunk.reasoning), (_MESSAGE, chunk.text)):
+            if text:
+                events += self._write(kind, text)
+        for call in chunk.tool_calls:
+            events += self._call(call)
+        if chunk.summary:
+            self.status = "incomplete" if chunk.summary.finish_reason in _CUT_SHORT else "completed"
+            only_thought = self._kind is _REASONING and self.status == "completed"
+            if only_thought or not (self._kind or self.items):  # agents take no message to mean "go on"
+                events += self._open(_MESSAGE)
+            events += self._close(self.status)
+        return events
+
+    def _write(self, kind: _Kind, text: str) -> Iterator[Json]:
+        if kind is not self._kind:
+            yield from self._open(kind)
+        self._texts.append(text)
+        yield self._part_event(f"{kind.part['type']}.delta", delta=text, **kind.event)
+
+    def _open(self, kind: _Kind) -> Iterator[Json]:
+        yield from self._close("completed")
+        self._kind, self._id, self._texts = kind, f"{kind.id_prefix}_{uuid.uuid4().hex}", []
+        item = {"id": self._id, **kind.item, "status": "in_progress", "content": []}
+        yield self._event("output_item.added", item=item)
+        yield self._part_event("content_part.added", part=kind.part | {"text": ""})
+
+    def _close(self, status: str) -> Iterator[Json]:
+        if kind := self._kind:
+            self._kind = None
+            part = kind.part | {"text": "".join(self._texts)}
+            yield self._part_event(f"{part['type']}.done", text=part["text"], **kind.event)
+            yield self._part_event("content_part.done", part=part)
+            yield self._finish({"id": self._id, **kind.item, "status": status, "content": [part]})
+
+    def _call(self, call: ToolCall) -> Iterator[Json]:
+        yield from self._close("completed")
+        item_id, arguments = f"fc_{uuid.uuid4().hex}", call.arguments_json
+        item = {"id": item_id, "type": "function_call", "call_id": call.id, "name": call.name}
+        yield self._event("output_item.added", item=item | {"status": "in_progress", "arguments": ""})
+        yield self._event("function_call_arguments.delta", item_id=item_id, delta=arguments)
+        yield self._event(
+            "function_call_arguments.done", item_id=item_id, name=call.name, arguments=arguments
+        )
+        yield self._finish(item | {"status": "completed", "arguments": arguments})
+
+    def _finish(self, item: Json) -> Json:
+        event = self._event("output_item.done", item=item)
+        self.items.append(item)
+        return event
+
+    def _part_event(self, kind: str, /, **fields: object) -> Json:
+        return self._event(kind, item_id=self._id, content_index=0, **fields)
+
+    def _event(self, kind: str, /, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "output_index": len(self.items), **fields}

@@ -1,0 +1,83 @@
+"""The handler of `POST /v1/responses`."""
+
+import asyncio
+import time
+from contextlib import aclosing
+from itertools import count
+
+from tokenwire_server.api.reply import Summary, Usage
+from tokenwire_server.serving.record import Record
+from tokenwire_server.transport.http.bodies import Json
+from tokenwire_server.transport.http.http_call import HttpCall
+from tokenwire_server.transport.http.models import Models
+from tokenwire_server.transport.http.notes import notes_on
+from tokenwire_server.transport.http.replies import Replies
+from tokenwire_server.transport.http.responses.body import ResponseBody
+from tokenwire_server.transport.http.responses.output import OutputWriter
+
+
+class ResponsesApi:
+    def __init__(self, models: Models, replies: Replies) -> None:
+        self._models = models
+        self._replies = replies
+
+    async def create(self, call: HttpCall, record: Record) -> None:
+        body = await call.body(ResponseBody.read)
+        model = self._models.find(body.model)
+        parsed = await asyncio.to_thread(body.parsed)
+        output = OutputWriter()
+        begun: Json = {
+            "id": f"resp_{record.request_id}",
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model.name,
+            "status": output.status,
+            "output": [],
+            "error": None,
+            "incomplete_details": None,
+            "usage": None,
+            **body.echoed(),
+        }
+
+        def ended(summary: Summary) -> Json:
+            return begun | {
+                "status": output.status,
+                "output": output.items,
+                "incomplete_details": None
+                if output.status == "completed"
+                else {"reason": "max_output_tokens"},
+                "usage": _usage(summary.usage),
+                "tokenwire": notes_on(summary, call.ignored_fields),
+            }
+
+        if not body.stream:
+            (reply,) = await self._replies.whole(parsed, model, record)
+            assert reply.summary
+            output.add(reply)
+            await call.reply(ended(reply.summary))
+            return
+
+        numbers = count()
+        # Held until the first chunk, so that a refusal still has its own status.
+        events: list[Json] = [
+            {"type": f"response.{step}", "response": begun} for step in ("created", "in_progress")
+        ]
+        async with aclosing(self._replies.stream(parsed, model, record)) as stream:
+            async for _, chunk in stream:
+                events += output.add(chunk)
+                if chunk.summary:
+                    events.append({"type": f"response.{output.status}", "response": ended(chunk.summary)})
+                for event in events:
+                    await call.event(event | {"sequence_number": next(numbers)}, event["type"])
+                events.clear()
+
+
+def _usage(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        # OpenAI counts cache writes to bill them.
+        "input_tokens_details": {"cached_tokens": usage.cached_prompt_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+    }

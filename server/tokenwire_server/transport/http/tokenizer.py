@@ -1,0 +1,83 @@
+"""The handlers of the tokenizer's routes, in vLLM's format, which lm-eval reads."""
+
+import asyncio
+from typing import ClassVar
+
+from tokenwire_server.api.request import TokenIds
+from tokenwire_server.serving.record import Record
+from tokenwire_server.serving.service import Service
+from tokenwire_server.transport.http.bodies import Body, Items, Json, Neutral
+from tokenwire_server.transport.http.field_names import FieldNames
+from tokenwire_server.transport.http.http_call import HttpCall
+from tokenwire_server.transport.http.models import Models
+from tokenwire_server.transport.http.openai.bodies import CHAT_FIELD_NAMES, ChatFields
+
+# --prompt-as-chat turns a prompt into a chat.
+_PROMPT_FIELD_NAMES = FieldNames({"chat.messages": "prompt", "chat": "prompt"})
+
+
+class _TokenizeBody(Body):
+    model: str = ""
+    return_token_strs: bool = False
+
+
+class _PromptBody(_TokenizeBody):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class _MessagesBody(ChatFields, _TokenizeBody):
+    neutral: ClassVar[Neutral] = {"add_special_tokens": [False]}  # a chat template writes its own
+
+
+class _DetokenizeBody(Body):
+    model: str = ""
+    tokens: Items[int]
+
+
+def _read_tokenize(data: Json) -> _PromptBody | _MessagesBody:
+    return (_PromptBody if data.get("messages") is None else _MessagesBody).read(data)
+
+
+class TokenizerApi:
+    def __init__(self, service: Service, models: Models) -> None:
+        self._service = service
+        self._models = models
+
+    async def tokenize(self, call: HttpCall, _: Record) -> None:
+        body = await call.body(_read_tokenize)
+        adapter = self._models.find(body.model).adapter
+        if isinstance(body, _MessagesBody):
+            chat = await asyncio.to_thread(body.chat)
+            with FieldNames(CHAT_FIELD_NAMES).in_errors():
+                tokenized = await self._service.tokenize(chat, adapter)
+        else:
+            tokenize = self._service.tokenize if body.add_special_tokens else self._service.tokenize_bare
+            with _PROMPT_FIELD_NAMES.in_errors():
+                tokenized = await tokenize(body.prompt, adapter)
+        reply: Json = {
+            "count": len(tokenized.token_ids),
+            "max_model_len": self._service.info().execution.context_tokens,
+            "tokens": tokenized.token_ids,
+        }
+        if body.return_token_strs:
+            reply["token_strs"] = [piece.decode(errors="replace") for piece in tokenized.token_bytes]
+        await _reply(call, reply)
+
+    async def detokenize(self, call: HttpCall, _: Record) -> None:
+        body = await call.body(_DetokenizeBody.read)
+        adapter = self._models.find(body.model).adapter
+        text = ""
+        if body.tokens:
+            with FieldNames({"token_ids": "tokens"}).in_errors():
+                text = (await self._service.tokenize(TokenIds(body.tokens), adapter)).rendered_prompt
+        await _reply(call, {"prompt": text})
+
+    async def info(self, call: HttpCall, _: Record) -> None:
+        named = self._service.catalog().preparer("").vocabulary.named_tokens
+        await call.reply({**named, "model_max_length": self._service.info().execution.context_tokens})
+
+
+async def _reply(call: HttpCall, reply: Json) -> None:
+    notes = {"tokenwire": {"ignored_fields": call.ignored_fields}} if call.ignored_fields else {}
+    await call.reply(reply | notes)
