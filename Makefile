@@ -23,7 +23,7 @@ GO_MISSING := $(call missing,protoc-gen-go protoc-gen-go-grpc)
 TS_MISSING := $(call missing,npm)
 
 .PHONY: help run test test-families test-hybrid test-kernels soak lint format bench bench-paths bench-adapters bench-memory clean
-.PHONY: test-gpu test-gpu-kernels test-versions bench-gpu
+.PHONY: test-clients test-gpu test-gpu-kernels test-versions bench-gpu
 .PHONY: stubs stubs-python check-stubs check-breaking baseline example-go example-ts
 
 help: ## list these targets
@@ -40,6 +40,9 @@ test-families: .venv/.dev ## check every model family, and its LoRAs, against tr
 
 test-hybrid: .venv/.dev ## run the contract suite on a model with recurrent state
 	TEST_MODEL=hybrid OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(HYBRID_TESTS) $(ARGS)
+
+test-clients: .venv/.dev .build/clients/.ready ## run LiteLLM, LangChain, lm-eval and other clients against a server
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/clients $(ARGS)
 
 test-kernels: ## check the NEON and AVX-512 kernels under emulation; see tests/kernels/run
 	tests/kernels/run
@@ -143,6 +146,14 @@ $(PEERS)/models/%/tokenizer.json: | .venv/.bench
 	$(PYTHON) -m venv .build/protoc
 	.build/protoc/bin/pip install -q 'pip>=25.1'
 	.build/protoc/bin/pip install -q --group protoc
+	@touch $@
+
+# guidellm depends on torch, and pip alone would take a CUDA build.
+.build/clients/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	scripts/install_torch $(@D) cpu
+	$(@D)/bin/pip install -q 'pip>=25.1'
+	$(@D)/bin/pip install -q --group clients
 	@touch $@
 
 .build/oldest/.ready .build/newest/.ready: pyproject.toml

@@ -53,8 +53,9 @@ def openai_body(status: int, message: str, param: str | None = None, code: str |
 def for_openai(error: RequestError) -> Json:
     status = status_of(error)
     param = error.field if isinstance(error, InvalidRequestError) else None
-    code = "context_length_exceeded" if isinstance(error, ContextLengthError) else _OPENAI_CODES.get(status)
-    return openai_body(status, str(error), param, code)
+    if isinstance(error, ContextLengthError):  # LiteLLM looks for these words, and not at the code
+        return openai_body(status, f"{error} (the prompt is too long)", param, "context_length_exceeded")
+    return openai_body(status, str(error), param, _OPENAI_CODES.get(status))
 
 
 def for_hugging_face(error: RequestError) -> Json:
