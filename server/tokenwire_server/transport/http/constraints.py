@@ -64,9 +64,9 @@ class ResponseFormat(Body):
 
 
 class StructuredOutputs(Body):
-    json_schema: Any = Field(None, alias="json")
+    json_schema: Any = Field(default=None, alias="json")
     regex: str | None = None
-    choice: Items[str] | None = Field(None, max_length=MAX_CHOICES)
+    choice: Items[str] | None = Field(default=None, max_length=MAX_CHOICES)
     grammar: str | None = None
 
     @model_validator(mode="after")

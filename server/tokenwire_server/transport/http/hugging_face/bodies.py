@@ -71,7 +71,7 @@ class _Parameters(Body):
     stop: Texts | None = None
     stop_sequences: Texts | None = None  # the older name
     truncation: TruncationName | None = None
-    truncate: int | None = Field(None, ge=1, le=MAX_INT32)
+    truncate: int | None = Field(default=None, ge=1, le=MAX_INT32)
     return_full_text: bool | None = None
     details: bool = False
     stream: bool = False

@@ -4,15 +4,12 @@ import asyncio
 import time
 from contextlib import aclosing
 
-from tokenwire_server.api.reply import Chunk
 from tokenwire_server.serving.record import Record
 from tokenwire_server.transport.http.bodies import Json
 from tokenwire_server.transport.http.http_call import HttpCall
 from tokenwire_server.transport.http.models import Models
-from tokenwire_server.transport.http.notes import notes_on
 from tokenwire_server.transport.http.openai.bodies import ChatBody, CompletionBody
-from tokenwire_server.transport.http.openai.choices import ChatChoice, TextChoice
-from tokenwire_server.transport.http.openai.usage import UsageCounter
+from tokenwire_server.transport.http.openai.completion import CompletionWriter
 from tokenwire_server.transport.http.replies import Replies
 
 
@@ -39,55 +36,17 @@ class OpenAiApi:
     async def complete(self, call: HttpCall, record: Record, body: ChatBody | CompletionBody) -> None:
         model = self._models.find(body.model)
         parsed = await asyncio.to_thread(body.parsed)
-        kind = ChatChoice if isinstance(body, ChatBody) else TextChoice
-        head = {
-            "id": f"{kind.id_prefix}-{record.request_id}",
-            "object": kind.part_object if body.stream else kind.whole_object,
-            "created": int(time.time()),
-            "model": model.name,
-        }
-        usage = UsageCounter(parsed.count)
-
-        def extended(choice: Json, chunk: Chunk) -> Json:
-            if chunk.summary:
-                choice["tokenwire"] = notes_on(chunk.summary, call.ignored_fields)
-            if body.return_token_ids:
-                choice["token_ids"] = chunk.token_ids
-            return choice | (prompt_ids(chunk) if kind is TextChoice else {})
-
-        def prompt_ids(chunk: Chunk) -> Json:
-            return (
-                {"prompt_token_ids": chunk.prompt_ids} if body.return_token_ids and chunk.prompt_ids else {}
-            )
-
-        # As in vLLM, a chat has its one prompt's ids beside the choices, in a stream's first event.
+        writer = CompletionWriter(body, parsed.replies, model.name, record.request_id, call.ignored_fields)
         if not body.stream:
             chunks = await self._replies.whole(parsed, model, record)
-            whole = await asyncio.to_thread(
-                lambda: [extended(kind(n).whole(c), c) for n, c in enumerate(chunks)]
-            )
-            for index, chunk in enumerate(chunks):
-                usage.add(index, chunk)
-            shared = prompt_ids(chunks[0]) if kind is ChatChoice else {}
-            await call.reply({**head, "choices": whole, "usage": usage.total(), **shared})
+            await call.reply(await asyncio.to_thread(writer.whole, chunks))
             return
-
-        choices: list[ChatChoice | TextChoice] = []
         async with aclosing(self._replies.stream(parsed, model, record)) as stream:
             async for index, chunk in stream:
-                if not choices:
-                    # Every choice opens now, in order: OpenAI's client indexes them as they appear.
-                    choices = [kind(n) for n in range(parsed.replies)]
-                    shared = prompt_ids(chunk)
-                    for opening in filter(None, (choice.opening() for choice in choices)):
-                        await call.event({**head, "choices": [opening], **shared})
-                        shared = {}
-                usage.add(index, chunk)
-                so_far = {"usage": usage.total()} if body.stream_options.continuous_usage_stats else {}
-                await call.event({**head, "choices": [extended(choices[index].part(chunk), chunk)], **so_far})
-        if body.stream_options.include_usage:
-            await call.event({**head, "choices": [], "usage": usage.total()})
-        await call.event("[DONE]")
+                for event in writer.events(index, chunk):
+                    await call.event(event)
+        for last in writer.last_events():
+            await call.event(last)
 
     def _described(self, name: str) -> Json:
         return {"id": name, "object": "model", "created": self._started, "owned_by": "tokenwire"}

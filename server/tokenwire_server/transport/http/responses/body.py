@@ -47,7 +47,7 @@ class _Format(Body):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
     description: str | None = None
-    definition: Json | None = Field(None, alias="schema")
+    definition: Json | None = Field(default=None, alias="schema")
     strict: bool | None = None  # every schema is enforced
 
     @model_validator(mode="after")

@@ -1,7 +1,7 @@
 """The items of a response's `input`, and their translation into a chat's messages."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, PlainValidator
@@ -94,35 +94,42 @@ InputItems = Annotated[
 ]
 
 
-def _continues(turn: Message, item: Message) -> bool:
-    """Whether the item is more of that assistant's turn, which is its thinking and then text and calls."""
-    if turn.role != "assistant" or item.role != "assistant":
-        return False
-    # Nothing may come between a call and its result.
-    return bool(turn.tool_calls or item.tool_calls) or not turn.content
+@dataclass
+class _Turn:
+    """The items that make one message. An assistant's turn is its thinking, its text and its calls."""
+
+    pieces: list[Message] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+
+    def takes(self, piece: Message) -> bool:
+        last = self.pieces[-1]
+        # Text ends a turn, unless it has calls: nothing may come between those and their results.
+        goes_on = bool(self.calls or piece.tool_calls) or not last.content
+        return last.role == piece.role == "assistant" and goes_on
+
+    def as_message(self) -> Message:
+        first = self.pieces[0]
+        content = "".join(piece.content for piece in self.pieces)
+        reasoning = "".join(piece.reasoning for piece in self.pieces)
+        return Message(first.role, content, self.calls, first.tool_call_id, reasoning=reasoning)
 
 
 def as_messages(instructions: str, items: Sequence[_AnyItem]) -> tuple[list[Message], dict[str, str]]:
     """The chat's messages, and for errors the body's name for each message and call."""
-    messages = [Message("system", instructions)] if instructions else []
+    turns = [_Turn([Message("system", instructions)])] if instructions else []
     message_names = {"chat.messages[0]": "instructions"} if instructions else {}
-    inner_names = {}
+    inner_names: dict[str, str] = {}
     for index, item in enumerate(items):
-        message = item.as_message()
-        if messages and _continues(messages[-1], message):
-            turn = messages.pop()
-            message = replace(
-                turn,
-                content=turn.content + message.content,
-                reasoning=turn.reasoning + message.reasoning,
-                tool_calls=[*turn.tool_calls, *message.tool_calls],
-            )
-        theirs, ours = f"input[{index}]", f"chat.messages[{len(messages)}]"
+        piece = item.as_message()
+        if not (turns and turns[-1].takes(piece)):
+            turns.append(_Turn())
+        turn, theirs, ours = turns[-1], f"input[{index}]", f"chat.messages[{len(turns) - 1}]"
         message_names.setdefault(ours, theirs)
         if isinstance(item, _Call):
-            call = f"{ours}.tool_calls[{len(message.tool_calls) - 1}]"
+            call = f"{ours}.tool_calls[{len(turn.calls)}]"
             inner_names |= {f"{call}.id": f"{theirs}.call_id", call: theirs}
         elif isinstance(item, _CallOutput):
             inner_names[f"{ours}.tool_call_id"] = f"{theirs}.call_id"
-        messages.append(message)
-    return messages, inner_names | message_names
+        turn.pieces.append(piece)
+        turn.calls += piece.tool_calls
+    return [turn.as_message() for turn in turns], inner_names | message_names
