@@ -5,7 +5,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from transformers import AutoConfig, GenerationConfig
 
 from tokenwire_server.api.errors import LoadError, UnsupportedError, explained
 from tokenwire_server.config.settings import Config
-from tokenwire_server.models import formats, generation_settings, placement, quantization
+from tokenwire_server.models import formats, generation_settings, mxfp4, placement, quantization
 from tokenwire_server.models.adapters.attached import attach, detach
 from tokenwire_server.models.adapters.files import AdapterFiles, check_architecture, open_adapter
 from tokenwire_server.models.adapters.low_rank import Updates
@@ -65,6 +65,8 @@ def load_checkpoint(config: Config) -> Checkpoint:
         try:
             model, updates = detach(model, adapter)
         except UnsupportedError as error:
+            # peft's wrappers stay in the base.
+            metadata = replace(metadata, changed_base=metadata.changed_base or [str(error)])
             return Checkpoint(model, metadata, needs_peft=str(error))
         return Checkpoint(model, metadata, updates)
 
@@ -108,7 +110,7 @@ def load_plainly(layout: Layout, config: Config) -> tuple[Any, ModelMetadata, Ad
     metadata = ModelMetadata(
         layout=layout,
         tokenizer=tokenizer,
-        generation=read_generation_metadata(layout.sources, tokenizer, generation),
+        generation=read_generation_metadata(layout.sources, tokenizer, generation, config.sampling_defaults),
         generation_config=generation,
         model_type=model_config.model_type,
         tree=tree,
@@ -143,6 +145,8 @@ def _load_weights(source: Source, loader: Any, model_config: Any, config: Config
     softcapped = getattr(model_config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     saved_kind = quantization.saved_kind(model_config)
     kind = saved_kind or config.quantize.removeprefix("auto")
+    if kind == mxfp4.KIND and devices != "cpu":  # there it is dequantized as it loads
+        kind = ""
     if devices == "cpu":
         check_fits_in_memory(weight_bytes(loader, model_config, dtype, kind), kind)
     elif devices == "auto" and placement.fits_one_gpu(weight_bytes(loader, model_config, dtype, kind)):

@@ -13,7 +13,7 @@ from tokenwire_server.api.reply import AdapterInfo
 from tokenwire_server.api.request import Adapter
 from tokenwire_server.config.settings import PLAIN_CHAT, Config
 from tokenwire_server.decoding.constraints.guide import GrammarCompiler
-from tokenwire_server.decoding.tools.calling import ToolCalling
+from tokenwire_server.decoding.reply_format import ReplyFormat
 from tokenwire_server.models.adapters.files import check_architecture, open_adapter
 from tokenwire_server.models.adapters.renaming import fit_adapter
 from tokenwire_server.models.adapters.shared import ADVICE, read_shared
@@ -24,6 +24,7 @@ from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.prompts.vocabulary import Vocabulary
 from tokenwire_server.serving.catalog import SERVED_VERSION, Entry
 from tokenwire_server.serving.preparer import RequestPreparer
+from tokenwire_server.startup.sampling_report import SamplingReport
 from tokenwire_server.startup.selection import StartedBackend
 
 log = logging.getLogger(__name__)
@@ -68,12 +69,14 @@ class AdapterLoader:
 
             layout = replace(metadata.layout, adapter=source)
             tokenizer = self._tokenizer_of(layout.adapter_sources)
-            generation = read_generation_metadata(layout.sources, tokenizer, metadata.generation_config)
+            generation = read_generation_metadata(
+                layout.sources, tokenizer, metadata.generation_config, self._config.sampling_defaults
+            )
             self._log_parts(location, generation)
             preparer = self._preparer(
                 self._shared(tokenizer), generation, Adapter(version, host.prepare(updates))
             )
-        rank = max(len(update.down) for update in updates.values())
+        rank = max(update.rank for update in updates.values())
         return Entry(preparer, AdapterInfo(name, location, version, rank, size))
 
     @cached_property
@@ -111,6 +114,8 @@ class AdapterLoader:
             "--chat-template" if self._config.chat_template else origins.chat_template or "nowhere",
             " and ".join(origins.generation_config) or "nowhere",
         )
+        if not self._config.check:  # it deploys without [defaults] and [fixed], and prints its own report
+            SamplingReport(generation, self._metadata.generation_config, self._config).log(subject)
         if skipped := generation.not_applied:
             log.warning("generation_config sets %s, which tokenwire does not apply", ", ".join(skipped))
 
@@ -126,17 +131,22 @@ class AdapterLoader:
             None if config.chat_template == PLAIN_CHAT else config.chat_template or generation.chat_template
         )
         tool_source = None if config.chat_template else generation.tool_template
-        template = ChatTemplate(
-            tokenizer, source, generation.special_tokens, config.system_prompt, tool_source
-        )
         vocabulary = self._vocabulary.ending_at(generation.end_ids)
+        template = ChatTemplate(
+            tokenizer,
+            source,
+            generation.special_tokens,
+            config.system_prompt,
+            tool_source,
+            vocabulary.end_texts,
+        )
         prompts = PromptEncoder(tokenizer, vocabulary, template, config, execution.context_tokens)
         try:
             if config.chat_template or config.prompt_as_chat:
                 template.render(Chat([Message("user", "Hello")]))
             return RequestPreparer(
                 prompts,
-                ToolCalling(tokenizer, template, generation.response_template, vocabulary),
+                ReplyFormat(tokenizer, prompts, generation.response_template, vocabulary),
                 self._compiler,
                 vocabulary,
                 generation.sampling,
