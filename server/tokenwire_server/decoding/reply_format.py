@@ -64,6 +64,8 @@ class ReplyFormat:
         is_formatted = bool(constraint or (chat and chat.forces_call))
         may_think = separate or (not is_formatted and (thinks or offers_tools or budget is not None))
         phase = self._phase_after(chat, prompt_ids) if may_think else Phase.ANSWER
+        if phase is Phase.START and is_formatted and not self.supports_thinking:
+            phase = Phase.ANSWER  # or a model that never thinks would take "<" as its way out of the grammar
         continues = bool(chat and chat.continue_final_message)
         if grammar and constraint and separate and self._thinking.answer_opening and not continues:
             rules = Rules(self._markers)
