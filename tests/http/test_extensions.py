@@ -17,8 +17,9 @@ DIGITS = 'start: "n=" /[0-9]{2}/'
         ({"structured_outputs": {"grammar": DIGITS}}, {"lark_grammar": DIGITS}),
         ({"structured_outputs": {"json": CITY}}, {"json_schema": CITY}),
         ({"top_k": -1, "temperature": 5}, {"top_k": 0, "temperature": 5}),
+        ({"typical_p": 0.2, "temperature": 5}, {"typical_p": 0.2, "temperature": 5}),
     ],
-    ids=["regex", "choice", "grammar", "json", "top_k"],
+    ids=["regex", "choice", "grammar", "json", "top_k", "typical_p"],
 )
 def test_each_route_answers_as_grpc_does(llama, theirs, ours):
     def reply(path):
