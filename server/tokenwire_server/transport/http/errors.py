@@ -3,6 +3,7 @@
 import math
 
 from tokenwire_server.api.errors import (
+    ContextLengthError,
     InvalidRequestError,
     OverloadedError,
     RequestError,
@@ -52,6 +53,8 @@ def openai_body(status: int, message: str, param: str | None = None, code: str |
 def for_openai(error: RequestError) -> Json:
     status = status_of(error)
     param = error.field if isinstance(error, InvalidRequestError) else None
+    if isinstance(error, ContextLengthError):  # LiteLLM looks for these words, and not at the code
+        return openai_body(status, f"{error} (the prompt is too long)", param, "context_length_exceeded")
     return openai_body(status, str(error), param, _OPENAI_CODES.get(status))
 
 

@@ -1,0 +1,135 @@
+"""The items of a response's `input`, and their translation into a chat's messages."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from tokenwire_server.api.conversation import Message, ToolCall
+from tokenwire_server.api.limits import MAX_MESSAGES
+from tokenwire_server.transport.http.bodies import ANY, Body, Items, Neutral
+from tokenwire_server.transport.http.openai.messages import CACHE_HINTS, as_parts
+
+
+class _Part(Body):
+    neutral: ClassVar[Neutral] = {**CACHE_HINTS, "annotations": ANY, "logprobs": ANY, "parsed": ANY}
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
+    text: str
+
+
+_Parts = Annotated[Items[_Part], BeforeValidator(as_parts)]
+
+
+class _Item(Body):
+    # What an output item has beside its content. Callers send those back as they came.
+    neutral: ClassVar[Neutral] = dict.fromkeys(("type", "id", "status", "phase", "parsed_arguments"), ANY)
+
+
+class _Message(_Item):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: _Parts
+
+    def as_message(self) -> Message:
+        return Message("system" if self.role == "developer" else self.role, _text_of(self.content))
+
+
+class _Reasoning(_Item):
+    content: _Parts = Field([])
+    summary: _Parts = Field([])
+
+    def as_message(self) -> Message:
+        return Message("assistant", "", reasoning=_text_of(self.content or self.summary))
+
+
+class _Call(_Item):
+    call_id: str
+    name: str
+    arguments: str
+
+    def as_message(self) -> Message:
+        return Message("assistant", "", [ToolCall(self.call_id, self.name, self.arguments)])
+
+
+class _CallOutput(_Item):
+    call_id: str
+    output: _Parts
+    name: str = ""  # its tool; ignored, since its call names it too
+
+    def as_message(self) -> Message:
+        return Message("tool", _text_of(self.output), tool_call_id=self.call_id)
+
+
+_AnyItem = _Message | _Reasoning | _Call | _CallOutput
+_KINDS: dict[str, type[_AnyItem]] = {
+    "message": _Message,
+    "reasoning": _Reasoning,
+    "function_call": _Call,
+    "function_call_output": _CallOutput,
+}
+
+
+def _text_of(parts: Sequence[_Part]) -> str:
+    return "\n".join(part.text for part in parts)
+
+
+def _as_item(value: Any) -> _AnyItem:
+    """Validate an item by its type. A pydantic union would add that type to the path in each error."""
+    kind = (value.get("type") if isinstance(value, dict) else None) or "message"
+    if not (isinstance(kind, str) and kind in _KINDS):
+        raise ValueError(f"its type must be one of {', '.join(_KINDS)}")
+    return _KINDS[kind].model_validate(value)
+
+
+def _as_items(value: object) -> object:
+    if not isinstance(value, str | list):
+        raise ValueError("must be a string or a list of items")
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+InputItems = Annotated[
+    Items[Annotated[_AnyItem, PlainValidator(_as_item)]],
+    Field(max_length=MAX_MESSAGES),
+    BeforeValidator(_as_items),
+]
+
+
+@dataclass
+class _Turn:
+    """The items that make one message. An assistant's turn is its thinking, its text and its calls."""
+
+    pieces: list[Message] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
+
+    def takes(self, piece: Message) -> bool:
+        last = self.pieces[-1]
+        # Text ends a turn, unless it has calls: nothing may come between those and their results.
+        goes_on = bool(self.calls or piece.tool_calls) or not last.content
+        return last.role == piece.role == "assistant" and goes_on
+
+    def as_message(self) -> Message:
+        first = self.pieces[0]
+        content = "".join(piece.content for piece in self.pieces)
+        reasoning = "".join(piece.reasoning for piece in self.pieces)
+        return Message(first.role, content, self.calls, first.tool_call_id, reasoning=reasoning)
+
+
+def as_messages(instructions: str, items: Sequence[_AnyItem]) -> tuple[list[Message], dict[str, str]]:
+    """The chat's messages, and for errors the body's name for each message and call."""
+    turns = [_Turn([Message("system", instructions)])] if instructions else []
+    message_names = {"chat.messages[0]": "instructions"} if instructions else {}
+    inner_names: dict[str, str] = {}
+    for index, item in enumerate(items):
+        piece = item.as_message()
+        if not (turns and turns[-1].takes(piece)):
+            turns.append(_Turn())
+        turn, theirs, ours = turns[-1], f"input[{index}]", f"chat.messages[{len(turns) - 1}]"
+        message_names.setdefault(ours, theirs)
+        if isinstance(item, _Call):
+            call = f"{ours}.tool_calls[{len(turn.calls)}]"
+            inner_names |= {f"{call}.id": f"{theirs}.call_id", call: theirs}
+        elif isinstance(item, _CallOutput):
+            inner_names[f"{ours}.tool_call_id"] = f"{theirs}.call_id"
+        turn.pieces.append(piece)
+        turn.calls += piece.tool_calls
+    return [turn.as_message() for turn in turns], inner_names | message_names
