@@ -6,13 +6,18 @@ from functools import cache
 
 import pytest
 
-from tests.support.templates import TEMPLATES, Player, source_of, tokenizer_with
+from tests.support.served_loop import check_served_loop
+from tests.support.templates import STAND_INS, TEMPLATES, Player, source_of, tokenizer_with
 from tests.support.tool_loop import ANSWER, ARGUMENTS, QUESTION, RESULT, TOOLS, Loop, calling, calls_of
 from tokenwire_server.api.conversation import Chat, Message, Tool, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
 
 # These show tools, and have no place for a call.
 REFUSED = {"lfm2", "lfm2_training", "lfm2_v3", "lfm2_v3_training"}
+FAMILIES = """
+    qwen2_5 qwen3 qwen3_thinking_2507 qwen3_5_think qwen3_6 qwen3_8 qwen3_coder llama3_1 llama3_2 gemma4_v10 gptoss
+    glm4moe glm4_7 mistral_medium_3_5 lfm2_2_5_v3 nemotron_3_nano
+"""
 SERVED_TOOLS = [Tool(tool["name"], tool["description"], json.dumps(tool["parameters"])) for tool in TOOLS]
 
 
@@ -32,7 +37,7 @@ def test_few_of_those_that_show_tools_are_refused():
     assert len(REFUSED) < 0.15 * len(showing)
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", [*TEMPLATES, *STAND_INS])
 def test_a_tool_loop_with_thinking(name):
     player = Player(source_of(name))
     chat = Chat([Message(**QUESTION)], SERVED_TOOLS, thinking=player.thinking.supported or None)
@@ -69,3 +74,8 @@ def test_a_tool_loop_with_thinking(name):
             asked = replace(chat, messages=chat.messages[:1], **options)
             reply = player.reply(asked, several, separate_reasoning=True)
             assert (reply.text, calls_of(reply)) == ("", calls), options
+
+
+@pytest.mark.parametrize("name", [*FAMILIES.split(), *STAND_INS])
+def test_a_tool_loop_through_a_server(tmp_path, name):
+    check_served_loop(tmp_path, name, [])

@@ -37,7 +37,40 @@ _ENDS = """
 """
 
 
+# TRL has none of these three. They are our own, in those families' forms of calls.
+_STAND_IN = (
+    "{%- if tools %}TOOLS_START{{ tools | tojson }}TOOLS_END{% endif %}"
+    "{%- for m in messages %}{% if m.role != 'assistant' %}OTHER_START{{ m.content }}OTHER_END"
+    "{%- else %}OWN_START{{ m.content }}{% for c in m.tool_calls or [] %}CALL{% endfor %}OWN_END{% endif %}"
+    "{%- endfor %}{% if add_generation_prompt %}OWN_START{% endif %}"
+)
+_ROLE, _END = "<|start_of_role|>%s<|end_of_role|>", "<|end_of_text|>{{ '\\n' }}"
+_OBJECT = '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}'
+_MISTRAL = ("[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[INST]", "[/INST]", "", "</s>")
+STAND_INS = {
+    "granite4": (
+        *(_ROLE % "system", _END, _ROLE % "{{ m.role }}", _END, _ROLE % "assistant", _END),
+        "{{ '\\n' if not loop.first }}<tool_call>\n" + _OBJECT + "}\n</tool_call>",
+    ),
+    "mistral_nemo": (
+        *_MISTRAL,
+        "{{ '[TOOL_CALLS][' if loop.first }}"
+        + _OBJECT
+        + ', "id": "{{ c.id }}"}'
+        + "{{ ']' if loop.last else ', ' }}",
+    ),
+    "mistral_small_3_2": (
+        *_MISTRAL,
+        "[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}",
+    ),
+}
+
+
 def source_of(name):
+    if name in STAND_INS:
+        slots = ("TOOLS_START", "TOOLS_END", "OTHER_START", "OTHER_END", "OWN_START", "OWN_END", "CALL")
+        texts = dict(zip(slots, STAND_INS[name], strict=True))
+        return re.sub("|".join(slots), lambda slot: texts[slot[0]], _STAND_IN)
     return (_FOLDER / f"{name}.jinja").read_text()
 
 
