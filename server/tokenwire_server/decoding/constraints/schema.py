@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from tokenwire_server.api.errors import InvalidRequestError
@@ -15,6 +16,7 @@ _INWARDS = {
 }
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_MORE_PROPERTIES = {"anyOf", "oneOf", "$ref", "minProperties"}
 _COUNTS = (f"{end}{what}" for end in ("min", "max") for what in ("Length", "Items", "Properties"))
 _OTHERS = ("type", "const", "enum", "required", "pattern", "format", "multipleOf", "uniqueItems")
 _KEYWORDS = {word.lower(): word for word in (*_INWARDS, *_SCHEMAS_BY_NAME, *_SCHEMAS, *_COUNTS, *_OTHERS)}
@@ -26,6 +28,33 @@ def checked_schema(field: str, schema: Any) -> Any:
     if not isinstance(schema, dict):
         return schema
     return {key: _checked_value(field, key, value) for key, value in schema.items()}
+
+
+def closed_schema(schema: dict[str, Any]) -> dict[str, Any]:
+    """The schema, changed in place so that an object which lists its properties takes no others."""
+    nodes = list(_subschemas(schema))
+    objects = [node for node in nodes if isinstance(node.get("properties"), dict) and node["properties"]]
+    # Where an object's properties come from several places, each would rule out the others'.
+    if any("allOf" in node for node in nodes) or any(node.keys() & _MORE_PROPERTIES for node in objects):
+        return schema
+    for node in objects:
+        required = node.get("required", [])
+        if isinstance(required, list) and all(str(name) in node["properties"] for name in required):
+            node.setdefault("additionalProperties", False)
+    return schema
+
+
+def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(schema, list):
+        for item in schema:
+            yield from _subschemas(item)
+    elif isinstance(schema, dict):
+        yield schema
+        for key, value in schema.items():
+            if key in _SCHEMAS:
+                yield from _subschemas(value)
+            elif key in _SCHEMAS_BY_NAME and isinstance(value, dict):
+                yield from _subschemas(list(value.values()))
 
 
 def _checked_value(field: str, key: str, value: Any) -> Any:

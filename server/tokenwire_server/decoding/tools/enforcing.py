@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenwire_server.api.conversation import Chat, Tool, ToolMode
 from tokenwire_server.decoding.constraints.grammar import Grammar, literal
-from tokenwire_server.decoding.constraints.schema import checked_schema
+from tokenwire_server.decoding.constraints.schema import checked_schema, closed_schema
 from tokenwire_server.decoding.tools.arguments import ArgumentRules
 from tokenwire_server.decoding.tools.reading import last_tag
 from tokenwire_server.decoding.tools.rules import ANY_TEXT, FIELD, Rules
@@ -65,14 +65,12 @@ def _text_then_opening(form: CallForm, rules: Rules) -> str:
 
 
 def bare_grammar(chat: Chat, rules: Rules) -> Grammar:
-    """For a BareSyntax."""
-    tools = callable_tools(chat)
-    if len(tools) == 1:
-        return rules.grammar(rules.json(_schema(chat, tools[0])))
-    starts = {tool.name: literal(f'{{"name": "{tool.name}", "arguments": ') for tool in tools}
-    return rules.grammar(
-        " | ".join(f'{starts[tool.name]} {rules.json(_schema(chat, tool))} "}}"' for tool in tools)
-    )
+    """For a BareSyntax. The model has not seen the schema, so it is kept from making up more properties."""
+    arguments = {tool.name: rules.json(closed_schema(_schema(chat, tool))) for tool in callable_tools(chat)}
+    if len(arguments) == 1:
+        return rules.grammar(*arguments.values())
+    starts = {name: literal(f'{{"name": "{name}", "arguments": ') for name in arguments}
+    return rules.grammar(" | ".join(f'{starts[name]} {rule} "}}"' for name, rule in arguments.items()))
 
 
 def _call(chat: Chat, tool: Tool, form: CallForm, rules: Rules) -> str:
