@@ -208,8 +208,9 @@ def test_openais_client_reads_a_refusal_even_of_a_stream(llama):
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES])
-def test_a_prompt_that_is_too_long_has_openais_code(llama, path):
-    response = call(llama, path, prompted(path, "a" * 300, stream=True))
+@pytest.mark.parametrize("length", [300, 2**18 + 1], ids=["tokens", "bytes"])
+def test_a_prompt_that_is_too_long_has_openais_code(llama, path, length):
+    response = call(llama, path, prompted(path, "a" * length, stream=True))
     assert (response.status, response.json["error"]["code"]) == (400, "context_length_exceeded")
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, Literal, Self
 
-from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.errors import ContextLengthError, InvalidRequestError
 from tokenwire_server.api.limits import (
     MAX_CONSTRAINT_BYTES,
     MAX_LABEL_BYTES,
@@ -119,7 +119,8 @@ class Chat:
         check_size("chat.messages", len(self.messages), MAX_MESSAGES, "messages")
         check_size("chat.tools", len(self.tools), MAX_TOOLS, "tools")
         names = sum(len(call.name) for message in self.messages for call in message.tool_calls)
-        check_size("chat", names + sum(len(text.encode()) for text in self.texts()), max_bytes, "bytes")
+        size = names + sum(len(text.encode()) for text in self.texts())
+        check_size("chat", size, max_bytes, "bytes", ContextLengthError)
         schemas = sum(len(tool.parameters_json_schema.encode()) for tool in self.tools)
         check_size("chat.tools", schemas, MAX_CONSTRAINT_BYTES, "bytes of schemas")
         tools = [_checked_tool(f"chat.tools[{index}]", tool) for index, tool in enumerate(self.tools)]

@@ -28,9 +28,11 @@ def check_range(name: str, value: float, low: float, high: float) -> None:
         raise InvalidRequestError(name, f"must be {allowed}, got {value}")
 
 
-def check_size(name: str, size: int, limit: int, unit: str) -> None:
+def check_size(
+    name: str, size: int, limit: int, unit: str, error: type[InvalidRequestError] = InvalidRequestError
+) -> None:
     if size > limit:
-        raise InvalidRequestError(name, f"has {size} {unit}, and the limit is {limit}")
+        raise error(name, f"has {size} {unit}, and the limit is {limit}")
 
 
 def read_json(name: str, text: str) -> Any:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from tokenwire_server.api.conversation import Chat, Message
-from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.errors import ContextLengthError, InvalidRequestError
 from tokenwire_server.api.limits import check_size
 from tokenwire_server.api.request import Input, TokenIds, Truncation
 from tokenwire_server.config.settings import PROMPT_PLACEHOLDER, Config
@@ -58,9 +58,9 @@ class PromptEncoder:
         if isinstance(source, Chat):
             return source.checked(self.max_bytes)
         if isinstance(source, TokenIds):
-            check_size("token_ids", len(source.ids), self.max_token_ids, "ids")
+            check_size("token_ids", len(source.ids), self.max_token_ids, "ids", ContextLengthError)
         else:
-            check_size("prompt", len(source.encode()), self.max_bytes, "bytes")
+            check_size("prompt", len(source.encode()), self.max_bytes, "bytes", ContextLengthError)
         return source
 
     def encode(self, source: Input) -> list[int]:
