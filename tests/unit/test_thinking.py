@@ -87,7 +87,7 @@ def test_a_budget_closes_the_thought_and_the_answer_still_comes(name, budget):
 
 def test_no_token_runs_from_a_spelt_out_tag_into_a_constrained_answer():
     tokenizer = AutoTokenizer.from_pretrained(SMOL)
-    player = Player(tokenizer.chat_template, tokenizer=tokenizer)
+    player = Player(source_of("qwen3"), tokenizer=tokenizer)
     assert player.ids("</think>.")[-1] == player.ids(">.")[0]
     reply = player.reply(
         Chat(ASKED), "<think>Hm</think>.", WET_OR_DRY, {"max_reasoning_tokens": 30}, separate_reasoning=True
