@@ -15,8 +15,8 @@ from tokenwire_server.api.errors import InvalidRequestError
 # These show tools, and have no place for a call.
 REFUSED = {"lfm2", "lfm2_training", "lfm2_v3", "lfm2_v3_training"}
 FAMILIES = """
-    qwen2_5 qwen3 qwen3_thinking_2507 qwen3_5_think qwen3_6 qwen3_8 qwen3_coder llama3_1 llama3_2 gemma4_v10 gptoss
-    glm4moe glm4_7 mistral_medium_3_5 lfm2_2_5_v3 nemotron_3_nano
+    qwen2_5 qwen3 qwen3_thinking_2507 qwen3_5_think qwen3_6 qwen3_8 qwen3_coder llama3_1 llama3_2 gemma4_v10
+    gptoss glm4moe glm4_7 mistral_medium_3_5 lfm2_2_5_v3 nemotron_3_nano
 """
 SERVED_TOOLS = [Tool(tool["name"], tool["description"], json.dumps(tool["parameters"])) for tool in TOOLS]
 

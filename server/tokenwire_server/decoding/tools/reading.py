@@ -51,7 +51,7 @@ def _loosely(*texts: str) -> str:
 
 def last_tag(form: CallForm) -> str:
     """What ends a form's calls, or "" if only the end of the reply or the next call does."""
-    closing = form.closing.lstrip("}] \n") if form.arguments_key else form.closing
+    closing = form.closing.rpartition("}")[2].lstrip("] \n") if form.arguments_key else form.closing
     return str((regex.findall(TAG, closing) or [closing])[-1].strip())
 
 
