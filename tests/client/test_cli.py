@@ -168,7 +168,7 @@ def test_it_does_not_wait_for_a_prompt_on_a_terminal(cli_on_terminal):
         (["Hi", "--logit-bias", "3=1", "--logit-bias", "3=2"], b"", "names the same token twice"),
         (["Hi", "--top-k", str(2**31)], b"", "top_k must fit in a signed 32-bit integer"),
         (["Hi", "--tls-ca", "absent.pem"], b"", "cannot read absent.pem: No such file"),
-        ([], b"a\xff", "stdin is not UTF-8 text: byte 1 is invalid"),
+        ([], b"a\xff", "cannot read stdin: line 1 is not UTF-8 text"),
         ([], b"", "stdin is empty"),
     ],
 )

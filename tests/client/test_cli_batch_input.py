@@ -59,6 +59,11 @@ def test_the_format_and_the_encoding_can_be_given(read):
     assert [row.fields["prompt"] for row in rows] == ["prompt", "Café"]
 
 
+@pytest.mark.parametrize("saved", ["utf-16", "utf-16-le"])
+def test_utf_16_can_be_named_with_or_without_a_bom(read, saved):
+    assert read("Привет\n".encode(saved), encoding="UTF16") == [Row(1, {"prompt": "Привет"})]
+
+
 def test_cells_take_the_type_of_their_option(read):
     text = 'prompt;stop;seed;logit_bias;truncation;note\n1;2;3.0;{"4": -1};Keep_End;5\na;["b", "c"]'
     assert [RAW.keywords_for(row) for row in read(text, kept=["note"])] == [
@@ -76,7 +81,8 @@ def test_whole_numbers_as_a_data_frame_writes_them(read):
     ("content", "name", "message"),
     [
         ("\n \n", "in.csv", "no rows"),
-        (b"a\nCaf\xe9", "in.txt", "line 2 is not utf-8 text"),
+        (b"a\nCaf\xe9", "in.txt", "line 2 is not UTF-8 text"),
+        ("Привет\n".encode("utf-16-le"), "in.txt", "zero bytes; .* give --encoding"),
         (b"PK\x03\x04", "in.xlsx", "save it as CSV"),
         ("question\nWhy?", "in.csv", "a column named prompt"),
         ("prompt,temprature\na,1", "in.csv", "unknown column 'temprature'; rename it 'temperature'"),

@@ -1,11 +1,11 @@
 """Reads a key from a file or a variable. Never from a flag, which `ps` and shell history would show."""
 
 import argparse
-import json
 import os
 from pathlib import Path
 from typing import Literal, NoReturn
 
+from tokenwire._cli.text_input import open_text
 from tokenwire._keys import checked_key
 
 Kind = Literal["api", "admin"]
@@ -43,13 +43,13 @@ def read_key(args: argparse.Namespace, kind: Kind) -> str | None:
 
 def _first_key(path: Path, flag: str) -> str:
     try:
-        data = path.read_bytes()
+        with open_text(path.open("rb")) as file:
+            for line in map(str.strip, file):
+                if line and not line.startswith("#"):
+                    return line
     except OSError as error:
         # Without the path, in case it is the key itself.
         raise ValueError(f"cannot read {flag}: {error.strerror}") from None
-    # This tells UTF-8 from UTF-16, with or without a BOM. A comment may hold bytes of any other encoding.
-    text = data.decode(json.detect_encoding(data), errors="replace")
-    for line in map(str.strip, text.splitlines()):
-        if line and not line.startswith("#"):
-            return line
+    except UnicodeError:
+        raise ValueError(f"cannot read {flag}: save it as UTF-8") from None
     raise ValueError(f"{flag} holds no key: every line is blank or a comment")

@@ -2,11 +2,11 @@
 
 import argparse
 import json
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, get_args
 
+from tokenwire._cli.text_input import whole_text
 from tokenwire._options import GenerateOptions, TruncationName
 
 
@@ -22,10 +22,9 @@ def _text_or_file(text: str) -> str:
     if not text.startswith("@"):
         return text
     try:
-        data = Path(text[1:]).expanduser().read_bytes()
-        return re.sub("\r\n?", "\n", data.decode(json.detect_encoding(data)))  # by its BOM, or else UTF-8
+        return whole_text(Path(text[1:]).expanduser().read_bytes())
     except UnicodeError as error:
-        raise argparse.ArgumentTypeError(f"cannot read {text[1:]!r} ({error}); save it as UTF-8") from None
+        raise argparse.ArgumentTypeError(f"cannot read {text[1:]!r}: {error}; save it as UTF-8") from None
     except (OSError, RuntimeError) as error:  # the second is for an unknown ~user
         raise argparse.ArgumentTypeError(f"cannot read {text[1:]!r}: {error}") from None
 

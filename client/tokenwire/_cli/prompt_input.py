@@ -1,11 +1,11 @@
 """Reads PROMPT, and defines the flags that choose between raw text and a chat."""
 
 import argparse
-import json
 import sys
 from typing import Any
 
 import tokenwire
+from tokenwire._cli.text_input import whole_text
 from tokenwire._options import chat_option, uses_tools
 
 
@@ -51,13 +51,10 @@ def _read_text(prompt: str | None) -> str:
         return prompt
     if sys.stdin is None or (prompt is None and sys.stdin.isatty()):
         raise ValueError("give a PROMPT, or pipe one to stdin")
-    data = sys.stdin.buffer.read()
     try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"stdin is not {error.encoding.upper()} text: byte {error.start} is invalid"
-        ) from None
+        text = whole_text(sys.stdin.buffer.read(), newline="")  # a prompt keeps its line ends
+    except UnicodeError as error:
+        raise ValueError(f"cannot read stdin: {error}; save it as UTF-8") from None
     # A chat template would make a valid prompt of nothing, and hide that the command before it failed.
     if not text:
         raise ValueError("stdin is empty; give a PROMPT, or pipe one to stdin")

@@ -1,5 +1,6 @@
 """Reads the file of `tokenwire batch` into rows."""
 
+import codecs
 import hashlib
 import json
 import re
@@ -14,11 +15,13 @@ from tokenwire import GenerateOptions
 from tokenwire._cli.batch.csv_input import csv_rows, looks_like_csv
 from tokenwire._cli.batch.rows import Row, check_names, lines_of, normal_name
 from tokenwire._cli.option_flags import without_repeats
+from tokenwire._cli.text_input import whole_text
 
 MAX_BYTES = 2**30
 MAX_ROWS = 5_000_000
 
 _FORMATS_BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
+_WIDE_BOMS = (codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE)
 _JSON_START = re.compile(r'\s*\[?\s*\{\s*"')
 _JSON_DOCUMENT_START = re.compile(r"\s*(\[\s*\{|\{[ \t]*\n)")
 
@@ -35,7 +38,7 @@ def read_batch(
 ) -> BatchInput:
     try:
         data = _read_bytes(source)
-        text = _decode(data, encoding)
+        text = _text(data, encoding)
         format_name = (
             format_name or _FORMATS_BY_SUFFIX.get(Path(source).suffix.lower()) or _guess_format(text)
         )
@@ -50,7 +53,7 @@ def read_batch(
     return BatchInput(hashlib.sha256(data).hexdigest(), format_name, rows)
 
 
-def _read_bytes(source: str) -> bytearray:
+def _read_bytes(source: str) -> bytes:
     if source == "-" and (sys.stdin is None or sys.stdin.isatty()):
         raise ValueError("nothing is piped to it")
     data = bytearray()
@@ -59,25 +62,27 @@ def _read_bytes(source: str) -> bytearray:
             data += block
             if len(data) > MAX_BYTES:
                 raise ValueError(f"it is larger than {MAX_BYTES:,} bytes; split it")
-    return data
+    return bytes(data)
 
 
-def _decode(data: bytearray, encoding: str | None) -> str:
+def _text(data: bytes, encoding: str | None) -> str:
     if data.startswith((b"PK\x03\x04", b"\x1f\x8b")):
         raise ValueError("it is a workbook or a compressed file; save it as CSV, or unpack it")
-    encoding = encoding or json.detect_encoding(data)
+    hint = "save it as UTF-8, or give --encoding, such as cp1252 or utf-16-le"
     try:
-        text = data.decode(encoding)
+        codec = encoding and codecs.lookup(encoding).name
+        # Released commands name these for files without a BOM, which Python's stream decoders refuse.
+        if codec in ("utf-16", "utf-32") and not data.startswith(_WIDE_BOMS):
+            codec = f"{codec}-le"
+        text = whole_text(data, codec)
     except LookupError:
         raise ValueError(f"--encoding {encoding} is not a known encoding") from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
-        hint = "save it as UTF-8, or give --encoding, such as cp1252"
-        raise ValueError(f"line {line} is not {error.encoding} text; {hint}") from None
+    except UnicodeError as error:
+        raise ValueError(f"{error}; {hint}") from None
     if "\0" in text:
-        raise ValueError(f"it holds zero bytes, so it is not {encoding} text")
+        raise ValueError(f"it holds zero bytes; {hint}")
     # Concatenated files have a BOM at the start of each.
-    return re.sub("\r\n?", "\n", text).removeprefix("\ufeff").replace("\n\ufeff", "\n")
+    return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
 
 
 def _guess_format(text: str) -> str:

@@ -1,7 +1,6 @@
 """Reads the user's turns, from a line editor or from a pipe."""
 
 import io
-import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
 from tokenwire._cli.chat.history import PrivateHistory
+from tokenwire._cli.text_input import open_text
 
 _MAX_LINE_CHARACTERS = 2**24
 
@@ -45,9 +45,7 @@ def piped_turns() -> Iterator[str]:
     """Yields each line of stdin as it arrives, so that a program can read a reply before it sends more."""
     if sys.stdin is None:
         return
-    data = cast(io.BufferedReader, sys.stdin.buffer)
-    # A byte that is not UTF-8 then fails its own turn, and no other.
-    lines = io.TextIOWrapper(data, encoding=json.detect_encoding(data.peek()), errors="surrogateescape")
+    lines = open_text(cast(io.BufferedReader, sys.stdin.buffer))
     while line := lines.readline(_MAX_LINE_CHARACTERS + 1):
         if len(line) > _MAX_LINE_CHARACTERS:
             raise ValueError(f"a line of stdin is longer than {_MAX_LINE_CHARACTERS:,} characters")
