@@ -150,10 +150,34 @@ def test_a_flag_that_the_server_refuses_is_told_once(cli, server, batch, out):
     assert (status, stderr.count("\n"), answers(out)) == (1, 1, [])
 
 
+def test_a_gold_reply_is_warned_of_or_held_out(cli, server, tmp_path, out):
+    gold = {"role": "assistant", "content": "Paris"}
+    piped = json.dumps({"chat": [{"role": "user", "content": "Capital?"}, gold]}).encode()
+    status, _, stderr = cli("batch", "-", "-o", tmp_path / "shown", "--prompt-column", "Chat", piped=piped)
+    assert (status, stderr.count("\n"), "give --hold-out" in stderr) == (0, 1, True)
+    assert cli("batch", "-", "-o", out, "--prompt-column", "chat", "--hold-out", piped=piped) == (0, "", "")
+    assert [len(request.chat.messages) for request in server.requests] == [2, 1]
+    assert results(out)[0]["held_out"] == gold
+    assert json.loads(out.read_text().splitlines()[0])["settings"].keys() >= {"hold_out", "prompt_column"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--hold-out"], "no row ends with an assistant message"),
+        (["--hold-out", "--continue-final-message"], "--hold-out removes the message"),
+        (["--prompt-column", "text", "--format", "lines"], "--prompt-column text: the input has no column"),
+    ],
+)
+def test_a_flag_that_can_have_no_effect_is_refused(cli, batch, out, flags, message):
+    status, _, stderr = cli(*batch, *flags)
+    assert (status, message in stderr, out.exists()) == (2, True, False)
+
+
 def test_an_unreadable_input_makes_no_file(cli, out):
     status, _, stderr = cli("batch", "-", "-o", out, piped=b'{"question": "Why?"}')
     assert (status, stderr.count("\n"), out.exists()) == (2, 1, False)
-    assert "line 1: unknown key 'question'" in stderr
+    assert "line 1: unknown key 'question'; send it with --prompt-column question" in stderr
 
 
 def test_a_terminal_gets_a_progress_bar_and_ctrl_c_says_how_to_resume(server, batch):

@@ -1,23 +1,24 @@
 """The files that `tokenwire batch` reads."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from tokenwire._cli.batch.input import read_batch
-from tokenwire._cli.batch.rows import Defaults, Row
+from tokenwire._cli.batch.rows import Columns, Defaults, Row
 
 TABLE = 'id,prompt,temperature,ignore_eos\na,"Café, ""x""\nnext",0.5,true\nb,Bye,,\n'
 CALLS = [{"prompt": 'Café, "x"\nnext', "temperature": 0.5, "ignore_eos": True}, {"prompt": "Bye"}]
 JSON_LINES = "".join(json.dumps(call, ensure_ascii=False) + "\n" for call in CALLS)
-RAW = Defaults(as_chat=False, raw=False, system=None, options={}, kept=())
+RAW = Defaults(as_chat=False, raw=False, system=None, options={})
 
 
 @pytest.fixture
 def read(tmp_path):
-    def run(content, name="in.txt", format_name=None, encoding=None, kept=()):
+    def run(content, name="in.txt", format_name=None, encoding=None, kept=(), prompt=None):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_batch(str(tmp_path / name), format_name, encoding, kept).rows
+        return read_batch(str(tmp_path / name), format_name, encoding, Columns(kept, prompt)).rows
 
     return run
 
@@ -54,6 +55,55 @@ def test_a_lone_column_keeps_its_commas_and_may_be_long(read):
     assert prompts == ["a, b; c", "d, e", "x" * 200_000]
 
 
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        ["Summarize my emails, messages, and calls"],
+        ["Summarize my emails, messages, and calls", "Why?", "Hello, world"],
+        ["Why?", "Explain the words system, prompt, and seed", "How?"],
+    ],
+)
+def test_a_sentence_with_commas_is_not_a_header(read, prompts):
+    assert [row.fields["prompt"] for row in read("\n".join(prompts))] == prompts
+
+
+def test_a_lone_column_keeps_a_row_that_equals_its_header(read, capsys):
+    assert [row.fields["prompt"] for row in read("prompt\na\nPrompt\nb", "in.csv")] == ["a", "Prompt", "b"]
+    assert "line 3 looks like the header" in capsys.readouterr().err
+
+
+CHAT = [{"role": "user", "content": "Hi"}]
+
+
+@pytest.mark.parametrize(
+    ("content", "columns", "keywords"),
+    [
+        ("Reviews\nText;Label\nHi;1", Columns(["label"], "text"), {"prompt": "Hi"}),
+        ("text\nHi, you", Columns(["text"], "text"), {"prompt": "Hi, you"}),
+        ("choices,prompt,seed\n[Hi,a,1", Columns(["prompt"], "choices"), {"prompt": "[Hi", "seed": 1}),
+        (json.dumps({"question": CHAT}), Columns([], "question"), {"messages": CHAT}),
+        (json.dumps({"prompt": CHAT, "completion": []}), Columns(["completion"]), {"messages": CHAT}),
+        (json.dumps({"prompt": "a", "messages": CHAT}), Columns(["prompt"], "messages"), {"messages": CHAT}),
+    ],
+)
+def test_the_input_of_a_data_set(read, content, columns, keywords):
+    (row,) = read(content, kept=columns.kept, prompt=columns.prompt)
+    assert replace(RAW, columns=columns).keywords_for(row) == keywords
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"), [({"text": "a", "prompt": "b"}, "--keep prompt"), ({"prompt": "b"}, "has no text")]
+)
+def test_no_other_input_stands_in_for_the_prompt_column(fields, message):
+    with pytest.raises(ValueError, match=message):
+        replace(RAW, columns=Columns(prompt="text")).keywords_for(Row(1, fields))
+
+
+def test_a_reply_that_is_to_be_continued_is_not_held_out():
+    row = {"messages": [*CHAT, {"role": "assistant", "content": "He"}], "continue_final_message": True}
+    assert replace(RAW, hold_out=True).keywords_for(Row(1, row)) == row
+
+
 def test_the_format_and_the_encoding_can_be_given(read):
     rows = read("prompt\nCafé".encode("cp1252"), "in.csv", format_name="lines", encoding="cp1252")
     assert [row.fields["prompt"] for row in rows] == ["prompt", "Café"]
@@ -86,6 +136,10 @@ def test_whole_numbers_as_a_data_frame_writes_them(read):
         (b"PK\x03\x04", "in.xlsx", "save it as CSV"),
         ("question\nWhy?", "in.csv", "a column named prompt"),
         ("prompt,temprature\na,1", "in.csv", "unknown column 'temprature'; rename it 'temperature'"),
+        ("text,id\nWhy?,1", "in.csv", "name the column with --prompt-column"),
+        ("prompt,label\na\nb", "in.txt", "--keep label"),
+        ("My prompts\nprompt,label\na,x\nb,y", "in.txt", "--keep label"),
+        ("prompt, gold reply\na, x\nb, y", "in.txt", "--keep gold_reply; .* give --format lines"),
         ("prompt,Prompt\na,b", "in.csv", "'prompt' appears twice"),
         ('prompt,id\n"a,1\nb,2', "in.csv", "line 2: a quote is not closed"),
         (json.dumps(CALLS, indent=2), "in.json", "not one object a line"),
@@ -131,7 +185,7 @@ def test_a_bad_row_spoils_no_other(read, bad, message):
 
 
 def test_a_row_overrides_the_flags():
-    defaults = Defaults(as_chat=True, raw=False, system="flag", options={"seed": 1, "top_k": 2}, kept=())
+    defaults = Defaults(as_chat=True, raw=False, system="flag", options={"seed": 1, "top_k": 2})
     user = {"role": "user", "content": "Hi"}
     flag, own = ({"role": "system", "content": text} for text in ("flag", "own"))
     for fields, messages in [

@@ -51,11 +51,12 @@ def test_version_1_resumes_and_its_fields_are_still_written(cli, server, tmp_pat
     assert old["summary"].items() <= new["summary"].items()
 
 
-def test_a_kill_at_any_byte_loses_and_doubles_nothing(out, monkeypatch):
+@pytest.mark.parametrize("zeros", [0, 1, 4096])
+def test_a_kill_or_a_power_loss_at_any_byte_loses_and_doubles_nothing(out, monkeypatch, zeros):
     monkeypatch.setattr("os.fsync", lambda _: None)
     whole = out.read_bytes()
     for size in range(len(whole) + 1):
-        out.write_bytes(whole[:size])
+        out.write_bytes(whole[:size] + bytes(zeros))
         assert (finish(out), out.read_bytes()) == ((3, 1), whole)
 
 
@@ -64,6 +65,7 @@ def test_a_kill_at_any_byte_loses_and_doubles_nothing(out, monkeypatch):
     [
         (str, {"sha256": "def"}, "another input"),
         (str, {"settings": {"top_k": 2}}, "seed was 1 and is unset, top_k was unset and is 2"),
+        (lambda _: "\0" * 100 + "a disk image", {}, "not a file of"),
         (lambda _: "notes", {}, "not a file of"),
         (lambda _: '{"prompt": "Hi"}\n', {}, "not a file of"),
         (lambda text: text.replace('"version": 1', '"version": 2'), {}, "format version 2"),
@@ -77,6 +79,18 @@ def test_a_file_of_something_else_is_left_alone(out, edit, other, message):
     with pytest.raises(ValueError, match=message):
         finish(out, **other)
     assert out.read_text() == text
+
+
+def test_a_released_run_that_left_out_a_repeated_header_resumes_without_it(out):
+    whole = out.read_text()
+    out.write_text("".join(whole.splitlines(keepends=True)[:2]))
+    with open_results(out, "abc", {"seed": 1}, [*ROWS[:2], Row(4, repeats_header=True), ROWS[2]]) as results:
+        assert (results.done, results.rows) == (1, ROWS)
+
+
+def test_a_name_that_promises_another_format_gets_a_warning(tmp_path, capsys):
+    assert finish(tmp_path / "out.CSV") == (3, 1)
+    assert "will hold JSON Lines, not CSV" in capsys.readouterr().err
 
 
 def test_a_run_that_got_no_result_binds_no_other(out):

@@ -52,8 +52,10 @@ def test_turns_editing_and_history(chat, server, tmp_path):
     say(terminal, f"there{CTRL_A}Hi ")
     say(terminal, f"{UP}{ALT_ENTER}again")
     say(terminal, "/clear", "forgotten")
+    say(terminal, "/help", "starts over")
     say(terminal, "Anew")
-    leave(terminal)
+    terminal.type("/exit\r")
+    assert terminal.exit_status() == 0
     assert conversations(server) == [
         ["Be brief.", "Hi there"],
         ["Be brief.", "Hi there", REPLY, "Hi there\nagain"],
@@ -65,7 +67,7 @@ def test_turns_editing_and_history(chat, server, tmp_path):
     assert (tmp_path / ".local/state/tokenwire/chat_history").stat().st_mode & 0o777 == 0o600
 
     terminal = chat()
-    terminal.type(UP)
+    terminal.type(UP + UP)
     terminal.expect("Anew")
 
 
@@ -120,6 +122,12 @@ def test_piped_lines_are_turns_and_a_bad_one_fails_alone(cli, server):
     status, stdout, stderr = cli("chat", piped=b"\xef\xbb\xbfOne\r\n\nb\xffd\nTwo")
     assert (status, stdout, stderr.count("\n")) == (1, f"{REPLY}\n{REPLY}\n", 1)
     assert conversations(server) == [["One"], ["One", REPLY, "Two"]]
+
+
+def test_commands_are_not_sent_and_other_slashes_are(cli, server):
+    status, stdout, stderr = cli("chat", piped=b"/help\n/no_think\n /Quit \nnever sent")
+    assert (status, stdout, "/exit leaves" in stderr) == (0, f"{REPLY}\n", True)
+    assert conversations(server) == [["/no_think"]]
 
 
 def test_piped_turns_may_be_utf_16(cli, server):

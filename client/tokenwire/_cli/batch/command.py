@@ -17,9 +17,17 @@ _MAX_CONCURRENCY = 1024
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("rows")
     group.add_argument("input", metavar="IN", help="JSON Lines, CSV or one prompt a line; - reads stdin")
-    group.add_argument("-o", "--output", type=Path, required=True, metavar="OUT", help="the file of results")
+    group.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="OUT", help="the results, as JSON Lines"
+    )
     group.add_argument("--format", choices=("jsonl", "csv", "lines"), help="default: by IN's name or start")
     group.add_argument("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8, -16 or -32)")
+    group.add_argument("--prompt-column", metavar="NAME", help="the column or key that holds the input")
+    group.add_argument(
+        "--hold-out",
+        action="store_true",
+        help="do not send the assistant message that ends a row; copy it to the row's result",
+    )
     group.add_argument(
         "--keep",
         action="append",
@@ -46,6 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
     check_form(args)
+    if args.hold_out and args.continue_final_message:
+        raise ValueError("--hold-out removes the message that --continue-final-message would go on from")
     # Imported here because asyncio and rich are slow to load.
     from tokenwire._cli.batch.run import run_batch
 

@@ -4,50 +4,67 @@ import csv
 import json
 import re
 import reprlib
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice, zip_longest
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from tokenwire import GenerateOptions
 from tokenwire._cli import terminal
-from tokenwire._cli.batch.rows import (
-    INPUT_NAMES,
-    KNOWN_NAMES,
-    Row,
-    check_names,
-    is_applied,
-    lines_of,
-    normal_name,
-)
+from tokenwire._cli.batch.rows import KNOWN_NAMES, Columns, Row, lines_of, normal_name
 
 _DELIMITERS = ",;\t|"
 # For a single column: spreadsheets do not quote another locale's delimiter, so none may split a cell.
 _NO_DELIMITER = "\0"
 _MAX_HEADER_LINE = 50
+_SAMPLE_LINES = 50
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 class _Header(NamedTuple):
     line: int
+    text: str
     delimiter: str
     names: list[str]
     title_lines: int
 
 
-def looks_like_csv(text: str) -> bool:
-    header = _find_header(text)
-    return header is not None and (not header.title_lines or len({*header.names} & {*KNOWN_NAMES}) > 1)
+def looks_like_csv(text: str, columns: Columns) -> bool:
+    """Whether a file with no telling name is a table, rather than one prompt a line."""
+    header = _find_header(text, columns)
+    if header is None:
+        return False
+    names = [name for name in header.names if name]
+    if len(names) == 1:
+        return not header.title_lines
+    if all(map(columns.allows, names)):
+        return True
+    below = islice(lines_of(text), header.line, header.line + _SAMPLE_LINES)
+    widths = [len(cells) for cells in csv.reader(below, delimiter=header.delimiter) if cells]
+    rows_fit = 2 * widths.count(len(header.names)) > len(widths)
+    # "Summarize my emails, messages, and calls" has a cell named messages too.
+    is_prose = f"{header.delimiter} " in header.text and any(
+        "_" in name for name in names if not columns.allows(name)
+    )
+    if header.title_lines and len({*names} & {*KNOWN_NAMES}) == 1:
+        return rows_fit and not is_prose
+    return rows_fit or not is_prose
 
 
-def csv_rows(text: str, kept: Collection[str]) -> Iterator[Row]:
-    header = _find_header(text)
+def csv_rows(text: str, columns: Columns) -> Iterator[Row]:
+    header = _find_header(text, columns)
     if header is None:
         raise ValueError(
-            f"none of its first {_MAX_HEADER_LINE} lines is a header with a column named prompt or messages; "
-            "add one, or give --format lines"
+            f"none of its first {_MAX_HEADER_LINE} lines is a header with a column named "
+            f"{columns.prompt or 'prompt or messages'}; add one, name the column with --prompt-column, "
+            "or give --format lines"
         )
-    check_names([name for name in header.names if name], kept, "column")
+    names = [name for name in header.names if name]
+    try:
+        columns.check(names, "column")
+    except ValueError as error:
+        raise ValueError(f"{error}; if line {header.line} is not a header, give --format lines") from None
     if header.title_lines:
         terminal.note(f"the header is on line {header.line}, and the text above it is left out")
     lines = islice(lines_of(text), header.line, None)
@@ -64,39 +81,45 @@ def csv_rows(text: str, kept: Collection[str]) -> Iterator[Row]:
                 raise ValueError(f"line {line}: {problem}") from None
             yield Row(line, problem=problem)
             continue
-        # Concatenated files repeat their header.
-        if any(map(str.strip, cells)) and [*map(normal_name, cells)] != header.names:
-            yield _row(line, header.names, cells, kept)
+        if not any(map(str.strip, cells)):
+            continue
+        # Concatenated files repeat their header. With one column, it cannot be told from a prompt.
+        if [*map(normal_name, cells)] != header.names:
+            yield _row(line, header.names, cells, columns)
+        elif len(names) == 1:
+            terminal.note(f"line {line} looks like the header, and is read as a row")
+            yield replace(_row(line, header.names, cells, columns), repeats_header=True)
 
 
-def _find_header(text: str) -> _Header | None:
+def _find_header(text: str, columns: Columns) -> _Header | None:
     csv.field_size_limit(2**31 - 1)  # the default is less than a long prompt
     title_lines = 0
     for number, line in enumerate(islice(lines_of(text), _MAX_HEADER_LINE), 1):
         for delimiter in _DELIMITERS:
             names = [*map(normal_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))]
-            if any(name in INPUT_NAMES for name in names):
-                return _Header(number, delimiter if len(names) > 1 else _NO_DELIMITER, names, title_lines)
+            if any(name in columns.inputs for name in names):
+                separator = delimiter if len(names) > 1 else _NO_DELIMITER
+                return _Header(number, line, separator, names, title_lines)
         title_lines += bool(line.strip(f"{_DELIMITERS} \n"))
     return None
 
 
-def _row(line: int, names: list[str], cells: list[str], kept: Collection[str]) -> Row:
+def _row(line: int, names: list[str], cells: list[str], columns: Columns) -> Row:
     fields, problems = {}, []
     for column, (name, cell) in enumerate(zip_longest(names, cells, fillvalue=""), 1):
         if not name and cell.strip():
             problems.append(f"column {column} has no name; name it, or quote a cell that holds the delimiter")
         elif name:
             try:
-                fields[name] = _value(name, cell, kept) if cell else None
+                fields[name] = _value(name, cell, columns) if cell else None
             except (ValueError, RecursionError) as error:
                 problems.append(f"{name} cannot be {reprlib.repr(cell)}: {error}")
     return Row(line, fields, problems[0] if problems else None)
 
 
-def _value(name: str, cell: str, kept: Collection[str]) -> Any:
+def _value(name: str, cell: str, columns: Columns) -> Any:
     """Parses a cell by its option's type, so that a `stop` of 1 stays text."""
-    if name in ("id", "prompt", "system") or not is_applied(name, kept):
+    if name in ("id", "prompt", "system") or not columns.applies(name):
         return cell
     types = get_args(GenerateOptions.__annotations__.get(name))
     word = cell.strip().lower()

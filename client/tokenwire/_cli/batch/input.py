@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -13,7 +13,7 @@ from typing import Any, NoReturn, get_args
 
 from tokenwire import GenerateOptions
 from tokenwire._cli.batch.csv_input import csv_rows, looks_like_csv
-from tokenwire._cli.batch.rows import Row, check_names, lines_of, normal_name
+from tokenwire._cli.batch.rows import Columns, Row, lines_of, normal_name
 from tokenwire._cli.option_flags import without_repeats
 from tokenwire._cli.text_input import whole_text
 
@@ -33,16 +33,14 @@ class BatchInput:
     rows: list[Row]
 
 
-def read_batch(
-    source: str, format_name: str | None, encoding: str | None, kept: Collection[str]
-) -> BatchInput:
+def read_batch(source: str, format_name: str | None, encoding: str | None, columns: Columns) -> BatchInput:
     try:
         data = _read_bytes(source)
         text = _text(data, encoding)
         format_name = (
-            format_name or _FORMATS_BY_SUFFIX.get(Path(source).suffix.lower()) or _guess_format(text)
+            format_name or _FORMATS_BY_SUFFIX.get(Path(source).suffix.lower()) or _guess_format(text, columns)
         )
-        rows = list(islice(_rows(text, format_name, kept), MAX_ROWS + 1))
+        rows = list(islice(_rows(text, format_name, columns), MAX_ROWS + 1))
         if not rows:
             raise ValueError("it has no rows")
         if len(rows) > MAX_ROWS:
@@ -85,31 +83,31 @@ def _text(data: bytes, encoding: str | None) -> str:
     return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
 
 
-def _guess_format(text: str) -> str:
+def _guess_format(text: str, columns: Columns) -> str:
     if _JSON_START.match(text):
         return "jsonl"
-    return "csv" if looks_like_csv(text) else "lines"
+    return "csv" if columns.prompt or looks_like_csv(text, columns) else "lines"
 
 
-def _rows(text: str, format_name: str, kept: Collection[str]) -> Iterator[Row]:
+def _rows(text: str, format_name: str, columns: Columns) -> Iterator[Row]:
     if format_name == "csv" and text.strip():
-        return csv_rows(text, kept)
+        return csv_rows(text, columns)
     lines = ((number, line) for number, line in enumerate(lines_of(text), 1) if line.strip())
     if format_name == "lines":
         return (Row(number, {"prompt": line.rstrip()}) for number, line in lines)
     if _JSON_DOCUMENT_START.match(text):
         raise ValueError("it is a JSON list or indented JSON, not one object a line; `jq -c` can convert it")
-    return (_json_row(number, line, kept) for number, line in lines)
+    return (_json_row(number, line, columns) for number, line in lines)
 
 
-def _json_row(number: int, line: str, kept: Collection[str]) -> Row:
+def _json_row(number: int, line: str, columns: Columns) -> Row:
     fields = {}
     try:
         value = json.loads(line.rstrip(), object_pairs_hook=without_repeats, parse_constant=_refuse_constant)
         if not isinstance(value, dict):
             raise ValueError('a row must be a JSON object, such as {"prompt": "Hi"}')
         fields = dict(_field(normal_name(name), item) for name, item in value.items())
-        check_names([*map(normal_name, value)], kept, "key")
+        columns.check([*map(normal_name, value)], "key")
     except json.JSONDecodeError as error:
         return Row(number, problem=f"not JSON at column {error.colno}: {error.msg}")
     except RecursionError:

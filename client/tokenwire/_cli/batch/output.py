@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from tokenwire._cli import terminal
 from tokenwire._cli.batch.rows import Row
 from tokenwire._cli.json_output import json_line
 
@@ -18,13 +19,15 @@ _FORMAT = "tokenwire-batch"
 _VERSION = 1
 _HEADER_START = f'{{"format": "{_FORMAT}", '.encode()
 _RESULT_START = b'{"line": '
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".ods", ".parquet")
 
 
 class Results:
-    """An open output file. `done` counts the rows that have a result, and `failed` the errors among them."""
+    """An open output file. `done` counts the `rows` that have a result, and `failed` the errors."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, rows: Sequence[Row]) -> None:
         self._file = file
+        self.rows = rows
         self.done = self.failed = 0
 
     def append(self, result: Mapping[str, Any]) -> None:
@@ -47,11 +50,15 @@ def open_results(
     header_line = json_line(header | {"settings": settings}).encode()
     with path.open("a+b") as file:
         _lock(file, path)
-        results = Results(file)
+        results = Results(file, rows)
         try:
-            file.truncate(_read_back(file, json.loads(header_line), rows, results))
+            file.truncate(_read_back(file, json.loads(header_line), results))
         except ValueError as error:
             raise ValueError(f"{path} {error}; it is unchanged, so give another -o, or remove it") from None
+        if path.suffix.lower() in _TABLE_SUFFIXES:
+            terminal.note(
+                f"{path} will hold JSON Lines, not {path.suffix[1:].upper()}; .jsonl is a better name"
+            )
         if not results.done:
             file.write(header_line)
             file.flush()
@@ -69,13 +76,13 @@ def _lock(file: BinaryIO, path: Path) -> None:
             raise ValueError(f"another `tokenwire batch` is writing {path}") from None
 
 
-def _read_back(file: BinaryIO, header: dict[str, Any], rows: Sequence[Row], results: Results) -> int:
+def _read_back(file: BinaryIO, header: dict[str, Any], results: Results) -> int:
     """Counts the results that are there, and returns how many bytes of the file to keep."""
     file.seek(0)
     start = file.read(len(_HEADER_START))
-    if not _HEADER_START.startswith(start):
+    first_line = start + file.readline() if _is_start_of(start, _HEADER_START) else start
+    if not _is_start_of(first_line, _HEADER_START):
         raise ValueError("is not a file of `tokenwire batch` results")
-    first_line = start + file.readline()
     if not first_line.endswith(b"\n"):
         return 0
     stored = _parse(first_line)
@@ -83,16 +90,23 @@ def _read_back(file: BinaryIO, header: dict[str, Any], rows: Sequence[Row], resu
         raise ValueError(f"has format version {stored.get('version')}, and this release reads {_VERSION}")
     end = 0  # a header with no results may be overwritten
     for number, line in enumerate(file, 2):
-        if not line.endswith(b"\n") and _RESULT_START.startswith(line[: len(_RESULT_START)]):
+        if not line.endswith(b"\n") and _is_start_of(line, _RESULT_START):
             break  # a partial line, from a run that was killed
         if not results.done:
             _check_same_run(stored, header)
-        result = _parse(line)
+            if stored.get("rows") != len(results.rows):  # the run goes on with the rows that it began with
+                results.rows = [row for row in results.rows if not row.repeats_header]
+        result, rows = _parse(line), results.rows
         if results.done == len(rows) or result.get("line") != rows[results.done].line:
             raise ValueError(f"was edited or damaged: its line {number} is not the next row's result")
         results.count(result)
         end = file.tell()
     return end
+
+
+def _is_start_of(data: bytes, opening: bytes) -> bool:
+    """Whether `data` can begin a line with `opening`. What a power loss left unsaved reads as zeros."""
+    return opening.startswith(data.rstrip(b"\0")[: len(opening)])
 
 
 def _parse(line: bytes) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,11 +27,15 @@ DATA_IF_KEPT = (
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """One input row. `line` is where it starts in the file, and `problem` says why it could not be read."""
+    """One input row. `line` is where it starts in the file, and `problem` says why it could not be read.
+
+    `repeats_header` marks a prompt that equals the header of a one-column CSV. Release 0.1.0 left those out.
+    """
 
     line: int
     fields: Mapping[str, Any] = field(default_factory=dict)
     problem: str | None = None
+    repeats_header: bool = False
 
 
 def lines_of(text: str) -> Iterator[str]:
@@ -43,19 +48,37 @@ def normal_name(name: str) -> str:
     return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
 
 
-def is_applied(name: str, kept: Collection[str]) -> bool:
-    """Whether a column or key has a meaning for the request, and is not only copied."""
-    return name in KNOWN_NAMES and not (name in DATA_IF_KEPT and name in kept)
+@dataclass(frozen=True)
+class Columns:
+    """The columns or keys that the flags name, in addition to the known ones."""
 
+    kept: Collection[str] = ()
+    prompt: str | None = None
 
-def check_names(names: list[str], kept: Collection[str], kind: str) -> None:
-    for index, name in enumerate(names):
-        if name in names[:index]:
-            raise ValueError(f"the {kind} {name!r} appears twice")
-        if name not in KNOWN_NAMES and name not in kept:
-            nearest = difflib.get_close_matches(name, KNOWN_NAMES, n=1)
-            guess = f"rename it {nearest[0]!r}, or " if nearest else ""
-            raise ValueError(f"unknown {kind} {name!r}; {guess}copy it to the results with --keep {name}")
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (self.prompt,) if self.prompt else INPUT_NAMES
+
+    def allows(self, name: str) -> bool:
+        return name in KNOWN_NAMES or name in self.kept or name == self.prompt
+
+    def applies(self, name: str) -> bool:
+        """Whether the name has its known meaning for the request, and is not only copied."""
+        if name == self.prompt:
+            return name in INPUT_NAMES
+        may_be_data = name in DATA_IF_KEPT or (self.prompt and name in INPUT_NAMES)
+        return name in KNOWN_NAMES and not (may_be_data and name in self.kept)
+
+    def check(self, names: list[str], kind: str) -> None:
+        for index, name in enumerate(names):
+            if name in names[:index]:
+                raise ValueError(f"the {kind} {name!r} appears twice")
+            if not self.allows(name):
+                nearest = difflib.get_close_matches(name, KNOWN_NAMES, n=1, cutoff=0.7)
+                fix = f"rename it {nearest[0]!r}, or " if nearest else ""
+                if not (self.prompt or {*names} & {*INPUT_NAMES}):
+                    fix += f"send it with --prompt-column {name}, or "
+                raise ValueError(f"unknown {kind} {name!r}; {fix}copy it to the results with --keep {name}")
 
 
 @dataclass(frozen=True)
@@ -66,32 +89,72 @@ class Defaults:
     raw: bool
     system: str | None
     options: Mapping[str, Any]
-    kept: tuple[str, ...]
+    columns: Columns = Columns()
+    hold_out: bool = False
 
     def keywords_for(self, row: Row) -> dict[str, Any]:
         if row.problem:
             raise ValueError(row.problem)
         given = {name: value for name, value in row.fields.items() if value is not None}
-        own = {name: value for name, value in given.items() if is_applied(name, self.kept)}
-        own.pop("id", None)
+        own = {name: value for name, value in given.items() if self.columns.applies(name)}
+        for name in ("id", *INPUT_NAMES):
+            own.pop(name, None)
         if isinstance(biases := own.get("logit_bias"), dict):  # JSON's keys are always text
             own["logit_bias"] = {int(key) if key.isdecimal() else key: bias for key, bias in biases.items()}
-        source = {name: own.pop(name) for name in INPUT_NAMES if name in own}
-        if len(source) != 1:
-            names = " and ".join(source) or "none"
-            raise ValueError(f"a row needs one of prompt, messages and token_ids, and this has {names}")
+        source = self._source(row)
+        if self.hold_out and self.final_reply(row):
+            source = {"messages": source["messages"][:-1]}
         system = own.pop("system", None)
         # A reply has one constraint, so a row's replaces the flag's of any kind.
         replaced = CONSTRAINTS if own.keys() & CONSTRAINTS else ()
         options = {name: value for name, value in self.options.items() if name not in replaced} | own
         return self._input(source, system, chat_option(options)) | options
 
+    def option(self, row: Row, name: str) -> Any:
+        """An option's value for this row: its own, or else the flag's."""
+        own = row.fields.get(name) if self.columns.applies(name) else None
+        return self.options.get(name) if own is None else own
+
+    def final_reply(self, row: Row) -> dict[str, Any] | None:
+        """The assistant message that ends the row, as in training data, unless it is to be continued."""
+        with suppress(ValueError):
+            match self._source(row):
+                case {"messages": [*_, {"role": "assistant"} as last]}:
+                    return None if self.option(row, "continue_final_message") else dict(last)
+        return None
+
+    def _source(self, row: Row) -> dict[str, Any]:
+        """The row's input, under the keyword that sends it."""
+        chosen = self.columns.prompt
+        names = [
+            name
+            for name, value in row.fields.items()
+            if value is not None and (name == chosen or (name in INPUT_NAMES and self.columns.applies(name)))
+        ]
+        if chosen and names != [chosen]:
+            other = next((name for name in names if name != chosen), None)
+            raise ValueError(
+                f"a row has one input, and --prompt-column is {chosen}; copy the other with --keep {other}"
+                if chosen in names
+                else f"this row has no {chosen}"
+            )
+        if len(names) != 1:
+            found = " and ".join(names) + "; choose with --prompt-column" if names else "none"
+            raise ValueError(f"a row needs one of prompt, messages and token_ids, and this has {found}")
+        value = row.fields[names[0]]
+        if names[0] in ("messages", "token_ids"):
+            return {names[0]: value}
+        match value:
+            case [dict(), *_]:  # as in TRL's conversational data sets
+                return {"messages": value}
+        return {"prompt": value}
+
     def _input(self, source: dict[str, Any], own_system: Any, option: str | None) -> dict[str, Any]:
         system = self.system if own_system is None else own_system
         start = [] if system is None else [{"role": "system", "content": system}]
         match source:
             case {"prompt": prompt} if not (isinstance(prompt, str) and prompt.strip()):
-                raise ValueError("prompt must be text that is not blank")
+                raise ValueError("prompt must be text that is not blank, or a list of messages")
             case {"prompt": prompt} if not self.raw and (self.as_chat or start or option):
                 return {"messages": [*start, {"role": "user", "content": prompt}]}
             case {"messages": [{"role": "system"}, *_]} if own_system is None:

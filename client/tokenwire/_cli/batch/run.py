@@ -15,9 +15,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 import tokenwire
 from tokenwire._cli import failures, terminal
 from tokenwire._cli.batch.calls import Caller, RowError
-from tokenwire._cli.batch.input import read_batch
+from tokenwire._cli.batch.input import BatchInput, read_batch
 from tokenwire._cli.batch.output import open_results
-from tokenwire._cli.batch.rows import DATA_IF_KEPT, Defaults, Row, normal_name
+from tokenwire._cli.batch.rows import DATA_IF_KEPT, Columns, Defaults, Row, normal_name
 from tokenwire._cli.json_output import write_json
 from tokenwire._cli.option_flags import read_options
 
@@ -30,22 +30,18 @@ _Result = dict[str, Any]
 def run_batch(client: "tokenwire.Client", args: argparse.Namespace, max_concurrency: int) -> int:
     options = {name: value for name, value in read_options(args).items() if value is not None}
     kept = tuple(sorted(set(map(normal_name, args.keep))))
-    source = read_batch(args.input, args.format, args.encoding, kept)
-    rows = source.rows
-    if all(row.problem for row in rows):
-        raise ValueError(f"no row can be read as {source.format}; line {rows[0].line}: {rows[0].problem}")
-    if absent := [name for name in kept if not any(name in row.fields for row in rows)]:
-        raise ValueError(f"--keep {absent[0]}: the input has no column or key of that name")
-    for name in kept:
-        if name in DATA_IF_KEPT:
-            terminal.note(f"--keep {name} copies it to the results, and it is not sent as an option")
+    columns = Columns(kept, args.prompt_column and normal_name(args.prompt_column))
+    source = read_batch(args.input, args.format, args.encoding, columns)
+    _check_rows(source, columns)
     info = client.info()
     as_chat = not args.raw and (args.chat or args.system is not None or info.has_chat_template)
-    defaults = Defaults(as_chat, args.raw, args.system, options, kept)
+    defaults = Defaults(as_chat, args.raw, args.system, options, columns, args.hold_out)
+    _check_final_replies(source.rows, defaults)
     concurrency = args.concurrency or min(max(info.limits.max_running, 1), max_concurrency)
     settings = _settings(info.model, source.format, args.encoding, defaults)
 
-    with open_results(args.output, source.sha256, settings, rows) as results:
+    with open_results(args.output, source.sha256, settings, source.rows) as results:
+        rows = results.rows
         resumed = results.done
         if resumed:
             terminal.note(f"{args.output} already has {resumed} of {len(rows)} rows")
@@ -81,6 +77,31 @@ def run_batch(client: "tokenwire.Client", args: argparse.Namespace, max_concurre
     return 0
 
 
+def _check_rows(source: BatchInput, columns: Columns) -> None:
+    rows = source.rows
+    if columns.prompt and not any(columns.prompt in row.fields for row in rows):
+        raise ValueError(f"--prompt-column {columns.prompt}: the input has no column or key of that name")
+    if all(row.problem for row in rows):
+        raise ValueError(f"no row can be read as {source.format}; line {rows[0].line}: {rows[0].problem}")
+    if absent := [name for name in columns.kept if not any(name in row.fields for row in rows)]:
+        raise ValueError(f"--keep {absent[0]}: the input has no column or key of that name")
+    for name in columns.kept:
+        if name in DATA_IF_KEPT:
+            terminal.note(f"--keep {name} copies it to the results, and it is not sent as an option")
+
+
+def _check_final_replies(rows: Sequence[Row], defaults: Defaults) -> None:
+    """Warns of rows that show the model their answer, and refuses a --hold-out that would do nothing."""
+    lines = [row.line for row in rows if defaults.final_reply(row)]
+    if defaults.hold_out and not lines:
+        raise ValueError("--hold-out: no row ends with an assistant message")
+    if lines and not defaults.hold_out:
+        terminal.note(
+            f"{len(lines)} of {len(rows)} rows, from line {lines[0]}, end with an assistant message, which "
+            "the model will see; if that is the expected reply, give --hold-out"
+        )
+
+
 def _settings(model: str, input_format: str, encoding: str | None, defaults: Defaults) -> dict[str, Any]:
     """The settings that affect results. Unset ones are left out, so that a new flag breaks no old file."""
     settings = {
@@ -89,7 +110,9 @@ def _settings(model: str, input_format: str, encoding: str | None, defaults: Def
         "encoding": encoding,
         "prompts": "chat" if defaults.as_chat else "raw",
         "system": defaults.system,
-        "keep": defaults.kept or None,
+        "keep": defaults.columns.kept or None,
+        "prompt_column": defaults.columns.prompt,
+        "hold_out": defaults.hold_out or None,
         **defaults.options,
     }
     if salt := defaults.options.get("cache_salt"):  # results get shared, and a salt is a secret
@@ -118,8 +141,10 @@ async def _answer(
 
     async def result_of(row: Row) -> _Result:
         result = {"line": row.line, "id": row.fields.get("id")}
-        if defaults.kept:
-            result["kept"] = {name: row.fields.get(name) for name in defaults.kept}
+        if kept := defaults.columns.kept:
+            result["kept"] = {name: row.fields.get(name) for name in kept}
+        if defaults.hold_out:
+            result["held_out"] = defaults.final_reply(row)
         async with slots:
             try:
                 result |= vars(await caller.answer(row))

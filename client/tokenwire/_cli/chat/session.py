@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import chain, takewhile
 from typing import Any
 
 import tokenwire
@@ -18,7 +19,9 @@ from tokenwire._cli.reply_view import reply_view
 from tokenwire._cli.summary_notes import note_summary
 
 _CLEAR = "/clear"
-_KEYS = f"Ctrl-C stops a reply, Ctrl-D leaves, Alt-Enter adds a line, {_CLEAR} starts over"
+_HELP = "/help"
+_EXITS = ("/exit", "/quit")
+_KEYS = f"Ctrl-C stops a reply, Ctrl-D or /exit leaves, Alt-Enter adds a line, {_CLEAR} starts over"
 
 
 def run_chat(client: "tokenwire.Client", args: argparse.Namespace, options: dict[str, Any]) -> int:
@@ -32,18 +35,23 @@ def run_chat(client: "tokenwire.Client", args: argparse.Namespace, options: dict
         options = options | {"separate_reasoning": True}
     chat = _Chat(client, args, options)
     if not is_interactive():
-        answered = [chat.take_turn(text) for text in piped_turns()]
-        if not answered:
+        turns = piped_turns()
+        if (first := next(turns, None)) is None:
             raise ValueError("stdin is empty; pipe one turn a line to it, or use a terminal")
+        answered = [chat.take_turn(text) for text in _until_exit(chain([first], turns))]
         return 0 if all(answered) else failures.FAILED
 
     terminal.note_if_watched(f"{args.adapter or info.model}; {_KEYS}")
     # A handler, since KeyboardInterrupt could come in the middle of drawing, or between two turns.
     signal.signal(signal.SIGINT, lambda *_: chat.stop_reply())
-    for text in typed_turns(keep_history=not args.no_history):
+    for text in _until_exit(typed_turns(keep_history=not args.no_history)):
         with typing_hidden():
             chat.take_turn(text)
     return 0
+
+
+def _until_exit(turns: Iterator[str]) -> Iterator[str]:
+    return takewhile(lambda text: text.strip().lower() not in _EXITS, turns)
 
 
 class _Chat:
@@ -61,7 +69,11 @@ class _Chat:
 
     def take_turn(self, text: str) -> bool:
         """Sends a turn and shows the reply. Returns False if it failed, and then drops it from the chat."""
-        if text.strip() == _CLEAR:
+        command = text.strip().lower()
+        if command == _HELP:
+            terminal.note(_KEYS)
+            return True
+        if command == _CLEAR:
             self._turns.clear()
             terminal.note_if_watched("the conversation is forgotten")
             return True
