@@ -23,7 +23,10 @@ def test_released_files_that_start_in_ascii_need_none_either(encoding):
 
 @pytest.mark.parametrize(
     ("data", "message"),
-    [(b"\xef\xbb\xbfa\r\nCaf\xe9", "line 2 is not UTF-8 text"), (b"\xff\xfea\0b", "it is not UTF-16 text")],
+    [
+        (b"\xef\xbb\xbfa\r\nCaf\xe9", "line 2 is not UTF-8 text"),
+        (b"\xff\xfea\0b", "line 1 is not UTF-16 text"),
+    ],
 )
 def test_other_bytes_are_refused(data, message):
     with pytest.raises(UnicodeError, match=message):

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Literal, NoReturn
 
-from tokenwire._cli.text_input import open_text
+from tokenwire._cli.text_input import whole_text
 from tokenwire._keys import checked_key
 
 Kind = Literal["api", "admin"]
@@ -43,13 +43,11 @@ def read_key(args: argparse.Namespace, kind: Kind) -> str | None:
 
 def _first_key(path: Path, flag: str) -> str:
     try:
-        with open_text(path.open("rb")) as file:
-            for line in map(str.strip, file):
-                if line and not line.startswith("#"):
-                    return line
+        text = whole_text(path.read_bytes(), errors="replace")  # a comment may be in another encoding
     except OSError as error:
         # Without the path, in case it is the key itself.
         raise ValueError(f"cannot read {flag}: {error.strerror}") from None
-    except UnicodeError:
-        raise ValueError(f"cannot read {flag}: save it as UTF-8") from None
+    for line in map(str.strip, text.splitlines()):
+        if line and not line.startswith("#"):
+            return line
     raise ValueError(f"{flag} holds no key: every line is blank or a comment")

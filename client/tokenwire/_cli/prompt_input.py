@@ -52,7 +52,7 @@ def _read_text(prompt: str | None) -> str:
     if sys.stdin is None or (prompt is None and sys.stdin.isatty()):
         raise ValueError("give a PROMPT, or pipe one to stdin")
     try:
-        text = whole_text(sys.stdin.buffer.read(), newline="")  # a prompt keeps its line ends
+        text = whole_text(sys.stdin.buffer.read(), keep_line_ends=True)
     except UnicodeError as error:
         raise ValueError(f"cannot read stdin: {error}; save it as UTF-8") from None
     # A chat template would make a valid prompt of nothing, and hide that the command before it failed.

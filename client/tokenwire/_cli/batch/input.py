@@ -1,6 +1,5 @@
 """Reads the file of `tokenwire batch` into rows."""
 
-import codecs
 import hashlib
 import json
 import re
@@ -21,7 +20,6 @@ MAX_BYTES = 2**30
 MAX_ROWS = 5_000_000
 
 _FORMATS_BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
-_WIDE_BOMS = (codecs.BOM_LE, codecs.BOM_BE, codecs.BOM_UTF32_BE)
 _JSON_START = re.compile(r'\s*\[?\s*\{\s*"')
 _JSON_DOCUMENT_START = re.compile(r"\s*(\[\s*\{|\{[ \t]*\n)")
 
@@ -68,11 +66,7 @@ def _text(data: bytes, encoding: str | None) -> str:
         raise ValueError("it is a workbook or a compressed file; save it as CSV, or unpack it")
     hint = "save it as UTF-8, or give --encoding, such as cp1252 or utf-16-le"
     try:
-        codec = encoding and codecs.lookup(encoding).name
-        # Released commands name these for files without a BOM, which Python's stream decoders refuse.
-        if codec in ("utf-16", "utf-32") and not data.startswith(_WIDE_BOMS):
-            codec = f"{codec}-le"
-        text = whole_text(data, codec)
+        text = whole_text(data, encoding)
     except LookupError:
         raise ValueError(f"--encoding {encoding} is not a known encoding") from None
     except UnicodeError as error:

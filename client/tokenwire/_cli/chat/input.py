@@ -11,7 +11,7 @@ from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
 from tokenwire._cli.chat.history import PrivateHistory
-from tokenwire._cli.text_input import open_text
+from tokenwire._cli.text_input import text_stream
 
 _MAX_LINE_CHARACTERS = 2**24
 
@@ -45,7 +45,7 @@ def piped_turns() -> Iterator[str]:
     """Yields each line of stdin as it arrives, so that a program can read a reply before it sends more."""
     if sys.stdin is None:
         return
-    lines = open_text(cast(io.BufferedReader, sys.stdin.buffer))
+    lines = text_stream(cast(io.BufferedReader, sys.stdin.buffer))
     while line := lines.readline(_MAX_LINE_CHARACTERS + 1):
         if len(line) > _MAX_LINE_CHARACTERS:
             raise ValueError(f"a line of stdin is longer than {_MAX_LINE_CHARACTERS:,} characters")
