@@ -14,6 +14,11 @@ def test_a_flag_beats_a_variable():
     assert read_config(["--threads", "4", "--no-trust-remote-code"], variables) == Config("m", threads=4)
 
 
+def test_a_choice_may_be_in_any_letter_case():
+    config = read_config(["--model", "m", "--quantize", "NF4", "--device", "CPU"], {})
+    assert (config.quantize, config.device) == ("nf4", "cpu")
+
+
 def test_the_defaults_are_safe():
     config = read_config(["--model", "m"], {"TOKENWIRE_PORT": "tcp://10.0.0.1:50051"})
     assert (config.listen, config.trust_remote_code) == ("127.0.0.1:50051", False)

@@ -53,11 +53,10 @@ def read_file(name: str) -> tuple[dict[str, list[str]], dict[str, Options]]:
 
 def _texts(setting: Setting, value: Any, folder: Path) -> list[str]:
     if setting.parse is values.named_source and isinstance(value, dict):
-        value = [f"{name}={source}" if isinstance(source, str) else source for name, source in value.items()]
-    items = value if setting.repeats and isinstance(value, list) else [value]
-    is_switch = setting.parse is values.switch
-    if not all(type(item) is bool if is_switch else type(item) in (str, int, float) for item in items):
-        raise ValueError(f"must be {'true or false' if is_switch else setting.metavar}, got {value!r}")
+        value = [f"{name}={source}" for name, source in values.typed(dict[str, str], value).items()]
+    # A number may stand for text, as in `revision = 2`. The setting's parser then checks that text.
+    kind = list[bool] if setting.parse is values.switch else list[str | int | float]
+    items = values.typed(kind, value if setting.repeats and isinstance(value, list) else [value])
     if not setting.may_be_path:
         return list(map(str, items))
     if setting.parse is values.named_source:

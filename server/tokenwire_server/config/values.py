@@ -1,22 +1,43 @@
-"""Parsers for single settings. Each takes text, and raises a ValueError that says what it must be."""
+"""Parsers for single settings. Each raises a ValueError that says what it must be."""
 
-import codecs
 import difflib
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from tokenwire_server.config.text import decoded
 
 _BYTE_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "ki": 2**10, "mi": 2**20, "gi": 2**30}
+# By the type of pydantic's error.
+_TOML_WORDS = {
+    "bool_type": "must be true or false",
+    "int_type": "must be a whole number",
+    "float_type": "must be a number",
+    "dict_type": "must be a table",
+}
 MAX_FILE_BYTES = 2**20
 ADAPTER_NAME = re.compile(r"[A-Za-z0-9._/-]{1,128}")
 ADAPTER_NAME_RULE = "1 to 128 letters, digits, dots, dashes, underscores and slashes"
 
 
+def typed(kind: Any, value: Any) -> Any:
+    """A TOML value, checked against a type. Strictly, so that true is not a number and "0.7" is text."""
+    try:
+        return TypeAdapter(kind).validate_python(value, strict=True)
+    except ValidationError as errors:
+        error = errors.errors()[0]
+        problem = _TOML_WORDS.get(error["type"], error["msg"].replace("Input should", "must"))
+        raise ValueError(f"{problem}, got {error['input']!r:.200}") from None
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
-        if text not in choices:
+        if text.lower() not in choices:
             raise ValueError(f"must be one of {', '.join(choices)}")
-        return text
+        return text.lower()
 
     return parse
 
@@ -44,7 +65,7 @@ def byte_count(text: str) -> int:
 
 
 def switch(text: str) -> bool:
-    return one_of("true", "false", "1", "0")(text.lower()) in ("true", "1")
+    return one_of("true", "false", "1", "0")(text) in ("true", "1")
 
 
 def address(text: str) -> str:
@@ -68,9 +89,9 @@ def file_name(text: str) -> str:
 
 
 def device(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", text):
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", text.lower()):
         raise ValueError("must be auto, cpu, cuda, cuda:N or mps")
-    return text
+    return text.lower()
 
 
 def named_source(text: str) -> tuple[str, str]:
@@ -81,7 +102,7 @@ def named_source(text: str) -> tuple[str, str]:
 
 
 def file_text(name: str) -> str:
-    """Read a text file as editors save it: UTF-8 or UTF-16, with or without a BOM, with any line ends."""
+    """Read a text file that a setting names."""
     try:
         with Path(name).expanduser().open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -90,9 +111,7 @@ def file_text(name: str) -> str:
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"must be a file of at most {MAX_FILE_BYTES} bytes")
     try:
-        text = data.decode(
-            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        )
+        text = decoded(data)
     except UnicodeDecodeError as error:
         raise ValueError(
             f"must be saved as UTF-8 (line {data.count(10, 0, error.start) + 1} is not)"
@@ -101,7 +120,7 @@ def file_text(name: str) -> str:
         raise ValueError("must be saved as UTF-8")
     if not text.strip():
         raise ValueError("must not be an empty file")
-    return re.sub(r"\r\n?", "\n", text)
+    return text
 
 
 def file_lines(name: str) -> tuple[str, ...]:

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.request import Sampling, TokenRules
+from tokenwire_server.config.text import decoded
 from tokenwire_server.models.generation_settings import as_list, not_applied, sampling_defaults, token_rules
 from tokenwire_server.models.source import TOKENIZER_FILES, Source
 
@@ -113,7 +114,7 @@ def _chat_templates(source: Source) -> dict[str, str]:
     """The source's chat templates by name. If there are any, one is called "default"."""
     if path := source.file("chat_template.jinja"):
         paths = {"default": path, "tool_use": source.file("additional_chat_templates/tool_use.jinja")}
-        texts = {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items() if path}
+        texts = {name: decoded(path.read_bytes()) for name, path in paths.items() if path}
         return texts if texts["default"] else {}
     template = source.json("tokenizer_config.json").get("chat_template")
     template = template or source.json("chat_template.json").get("chat_template")
