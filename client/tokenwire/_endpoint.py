@@ -19,7 +19,17 @@ _CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.max_receive_message_length", -1),
     # By default, calls can go on failing for two minutes after a server has come back.
     ("grpc.max_reconnect_backoff_ms", 2000),
+    # By default, pings stop after two while a call is silent, as a queued one is.
+    ("grpc.http2.max_pings_without_data", 0),
 ]
+# Pings find a server that has gone silent without closing its connections. They are sent only while a call is
+# open, as the health watch of a balancing client always is. Released servers allow one every 0.5 s.
+_KEEPALIVE = {
+    "grpc.keepalive_time_ms": 10_000,
+    # The wait for an answer, whose name depends on the version of gRPC.
+    "grpc.keepalive_timeout_ms": 10_000,
+    "grpc.http2.ping_timeout_ms": 10_000,
+}
 # gRPC never retries a call once its reply has begun, and the server sends nothing before the first token.
 _BALANCING = {
     "loadBalancingConfig": [{"round_robin": {}}],
@@ -67,7 +77,7 @@ class Endpoint:
         self.metadata = key_metadata("api_key", options.get("api_key"))
         self._admin_metadata = key_metadata("admin_key", options.get("admin_key"))
         self._credentials = _credentials(options)
-        self._options = list(_CHANNEL_OPTIONS)
+        self._options = [*_CHANNEL_OPTIONS, *_KEEPALIVE.items()]
         is_list = "," in address
         self._balances = is_list if options.get("balance") is None else bool(options["balance"])
         if is_list:  # the name that each certificate is checked against

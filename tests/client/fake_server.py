@@ -70,6 +70,7 @@ class FakeServer(inference_pb2_grpc.InferenceServiceServicer):
         self._cancelled = threading.Event()
 
         options = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES), ("grpc.so_reuseport", 0)]
+        options.append(("grpc.http2.min_ping_interval_without_data_ms", 500))  # as in the released server
         log = AuthorizationLog(self.calls)
         self._server = grpc.server(ThreadPoolExecutor(4), interceptors=[log], options=options)
         if adapter_service:

@@ -1,5 +1,8 @@
 """Calls over several replicas."""
 
+import threading
+from contextlib import closing
+
 import pytest
 from google.rpc.error_details_pb2 import RetryInfo
 from grpc import StatusCode
@@ -7,6 +10,8 @@ from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 import tokenwire
 from tests.client.fake_server import PATIENCE_SECONDS, FakeServer
+from tests.client.relay import Relay
+from tokenwire._endpoint import _KEEPALIVE
 
 
 @pytest.fixture
@@ -25,6 +30,14 @@ def balanced(server, other):
         server.requests.clear()
         other.requests.clear()
         yield client
+
+
+@pytest.fixture
+def fast_pings(monkeypatch):
+    """Runs the client's keepalive faster, but within the released server's limit. Gives its interval."""
+    for name, milliseconds in _KEEPALIVE.items():
+        monkeypatch.setitem(_KEEPALIVE, name, milliseconds // (16 if name.endswith("time_ms") else 8))
+    return _KEEPALIVE["grpc.keepalive_time_ms"] / 1000
 
 
 def test_calls_take_turns(balanced, server, other):
@@ -59,6 +72,30 @@ def test_a_replica_that_is_unready_or_gone_gets_no_calls(call, server, other, de
     for method in ("generate", "stream", "tokenize"):
         call(method, "Hi", address=f"{dead_address},{other.address},{server.address}")
     assert (len(server.requests), other.requests) == (3, [])
+
+
+def test_a_replica_that_goes_silent_gets_no_more_calls(server, other, fast_pings):
+    with (
+        closing(Relay(other.address)) as relay,
+        tokenwire.Client(f"{server.address},{relay.address}", timeout=PATIENCE_SECONDS) as client,
+    ):
+        while not (server.requests and other.requests):
+            client.generate("Hi")
+        relay.is_silent = True
+        assert [client.generate("Hi").text for _ in range(6)] == ["Hello 🦙"] * 6
+
+
+def test_a_waiting_call_outlasts_pings_and_fails_once_they_go_unanswered(server, fast_pings):
+    server.hang()
+    with (
+        closing(Relay(server.address)) as relay,
+        tokenwire.Client(relay.address, timeout=PATIENCE_SECONDS) as client,
+    ):
+        # After four pings: gRPC would send only two, and a server hangs up at the third that comes too soon.
+        threading.Timer(4.5 * fast_pings, setattr, (relay, "is_silent", True)).start()
+        with pytest.raises(tokenwire.UnavailableError):
+            list(client.stream("Hi"))
+        assert relay.is_silent
 
 
 def test_one_address_is_tried_once_unless_balancing_is_asked_for(server):
