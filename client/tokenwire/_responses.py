@@ -65,6 +65,7 @@ def to_model_info(response: pb.GetModelInfoResponse) -> ModelInfo:
         response,
         eos_token_ids=tuple(response.eos_token_ids),
         adapters=tuple(response.adapters),
+        adapter_fingerprints=dict(sorted(response.adapter_fingerprints.items())),
         fixed=tuple(response.fixed),
         default_output=_to_dataclass(OutputOptions, response.default_output),
         default_truncation=_TRUNCATION_NAMES.get(response.default_truncation),

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -51,6 +51,7 @@ class Summary:
     request_id: str
     timings: Timings
     overridden: tuple[str, ...]
+    fingerprint: str = ""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -214,6 +215,8 @@ class ModelInfo:
     server_version: str
     supports_thinking: bool = False
     supports_tools: bool = False
+    fingerprint: str = ""
+    adapter_fingerprints: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

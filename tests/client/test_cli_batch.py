@@ -28,7 +28,9 @@ class ShoutingServer(FakeServer):
     def GenerateStream(self, request, context):
         self.requests.append(request)
         self.before(request.prompt, context)
-        yield last_chunk(request.prompt.upper())
+        chunk = last_chunk(request.prompt.upper())
+        chunk.summary.fingerprint = self.info.adapter_fingerprints.get(request.adapter, self.info.fingerprint)
+        yield chunk
 
 
 @pytest.fixture
@@ -117,6 +119,35 @@ def test_it_resumes_after_a_kill(start, cli, server, out, tmp_path):
     assert cli(*batch)[0] == 1
     assert answers(out) == ["A", "B", "BAD_ROW", "D", "E"]
     assert [request.prompt for request in server.requests].count("a") == 1
+
+
+def test_weights_that_change_during_a_run_or_after_it_are_never_mixed(cli, server, batch, out):
+    server.info.fingerprint = "old"
+    server.before = lambda prompt, _: prompt == "c" and setattr(server.info, "fingerprint", "new")
+    status, _, stderr = cli(*batch, "--concurrency", "1")
+    assert (status, answers(out)) == (1, ["A", "B"])
+    assert "the model was old and is new); the run stops at 2 of 6 rows" in stderr
+
+    before = out.read_bytes()
+    status, _, stderr = cli(*batch)
+    assert (status, "was made with other weights" in stderr, out.read_bytes()) == (2, True, before)
+
+    server.info.fingerprint, server.before = "old", lambda *_: None
+    assert (cli(*batch)[0], answers(out)) == (0, ANSWERS)
+
+
+def test_only_the_weights_that_gave_results_must_stay(cli, server, out):
+    def batch():
+        rows = b'{"prompt": "a"}\n{"prompt": "b", "adapter": "own"}'
+        return cli("batch", "-", "-o", out, "--adapter", "flag", piped=rows)
+
+    server.info.adapter_fingerprints.update(flag="1", own="2", unused="3")
+    assert batch() == (0, "", "")
+    server.info.fingerprint = server.info.adapter_fingerprints["unused"] = "4"
+    assert batch()[0] == 0
+    server.info.adapter_fingerprints["own"] = "5"
+    status, _, stderr = batch()
+    assert (status, "the adapter 'own' was 2 and is 5" in stderr) == (2, True)
 
 
 def test_passing_trouble_is_retried_and_a_lasting_fault_fails_its_row(cli, server, batch, out):

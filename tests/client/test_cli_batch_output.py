@@ -25,8 +25,12 @@ VERSION_1 = (
 )
 
 
+def accept(row, result):
+    """Refuses no stored result."""
+
+
 def finish(path, sha256="abc", settings=None):
-    with open_results(path, sha256, settings or {"seed": 1}, ROWS) as results:
+    with open_results(path, sha256, settings or {"seed": 1}, ROWS, accept) as results:
         for result in RESULTS[results.done :]:
             results.append(result)
     return results.done, results.failed
@@ -42,7 +46,9 @@ def test_version_1_resumes_and_its_fields_are_still_written(cli, server, tmp_pat
     out = tmp_path / "out"
     out.write_text(VERSION_1)
     flags = ["--keep", "label", "--temperature", "0", "--stop", "END", "--json"]
-    status, stdout, _ = cli("batch", "-", "-o", out, *flags, piped=INPUT_OF_VERSION_1)
+    server.info.fingerprint = server.chunks[-1].summary.fingerprint = "new"
+    status, stdout, stderr = cli("batch", "-", "-o", out, *flags, piped=INPUT_OF_VERSION_1)
+    assert stderr.count("the earlier results have no fingerprint") == 1
     assert (status, json.loads(stdout)) == (1, {"rows": 3, "failed": 1, "resumed": 2})
     old, new = json.loads(VERSION_1.splitlines()[1]), json.loads(out.read_text().removeprefix(VERSION_1))
     assert (new["id"], new["kept"], len(server.requests)) == ("c", {"label": "z"}, 1)
@@ -84,7 +90,9 @@ def test_a_file_of_something_else_is_left_alone(out, edit, other, message):
 def test_a_released_run_that_left_out_a_repeated_header_resumes_without_it(out):
     whole = out.read_text()
     out.write_text("".join(whole.splitlines(keepends=True)[:2]))
-    with open_results(out, "abc", {"seed": 1}, [*ROWS[:2], Row(4, repeats_header=True), ROWS[2]]) as results:
+    with open_results(
+        out, "abc", {"seed": 1}, [*ROWS[:2], Row(4, repeats_header=True), ROWS[2]], accept
+    ) as results:
         assert (results.done, results.rows) == (1, ROWS)
 
 
@@ -100,7 +108,10 @@ def test_a_run_that_got_no_result_binds_no_other(out):
 
 
 def test_two_runs_cannot_share_a_file_and_a_folder_is_none(out):
-    with open_results(out, "abc", {"seed": 1}, ROWS), pytest.raises(ValueError, match="another `tokenwire"):
+    with (
+        open_results(out, "abc", {"seed": 1}, ROWS, accept),
+        pytest.raises(ValueError, match="another `tokenwire"),
+    ):
         finish(out)
     with pytest.raises(ValueError, match="regular file"):
         finish(out.parent)

@@ -31,7 +31,10 @@ def flags_for(fine_tunes, *names):
 )
 def test_adapters_and_the_served_model_share_a_batch(fine_tunes, path, base, names):
     with Server(fine_tunes[base].folder, *PATHS[path], *flags_for(fine_tunes, *names)) as server:
-        assert list(server.client.info().adapters) == sorted(names)
+        info = server.client.info()
+        assert list(info.adapters) == sorted(names)
+        fingerprints = {"": info.fingerprint, **info.adapter_fingerprints}
+        assert len({*fingerprints.values()} - {""}) == 1 + len(names)
         requests = [(case, name) for case in range(len(CASES)) for name in ("", *names)]
         calls = [
             partial(server.client.generate, **CASES[case], adapter=name, **GREEDY) for case, name in requests
@@ -39,6 +42,7 @@ def test_adapters_and_the_served_model_share_a_batch(fine_tunes, path, base, nam
         replies, steps = server.together(calls)
     for (case, name), reply in zip(requests, replies, strict=True):
         fine_tunes[name or base].answers[case].check(reply)
+        assert reply.summary.fingerprint == fingerprints[name]
     assert path == "generate" or steps < 2 * GREEDY["max_new_tokens"], "the requests did not share steps"
 
 

@@ -1,5 +1,7 @@
 """The warnings and the summary line that go to stderr after a reply."""
 
+from collections.abc import Sequence
+
 from tokenwire import FinishReason, Summary
 from tokenwire._cli import terminal
 
@@ -11,9 +13,15 @@ _LIMIT_NAMES = {
 
 def note_summary(summary: Summary) -> None:
     if summary.overridden:
-        terminal.note(f"the server used its fixed value for {', '.join(summary.overridden)}")
+        terminal.note(overridden_note(summary.overridden))
     _warn_of_cuts(summary)
     terminal.note_if_watched(_summary_line(summary))
+
+
+def overridden_note(names: Sequence[str]) -> str:
+    limit = " (lowered to max_new_tokens, if that is less)"
+    described = (name + limit if name == "sampling.min_new_tokens" else name for name in names)
+    return f"the server used its fixed value for {', '.join(described)}"
 
 
 def _warn_of_cuts(summary: Summary) -> None:

@@ -280,7 +280,7 @@ class TopLogprob(_message.Message):
     def __init__(self, token_id: _Optional[int] = ..., logprob: _Optional[float] = ..., token_bytes: _Optional[bytes] = ...) -> None: ...
 
 class Summary(_message.Message):
-    __slots__ = ("finish_reason", "matched_stop", "usage", "seed", "request_id", "timings", "overridden")
+    __slots__ = ("finish_reason", "matched_stop", "usage", "seed", "request_id", "timings", "overridden", "fingerprint")
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
     MATCHED_STOP_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
@@ -288,6 +288,7 @@ class Summary(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
     OVERRIDDEN_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     finish_reason: FinishReason
     matched_stop: str
     usage: Usage
@@ -295,7 +296,8 @@ class Summary(_message.Message):
     request_id: str
     timings: Timings
     overridden: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, finish_reason: _Optional[_Union[FinishReason, str]] = ..., matched_stop: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., seed: _Optional[int] = ..., request_id: _Optional[str] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., overridden: _Optional[_Iterable[str]] = ...) -> None: ...
+    fingerprint: str
+    def __init__(self, finish_reason: _Optional[_Union[FinishReason, str]] = ..., matched_stop: _Optional[str] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., seed: _Optional[int] = ..., request_id: _Optional[str] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., overridden: _Optional[_Iterable[str]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("prompt_tokens", "completion_tokens", "cached_prompt_tokens", "truncated_prompt_tokens", "reasoning_tokens")
@@ -348,7 +350,14 @@ class GetModelInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetModelInfoResponse(_message.Message):
-    __slots__ = ("model", "model_type", "encoder_decoder", "context_tokens", "vocab_size", "eos_token_ids", "has_chat_template", "backend", "runner", "backend_reason", "device", "dtype", "instruction_set", "default_sampling", "limits", "server_version", "base_model", "quantization", "adapters", "default_output", "default_truncation", "fixed", "supports_thinking", "supports_tools")
+    __slots__ = ("model", "model_type", "encoder_decoder", "context_tokens", "vocab_size", "eos_token_ids", "has_chat_template", "backend", "runner", "backend_reason", "device", "dtype", "instruction_set", "default_sampling", "limits", "server_version", "base_model", "quantization", "adapters", "default_output", "default_truncation", "fixed", "supports_thinking", "supports_tools", "fingerprint", "adapter_fingerprints")
+    class AdapterFingerprintsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODEL_TYPE_FIELD_NUMBER: _ClassVar[int]
     ENCODER_DECODER_FIELD_NUMBER: _ClassVar[int]
@@ -373,6 +382,8 @@ class GetModelInfoResponse(_message.Message):
     FIXED_FIELD_NUMBER: _ClassVar[int]
     SUPPORTS_THINKING_FIELD_NUMBER: _ClassVar[int]
     SUPPORTS_TOOLS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FINGERPRINTS_FIELD_NUMBER: _ClassVar[int]
     model: str
     model_type: str
     encoder_decoder: bool
@@ -397,7 +408,9 @@ class GetModelInfoResponse(_message.Message):
     fixed: _containers.RepeatedScalarFieldContainer[str]
     supports_thinking: bool
     supports_tools: bool
-    def __init__(self, model: _Optional[str] = ..., model_type: _Optional[str] = ..., encoder_decoder: bool = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., has_chat_template: bool = ..., backend: _Optional[str] = ..., runner: _Optional[str] = ..., backend_reason: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., instruction_set: _Optional[str] = ..., default_sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., server_version: _Optional[str] = ..., base_model: _Optional[str] = ..., quantization: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., default_output: _Optional[_Union[OutputOptions, _Mapping]] = ..., default_truncation: _Optional[_Union[Truncation, str]] = ..., fixed: _Optional[_Iterable[str]] = ..., supports_thinking: bool = ..., supports_tools: bool = ...) -> None: ...
+    fingerprint: str
+    adapter_fingerprints: _containers.ScalarMap[str, str]
+    def __init__(self, model: _Optional[str] = ..., model_type: _Optional[str] = ..., encoder_decoder: bool = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., has_chat_template: bool = ..., backend: _Optional[str] = ..., runner: _Optional[str] = ..., backend_reason: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., instruction_set: _Optional[str] = ..., default_sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., server_version: _Optional[str] = ..., base_model: _Optional[str] = ..., quantization: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., default_output: _Optional[_Union[OutputOptions, _Mapping]] = ..., default_truncation: _Optional[_Union[Truncation, str]] = ..., fixed: _Optional[_Iterable[str]] = ..., supports_thinking: bool = ..., supports_tools: bool = ..., fingerprint: _Optional[str] = ..., adapter_fingerprints: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("max_running", "max_queued", "max_prompt_bytes", "max_prompt_token_ids", "max_messages", "max_stops", "max_stop_bytes", "max_stop_token_ids", "max_logit_biases", "max_top_logprobs", "max_prompt_logprobs", "max_label_bytes", "max_typed_control_tokens", "max_constraint_bytes", "max_choices", "max_tools", "max_nesting")

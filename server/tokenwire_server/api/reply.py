@@ -55,6 +55,7 @@ class Summary:
     request_id: str
     timings: Timings
     overridden: list[str]
+    fingerprint: str = ""
 
 
 @dataclass(slots=True)
@@ -121,6 +122,7 @@ class ModelInfo:
     supports_tools: bool
     execution: Execution
     base_model: str
+    fingerprint: str
     quantization: str
     default_sampling: Sampling
     default_output: Output

@@ -150,7 +150,7 @@ class Options:
         }
 
     def without(self, fixed: "Options") -> tuple["Options", list[str]]:
-        """These options minus the fields in `fixed`, and the names of those that `fixed` overrides."""
+        """These options minus the fields in `fixed`, and the names of those where the two conflict."""
         pinned = fixed.by_field()
         overridden = [
             name for name, value in self.by_field().items() if name in pinned and value != pinned[name]
@@ -160,6 +160,8 @@ class Options:
             {name: value for name, value in self.output.items() if name not in fixed.output},
             None if fixed.truncation else self.truncation,
         )
+        if fixed.sampling.get("min_new_tokens", 0) > free.sampling.get("max_new_tokens", MAX_INT32):
+            overridden = list(dict.fromkeys([*overridden, "sampling.min_new_tokens"]))  # `overlaid` lowers it
         return free, overridden
 
 
@@ -205,6 +207,7 @@ class Request:
     adapter: Adapter | None = None
     overridden: Sequence[str] = ()
     truncated_tokens: int = 0
+    fingerprint: str = ""  # of the weights that answer it
     cache_salt: str = ""
     arrival: float = field(default_factory=time.monotonic)
     deadline: float = math.inf

@@ -185,6 +185,7 @@ class Job:
         now, length = time.monotonic(), self._completion.length
         return Summary(
             finish_reason=reason,
+            fingerprint=request.fingerprint,
             matched_stop=self._completion.matched_stop,
             usage=Usage(
                 prompt_tokens=len(request.prompt_ids),

@@ -20,6 +20,7 @@ from tokenwire_server.models.adapters.files import AdapterFiles, check_architect
 from tokenwire_server.models.adapters.low_rank import Updates
 from tokenwire_server.models.adapters.renaming import fit_adapter
 from tokenwire_server.models.architecture import model_class
+from tokenwire_server.models.fingerprint import adapted_fingerprint, model_fingerprint
 from tokenwire_server.models.footprint import check_fits_in_memory, weight_bytes
 from tokenwire_server.models.layout import Layout, find_layout
 from tokenwire_server.models.load_report import check_tensors
@@ -45,6 +46,8 @@ class ModelMetadata:
     vocabulary_rows: int
     decoder_start_id: int | None  # encoder-decoder models only
     changed_base: list[str]  # how the served adapter has made the base unfit for other adapters
+    base_fingerprint: str
+    fingerprint: str  # with the served adapter
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,7 @@ def load_plainly(layout: Layout, config: Config) -> tuple[Any, ModelMetadata, Ad
     # Its values would leak into `generate` beside ours.
     model.generation_config = GenerationConfig(decoder_start_token_id=start_id)
 
+    fingerprint = model_fingerprint(layout.weights, config.quantize)
     tree = ModuleTree.of(model)
     changed_base = []
     if adapter:
@@ -119,6 +123,8 @@ def load_plainly(layout: Layout, config: Config) -> tuple[Any, ModelMetadata, Ad
         vocabulary_rows=model.config.get_text_config(decoder=True).vocab_size,
         decoder_start_id=start_id,
         changed_base=changed_base,
+        base_fingerprint=fingerprint,
+        fingerprint=adapted_fingerprint(fingerprint, adapter) if adapter else fingerprint,
     )
     return model, metadata, adapter
 

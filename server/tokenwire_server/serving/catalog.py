@@ -48,6 +48,9 @@ class Catalog:
     def names(self) -> list[str]:
         return sorted(self._entries)
 
+    def fingerprints(self) -> dict[str, str]:
+        return {name: entry.preparer.fingerprint for name, entry in self._entries.items()}
+
     def adapters(self) -> list[AdapterInfo]:
         return sorted((entry.info for entry in self._entries.values()), key=lambda info: info.name)
 

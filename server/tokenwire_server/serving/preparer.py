@@ -42,6 +42,7 @@ class RequestPreparer:
         execution: Execution,
         decoder_start_id: int | None,
         adapter: Adapter | None,
+        fingerprint: str = "",
     ) -> None:
         self.prompts = prompts
         self.reply_format = reply_format
@@ -61,6 +62,7 @@ class RequestPreparer:
         self._shares_context = decoder_start_id is None
         self._rules = rules
         self._adapter = adapter
+        self.fingerprint = fingerprint
         self._check_tokens(self.default_sampling)
 
     def tokenize(self, source: Input) -> Tokenized:
@@ -130,6 +132,7 @@ class RequestPreparer:
             room=room,
             rules=self._rules,
             adapter=self._adapter,
+            fingerprint=self.fingerprint,
             overridden=overridden + overridden_in_chat,
             truncated_tokens=len(untruncated) - len(prompt_ids),
             cache_salt=f"{raw.caller}:{raw.cache_salt}",

@@ -17,6 +17,7 @@ from tokenwire_server.decoding.reply_format import ReplyFormat
 from tokenwire_server.models.adapters.files import check_architecture, open_adapter
 from tokenwire_server.models.adapters.renaming import fit_adapter
 from tokenwire_server.models.adapters.shared import ADVICE, read_shared
+from tokenwire_server.models.fingerprint import adapted_fingerprint
 from tokenwire_server.models.metadata import GenerationMetadata, find_tokenizer, read_generation_metadata
 from tokenwire_server.models.source import Source
 from tokenwire_server.prompts.chat import ChatTemplate
@@ -48,6 +49,7 @@ class AdapterLoader:
             self._metadata.tokenizer,
             self._metadata.generation,
             Adapter(SERVED_VERSION, weights) if weights else None,
+            self._metadata.fingerprint,
         )
 
     def read_adapter(self, name: str, location: str, version: int) -> Entry:
@@ -66,6 +68,7 @@ class AdapterLoader:
             updates = read_shared(fit_adapter(files, metadata.tree), host.layers())
             size = sum(update.size_bytes for update in updates.values())
             self._check_size(size, "in memory")
+            fingerprint = adapted_fingerprint(metadata.base_fingerprint, files)
 
             layout = replace(metadata.layout, adapter=source)
             tokenizer = self._tokenizer_of(layout.adapter_sources)
@@ -74,7 +77,7 @@ class AdapterLoader:
             )
             self._log_parts(location, generation)
             preparer = self._preparer(
-                self._shared(tokenizer), generation, Adapter(version, host.prepare(updates))
+                self._shared(tokenizer), generation, Adapter(version, host.prepare(updates)), fingerprint
             )
         rank = max(update.rank for update in updates.values())
         return Entry(preparer, AdapterInfo(name, location, version, rank, size))
@@ -124,7 +127,7 @@ class AdapterLoader:
             raise LoadError(f"the adapter has {size} bytes {where}, and --max-adapter-bytes is {limit}")
 
     def _preparer(
-        self, tokenizer: Any, generation: GenerationMetadata, adapter: Adapter | None
+        self, tokenizer: Any, generation: GenerationMetadata, adapter: Adapter | None, fingerprint: str
     ) -> RequestPreparer:
         config, metadata, execution = self._config, self._metadata, self._started.execution
         source = (
@@ -155,6 +158,7 @@ class AdapterLoader:
                 execution,
                 metadata.decoder_start_id,
                 adapter,
+                fingerprint,
             )
         except InvalidRequestError as error:
             raise LoadError(f"this configuration can serve no request: {error}") from None

@@ -87,6 +87,7 @@ def _info(started: StartedBackend, preparer: RequestPreparer, config: Config) ->
         supports_tools=preparer.reply_format.tools.supported,
         execution=started.execution,
         base_model=metadata.layout.weights.location if metadata.layout.adapter else "",
+        fingerprint=metadata.fingerprint,
         quantization=metadata.quantization,
         default_sampling=preparer.default_sampling,
         default_output=preparer.default_output,

@@ -17,6 +17,7 @@ from tokenwire import (
 )
 from tokenwire._cli import terminal
 from tokenwire._cli.batch.rows import Defaults, Row
+from tokenwire._cli.summary_notes import overridden_note
 
 _INTERNAL_ERROR_ATTEMPTS = 3
 _INITIAL_BACKOFF_SECONDS = 0.05
@@ -49,7 +50,7 @@ class Caller:
                 raise RowError(error.code, str(error).removeprefix(f"{error.code}: ")) from None
             raise
         for name in reply.summary.overridden:
-            self._note_once(f"the server used its fixed value for {name}")
+            self._note_once(overridden_note([name]))
         if reply.summary.usage.truncated_prompt_tokens:
             self._note_once("a prompt was truncated; see summary.usage in the results")
         if reply.summary.finish_reason in ("max_tokens", "context_full"):

@@ -6,7 +6,7 @@ docs/cli.md describes the format. Every later release has to open version 1.
 import json
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,6 +14,9 @@ from typing import Any, BinaryIO
 from tokenwire._cli import terminal
 from tokenwire._cli.batch.rows import Row
 from tokenwire._cli.json_output import json_line
+
+# Sees each result that is already in the file, and raises ValueError to refuse the file.
+Check = Callable[[Row, Mapping[str, Any]], None]
 
 _FORMAT = "tokenwire-batch"
 _VERSION = 1
@@ -42,7 +45,7 @@ class Results:
 
 @contextmanager
 def open_results(
-    path: Path, input_sha256: str, settings: Mapping[str, Any], rows: Sequence[Row]
+    path: Path, input_sha256: str, settings: Mapping[str, Any], rows: Sequence[Row], check: Check
 ) -> Iterator[Results]:
     if str(path) == "-" or (path.exists() and not path.is_file()):
         raise ValueError(f"-o needs a regular file, from which a run can resume, and {path} is not one")
@@ -52,7 +55,7 @@ def open_results(
         _lock(file, path)
         results = Results(file, rows)
         try:
-            file.truncate(_read_back(file, json.loads(header_line), results))
+            file.truncate(_read_back(file, json.loads(header_line), results, check))
         except ValueError as error:
             raise ValueError(f"{path} {error}; it is unchanged, so give another -o, or remove it") from None
         if path.suffix.lower() in _TABLE_SUFFIXES:
@@ -76,7 +79,7 @@ def _lock(file: BinaryIO, path: Path) -> None:
             raise ValueError(f"another `tokenwire batch` is writing {path}") from None
 
 
-def _read_back(file: BinaryIO, header: dict[str, Any], results: Results) -> int:
+def _read_back(file: BinaryIO, header: dict[str, Any], results: Results, check: Check) -> int:
     """Counts the results that are there, and returns how many bytes of the file to keep."""
     file.seek(0)
     start = file.read(len(_HEADER_START))
@@ -99,6 +102,7 @@ def _read_back(file: BinaryIO, header: dict[str, Any], results: Results) -> int:
         result, rows = _parse(line), results.rows
         if results.done == len(rows) or result.get("line") != rows[results.done].line:
             raise ValueError(f"was edited or damaged: its line {number} is not the next row's result")
+        check(rows[results.done], result)
         results.count(result)
         end = file.tell()
     return end

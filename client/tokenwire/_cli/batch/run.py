@@ -5,7 +5,7 @@ import asyncio
 import hashlib
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -18,6 +18,7 @@ from tokenwire._cli.batch.calls import Caller, RowError
 from tokenwire._cli.batch.input import BatchInput, read_batch
 from tokenwire._cli.batch.output import open_results
 from tokenwire._cli.batch.rows import DATA_IF_KEPT, Columns, Defaults, Row, normal_name
+from tokenwire._cli.batch.weights import Weights, WeightsChangedError
 from tokenwire._cli.json_output import write_json
 from tokenwire._cli.option_flags import read_options
 
@@ -39,14 +40,23 @@ def run_batch(client: "tokenwire.Client", args: argparse.Namespace, max_concurre
     _check_final_replies(source.rows, defaults)
     concurrency = args.concurrency or min(max(info.limits.max_running, 1), max_concurrency)
     settings = _settings(info.model, source.format, args.encoding, defaults)
+    weights = Weights(info)
 
-    with open_results(args.output, source.sha256, settings, source.rows) as results:
+    def adapter_of(row: Row) -> str:
+        return str(defaults.option(row, "adapter") or "")
+
+    def check_stored(row: Row, result: Mapping[str, Any]) -> None:
+        weights.check_stored(adapter_of(row), result)
+
+    with open_results(args.output, source.sha256, settings, source.rows, check_stored) as results:
         rows = results.rows
         resumed = results.done
         if resumed:
             terminal.note(f"{args.output} already has {resumed} of {len(rows)} rows")
 
         def record(result: _Result) -> None:
+            if summary := result.get("summary"):
+                weights.check_new(adapter_of(rows[results.done]), summary.fingerprint)
             results.append(result)
             if error := result.get("error"):
                 terminal.note(f"line {result['line']}: {error['message']}")
@@ -63,6 +73,9 @@ def run_batch(client: "tokenwire.Client", args: argparse.Namespace, max_concurre
                 asyncio.run(_answer(rest, args, defaults, concurrency, record, lambda: progress.advance(bar)))
         except tokenwire.TokenwireError as error:
             terminal.note(f"{failures.describe(error, args.address)}; {how_to_resume()}")
+            return failures.FAILED
+        except WeightsChangedError as error:
+            terminal.note(f"{args.output} {error}; the run stops at {results.done} of {len(rows)} rows")
             return failures.FAILED
         except KeyboardInterrupt:
             terminal.note_if_watched(how_to_resume())

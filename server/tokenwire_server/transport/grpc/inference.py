@@ -46,4 +46,4 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
     ) -> pb.GetModelInfoResponse:
         async with open_call(self._calls, context, "GetModelInfo"):
             messages.refuse_unknown_fields(request)
-            return messages.write_info(self._service.info(), self._service.catalog().names())
+            return messages.write_info(self._service.info(), self._service.catalog().fingerprints())

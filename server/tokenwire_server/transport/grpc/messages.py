@@ -166,7 +166,7 @@ def _same_fields(kind: type[ProtoMessage], source: object) -> dict[str, Any]:
     return {name: getattr(source, name) for name in kind.DESCRIPTOR.fields_by_name}
 
 
-def write_info(info: ModelInfo, adapters: list[str]) -> pb.GetModelInfoResponse:
+def write_info(info: ModelInfo, adapter_fingerprints: dict[str, str]) -> pb.GetModelInfoResponse:
     execution = info.execution
     return pb.GetModelInfoResponse(
         model=info.model,
@@ -207,7 +207,9 @@ def write_info(info: ModelInfo, adapters: list[str]) -> pb.GetModelInfoResponse:
         server_version=_VERSION,
         base_model=info.base_model,
         quantization=info.quantization,
-        adapters=adapters,
+        adapters=sorted(adapter_fingerprints),
+        fingerprint=info.fingerprint,
+        adapter_fingerprints=adapter_fingerprints,
         default_output=pb.OutputOptions(**_same_fields(pb.OutputOptions, info.default_output)),
         default_truncation=f"TRUNCATION_{info.default_truncation.name}",
         fixed=info.fixed,
