@@ -59,6 +59,7 @@ def test_a_lone_column_keeps_its_commas_and_may_be_long(read):
     "prompts",
     [
         ["Summarize my emails, messages, and calls"],
+        ["Summarize my emails,\xa0messages,\xa0and calls"],
         ["Summarize my emails, messages, and calls", "Why?", "Hello, world"],
         ["Why?", "Explain the words system, prompt, and seed", "How?"],
     ],

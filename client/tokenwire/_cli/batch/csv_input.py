@@ -44,7 +44,7 @@ def looks_like_csv(text: str, columns: Columns) -> bool:
     widths = [len(cells) for cells in csv.reader(below, delimiter=header.delimiter) if cells]
     rows_fit = 2 * widths.count(len(header.names)) > len(widths)
     # "Summarize my emails, messages, and calls" has a cell named messages too.
-    is_prose = f"{header.delimiter} " in header.text and any(
+    is_prose = f"{header.delimiter} " in header.text.replace("\xa0", " ") and any(
         "_" in name for name in names if not columns.allows(name)
     )
     if header.title_lines and len({*names} & {*KNOWN_NAMES}) == 1:
