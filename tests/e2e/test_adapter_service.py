@@ -55,7 +55,9 @@ def place(fine_tunes, root, tmp_path):
 def test_load_replace_list_and_unload(server, fine_tunes, place):
     client = server.client
     first = client.load_adapter("team/shop", str(place("dora")))
+    replaced = client.info().adapter_fingerprints["team/shop"]
     second = client.load_adapter("team/shop", str(place("rslora")))
+    assert client.info().adapter_fingerprints["team/shop"] != replaced
     assert (first.rank, second.rank, second.version) == (8, 16, first.version + 1)
     assert [adapter.name for adapter in client.list_adapters().adapters] == ["kept", "team/shop"]
     shutil.rmtree(second.source)

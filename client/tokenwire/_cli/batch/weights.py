@@ -22,7 +22,7 @@ class Weights:
     def check_stored(self, adapter: str, result: Mapping[str, Any]) -> None:
         """Compares a result that is already in the file with what the server has now."""
         if isinstance(summary := result.get("summary"), dict):
-            stored = summary.get("fingerprint", "")
+            stored = str(summary.get("fingerprint") or "")
             self._compare(adapter, stored, self._served.get(adapter, stored))
             self._used[adapter] = stored or self._used.get(adapter, "")
 
