@@ -35,4 +35,4 @@ def test_more_requests_than_the_cache_holds_all_get_their_answers(shared, tiny_r
         cache, layout = server.backend.scheduler.cache, server.backend.runner.layout
         room = 2**16 - (cache.states.pool.size * layout.state_bytes if cache.states else 0)
         assert server.client.info().context_tokens == room // layout.block_bytes * 16 <= 128
-        assert server.backend.scheduler.preemptions > 0
+        assert server.backend.scheduler.places.preemptions > 0

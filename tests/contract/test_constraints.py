@@ -104,7 +104,7 @@ def test_nesting_is_bounded_unless_the_schema_needs_it(tiny):
 def test_compiling_stalls_no_other_request(scripted, monkeypatch):
     began, released = threading.Semaphore(0), threading.Event()
 
-    def slow_trial(grammar):
+    def slow_trial(grammar, is_over):
         if "slow" in grammar:
             began.release()
             released.wait(PATIENCE)

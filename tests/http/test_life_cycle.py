@@ -85,7 +85,7 @@ def test_a_call_with_several_replies_is_one_line_in_the_log(scripted, logged):
 def test_http_and_grpc_share_the_places(scripted):
     two = prompted(COMPLETIONS, ENDLESS, max_tokens=2, n=2)
     with scripted.steps(hold_at=1) as steps, openai_client(scripted) as client:
-        first = send(scripted, COMPLETIONS, two)
+        firsts = [send(scripted, COMPLETIONS, two | {"n": 1}) for _ in range(2)]
         wait_until(lambda: steps.submitted == 2)
         refused = call(scripted, COMPLETIONS, two)
         assert (refused.status, refused.headers["retry-after"], scripted.open_calls) == (429, "1", 2)
@@ -98,7 +98,8 @@ def test_http_and_grpc_share_the_places(scripted):
             hub_client(scripted).text_generation("a")
         assert call(scripted, "/health").status == 200
         steps.released.set()
-        assert (finish(first).status, list(last)[-1].summary.finish_reason) == (200, "max_tokens")
+        assert [finish(first).status for first in firsts] == [200, 200]
+        assert list(last)[-1].summary.finish_reason == "max_tokens"
 
 
 def test_more_replies_than_places_is_not_worth_a_retry(scripted):

@@ -17,12 +17,16 @@ def byte_vocabulary():
     return vocabulary_of(byte_level())
 
 
-def make_request(prompt_ids=(0,), output=None, cache_salt="", **sampling):
+def make_request(prompt_ids=(0,), output=None, cache_salt="", party="", **sampling):
     sampling = Sampling(**sampling)
-    return Request("test", list(prompt_ids), sampling, output or Output(), 0, 10**6, cache_salt=cache_salt)
+    return Request(
+        "test", list(prompt_ids), sampling, output or Output(), 0, 10**6, party=party, cache_salt=cache_salt
+    )
 
 
-def make_job(prompt_ids, **options):
+def make_job(prompt_ids, guide=None, **options):
     """A job, and the list that receives what it delivers."""
     delivered = []
-    return Job(make_request(prompt_ids, **options), byte_vocabulary(), delivered.append), delivered
+    return Job(
+        make_request(prompt_ids, **options), byte_vocabulary(), delivered.append, guide=guide
+    ), delivered

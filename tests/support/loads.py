@@ -28,6 +28,7 @@ requests = st.fixed_dictionaries(
             list.__add__, st.sampled_from(STEMS), st.lists(st.integers(4, 6), min_size=1, max_size=5)
         ),
         "arrives": st.integers(0, 10),
+        "party": st.sampled_from("ab"),
         "adapter": st.integers(0, 2),
         "sampling": st.fixed_dictionaries(
             {
@@ -88,7 +89,7 @@ def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25
             scheduler.audit()
             clock += 1
         replies = [Chunk.join(delivered) for _, delivered in jobs]
-        seen["preemptions"] += scheduler.preemptions
+        seen["preemptions"] += scheduler.places.preemptions
         seen["prefix hits"] += sum(reply.summary.usage.cached_prompt_tokens > 0 for reply in replies)
         return [(reply.token_ids, reply.logprobs, reply.summary.finish_reason) for reply in replies]
 
@@ -121,5 +122,5 @@ class _Flaky:
 def _job(request, adapters):
     delivered = []
     plain = make_request(request["prompt"], Output(top_logprobs=2), **request["sampling"])
-    adapted = replace(plain, adapter=adapters[request["adapter"] % len(adapters)])
+    adapted = replace(plain, party=request["party"], adapter=adapters[request["adapter"] % len(adapters)])
     return Job(adapted, byte_vocabulary(), delivered.append), delivered

@@ -124,7 +124,7 @@ class Server:
         wait_until(lambda: not self.open_calls)
         if isinstance(self.backend, Engine):
             scheduler = self.backend.scheduler
-            wait_until(lambda: not scheduler.cache.usage and not scheduler.waiting)
+            wait_until(lambda: not scheduler.cache.usage and not scheduler.places.waiting)
             scheduler.audit()
         else:
             wait_until(lambda: not self.backend._waiting)

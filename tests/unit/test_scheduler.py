@@ -1,77 +1,32 @@
-"""The scheduler and the engine, on a fake model whose every logit depends on its whole paged context."""
-
-import zlib
+"""The scheduler and the engine, on a fake model."""
 
 import numpy as np
 import pytest
 from hypothesis import event, given, settings
 from hypothesis import strategies as st
 
-from tests.support.jobs import byte_vocabulary, make_job
+from tests.support.fake_model import (
+    BREAKS_THE_MODEL,
+    WINDOW,
+    FakeRunner,
+    add,
+    plain_answer,
+    run_to_the_end,
+    stepped_by_hand,
+)
+from tests.support.jobs import make_job
 from tests.support.server import wait_until
 from tokenwire_server.api.errors import InternalError
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.api.request import Output
-from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, HostLogits, blocks_for
+from tokenwire_server.engine.batch import Batch, HostLogits, blocks_for
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
-from tokenwire_server.engine.window_cache import WindowCache, window_quota
+from tokenwire_server.engine.window_cache import window_quota
 
-CONTEXT, WINDOW = 96, 20
+CONTEXT = 96
 STEMS = [[], [7] * 40, [7] * 20 + [8] * 30]
-BREAKS_THE_MODEL = 3
-
-
-def logits_after(context, window):
-    seed = zlib.crc32(np.concatenate([context, window]).astype(np.int32))
-    return np.random.default_rng(seed).random(byte_vocabulary().size, np.float32)
-
-
-def plain_answer(prompt, count):
-    tokens = list(prompt)
-    for _ in range(count):
-        tokens.append(int(logits_after(tokens, tokens[-WINDOW:]).argmax()))
-    return tokens[len(prompt) :]
-
-
-class FakeRunner:
-    """One layer sees the whole context and one slides. Their caches hold token ids."""
-
-    def __init__(self, block_count, window_count=0):
-        self.caches = [np.full((n, BLOCK_TOKENS), -1) for n in (block_count, window_count or block_count)]
-
-    def run(self, batch):
-        if BREAKS_THE_MODEL in batch.token_ids[batch.positions == 0]:
-            raise RuntimeError("injected")
-        seen = []
-        for cache, tables in zip(self.caches, (batch.block_tables, batch.window_tables), strict=True):
-            by_row = np.repeat(tables, np.diff(batch.row_starts), axis=0)
-            for table, position, token_id in zip(by_row, batch.positions, batch.token_ids, strict=True):
-                cache[table[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = token_id
-            seen.append([cache[by_row[row]].ravel()[: batch.positions[row] + 1] for row in batch.logit_rows])
-        rows = [logits_after(whole, sliding[-WINDOW:]) for whole, sliding in zip(*seen, strict=True)]
-        return HostLogits(np.array(rows, np.float32))
-
-
-def stepped_by_hand(block_count, max_running, step_tokens, speculate=False, window_count=0):
-    windows = WindowCache(window_count, WINDOW, step_tokens) if window_count else None
-    scheduler = Scheduler(KVCache(block_count, windows=windows), max_running, step_tokens, speculate)
-    return Engine(FakeRunner(block_count, window_count), scheduler)
-
-
-def run_to_the_end(engine):
-    steps = []
-    while step := engine.step():
-        steps.append([len(work.span.token_ids) for work in step])
-    return steps
-
-
-def add(engine, prompt, count, **options):
-    job, delivered = make_job(prompt, max_new_tokens=count, temperature=0, **options)
-    engine.submit(job)
-    return delivered
-
 
 requests = st.fixed_dictionaries(
     {
@@ -80,6 +35,7 @@ requests = st.fixed_dictionaries(
         ),
         "count": st.integers(1, 40),
         "salt": st.sampled_from(["", "other"]),
+        "party": st.sampled_from("aabc"),
         "scored": st.sampled_from([False, False, True]),
         "arrives": st.integers(0, 12),
         "cancelled": st.none() | st.integers(0, 40),
@@ -107,6 +63,7 @@ def test_any_load_gives_the_plain_answers_and_leaks_nothing(
             max_new_tokens=request["count"],
             temperature=0,
             cache_salt=request["salt"],
+            party=request["party"],
             output=Output(prompt_logprobs=request["scored"]),
         )
         for request in requests
@@ -120,15 +77,15 @@ def test_any_load_gives_the_plain_answers_and_leaks_nothing(
         over = [job for job, _ in jobs if job.over]
         step = engine.step()
         scheduler.audit()
-        assert len(scheduler.running) <= max_running
+        assert len(scheduler.places.running) <= max_running
         assert sum(len(work.span.token_ids) for work in step) <= step_tokens
         assert not any(work.sequence.job in over for work in step)
         if not step:
-            assert not scheduler.waiting
+            assert [*scheduler.places.waiting, *scheduler.places.running] == []
             if clock > 12:
                 break
     assert scheduler.cache.usage == 0
-    event(f"preempted: {scheduler.preemptions > 0}")
+    event(f"preempted: {scheduler.places.preemptions > 0}")
 
     for request, (_, delivered) in zip(requests, jobs, strict=True):
         reply = Chunk.join(delivered)
@@ -153,7 +110,7 @@ def test_a_full_cache_preempts_the_youngest_and_both_finish():
     engine = stepped_by_hand(4, 4, 64)
     old, young = add(engine, [4] * 10, 50), add(engine, [5] * 10, 50)
     run_to_the_end(engine)
-    assert engine.scheduler.preemptions == 1
+    assert engine.scheduler.places.preemptions == 1
     assert Chunk.join(old).token_ids == plain_answer([4] * 10, 50)
     assert Chunk.join(young).token_ids == plain_answer([5] * 10, 50)
     assert old[-1].summary.timings.total_seconds < young[-1].summary.timings.total_seconds

@@ -37,7 +37,7 @@ def test_a_32k_context_of_gemma_3_is_served_from_a_fifth_of_the_memory():
     for _ in range(context // planned.step_tokens):
         [work] = scheduler.schedule()
         scheduler.cache.commit(work.sequence, len(work.span.token_ids))
-    assert (work.sequence.computed, scheduler.preemptions) == (context, 0)
+    assert (work.sequence.computed, scheduler.places.preemptions) == (context, 0)
 
 
 @given(

@@ -174,6 +174,7 @@ class RawRequest:
     cache_salt: str = ""
     adapter: str = ""
     caller: str = ""  # scopes the prefix cache; it holds no colon, which separates it from the salt
+    party: str = ""  # whose turns it takes
     arrival: float = field(default_factory=time.monotonic)
     deadline: float = math.inf  # by time.monotonic, like arrival
     max_prompt_tokens: int | None = None  # truncation cuts to this, even if the context has room for more
@@ -205,6 +206,7 @@ class Request:
     adapter: Adapter | None = None
     overridden: Sequence[str] = ()
     truncated_tokens: int = 0
+    party: str = ""
     cache_salt: str = ""
     arrival: float = field(default_factory=time.monotonic)
     deadline: float = math.inf

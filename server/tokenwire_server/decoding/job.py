@@ -61,6 +61,7 @@ class Job:
             request, vocabulary, decoder_start_id is None, parser.markers if parser else ()
         )
         self._parser = parser
+        self._guide = guide
         self._thought = guide if isinstance(guide, ThoughtGuide) else None
         self._finish_reason: FinishReason | None = None
         self._echo = ""
@@ -77,6 +78,15 @@ class Job:
     def over(self) -> bool:
         """Whether nothing more needs to be computed."""
         return self._ended or self._finish_reason is not None
+
+    @property
+    def has_started(self) -> bool:
+        return self._started is not None
+
+    @property
+    def has_slow_masks(self) -> bool:
+        """Whether `next_input` should be called ahead, on another thread. It is quick afterwards."""
+        return bool(self._guide and self._guide.is_slow)
 
     @property
     def scoring_prompt(self) -> bool:

@@ -18,6 +18,9 @@ _NO_IDS, _NO_AMOUNTS = np.empty(0, np.int64), np.empty(0, np.float32)
 class Guide(Protocol):
     """One reply's state in a grammar, which gives the mask for the next token."""
 
+    @property
+    def is_slow(self) -> bool: ...
+
     def allowed(self) -> NDArray[np.bool_] | None: ...
 
     def advance(self, token_id: int) -> None: ...

@@ -69,6 +69,10 @@ class ThoughtGuide:
         self.reasoning_tokens = 0
         self._close_if_spent()
 
+    @property
+    def is_slow(self) -> bool:
+        return bool(self._answer and self._answer.is_slow)
+
     def allowed(self) -> Mask | None:
         if self._forced:
             return self._only(self._forced[0])

@@ -4,19 +4,24 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
 
-from tokenwire_server.api.errors import UnavailableError
+from tokenwire_server.api.errors import RequestError, UnavailableError
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.decoding.sampler_io import SamplerInput, SamplerOutput
 from tokenwire_server.engine.backend import CLOSE_SECONDS, EngineStats
 from tokenwire_server.engine.batch import Batch, Runner, StepLogits
+from tokenwire_server.engine.fair_pool import FairPool
 from tokenwire_server.engine.scheduler import Scheduler, Work
+from tokenwire_server.engine.sequence import Sequence
 
 log = logging.getLogger(__name__)
+
+_MASK_NICENESS = 10  # the steps of all other streams get the CPU first
 
 
 class Engine:
@@ -32,6 +37,8 @@ class Engine:
         self._arrivals: list[Job] = []
         self._changed = threading.Condition()
         self._closed = False
+        self._maskers = FairPool("mask", 1, _MASK_NICENESS)
+        self._has_new_mask = False
         self._step_started: float | None = None
         self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
 
@@ -56,23 +63,31 @@ class Engine:
 
     @property
     def stats(self) -> EngineStats:
-        scheduler = self.scheduler
-        return EngineStats(len(scheduler.running), scheduler.cache.usage, scheduler.preemptions)
+        places = self.scheduler.places
+        return EngineStats(len(places.running), self.scheduler.cache.usage, places.preemptions)
 
     def close(self) -> None:
         with self._changed:
             self._closed = True
             self._changed.notify()
+        self._maskers.close()
         self._thread.join(CLOSE_SECONDS)
 
     def step(self) -> list[Work]:
         """Admit the submitted jobs, and run one step. Returns its work, which is empty if no job is left."""
-        self._step_started = time.monotonic()
-        with self._changed:
-            for job in self._arrivals:
-                self.scheduler.add(job)
-            self._arrivals.clear()
-        if step := self.scheduler.schedule():
+        while True:
+            self._step_started = time.monotonic()
+            with self._changed:
+                for job in self._arrivals:
+                    self.scheduler.add(job)
+                self._arrivals.clear()
+                self._has_new_mask = False
+            places = self.scheduler.places
+            if (step := self.scheduler.schedule()) or not (places.running or places.waiting) or self._closed:
+                break
+            with self._changed:
+                self._changed.wait_for(lambda: self._has_new_mask or self._arrivals or self._closed)
+        if step:
             self._execute(step)
         self._step_started = None
         return step
@@ -85,17 +100,15 @@ class Engine:
             log.exception("the engine has died")
             with self._changed:
                 self._closed = True
-            sequences = (*self.scheduler.running, *self.scheduler.waiting)
+            sequences = (*self.scheduler.places.running, *self.scheduler.places.waiting)
             for job in (*self._arrivals, *(sequence.job for sequence in sequences)):
                 job.fail(error)
 
     def _wait_for_work(self) -> bool:
         """Sleep while there is nothing to do. False means that the engine is closed."""
-        scheduler = self.scheduler
+        places = self.scheduler.places
         with self._changed:
-            self._changed.wait_for(
-                lambda: self._closed or self._arrivals or scheduler.running or scheduler.waiting
-            )
+            self._changed.wait_for(lambda: self._closed or self._arrivals or places.running or places.waiting)
             return not self._closed
 
     def _execute(self, step: list[Work]) -> None:
@@ -147,6 +160,21 @@ class Engine:
         # Sent together: the first chunk wakes the event loop, which then competes for the GIL.
         for job, chunk in outgoing:
             job.emit(chunk)
+        for sequence in (work.sequence for work in step):
+            if sequence.job.has_slow_masks and not sequence.job.over:
+                sequence.is_masking = True
+                self._maskers.submit(sequence.party, partial(self._make_mask, sequence))
+
+    def _make_mask(self, sequence: Sequence) -> None:
+        """On another thread, while steps go on without the sequence."""
+        try:
+            if not sequence.job.over:
+                sequence.job.next_input()
+        except Exception as error:
+            sequence.job.fail(error)
+        with self._changed:
+            sequence.is_masking, self._has_new_mask = False, True
+            self._changed.notify()
 
     def _advance(
         self, work: Work, logits: StepLogits, end: int, outputs: dict[int, SamplerOutput], chunks: list[Chunk]
@@ -177,5 +205,6 @@ class Engine:
         self.scheduler.cache.commit(sequence, len(span.token_ids) - len(unconfirmed))
 
     def _fail(self, work: Work, error: Exception) -> None:
-        self.scheduler.cache.distrust(work.sequence)
+        if not isinstance(error, RequestError):  # a grammar's dead end says nothing against the cache
+            self.scheduler.cache.distrust(work.sequence)
         work.sequence.job.fail(error)

@@ -1,18 +1,20 @@
 """The scheduler: decides which tokens each step computes.
 
-There is no prefill phase and no decode phase. A sequence has tokens and a count of those computed, and
-a step has a budget of tokens, handed out oldest sequence first. Chunked prefill is a budget running
-out, a prefix hit is a count that starts above 0, and preemption is a count set back to 0. Budget that is
-left over goes to drafts: guessed tokens that count as computed only if the sampler then agrees.
+A sequence has tokens and a count of those computed, and a step has a budget of tokens. Every decoding
+sequence gets its one first. Half of the rest goes to the oldest prefill, so that it is never starved, and the
+other half to the shortest. Chunked prefill is a budget running out, a prefix hit is a count that starts above
+0, and preemption is a count set back to 0. Budget that is left over goes to drafts: guessed tokens that count
+as computed only if the sampler then agrees.
 """
 
-from collections import abc, deque
+from collections import Counter, abc
 from dataclasses import dataclass, replace
 
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.batch import Span
 from tokenwire_server.engine.drafting import Drafter, least_useful_chance
 from tokenwire_server.engine.kv_cache import KVCache
+from tokenwire_server.engine.places import Places
 from tokenwire_server.engine.sequence import Sequence
 
 # A scored prompt token needs a whole row of logits, so a step takes few of them whatever its budget.
@@ -28,46 +30,87 @@ class Work:
     draft: abc.Sequence[int] = ()  # the span ends with these
 
 
+class _Budget:
+    """One step's tokens, and who has been given how many."""
+
+    def __init__(self, tokens: int, cache: KVCache) -> None:
+        self.left, self._scorable, self._cache = tokens, MAX_SCORED_TOKENS, cache
+        self.given = Counter[Sequence]()
+
+    def has_any_for(self, sequence: Sequence) -> bool:
+        return bool(self.left and (self._scorable or not sequence.job.scoring_prompt))
+
+    def give(self, sequence: Sequence, most: int) -> None:
+        scoring = sequence.job.scoring_prompt
+        wanted = self._cache.span_end(sequence) - sequence.computed - self.given[sequence]
+        if count := min(wanted, most, self.left, self._scorable if scoring else most):
+            self.given[sequence] += count
+            self.left -= count
+            self._scorable -= count * scoring
+
+    def take_back(self, preempted: abc.Iterable[Sequence]) -> None:
+        self.left += sum(self.given.pop(sequence, 0) for sequence in preempted)
+
+
 class Scheduler:
-    """First come, first served. When the cache is full the youngest is preempted, so the oldest goes on."""
+    """Shares each step among the sequences. `Places` decides which of them run at all."""
 
     def __init__(self, cache: KVCache, max_running: int, step_tokens: int, speculate: bool = False) -> None:
         self.cache = cache
-        self._max_running = max_running
+        self.places = Places(cache, max_running)
         self._step_tokens = step_tokens
         self._speculate = speculate
-        # Both are in order of arrival, and every running sequence is older than every waiting one.
-        self.running: list[Sequence] = []
-        self.waiting: deque[Sequence] = deque()
-        self.preemptions = 0
 
     def add(self, job: Job) -> None:
-        self.waiting.append(Sequence(job))
+        self.places.add(job)
 
     def schedule(self) -> list[Work]:
-        """The next step's work, which is empty only if no sequence is left."""
-        self._retire()
-        step: list[Work] = []
-        budget = self._step_tokens
-        scorable = MAX_SCORED_TOKENS
-        while budget and (len(step) < len(self.running) or self._admit()):
-            sequence = self.running[len(step)]
-            scoring = sequence.job.scoring_prompt
-            if (scoring and not scorable) or not self._make_room(sequence):
-                break
-            start = sequence.computed
-            count = min(self.cache.span_end(sequence) - start, budget, scorable if scoring else budget)
-            logit_count = count if scoring else int(start + count == len(sequence.tokens))
+        """The next step's work. It is empty only if no sequence is left, or all wait for their masks."""
+        self.places.begin_step()
+        budget, prefills = _Budget(self._step_tokens, self.cache), list[Sequence]()
+        for sequence in self.places.running:
+            if sequence.tokens_to_compute > 1 or sequence.job.scoring_prompt:
+                prefills.append(sequence)
+            elif not sequence.is_masking:
+                budget.give(sequence, 1)
+        if prefills or self.places.waiting:
+            self._share_out(budget, prefills)
+        step = []
+        for sequence, count in budget.given.items():
+            logit_count = count if sequence.job.scoring_prompt else int(count == sequence.tokens_to_compute)
             step.append(Work(sequence, sequence.span(count, logit_count)))
-            budget -= count
-            scorable -= count if scoring else 0
         if self._speculate:
-            self._add_drafts(step, budget)
+            self._add_drafts(step, budget.left)
         # Side by side, the rows of one adapter read its weights once.
         return sorted(step, key=lambda work: work.sequence.adapter_version)
 
     def audit(self) -> None:
-        self.cache.audit((*self.running, *self.waiting))
+        self.cache.audit((*self.places.running, *self.places.waiting))
+
+    def _share_out(self, budget: _Budget, prefills: list[Sequence]) -> None:
+        """A sequence gets its place only with its first tokens, by when its prefix may be cached."""
+        places = self.places
+
+        def serve(sequence: Sequence, most: int) -> bool:
+            if sequence.is_masking or not budget.has_any_for(sequence):
+                return False
+            if not sequence.blocks:
+                admitted, preempted = places.admit(sequence)
+                budget.take_back(preempted)
+                if not admitted:
+                    return False
+            budget.give(sequence, most)
+            return True
+
+        decoding = Counter(sequence.party for sequence in budget.given)
+        head = places.next_in_line()
+        for sequence in sorted([*prefills, *filter(None, [head])], key=lambda sequence: sequence.number):
+            if serve(sequence, -(-budget.left // 2)):
+                break
+        others = {*prefills, *filter(None, [head]), *places.admissible()}
+        # The party with the fewest streams goes first, so that no flood of short prompts holds up another's.
+        for sequence in sorted(others, key=lambda s: (decoding[s.party], s.tokens_to_compute, s.number)):
+            serve(sequence, budget.left)
 
     def _add_drafts(self, step: list[Work], budget: int) -> None:
         least_chance = least_useful_chance(self._step_tokens - budget)
@@ -77,6 +120,7 @@ class Scheduler:
                 span.start + 1 != len(sequence.tokens)
                 or sequence.job.scoring_prompt
                 or not sequence.may_draft
+                or sequence.job.has_slow_masks
             ):
                 continue
             sequence.drafter = sequence.drafter or Drafter(sequence.tokens)
@@ -87,34 +131,3 @@ class Scheduler:
                 drafted = replace(span, token_ids=[*span.token_ids, *draft], logit_count=1 + len(draft))
                 step[index] = Work(sequence, drafted, draft)
                 budget -= len(draft)
-
-    def _retire(self) -> None:
-        for sequence in (*self.running, *self.waiting):
-            sequence.job.end_if_late()
-        self.waiting = deque(sequence for sequence in self.waiting if not sequence.job.over)
-        for sequence in [sequence for sequence in self.running if sequence.job.over]:
-            self.running.remove(sequence)
-            self.cache.release(sequence)
-
-    def _admit(self) -> bool:
-        if (
-            not self.waiting
-            or len(self.running) >= self._max_running
-            or not self.cache.reserve(self.waiting[0])
-        ):
-            return False
-        sequence = self.waiting.popleft()
-        sequence.job.start(cached_tokens=sequence.computed)
-        self.running.append(sequence)
-        return True
-
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Reserve its blocks, preempting the youngest as needed; false if that was `sequence` itself."""
-        while not self.cache.reserve(sequence):
-            youngest = self.running.pop()
-            self.cache.release(youngest)
-            self.waiting.appendleft(youngest)
-            self.preemptions += 1
-            if youngest is sequence:
-                return False
-        return True

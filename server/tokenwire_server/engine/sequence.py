@@ -9,8 +9,11 @@ from tokenwire_server.engine.drafting import Drafter
 class Sequence:
     """A prompt and its reply so far, of which the first `computed` tokens are in its blocks."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, number: int) -> None:
         self.job = job
+        self.number = number  # in the order of arrival
+        self.party = job.request.party
+        self.is_masking = False  # whether its next mask is being made on another thread
         self.tokens = list(job.request.prompt_ids)
         adapter = job.request.adapter
         self.adapter_version = adapter.version if adapter else 0
@@ -29,6 +32,10 @@ class Sequence:
         self.state_slots: list[int] = []  # the one that its next span reads, and the one that it writes
         self.snapshot_points: set[int] = set()
         self.latest_snapshot = b""
+
+    @property
+    def tokens_to_compute(self) -> int:
+        return len(self.tokens) - self.computed
 
     def append(self, token_id: int) -> None:
         self.tokens.append(token_id)

@@ -7,7 +7,7 @@ that it answers as the batching engine does.
 import logging
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -27,6 +27,7 @@ from tokenwire_server.api.reply import Chunk
 from tokenwire_server.decoding.host_sampling import sample
 from tokenwire_server.decoding.job import Job, SampledToken
 from tokenwire_server.engine.backend import CLOSE_SECONDS, EngineStats
+from tokenwire_server.engine.fair_queue import FairQueue
 from tokenwire_server.models import gpu, placement
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 
@@ -169,14 +170,14 @@ class ModelWrapper:
 
 
 class GenerateBackend:
-    """Runs up to `max_running` jobs at once, in order of arrival."""
+    """Runs up to `max_running` jobs at once. Parties take turns at the places that come free."""
 
     def __init__(self, wrapper: ModelWrapper, max_running: int) -> None:
         self._wrapper = wrapper
-        self._waiting: deque[Job] = deque()
+        self._waiting: FairQueue[Job] = FairQueue(lambda job: job.request.party)
         self._changed = threading.Condition()
         self._closed = False
-        self._running = 0
+        self._running = Counter[str]()  # by party
         self._workers = [
             threading.Thread(target=self._work, name="generate-reader", daemon=True)
             for _ in range(max_running)
@@ -187,7 +188,7 @@ class GenerateBackend:
     def submit(self, job: Job) -> None:
         with self._changed:
             # Cancelled jobs no longer count against the queue's bound, so they must not pile up.
-            self._waiting = deque(waiting for waiting in self._waiting if not waiting.over)
+            self._waiting.drop(lambda waiting: waiting.over)
             self._waiting.append(job)
             self._changed.notify()
 
@@ -201,7 +202,7 @@ class GenerateBackend:
 
     @property
     def stats(self) -> EngineStats:
-        return EngineStats(self._running)
+        return EngineStats(sum([*self._running.values()]))
 
     def close(self) -> None:
         with self._changed:
@@ -227,19 +228,19 @@ class GenerateBackend:
             self._wrapper.check_devices()
         finally:
             with self._changed:
-                self._running -= 1
+                self._running -= Counter([job.request.party])
 
     def _next_job(self) -> Job | None:
         with self._changed:
             while not self._closed:
-                if not self._waiting:
+                if not (job := self._waiting.head(self._running)):
                     self._changed.wait()
                     continue
-                job = self._waiting.popleft()
+                self._waiting.take(job)
                 job.end_if_late()
                 if not job.over:
                     if not self._running:  # being idle was no stall
                         self._wrapper.note_progress()
-                    self._running += 1
+                    self._running[job.request.party] += 1
                     return job
         return None

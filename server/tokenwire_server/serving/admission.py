@@ -1,6 +1,7 @@
-"""Admission control: the limit on running and queued requests."""
+"""Admission control: the limit on running and queued requests, and who gives way when it is reached."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,7 +16,7 @@ class Admission:
     """The open calls. Each holds a slot until its reply is generated, so a slow reader holds none."""
 
     def __init__(self) -> None:
-        self.open: dict[Mailbox, None] = {}  # oldest first
+        self.open: dict[Mailbox, str] = {}  # with their parties, oldest first
         self._waker = LoopWaker()
         self.idle = asyncio.Event()
         self.idle.set()
@@ -25,21 +26,16 @@ class Admission:
         return sum(not mailbox.finished for mailbox in self.open)
 
     @contextmanager
-    def admit(self, max_running: int, max_queued: int) -> Iterator[Mailbox]:
+    def admit(self, party: str, max_running: int, max_queued: int) -> Iterator[Mailbox]:
         slots = max_running + max_queued
         if len(self.open) >= slots:
-            unread = [mailbox for mailbox in self.open if mailbox.finished]
-            if len(self.open) - len(unread) >= slots:
-                raise OverloadedError(
-                    f"the server is full, with {max_running} requests running and {max_queued} queued",
-                    _RETRY_SECONDS,
+            if self.unfinished >= slots:
+                self._displace(
+                    party, f"the server is full, with {max_running} requests running and {max_queued} queued"
                 )
-            # Unread replies take memory, so they have a bound of their own.
-            for mailbox in unread[: -max(slots, _LEAST_UNREAD)]:
-                mailbox.discard(UnreadError("the reply was left unread for too long, and has been dropped"))
-                del self.open[mailbox]
+            self._drop_unread(max(slots, _LEAST_UNREAD))
         mailbox = Mailbox(self._waker)
-        self.open[mailbox] = None
+        self.open[mailbox] = party
         self.idle.clear()
         try:
             yield mailbox
@@ -52,3 +48,28 @@ class Admission:
     def end_all(self, error: RequestError) -> None:
         for mailbox in self.open:
             mailbox.put(error)
+
+    def _displace(self, party: str, full: str) -> None:
+        """End the newest waiting call of the party that holds the most, or else refuse the newcomer."""
+        held = Counter(other for mailbox, other in self.open.items() if not mailbox.finished)
+        waiting = (mailbox for mailbox in reversed(self.open) if mailbox.is_waiting)
+        newest = max(waiting, key=lambda mailbox: held[self.open[mailbox]], default=None)
+        # With one more only, the two would just change places.
+        if not newest or held[self.open[newest]] < held[party] + 2:
+            raise OverloadedError(full, _RETRY_SECONDS)
+        self._discard(
+            newest,
+            OverloadedError(f"{full}, and this call's place went to a caller with fewer", _RETRY_SECONDS),
+        )
+
+    def _drop_unread(self, most: int) -> None:
+        """Unread replies take memory, so they are bounded too. The party with the most loses its oldest."""
+        unread = [mailbox for mailbox in self.open if mailbox.finished]
+        while len(unread) > most:
+            held = Counter(map(self.open.__getitem__, unread))
+            unread.remove(oldest := max(unread, key=lambda mailbox: held[self.open[mailbox]]))
+            self._discard(oldest, UnreadError("the reply was left unread for too long, and has been dropped"))
+
+    def _discard(self, mailbox: Mailbox, error: RequestError) -> None:
+        mailbox.discard(error)
+        del self.open[mailbox]

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections import deque
-from typing import cast
+from concurrent.futures import Future
+from typing import Any, TypeVar, cast
 
 from tokenwire_server.api.errors import RequestError
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.decoding.job import Job
 
+_Result = TypeVar("_Result")
 # Keeps a merged message, top logprobs and all, well under the 4 MiB that gRPC clients accept by default.
 _MAX_MERGED_TOKENS = 256
 
@@ -46,8 +48,31 @@ class Mailbox:
         self._filled = asyncio.Event()
         self.finished = False  # whether the last item has come
         self.job: Job | None = None
+        self.dropped = False  # whether the call has ended, for the threads that still work on it
+        self._preparing: asyncio.Future[Any] | None = None
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the model has yet to begin on the request."""
+        return not self.finished and not (self.job and self.job.has_started)
+
+    async def prepared(self, work: Future[_Result]) -> _Result:
+        """Wait for work on a thread. If the call is discarded meanwhile, its error comes at once."""
+        self._preparing = asyncio.wrap_future(work)
+        try:
+            result: _Result = await self._preparing
+        except asyncio.CancelledError:
+            if not self.dropped or cast(asyncio.Task[Any], asyncio.current_task()).cancelling():
+                raise
+        finally:
+            self._preparing = None
+        if self.dropped:
+            raise cast(RequestError, self._items.popleft())
+        return result
 
     def put(self, item: Chunk | RequestError) -> None:
+        if self.dropped:
+            return
         # Set first, so that the slot is free before the caller sees the end and sends another request.
         if isinstance(item, RequestError) or item.summary is not None:
             self.finished = True
@@ -58,7 +83,9 @@ class Mailbox:
         """Cancel the job, and release its prompt and its adapter."""
         if self.job:
             self.job.cancel()
-        self.job = None
+        self.job, self.dropped = None, True
+        if self._preparing:
+            self._preparing.cancel()
 
     def discard(self, error: RequestError) -> None:
         """Free what has not been read. The reader gets the error in its place."""

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from tokenwire_server.api.conversation import Chat
@@ -73,7 +74,8 @@ class RequestPreparer:
         pieces = [self.vocabulary.bytes_of(token_id) for token_id in token_ids]
         return Tokenized(token_ids, self.vocabulary.decode(token_ids), pieces)
 
-    def prepare(self, raw: RawRequest, deliver: Deliver) -> Job:
+    def prepare(self, raw: RawRequest, deliver: Deliver, is_over: Callable[[], bool] = lambda: False) -> Job:
+        """`is_over` says whether the call has ended, which stops a slow compile."""
         if time.monotonic() >= raw.deadline:
             raise DeadlineError
         requested, overridden = raw.options.without(self.fixed)
@@ -118,7 +120,7 @@ class RequestPreparer:
             if raw.constraint:  # a default strip or echo would break the constrained format
                 echo = {**requested.output, **self.fixed.output}.get("echo_prompt", False)
                 output = replace(output, strip=False, echo_prompt=echo)
-            guide = self._compiler.compile(grammar, self.vocabulary, sampling)
+            guide = self._compiler.compile(grammar, self.vocabulary, sampling, is_over)
 
         request = Request(
             request_id=raw.request_id,
@@ -132,6 +134,7 @@ class RequestPreparer:
             adapter=self._adapter,
             overridden=overridden + overridden_in_chat,
             truncated_tokens=len(untruncated) - len(prompt_ids),
+            party=raw.party,
             cache_salt=f"{raw.caller}:{raw.cache_salt}",
             arrival=raw.arrival,
             deadline=raw.deadline,

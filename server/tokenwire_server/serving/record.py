@@ -19,12 +19,18 @@ class Record:
     status: str = "OK"  # the name of a gRPC status
     invalid_field: str = ""
     caller: str = ""  # the key's kind and its position in its file, such as "api-2"
+    peer: str = ""  # the address and port of the connection's other end
     adapter: str = ""  # set only once the name is known to be loaded
     prompt_tokens: int = 0
     generated_tokens: int = 0
     first_token: float | None = None
     last_token: float | None = None
     summary: Summary | None = None
+
+    @property
+    def party(self) -> str:
+        """Who takes turns with the others: the key, or on a server without keys the connection."""
+        return self.caller or self.peer
 
     def metadata(self) -> dict[str, str | int | float]:
         """The fields that are known, under their names in the log line and the span."""

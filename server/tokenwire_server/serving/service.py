@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, aclosing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,6 +13,7 @@ from tokenwire_server.api.request import Input, RawRequest
 from tokenwire_server.config.settings import Config
 from tokenwire_server.decoding.tools.enforcing import needs_grammar
 from tokenwire_server.engine.backend import Backend
+from tokenwire_server.engine.fair_pool import FairPool
 from tokenwire_server.serving.admission import Admission
 from tokenwire_server.serving.catalog import Catalog
 from tokenwire_server.serving.mailbox import Mailbox
@@ -45,8 +45,8 @@ class Service:
         self.metrics = Metrics(config, self._state)
         self._draining = False
         self._admission = Admission()
-        self._tokenizers = ThreadPoolExecutor(_TOKENIZER_THREADS, thread_name_prefix="tokenize")
-        self._compilers = ThreadPoolExecutor(_COMPILER_THREADS, thread_name_prefix="compile")
+        self._tokenizers = FairPool("tokenize", _TOKENIZER_THREADS)
+        self._compilers = FairPool("compile", _COMPILER_THREADS)
 
     @property
     def ready(self) -> bool:
@@ -58,12 +58,12 @@ class Service:
     def catalog(self) -> Catalog:
         return self._serving().catalog
 
-    async def tokenize(self, source: Input, adapter: str) -> Tokenized:
-        return await self._tokenized(partial(self.catalog().preparer(adapter).tokenize, source))
+    async def tokenize(self, source: Input, adapter: str, record: Record) -> Tokenized:
+        return await self._tokenized(partial(self.catalog().preparer(adapter).tokenize, source), record)
 
-    async def tokenize_bare(self, text: str, adapter: str) -> Tokenized:
+    async def tokenize_bare(self, text: str, adapter: str, record: Record) -> Tokenized:
         """Tokenize a text alone: without a start token, --prompt-template or --prompt-as-chat."""
-        return await self._tokenized(partial(self.catalog().preparer(adapter).tokenize_bare, text))
+        return await self._tokenized(partial(self.catalog().preparer(adapter).tokenize_bare, text), record)
 
     async def generate(self, raw: RawRequest, record: Record) -> Chunk:
         async with aclosing(self.stream(raw, record)) as chunks:
@@ -74,7 +74,7 @@ class Service:
         deployment = self._serving()
         preparer = deployment.catalog.preparer(raw.adapter)
         record.adapter = raw.adapter
-        with self._admitted() as mailbox:
+        with self._admitted(record) as mailbox:
 
             def deliver(item: Chunk | RequestError) -> None:
                 if isinstance(item, Chunk):
@@ -83,8 +83,11 @@ class Service:
 
             compiles = raw.constraint or (isinstance(raw.input, Chat) and needs_grammar(raw.input))
             threads = self._compilers if compiles else self._tokenizers
-            mailbox.job = await asyncio.wrap_future(threads.submit(preparer.prepare, raw, deliver))
-            del preparer  # a stalled reader keeps this frame alive, and it must not pin an adapter
+            prepare = partial(
+                preparer.prepare, replace(raw, party=record.party), deliver, lambda: mailbox.dropped
+            )
+            mailbox.job = await mailbox.prepared(threads.submit(record.party, prepare))
+            del preparer, prepare  # a stalled reader keeps this frame alive, and it must not pin an adapter
             prompt_ids = mailbox.job.request.prompt_ids
             record.prompt_tokens = len(prompt_ids)
             deployment.backend.submit(mailbox.job)
@@ -107,12 +110,12 @@ class Service:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._admission.idle.wait(), seconds)
         self._admission.end_all(UnavailableError("the server shut down before the reply was finished"))
-        self._tokenizers.shutdown(wait=False)
-        self._compilers.shutdown(wait=False)
+        self._tokenizers.close()
+        self._compilers.close()
 
-    async def _tokenized(self, tokenize: Callable[[], Tokenized]) -> Tokenized:
-        with self._admitted():
-            return await asyncio.wrap_future(self._tokenizers.submit(tokenize))
+    async def _tokenized(self, tokenize: Callable[[], Tokenized], record: Record) -> Tokenized:
+        with self._admitted(record) as mailbox:
+            return await mailbox.prepared(self._tokenizers.submit(record.party, tokenize))
 
     def _serving(self) -> Deployment:
         if self._draining:
@@ -121,9 +124,9 @@ class Service:
             raise UnavailableError(self.fault or "the model is still loading")
         return self.deployment
 
-    def _admitted(self) -> AbstractContextManager[Mailbox]:
+    def _admitted(self, record: Record) -> AbstractContextManager[Mailbox]:
         info = self.info()
-        return self._admission.admit(info.execution.max_running, info.max_queued)
+        return self._admission.admit(record.party, info.execution.max_running, info.max_queued)
 
     def _state(self) -> State:
         if self.deployment is None:

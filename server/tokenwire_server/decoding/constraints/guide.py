@@ -1,7 +1,7 @@
 """Compiles grammars, and computes the token mask for each step of a constrained reply."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -23,8 +23,10 @@ _REWORDINGS = {
     "NoExtensionBias": DEAD_END,
     "Enable 'coerce_one_of' option": 'Add "x-guidance": {"coerce_one_of": true}',
 }
-# Masks are made between steps, so all streams wait for them. An ambiguous grammar gets slower with each
-# token, and has to be stopped. These are CPU seconds, so a busy machine does not inflate them.
+# All streams wait for a mask that is made between steps, so masks that take longer than this are made aside.
+# These are CPU seconds, so a busy machine does not inflate them.
+QUICK_SECONDS, _QUICK_RESERVE_SECONDS = 0.0005, 0.02
+# An ambiguous grammar gets slower with each token, and has to be stopped.
 MASK_SECONDS = 0.02
 MASK_RESERVE_SECONDS = 1.0
 
@@ -47,7 +49,13 @@ class Guide:
         self.end_ids = sorted(end_ids)
         self._depth = depth
         self._budget_seconds = MASK_RESERVE_SECONDS
+        self._quick_seconds = _QUICK_RESERVE_SECONDS
+        self._has_begun = False  # the first mask is made with the grammar, and says little of the others
         self._allowed: NDArray[np.bool_] | None = None
+
+    @property
+    def is_slow(self) -> bool:
+        return self._quick_seconds < 0
 
     def allowed(self) -> NDArray[np.bool_]:
         """The token mask. End tokens are allowed only where the text is a complete match."""
@@ -59,7 +67,7 @@ class Guide:
         return self._allowed
 
     def advance(self, token_id: int) -> None:
-        self._allowed = None
+        self._allowed, self._has_begun = None, True
         if token_id not in self.end_ids:
             self._matcher.consume_token(token_id)  # a failure shows in the next mask
             if self._depth:
@@ -78,6 +86,9 @@ class Guide:
         bits = self._matcher.compute_bitmask()
         spent = time.thread_time() - started
         self._budget_seconds = min(self._budget_seconds + MASK_SECONDS, MASK_RESERVE_SECONDS) - spent
+        if self._has_begun:
+            left = min(self._quick_seconds + QUICK_SECONDS, _QUICK_RESERVE_SECONDS) - spent
+            self._quick_seconds = max(left, -_QUICK_RESERVE_SECONDS)
         if self._matcher.is_error():
             raise _refusal(self.field, self._matcher.get_error())
         if self._budget_seconds < 0:
@@ -122,7 +133,13 @@ class GrammarCompiler:
         drops_space = spaced is not None and not vocabulary.decode([spaced]).startswith(" ")
         self._opening = '" "' if starts_text and drops_space else ""
 
-    def compile(self, grammar: Grammar, vocabulary: Vocabulary, sampling: Sampling) -> Guide:
+    def compile(
+        self,
+        grammar: Grammar,
+        vocabulary: Vocabulary,
+        sampling: Sampling,
+        is_over: Callable[[], bool] = lambda: False,
+    ) -> Guide:
         """Compile a grammar for one request. This can take seconds, but releases the GIL."""
         # A grammar allows no special token, so one that is named as a stop has to count as an end token.
         end_ids = vocabulary.end_ids | {
@@ -132,7 +149,7 @@ class GrammarCompiler:
         }
         if not end_ids:
             raise _refusal(grammar.field, "the model has no end token")
-        if problem := problem_with(grammar.for_sandbox()):
+        if problem := problem_with(grammar.for_sandbox(), is_over):
             raise _refusal(grammar.field, problem)
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar.serialized(self._opening), log_level=0, limits=limits)

@@ -5,16 +5,21 @@ Neither can be caught or stopped on a thread.
 """
 
 import atexit
+import hashlib
 import json
+import select
 import signal
 import subprocess
 import sys
-from collections import deque
-from functools import lru_cache
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from concurrent.futures import CancelledError
 from pathlib import Path
 
 CPU_SECONDS = 3.0
 _MEMORY_BYTES = 2**29
+_LOOK_MILLISECONDS = 50
+_REMEMBERED, _LONGEST_PROBLEM = 1024, 4096
 
 
 class _Worker:
@@ -27,7 +32,8 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            start_new_session=True,  # out of reach of a Ctrl-C, while the server drains
+            # Out of reach of a Ctrl-C. Not a session of its own, for which Linux would ignore its niceness.
+            process_group=0,
         )
         assert self.process.stdin
         assert self.process.stdout
@@ -35,9 +41,16 @@ class _Worker:
         if not self._output.readline():
             raise RuntimeError(f"the grammar worker did not start, and ended with {self.close()}")
 
-    def compile(self, grammar: str) -> bytes:
+    def compile(self, grammar: str, is_over: Callable[[], bool]) -> bytes:
         self._input.write(grammar.encode() + b"\n")
         self._input.flush()
+        answered = select.poll()
+        answered.register(self._output, select.POLLIN)
+        while not answered.poll(_LOOK_MILLISECONDS):
+            if is_over():
+                self.process.kill()
+                self.close()
+                raise CancelledError
         return self._output.readline()
 
     def close(self) -> int:
@@ -46,6 +59,7 @@ class _Worker:
 
 
 _idle: deque[_Worker] = deque()
+_problems: OrderedDict[bytes, str] = OrderedDict()  # by the grammar's hash, least recently used first
 
 
 @atexit.register
@@ -63,13 +77,22 @@ def _take_worker() -> _Worker:
     return worker
 
 
-@lru_cache(maxsize=128)
-def problem_with(grammar: str) -> str:
+def problem_with(grammar: str, is_over: Callable[[], bool] = lambda: False) -> str:
     """Compile a serialized, one-line grammar in the sandbox. Returns its error, or "" if it has none."""
+    key = hashlib.sha256(grammar.encode()).digest()
+    if (problem := _problems.pop(key, None)) is None:
+        problem = _compile(grammar, is_over)
+    _problems[key] = problem
+    if len(_problems) > _REMEMBERED:
+        _problems.popitem(last=False)
+    return problem
+
+
+def _compile(grammar: str, is_over: Callable[[], bool]) -> str:
     worker = _take_worker()
-    if answer := worker.compile(grammar):
+    if answer := worker.compile(grammar, is_over):
         _idle.append(worker)
-        return str(json.loads(answer))
+        return str(json.loads(answer))[:_LONGEST_PROBLEM]
     status = worker.close()
     if status == -signal.SIGPROF:
         return f"it takes more than {CPU_SECONDS:g} s to compile"

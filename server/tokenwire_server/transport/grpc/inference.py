@@ -36,9 +36,9 @@ class InferenceServicer(inference_pb2_grpc.InferenceServiceServicer):
                     await context.write(messages.write_chunk(pb.GenerateStreamResponse, chunk))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with open_call(self._calls, context, "Tokenize"):
+        async with open_call(self._calls, context, "Tokenize") as record:
             messages.refuse_unknown_fields(request)
-            tokenized = await self._service.tokenize(messages.read_input(request), request.adapter)
+            tokenized = await self._service.tokenize(messages.read_input(request), request.adapter, record)
             return messages.write_tokenized(tokenized)
 
     async def GetModelInfo(

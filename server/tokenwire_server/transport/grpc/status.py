@@ -33,6 +33,7 @@ async def open_call(
     headers = {name: str(value) for name, value in context.invocation_metadata() or ()}
     try:
         with calls.open(method, headers, request_id, admin) as record:
+            record.peer = context.peer()
             try:
                 yield record
             except asyncio.CancelledError:

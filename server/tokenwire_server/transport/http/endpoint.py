@@ -37,6 +37,7 @@ class Endpoint:
         request_id = call.headers[_ID_HEADER] = sent_id if _ID.fullmatch(sent_id) else uuid.uuid4().hex
         try:
             with self.calls.open(self.method, request.headers, request_id) as record:
+                record.peer = str(request.client)
                 if sent_id not in ("", request_id):
                     raise InvalidRequestError(
                         _ID_HEADER, f"must be at most {MAX_LABEL_BYTES} ASCII characters"

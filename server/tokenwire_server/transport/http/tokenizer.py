@@ -44,17 +44,17 @@ class TokenizerApi:
         self._service = service
         self._models = models
 
-    async def tokenize(self, call: HttpCall, _: Record) -> None:
+    async def tokenize(self, call: HttpCall, record: Record) -> None:
         body = await call.body(_read_tokenize)
         adapter = self._models.find(body.model).adapter
         if isinstance(body, _MessagesBody):
             chat = await asyncio.to_thread(body.chat)
             with FieldNames(CHAT_FIELD_NAMES).in_errors():
-                tokenized = await self._service.tokenize(chat, adapter)
+                tokenized = await self._service.tokenize(chat, adapter, record)
         else:
             tokenize = self._service.tokenize if body.add_special_tokens else self._service.tokenize_bare
             with _PROMPT_FIELD_NAMES.in_errors():
-                tokenized = await tokenize(body.prompt, adapter)
+                tokenized = await tokenize(body.prompt, adapter, record)
         reply: Json = {
             "count": len(tokenized.token_ids),
             "max_model_len": self._service.info().execution.context_tokens,
@@ -64,13 +64,13 @@ class TokenizerApi:
             reply["token_strs"] = [piece.decode(errors="replace") for piece in tokenized.token_bytes]
         await _reply(call, reply)
 
-    async def detokenize(self, call: HttpCall, _: Record) -> None:
+    async def detokenize(self, call: HttpCall, record: Record) -> None:
         body = await call.body(_DetokenizeBody.read)
         adapter = self._models.find(body.model).adapter
         text = ""
         if body.tokens:
             with FieldNames({"token_ids": "tokens"}).in_errors():
-                text = (await self._service.tokenize(TokenIds(body.tokens), adapter)).rendered_prompt
+                text = (await self._service.tokenize(TokenIds(body.tokens), adapter, record)).rendered_prompt
         await _reply(call, {"prompt": text})
 
     async def info(self, call: HttpCall, _: Record) -> None:
