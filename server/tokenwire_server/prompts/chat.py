@@ -163,7 +163,7 @@ class ChatTemplate:
         crowded = message.content and message.tool_calls and not self._takes_all_three
         return None if crowded else self.thinking.message_key
 
-    def _run(self, source: str | None, messages: list[dict[str, Any]], **options: Any) -> str:
+    def _run(self, source: str | None, messages: list[dict[str, Any]], /, **options: Any) -> str:
         if source is None:
             return ""
         if source in self._wanting_parts:

@@ -10,8 +10,8 @@ from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import write_json
 from tokenwire_server.prompts.chat import ChatTemplate
 
-_VARIABLES = "template_kwargs_json"
-_NAMES = ("thinking", "reasoning_effort", _VARIABLES, "continue_final_message")
+_VARIABLES, _LEVEL = "template_kwargs_json", "reasoning_effort"
+_NAMES = ("thinking", _LEVEL, _VARIABLES, "continue_final_message")
 
 
 class ChatOptions:
@@ -31,6 +31,12 @@ class ChatOptions:
         layers = (self._defaults, asked, self._fixed)
         values = {name: value for layer in layers for name, value in layer.items()}
         variables = {name: value for layer in layers for name, value in layer.get(_VARIABLES, {}).items()}
+        # A level can also come as a variable, and the last layer that has either one decides.
+        for layer in layers:
+            if _LEVEL in layer or _LEVEL in layer.get(_VARIABLES, {}):
+                values[_LEVEL] = layer.get(_LEVEL, "")
+        if values.get(_LEVEL):
+            variables.pop(_LEVEL, None)
         overridden = [
             f"chat.{name}"
             for name, value in asked.items()

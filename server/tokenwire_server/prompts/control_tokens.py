@@ -14,13 +14,14 @@ from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import MAX_TYPED_CONTROL_TOKENS, check_size, write_json
 from tokenwire_server.prompts.chat import Rendered
+from tokenwire_server.prompts.defusing import Defuser
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
 # A piece is tokenized after this, so that it does not get the space that starts a text.
 _ANCHOR = "\n"
 
 
-def new_mark() -> str:
+def _new_mark() -> str:
     """A random marker. It is all digits, which no template filter changes, and no caller can guess it."""
     return str(10**20 + secrets.randbits(64))
 
@@ -55,8 +56,9 @@ class ControlTokens:
         self._spellings = {
             spelling: i for i, text in self._texts.items() for spelling in (text, write_json(text)[1:-1])
         }
+        self._defuser = Defuser(self._texts.values())
 
-    def mark(self, chat: Chat, mark: str) -> Chat:
+    def _marked(self, chat: Chat, mark: str) -> Chat:
         joined = "\0".join(chat.texts())
         typed = {text: token_id for text, token_id in self._spellings.items() if text in joined}
         check_size("chat", sum(map(joined.count, typed)), MAX_TYPED_CONTROL_TOKENS, "control tokens as text")
@@ -70,14 +72,18 @@ class ControlTokens:
 
         return chat.edited(marked, partial(marked, kept=self._reply_ids)) if typed else chat
 
-    def encode(self, rendered: Rendered, mark: str) -> list[int]:
+    def encode(self, chat: Chat, render: Callable[[Chat], Rendered]) -> list[int]:
+        marked = self._marked(chat, mark := _new_mark())
+        rendered, defused = render(marked), self._defuser.defused(marked)
+        # The frame has the caller's JSON as it is, so what that adds shows only against this.
+        harmless = [render(defused).text] if defused.texts() != marked.texts() else []
         first, *others = rendered.text.split(mark)
         token_ids = self._encode(first)
         for piece in others:
             token_ids += encode_continuation(self._encode, piece)
         # A template that edits a message, or a tokenizer that normalizes, can assemble a control token.
         for token_id, count in Counter(filter(self._texts.__contains__, token_ids)).items():
-            is_exempt = token_id == self._unknown_id or token_id in self._reply_ids
-            if not is_exempt and count > rendered.frame.count(self._texts[token_id]):
+            bounds = harmless if token_id in self._reply_ids else [*harmless, rendered.frame]
+            if token_id != self._unknown_id and any(count > b.count(self._texts[token_id]) for b in bounds):
                 raise InvalidRequestError("chat", f"has text that would become the control token {token_id}")
         return token_ids

@@ -11,7 +11,7 @@ from tokenwire_server.api.limits import check_size
 from tokenwire_server.api.request import Input, TokenIds, Truncation
 from tokenwire_server.config.settings import PROMPT_PLACEHOLDER, Config
 from tokenwire_server.prompts.chat import ChatTemplate
-from tokenwire_server.prompts.control_tokens import ControlTokens, encode_continuation, new_mark
+from tokenwire_server.prompts.control_tokens import ControlTokens, encode_continuation
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
 
@@ -129,9 +129,8 @@ class PromptEncoder:
 
     def _encode_chat(self, chat: Chat, wrapper: str | None = None) -> list[int]:
         # Only the caller's text is marked. The deployment's own text may use control tokens on purpose.
-        mark, control_tokens = new_mark(), self._control_tokens[chat.involves_tools]
-        rendered = self.template.render(control_tokens.mark(chat, mark), wrapper)
-        token_ids = control_tokens.encode(rendered, mark)
+        render = partial(self.template.render, wrapper=wrapper)
+        token_ids = self._control_tokens[chat.involves_tools].encode(chat, render)
         if self.template.exists:  # it writes its own special tokens
             return token_ids
         return self._with_one_opening([*self._opening, *token_ids, *self._closing])
