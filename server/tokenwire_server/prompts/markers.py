@@ -1,5 +1,6 @@
 """Finds the parts of a chat that a template would drop, since templates skip what they do not expect."""
 
+import re
 from dataclasses import replace
 
 from tokenwire_server.api.conversation import Chat, Message
@@ -24,8 +25,9 @@ class Markers:
         return replace(chat, tools=tools, messages=[self._probe_message(m) for m in chat.messages])
 
     def check_all_in(self, text: str) -> None:
+        shown = set(re.findall(r"tokenwire\d+marker", text))
         for marker, (field, meaning) in self._meanings.items():
-            if marker not in text:
+            if marker not in shown:
                 raise InvalidRequestError(field, f"the model's chat template would leave out {meaning}")
 
     def _probe_message(self, message: Message) -> Message:
