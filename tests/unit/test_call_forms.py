@@ -1,6 +1,7 @@
 """Calls in each kind of form: what a grammar lets a model write is read back, and fits its schema."""
 
 import json
+from copy import copy
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
@@ -10,8 +11,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from trl.chat_template_utils import add_response_schema
 
-from tests.support.templates import Player, source_of
+from tests.support.templates import Player, source_of, tokenizer_with
 from tests.support.tool_loop import QUESTION, Loop, calling, calls_of
 from tokenwire_server.api.conversation import Chat, Message, Tool, ToolCall, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
@@ -179,6 +181,7 @@ def test_any_split_into_chunks_is_read_as_the_whole(name, value, sizes, separate
             {"count": 2},
         ),
         ("llama3_1", '<|python_tag|>{"type": "function", "name": "f", "parameters": {}}', {}),
+        ("llama3_1", '<|python_tag|> {"name": "f", "parameters": {}}', {}),
     ],
 )
 def test_models_own_habits_are_read(name, written, arguments):
@@ -201,6 +204,61 @@ def test_models_own_habits_are_read(name, written, arguments):
 def test_a_malformed_call_stays_text(name, written):
     reply = player_of(name).reply(offering(SCHEMA), f"So. {written}")
     assert (reply.text, reply.tool_calls) == (f"So. {written}", [])
+
+
+def test_a_malformed_call_of_llamas_is_text_without_its_special_token():
+    written = '{"name": "launch", "parameters": {}}'
+    assert player_of("llama3_1").reply(offering(SCHEMA), f"<|python_tag|>{written}").text == written
+
+
+@pytest.mark.parametrize(
+    ("name", "frame", "value"),
+    [
+        ("qwen3", '<tool_call>{"name": "f", "arguments": {"v": "%s"}}</tool_call>', "</tool_call>" * 10_000),
+        (
+            "glm4_7",
+            "<tool_call>f<arg_key>v</arg_key><arg_value>%s</arg_value></tool_call>",
+            "[" + "a " * 200_000,
+        ),
+    ],
+    ids=["tags", "words"],
+)
+def test_a_long_value_is_read_in_one_pass(name, frame, value):
+    """Quadratic work would not end within the suite's timeout."""
+    player, chat = player_of(name), offering({}, thinking=False).checked(2**10)
+    parser = player.preparer.reply_format.plan(chat, player.prompt(chat), Output(), None, None).parser
+    assert calls_of(parser.feed(frame % value, "")) == [("f", {"v": value})]
+
+
+@pytest.mark.parametrize("reference", ["#", "#/properties/first"])
+def test_a_reference_to_the_tools_own_schema_is_enforced(reference):
+    kids = {"type": "array", "items": {"$ref": reference}, "maxItems": 1}
+    schema = {"type": "object", "properties": {"first": {"type": "object"}, "kids": kids}}
+
+    def made(value):
+        written = (
+            f"<tool_call>\n<function=f>\n<parameter=kids>\n{value}\n</parameter>\n</function>\n</tool_call>"
+        )
+        return calls_of(player_of("qwen3_coder").reply(offering(schema, tool_choice="f"), written))
+
+    assert made("[{}]") == [("f", {"kids": [{}]})]
+    assert made("[[]]") != [("f", {"kids": [[]]})]
+
+
+@pytest.mark.parametrize(
+    ("definitions", "cause"),
+    [
+        (
+            {str(n): {"type": "array", "items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(1000)},
+            "too deeply",
+        ),
+        ({"0": {"type": "null", "enum": [None, *range(10_000)]}}, "too many values"),
+    ],
+)
+def test_references_cannot_expand_without_bound(definitions, cause):
+    schema = {"properties": {f"p{n}": {"$ref": "#/$defs/0"} for n in range(30)}, "$defs": definitions}
+    with pytest.raises(InvalidRequestError, match=cause):
+        player_of("lfm2_2_5").reply(offering(schema, tool_choice="f"), "")
 
 
 @pytest.mark.parametrize(
@@ -254,6 +312,14 @@ def test_a_saved_response_template_that_needs_the_end_token_changes_nothing():
         offering(SCHEMA, tool_choice="f_more"), '{"name": "f_more", "parameters": {}}<|eot_id|>'
     )
     assert calls_of(reply) == [("f_more", {})]
+
+
+def test_the_response_template_that_trl_saves_for_gemma_leaves_the_form_in_force():
+    source = source_of("gemma4")
+    saved = add_response_schema(copy(tokenizer_with(source))).response_template
+    chat = offering({"properties": {"v": {"type": "string", "description": "x"}}}, tool_choice="f")
+    reply = Player(source, saved).reply(chat, '<|tool_call>call:f{v:<|"|>75001<|"|>}<tool_call|>')
+    assert calls_of(reply) == [("f", {"v": "75001"})]
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import read_json, write_json
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.decoding.thought import Phase
-from tokenwire_server.decoding.tools.reading import MALFORMED, SPACE, Syntax
+from tokenwire_server.decoding.tools.reading import MALFORMED, SPACE, Region, Syntax
+from tokenwire_server.decoding.tools.strings import StringGuard
 from tokenwire_server.prompts.thinking import Thinking
 
 _RAW = {"content_args": {"strip": False}, "repeats": True}
@@ -99,6 +100,9 @@ class ReplyParser:
         tools = reading.chat.offered_tools if reading.chat else ()
         self._schemas = {tool.name: tool.parameters_json_schema for tool in tools}
         self._single = bool(reading.chat and not reading.chat.parallel_tool_calls)
+        self._region = reading.syntax.region if reading.syntax else Region("")
+        self._strings = StringGuard(self._region.closing_letter)
+        self._in_call = False
         self.markers = reading.markers.values()
         self.has_read_a_call = False
 
@@ -109,10 +113,14 @@ class ReplyParser:
 
     def feed(self, text: str, end_token: str | None = None) -> Chunk:
         """What more text adds to the reply. The last text comes with its end token's, which may be ""."""
-        events = self._parser.feed(text) if text else []
-        if end_token is not None:
-            events += self._parser.finalize()[1]
         chunk = Chunk()
+        for piece in self._strings.pieces(text):
+            self._add(chunk, self._parser.feed(self._strings.guarded(piece, self._in_call)), end_token or "")
+        if end_token is not None:
+            self._add(chunk, self._parser.finalize()[1], end_token)
+        return chunk
+
+    def _add(self, chunk: Chunk, events: list[dict[str, Any]], end_token: str) -> None:
         for event in events:
             match event["field"], event["type"]:
                 case _ if self.satisfied:
@@ -121,13 +129,20 @@ class ReplyParser:
                     chunk.reasoning += event["text"]
                 case "thinking" | "content", "region_chunk":
                     chunk.text += event["text"]
+                case "tool_calls", "region_open":
+                    self._in_call = True
                 case "tool_calls", "region_close":
-                    written = "".join(event["value"])
-                    calls = self._calls_in(written, end_token or "")
+                    self._in_call, written = False, self._strings.restored("".join(event["value"]))
+                    calls = self._calls_in(written, end_token)
                     chunk.tool_calls += calls[:1] if self._single else calls
-                    chunk.text += "" if calls else written
+                    chunk.text += "" if calls else self._as_text(written)
                     self.has_read_a_call |= bool(calls)
-        return chunk
+
+    def _as_text(self, call: str) -> str:
+        aside = self._region.aside
+        return (
+            call.replace(aside, "") if self._reading.hide_markers and aside in self._reading.markers else call
+        )
 
     def _calls_in(self, text: str, end_token: str) -> list[ToolCall]:
         assert self._reading.syntax

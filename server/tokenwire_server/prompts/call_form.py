@@ -61,6 +61,7 @@ class CallForm:
     pairs: Pairs | None = None  # None if the arguments are a JSON object
     sorts_keys: bool = False
     sample: str = ""  # the template's call with SAMPLE_ARGUMENTS
+    plain_sample: str = ""  # and one with two words, which any reader of this form can take
 
     @property
     def arguments_key(self) -> str | None:
@@ -112,7 +113,7 @@ def find_call_form(probe: Probe, thinking: Thinking, end_texts: Collection[str])
         return None
     swapped, sample = calls.written(dict(reversed(_TEXTS.items()))), calls.written(SAMPLE_ARGUMENTS)
     sorts_keys = swapped.find("keyone") < swapped.find("keytwo")
-    form = CallForm((opening,), (name + rest,), closing, separator, pairs, sorts_keys, sample)
+    form = CallForm((opening,), (name + rest,), closing, separator, pairs, sorts_keys, sample, text)
     if not (opening.strip() or thinking.answer_opening):  # nothing would tell a call from an answer
         return None
     return _with_habits(form)

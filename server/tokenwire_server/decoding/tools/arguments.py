@@ -1,6 +1,7 @@
 """The grammar of arguments that are written one by one, with each value in the template's own spelling."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +17,7 @@ from tokenwire_server.prompts.call_form import Pairs
 
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,127}/"
 _ESCAPE = r"|\\[\\'\x22nrt]"
+_OUTER_REFERENCE = re.compile(r'"\$ref": "#(?!/\$defs/|/definitions/)')
 _SPELLINGS = {"true": '"true" | "True"', "false": '"false" | "False"', "null": '"null" | "None"'}
 _DATE = r"[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)"
 _TIME = r"([01][0-9]|2[0-3]):[0-5][0-9]:[0-5][0-9](\.[0-9]{1,9})?(Z|[+-]([01][0-9]|2[0-3]):[0-5][0-9])"
@@ -39,7 +41,7 @@ class ArgumentRules:
     def arguments(self) -> tuple[str | None, bool]:
         """The rule for one argument or more, if there can be any, and whether there may be none."""
         try:
-            options = [option for option in options_of(self._root, self._root) if option["type"] == "object"]
+            options = [option for option in self._options(self._root) if option["type"] == "object"]
             if len(options) != 1:
                 raise Inexpressible("a choice of objects")
             joint = self._rules.text(self._pairs.joint) + ' " "?' * (self._pairs.joint == ",")
@@ -48,12 +50,17 @@ class ArgumentRules:
             raise InvalidRequestError(
                 FIELD, f"{error} cannot be enforced in this model's form of calls"
             ) from None
+        except RecursionError:
+            raise InvalidRequestError(FIELD, "cannot be enforced: references are nested too deeply") from None
+
+    def _options(self, schema: Any) -> list[Option]:
+        return options_of(schema, self._root, self._rules.spend)
 
     def _members(
         self, option: Option, joint: str, member: Callable[[str | None, Any], str]
     ) -> tuple[str | None, bool]:
         rules, others = self._rules, option.get("additionalProperties", True)
-        required = option.get("required", [])
+        required = dict.fromkeys(option.get("required", []))
         schemas = {**option.get("properties", {})}
         schemas |= {key: others for key in required if key not in schemas}
         if "const" in option:
@@ -77,7 +84,7 @@ class ArgumentRules:
             raise Inexpressible(f"the parameter name {key[:64]!r}")
         before, after = map(rules.text, pairs.around_other)
         try:
-            options = options_of(schema, self._root)
+            options = self._options(schema)
             texts = [
                 self._string(option, *pairs.around_text) for option in options if option["type"] == "string"
             ]
@@ -141,7 +148,7 @@ class ArgumentRules:
         if id(schema) not in self._nested:
             name = self._nested[id(schema)] = self._rules.reserve()
             try:
-                options, quote = options_of(schema, self._root), self._pairs.nested_quote
+                options, quote = self._options(schema), self._pairs.nested_quote
                 strings = [option for option in options if option["type"] == "string"]
                 values = [self._string(option, quote, quote) for option in strings]
                 values += [self._json({"anyOf": strings})] if strings and quote == "'" else []
@@ -180,10 +187,18 @@ class ArgumentRules:
         return f"{rules.text(before)} {text} {rules.text(after[len(first) :])}"
 
     def _json(self, schema: Any) -> str:
+        """The schema becomes a root of its own, so it takes along what it refers to."""
+        if not isinstance(schema, dict) or "$ref" not in write_json(schema):
+            return self._rules.json(schema)
         shared = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
-        return self._rules.json(
-            {**shared, **schema} if isinstance(schema, dict) and "$ref" in write_json(schema) else schema
-        )
+        if _OUTER_REFERENCE.search(write_json(whole := shared | schema)):
+            whole = _rebased(schema) | {"$defs": {"root": _rebased(self._root)}}
+        return self._rules.json(whole)
+
+
+def _rebased(schema: Any) -> Any:
+    """The schema with its references as they are once the root has become a definition."""
+    return json.loads(json.dumps(schema).replace('"$ref": "#', '"$ref": "#/$defs/root'))
 
 
 def _limits(option: Option) -> Iterator[str]:

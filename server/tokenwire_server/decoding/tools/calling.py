@@ -44,7 +44,8 @@ class ToolCalling:
             except (ValueError, TypeError) as error:  # such as one written for a newer transformers
                 self._problem = f"its response_template cannot be used: {error!s:.300}"
             else:
-                if not (form and any(_names_the_tool(saved, form.sample, end) for end in ("", *end_texts))):
+                ends = ("", *end_texts)
+                if not (form and any(_names_the_tool(saved, form.plain_sample, end) for end in ends)):
                     form, self._syntax = None, saved
                     texts = [str(field.get(key, "")).replace("\\", "") for key in _DELIMITERS]
         self._form = form

@@ -1,5 +1,6 @@
 """Takes a JSON Schema apart into options of one type each, for grammars that are not JSON's."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tokenwire_server.decoding.tools.values import resolved, type_of
@@ -30,8 +31,8 @@ class Inexpressible(Exception):
     """Its text names what a schema has that options cannot say."""
 
 
-def options_of(schema: Any, root: dict[str, Any]) -> list[Option]:
-    """A value fits the schema if it fits one of these."""
+def options_of(schema: Any, root: dict[str, Any], spend: Callable[[int], None]) -> list[Option]:
+    """A value fits the schema if it fits one of these. `spend` is told the work, and may raise."""
     waiting, options = [schema], list[Option]()
     for _ in range(_MOST_STEPS):
         if not waiting:
@@ -39,6 +40,7 @@ def options_of(schema: Any, root: dict[str, Any]) -> list[Option]:
         if (schema := waiting.pop(0)) is False:
             continue
         schema = _restrictions(schema)
+        spend(1 + sum(len(value) for value in schema.values() if isinstance(value, list | dict)))
         if "$ref" in schema:
             waiting.append(_merged(schema, resolved(schema.pop("$ref"), root)))
         elif "allOf" in schema:
@@ -59,7 +61,7 @@ def _restrictions(schema: Any) -> dict[str, Any]:
         raise Inexpressible("a schema that is no object")
     if unknown := [key for key in _UNKNOWN.split() if key in schema]:
         raise Inexpressible(unknown[0])
-    return {key: value for key, value in schema.items() if key in _KNOWN}
+    return {key: schema[key] for key in _KNOWN if key in schema}
 
 
 def _merged(schema: dict[str, Any], other: Any) -> dict[str, Any]:

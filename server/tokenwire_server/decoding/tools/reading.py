@@ -19,8 +19,6 @@ MALFORMED = (ValueError, LookupError, TypeError, AttributeError, SyntaxError, Re
 # Bounded, since a pattern that may still match holds text back and is tried again with each token.
 SPACE = r"\s{0,8}"
 _KEY = r"(?P<key>[^\s<>=,(){}\"'][^\n<>=]{0,255}?)"
-# A JSON string never spans lines, so a position is outside all strings if the quotes on its line pair up.
-_OUTSIDE_STRINGS = r"""(?<=(?:\A|\n)(?:[^"\\\n]|"(?:[^"\\\n]|\\[^\n])*")*)"""
 
 
 @dataclass(frozen=True)
@@ -30,6 +28,8 @@ class Region:
     opening: str
     closing: str | None = None  # matches no text, and None is the reply's end
     trailer: str | None = None  # whitespace after the closing, which is not the reply's text
+    closing_letter: str = ""  # the first of a closing that does not count inside a JSON string
+    aside: str = ""  # a special token that may come first, and is no part of a malformed call's text
 
 
 class Syntax(Protocol):
@@ -60,7 +60,11 @@ class FormSyntax:
 
     def __init__(self, form: CallForm, thinking: Thinking) -> None:
         self._form = form
-        self.region = Region(self._opening(thinking), self._closing(), self._trailer())
+        closing = self._closing()
+        is_quotable = closing and not (form.pairs and last_tag(form))
+        letter = (last_tag(form) or form.openings[0].strip())[:1] if is_quotable else ""
+        aside = form.lead(form.openings[-1]) if form.arguments_key and form.openings[1:] else ""
+        self.region = Region(self._opening(thinking), closing, self._trailer(), letter, aside)
         self._heads = _loosely(*form.heads)
         self._ending = rf"\s*{_loosely(form.closing.strip())}\s*\Z"
         self._separator = "(?!)" if form.separator is None else rf"\s*{_loosely(form.separator.lstrip())}"
@@ -87,7 +91,7 @@ class FormSyntax:
             return SPACE + leads
         start = rf"(?<=\A|{regex.escape(thinking.tags[1])}{SPACE}){SPACE}{leads}"
         if form.arguments_key:
-            return rf'{start}(?=\[?\{{{SPACE}"(?:name|type|{form.arguments_key})")'
+            return rf'{start}(?={SPACE}\[?\{{{SPACE}"(?:name|type|{form.arguments_key})")'
         heads = (*form.heads, *([form.pairs.bare_head.rstrip()] if form.pairs else []))
         return f"{start}(?={_loosely(*heads)})"
 
@@ -95,9 +99,9 @@ class FormSyntax:
         form = self._form
         if not (tag := regex.escape(last_tag(form))):
             repeats = form.separator == form.openings[0]
-            return f"(?={_loosely(*form.openings)}){_OUTSIDE_STRINGS}" if repeats else None
+            return f"(?={_loosely(*form.openings)})" if repeats else None
         if not form.pairs:
-            return f"(?<={tag}){_OUTSIDE_STRINGS}"
+            return f"(?<={tag})"
         if not (after_value := form.pairs.around_other[1].strip()):
             return f"(?<={_loosely(form.closing.strip())})"
         bare_call = _loosely(*form.openings, form.separator or form.openings[0]) + _loosely(

@@ -14,6 +14,9 @@ FIELD = "chat.tools"
 ANY_TEXT = "/(?s:.*)/"
 # Each argument's schema takes a copy of the definitions that it refers to.
 _MOST_BYTES = 16 * MAX_CONSTRAINT_BYTES
+# References make the same rule many times over, which takes time and no room.
+_MOST_STEPS = 2**18
+_BYTES_PER_STEP = 128
 
 
 class Rules:
@@ -26,10 +29,15 @@ class Rules:
         self._names: dict[str, str] = {}  # by their bodies
         self._lines: list[str] = []
         self._parts: dict[str, Part] = {}
-        self._size = 0
+        self._size = self._steps = 0
 
     def grammar(self, body: str) -> Grammar:
         return Grammar(FIELD, body, self._parts, "\n".join(self._lines))
+
+    def spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > _MOST_STEPS:
+            raise InvalidRequestError(FIELD, "cannot be enforced: their schemas expand to too many values")
 
     def rule(self, body: str, attributes: str = "") -> str:
         return self._named("r", body, attributes)
@@ -49,7 +57,9 @@ class Rules:
         self._lines[int(name[1:])] = f"{name}: {body}"
 
     def json(self, schema: Any) -> str:
-        if (key := json.dumps(schema)) not in self._names:
+        key = json.dumps(schema)
+        self.spend(1 + len(key) // _BYTES_PER_STEP)
+        if key not in self._names:
             self._grow(key)
             name = f"part{len(self._parts)}"
             self._parts[name], self._names[key] = schema_part(FIELD, schema), f"@{name}"
@@ -73,6 +83,7 @@ class Rules:
         return "/[A-Za-z0-9]{9}/" if piece == ID else self.rule(" ".join(map(literal, piece)))
 
     def _named(self, prefix: str, body: str, attributes: str = "") -> str:
+        self.spend(1 + len(body) // _BYTES_PER_STEP)
         if (key := f"{prefix}{attributes}: {body}") not in self._names:
             self._grow(body)
             self._names[key] = name = f"{prefix}{len(self._lines)}"

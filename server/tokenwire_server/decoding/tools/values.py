@@ -12,7 +12,7 @@ from tokenwire_server.api.limits import write_json
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
 _STRING = r"""(?P<string>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
-_OTHER = r"(?P<mark>[][{}:,])|(?P<key>[^][{}:,\s\"'][^][{}:,\n]*?(?=\s*:))|(?P<word>[-+.\w]+)"
+_OTHER = r"(?P<mark>[][{}:,])|(?P<key>[^][{}:,\s\"'][^][{}:,\n]*?(?<!\s)(?=\s*:))|(?P<word>[-+.\w]+)"
 
 
 def read_literal(text: str, start: int, quote: str = "") -> tuple[Any, int]:
@@ -24,6 +24,8 @@ def read_literal(text: str, start: int, quote: str = "") -> tuple[Any, int]:
         piece = token[kind or 0]
         if kind in ("raw", "key", "string"):
             piece = json.dumps(_unquoted(piece) if kind == "string" else piece)
+        if kind != "mark" and pieces and pieces[-1] not in ("[", "{", ":", ","):
+            break  # or each word of a long line would look for a colon up to that line's end
         pieces.append(_CONSTANTS.get(piece, piece))
         depth += (piece in ("[", "{")) - (piece in ("]", "}"))
         if not depth:
