@@ -278,6 +278,24 @@ def test_a_shift_of_all_logits_is_no_difference(checkpoints, monkeypatch):
         assert server.client.info().runner == "torch"
 
 
+@pytest.mark.parametrize(("model_type", "backend"), [("mixtral", "batching"), ("olmo2", "generate")])
+def test_only_experts_excuse_a_stray_row_in_a_model_without_a_spec(
+    tmp_path, monkeypatch, model_type, backend
+):
+    run = selection.torch_runner.TorchRunner.run
+
+    def with_a_stray_row(*args):
+        logits = run(*args).fetch().copy()
+        logits[:1] *= -1
+        return HostLogits(logits)
+
+    save_random(tmp_path, model_type)
+    monkeypatch.setattr(selection.torch_runner.TorchRunner, "run", with_a_stray_row)
+    with Server(tmp_path, "--device", "cpu") as server:
+        info = server.client.info()
+    assert (info.backend, "logits differ" in info.backend_reason) == (backend, backend == "generate")
+
+
 def test_a_row_of_zero_logits_is_no_difference(tmp_path):
     model, tokenizer = random_model("llama"), byte_level()
     model.model.embed_tokens.weight[tokenizer.encode("The")[0]] = 0

@@ -73,11 +73,14 @@ def expected_with(
     metadata = checkpoint.metadata
     with hooks.applied_throughout(updates and hooks.prepare(updates)):
         expected = expect(checkpoint.model, metadata.tokenizer, metadata.context_tokens, **options)
-    with suppress(UnsupportedError):  # a model without a spec is held to its worst row
-        spec = describe(checkpoint.model)
-        if any(spec.all(part) for part in (GatedDelta, Router)):
-            return replace(expected, quantile=_UNSTABLE_QUANTILE)
-    return expected
+    return replace(expected, quantile=_UNSTABLE_QUANTILE) if _is_unstable(checkpoint.model) else expected
+
+
+def _is_unstable(model: Any) -> bool:
+    with suppress(UnsupportedError):
+        spec = describe(model)
+        return any(spec.all(part) for part in (GatedDelta, Router))
+    return any(path.endswith(".experts") for path, _ in model.named_modules())
 
 
 def check_native(model: Any) -> None:
