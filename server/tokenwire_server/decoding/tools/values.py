@@ -18,7 +18,7 @@ _OTHER = r"(?P<mark>[][{}:,])|(?P<key>[^][{}:,\s\"'][^][{}:,\n]*?(?<!\s)(?=\s*:)
 def read_literal(text: str, start: int, quote: str = "") -> tuple[Any, int]:
     """The value at `start`, and where it ends. It is JSON or Python, or has `quote` around strings."""
     raw = f"{re.escape(quote)}(?P<raw>.*?){re.escape(quote)}|" if len(quote) > 1 else ""
-    token_at, pieces, depth = re.compile(rf"\s*(?:{raw}{_STRING}|{_OTHER})", re.S).match, [], 0
+    token_at, pieces, depth = re.compile(rf"\s*(?:{raw}{_STRING}|{_OTHER})", re.S).match, list[str](), 0
     while token := token_at(text, start):
         kind, start = token.lastgroup, token.end()
         piece = token[kind or 0]
