@@ -109,6 +109,14 @@ def test_a_call_in_a_thought_is_not_made(draft, strict, separate):
     assert (parts(reply), calls_of(reply)) == ((draft, "") if separate else ("", thought), [("b", {})])
 
 
+@pytest.mark.parametrize("separate", [False, True])
+def test_a_thought_that_the_prompt_opens_can_start_with_a_call(separate):
+    draft, real = (f'<tool_call>\n{{"name": "{name}", "arguments": {{}}}}\n</tool_call>' for name in "ab")
+    chat, thought = Chat(ASKED, [Tool("a"), Tool("b")]), f"{draft}\n</think>"
+    reply = player_of("qwen3_thinking_2507").reply(chat, f"{thought}\n\n{real}", separate_reasoning=separate)
+    assert (parts(reply), calls_of(reply)) == ((draft, "") if separate else ("", thought), [("b", {})])
+
+
 def test_a_required_call_has_no_text_beside_it():
     chat = Chat(ASKED, [Tool("a")], ToolMode.REQUIRED)
     reply = player_of("qwen3_thinking_2507").reply(chat, "Let me think.")

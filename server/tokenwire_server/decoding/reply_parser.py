@@ -23,6 +23,8 @@ from tokenwire_server.decoding.tools.strings import StringGuard
 from tokenwire_server.prompts.thinking import Thinking
 
 _RAW = {"content_args": {"strip": False}, "repeats": True}
+# The parser never sees the prompt. It gets these, so that a thought left open there comes before any tag.
+_ANCHOR, _OPEN_THOUGHT = "\0", "\1"
 
 
 @dataclass(frozen=True)
@@ -60,15 +62,17 @@ class Reading:
             fields["unused"] = {"open": unused, "close_pattern": "(?=)"} | _RAW
         if framing:
             fields["content"]["close_pattern"] = "|".join(framing)
-        return {"start_anchor": "\0", "fields": fields}  # the parser never sees the prompt
+        return {"start_anchor": _ANCHOR, "fields": fields}
 
     def _thought_field(self) -> dict[str, str]:
         opening, closing = map(regex.escape, self.thinking.tags)
         if not self.separate:
-            start = r"\A" if self.phase is Phase.THOUGHT else rf"\A(?={SPACE}{opening})"
+            start = rf"\A{_OPEN_THOUGHT}" if self.phase is Phase.THOUGHT else rf"\A(?={SPACE}{opening})"
             return {"open_pattern": start, "close_pattern": f"(?<={closing})"}
         space = "" if self.chat and self.chat.continue_final_message else SPACE
-        starts = [rf"\A{space}" if self.phase is Phase.THOUGHT else rf"\A{SPACE}{opening}{SPACE}"]
+        starts = [
+            rf"\A{_OPEN_THOUGHT}{space}" if self.phase is Phase.THOUGHT else rf"\A{SPACE}{opening}{SPACE}"
+        ]
         if self.thinking.answer_opening:  # channels come in any order
             starts.append(f"(?<={closing}){SPACE}{opening}")
         gap = "".join(f"{letter}?" for letter in self.thinking.gap)
@@ -95,7 +99,8 @@ class ReplyParser:
 
     def __init__(self, new_parser: Callable[..., Any], reading: Reading) -> None:
         """`new_parser` is a tokenizer's `get_response_parser`."""
-        self._parser = new_parser(reading.response_template(), prefix="")
+        prefix = _ANCHOR + _OPEN_THOUGHT if reading.phase is Phase.THOUGHT else ""
+        self._parser = new_parser(reading.response_template(), prefix=prefix)
         self._reading = reading
         tools = reading.chat.offered_tools if reading.chat else ()
         self._schemas = {tool.name: tool.parameters_json_schema for tool in tools}
