@@ -176,6 +176,7 @@ class RawRequest:
     cache_salt: str = ""
     adapter: str = ""
     caller: str = ""  # scopes the prefix cache; it holds no colon, which separates it from the salt
+    party: str = ""  # whose turns it takes
     arrival: float = field(default_factory=time.monotonic)
     deadline: float = math.inf  # by time.monotonic, like arrival
     max_prompt_tokens: int | None = None  # truncation cuts to this, even if the context has room for more
@@ -208,6 +209,7 @@ class Request:
     overridden: Sequence[str] = ()
     truncated_tokens: int = 0
     fingerprint: str = ""  # of the weights that answer it
+    party: str = ""
     cache_salt: str = ""
     arrival: float = field(default_factory=time.monotonic)
     deadline: float = math.inf
