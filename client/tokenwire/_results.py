@@ -181,6 +181,14 @@ class Limits:
     max_choices: int
     max_tools: int
     max_nesting: int
+    # An older server does not report these, and they are 0.
+    max_request_bytes: int = 0
+    max_request_fields: int = 0
+    max_buffer_bytes: int = 0
+    max_connections: int = 0
+    max_header_seconds: int = 0
+    max_body_seconds: int = 0
+    max_integer_digits: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

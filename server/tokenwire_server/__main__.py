@@ -17,10 +17,20 @@ from tokenwire_server.config.settings import Config
 _SWITCH_INTERVAL_SECONDS = 0.0005
 
 
+def _log_to_stderr() -> None:
+    logging.basicConfig(
+        format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S", force=True
+    )
+
+
 async def _serve(config: Config) -> None:
     from tokenwire_server.app import App
+    from tokenwire_server.serving.log_stream import LogStream
     from tokenwire_server.serving.reporter import request_log
 
+    if sys.stderr:  # all of it, since libraries and warnings write there too
+        sys.stderr = LogStream(sys.stderr)
+        _log_to_stderr()
     # A handler of its own leaves out the prefix, so that the whole line is JSON.
     request_log.addHandler(logging.StreamHandler())
     request_log.propagate = False
@@ -39,12 +49,12 @@ async def _serve(config: Config) -> None:
 def _exit(status: int) -> NoReturn:
     # os._exit, because a normal exit aborts if the loading thread is inside torch at that moment.
     sys.stdout.flush()
-    sys.stderr.flush()
+    sys.stderr.close()
     os._exit(status)
 
 
 def main() -> NoReturn:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    _log_to_stderr()
     logging.getLogger("tokenwire_server").setLevel(logging.INFO)
     # gRPC's C core would repeat our errors in its own words.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")

@@ -15,6 +15,8 @@ from pathlib import Path
 from tokenwire_server.config.resources import return_freed_memory
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.backend import Backend
+from tokenwire_server.serving.buffers import Buffers
+from tokenwire_server.serving.log_stream import DROPPED_LINES
 from tokenwire_server.serving.reporter import Reporter
 from tokenwire_server.serving.service import Deployment, Service
 from tokenwire_server.transport.calls import Calls
@@ -22,12 +24,15 @@ from tokenwire_server.transport.grpc.server import GrpcServer
 from tokenwire_server.transport.http.routes import application
 from tokenwire_server.transport.http.server import HttpServer
 from tokenwire_server.transport.keys import Keys
+from tokenwire_server.transport.open_files import connection_limit
+from tokenwire_server.transport.send_queues import wait_until_acknowledged
 from tokenwire_server.transport.tls import Certificates
 
 log = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 1.0
 _TICKS_BETWEEN_TRIMS = 10
+_REPORT_SECONDS = 1.0
 
 
 def _deploy(config: Config) -> Deployment:
@@ -68,11 +73,15 @@ class App:
         self._service = service = Service(config)
         certificates = Certificates(config) if config.tls_cert else None
         self._reporter = Reporter(service.metrics, config.otlp_endpoint)
-        calls = Calls(Keys(config), self._reporter)
-        self._grpc = GrpcServer(service, config, calls, certificates)
+        service.metrics.registry.register(DROPPED_LINES)
+        self._buffers = Buffers(config.max_buffer_bytes)
+        self._calls = calls = Calls(Keys(config), self._reporter, self._buffers)
+        max_connections = connection_limit(config)
+        self._grpc = GrpcServer(service, config, calls, certificates, max_connections)
         self._http = None
         if config.http_listen:
-            self._http = HttpServer(application(service, calls, config), config.http_listen, certificates)
+            routes = application(service, calls, config)
+            self._http = HttpServer(routes, config.http_listen, certificates, max_connections)
         self.address = self._grpc.address
         self.health_address = self._grpc.health_address
         self.http_address = self._http.address if self._http else ""
@@ -100,18 +109,23 @@ class App:
             stopping.cancel()
             await self._drain()
             await asyncio.gather(*(port.stop() for port in ports))
+            await self._calls.wait_until_reported(_REPORT_SECONDS)
             if self._service.deployment is not None:
                 await asyncio.to_thread(self._service.deployment.backend.close)
             await asyncio.to_thread(self._reporter.close)
 
     async def _drain(self) -> None:
-        """Fail readiness, then let open calls finish. gRPC's own graceful stop would refuse health probes."""
+        """Fail readiness, then deliver the open calls' replies. gRPC's own graceful stop would refuse probes."""
         was_ready = self._service.ready
         self._service.leaving = True
         await self._report_health()
         if was_ready:
             await asyncio.sleep(self._config.drain_delay_seconds)
-        await self._service.drain(self._config.drain_seconds)
+        seconds = self._config.drain_seconds
+        deadline = time.monotonic() + seconds
+        await asyncio.gather(self._service.drain(seconds), self._calls.drain(seconds))
+        ports = [int(address.rpartition(":")[2]) for address in (self.address, self.http_address) if address]
+        await wait_until_acknowledged(ports, deadline - time.monotonic())
 
     async def _serve(self) -> None:
         """Load the model, and then watch its backend."""

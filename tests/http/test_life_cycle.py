@@ -172,5 +172,5 @@ def test_from_loading_to_leaving(checkpoints, logged, caplog):
         assert finish(open_call).events[-1]["generated_text"] == "สวัสดีครับ"
     with pytest.raises(ConnectionError):
         finish(stalled)
-    assert logged()["status"] == "CANCELLED"
+    assert logged()["status"] == "UNAVAILABLE"
     assert not [record for record in caplog.records if record.levelno >= logging.ERROR]

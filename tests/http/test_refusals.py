@@ -16,8 +16,8 @@ from tests.http.clients import (
     prompted,
     send,
 )
+from tokenwire_server.api import limits
 from tokenwire_server.api.limits import MAX_REQUEST_BYTES
-from tokenwire_server.transport.http import http_call
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 CACHED = {"cache_control": {"type": "ephemeral"}}
@@ -271,7 +271,7 @@ def test_the_largest_body_and_one_byte_more(llama):
 
 
 def test_a_body_that_never_arrives(llama, monkeypatch):
-    monkeypatch.setattr(http_call, "_BODY_SECONDS", 0)
+    monkeypatch.setattr(limits, "MAX_BODY_SECONDS", 0)
     response = finish(send(llama, "/", b"{", {"content-length": "2"}))
     assert (response.status, response.message) == (400, "body: did not arrive within 0 s")
     assert response.headers["connection"] == "close"

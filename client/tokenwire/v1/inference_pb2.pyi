@@ -400,7 +400,7 @@ class GetModelInfoResponse(_message.Message):
     def __init__(self, model: _Optional[str] = ..., model_type: _Optional[str] = ..., encoder_decoder: bool = ..., context_tokens: _Optional[int] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., has_chat_template: bool = ..., backend: _Optional[str] = ..., runner: _Optional[str] = ..., backend_reason: _Optional[str] = ..., device: _Optional[str] = ..., dtype: _Optional[str] = ..., instruction_set: _Optional[str] = ..., default_sampling: _Optional[_Union[SamplingParams, _Mapping]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., server_version: _Optional[str] = ..., base_model: _Optional[str] = ..., quantization: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., default_output: _Optional[_Union[OutputOptions, _Mapping]] = ..., default_truncation: _Optional[_Union[Truncation, str]] = ..., fixed: _Optional[_Iterable[str]] = ..., supports_thinking: bool = ..., supports_tools: bool = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_running", "max_queued", "max_prompt_bytes", "max_prompt_token_ids", "max_messages", "max_stops", "max_stop_bytes", "max_stop_token_ids", "max_logit_biases", "max_top_logprobs", "max_prompt_logprobs", "max_label_bytes", "max_typed_control_tokens", "max_constraint_bytes", "max_choices", "max_tools", "max_nesting")
+    __slots__ = ("max_running", "max_queued", "max_prompt_bytes", "max_prompt_token_ids", "max_messages", "max_stops", "max_stop_bytes", "max_stop_token_ids", "max_logit_biases", "max_top_logprobs", "max_prompt_logprobs", "max_label_bytes", "max_typed_control_tokens", "max_constraint_bytes", "max_choices", "max_tools", "max_nesting", "max_request_bytes", "max_request_fields", "max_buffer_bytes", "max_connections", "max_header_seconds", "max_body_seconds", "max_integer_digits")
     MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
     MAX_QUEUED_FIELD_NUMBER: _ClassVar[int]
     MAX_PROMPT_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -418,6 +418,13 @@ class Limits(_message.Message):
     MAX_CHOICES_FIELD_NUMBER: _ClassVar[int]
     MAX_TOOLS_FIELD_NUMBER: _ClassVar[int]
     MAX_NESTING_FIELD_NUMBER: _ClassVar[int]
+    MAX_REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_REQUEST_FIELDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_BUFFER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_CONNECTIONS_FIELD_NUMBER: _ClassVar[int]
+    MAX_HEADER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_BODY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MAX_INTEGER_DIGITS_FIELD_NUMBER: _ClassVar[int]
     max_running: int
     max_queued: int
     max_prompt_bytes: int
@@ -435,4 +442,11 @@ class Limits(_message.Message):
     max_choices: int
     max_tools: int
     max_nesting: int
-    def __init__(self, max_running: _Optional[int] = ..., max_queued: _Optional[int] = ..., max_prompt_bytes: _Optional[int] = ..., max_prompt_token_ids: _Optional[int] = ..., max_messages: _Optional[int] = ..., max_stops: _Optional[int] = ..., max_stop_bytes: _Optional[int] = ..., max_stop_token_ids: _Optional[int] = ..., max_logit_biases: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., max_prompt_logprobs: _Optional[int] = ..., max_label_bytes: _Optional[int] = ..., max_typed_control_tokens: _Optional[int] = ..., max_constraint_bytes: _Optional[int] = ..., max_choices: _Optional[int] = ..., max_tools: _Optional[int] = ..., max_nesting: _Optional[int] = ...) -> None: ...
+    max_request_bytes: int
+    max_request_fields: int
+    max_buffer_bytes: int
+    max_connections: int
+    max_header_seconds: int
+    max_body_seconds: int
+    max_integer_digits: int
+    def __init__(self, max_running: _Optional[int] = ..., max_queued: _Optional[int] = ..., max_prompt_bytes: _Optional[int] = ..., max_prompt_token_ids: _Optional[int] = ..., max_messages: _Optional[int] = ..., max_stops: _Optional[int] = ..., max_stop_bytes: _Optional[int] = ..., max_stop_token_ids: _Optional[int] = ..., max_logit_biases: _Optional[int] = ..., max_top_logprobs: _Optional[int] = ..., max_prompt_logprobs: _Optional[int] = ..., max_label_bytes: _Optional[int] = ..., max_typed_control_tokens: _Optional[int] = ..., max_constraint_bytes: _Optional[int] = ..., max_choices: _Optional[int] = ..., max_tools: _Optional[int] = ..., max_nesting: _Optional[int] = ..., max_request_bytes: _Optional[int] = ..., max_request_fields: _Optional[int] = ..., max_buffer_bytes: _Optional[int] = ..., max_connections: _Optional[int] = ..., max_header_seconds: _Optional[int] = ..., max_body_seconds: _Optional[int] = ..., max_integer_digits: _Optional[int] = ...) -> None: ...

@@ -24,6 +24,10 @@ class InvalidRequestError(RequestError):
         self.problem = problem
 
 
+class UnsupportedFieldError(InvalidRequestError):
+    """A field that the API does not have. Its name is the caller's own text, and so stays out of the log."""
+
+
 class ContextLengthError(InvalidRequestError):
     """A prompt that does not fit the context. OpenAI's callers match on a code for it."""
 
@@ -53,7 +57,7 @@ class NoRoomError(RequestError):
 
 
 class OverloadedError(RequestError):
-    """The queue is full."""
+    """The queue is full, or the caller holds its share of the buffers or the connections."""
 
     status = "RESOURCE_EXHAUSTED"
 
@@ -63,7 +67,7 @@ class OverloadedError(RequestError):
 
 
 class TooLargeError(RequestError):
-    """An HTTP body is over the limit. gRPC refuses such a message by itself."""
+    """A request or its reply is too large for any retry to succeed."""
 
     status = "RESOURCE_EXHAUSTED"
 
@@ -97,6 +101,13 @@ class InternalError(RequestError):
     def __init__(self, request_id: str, hint: str = "the server's log has the details") -> None:
         super().__init__(f"request {request_id!r} failed: {hint}")
         self.request_id = request_id
+
+
+def forget_frames(error: BaseException | None) -> None:
+    """Drop the tracebacks of an error and its causes, whose cycles would keep a request until the next GC."""
+    while error is not None:
+        error.__traceback__ = None
+        error = error.__context__
 
 
 class NonFiniteLogitsError(ArithmeticError):

@@ -7,6 +7,9 @@ from typing import Any, NoReturn
 from tokenwire_server.api.errors import InvalidRequestError
 
 MAX_REQUEST_BYTES = 16 * 2**20
+MAX_REQUEST_FIELDS = 2**18
+MAX_HEADER_SECONDS = 20
+MAX_BODY_SECONDS = 60
 MAX_MESSAGES = 4096
 MAX_TYPED_CONTROL_TOKENS = 4096
 MAX_STOPS = 64
@@ -19,13 +22,23 @@ MAX_CONSTRAINT_BYTES = 256 * 2**10
 MAX_CHOICES = 4096
 MAX_TOOLS = 256
 MAX_NESTING = 100
+MAX_INTEGER_DIGITS = 400  # the largest double has 309
 MAX_INT32 = 2**31 - 1
+
+
+def shortened(text: str, most_bytes: int) -> str:
+    """The text, without its middle if it has more than that many bytes of UTF-8."""
+    data = text.encode(errors="replace")
+    if len(data) <= most_bytes:
+        return data.decode()
+    kept = (most_bytes - 3) // 2
+    return (data[:kept] + b"..." + data[-kept:]).decode(errors="ignore")
 
 
 def check_range(name: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:  # NaN fails too
         allowed = f"at least {low}" if high == MAX_INT32 and not value > high else f"from {low} to {high}"
-        raise InvalidRequestError(name, f"must be {allowed}, got {value}")
+        raise InvalidRequestError(name, f"must be {allowed}, got {shortened(str(value), 40)}")
 
 
 def check_size(
@@ -36,7 +49,7 @@ def check_size(
 
 
 def read_json(name: str, text: str) -> Any:
-    """Parse JSON that can be serialized again: finite numbers, bounded depth and valid Unicode."""
+    """Parse JSON that can be serialized again: finite and short numbers, bounded depth and valid Unicode."""
 
     def not_finite(literal: str) -> NoReturn:
         raise ValueError(f"{literal:.20} is not a finite number")
@@ -44,9 +57,14 @@ def read_json(name: str, text: str) -> Any:
     def finite(literal: str) -> float:
         return number if math.isfinite(number := float(literal)) else not_finite(literal)
 
+    def short(literal: str) -> int:
+        if len(literal) > MAX_INTEGER_DIGITS:  # converting one takes quadratic time
+            check_size(name, len(literal.lstrip("-")), MAX_INTEGER_DIGITS, "digits in an integer")
+        return int(literal)
+
     too_deep = InvalidRequestError(name, f"is nested more than {MAX_NESTING} levels deep")
     try:
-        value = json.loads(text, parse_float=finite, parse_constant=not_finite)
+        value = json.loads(text, parse_int=short, parse_float=finite, parse_constant=not_finite)
         write_json(value).encode()
     except RecursionError:
         raise too_deep from None

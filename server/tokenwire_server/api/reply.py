@@ -8,6 +8,8 @@ from typing import Self
 from tokenwire_server.api.conversation import ToolCall
 from tokenwire_server.api.request import Output, Sampling, Truncation
 
+_MOST_PARTS = 256
+
 
 class FinishReason(Enum):
     EOS = auto()
@@ -69,6 +71,13 @@ class Chunk:
     summary: Summary | None = None
     reasoning: str = ""
     prompt_ids: Sequence[int] = ()  # in the first chunk that the service yields
+
+    @classmethod
+    def gather(cls, parts: list[Self], chunk: Self) -> None:
+        """Add a chunk to a reply's parts. They are joined now and then, as a chunk is larger than its token."""
+        parts.append(chunk)
+        if len(parts) > _MOST_PARTS:
+            parts[:] = [cls.join(parts)]
 
     @classmethod
     def join(cls, chunks: Iterable[Self]) -> Self:

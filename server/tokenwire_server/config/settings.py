@@ -50,6 +50,13 @@ def _prompt_template(text: str) -> str:
     return text
 
 
+def _buffer_bytes(text: str) -> int:
+    # With less, one caller's share would leave another no room to read a request of the largest size.
+    if (size := values.byte_count(text)) < 2**27:
+        raise ValueError("must be at least 128MiB")
+    return size
+
+
 @dataclass(frozen=True)
 class Config:
     """The server's settings. None means that the value is derived from the model or the machine."""
@@ -114,6 +121,10 @@ class Config:
 
     max_running: int | None = _setting(None, count(1, 4096), "N", "requests computed at once")
     max_queued: int | None = _setting(None, count(0, 2**20), "N", "requests that may wait beyond those")
+    max_buffer_bytes: int = _setting(
+        2**30, _buffer_bytes, "SIZE", "memory for all requests and replies; a caller may hold half"
+    )
+    max_connections: int | None = _setting(None, count(2, 2**20), "N", "open connections on each port")
     max_context: int | None = _setting(None, count(2, 2**24), "N", "tokens in a prompt and its reply")
     kv_cache_bytes: int | None = _setting(None, values.byte_count, "SIZE", "the batching backend's KV cache")
     threads: int | None = _setting(None, count(1, 1024), "N", "compute threads; follows the CPU quota")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.api.reply import Summary
+from tokenwire_server.serving.buffers import Hold
 
 
 @dataclass
@@ -19,12 +20,15 @@ class Record:
     status: str = "OK"  # the name of a gRPC status
     invalid_field: str = ""
     caller: str = ""  # the key's kind and its position in its file, such as "api-2"
+    peer: str = ""  # the address and port of the connection's other end
     adapter: str = ""  # set only once the name is known to be loaded
     prompt_tokens: int = 0
     generated_tokens: int = 0
     first_token: float | None = None
     last_token: float | None = None
     summary: Summary | None = None
+    received: bool = False  # whether the whole request has arrived
+    hold: Hold = field(default_factory=Hold)
 
     def metadata(self) -> dict[str, str | int | float]:
         """The fields that are known, under their names in the log line and the span."""

@@ -14,6 +14,7 @@ from tokenwire_server.api.request import Input, RawRequest
 from tokenwire_server.config.settings import Config
 from tokenwire_server.decoding.tools.enforcing import needs_grammar
 from tokenwire_server.engine.backend import Backend
+from tokenwire_server.serving import footprints
 from tokenwire_server.serving.admission import Admission
 from tokenwire_server.serving.catalog import Catalog
 from tokenwire_server.serving.mailbox import Mailbox
@@ -66,11 +67,19 @@ class Service:
         return await self._tokenized(partial(self.catalog().preparer(adapter).tokenize_bare, text))
 
     async def generate(self, raw: RawRequest, record: Record) -> Chunk:
-        async with aclosing(self.stream(raw, record)) as chunks:
-            return Chunk.join([chunk async for chunk in chunks])
+        parts: list[Chunk] = []
+        async with aclosing(self.stream(raw, record, kept=True)) as chunks:
+            async for chunk in chunks:
+                Chunk.gather(parts, chunk)
+        return Chunk.join(parts)
 
-    async def stream(self, raw: RawRequest, record: Record) -> AsyncGenerator[Chunk, None]:
-        """Yield a request's chunks. Closing the generator, or cancelling its reader, cancels the job."""
+    async def stream(
+        self, raw: RawRequest, record: Record, kept: bool = False
+    ) -> AsyncGenerator[Chunk, None]:
+        """Yield a request's chunks. Closing the generator, or cancelling its reader, cancels the job.
+
+        A chunk counts against the caller's buffers until the next is asked for, or to the end if it is `kept`.
+        """
         deployment = self._serving()
         preparer = deployment.catalog.preparer(raw.adapter)
         record.adapter = raw.adapter
@@ -79,6 +88,10 @@ class Service:
             def deliver(item: Chunk | RequestError) -> None:
                 if isinstance(item, Chunk):
                     self.metrics.note_chunk(record, item)
+                    if refusal := record.hold.try_take(footprints.delivered_bytes(item), "the reply"):
+                        item = refusal
+                        if job := mailbox.job:
+                            job.cancel()
                 mailbox.put(item)
 
             compiles = raw.constraint or (isinstance(raw.input, Chat) and needs_grammar(raw.input))
@@ -87,11 +100,14 @@ class Service:
             del preparer  # a stalled reader keeps this frame alive, and it must not pin an adapter
             prompt_ids = mailbox.job.request.prompt_ids
             record.prompt_tokens = len(prompt_ids)
+            record.hold.take(footprints.prompt_bytes(mailbox.job.request), "the prompt")
+            record.hold.take(footprints.scored_prompt_bytes(mailbox.job.request), "the prompt's logprobs")
             deployment.backend.submit(mailbox.job)
             chunk = replace(await mailbox.take(), prompt_ids=prompt_ids)
             del prompt_ids  # for the same reason
             while chunk.summary is None:
                 yield chunk
+                record.hold.give_back(footprints.freed_bytes(chunk, kept))
                 chunk = await mailbox.take()
             yield chunk
 

@@ -60,7 +60,7 @@ def read_input(message: pb.GenerateRequest | pb.TokenizeRequest) -> core.Input:
 
 
 def _read_chat(chat: pb.Chat) -> Chat:
-    # Checked here too, because this copy is made on the event loop.
+    # Checked here too, before they are copied.
     limits.check_size("chat.messages", len(chat.messages), limits.MAX_MESSAGES, "messages")
     limits.check_size("chat.tools", len(chat.tools), limits.MAX_TOOLS, "tools")
     calls = sum(len(message.tool_calls) for message in chat.messages)
@@ -98,7 +98,6 @@ def _read_constraint(message: pb.GenerateRequest) -> core.Constraint | None:
 
 
 def read_request(message: pb.GenerateRequest, record: Record, seconds_left: float | None) -> core.RawRequest:
-    refuse_unknown_fields(message)
     if message.truncation not in _TRUNCATIONS:
         raise InvalidRequestError("truncation", f"{message.truncation} is not a known value")
     return core.RawRequest(
@@ -203,6 +202,11 @@ def write_info(info: ModelInfo, adapters: list[str]) -> pb.GetModelInfoResponse:
             max_choices=limits.MAX_CHOICES,
             max_tools=limits.MAX_TOOLS,
             max_nesting=limits.MAX_NESTING,
+            max_request_bytes=limits.MAX_REQUEST_BYTES,
+            max_request_fields=limits.MAX_REQUEST_FIELDS,
+            max_header_seconds=limits.MAX_HEADER_SECONDS,
+            max_body_seconds=limits.MAX_BODY_SECONDS,
+            max_integer_digits=limits.MAX_INTEGER_DIGITS,
         ),
         server_version=_VERSION,
         base_model=info.base_model,

@@ -6,31 +6,47 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tokenwire.v1 import adapters_pb2, adapters_pb2_grpc, inference_pb2, inference_pb2_grpc
+from tokenwire.v1 import adapters_pb2, inference_pb2
+from tokenwire_server.api import limits
 from tokenwire_server.api.errors import ListenError
-from tokenwire_server.api.limits import MAX_REQUEST_BYTES
 from tokenwire_server.config.settings import Config
 from tokenwire_server.serving.service import Service
 from tokenwire_server.transport.calls import Calls
 from tokenwire_server.transport.grpc.adapters import AdapterServicer
+from tokenwire_server.transport.grpc.grpc_call import handlers
+from tokenwire_server.transport.grpc.health import HealthServicer
 from tokenwire_server.transport.grpc.inference import InferenceServicer
 from tokenwire_server.transport.tls import Certificates
 
-_INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
-# Otherwise a second server would bind the same port without an error.
-_OWN_PORT = ("grpc.so_reuseport", 0)
+_INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"]
+_ADAPTERS = adapters_pb2.DESCRIPTOR.services_by_name["AdapterService"]
+_HEALTH_NAMES = ["", _INFERENCE.full_name, "liveness"]
+_MAX_PENDING_CALLS = 2**15
 _OPTIONS = [
-    _OWN_PORT,
-    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.max_receive_message_length", limits.MAX_REQUEST_BYTES),
+    # Beyond 1,000 calls that wait for the event loop, gRPC would cancel some, with no status or log line of ours.
+    ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
+    ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
+    # Keeps a stream's window at 64 KiB until it is read. gRPC would take in megabytes for each waiting call.
+    ("grpc.http2.bdp_probe", 0),
     # A queued call is silent for long, and by default a client's keepalive pings would end it.
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     ("grpc.keepalive_permit_without_calls", 1),
     # Detects dead peers, and ends their calls.
     ("grpc.keepalive_time_ms", 60_000),
 ]
-_HEALTH_OPTIONS = [_OWN_PORT, ("grpc.max_receive_message_length", 1024)]
+_HEALTH_OPTIONS = [("grpc.max_receive_message_length", 1024)]
 # Lets the last writes out. An open health Watch uses all of it, so it is short.
 _STOP_GRACE_SECONDS = 1.0
+
+
+def _new_server(options: list[tuple[str, int]], max_connections: int) -> grpc.aio.Server:
+    shared = [
+        ("grpc.so_reuseport", 0),  # or a second server would bind the same port without an error
+        ("grpc.max_allowed_incoming_connections", max_connections),
+        ("grpc.server_handshake_timeout_ms", 1000 * limits.MAX_HEADER_SECONDS),
+    ]
+    return grpc.aio.server(options=shared + options)
 
 
 def _listen(server: grpc.aio.Server, address: str, certificates: Certificates | None = None) -> str:
@@ -46,27 +62,35 @@ def _listen(server: grpc.aio.Server, address: str, certificates: Certificates | 
 
 class GrpcServer:
     def __init__(
-        self, service: Service, config: Config, calls: Calls, certificates: Certificates | None
+        self,
+        service: Service,
+        config: Config,
+        calls: Calls,
+        certificates: Certificates | None,
+        max_connections: int,
     ) -> None:
         options = list(_OPTIONS)
         if config.max_connection_seconds:  # open calls still finish
             options.append(("grpc.max_connection_age_ms", 1000 * config.max_connection_seconds))
-        server = grpc.aio.server(options=options)
+        server = _new_server(options, max_connections)
         self._servers = [server]
-        inference_pb2_grpc.add_InferenceServiceServicer_to_server(InferenceServicer(service, calls), server)
-        names = [_INFERENCE, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        shown = inference_pb2.Limits(
+            max_buffer_bytes=config.max_buffer_bytes, max_connections=max_connections
+        )
+        server.add_generic_rpc_handlers([handlers(_INFERENCE, InferenceServicer(service, shown), calls)])
+        names = [_INFERENCE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
         if config.admin_key_file:
-            servicer = AdapterServicer(service, calls, config)
-            adapters_pb2_grpc.add_AdapterServiceServicer_to_server(servicer, server)
-            names.append(adapters_pb2.DESCRIPTOR.services_by_name["AdapterService"].full_name)
+            servicer = AdapterServicer(service, config)
+            server.add_generic_rpc_handlers([handlers(_ADAPTERS, servicer, calls, admin=True)])
+            names.append(_ADAPTERS.full_name)
         reflection.enable_server_reflection(names, server)
         self.address = _listen(server, config.listen, certificates)
 
         self.health_address = ""
         if config.health_listen:
-            self._servers.append(grpc.aio.server(options=_HEALTH_OPTIONS))
+            self._servers.append(_new_server(_HEALTH_OPTIONS, max_connections))
             self.health_address = _listen(self._servers[-1], config.health_listen)
-        self._health = health.aio.HealthServicer()
+        self._health = HealthServicer(_HEALTH_NAMES)
         for server in self._servers:
             health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
 
@@ -79,7 +103,7 @@ class GrpcServer:
         statuses = health_pb2.HealthCheckResponse
         changes = [
             asyncio.create_task(self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING))
-            for name, serving in (("", ready), (_INFERENCE, ready), ("liveness", alive))
+            for name, serving in zip(_HEALTH_NAMES, (ready, ready, alive), strict=True)
         ]
         # A change waits for every watcher, and one that does not read must not hold up the drain.
         await asyncio.wait(changes, timeout=_STOP_GRACE_SECONDS)

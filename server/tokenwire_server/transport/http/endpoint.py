@@ -9,11 +9,17 @@ from dataclasses import dataclass
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
 
-from tokenwire_server.api.errors import InvalidRequestError, RequestError
+from tokenwire_server.api.errors import (
+    InvalidRequestError,
+    RequestError,
+    UnsupportedFieldError,
+    forget_frames,
+)
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.serving.record import Record
-from tokenwire_server.transport.calls import Calls
+from tokenwire_server.transport.calls import Calls, owner_of
 from tokenwire_server.transport.http.bodies import Json
+from tokenwire_server.transport.http.connections import connection_of
 from tokenwire_server.transport.http.http_call import HttpCall
 
 _ID_HEADER = "x-request-id"
@@ -35,23 +41,35 @@ class Endpoint:
         call = HttpCall(request, send, self.unknown_fields)
         sent_id = request.headers.get(_ID_HEADER, "")
         request_id = call.headers[_ID_HEADER] = sent_id if _ID.fullmatch(sent_id) else uuid.uuid4().hex
+        peer = ":".join(map(str, request.client or ()))
         try:
-            with self.calls.open(self.method, request.headers, request_id) as record:
+            with (
+                self.calls.open(self.method, request.headers, peer, request_id) as record,
+                connection_of(scope).kept_for(owner_of(record)),
+            ):
                 if sent_id not in ("", request_id):
                     raise InvalidRequestError(
                         _ID_HEADER, f"must be at most {MAX_LABEL_BYTES} ASCII characters"
                     )
                 if parameter := next(iter(request.query_params), None):
-                    raise InvalidRequestError(parameter[:MAX_LABEL_BYTES], "is not supported in the URL")
+                    raise UnsupportedFieldError(parameter[:MAX_LABEL_BYTES], "is not supported in the URL")
                 try:
-                    await call.read_body()
-                    await _until_disconnect(self.answer(call, record), receive)
-                except ClientDisconnect:
+                    await call.read_body(record.hold)
+                    record.received = True
+                    await _until_disconnect(self._deliver(call, record), receive)
+                except ClientDisconnect as disconnect:
+                    forget_frames(disconnect)
                     record.status = "CANCELLED"
         except RequestError as error:
-            # The traceback is dropped: its reference cycle would keep the request until the next GC.
-            await call.fail(error, self.describe_error(error.with_traceback(None)))
+            forget_frames(error)
+            await call.fail(error, self.describe_error(error))
         await call.end()
+
+    async def _deliver(self, call: HttpCall, record: Record) -> None:
+        """Answer, and wait until the reply has been sent, so that the drain and the log wait too."""
+        await self.answer(call, record)
+        if not await connection_of(call.request.scope).flushed():
+            raise ClientDisconnect
 
 
 async def _until_disconnect(work: Awaitable[None], receive: Receive) -> None:

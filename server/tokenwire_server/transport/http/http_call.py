@@ -1,25 +1,24 @@
 """The I/O of one HTTP call: a bounded JSON body in, and JSON or server-sent events out."""
 
-import asyncio
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
-from starlette.responses import Response
 from starlette.types import Send
 
-from tokenwire_server.api.errors import InvalidRequestError, RequestError, TooLargeError
-from tokenwire_server.api.limits import MAX_REQUEST_BYTES, check_size, read_json
+from tokenwire_server.api import limits
+from tokenwire_server.api.errors import InvalidRequestError, RequestError
+from tokenwire_server.serving.buffers import Hold
 from tokenwire_server.transport.http.bodies import Body, Json
 from tokenwire_server.transport.http.errors import headers_of, status_of
+from tokenwire_server.transport.http.json_body import parse_body, receive_body
 from tokenwire_server.transport.http.unknown_fields import ignored_fields
 
 _Body = TypeVar("_Body", bound=Body)
-_BODY_SECONDS = 60
-# Parsing holds the GIL in proportion to the number of values, and so delays every stream.
-_MAX_SEPARATORS = 2**20
+_PIECE_BYTES = 64 * 2**10
+_USUAL_GROWTH = 16  # from a body's bytes to memory, for a guess before they have been looked at
 _STREAM_HEADERS = {
     "content-type": "text/event-stream",
     "cache-control": "no-cache",
@@ -27,14 +26,18 @@ _STREAM_HEADERS = {
 }
 
 
-def _check_length(size: int) -> None:
-    if size > MAX_REQUEST_BYTES:
-        raise TooLargeError(f"the body has more than {MAX_REQUEST_BYTES} bytes, which is the limit")
-
-
-def _dumps_incrementally(value: object) -> str:
+def _serialized(value: object) -> bytearray:
     """Serialize in Python steps. `json.dumps` would hold the GIL for a whole reply, stalling all streams."""
-    return "".join(json.JSONEncoder().iterencode(value))
+    data = bytearray()
+    for piece in json.JSONEncoder().iterencode(value):
+        data += piece.encode()
+    return data
+
+
+def _event(value: Json | str, name: str = "") -> bytes:
+    # ASCII, because some clients also split lines at U+2028.
+    line = f"data: {value if isinstance(value, str) else json.dumps(value)}\n\n"
+    return (f"event: {name}\n{line}" if name else line).encode()
 
 
 class HttpCall:
@@ -44,67 +47,67 @@ class HttpCall:
         self.ignored_fields: list[str] = []  # for the reply's `tokenwire` object
         self._unknown_fields = unknown_fields
         self._body = bytearray()
+        self._hold = Hold()
         self._send = send
-        self._streaming = False
+        self._started = False
 
-    async def read_body(self) -> None:
-        _check_length(int(self.request.headers.get("content-length", 0)))
+    async def read_body(self, hold: Hold) -> None:
+        self._hold = hold
         try:
-            async with asyncio.timeout(_BODY_SECONDS):
-                async for piece in self.request.stream():
-                    self._body += piece
-                    _check_length(len(self._body))
+            self._body = await receive_body(self.request, hold)
         except TimeoutError:
             self.headers["connection"] = "close"
-            raise InvalidRequestError("body", f"did not arrive within {_BODY_SECONDS} s") from None
+            raise InvalidRequestError("body", f"did not arrive within {limits.MAX_BODY_SECONDS} s") from None
 
     async def body(self, read: Callable[[Json], _Body]) -> _Body:
-        """Parse and validate the body on a worker thread."""
+        """Parse and validate the body."""
 
         def validated() -> _Body:
-            body = read(self._take_json())
+            body = read(parse_body(self._body, self._hold))
             self.ignored_fields = ignored_fields(body, self._unknown_fields)
             return body
 
-        return await asyncio.to_thread(validated)
-
-    def _take_json(self) -> Json:
-        """Parse the body and free its bytes, since a reply can take minutes."""
-        body, self._body = self._body, bytearray()
-        check_size("body", sum(map(body.count, b",[{")), _MAX_SEPARATORS, "commas and brackets")
-        try:
-            value = read_json("body", body.decode("utf-8-sig"))
-        except UnicodeDecodeError as error:
-            raise InvalidRequestError("body", f"is not UTF-8: byte {error.start} is invalid") from None
-        if not isinstance(value, dict):
-            raise InvalidRequestError("body", "must be a JSON object")
-        return value
+        return await self._hold.convert(validated, len(self._body) * _USUAL_GROWTH)
 
     async def reply(self, value: object) -> None:
-        await self._respond(await asyncio.to_thread(_dumps_incrementally, value), 200, self.headers)
+        await self._respond(await self._hold.convert(lambda: _serialized(value)), 200, self.headers)
 
     async def event(self, value: Json | str, name: str = "") -> None:
-        """Send a server-sent event. The 200 goes with the first, so an earlier error has its own status."""
-        if not self._streaming:
-            self._streaming = True
-            headers = Headers(_STREAM_HEADERS | self.headers).raw
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        # ASCII, because some clients also split lines at U+2028.
-        line = f"data: {value if isinstance(value, str) else json.dumps(value)}\n\n"
-        if name:
-            line = f"event: {name}\n{line}"
-        await self._send({"type": "http.response.body", "body": line.encode(), "more_body": True})
+        await self._stream(_event(value, name))
+
+    async def events(self, values: Iterable[Json], size: int) -> None:
+        """Send the events of one chunk, whose memory is `size`. A large one is read from `values` on a thread."""
+        await self._stream(await self._hold.convert(lambda: b"".join(map(_event, values)), size))
 
     async def fail(self, error: RequestError, body: Json) -> None:
-        if self._streaming:
+        self._body = bytearray()
+        if self._started:
             await self.event(body)
         else:
-            await self._respond(json.dumps(body), status_of(error), self.headers | headers_of(error))
+            await self._respond(json.dumps(body).encode(), status_of(error), self.headers | headers_of(error))
 
     async def end(self) -> None:
-        if self._streaming:
+        if self._started:
             await self._send({"type": "http.response.body"})
 
-    async def _respond(self, text: str, status: int, headers: Mapping[str, str]) -> None:
-        response = Response(text, status, headers, "application/json")
-        await response(self.request.scope, self.request.receive, self._send)
+    async def _respond(self, data: bytes | bytearray, status: int, headers: Mapping[str, str]) -> None:
+        await self._start(
+            status, {**headers, "content-length": str(len(data)), "content-type": "application/json"}
+        )
+        await self._write(data)
+
+    async def _stream(self, data: bytes) -> None:
+        """Send server-sent events. The 200 goes with the first, so an earlier error has its own status."""
+        if not self._started:
+            await self._start(200, _STREAM_HEADERS | self.headers)
+        await self._write(data)
+
+    async def _start(self, status: int, headers: Mapping[str, str]) -> None:
+        self._started = True
+        await self._send({"type": "http.response.start", "status": status, "headers": Headers(headers).raw})
+
+    async def _write(self, data: bytes | bytearray) -> None:
+        # In pieces, as each waits until the last has left, and the connection would keep a copy of a whole.
+        for start in range(0, len(data), _PIECE_BYTES):
+            piece = bytes(data[start : start + _PIECE_BYTES])
+            await self._send({"type": "http.response.body", "body": piece, "more_body": True})

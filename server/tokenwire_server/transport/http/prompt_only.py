@@ -1,6 +1,5 @@
 """The reply to `max_tokens: 0` with `echo`: the prompt and its logprobs, with no new token."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 
@@ -21,7 +20,7 @@ async def prompt_only_stream(
     assert reply.summary
     usage = replace(reply.summary.usage, completion_tokens=0, reasoning_tokens=0)
     yield Chunk(
-        text=await asyncio.to_thread(vocabulary.decode, reply.prompt_ids, skip_special_tokens),
+        text=await record.hold.convert(lambda: vocabulary.decode(reply.prompt_ids, skip_special_tokens)),
         prompt_ids=reply.prompt_ids,
         prompt_logprobs=reply.prompt_logprobs,
         summary=replace(reply.summary, finish_reason=FinishReason.MAX_TOKENS, matched_stop="", usage=usage),

@@ -22,7 +22,7 @@ class Replies:
         self._service = service
 
     async def stream(
-        self, parsed: ParsedBody, model: Model, record: Record
+        self, parsed: ParsedBody, model: Model, record: Record, kept: bool = False
     ) -> AsyncGenerator[tuple[int, Chunk], None]:
         """Yield each chunk with its reply's index. Closing it, or any reply's error, cancels them all."""
         info = self._service.info()
@@ -34,7 +34,11 @@ class Replies:
         records = [record, *(replace(record) for _ in raws[1:])]  # each times its own tokens
         # Where the deployment pins either field, the request is an ordinary one.
         prompt_only = parsed.prompt_only and _PROMPT_ONLY_FIELDS.isdisjoint(info.fixed)
-        start = partial(prompt_only_stream, self._service) if prompt_only else self._service.stream
+        start = (
+            partial(prompt_only_stream, self._service)
+            if prompt_only
+            else partial(self._service.stream, kept=kept)
+        )
         streams = [start(*pair) for pair in zip(raws, records, strict=True)]
         reading = {asyncio.ensure_future(anext(stream)): index for index, stream in enumerate(streams)}
         try:
@@ -58,8 +62,8 @@ class Replies:
 
     async def whole(self, parsed: ParsedBody, model: Model, record: Record) -> list[Chunk]:
         parts: dict[int, list[Chunk]] = {}
-        async for index, chunk in self.stream(parsed, model, record):
-            parts.setdefault(index, []).append(chunk)
+        async for index, chunk in self.stream(parsed, model, record, kept=True):
+            Chunk.gather(parts.setdefault(index, []), chunk)
         return [Chunk.join(parts[index]) for index in sorted(parts)]
 
 

@@ -4,17 +4,22 @@ import asyncio
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import uvicorn
 from starlette.applications import Starlette
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from tokenwire_server.api.errors import ListenError
+from tokenwire_server.transport.http.connections import Connections, noting_requests
 from tokenwire_server.transport.tls import Certificates
 
 _STOP_GRACE_SECONDS = 1
 _LAST_RESORT_SECONDS = 5
 # Longer than proxies keep an idle connection, or they would send a request into one that is closing.
 _IDLE_SECONDS = 620
+_BACKLOG = 2048
+_UNSENT_BYTES = 64 * 2**10
 
 
 class _Uvicorn(uvicorn.Server):
@@ -25,7 +30,9 @@ class _Uvicorn(uvicorn.Server):
 
 
 class HttpServer:
-    def __init__(self, application: Starlette, listen: str, certificates: Certificates | None) -> None:
+    def __init__(
+        self, application: Starlette, listen: str, certificates: Certificates | None, max_connections: int
+    ) -> None:
         host, _, port = listen.rpartition(":")
         is_ipv6 = host.startswith("[")
         try:
@@ -38,10 +45,14 @@ class HttpServer:
             raise ListenError(listen) from None
         # Accepted sockets inherit it. Without it, a token would wait for the last one to be acknowledged.
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Or the kernel would take megabytes of a reply, which would then pass for sent.
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        self._socket.setblocking(False)
+        self._socket.listen(_BACKLOG)
         self.address = f"{host}:{self._socket.getsockname()[1]}"
         settings = uvicorn.Config(
-            application,
-            http="h11",  # the one that is tested, whatever else is installed
+            noting_requests(application),
+            http=H11Protocol,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -53,16 +64,22 @@ class HttpServer:
             timeout_graceful_shutdown=_LAST_RESORT_SECONDS,
         )
         settings.load()
-        settings.ssl = certificates.http_context() if certificates else None
+        self._tls = certificates.http_context() if certificates else None
+        self._connections = Connections(max_connections)
         self._server = _Uvicorn(settings)
 
     async def start(self) -> None:
-        self._serving = asyncio.create_task(self._server.serve([self._socket]))
+        self._serving = asyncio.create_task(self._server.serve(sockets=[]))
+        speaker = partial(H11Protocol, self._server.config, self._server.server_state)
+        self._accepting = asyncio.create_task(self._connections.accept(self._socket, speaker, self._tls))
 
     async def stop(self) -> None:
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        self._socket.close()
         self._server.should_exit = True
         await asyncio.wait([self._serving], timeout=_STOP_GRACE_SECONDS)
         # Calls that are left end as if their callers had gone. uvicorn would log a traceback for each.
-        for connection in list(self._server.server_state.connections):
-            connection.transport.abort()
+        for connection in list(self._connections.open):
+            connection.close()
         await self._serving

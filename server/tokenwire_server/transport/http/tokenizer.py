@@ -1,6 +1,5 @@
 """The handlers of the tokenizer's routes, in vLLM's format, which lm-eval reads."""
 
-import asyncio
 from typing import ClassVar
 
 from tokenwire_server.api.request import TokenIds
@@ -44,11 +43,11 @@ class TokenizerApi:
         self._service = service
         self._models = models
 
-    async def tokenize(self, call: HttpCall, _: Record) -> None:
+    async def tokenize(self, call: HttpCall, record: Record) -> None:
         body = await call.body(_read_tokenize)
         adapter = self._models.find(body.model).adapter
         if isinstance(body, _MessagesBody):
-            chat = await asyncio.to_thread(body.chat)
+            chat = await record.hold.convert(body.chat)
             with FieldNames(CHAT_FIELD_NAMES).in_errors():
                 tokenized = await self._service.tokenize(chat, adapter)
         else:
@@ -61,7 +60,9 @@ class TokenizerApi:
             "tokens": tokenized.token_ids,
         }
         if body.return_token_strs:
-            reply["token_strs"] = [piece.decode(errors="replace") for piece in tokenized.token_bytes]
+            reply["token_strs"] = await record.hold.convert(
+                lambda: [piece.decode(errors="replace") for piece in tokenized.token_bytes]
+            )
         await _reply(call, reply)
 
     async def detokenize(self, call: HttpCall, _: Record) -> None:

@@ -2,7 +2,7 @@
 
 import re
 
-from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.errors import InvalidRequestError, UnsupportedFieldError
 from tokenwire_server.transport.http.bodies import MAX_IGNORED_FIELDS, Body
 
 _INDEX = re.compile(r"\[\d+\]")
@@ -13,7 +13,7 @@ def ignored_fields(body: Body, policy: str) -> list[str]:
     names: dict[str, None] = {}
     for path in body.unknown_fields():
         if policy == "refuse":
-            raise InvalidRequestError(path or "body", "is not supported")
+            raise UnsupportedFieldError(path or "body", "is not supported")
         names[_INDEX.sub("[]", path)] = None
         if len(names) > MAX_IGNORED_FIELDS:
             raise InvalidRequestError(

@@ -1,6 +1,5 @@
 """The handlers of Hugging Face's text generation routes: an endpoint's `POST /`, and TGI's."""
 
-import asyncio
 import json
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -42,7 +41,7 @@ class HuggingFaceApi:
 
     async def _generate(self, call: HttpCall, record: Record, body: InputsBody, shape: str) -> None:
         model = self._models.find(body.parameters.adapter_id)
-        parsed = await asyncio.to_thread(body.parsed, model.default_temperature)
+        parsed = await record.hold.convert(lambda: body.parsed(model.default_temperature))
         if body.stream or body.parameters.stream:
             async with aclosing(self._replies.stream(parsed, model, record)) as stream:
                 await _send_tokens(call, stream, model)
@@ -52,7 +51,9 @@ class HuggingFaceApi:
         assert reply.summary
         result: Json = {"response" if shape == "response" else "generated_text": reply.text}
         if body.parameters.details:
-            tokens = [_token(t.token_id, t.text, t.logprob, model) for t in reply.logprobs]
+            tokens = await record.hold.convert(
+                lambda: [_token(t.token_id, t.text, t.logprob, model) for t in reply.logprobs]
+            )
             result["details"] = (
                 _details(reply.summary) | {"prefill": [], "tokens": tokens} | _reasoning(reply)
             )

@@ -1,9 +1,9 @@
 """The handlers of OpenAI's completions, chat completions and model list."""
 
-import asyncio
 import time
 from contextlib import aclosing
 
+from tokenwire_server.serving.footprints import chunk_bytes
 from tokenwire_server.serving.record import Record
 from tokenwire_server.transport.http.bodies import Json
 from tokenwire_server.transport.http.http_call import HttpCall
@@ -35,16 +35,15 @@ class OpenAiApi:
 
     async def complete(self, call: HttpCall, record: Record, body: ChatBody | CompletionBody) -> None:
         model = self._models.find(body.model)
-        parsed = await asyncio.to_thread(body.parsed)
+        parsed = await record.hold.convert(body.parsed)
         writer = CompletionWriter(body, parsed.replies, model.name, record.request_id, call.ignored_fields)
         if not body.stream:
             chunks = await self._replies.whole(parsed, model, record)
-            await call.reply(await asyncio.to_thread(writer.whole, chunks))
+            await call.reply(await record.hold.convert(lambda: writer.whole(chunks)))
             return
         async with aclosing(self._replies.stream(parsed, model, record)) as stream:
             async for index, chunk in stream:
-                for event in writer.events(index, chunk):
-                    await call.event(event)
+                await call.events(writer.events(index, chunk), chunk_bytes(chunk))
         for last in writer.last_events():
             await call.event(last)
 

@@ -1,6 +1,5 @@
 """The handler of `POST /v1/responses`."""
 
-import asyncio
 import time
 from contextlib import aclosing
 from itertools import count
@@ -24,7 +23,7 @@ class ResponsesApi:
     async def create(self, call: HttpCall, record: Record) -> None:
         body = await call.body(ResponseBody.read)
         model = self._models.find(body.model)
-        parsed = await asyncio.to_thread(body.parsed)
+        parsed = await record.hold.convert(body.parsed)
         output = OutputWriter()
         begun: Json = {
             "id": f"resp_{record.request_id}",

@@ -1,0 +1,54 @@
+"""Estimates of the memory that requests and replies take, which --max-buffer-bytes is counted in."""
+
+from tokenwire_server.api.reply import Chunk, Tokenized, TokenLogprob
+from tokenwire_server.api.request import Request
+
+VALUE_BYTES = 128  # a field of a message, or a JSON value
+_ID_BYTES = 48  # an int in a list
+_TOKEN_BYTES = 100
+_LOGPROB_BYTES = 500  # a token's or an alternative's: as an object, as JSON values and as text
+_CHUNK_BYTES = 400
+_EMOJI_MARKS = (b"\xf0", b"\xf1", b"\xf2", b"\xf3", b"\xf4", b"\\ud", b"\\uD")
+
+
+def text_bytes(data: bytes | bytearray) -> int:
+    """UTF-8 or JSON as strings. One emoji makes Python store four bytes for every character of its string."""
+    return len(data) * (4 if any(mark in data for mark in _EMOJI_MARKS) else 2)
+
+
+def prompt_bytes(request: Request) -> int:
+    return len(request.prompt_ids) * _ID_BYTES
+
+
+def scored_prompt_bytes(request: Request) -> int:
+    """The prompt's logprobs. They are counted in advance, so that too many are refused before any work."""
+    if not request.output.prompt_logprobs:
+        return 0
+    return len(request.prompt_ids) * (1 + (request.output.top_logprobs or 0)) * _LOGPROB_BYTES
+
+
+def chunk_bytes(chunk: Chunk) -> int:
+    """A chunk's contents: its tokens, their logprobs and the prompt's."""
+    size = len(chunk.token_ids) * _TOKEN_BYTES
+    if chunk.logprobs or chunk.prompt_logprobs:
+        size += _logprobs_bytes(chunk.logprobs) + _logprobs_bytes(chunk.prompt_logprobs)
+    return size
+
+
+def delivered_bytes(chunk: Chunk) -> int:
+    """What a backend's chunk adds. Until it is read, each token waits in a chunk of its own."""
+    size = len(chunk.token_ids) * (_TOKEN_BYTES + _CHUNK_BYTES)
+    return size + _logprobs_bytes(chunk.logprobs) if chunk.logprobs else size
+
+
+def freed_bytes(chunk: Chunk, kept: bool) -> int:
+    """What reading a chunk frees. Its contents stay if they are `kept` for a whole reply."""
+    return len(chunk.token_ids) * _CHUNK_BYTES + (0 if kept else chunk_bytes(chunk))
+
+
+def tokenized_bytes(tokenized: Tokenized) -> int:
+    return len(tokenized.token_ids) * _TOKEN_BYTES
+
+
+def _logprobs_bytes(entries: list[TokenLogprob]) -> int:
+    return sum(1 + len(entry.top) for entry in entries) * _LOGPROB_BYTES

@@ -1,0 +1,52 @@
+"""What a caller and the log are told."""
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from tests.http.clients import CHAT, HELLO, call, serve
+from tokenwire.v1 import inference_pb2 as pb
+from tokenwire_server.api.errors import UnreadError
+from tokenwire_server.transport.http.errors import status_of
+
+
+@pytest.fixture(scope="module")
+def server(checkpoints):
+    with serve(checkpoints["llama"]) as started:
+        yield started
+
+
+def test_an_error_that_quotes_much_still_fits_in_a_status(server):
+    # By default a client refuses a status over 8 KiB only at times.
+    with grpc.insecure_channel(server.address, [("grpc.absolute_max_metadata_size", 8192)]) as channel:
+        request = pb.GenerateRequest(prompt="a", regex="😀" * 600 + "(")
+        generate = channel.unary_unary("/tokenwire.v1.InferenceService/Generate")
+        refused = generate.future(request.SerializeToString())
+        assert (refused.code(), refused.details()[:6]) == (grpc.StatusCode.INVALID_ARGUMENT, "regex:")
+        assert "😀...😀" in refused.details()
+
+
+@pytest.mark.skipif(not hasattr(health_pb2, "HealthListRequest"), reason="needs a newer grpcio")
+def test_health_lists_its_services(server):
+    statuses = health_pb2_grpc.HealthStub(server.channel).List(health_pb2.HealthListRequest()).statuses
+    assert {name: each.status for name, each in statuses.items()} == dict.fromkeys(
+        ["", "tokenwire.v1.InferenceService", "liveness"], health_pb2.HealthCheckResponse.SERVING
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (CHAT, {"messages": HELLO, "private": 1}),
+        (CHAT, {"messages": [HELLO[0] | {"private": 1}]}),
+        (f"{CHAT}?private=1", {"messages": HELLO}),
+    ],
+)
+def test_an_unknown_key_is_named_to_its_caller_and_not_in_the_log(server, logged, caplog, path, body):
+    assert "private: is not supported" in call(server, path, body).message
+    assert logged(f"POST {CHAT}")[0]["invalid_field"] == "(unsupported)"
+    assert "private" not in caplog.text
+
+
+def test_an_unread_reply_is_the_callers_error():
+    assert status_of(UnreadError()) == 408
