@@ -115,7 +115,7 @@ class App:
             await asyncio.to_thread(self._reporter.close)
 
     async def _drain(self) -> None:
-        """Fail readiness, then deliver the open calls' replies. gRPC's own graceful stop would refuse probes."""
+        """Fail readiness, then deliver open calls' replies. gRPC's own graceful stop would refuse probes."""
         was_ready = self._service.ready
         self._service.leaving = True
         await self._report_health()

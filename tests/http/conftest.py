@@ -28,9 +28,9 @@ def requests(monkeypatch):
     """What the routes have handed to the service."""
     raws, stream = [], Service.stream
 
-    def noted(service, raw, record):
+    def noted(service, raw, record, **options):
         raws.append(raw)
-        return stream(service, raw, record)
+        return stream(service, raw, record, **options)
 
     monkeypatch.setattr(Service, "stream", noted)
     return raws

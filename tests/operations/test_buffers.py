@@ -135,7 +135,7 @@ def test_a_message_over_the_limit(server):
     assert error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
-def test_no_cycle_keeps_a_refused_request(server):
+def test_no_cycle_keeps_a_refused_or_cancelled_request(server):
     def kept():
         return sum(type(each) is Record for each in gc.get_objects())
 
@@ -148,8 +148,16 @@ def test_no_cycle_keeps_a_refused_request(server):
                 refusal(server, pb.GenerateRequest(prompt="a" * size, sampling=extra).SerializeToString())
                 assert call(server, COMPLETIONS, {"prompt": "a" * size, **extra}, HEAVY).status == 400
             assert call(server, COMPLETIONS, {"prompt": "a" * size, "n": "a"}, HEAVY).status == 400
-        assert_the_light_key_is_served(server)
-        assert kept() - before <= 2  # the last calls may not have ended
+        with server.steps(hold_at=1), ExitStack() as stack:
+            for stream in (False, True):
+                stack.enter_context(closing(send(server, COMPLETIONS, SMALL | {"stream": stream}, HEAVY)))
+                method = server.stub.GenerateStream if stream else server.stub.Generate.future
+                stack.callback(method(pb.GenerateRequest(prompt="a"), metadata=tuple(HEAVY.items())).cancel)
+            wait_until(lambda: server.open_calls == 4)
+        server.settle()
+        assert_the_light_key_is_served(server)  # which also takes the place of the backend's last job
+        wait_until(lambda: not held(server))
+        assert kept() - before <= 2
     finally:
         gc.enable()
 
@@ -160,8 +168,11 @@ def test_every_call_of_a_burst_gets_an_answer_and_a_line(server, logged):
     request = pb.GenerateRequest(prompt="a", sampling={"max_new_tokens": 1})
     with server.steps(hold_at=1) as steps:
         calls = [server.stub.Generate.future(request, metadata=tuple(HEAVY.items())) for _ in range(3000)]
+        ended = []
+        for each in calls:
+            each.add_done_callback(ended.append)
         arrived.set()
-        wait_until(lambda: sum(each.done() for each in calls) >= 3000 - 128)
+        wait_until(lambda: len(ended) >= 3000 - 128)
         steps.released.set()
         codes = Counter(each.code().name for each in calls)
     assert codes.keys() == {"OK", "RESOURCE_EXHAUSTED"}

@@ -1,5 +1,6 @@
 """--max-connections, and the wait for a handshake and for headers."""
 
+import resource
 import socket
 from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection
@@ -10,6 +11,9 @@ import trustme
 from tests.http.clients import COMPLETIONS, call, send, serve
 from tests.support.server import PATIENCE, wait_until
 from tokenwire_server.api import limits
+from tokenwire_server.api.errors import StartupError
+from tokenwire_server.config.settings import Config
+from tokenwire_server.transport.open_files import connection_limit
 
 
 def connect(address):
@@ -57,6 +61,13 @@ def test_headers_must_arrive_in_time_on_a_new_connection_and_on_a_used_one(serve
             assert ends(new)
         used.sock.sendall(b"GET /health HTTP/1.1\r\n")
         assert ends(used.sock)
+
+
+def test_more_connections_than_files_are_refused_at_start_up(monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, 1024))
+    monkeypatch.setattr(resource, "setrlimit", lambda *_: None)
+    with pytest.raises(StartupError, match="need 1128 open files, and the limit is 1024"):
+        connection_limit(Config("model", max_connections=1000))
 
 
 def test_the_grpc_port_closes_connections_over_the_limit(server):

@@ -2,20 +2,23 @@
 
 import json
 import socket
+import threading
 from concurrent.futures import wait
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, IncompleteRead
 
 import grpc
 import pytest
 
 from tests.http.clients import COMPLETIONS, finish, serve
-from tests.support.server import PATIENCE, SMALL_WINDOW, wait_until
+from tests.support.server import PATIENCE, SMALL_WINDOW, at_once, wait_until
 from tokenwire.v1 import inference_pb2 as pb
+from tokenwire.v1 import inference_pb2_grpc
 from tokenwire_server.serving import admission
+from tokenwire_server.transport.grpc import server as grpc_server
 from tokenwire_server.transport.http import server as http_server
 
-TOKENS = 2**17
+TOKENS = 2**16
 
 
 def unread(server, path, body):
@@ -33,9 +36,37 @@ def large_reply(server):
     return unread(server, "/tokenize", {"prompt": "a" * (TOKENS - 1), "return_token_strs": True})
 
 
+@contextmanager
+def slow_link(address):
+    """A relay for one connection to that address, and an event without which no reply moves."""
+    flowing = threading.Event()
+    flowing.set()
+    host, _, port = address.rpartition(":")
+
+    def pass_on(source, target, gate):
+        with suppress(OSError):
+            while (data := source.recv(2**10)) and gate():
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+    def relay():
+        with listener.accept()[0] as caller, socket.socket() as server:
+            server.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**12)
+            server.connect((host, int(port)))
+            at_once(
+                lambda: pass_on(caller, server, lambda: True),
+                lambda: pass_on(server, caller, lambda: flowing.wait(PATIENCE)),
+            )
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=relay, daemon=True).start()
+        yield f"127.0.0.1:{listener.getsockname()[1]}", flowing
+
+
 @pytest.fixture(autouse=True)
 def _no_grace_after_the_drain(monkeypatch):
     monkeypatch.setattr(http_server, "_STOP_GRACE_SECONDS", 0)
+    monkeypatch.setattr(grpc_server, "_STOP_GRACE_SECONDS", 0)
 
 
 def test_a_drain_waits_for_a_slow_reader_and_not_for_one_that_left(checkpoints, logged):
@@ -48,6 +79,23 @@ def test_a_drain_waits_for_a_slow_reader_and_not_for_one_that_left(checkpoints, 
         assert not wait([server.ended], timeout=0.5).done
         assert json.load(response)["count"] == TOKENS
     assert logged("POST /tokenize", 2)[1]["status"] == "OK"
+
+
+def test_a_drain_waits_for_a_grpc_reply_on_a_slow_link(checkpoints, logged):
+    with (
+        serve(checkpoints["llama"]) as server,
+        slow_link(server.address) as (address, flowing),
+        grpc.insecure_channel(address) as channel,
+    ):
+        stub = inference_pb2_grpc.InferenceServiceStub(channel)
+        stub.GetModelInfo(pb.GetModelInfoRequest())
+        flowing.clear()
+        reply = stub.Tokenize.future(pb.TokenizeRequest(prompt="a" * 2**13))
+        assert logged("Tokenize")[0]["status"] == "OK"  # the kernel has all of it
+        server.begin_stop()
+        assert not wait([server.ended], timeout=0.5).done
+        flowing.set()
+        assert len(reply.result().token_ids) == 2**13 + 1
 
 
 def test_replies_that_outlast_the_drain_are_logged_as_cut(checkpoints, logged):

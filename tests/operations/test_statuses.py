@@ -6,8 +6,6 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.http.clients import CHAT, HELLO, call, serve
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_server.api.errors import UnreadError
-from tokenwire_server.transport.http.errors import status_of
 
 
 @pytest.fixture(scope="module")
@@ -48,5 +46,6 @@ def test_an_unknown_key_is_named_to_its_caller_and_not_in_the_log(server, logged
     assert "private" not in caplog.text
 
 
-def test_an_unread_reply_is_the_callers_error():
-    assert status_of(UnreadError()) == 408
+def test_an_error_does_not_repeat_a_long_number(server):
+    message = call(server, CHAT, {"messages": HELLO, "top_k": int("9" * 400)}).message
+    assert message == f"top_k: must be from 0 to 2147483647, got {'9' * 18}...{'9' * 18}"

@@ -4,6 +4,7 @@ import re
 import resource
 import socket
 import subprocess
+import threading
 from contextlib import ExitStack
 from types import SimpleNamespace
 
@@ -64,6 +65,23 @@ def test_requests_without_a_key_are_not_read(server):
             assert generate.future(request).code() == grpc.StatusCode.UNAUTHENTICATED
         assert psutil.Process(server.process.pid).memory_info().rss - before < len(request)
         assert "fields, which is the limit" in generate.future(request, metadata=tuple(KEY.items())).details()
+
+
+def test_grpc_takes_in_little_of_the_requests_that_wait_their_turn(server):
+    ended = threading.Event()
+    request, key = bytes(2**22), tuple(KEY.items())
+    with grpc.insecure_channel(server.address) as channel, ExitStack() as stack:
+        stack.callback(ended.set)
+        method = "/tokenwire.v1.InferenceService/Generate"
+        for _ in range(3):  # gRPC would widen its windows for these
+            channel.unary_unary(method).future(request, metadata=key).code()
+        never = iter(lambda: ended.wait(PATIENCE), True)
+        calls = [channel.stream_unary(method).future(never, metadata=key) for _ in range(40)]
+        before = psutil.Process(server.process.pid).memory_info().rss
+        calls += [channel.unary_unary(method).future(request, metadata=key) for _ in range(30)]
+        with pytest.raises(grpc.FutureTimeoutError):
+            calls[-1].result(0.5)
+        assert psutil.Process(server.process.pid).memory_info().rss - before < 2 * len(request)
 
 
 @pytest.mark.skipif(resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 2048, reason="needs 2,048 open files")

@@ -74,7 +74,7 @@ class Chunk:
 
     @classmethod
     def gather(cls, parts: list[Self], chunk: Self) -> None:
-        """Add a chunk to a reply's parts. They are joined now and then, as a chunk is larger than its token."""
+        """Add a chunk to a reply's parts. They are joined now and then, as a chunk outweighs its token."""
         parts.append(chunk)
         if len(parts) > _MOST_PARTS:
             parts[:] = [cls.join(parts)]

@@ -78,7 +78,7 @@ class Service:
     ) -> AsyncGenerator[Chunk, None]:
         """Yield a request's chunks. Closing the generator, or cancelling its reader, cancels the job.
 
-        A chunk counts against the caller's buffers until the next is asked for, or to the end if it is `kept`.
+        A chunk counts against the caller's buffers until the next is asked for, or if `kept` to the end.
         """
         deployment = self._serving()
         preparer = deployment.catalog.preparer(raw.adapter)

@@ -26,7 +26,7 @@ _POLL_SECONDS = 0.01
 
 
 def owner_of(record: Record) -> str:
-    """Whose share a call counts against: its key's, or without keys its host's, as connections cost nothing."""
+    """Whose share a call counts against: its key's, or without keys its host's, as connections are free."""
     return record.caller or record.peer.rpartition(":")[0]
 
 

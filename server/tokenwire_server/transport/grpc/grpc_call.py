@@ -95,7 +95,7 @@ def handlers(
             forget_frames(error)
             set_status(context, error)
 
-    by_name = {
+    by_name: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
         name: grpc.stream_stream_rpc_method_handler(partial(handle, name)) for name in service.methods_by_name
     }
     return grpc.method_handlers_generic_handler(service.full_name, by_name)

@@ -7,7 +7,7 @@ from grpc_health.v1 import health, health_pb2
 from tokenwire_server.transport.grpc.status import Context
 
 
-class HealthServicer(health.aio.HealthServicer):  # type: ignore[misc,name-defined]
+class HealthServicer(health.aio.HealthServicer):
     """gRPC's own servicer, with the `List` that its protocol has and it lacks."""
 
     def __init__(self, names: list[str]) -> None:

@@ -24,9 +24,10 @@ _HEALTH_NAMES = ["", _INFERENCE.full_name, "liveness"]
 _MAX_PENDING_CALLS = 2**15
 _OPTIONS = [
     ("grpc.max_receive_message_length", limits.MAX_REQUEST_BYTES),
-    # Beyond 1,000 calls that wait for the event loop, gRPC would cancel some, with no status or log line of ours.
+    # Beyond 1,000 calls that wait for the event loop, gRPC would cancel some without telling us.
     ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
+    ("grpc.server_max_unrequested_time_in_server", 600),  # seconds
     # Keeps a stream's window at 64 KiB until it is read. gRPC would take in megabytes for each waiting call.
     ("grpc.http2.bdp_probe", 0),
     # A queued call is silent for long, and by default a client's keepalive pings would end it.

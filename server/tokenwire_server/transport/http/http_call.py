@@ -76,7 +76,7 @@ class HttpCall:
         await self._stream(_event(value, name))
 
     async def events(self, values: Iterable[Json], size: int) -> None:
-        """Send the events of one chunk, whose memory is `size`. A large one is read from `values` on a thread."""
+        """Send the events of one chunk, whose memory is `size`. A large one's are built on a thread."""
         await self._stream(await self._hold.convert(lambda: b"".join(map(_event, values)), size))
 
     async def fail(self, error: RequestError, body: Json) -> None:
