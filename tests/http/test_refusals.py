@@ -252,7 +252,7 @@ def test_null_and_neutral_values_change_nothing(llama, path, idle):
         ('{"inputs": "é"}'.encode("latin-1"), "is not UTF-8: byte 12 is invalid"),
         (
             b"[" + b",".join([b"9" * 4000] * 3000) + b"]",
-            "has 4000 digits in an integer, and the limit is 400",
+            "has 4000 digits in an integer, and the limit is 500",
         ),
         (b"[" * 5000, "is nested more than 100 levels deep"),
         (b"[" + b"0," * 2**20 + b"0]", "has 1048577 commas and brackets, and the limit is 1048576"),

@@ -22,7 +22,7 @@ MAX_CONSTRAINT_BYTES = 256 * 2**10
 MAX_CHOICES = 4096
 MAX_TOOLS = 256
 MAX_NESTING = 100
-MAX_INTEGER_DIGITS = 400  # the largest double has 309
+MAX_INTEGER_DIGITS = 500  # the largest double has 309
 MAX_INT32 = 2**31 - 1
 
 
