@@ -248,6 +248,7 @@ def test_null_and_neutral_values_change_nothing(llama, path, idle):
         (b'{"inputs": "a",}', "is not valid JSON"),
         (b'{"inputs": NaN}', "NaN is not a finite number"),
         (b'{"inputs": "\\ud800"}', "is not valid JSON"),
+        (b'{"inputs": [{"\\ud800": 1}]}', "is not valid JSON"),
         (b"[]", "must be a JSON object"),
         ('{"inputs": "é"}'.encode("latin-1"), "is not UTF-8: byte 12 is invalid"),
         (

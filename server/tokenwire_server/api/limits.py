@@ -62,20 +62,34 @@ def read_json(name: str, text: str) -> Any:
             check_size(name, len(literal.lstrip("-")), MAX_INTEGER_DIGITS, "digits in an integer")
         return int(literal)
 
-    too_deep = InvalidRequestError(name, f"is nested more than {MAX_NESTING} levels deep")
     try:
         value = json.loads(text, parse_int=short, parse_float=finite, parse_constant=not_finite)
-        write_json(value).encode()
+        if _is_shallow(value):
+            return value
     except RecursionError:
-        raise too_deep from None
+        pass
     except ValueError as error:
         raise InvalidRequestError(name, f"is not valid JSON: {error}") from None
+    raise InvalidRequestError(name, f"is nested more than {MAX_NESTING} levels deep")
+
+
+def _is_shallow(value: Any) -> bool:
+    """Walk a value level by level, which lets other threads run. Half of a surrogate pair raises."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        if not (containers := [item for item in level if isinstance(item, dict | list)]):
-            return value
-        level = [inner for item in containers for inner in (item.values() if type(item) is dict else item)]
-    raise too_deep
+        inner: list[Any] = []
+        nests = False
+        for item in level:
+            if (kind := type(item)) is str:
+                if not item.isascii():
+                    item.encode()
+            elif kind is list or kind is dict:
+                nests = True
+                inner += item if kind is list else [*item, *item.values()]
+        if not nests:
+            return True
+        level = inner
+    return False
 
 
 def write_json(value: Any) -> str:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.limits import shortened
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -69,8 +70,9 @@ class Vocabulary:
     def check(self, field: str, token_ids: Iterable[int]) -> None:
         for token_id in token_ids:
             if token_id not in self:
+                shown = shortened(str(token_id), 40)
                 raise InvalidRequestError(
-                    field, f"token id {token_id} is not in the model's vocabulary of {self.size} tokens"
+                    field, f"token id {shown} is not in the model's vocabulary of {self.size} tokens"
                 )
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
