@@ -96,8 +96,8 @@ def test_details(scripted, script, options, reason):
 def test_a_slow_reader_who_drops_special_tokens_loses_no_text(scripted, monkeypatch):
     stream = Service.stream
 
-    async def merged(*arguments):
-        yield Chunk.join([chunk async for chunk in stream(*arguments)])
+    async def merged(*arguments, **options):
+        yield Chunk.join([chunk async for chunk in stream(*arguments, **options)])
 
     monkeypatch.setattr(Service, "stream", merged)
     events = call(

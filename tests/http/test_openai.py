@@ -184,11 +184,11 @@ def test_the_clients_stream_helper_when_the_first_reply_starts_last(llama, clien
     expected = [llama.client.generate(messages=HELLO, max_new_tokens=6, seed=seed).text for seed in (0, 1, 2)]
     stream, ended = Service.stream, {seed: asyncio.Event() for seed in range(3)}
 
-    async def backwards(service, raw, record):
+    async def backwards(service, raw, record, **options):
         seed = raw.options.sampling["seed"]
         if seed + 1 in ended:
             await ended[seed + 1].wait()
-        whole = Chunk.join([chunk async for chunk in stream(service, raw, record)])
+        whole = Chunk.join([chunk async for chunk in stream(service, raw, record, **options)])
         ended[seed].set()
         yield whole
 

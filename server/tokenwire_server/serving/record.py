@@ -30,6 +30,11 @@ class Record:
     received: bool = False  # whether the whole request has arrived
     hold: Hold = field(default_factory=Hold)
 
+    @property
+    def party(self) -> str:
+        """Who takes turns with the others: the key, or on a server without keys the connection."""
+        return self.caller or self.peer
+
     def metadata(self) -> dict[str, str | int | float]:
         """The fields that are known, under their names in the log line and the span."""
         summary = self.summary

@@ -28,7 +28,7 @@ class InferenceServicer:
 
     async def Tokenize(self, call: GrpcCall) -> None:
         source, adapter = await call.read(pb.TokenizeRequest, lambda m: (messages.read_input(m), m.adapter))
-        tokenized = await self._service.tokenize(source, adapter)
+        tokenized = await self._service.tokenize(source, adapter, call.record)
         await call.write(partial(messages.write_tokenized, tokenized), tokenized_bytes(tokenized))
 
     async def GetModelInfo(self, call: GrpcCall) -> None:
