@@ -16,8 +16,8 @@ from tests.http.clients import (
     prompted,
     send,
 )
+from tokenwire_server.api import limits
 from tokenwire_server.api.limits import MAX_REQUEST_BYTES
-from tokenwire_server.transport.http import http_call
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 CACHED = {"cache_control": {"type": "ephemeral"}}
@@ -248,8 +248,13 @@ def test_null_and_neutral_values_change_nothing(llama, path, idle):
         (b'{"inputs": "a",}', "is not valid JSON"),
         (b'{"inputs": NaN}', "NaN is not a finite number"),
         (b'{"inputs": "\\ud800"}', "is not valid JSON"),
+        (b'{"inputs": [{"\\ud800": 1}]}', "is not valid JSON"),
         (b"[]", "must be a JSON object"),
         ('{"inputs": "é"}'.encode("latin-1"), "is not UTF-8: byte 12 is invalid"),
+        (
+            b"[" + b",".join([b"9" * 4000] * 3000) + b"]",
+            "has 4000 digits in an integer, and the limit is 500",
+        ),
         (b"[" * 5000, "is nested more than 100 levels deep"),
         (b"[" + b"0," * 2**20 + b"0]", "has 1048577 commas and brackets, and the limit is 1048576"),
     ],
@@ -271,7 +276,7 @@ def test_the_largest_body_and_one_byte_more(llama):
 
 
 def test_a_body_that_never_arrives(llama, monkeypatch):
-    monkeypatch.setattr(http_call, "_BODY_SECONDS", 0)
+    monkeypatch.setattr(limits, "MAX_BODY_SECONDS", 0)
     response = finish(send(llama, "/", b"{", {"content-length": "2"}))
     assert (response.status, response.message) == (400, "body: did not arrive within 0 s")
     assert response.headers["connection"] == "close"

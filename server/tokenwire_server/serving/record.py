@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.api.reply import Summary
+from tokenwire_server.serving.buffers import Hold
 
 
 @dataclass
@@ -26,6 +27,8 @@ class Record:
     first_token: float | None = None
     last_token: float | None = None
     summary: Summary | None = None
+    received: bool = False  # whether the whole request has arrived
+    hold: Hold = field(default_factory=Hold)
 
     @property
     def party(self) -> str:
