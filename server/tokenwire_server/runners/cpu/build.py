@@ -1,6 +1,7 @@
 """Compiles the kernels on first use and keeps them in a cache folder.
 
 The package ships C++ source and no binary, so that one pure wheel installs anywhere without a compiler.
+A library's name ends in its checksum, because loading a damaged one can kill the process with SIGBUS.
 Running this module builds every instruction set ahead of time, for an image that has no compiler.
 """
 
@@ -21,6 +22,7 @@ from tokenwire_server.api.errors import UnsupportedError
 log = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).parent / "csrc"
+_DIGITS = 24
 # Fusing is written out in the source. Left to the compiler, it could differ between tile shapes.
 _COMMON_FLAGS = ("-std=c++20", "-O3", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi")
 _LIBRARY_FLAGS = ("-shared", "-fPIC", "-pthread", "-fvisibility=hidden")
@@ -70,39 +72,53 @@ def _cache_folder() -> Path:
 
 
 def library_path(flags: Sequence[str]) -> Path:
-    """The library for these compiler flags, built now unless the cache has it."""
+    """The library for these compiler flags, built now unless the cache has a sound one."""
     flags = (*_COMMON_FLAGS, *_LIBRARY_FLAGS, *flags)
     digest = hashlib.sha256(
         repr((platform.system(), platform.machine(), platform.libc_ver(), flags)).encode()
     )
     for source in sorted(_SOURCES.iterdir()):
         digest.update(source.read_bytes())
-    path = _cache_folder() / f"{digest.hexdigest()[:24]}.so"
-    if not path.exists():
-        _compile(flags, path)
-    return path
+    folder, key = _cache_folder(), digest.hexdigest()[:_DIGITS]
+    cached = sorted(folder.glob(f"{key}-*.so"))
+    for path in cached:
+        with suppress(OSError):
+            if path.name == _name(key, path):
+                return path
+    if cached:
+        log.warning("the cached kernels in %s are damaged or unreadable", cached[0])
+    built = _compile(flags, folder, key)
+    for path in cached:
+        if path != built:
+            with suppress(OSError):
+                path.unlink()
+    return built
 
 
-def _compile(flags: Sequence[str], path: Path) -> None:
+def _name(key: str, library: Path) -> str:
+    return f"{key}-{hashlib.sha256(library.read_bytes()).hexdigest()[:_DIGITS]}.so"
+
+
+def _compile(flags: Sequence[str], cache: Path, key: str) -> Path:
     candidates = [os.environ["CXX"]] if os.environ.get("CXX", "").strip() else ["g++", "clang++", "c++"]
     compiler = next((words for words in map(shlex.split, candidates) if shutil.which(words[0])), None)
     if compiler is None:
         raise UnsupportedError(f"no C++ compiler was found to build it (tried {', '.join(candidates)})")
-    log.info("compiling the native kernels into %s; this happens once", path.parent)
+    log.info("compiling the native kernels into %s; this happens once", cache)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+        cache.mkdir(parents=True, exist_ok=True)
         # Renamed into place, so that servers that start together never load half a file.
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            built = Path(folder) / path.name
+        with tempfile.TemporaryDirectory(dir=cache) as folder:
+            built = Path(folder) / f"{key}.so"
             command = [*compiler, *flags, str(_SOURCES / "library.cpp"), "-o", str(built)]
             result = subprocess.run(command, capture_output=True, text=True, errors="replace")
             if result.returncode:
                 cause = next((line for line in result.stderr.splitlines() if "error" in line), "no message")
                 raise UnsupportedError(f"{compiler[0]} could not build it: {cause}")
-            built.replace(path)
+            return built.replace(cache / _name(key, built))
     except OSError as error:
         raise UnsupportedError(
-            f"it cannot be built in {path.parent} ({error.strerror}); set TOKENWIRE_KERNEL_CACHE"
+            f"it cannot be built in {cache} ({error.strerror}); set TOKENWIRE_KERNEL_CACHE"
         ) from error
 
 
