@@ -4,6 +4,7 @@ import logging
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.config.settings import Config
@@ -24,6 +25,7 @@ class Layout:
     adapter: Source | None
     base_sources: list[Source]  # where the base's tokenizer, chat template and settings may be, nearest first
     trusted: tuple[Source, ...] = ()  # those whose code may run, which a named adapter's never does
+    base_tokenizer: Any = None  # once it is loaded, since its files may change
 
     @property
     def sources(self) -> list[Source]:
@@ -44,7 +46,7 @@ class Layout:
         """Whether a folder above the adapter has no vocabulary, the base's, or an extension of it."""
         if not parent.file(*VOCABULARY_FILES):
             return True
-        base = find_tokenizer(self.base_sources, self.weights in self.trusted)
+        base = self.base_tokenizer or find_tokenizer(self.base_sources, self.weights in self.trusted)
         if base is None:
             return True
         try:

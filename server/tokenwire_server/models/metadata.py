@@ -6,6 +6,7 @@ often update only one of the files that name them, so a token from any file of a
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from io import BytesIO, TextIOWrapper
 from typing import Any
 
 from transformers import AutoTokenizer
@@ -103,7 +104,7 @@ def read_generation_metadata(
         origins=Origins(
             tokenizer.name_or_path,
             template_source.location if template_source else None,
-            [source.location for source in sources if source.file("generation_config.json")],
+            [source.location for source in sources if source.read("generation_config.json")],
             setting_origins,
         ),
     )
@@ -111,9 +112,14 @@ def read_generation_metadata(
 
 def _chat_templates(source: Source) -> dict[str, str]:
     """The source's chat templates by name. If there are any, one is called "default"."""
-    if path := source.file("chat_template.jinja"):
-        paths = {"default": path, "tool_use": source.file("additional_chat_templates/tool_use.jinja")}
-        texts = {name: path.read_text(encoding="utf-8-sig") for name, path in paths.items() if path}
+    if (default := source.read("chat_template.jinja")) is not None:
+        files = {"default": default, "tool_use": source.read("additional_chat_templates/tool_use.jinja")}
+        # Read as a text file is, with any line endings.
+        texts = {
+            name: TextIOWrapper(BytesIO(contents), encoding="utf-8-sig").read()
+            for name, contents in files.items()
+            if contents is not None
+        }
         return texts if texts["default"] else {}
     template = source.json("tokenizer_config.json").get("chat_template")
     template = template or source.json("chat_template.json").get("chat_template")

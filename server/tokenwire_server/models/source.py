@@ -34,11 +34,15 @@ _OPTIONAL_FILES = (
 
 @dataclass(frozen=True)
 class Source:
-    """A place with saved files. `location` is a path or a hub id."""
+    """A place with saved files. `location` is a path or a hub id.
+
+    It reads each small file once, so an adapter that is loaded later meets the base as it was at start-up.
+    """
 
     location: str
     revision: str | None = None
     hub: HubRepository | None = field(default=None, compare=False)  # None for a folder
+    _contents: dict[str, bytes | None] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     @classmethod
     def find(cls, name: str, revision: str | None = None) -> Self:
@@ -82,11 +86,18 @@ class Source:
         """Like `file`, but a failing hub does not stop a cached model for the sake of it."""
         return self.hub.spare_file(name) if self.hub else self.file(name)
 
+    def read(self, name: str) -> bytes | None:
+        """A small file's contents, or None if there is no such file."""
+        if name not in self._contents:
+            path = self.file(name)
+            self._contents[name] = path.read_bytes() if path else None
+        return self._contents[name]
+
     def json(self, name: str) -> dict[str, Any]:
         """The object in a JSON file, or an empty one if there is no such file."""
-        path = self.file(name)
+        contents = self.read(name)
         try:
-            return dict(json.loads(path.read_bytes())) if path else {}
+            return {} if contents is None else dict(json.loads(contents))
         except (ValueError, TypeError) as error:
             raise LoadError(f"{name} of {self.location!r} is not a JSON object: {error}") from None
 

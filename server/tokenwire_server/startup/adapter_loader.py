@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -40,6 +41,8 @@ class AdapterLoader:
         self._vocabulary = Vocabulary(self._metadata.tokenizer, self._metadata.vocabulary_rows)
         self._compiler = GrammarCompiler(self._vocabulary, self._metadata.decoder_start_id is not None)
         self._tokenizers: WeakValueDictionary[tuple[bytes, str], Any] = WeakValueDictionary()
+        if config.admin_key_file and not self._metadata.changed_base:
+            self._read_base_files()
 
     def served(self) -> RequestPreparer:
         weights = self._started.served_adapter
@@ -67,7 +70,7 @@ class AdapterLoader:
             size = sum(update.size_bytes for update in updates.values())
             self._check_size(size, "in memory")
 
-            layout = replace(metadata.layout, adapter=source)
+            layout = replace(metadata.layout, adapter=source, base_tokenizer=self._base_tokenizer)
             tokenizer = self._tokenizer_of(layout.adapter_sources)
             generation = read_generation_metadata(
                 layout.sources, tokenizer, metadata.generation_config, self._config.sampling_defaults
@@ -78,6 +81,12 @@ class AdapterLoader:
             )
         rank = max(update.rank for update in updates.values())
         return Entry(preparer, AdapterInfo(name, location, version, rank, size))
+
+    def _read_base_files(self) -> None:
+        """Read what later adapters need of the base now, even if the served adapter brings its own."""
+        metadata, rule = self._metadata, self._config.sampling_defaults
+        with suppress(Exception):  # it is no reason not to serve, and loading an adapter will report it
+            read_generation_metadata(metadata.layout.base_sources, self._base_tokenizer, {}, rule)
 
     @cached_property
     def _base_tokenizer(self) -> Any:

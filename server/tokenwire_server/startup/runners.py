@@ -16,6 +16,7 @@ from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.models.checkpoint import Checkpoint
 from tokenwire_server.models.families import describe
+from tokenwire_server.models.mapped_weights import unmap_weights
 from tokenwire_server.models.spec import GatedDelta, Router
 from tokenwire_server.runners.cpu import build
 from tokenwire_server.runners.cpu import runner as native
@@ -105,6 +106,7 @@ def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
 def build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
     mxfp4_loading.dequantize(checkpoint.model)
     placement.avoid_float16(checkpoint.model, config.dtype)
+    unmap_weights(checkpoint.model)
     hooks = AdapterHooks(checkpoint.model)
     expected = expected_with(checkpoint.updates, checkpoint, hooks)
     runner = TorchRunner(checkpoint.model, hooks)

@@ -21,6 +21,7 @@ from tokenwire_server.engine.window_cache import WindowCache
 from tokenwire_server.models import gpu, mxfp4_loading, placement, rope
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.checkpoint import Checkpoint, ModelMetadata, load_checkpoint
+from tokenwire_server.models.mapped_weights import unmap_weights
 from tokenwire_server.runners.generate import GenerateBackend, ModelWrapper
 from tokenwire_server.runners.torch import runner as torch_runner
 from tokenwire_server.startup.capacity import CacheTooSmallError, log_capacity
@@ -156,6 +157,7 @@ def _start_generate(checkpoint: Checkpoint, config: Config, refusals: list[str])
     context = metadata.context_tokens
     mxfp4_loading.dequantize(model)
     placement.avoid_float16(model, config.dtype)
+    unmap_weights(model)
     # These keep a request's state in their modules, where another thread would overwrite it.
     rope_changes = rope.changes_within(model.config, context)
     stateful = checkpoint.needs_peft or rope_changes or metadata.model_type == "recurrent_gemma"

@@ -59,7 +59,8 @@ class AdapterFiles:
 
     def _read(self) -> dict[str, torch.Tensor]:
         if self.weights.name.endswith(".safetensors"):
-            return load_file(self.weights)
+            # Not mapped: a file that is cut while it is read would kill a running server with SIGBUS.
+            return load_file(self.weights, backend="pread")
         return dict(torch.load(self.weights, map_location="cpu", weights_only=True))
 
     @cached_property

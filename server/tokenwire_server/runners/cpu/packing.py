@@ -25,16 +25,6 @@ def huge_pages(size: int) -> Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
-def discard(tensor: Tensor) -> None:
-    """Give a tensor's pages back and leave garbage in it. Freeing a part of a mapped file would not."""
-    if not tensor.is_contiguous():
-        return
-    start = -(-tensor.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if size > 0:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
-
-
 class Packer:
     """Owns the memory behind every address that it returns."""
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tokenwire_server.models.adapters.low_rank import BaseLayer
+from tokenwire_server.models.mapped_weights import discard
 from tokenwire_server.models.mxfp4 import Mxfp4, Mxfp4Stack
 from tokenwire_server.models.quantization import (
     Quantized,
@@ -22,7 +23,7 @@ from tokenwire_server.models.quantization import (
 from tokenwire_server.models.spec import Embedding, Linear, ModelSpec
 from tokenwire_server.models.tensors import bias_at, holder_at, weight_at
 from tokenwire_server.runners.cpu import abi
-from tokenwire_server.runners.cpu.packing import Packer, discard
+from tokenwire_server.runners.cpu.packing import Packer
 
 
 class PackedWeights:
