@@ -49,6 +49,15 @@ def test_threads_follow_the_cpu_quota(tmp_path, membership, files, threads):
     assert compute_threads(container(tmp_path, membership, files)) == threads
 
 
+@pytest.mark.parametrize(("mask", "threads"), [({0, 1, 32, 33}, 2), ({0, 1, 2, 35}, 4), ({32}, 1)])
+def test_hyperthreads_of_one_core_get_one_thread(tmp_path, monkeypatch, mask, threads):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: mask)
+    for cpu in mask:
+        (topology := tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (topology / "thread_siblings_list").write_text(f"{cpu % 32},{cpu % 32 + 32}\n")
+    assert compute_threads(tmp_path) == threads
+
+
 @pytest.mark.parametrize(
     ("membership", "files", "gibibytes"),
     [
@@ -59,6 +68,18 @@ def test_threads_follow_the_cpu_quota(tmp_path, membership, files, threads):
             {"memory/memory.limit_in_bytes": str(8 * GIB), "memory/memory.stat": f"total_rss {GIB}"},
             7,
         ),
+        ("0::/", {"memory.max": str(8 * GIB), "memory.stat": f"anon {GIB}\nshmem {5 * GIB}"}, 2),
+        (
+            "5:memory:/",
+            {
+                "memory/memory.limit_in_bytes": str(8 * GIB),
+                "memory/memory.stat": f"shmem {GIB}\ntotal_rss {GIB}\ntotal_shmem {5 * GIB}",
+            },
+            2,
+        ),
+        ("0::/", {"memory.max": "max", "memory.high": str(4 * GIB), "memory.stat": f"anon {GIB}"}, 3),
+        ("0::/", {"memory.max": str(8 * GIB), "memory.high": str(4 * GIB)}, 4),
+        ("0::/pod/box", {"pod/memory.high": str(6 * GIB), "pod/box/memory.high": "max"}, 6),
     ],
 )
 def test_memory_follows_the_limit(tmp_path, membership, files, gibibytes):

@@ -7,12 +7,17 @@ from pathlib import Path
 
 import psutil
 
+# Above memory.high nothing is killed, but the process is throttled almost to a halt.
+_MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
+# The kernel lists shared memory and tmpfs files with the file cache, but cannot drop them.
+_HELD_V2, _HELD_V1 = ("anon", "shmem"), ("total_rss", "total_shmem")
+
 
 def compute_threads(root: Path = Path("/")) -> int:
     """The number of compute threads: one for each physical core that the affinity and CPU quota allow."""
     counts = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
-        counts.append(len(os.sched_getaffinity(0)))
+        counts.append(len({_core_of(cpu, root) for cpu in os.sched_getaffinity(0)}))
     for group in _control_groups(root, "cpu"):
         words = _words(group / "cpu.max") or [
             *_words(group / "cpu.cfs_quota_us"),
@@ -28,11 +33,12 @@ def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can still be allocated. File cache counts as free, because the kernel drops it."""
     amounts = [psutil.virtual_memory().available]
     for group in _control_groups(root, "memory"):
-        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
-        if limit and limit[0].isdecimal():
+        limits = [int(word) for name in _MEMORY_LIMITS for word in _words(group / name) if word.isdecimal()]
+        if limits:
             words = _words(group / "memory.stat")
             stat = dict(zip(words[::2], words[1::2], strict=False))
-            amounts.append(max(0, int(limit[0]) - int(stat.get("anon") or stat.get("total_rss") or 0)))
+            names = _HELD_V2 if "anon" in stat else _HELD_V1
+            amounts.append(max(0, min(limits) - sum(int(stat.get(name, 0)) for name in names)))
     return min(amounts)
 
 
@@ -40,6 +46,12 @@ def return_freed_memory() -> None:
     """Return freed heap memory to the OS. After loading, glibc can hold more than the model's size."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def _core_of(cpu: int, root: Path) -> str:
+    """A name that the hyperthreads of one core share."""
+    siblings = _words(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+    return siblings[0] if siblings else str(cpu)
 
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
