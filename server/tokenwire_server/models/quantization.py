@@ -17,6 +17,14 @@ from tokenwire_server.models import mxfp4, mxfp4_loading
 
 UNPACKED_KIND = "compressed-tensors"  # transformers has no kernels for it, and holds its weights dense
 _SLICE_ROWS = 1024  # spares a float32 copy of a whole matrix
+_TESTED_BITSANDBYTES = "0.51.0"
+# Attributes of Linear4bit that have no public counterpart.
+_PRIVATE_SETTINGS = {
+    "compute_dtype": None,
+    "compute_type_is_set": True,
+    # That path computes in bfloat16, and repacks the weights in place so that they read back wrongly.
+    "support_avx512bf16_for_cpu": False,
+}
 
 
 @cache
@@ -76,10 +84,13 @@ def unpack(model: Any) -> None:
 def compute_in_model_dtype(model: Any) -> None:
     """Make 4-bit layers compute in --dtype, and not in the type that the checkpoint records."""
     for module in filter(_is_4bit, model.modules()):
-        module.compute_dtype = None
-        module.compute_type_is_set = True
-        # That path computes in bfloat16, and repacks the weights in place so that they read back wrongly.
-        module.support_avx512bf16_for_cpu = False
+        for name, value in _PRIVATE_SETTINGS.items():
+            if not hasattr(module, name):  # setting it would succeed, and do nothing
+                raise LoadError(
+                    f"bitsandbytes {bitsandbytes().__version__} has no Linear4bit.{name}, without which "
+                    f"its answers may be wrong; install bitsandbytes=={_TESTED_BITSANDBYTES}"
+                )
+            setattr(module, name, value)
 
 
 def _is_4bit(module: torch.nn.Module) -> bool:
