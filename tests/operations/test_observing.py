@@ -2,17 +2,22 @@
 
 import json
 import logging
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from urllib.error import HTTPError
 
 import grpc
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+from opentelemetry.semconv.attributes import error_attributes, http_attributes, rpc_attributes
+from prometheus_client.parser import text_string_to_metric_families
 
 import tokenwire
 from tests.support.metrics import fetch, scrape
 from tests.support.processes import needs, run
 from tests.support.server import Server, wait_until
+from tokenwire.v1 import adapters_pb2
 from tokenwire.v1 import inference_pb2 as pb
 
 HTTP = ["--http-listen", "127.0.0.1:0"]
@@ -83,6 +88,23 @@ def test_gauges_follow_the_load_under_both_names(server):
     assert scrape(server.http_address)["tokenwire_requests_total GenerateStream CANCELLED"] == 1
 
 
+def test_a_gateway_finds_the_models_name_and_its_adapters(fine_tunes):
+    adapters = [f"--adapter={name}={fine_tunes['lora'].folder}" for name in ("shop", "legal")]
+    names = ["--model-name", "support", "--model-name", "old-name"]
+    with Server(fine_tunes["llama"].folder, *HTTP, "--vllm-metrics", *names, *adapters) as server:
+        before = time.time()
+        families = text_string_to_metric_families(fetch(server.http_address, "/metrics"))
+    samples = {family.name: family.samples for family in families if family.name.startswith("vllm:")}
+    (info,) = samples.pop("vllm:lora_requests_info")
+    assert info.labels == {
+        "running_lora_adapters": "legal,shop",
+        "waiting_lora_adapters": "",
+        "max_lora": "2",
+    }
+    assert before <= info.value <= time.time()
+    assert [sample.labels for (sample,) in samples.values()] == [{"model_name": "support"}] * 3
+
+
 @needs("promtool")
 def test_promtool_accepts_the_metrics(server, checkpoints):
     with Server(checkpoints["llama"], *HTTP) as plain:
@@ -93,7 +115,7 @@ def test_promtool_accepts_the_metrics(server, checkpoints):
     remarks = run(
         "promtool", "check", "metrics", input=fetch(server.http_address, "/metrics")
     ).stderr.splitlines()
-    assert [(line[:5], line[-3:]) for line in remarks] == [("vllm:", "':'")] * 3
+    assert [(line[:5], line[-3:]) for line in remarks] == [("vllm:", "':'")] * 4
 
 
 def test_http_health_follows_readiness(checkpoints):
@@ -136,16 +158,21 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
         return trace_service_pb2.ExportTraceServiceResponse()
 
 
-def test_spans_continue_the_callers_trace_and_are_sent_by_the_exit(checkpoints):
+@pytest.fixture
+def collector():
     collector, listener = Collector(), grpc.server(ThreadPoolExecutor(1))
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, listener)
-    endpoint = f"http://127.0.0.1:{listener.add_insecure_port('127.0.0.1:0')}"
+    collector.endpoint = f"http://127.0.0.1:{listener.add_insecure_port('127.0.0.1:0')}"
     listener.start()
+    yield collector
+    listener.stop(None).wait()
+
+
+def test_spans_continue_the_callers_trace_and_are_sent_by_the_exit(checkpoints, collector):
     trace, parent = "ab" * 16, "cd" * 8
-    with Server(checkpoints["llama"], "--otlp-endpoint", endpoint) as server:
+    with Server(checkpoints["llama"], "--otlp-endpoint", collector.endpoint) as server:
         request = pb.GenerateRequest(prompt=PROMPT, sampling=FIVE)
         list(server.stub.GenerateStream(request, metadata=[("traceparent", f"00-{trace}-{parent}-01")]))
-    listener.stop(None).wait()
 
     *phases, call = collector.spans
     assert (call.name, call.trace_id.hex(), call.parent_span_id.hex()) == ("GenerateStream", trace, parent)
@@ -154,3 +181,34 @@ def test_spans_continue_the_callers_trace_and_are_sent_by_the_exit(checkpoints):
     ]
     assert {a.key: a.value.int_value for a in call.attributes}["tokenwire.completion_tokens"] == 5
     assert "private" not in str(collector.spans)
+
+
+def test_spans_name_each_call_by_opentelemetrys_conventions(checkpoints, collector, tmp_path):
+    (tmp_path / "keys").write_text("an-admin-key")
+    flags = ["--otlp-endpoint", collector.endpoint, "--admin-key-file", tmp_path / "keys"]
+    services = [*pb.DESCRIPTOR.services_by_name.values(), *adapters_pb2.DESCRIPTOR.services_by_name.values()]
+    expected = {}
+    with Server(checkpoints["llama"], *HTTP, *flags, "--adapter-root", tmp_path) as server:
+        for method in (method for service in services for method in service.methods):
+            name = f"{method.containing_service.full_name}/{method.name}"
+            call = server.channel.unary_stream(f"/{name}")(b"")
+            with suppress(grpc.RpcError):
+                list(call)
+            expected[method.name] = {
+                rpc_attributes.RPC_SYSTEM_NAME: "grpc",
+                rpc_attributes.RPC_METHOD: name,
+                rpc_attributes.RPC_STATUS_CODE: call.code().name,
+            }
+        with server.steps(failing=range(9)), pytest.raises(tokenwire.TokenwireError):
+            server.client.generate(PROMPT)
+        fetch(server.http_address, "/v1/models")
+    *calls, failed, http = [
+        (
+            span.name,
+            {a.key: a.value.string_value for a in span.attributes if not a.key.startswith("tokenwire.")},
+        )
+        for span in collector.spans
+    ]
+    assert dict(calls) == expected
+    assert failed[1][rpc_attributes.RPC_STATUS_CODE] == failed[1][error_attributes.ERROR_TYPE] == "INTERNAL"
+    assert http[1] == {http_attributes.HTTP_REQUEST_METHOD: "GET", http_attributes.HTTP_ROUTE: "/v1/models"}

@@ -109,7 +109,7 @@ class Config:
     max_connection_seconds: int | None = _setting(
         None, count(1, 10**6), "S", "ask callers to reconnect this often, so that they find new replicas"
     )
-    vllm_metrics: bool = _switch("also give the queue and cache gauges under vLLM's names")
+    vllm_metrics: bool = _switch("also give the queue, cache and adapter gauges under vLLM's names")
     otlp_endpoint: str | None = _setting(None, values.url, "URL", "send spans to this OTLP/gRPC collector")
 
     max_running: int | None = _setting(None, count(1, 4096), "N", "requests computed at once")

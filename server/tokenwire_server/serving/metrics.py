@@ -84,6 +84,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         state = self._state()
         stats = state.stats
+        model_name = next(iter(self._config.model_name), self._config.model)
         gauges = [
             ("ready", "", "1 while readiness is SERVING.", state.ready),
             (
@@ -105,8 +106,10 @@ class Metrics(Collector):
             yield GaugeMetricFamily(f"tokenwire_{name}", about, value)
             if vllm_name and self._config.vllm_metrics:
                 alias = GaugeMetricFamily(f"vllm:{vllm_name}", about, labels=["model_name"])
-                alias.add_metric([self._config.model], value)
+                alias.add_metric([model_name], value)
                 yield alias
+        if self._config.vllm_metrics:
+            yield _lora_info(state.adapters)
         yield CounterMetricFamily(
             "tokenwire_preemptions", "Requests put back by a full cache.", stats.preemptions
         )
@@ -114,3 +117,18 @@ class Metrics(Collector):
         for name in state.adapters:
             calls.add_metric([name], self._adapter_calls[name])
         yield calls
+
+
+def _lora_info(adapters: Sequence[str]) -> Metric:
+    """The gauge by which an inference gateway finds the replicas that have an adapter. Its value is the time.
+
+    A request never loads an adapter, so none is waiting, and there is no room for one that is not loaded.
+    """
+    labels = {
+        "running_lora_adapters": ",".join(adapters),
+        "waiting_lora_adapters": "",
+        "max_lora": str(len(adapters)),
+    }
+    info = GaugeMetricFamily("vllm:lora_requests_info", "The adapters that are loaded.", labels=list(labels))
+    info.add_metric(list(labels.values()), time.time())
+    return info

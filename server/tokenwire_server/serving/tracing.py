@@ -15,6 +15,22 @@ from tokenwire_server.serving.record import Record
 # Also how long a collector that is down holds up the exit.
 _EXPORT_SECONDS = 2
 _SERVER_FAULTS = ("INTERNAL", "UNAVAILABLE", "DEADLINE_EXCEEDED")
+_ADAPTER_METHODS = ("LoadAdapter", "UnloadAdapter", "ListAdapters")
+
+
+def _standard_attributes(record: Record) -> dict[str, str]:
+    """The call in OpenTelemetry's semantic conventions, by which tracing tools group and chart spans."""
+    error = {"error.type": record.status} if record.status in _SERVER_FAULTS else {}
+    verb, _, route = record.method.partition(" ")
+    if route:
+        return {"http.request.method": verb, "http.route": route, **error}
+    service = "AdapterService" if record.method in _ADAPTER_METHODS else "InferenceService"
+    return {
+        "rpc.system.name": "grpc",
+        "rpc.method": f"tokenwire.v1.{service}/{record.method}",
+        "rpc.status_code": record.status,
+        **error,
+    }
 
 
 class Tracing:
@@ -32,11 +48,12 @@ class Tracing:
         def nanoseconds(moment: float) -> int:
             return int((moment + clock_offset) * 1e9)
 
+        own_attributes = {f"tokenwire.{name}": value for name, value in record.metadata().items()}
         call = self._tracer.start_span(
             record.method,
             TraceContextTextMapPropagator().extract(record.trace_headers),
             SpanKind.SERVER,
-            {f"tokenwire.{name}": value for name, value in record.metadata().items()},
+            {**_standard_attributes(record), **own_attributes},
             start_time=nanoseconds(record.arrival),
         )
         if record.status in _SERVER_FAULTS:
