@@ -23,7 +23,7 @@ GO_MISSING := $(call missing,protoc-gen-go protoc-gen-go-grpc)
 TS_MISSING := $(call missing,npm)
 
 .PHONY: help run test test-families test-hybrid test-kernels soak lint format bench bench-paths bench-adapters bench-memory clean
-.PHONY: test-clients test-gpu test-gpu-kernels test-versions bench-gpu
+.PHONY: test-clients test-gpu test-gpu-kernels test-image test-versions bench-gpu
 .PHONY: stubs stubs-python check-stubs check-breaking baseline example-go example-ts
 
 help: ## list these targets
@@ -58,6 +58,9 @@ test-versions: $(VERSIONS:%=.build/%/.ready) ## run the contract and GPU tests o
 		pytest="env OMP_NUM_THREADS=1 .build/$$versions/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)"; \
 		$$pytest tests/contract && TEST_GPU=simulated $$pytest tests/gpu || exit; \
 	done
+
+test-image: ## as root, run the Dockerfile's commands in a Debian root and serve the model in FOLDER from there
+	$(PYTHON) -m scripts.image "$(or $(FOLDER),$(error set FOLDER to a model's folder))" $(ARGS)
 
 soak: .venv/.dev ## run BENCH_MODEL for 10 minutes under a hostile load at 4 times its capacity
 	$(BIN)/python -m tests.soak --model "$(BENCH_MODEL)" $(ARGS)
