@@ -51,22 +51,26 @@ spec:
               containerPort: 50052
             - name: http
               containerPort: 8000
-          # Probes cannot use TLS or a port's name. This one allows half an hour to download and load.
+          # Probes cannot use TLS or a port's name, and their default timeout of 1 s is short for a busy node.
+          # This one allows half an hour to download and load.
           startupProbe:
             grpc:
               port: 50052
             periodSeconds: 5
+            timeoutSeconds: 5
             failureThreshold: 360
           readinessProbe:
             grpc:
               port: 50052
             periodSeconds: 2
+            timeoutSeconds: 5
             failureThreshold: 2
           livenessProbe:
             grpc:
               port: 50052
               service: liveness
             periodSeconds: 10
+            timeoutSeconds: 5
             failureThreshold: 3
           securityContext:
             allowPrivilegeEscalation: false

@@ -12,6 +12,8 @@ spec:
             requests:
               cpu: "4"
               memory: 8Gi
+              # The downloaded model. A pod that uses more than it asked for is evicted first.
+              ephemeral-storage: 10Gi
             limits:
               cpu: "4"
               memory: 8Gi

@@ -19,6 +19,8 @@ spec:
             requests:
               cpu: "4"
               memory: 24Gi
+              # The downloaded model. A pod that uses more than it asked for is evicted first.
+              ephemeral-storage: 30Gi
             limits:
               memory: 24Gi
               nvidia.com/gpu: "1"

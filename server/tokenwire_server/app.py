@@ -43,7 +43,7 @@ def _deploy(config: Config) -> Deployment:
 def _sample_command(address: str, config: Config) -> str:
     """A client command for the log. Its path is absolute, as another shell may not have this venv active."""
     client = Path(sysconfig.get_path("scripts")) / "tokenwire"
-    reachable = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
+    reachable = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "127.0.0.1:")
     flags = ["--address", reachable, *["--tls"] * bool(config.tls_cert)]
     flags += ["--api-key-file", "FILE"] * bool(config.api_key_file)
     return shlex.join([str(client), "generate", *flags, "Tell me about lighthouses."])

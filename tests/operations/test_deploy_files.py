@@ -3,22 +3,30 @@
 import json
 import os
 import re
+import shlex
 import shutil
+import socket
 import subprocess
+import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import kubernetes_validate
 import pytest
 import yaml
 
+import tokenwire
+from scripts.image.dockerfile import is_ignored, read_stages
 from tests.http.clients import call
+from tests.support.metrics import fetch
 from tests.support.processes import BIN, ServerProcess, free_ports, needs, run
-from tests.support.server import wait_until
+from tests.support.server import Server, wait_until
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.runners.cpu import build
 from tokenwire_server.serving.metrics import Metrics, State
 
 ROOT = Path(__file__).parents[2]
+IMAGE = read_stages((ROOT / "Dockerfile").read_text())["cpu"]
 
 
 def rendered(overlay):
@@ -67,16 +75,73 @@ def test_the_manifests_agree_with_the_config_that_they_mount(overlay, tmp_path):
     assert metric["pods"]["metric"]["name"] in {family.name for family in Metrics(config, State).collect()}
 
 
-def test_with_the_images_settings_and_no_compiler_a_mounted_model_is_served(checkpoints, tmp_path):
+@needs("kubectl")
+@pytest.mark.parametrize("overlay", ["cpu", "gpu"])
+def test_a_pod_outlasts_a_busy_node_and_never_blocks_its_drain(overlay):
+    resources = rendered(overlay)
+    (container,) = resources["Deployment"]["spec"]["template"]["spec"]["containers"]
+    assert all(
+        container[f"{kind}Probe"]["timeoutSeconds"] > 1 for kind in ("startup", "readiness", "liveness")
+    )
+    assert "ephemeral-storage" in container["resources"]["requests"]
+    assert resources["PodDisruptionBudget"]["spec"]["unhealthyPodEvictionPolicy"] == "AlwaysAllow"
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="needs IPv6")
+def test_the_listeners_of_the_image_and_the_manifests_answer_on_ipv4_and_ipv6(checkpoints):
+    mounted = tomllib.loads((ROOT / "deploy/base/tokenwire.toml").read_text())
+    flags = []
+    for name in ("listen", "health_listen", "http_listen"):
+        assert IMAGE.settings.variables[f"TOKENWIRE_{name.upper()}"] == mounted[name]
+        flags += [f"--{name.replace('_', '-')}", re.sub(r"\d+$", "0", mounted[name])]
+    with Server(checkpoints["scripted"], *flags) as server:
+        for host in ("127.0.0.1", "[::1]"):
+            addresses = (server.address, server.health_address, server.http_address)
+            *grpc_addresses, http_address = (f"{host}:{address.rpartition(':')[2]}" for address in addresses)
+            for address in grpc_addresses:
+                with tokenwire.Client(address) as client:
+                    wait_until(client.health)
+            assert fetch(http_address, "/health") == "SERVING\n"
+
+
+def test_the_image_check_refuses_a_line_that_it_would_not_follow_as_docker_does():
+    for line in ("ARG VERSION=1", "COPY --chown=10001 a b", "RUN --mount=type=cache,target=/a true"):
+        with pytest.raises(ValueError, match="cannot follow"):
+            read_stages(f"FROM debian AS only\n{line}")
+
+
+def test_the_build_context_holds_the_source_and_nothing_else():
+    rules = (ROOT / ".dockerignore").read_text()
+    paths = [".venv/bin/python", "server/a/__pycache__/b.pyc", "server/a/b.py", "scripts/install_torch"]
+    assert [is_ignored(path, rules) for path in paths] == [True, True, False, False]
+
+
+def without_ipv6(folder):
+    """Variables under which a process has no IPv6 sockets, as on a kernel booted with ipv6.disable=1."""
+    source = """
+    #include <errno.h>
+    #include <sys/socket.h>
+    #include <sys/syscall.h>
+    #include <unistd.h>
+    int socket(int family, int type, int protocol) noexcept {
+        return family == AF_INET6 ? (errno = EAFNOSUPPORT, -1) : syscall(SYS_socket, family, type, protocol);
+    }
+    """
+    library = folder / "no_ipv6.so"
+    assert run("c++", "-shared", "-fPIC", "-xc++", "-", "-o", library, input=source).returncode == 0
+    return {"LD_PRELOAD": library}
+
+
+def test_with_the_images_settings_no_compiler_and_no_ipv6_a_mounted_model_is_served(checkpoints, tmp_path):
     repository = shutil.copytree(checkpoints["scripted"], tmp_path / "repository")
     shutil.copy(ROOT / "examples/qlora-completion.toml", repository / "tokenwire.toml")
-    dockerfile = (ROOT / "Dockerfile").read_text().partition(" AS runtime")[2].replace("0.0.0.0", "127.0.0.1")
+    dockerfile = (ROOT / "Dockerfile").read_text().partition(" AS runtime")[2]
     dockerfile = re.sub(r":(8000|50051)", ":0", dockerfile).replace(":50052", f":{free_ports(1)[0]}")
     variables = dict(re.findall(r"(TOKENWIRE_\w+)=(\S+)", dockerfile))
     assert variables["TOKENWIRE_REPOSITORY"] == "/repository"
     built = build.library_path(build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]])
     variables |= {"TOKENWIRE_REPOSITORY": repository, "TOKENWIRE_KERNEL_CACHE": built.parent}
-    variables |= {"TOKENWIRE_RUNNER": "native", "PATH": tmp_path, "CXX": ""}
+    variables |= {"TOKENWIRE_RUNNER": "native", "PATH": tmp_path, "CXX": "", **without_ipv6(tmp_path)}
     program, *arguments = json.loads(re.search(r"HEALTHCHECK .* CMD (.*)", dockerfile)[1])
     assert run(BIN / program, *arguments).returncode == 1
 
@@ -87,8 +152,11 @@ def test_with_the_images_settings_and_no_compiler_a_mounted_model_is_served(chec
     try:
         wait_until(lambda: "ready after" in server.log or server.process.poll() is not None)
         assert run(BIN / program, *arguments).returncode == 0, server.log
-        assert call(server, "/health").status == 200
-        reply = call(server, "/", {"inputs": "go 2", "parameters": {"do_sample": False}})
+        http = SimpleNamespace(http_address=server.http_address.replace("0.0.0.0", "127.0.0.1"))
+        assert http.http_address != server.http_address
+        assert call(http, "/health").status == 200
+        assert run(*shlex.split(re.search(r"Try: (.*)", server.log)[1])).returncode == 0
+        reply = call(http, "/", {"inputs": "go 2", "parameters": {"do_sample": False}})
         assert reply.json == {"generated_text": "go 2สวัสดีครับ"}
     finally:
         server.process.kill()

@@ -27,6 +27,8 @@ class _Uvicorn(uvicorn.Server):
 class HttpServer:
     def __init__(self, application: Starlette, listen: str, certificates: Certificates | None) -> None:
         host, _, port = listen.rpartition(":")
+        if host == "[::]" and not socket.has_dualstack_ipv6():  # IPv6 is off; gRPC falls back the same way
+            host = "0.0.0.0"
         is_ipv6 = host.startswith("[")
         try:
             self._socket = socket.create_server(
