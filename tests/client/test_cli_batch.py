@@ -28,7 +28,9 @@ class ShoutingServer(FakeServer):
     def GenerateStream(self, request, context):
         self.requests.append(request)
         self.before(request.prompt, context)
-        yield last_chunk(request.prompt.upper())
+        chunk = last_chunk(request.prompt.upper())
+        chunk.summary.fingerprint = self.info.adapter_fingerprints.get(request.adapter, self.info.fingerprint)
+        yield chunk
 
 
 @pytest.fixture
@@ -119,6 +121,35 @@ def test_it_resumes_after_a_kill(start, cli, server, out, tmp_path):
     assert [request.prompt for request in server.requests].count("a") == 1
 
 
+def test_weights_that_change_during_a_run_or_after_it_are_never_mixed(cli, server, batch, out):
+    server.info.fingerprint = "old"
+    server.before = lambda prompt, _: prompt == "c" and setattr(server.info, "fingerprint", "new")
+    status, _, stderr = cli(*batch, "--concurrency", "1")
+    assert (status, answers(out)) == (1, ["A", "B"])
+    assert "the model was old and is new); the run stops at 2 of 6 rows" in stderr
+
+    before = out.read_bytes()
+    status, _, stderr = cli(*batch)
+    assert (status, "was made with other weights" in stderr, out.read_bytes()) == (2, True, before)
+
+    server.info.fingerprint, server.before = "old", lambda *_: None
+    assert (cli(*batch)[0], answers(out)) == (0, ANSWERS)
+
+
+def test_only_the_weights_that_gave_results_must_stay(cli, server, out):
+    def batch():
+        rows = b'{"prompt": "a"}\n{"prompt": "b", "adapter": "own"}'
+        return cli("batch", "-", "-o", out, "--adapter", "flag", piped=rows)
+
+    server.info.adapter_fingerprints.update(flag="1", own="2", unused="3")
+    assert batch() == (0, "", "")
+    server.info.fingerprint = server.info.adapter_fingerprints["unused"] = "4"
+    assert batch()[0] == 0
+    server.info.adapter_fingerprints["own"] = "5"
+    status, _, stderr = batch()
+    assert (status, "the adapter 'own' was 2 and is 5" in stderr) == (2, True)
+
+
 def test_passing_trouble_is_retried_and_a_lasting_fault_fails_its_row(cli, server, batch, out):
     troubles = {
         "a": [(StatusCode.RESOURCE_EXHAUSTED, "full", RetryInfo(retry_delay={"nanos": 1000}))] * 2,
@@ -150,10 +181,34 @@ def test_a_flag_that_the_server_refuses_is_told_once(cli, server, batch, out):
     assert (status, stderr.count("\n"), answers(out)) == (1, 1, [])
 
 
+def test_a_gold_reply_is_warned_of_or_held_out(cli, server, tmp_path, out):
+    gold = {"role": "assistant", "content": "Paris"}
+    piped = json.dumps({"chat": [{"role": "user", "content": "Capital?"}, gold]}).encode()
+    status, _, stderr = cli("batch", "-", "-o", tmp_path / "shown", "--prompt-column", "Chat", piped=piped)
+    assert (status, stderr.count("\n"), "give --hold-out" in stderr) == (0, 1, True)
+    assert cli("batch", "-", "-o", out, "--prompt-column", "chat", "--hold-out", piped=piped) == (0, "", "")
+    assert [len(request.chat.messages) for request in server.requests] == [2, 1]
+    assert results(out)[0]["held_out"] == gold
+    assert json.loads(out.read_text().splitlines()[0])["settings"].keys() >= {"hold_out", "prompt_column"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--hold-out"], "no row ends with an assistant message"),
+        (["--hold-out", "--continue-final-message"], "--hold-out removes the message"),
+        (["--prompt-column", "text", "--format", "lines"], "--prompt-column text: the input has no column"),
+    ],
+)
+def test_a_flag_that_can_have_no_effect_is_refused(cli, batch, out, flags, message):
+    status, _, stderr = cli(*batch, *flags)
+    assert (status, message in stderr, out.exists()) == (2, True, False)
+
+
 def test_an_unreadable_input_makes_no_file(cli, out):
     status, _, stderr = cli("batch", "-", "-o", out, piped=b'{"question": "Why?"}')
     assert (status, stderr.count("\n"), out.exists()) == (2, 1, False)
-    assert "line 1: unknown key 'question'" in stderr
+    assert "line 1: unknown key 'question'; send it with --prompt-column question" in stderr
 
 
 def test_a_terminal_gets_a_progress_bar_and_ctrl_c_says_how_to_resume(server, batch):

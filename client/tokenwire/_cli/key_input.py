@@ -1,11 +1,11 @@
 """Reads a key from a file or a variable. Never from a flag, which `ps` and shell history would show."""
 
 import argparse
-import json
 import os
 from pathlib import Path
 from typing import Literal, NoReturn
 
+from tokenwire._cli.text_input import whole_text
 from tokenwire._keys import checked_key
 
 Kind = Literal["api", "admin"]
@@ -43,12 +43,10 @@ def read_key(args: argparse.Namespace, kind: Kind) -> str | None:
 
 def _first_key(path: Path, flag: str) -> str:
     try:
-        data = path.read_bytes()
+        text = whole_text(path.read_bytes(), errors="replace")  # a comment may be in another encoding
     except OSError as error:
         # Without the path, in case it is the key itself.
         raise ValueError(f"cannot read {flag}: {error.strerror}") from None
-    # This tells UTF-8 from UTF-16, with or without a BOM. A comment may hold bytes of any other encoding.
-    text = data.decode(json.detect_encoding(data), errors="replace")
     for line in map(str.strip, text.splitlines()):
         if line and not line.startswith("#"):
             return line

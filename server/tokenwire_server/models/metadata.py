@@ -6,13 +6,13 @@ often update only one of the files that name them, so a token from any file of a
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from io import BytesIO, TextIOWrapper
 from typing import Any
 
 from transformers import AutoTokenizer
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.request import Sampling, TokenRules
+from tokenwire_server.config.text import decoded
 from tokenwire_server.models.generation_settings import as_list, not_applied, sampling_defaults, token_rules
 from tokenwire_server.models.source import TOKENIZER_FILES, Source
 
@@ -114,12 +114,7 @@ def _chat_templates(source: Source) -> dict[str, str]:
     """The source's chat templates by name. If there are any, one is called "default"."""
     if (default := source.read("chat_template.jinja")) is not None:
         files = {"default": default, "tool_use": source.read("additional_chat_templates/tool_use.jinja")}
-        # Read as a text file is, with any line endings.
-        texts = {
-            name: TextIOWrapper(BytesIO(contents), encoding="utf-8-sig").read()
-            for name, contents in files.items()
-            if contents is not None
-        }
+        texts = {name: decoded(contents) for name, contents in files.items() if contents is not None}
         return texts if texts["default"] else {}
     template = source.json("tokenizer_config.json").get("chat_template")
     template = template or source.json("chat_template.json").get("chat_template")

@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from collections.abc import Callable
 from dataclasses import replace
 
 from tokenwire_server.api.conversation import Chat
@@ -42,6 +43,7 @@ class RequestPreparer:
         execution: Execution,
         decoder_start_id: int | None,
         adapter: Adapter | None,
+        fingerprint: str = "",
     ) -> None:
         self.prompts = prompts
         self.reply_format = reply_format
@@ -61,6 +63,7 @@ class RequestPreparer:
         self._shares_context = decoder_start_id is None
         self._rules = rules
         self._adapter = adapter
+        self.fingerprint = fingerprint
         self._check_tokens(self.default_sampling)
 
     def tokenize(self, source: Input) -> Tokenized:
@@ -73,7 +76,8 @@ class RequestPreparer:
         pieces = [self.vocabulary.bytes_of(token_id) for token_id in token_ids]
         return Tokenized(token_ids, self.vocabulary.decode(token_ids), pieces)
 
-    def prepare(self, raw: RawRequest, deliver: Deliver) -> Job:
+    def prepare(self, raw: RawRequest, deliver: Deliver, is_over: Callable[[], bool] = lambda: False) -> Job:
+        """`is_over` says whether the call has ended, which stops a slow compile."""
         if time.monotonic() >= raw.deadline:
             raise DeadlineError
         requested, overridden = raw.options.without(self.fixed)
@@ -118,7 +122,7 @@ class RequestPreparer:
             if raw.constraint:  # a default strip or echo would break the constrained format
                 echo = {**requested.output, **self.fixed.output}.get("echo_prompt", False)
                 output = replace(output, strip=False, echo_prompt=echo)
-            guide = self._compiler.compile(grammar, self.vocabulary, sampling)
+            guide = self._compiler.compile(grammar, self.vocabulary, sampling, is_over)
 
         request = Request(
             request_id=raw.request_id,
@@ -130,8 +134,10 @@ class RequestPreparer:
             room=room,
             rules=self._rules,
             adapter=self._adapter,
+            fingerprint=self.fingerprint,
             overridden=overridden + overridden_in_chat,
             truncated_tokens=len(untruncated) - len(prompt_ids),
+            party=raw.party,
             cache_salt=f"{raw.caller}:{raw.cache_salt}",
             arrival=raw.arrival,
             deadline=raw.deadline,

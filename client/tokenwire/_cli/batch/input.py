@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -12,8 +12,9 @@ from typing import Any, NoReturn, get_args
 
 from tokenwire import GenerateOptions
 from tokenwire._cli.batch.csv_input import csv_rows, looks_like_csv
-from tokenwire._cli.batch.rows import Row, check_names, lines_of, normal_name
+from tokenwire._cli.batch.rows import Columns, Row, lines_of, normal_name
 from tokenwire._cli.option_flags import without_repeats
+from tokenwire._cli.text_input import whole_text
 
 MAX_BYTES = 2**30
 MAX_ROWS = 5_000_000
@@ -30,16 +31,14 @@ class BatchInput:
     rows: list[Row]
 
 
-def read_batch(
-    source: str, format_name: str | None, encoding: str | None, kept: Collection[str]
-) -> BatchInput:
+def read_batch(source: str, format_name: str | None, encoding: str | None, columns: Columns) -> BatchInput:
     try:
         data = _read_bytes(source)
-        text = _decode(data, encoding)
+        text = _text(data, encoding)
         format_name = (
-            format_name or _FORMATS_BY_SUFFIX.get(Path(source).suffix.lower()) or _guess_format(text)
+            format_name or _FORMATS_BY_SUFFIX.get(Path(source).suffix.lower()) or _guess_format(text, columns)
         )
-        rows = list(islice(_rows(text, format_name, kept), MAX_ROWS + 1))
+        rows = list(islice(_rows(text, format_name, columns), MAX_ROWS + 1))
         if not rows:
             raise ValueError("it has no rows")
         if len(rows) > MAX_ROWS:
@@ -50,7 +49,7 @@ def read_batch(
     return BatchInput(hashlib.sha256(data).hexdigest(), format_name, rows)
 
 
-def _read_bytes(source: str) -> bytearray:
+def _read_bytes(source: str) -> bytes:
     if source == "-" and (sys.stdin is None or sys.stdin.isatty()):
         raise ValueError("nothing is piped to it")
     data = bytearray()
@@ -59,52 +58,50 @@ def _read_bytes(source: str) -> bytearray:
             data += block
             if len(data) > MAX_BYTES:
                 raise ValueError(f"it is larger than {MAX_BYTES:,} bytes; split it")
-    return data
+    return bytes(data)
 
 
-def _decode(data: bytearray, encoding: str | None) -> str:
+def _text(data: bytes, encoding: str | None) -> str:
     if data.startswith((b"PK\x03\x04", b"\x1f\x8b")):
         raise ValueError("it is a workbook or a compressed file; save it as CSV, or unpack it")
-    encoding = encoding or json.detect_encoding(data)
+    hint = "save it as UTF-8, or give --encoding, such as cp1252 or utf-16-le"
     try:
-        text = data.decode(encoding)
+        text = whole_text(data, encoding)
     except LookupError:
         raise ValueError(f"--encoding {encoding} is not a known encoding") from None
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].decode(encoding, "replace").count("\n") + 1
-        hint = "save it as UTF-8, or give --encoding, such as cp1252"
-        raise ValueError(f"line {line} is not {error.encoding} text; {hint}") from None
+    except UnicodeError as error:
+        raise ValueError(f"{error}; {hint}") from None
     if "\0" in text:
-        raise ValueError(f"it holds zero bytes, so it is not {encoding} text")
+        raise ValueError(f"it holds zero bytes; {hint}")
     # Concatenated files have a BOM at the start of each.
-    return re.sub("\r\n?", "\n", text).removeprefix("\ufeff").replace("\n\ufeff", "\n")
+    return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")
 
 
-def _guess_format(text: str) -> str:
+def _guess_format(text: str, columns: Columns) -> str:
     if _JSON_START.match(text):
         return "jsonl"
-    return "csv" if looks_like_csv(text) else "lines"
+    return "csv" if columns.prompt or looks_like_csv(text, columns) else "lines"
 
 
-def _rows(text: str, format_name: str, kept: Collection[str]) -> Iterator[Row]:
+def _rows(text: str, format_name: str, columns: Columns) -> Iterator[Row]:
     if format_name == "csv" and text.strip():
-        return csv_rows(text, kept)
+        return csv_rows(text, columns)
     lines = ((number, line) for number, line in enumerate(lines_of(text), 1) if line.strip())
     if format_name == "lines":
         return (Row(number, {"prompt": line.rstrip()}) for number, line in lines)
     if _JSON_DOCUMENT_START.match(text):
         raise ValueError("it is a JSON list or indented JSON, not one object a line; `jq -c` can convert it")
-    return (_json_row(number, line, kept) for number, line in lines)
+    return (_json_row(number, line, columns) for number, line in lines)
 
 
-def _json_row(number: int, line: str, kept: Collection[str]) -> Row:
+def _json_row(number: int, line: str, columns: Columns) -> Row:
     fields = {}
     try:
         value = json.loads(line.rstrip(), object_pairs_hook=without_repeats, parse_constant=_refuse_constant)
         if not isinstance(value, dict):
             raise ValueError('a row must be a JSON object, such as {"prompt": "Hi"}')
         fields = dict(_field(normal_name(name), item) for name, item in value.items())
-        check_names([*map(normal_name, value)], kept, "key")
+        columns.check([*map(normal_name, value)], "key")
     except json.JSONDecodeError as error:
         return Row(number, problem=f"not JSON at column {error.colno}: {error.msg}")
     except RecursionError:
