@@ -14,10 +14,12 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
 from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.config.resources import compute_threads
 
 log = logging.getLogger(__name__)
 
@@ -123,5 +125,9 @@ def _compile(flags: Sequence[str], cache: Path, key: str) -> Path:
 
 
 if __name__ == "__main__":
-    for name in buildable_instruction_sets():
-        print(name, library_path(INSTRUCTION_SETS[name]))
+    with ThreadPoolExecutor(compute_threads()) as pool:
+        builds = {
+            name: pool.submit(library_path, INSTRUCTION_SETS[name]) for name in buildable_instruction_sets()
+        }
+        for name, build in builds.items():
+            print(name, build.result(), flush=True)
