@@ -1,10 +1,11 @@
-"""Runs a server under a hostile load at 4 times its capacity, and says whether it held."""
+"""Runs a server at 4 times its capacity, then shared by two keys, and says whether it held."""
 
 import argparse
 import statistics
 import sys
 
 from tests.soak.run import soak
+from tests.soak.sharing import share
 
 _PERIODS, _WARM_UP_PERIODS = 10, 2
 _MOST_GROWTH = 0.05
@@ -16,7 +17,17 @@ def main():
     parser.add_argument("--model", required=True)
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--parts", nargs="+", choices=["overload", "sharing"], default=["overload", "sharing"]
+    )
     options = parser.parse_args()
+    faults = _overload(options) if "overload" in options.parts else []
+    faults += share(options.model, options.seconds) if "sharing" in options.parts else []
+    print("\n".join(["FAILED", *faults[:20]]) if faults else "PASSED")
+    return bool(faults)
+
+
+def _overload(options):
     # The cache is too small for 16 requests, so that some are preempted.
     found = soak(options.model, options.seed, places=16, cache_bytes=2**24, seconds=options.seconds)
 
@@ -33,9 +44,7 @@ def main():
     print(f"after warm-up, {growth:.1%} apart; samples: {min(settled) / 1e6:.0f} to {max(settled) / 1e6:.0f}")
     print(f"{len(found.probe_seconds)} probes: p99 {1000 * probe:.1f} ms, slowest {1000 * slowest:.0f} ms")
     faults = found.faults + ["memory was not flat"] * (growth > _MOST_GROWTH)
-    faults += ["probes were slow"] * (probe >= _SLOWEST_PROBE_SECONDS)
-    print("\n".join(["FAILED", *faults[:20]]) if faults else "PASSED")
-    return bool(faults)
+    return faults + ["probes were slow"] * (probe >= _SLOWEST_PROBE_SECONDS)
 
 
 if __name__ == "__main__":

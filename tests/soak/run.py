@@ -41,7 +41,7 @@ class Findings:
     swaps: int = 0
 
 
-def _probe(server, found, done):
+def probe(server, found, done):
     command = [
         sys.executable,
         Path(__file__).with_name("probe.py"),
@@ -91,7 +91,7 @@ async def _load(server, found, seed, places, seconds, enough):
 
         with ThreadPoolExecutor(2) as pool:
             helpers = [
-                pool.submit(_probe, server, found, done),
+                pool.submit(probe, server, found, done),
                 pool.submit(_swap_adapters, server, found, done, seed, pace),
             ]
             try:
