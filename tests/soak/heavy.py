@@ -1,6 +1,6 @@
 """The heavy caller, as a process of its own. It keeps a full batch, or does all that is costly.
 
-When stdin closes, it prints how its calls ended, as JSON.
+At a line on stdin it prints how its calls have ended so far, as JSON. It stops when stdin closes.
 """
 
 import asyncio
@@ -128,12 +128,13 @@ async def main(address, http_address, load, places):
             for kind, (callers, pause, call) in kinds.items()
             for _ in range(callers)
         ]
+        await asyncio.to_thread(sys.stdin.readline)
+        print(json.dumps(heavy.outcomes), flush=True)
         await asyncio.to_thread(sys.stdin.read)
         for task in tasks:
             task.cancel()
         ends = await asyncio.gather(*tasks, return_exceptions=True)
         assert all(isinstance(end, asyncio.CancelledError) for end in ends), ends
-    print(json.dumps(heavy.outcomes))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ _PLACES, _QUEUED, _CACHE_BYTES = 32, 128, 2**28
 _WARM_UP_SECONDS, _PAUSE_SECONDS = 5, 0.1
 _MOST_SLOWDOWN, _SLOWEST_PROBE_SECONDS = 3, 0.1
 _LAST_CALLS, _LAST_TOKENS = 8, 24
+_LOST = ("CANCELLED", "UNKNOWN", "INTERNAL", "UNAVAILABLE", "500", "503")
 
 
 def p99(values):
@@ -32,16 +33,20 @@ def p99(values):
 
 
 @contextmanager
-def _heavy_caller(server, load, outcomes):
+def _heavy_caller(server, load):
+    """Yields a function that says how its calls have ended so far."""
     command = [sys.executable, "-m", heavy.__name__, server.address, server.http_address, load, str(_PLACES)]
     # Niced, since a real caller has cores of its own.
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         os.setpriority(os.PRIO_PROCESS, process.pid, 10)
         time.sleep(_WARM_UP_SECONDS)
-        try:
-            yield
-        finally:
-            outcomes.update(json.loads(process.communicate()[0]))
+
+        def outcomes():
+            os.write(process.stdin.fileno(), b"\n")
+            return json.loads(process.stdout.readline())
+
+        yield outcomes
+    assert process.returncode == 0
 
 
 def _light_calls(client, seconds, faults):
@@ -86,10 +91,11 @@ def share(model, seconds):
             tokenwire.Client(server.address, api_key=_KEY, timeout=PATIENCE) as client,
         ):
             bound = client.info().limits.max_buffer_bytes
-            with _heavy_caller(server, "plain", found.outcomes):
+            with _heavy_caller(server, "plain") as outcomes:
                 plain = _light_calls(client, seconds / 3, found.faults)
+                found.outcomes.update(outcomes())
             before = psutil.Process(server.process.pid).memory_info().rss
-            with _heavy_caller(server, "costly", found.outcomes):
+            with _heavy_caller(server, "costly") as outcomes:
                 with ThreadPoolExecutor(1) as pool:
                     probing = pool.submit(probe, server, found, done)
                     try:
@@ -97,6 +103,7 @@ def share(model, seconds):
                     finally:
                         done.set()
                 probing.result()
+                found.outcomes.update(outcomes())
                 _stop_during_replies(server, client, found.faults)
             found.faults += [
                 line for line in server.log.splitlines() if " ERROR " in line or "Traceback" in line
@@ -112,6 +119,7 @@ def share(model, seconds):
     print(f"{len(found.probe_seconds)} probes: p99 {1000 * p99(found.probe_seconds):.0f} ms")
     checks = {
         "light calls were slow": p99(costly) > _MOST_SLOWDOWN * p99(plain),
+        "a heavy call was lost": any(outcome.endswith(_LOST) for outcome in found.outcomes),
         "memory passed its bound": growth > bound,
         "probes were slow beside the heavy caller": p99(found.probe_seconds) >= _SLOWEST_PROBE_SECONDS,
     }
