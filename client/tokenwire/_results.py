@@ -190,6 +190,7 @@ class Limits:
     max_header_seconds: int = 0
     max_body_seconds: int = 0
     max_integer_digits: int = 0
+    max_connection_calls: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

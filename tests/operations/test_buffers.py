@@ -162,6 +162,26 @@ def test_no_cycle_keeps_a_refused_or_cancelled_request(server):
         gc.enable()
 
 
+def test_a_connection_has_only_so_many_calls_open(server, logged):
+    most = server.client.info().limits.max_connection_calls
+    assert most == 2 * (8 + 120)
+    released, opened = threading.Event(), server._app._calls._open
+    held_request = lambda: iter(lambda: released.wait(PATIENCE) and None, None)  # noqa: E731
+    start = server.channel.stream_unary(GENERATE).future
+    calls = [start(held_request(), metadata=tuple(HEAVY.items())) for _ in range(most + 20)]
+    try:
+        wait_until(lambda: len(opened) >= most)
+        assert call(server, COMPLETIONS, SMALL, LIGHT).status == 200
+        wait_until(lambda: len(opened) == most)
+    finally:
+        for each in calls:
+            each.cancel()
+        released.set()
+    logged("Generate", most)
+    server.stub.GetModelInfo(pb.GetModelInfoRequest(), metadata=tuple(HEAVY.items()))  # behind any late ones
+    wait_until(lambda: not opened)
+
+
 def test_every_call_of_a_burst_gets_an_answer_and_a_line(server, logged):
     arrived = threading.Event()
     server._loop.call_soon_threadsafe(arrived.wait, PATIENCE)  # so that they all wait within gRPC

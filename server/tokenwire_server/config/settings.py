@@ -57,6 +57,10 @@ def _buffer_bytes(text: str) -> int:
     return size
 
 
+MOST_DEFAULT_RUNNING, MOST_DEFAULT_QUEUED = 128, 256
+_LEAST_CONNECTION_CALLS = 256
+
+
 @dataclass(frozen=True)
 class Config:
     """The server's settings. None means that the value is derived from the model or the machine."""
@@ -176,6 +180,12 @@ class Config:
         for message, found in conflicts.items():
             if found:
                 raise StartupError(message)
+
+    @property
+    def max_connection_calls(self) -> int:
+        """Open calls on one gRPC connection: more than the server has places for, so overload still shows."""
+        queued = MOST_DEFAULT_QUEUED if self.max_queued is None else self.max_queued
+        return max(_LEAST_CONNECTION_CALLS, 2 * ((self.max_running or MOST_DEFAULT_RUNNING) + queued))
 
     @property
     def takes_named_adapters(self) -> bool:

@@ -7,7 +7,7 @@ import torch
 
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.resources import available_memory
-from tokenwire_server.config.settings import Config
+from tokenwire_server.config.settings import MOST_DEFAULT_RUNNING, Config
 from tokenwire_server.engine.batch import BLOCK_TOKENS, CacheLayout, blocks_for
 from tokenwire_server.engine.state_cache import SLOTS_PER_SEQUENCE
 from tokenwire_server.engine.window_cache import window_quota
@@ -15,7 +15,6 @@ from tokenwire_server.engine.window_cache import window_quota
 log = logging.getLogger(__name__)
 
 _RUNNING_PER_THREAD = 32
-_MOST_RUNNING_CPU = 128
 _RUNNING_GPU = 64
 # Large enough to keep the arithmetic busy, and small enough that streams hardly pause for a prefill.
 _STEP_TOKENS_CPU = 256
@@ -49,8 +48,8 @@ class Capacity:
 
 def step_limits(config: Config, on_gpu: bool) -> tuple[int, int]:
     """The most requests and the most tokens in a step."""
-    usual = _RUNNING_GPU if on_gpu else min(_RUNNING_PER_THREAD * torch.get_num_threads(), _MOST_RUNNING_CPU)
-    max_running = config.max_running or usual
+    usual = _RUNNING_GPU if on_gpu else _RUNNING_PER_THREAD * torch.get_num_threads()
+    max_running = config.max_running or min(usual, MOST_DEFAULT_RUNNING)
     return max_running, max(_STEP_TOKENS_GPU if on_gpu else _STEP_TOKENS_CPU, 2 * max_running)
 
 

@@ -8,7 +8,7 @@ import torch
 from tokenwire_server.api.errors import LoadError, RequestError, StartupError
 from tokenwire_server.api.reply import ModelInfo
 from tokenwire_server.config.resources import available_memory, compute_threads, return_freed_memory
-from tokenwire_server.config.settings import Config
+from tokenwire_server.config.settings import MOST_DEFAULT_QUEUED, Config
 from tokenwire_server.engine.backend import Backend
 from tokenwire_server.engine.waiting import Submitted
 from tokenwire_server.serving.catalog import Catalog
@@ -19,7 +19,6 @@ from tokenwire_server.startup.selection import StartedBackend, start_backend
 
 log = logging.getLogger(__name__)
 
-_MOST_QUEUED = 256
 # A waiting prompt is held as a message and as text, and as a list of up to a token for each 16 of its bytes.
 _COPIES_OF_A_PROMPT = 6
 
@@ -71,7 +70,8 @@ def _warm_up(backend: Backend, preparer: RequestPreparer) -> None:
 
 def _queue_that_fits(preparer: RequestPreparer) -> int:
     """As many of the largest prompts as fit in a quarter of the free memory."""
-    return min(_MOST_QUEUED, available_memory() // 4 // (_COPIES_OF_A_PROMPT * preparer.prompts.max_bytes))
+    fitting = available_memory() // 4 // (_COPIES_OF_A_PROMPT * preparer.prompts.max_bytes)
+    return min(MOST_DEFAULT_QUEUED, fitting)
 
 
 def _info(started: StartedBackend, preparer: RequestPreparer, config: Config) -> ModelInfo:

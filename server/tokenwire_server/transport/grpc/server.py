@@ -28,6 +28,8 @@ _OPTIONS = [
     ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
     ("grpc.server_max_unrequested_time_in_server", 600),  # seconds
+    # Or a call that its client has seen end would still count, and the next on that connection be refused.
+    ("grpc.http.overload_protection", 0),
     # Keeps a stream's window at 64 KiB until it is read. gRPC would take in megabytes for each waiting call.
     ("grpc.http2.bdp_probe", 0),
     # A queued call is silent for long, and by default a client's keepalive pings would end it.
@@ -70,13 +72,16 @@ class GrpcServer:
         certificates: Certificates | None,
         max_connections: int,
     ) -> None:
-        options = list(_OPTIONS)
+        # gRPC hands calls over in order of arrival, so one connection's burst would delay all others.
+        options = [*_OPTIONS, ("grpc.max_concurrent_streams", config.max_connection_calls)]
         if config.max_connection_seconds:  # open calls still finish
             options.append(("grpc.max_connection_age_ms", 1000 * config.max_connection_seconds))
         server = _new_server(options, max_connections)
         self._servers = [server]
         shown = inference_pb2.Limits(
-            max_buffer_bytes=config.max_buffer_bytes, max_connections=max_connections
+            max_buffer_bytes=config.max_buffer_bytes,
+            max_connections=max_connections,
+            max_connection_calls=config.max_connection_calls,
         )
         server.add_generic_rpc_handlers([handlers(_INFERENCE, InferenceServicer(service, shown), calls)])
         names = [_INFERENCE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
