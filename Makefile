@@ -62,7 +62,7 @@ test-versions: $(VERSIONS:%=.build/%/.ready) ## run the contract and GPU tests o
 test-image: ## as root, run the Dockerfile's commands in a Debian root and serve the model in FOLDER from there
 	$(PYTHON) -m scripts.image "$(or $(FOLDER),$(error set FOLDER to a model's folder))" $(ARGS)
 
-soak: .venv/.dev ## run BENCH_MODEL for 10 minutes under a hostile load at 4 times its capacity
+soak: .venv/.dev ## run BENCH_MODEL for 20 minutes: at 4 times its capacity, then shared by two keys
 	$(BIN)/python -m tests.soak --model "$(BENCH_MODEL)" $(ARGS)
 
 lint: .venv/.dev check-stubs check-breaking ## check style, types, imports, the Dockerfile, the proto and its stubs
