@@ -3,7 +3,6 @@
 import json
 import logging
 import shutil
-from functools import partial
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForSequenceClassification, ViTConfig, XGLMConfig, XGLMForCausalLM
 
 from tests.support.checkpoints import save_random
-from tests.support.fine_tunes import CASES, FineTune, load, peft
+from tests.support.fine_tunes import FineTune
 from tests.support.reference import STORY, Reference
 from tests.support.server import Server
 from tests.support.tokenizers import byte_level
@@ -143,7 +142,7 @@ def test_a_gguf_file_beside_the_weights_does_no_harm(fine_tunes, model):
     ("config", "message"),
     [
         (
-            {"quantization_config": {"quant_method": "gptq", "bits": 4}},
+            {"quantization_config": {"quant_method": "gptq", "bits": 8}},
             "gptq, which needs `pip install gptqmodel`",
         ),
         ({"quantization": {"group_size": 64, "bits": 4}}, "in the MLX format"),
@@ -154,35 +153,6 @@ def test_a_quantization_that_cannot_be_loaded_is_named(model, monkeypatch, confi
     monkeypatch.setattr(formats, "find_spec", lambda package: package == "optimum")
     edit_config(model, **config)
     assert message in refusal(model)
-
-
-@torch.no_grad()
-def test_a_lora_on_compressed_tensors_w4a16(model, tmp_path):
-    package = pytest.importorskip("compressed_tensors")
-    schemes = package.quantization
-    base, dense = load(model), load(model)
-    config = schemes.QuantizationConfig(config_groups={"W4A16": ["Linear"]}, ignore=["lm_head"])
-    config.config_groups["W4A16"].weights.group_size = 32
-    schemes.apply_quantization_config(base, config)
-    for path, layer in base.named_modules():
-        if hasattr(layer, "weight_scale"):
-            groups = layer.weight.unflatten(1, (-1, 32))
-            scales = groups.abs().amax(dim=2, keepdim=True) / 7
-            layer.weight_scale.copy_(scales[..., 0])
-            dense.get_submodule(path).weight.copy_(((groups / scales).round() * scales).flatten(1))
-    compressor = package.ModelCompressor.from_pretrained_model(base, quantization_format="pack-quantized")
-    compressor.compress_model(base)
-    base.save_pretrained(model)
-    compressor.update_config(model)
-    assert any("weight_packed" in name for name in load_file(model / "model.safetensors"))
-
-    settings = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM")
-    tuned = peft.get_peft_model(dense, settings).eval()
-    tuned.save_pretrained(tmp_path / "lora")
-    lora = FineTune(tmp_path / "lora", [Reference(model, tuned).answer(case) for case in CASES])
-    with Server(lora.folder, f"--adapter=a={lora.folder}") as server:
-        lora.check(server.client.generate)
-        lora.check(partial(server.client.generate, adapter="a"))
 
 
 @pytest.mark.parametrize("kind", ["linear", "dynamic"])

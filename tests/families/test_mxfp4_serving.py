@@ -15,7 +15,7 @@ from tests.support.server import Server
 from tokenwire_server.api.errors import LoadError, StartupError
 from tokenwire_server.api.request import Adapter
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.models import mxfp4_loading
+from tokenwire_server.models import packed_tensor
 from tokenwire_server.models.mxfp4 import Mxfp4Stack
 from tokenwire_server.startup.check import run_check
 
@@ -85,12 +85,12 @@ def test_an_adapter_that_changes_the_experts_sits_on_it(tunes, name):
 def test_other_paths_dequantize_it_and_say_so(tunes, flags, caplog):
     with Server(tunes["attention"].folder, "--dtype", "float32", *flags.split()) as server:
         tunes["attention"].check(server.client.generate)
-    assert "the MXFP4 experts are dequantized" in caplog.text
+    assert "the 4-bit weights are dequantized" in caplog.text
 
 
 def test_dequantizing_is_refused_without_the_memory(tunes, monkeypatch):
-    monkeypatch.setattr(mxfp4_loading, "available_memory", lambda: 1000)
-    with pytest.raises(StartupError, match="only the native runner keeps them 4-bit; they need"):
+    monkeypatch.setattr(packed_tensor, "available_memory", lambda: 1000)
+    with pytest.raises(StartupError, match="only the native runner keeps them in this format; they need"):
         Server(tunes["base"].folder, "--backend", "generate")
 
 

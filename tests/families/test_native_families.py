@@ -23,9 +23,10 @@ from tests.support.runners import (
 from tests.support.server import Server
 from tokenwire_server.api.request import Adapter
 from tokenwire_server.config.reading import read_config
+from tokenwire_server.models import int4, packed_tensor
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.placement import convert
-from tokenwire_server.models.quantization import bitsandbytes
+from tokenwire_server.models.quantization import bitsandbytes, to_int4
 from tokenwire_server.models.rope import recompute_after
 from tokenwire_server.startup.check import run_check
 
@@ -117,7 +118,9 @@ def round_experts(model, kind):
     for name, stack in model.named_parameters():
         if ".experts." in name and stack.ndim == 3:
             for weight in stack.data.mT if model.config.model_type == "gpt_oss" else stack.data:
-                if kind == "nf4":
+                if kind == "int4":
+                    weight.copy_(int4.quantize(weight).dense())
+                elif kind == "nf4":
                     weight.copy_(
                         bnb.dequantize_4bit(*bnb.quantize_4bit(weight.contiguous(), quant_type="nf4"))
                     )
@@ -139,7 +142,20 @@ def test_quantize_gives_the_answers_of_the_same_weights_in_transformers(families
         FineTune(folder, [reference.answer(case) for case in CASES], CASES).check(server.client.generate)
 
 
-@pytest.mark.parametrize("flags", ["", "--quantize nf4", "--quantize int8"])
+@pytest.mark.parametrize("name", NATIVE)
+def test_int4_gives_the_answers_of_the_same_weights_in_transformers(families, name):
+    folder = families[name].folder
+    model = load_as_saved(folder)
+    to_int4(model)
+    packed_tensor.dequantize(model)
+    round_experts(model, "int4")
+    reference = Reference(folder, model)
+    with Server(folder, "--quantize", "int4") as server:
+        assert (server.client.info().runner, server.client.info().quantization) == ("native", "int4")
+        FineTune(folder, [reference.answer(case) for case in CASES], CASES).check(server.client.generate)
+
+
+@pytest.mark.parametrize("flags", ["", "--quantize nf4", "--quantize int8", "--quantize int4"])
 @pytest.mark.parametrize("name", NATIVE)
 def test_a_lora_in_bfloat16_passes_the_start_up_comparison(families, name, flags):
     with Server(families[batched_adapters(name)[0]].folder, "--dtype", "bfloat16", *flags.split()) as server:

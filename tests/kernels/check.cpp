@@ -87,18 +87,41 @@ void make_mxfp4_weights(Weights& w, int depth, bool extreme) {
   w.matrix.scales = static_cast<const float*>(scale_matrix.weights);
 }
 
-void check_linear(Format format, bool integer, int depth, bool extreme = false) {
+// With `extreme`, every code is the largest.
+void make_int4_weights(Weights& w, int depth, int block_shift, bool extreme) {
+  const int outputs = 2 * kStrip, blocks = ((round_up(depth, kDepthStep) - 1) >> block_shift) + 1;
+  w.matrix = {.outputs = outputs, .depth = depth, .block_shift = block_shift, .format = Format::kInt4};
+  std::vector<uint8_t> rows(outputs * depth / 2);
+  std::vector<uint32_t> words(outputs * blocks);
+  for (uint32_t& word : words) word = std::bit_cast<uint32_t>(1.5f + noise());
+  for (int at = 0; at < outputs * depth; ++at) {
+    const uint32_t code = extreme ? 15 : engine() % 16, word = words[at / depth * blocks + (at % depth >> block_shift)];
+    rows[at / 2] |= code << at % 2 * 4;
+    w.values.push_back((code - word % 256 / 16.0) * std::bit_cast<float>(word / 256 * 256));
+  }
+  pack_into(w.packed, w.matrix, rows.data());
+  Matrix scale_matrix{.outputs = outputs, .depth = blocks, .format = Format::kFloat32};
+  pack_into(w.packed_scales, scale_matrix, words.data());
+  w.matrix.scales = static_cast<const float*>(scale_matrix.weights);
+}
+
+void check_linear(Format format, bool integer, int depth, bool extreme = false, int block_shift = 6) {
   constexpr int kRows = 37;
   Weights w;
-  format == Format::kMxfp4 ? make_mxfp4_weights(w, depth, extreme) : make_weights(w, format, depth, extreme);
+  if (format == Format::kInt4) make_int4_weights(w, depth, block_shift, extreme);
+  else if (format == Format::kMxfp4) make_mxfp4_weights(w, depth, extreme);
+  else make_weights(w, format, depth, extreme);
   w.matrix.integer_products = integer;
   Buffer buffers[6];
-  const Inputs x{buffers[0].shape(kRows, depth), buffers[1].shape(kRows, depth), buffers[2].shape(kRows, depth),
-                 buffers[3].shape(kRows, depth)};
+  const Rows floats = buffers[0].shape(kRows, depth);
+  const Inputs x{floats, buffers[1].shape(kRows, depth), buffers[2].shape(kRows, depth), buffers[3].shape(kRows, depth),
+                 floats};
   for (int row = 0; row < kRows; ++row) {
     for (int k = 0; k < depth; ++k) x.floats[row][k] = extreme ? 3 : exact_noise();
+    // With the largest value in each block, 8 bits hold the inputs exactly.
+    for (int k = 0; format == Format::kInt4 && !extreme && k < depth; k += 32) x.floats[row][k] = 127.0f / 64;
     BFloat16Dot::convert(x.floats[row], depth, x.bfloat16s[row]);
-    Int16Dot::convert(x.floats[row], depth, input_block(format), x.int16s[row], x.scales[row]);
+    round_inputs(w.matrix, x, row);
   }
   const Rows all = buffers[4].shape(kRows, kStrip), some = buffers[5].shape(kRows, kStrip);
   linear(w.matrix, 1, x, kRows, all);
@@ -187,9 +210,11 @@ int main() {
     check_linear(Format::kInt8, integer, 1401);
     check_linear(Format::kFourBit, integer, 1408);
     check_linear(Format::kMxfp4, integer, 1440);
+    for (const int block_shift : {5, 6, 7}) check_linear(Format::kInt4, integer, 1440, false, block_shift);
   }
   check_linear(Format::kInt8, true, 1024, true);
   check_linear(Format::kFourBit, true, 1024, true);
   check_linear(Format::kMxfp4, true, 1024, true);
+  check_linear(Format::kInt4, true, 1024, true);
   std::printf("%d checks passed with %d lanes\n", checks, kLanes);
 }

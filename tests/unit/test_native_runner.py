@@ -10,11 +10,14 @@ import torch
 from tests.support.checkpoints import CONTEXT, GEMMA2, random_model
 from tests.support.families import random_family_model
 from tests.support.fine_tunes import QUANTIZATIONS, dequantize, load
+from tests.support.int4 import save_4_bit
 from tests.support.mxfp4 import load_dequantized, load_packed, save_mxfp4
 from tests.support.runners import paged_logits, random_sequences, random_updates, stock_logits, worst_error
 from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.models.adapters.hooks import AdapterHooks
+from tokenwire_server.models.checkpoint import load_checkpoint
 from tokenwire_server.models.placement import convert
 from tokenwire_server.runners.cpu import abi, build
 from tokenwire_server.runners.cpu.runner import NativeRunner
@@ -205,6 +208,41 @@ def test_integer_products_are_as_close_as_16_bit_arithmetic_and_change_no_bit(fl
     convert(model, torch.float32)
     dequantize(model)
     assert worst_error(paged, stock_logits(model, SEQUENCES)) < 0.02
+
+
+def error_of_8_bit_inputs(model):
+    """How far plain torch moves when each layer's inputs are rounded, in blocks of 32."""
+
+    def rounded(_, inputs):
+        blocks = inputs[0].unflatten(-1, (-1, 32))
+        scales = blocks.abs().amax(-1, keepdim=True) / 127
+        return ((blocks / scales).round() * scales).flatten(-2)
+
+    coarse = copy.deepcopy(model)
+    for path, layer in coarse.named_modules():
+        if path.endswith("proj"):
+            layer.register_forward_pre_hook(rounded)
+    moved = [dict(enumerate(rows)) for rows in stock_logits(coarse, SEQUENCES)]
+    return worst_error(moved, stock_logits(model, SEQUENCES))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize(("group", "act_order"), [(16, False), (32, True), (128, False), (-1, False)])
+def test_int4_equals_its_dense_values_and_changes_no_bit(flags, group, act_order, dtype, tmp_path):
+    dense = save_4_bit(tmp_path, "gptq", group, act_order, hidden_size=128, intermediate_size=640)
+    runner = make_runner(load_checkpoint(Config(model=str(tmp_path), dtype=dtype)).model, flags)
+    matrix = runner._model.struct.linears[0]
+    assert matrix.format == abi.FORMATS[torch.bits4x2]
+    assert matrix.integer_products == (dtype == "float16" and group != 16)
+    paged = paged_logits(runner, SEQUENCES, 1)
+    tolerance = 1e-4 if dtype == "float32" else 1.5 * error_of_8_bit_inputs(dense)
+    assert worst_error(paged, stock_logits(dense, SEQUENCES)) < tolerance
+    for tokens, rows in zip(SEQUENCES, paged, strict=True):
+        alone = runner.run(Batch.of([Span(tokens, 0, range(10), len(tokens))])).fetch()
+        assert all(np.array_equal(row, alone[position]) for position, row in rows.items())
+    for path, layer in runner.layers().items():
+        if path != "lm_head":
+            assert torch.equal(layer.weight(), dense.get_submodule(path).weight)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 3e-4), ("float16", 0.03)])

@@ -92,7 +92,9 @@ class Config:
         "auto", values.device, "DEVICE", "auto, cpu, cuda, cuda:N or mps; auto uses every GPU"
     )
     dtype: str = _choice(("auto", "float32", "bfloat16", "float16"), "auto keeps the weights as saved")
-    quantize: str = _choice(("auto", "int8", "nf4"), "quantize the linear layers on loading; auto does not")
+    quantize: str = _choice(
+        ("auto", "int8", "int4", "nf4"), "quantize the linear layers on loading; auto does not"
+    )
     speculation: str = _choice(("auto", "off"), "auto drafts from a request's own text on the native runner")
     gpu_kernels: str = _choice(("auto", "off"), "auto runs attention and adapters on Triton kernels")
     cuda_graphs: str = _choice(("auto", "off"), "auto captures decoding steps, if the kernels are in use")

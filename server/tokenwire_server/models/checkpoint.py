@@ -14,7 +14,15 @@ from transformers import AutoConfig, GenerationConfig
 
 from tokenwire_server.api.errors import LoadError, UnsupportedError, explained
 from tokenwire_server.config.settings import Config
-from tokenwire_server.models import formats, generation_settings, mxfp4, placement, quantization
+from tokenwire_server.models import (
+    formats,
+    generation_settings,
+    int4,
+    mxfp4,
+    packed_tensor,
+    placement,
+    quantization,
+)
 from tokenwire_server.models.adapters.attached import attach, detach
 from tokenwire_server.models.adapters.files import AdapterFiles, check_architecture, open_adapter
 from tokenwire_server.models.adapters.low_rank import Updates
@@ -106,6 +114,8 @@ def load_plainly(layout: Layout, config: Config) -> tuple[Any, ModelMetadata, Ad
     if adapter:
         adapter = fit_adapter(adapter, tree)
         log.info("applying the adapter %s to %s", adapter.source.location, layout.weights.location)
+        if "init_lora_weights" in adapter.beyond_plain_lora():  # peft then changes the base in place
+            packed_tensor.dequantize(model)
         model = attach(model, adapter, len(tokenizer))
         context -= adapter.settings.get("num_virtual_tokens") or 0
         changed_base = adapter.beyond_plain_lora() or [
@@ -149,9 +159,10 @@ def _load_weights(source: Source, loader: Any, model_config: Any, config: Config
     dtype = placement.load_dtype(config.dtype, model_config.dtype, devices)
     # sdpa drops the attention softcap.
     softcapped = getattr(model_config.get_text_config(decoder=True), "attn_logit_softcapping", None)
-    saved_kind = quantization.saved_kind(model_config)
+    saved_kind = quantization.loaded_kind(model_config, devices == "cpu")
     kind = saved_kind or config.quantize.removeprefix("auto")
-    if kind == mxfp4.KIND and devices != "cpu":  # there it is dequantized as it loads
+    if kind in (int4.KIND, mxfp4.KIND) and devices != "cpu":  # there it is dequantized as it loads
+        log.warning(packed_tensor.DEQUANTIZED)
         kind = ""
     if devices == "cpu":
         check_fits_in_memory(weight_bytes(loader, model_config, dtype, kind), kind)
@@ -174,7 +185,7 @@ def _load_weights(source: Source, loader: Any, model_config: Any, config: Config
             key_mapping={re.escape(COMPILED): ""},
             output_loading_info=True,
             trust_remote_code=config.trust_remote_code,
-            **quantization.load_options(config.quantize, model_config),
+            **quantization.load_options(config.quantize, model_config, devices == "cpu"),
             **source.options,
         )
     check_tensors(config.model, model, report)
@@ -182,5 +193,7 @@ def _load_weights(source: Source, loader: Any, model_config: Any, config: Config
     quantization.unpack(model)
     if not isinstance(dtype, str):  # transformers leaves a quantized checkpoint's other tensors as saved
         placement.convert(model, dtype)
+    if config.quantize == int4.KIND and not saved_kind:
+        quantization.to_int4(model)
     quantization.compute_in_model_dtype(model)
     return model.eval().requires_grad_(False)

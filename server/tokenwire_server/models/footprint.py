@@ -35,7 +35,7 @@ def weight_bytes(loader: Any, model_config: Any, dtype: torch.dtype | str, quant
     in_layers = sum(weight.numel() for weight in {layer.weight for layer in layers})
     others = sum(parameter.numel() for parameter in skeleton.parameters()) - in_layers
     # Other methods of quantizing also cover tensors that are not linear layers.
-    other_bytes = plain if quantization in ("", "int8", "nf4", "fp4") else layer_bytes
+    other_bytes = plain if quantization in ("", "int8", "int4", "nf4", "fp4") else layer_bytes
     return float(in_layers * layer_bytes + others * other_bytes)
 
 
@@ -43,7 +43,7 @@ def check_fits_in_memory(needed: float | None, quantization: str) -> None:
     """Refuse weights that exceed the free memory. The kernel would kill the process without a message."""
     return_freed_memory()  # a path that failed may have just dropped a copy of the model
     if needed and needed > (free := available_memory()):
-        advice = "" if quantization else ", or try --quantize int8 or nf4"
+        advice = "" if quantization else ", or try --quantize int8, int4 or nf4"
         raise StartupError(
             f"the model's weights need at least {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB of "
             f"memory is free; give it more{advice}"

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenwire_server.api.errors import LoadError
+from tokenwire_server.models.int4_layouts import is_readable
 
 ADVICE = "serve the safetensors model that it was made from, with --quantize nf4 or int8 to save memory"
 _BY_FILE = {
@@ -13,7 +14,7 @@ _BY_FILE = {
     "openvino_model.xml": "OpenVINO",
     "consolidated*": "consolidated (Mistral's or Meta's own)",
 }
-# What transformers imports to load each quantization method. None is installed with the server.
+# What transformers imports to load the forms that we do not read. None is installed with the server.
 _PACKAGES = {
     "gptq": ("optimum", "gptqmodel"),
     "awq": ("gptqmodel",),
@@ -44,9 +45,13 @@ def check_quantization(name: str, config: dict[str, Any]) -> None:
     method = (config.get("quantization_config") or {}).get("quant_method")
     if not method and isinstance(mlx := config.get("quantization"), dict) and "bits" in mlx:
         raise LoadError(f"{name!r} is quantized in the MLX format, which tokenwire does not read; {ADVICE}")
-    if lacking := [
-        package for package in _PACKAGES.get(str(method), ()) if not find_spec(package.replace("-", "_"))
-    ]:
+    if not is_readable(config) and (lacking := lacking_packages(str(method))):
         raise LoadError(
-            f"{name!r} is quantized with {method}, which needs `pip install {' '.join(lacking)}`; or {ADVICE}"
+            f"{name!r} is quantized with {method}, which needs `pip install {' '.join(lacking)}` for all but "
+            f"plain 4-bit weights of a model without experts; or {ADVICE}"
         )
+
+
+def lacking_packages(method: str) -> list[str]:
+    """What must be installed for transformers to load this `quant_method`."""
+    return [package for package in _PACKAGES.get(method, ()) if not find_spec(package.replace("-", "_"))]

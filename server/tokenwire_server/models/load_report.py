@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from tokenwire_server.api.errors import LoadError
+from tokenwire_server.models.int4 import Int4Weight
 from tokenwire_server.models.module_tree import ModuleTree
 from tokenwire_server.models.source import ADAPTER_CONFIG
 
@@ -40,6 +41,10 @@ def check_tensors(name: str, model: Any, report: Mapping[str, Collection[str]]) 
     prefix = f"{model.base_model_prefix}."
     buffers = {path.removeprefix(prefix) for path, _ in model.named_buffers(remove_duplicate=False)}
     unexpected = [tensor for tensor in unexpected if tensor.removeprefix(prefix) not in buffers]
+    # AutoGPTQ saved a bias of zeros for each layer that has none.
+    quantized = (path for path, weight in model.named_parameters() if isinstance(weight, Int4Weight))
+    zero_biases = {path.removesuffix("weight") + "bias" for path in quantized}
+    unexpected = [tensor for tensor in unexpected if tensor not in zero_biases]
     if unused := [
         t for t in unexpected if not (_HARMLESS.search(t) or tree.is_left_out(t) or _drafts(t, config))
     ]:

@@ -1,14 +1,15 @@
 """MXFP4, the 4.25-bit format of gpt-oss's experts, and a tensor that keeps its values in it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+
+from tokenwire_server.models.packed_tensor import PackedTensor
 
 KIND = "mxfp4"  # its `quant_method`
+STACKS = ("gate_up_proj", "down_proj")
 BLOCK = 32  # weights that share a scale
 BYTES_PER_WEIGHT = 1 / 2 + 1 / BLOCK
 
@@ -16,7 +17,6 @@ _MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.bfloat16)  
 _VALUES = torch.cat([_MAGNITUDES, -_MAGNITUDES])
 # The two values of each byte as one word, so that a single look-up reads both.
 _PAIRS = torch.stack([_VALUES.repeat(16), _VALUES.repeat_interleave(16)], dim=1).view(torch.int32).flatten()
-_aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -36,50 +36,29 @@ class Mxfp4:
         return values.view(*scales.shape, BLOCK).mul_(scales[..., None]).flatten(-2)
 
 
-class Mxfp4Stack(Tensor):
-    """A read-only float tensor of [experts, inputs, outputs] that is stored as MXFP4.
-
-    transformers and peft take it for the dequantized parameter, so their code runs unchanged. Indexing it
-    dequantizes one expert. Any other use dequantizes the stack, for that use alone.
-    """
+class Mxfp4Stack(PackedTensor):
+    """A tensor of [experts, inputs, outputs] that is stored as MXFP4. Indexing it dequantizes one expert."""
 
     packed: Mxfp4  # [experts, outputs, inputs], as it is saved
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, packed: Mxfp4, dtype: torch.dtype) -> "Mxfp4Stack":
+    @staticmethod
+    def shape_of(packed: Mxfp4) -> tuple[int, ...]:
         experts, outputs, blocks = packed.scales.shape
-        shape, device = (experts, blocks * BLOCK, outputs), packed.codes.device
-        stack = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        stack.packed = packed
-        return stack
+        return experts, blocks * BLOCK, outputs
 
     def dense(self) -> Tensor:
-        """The whole stack as a plain tensor."""
         stack = torch.empty(self.shape, dtype=self.dtype, device=self.device)
         for expert, weight in enumerate(stack):
             weight.copy_(self.packed[expert].dense().T)
         return stack
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        """A plain parameter, as peft loads an adapter's `modules_to_save` into a copy."""
-        return torch.nn.Parameter(self.dense(), requires_grad=False)
+    def dense_at(self, index: int) -> Tensor:
+        return self.packed[index].dense().to(self.dtype).T
 
-    @classmethod
-    @torch.inference_mode(False)  # torch takes some results for views, and those cannot be inference tensors
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        stack, kwargs = args[0], kwargs or {}
-        if isinstance(stack, cls):
-            if func is _aten.select.int and args[1] == 0:
-                return stack.packed[args[2]].dense().to(stack.dtype).T
-            if func is _aten.detach.default or (
-                func is _aten._to_copy.default and kwargs.keys() == {"dtype"}
-            ):
-                return cls(stack.packed, kwargs.get("dtype", stack.dtype))
-            if func is _aten.set_.source_Tensor and args[1] is stack:  # as peft's LoRA on experts does
-                return stack
-            if func._schema.is_mutable:  # the change would go to a copy, and be lost
-                raise TypeError(f"MXFP4 weights cannot be changed in place, as by {func}")
-        args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs))
-        return func(*args, **kwargs)
+
+def read_stack(saved: dict[str, Tensor], model: Any, path: str) -> Tensor:
+    """The parameter at `path`, from its saved `_blocks` and `_scales`."""
+    blocks, scales = (saved[f"{path.rpartition('.')[2]}_{part}"] for part in ("blocks", "scales"))
+    if {blocks.dtype, scales.dtype} != {torch.uint8} or blocks.shape != (*scales.shape, BLOCK // 2):
+        raise ValueError("its blocks and scales are not in the MXFP4 layout")
+    return Mxfp4Stack(Mxfp4(blocks.flatten(-2), scales), model.get_parameter(path).dtype).as_parameter()

@@ -59,7 +59,7 @@ def convert(model: Any, dtype: torch.dtype) -> None:
     current = model.dtype
     for tensor in model.parameters():
         # 4-bit codes can be stored under a floating type.
-        if tensor.dtype == current and not hasattr(tensor, "quant_state"):
+        if tensor.dtype == current != dtype and not hasattr(tensor, "quant_state"):
             tensor.data = tensor.data.to(dtype)
 
 

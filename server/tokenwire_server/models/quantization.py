@@ -3,6 +3,7 @@
 import logging
 import math
 import sys
+from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -11,9 +12,13 @@ import torch
 from torch import Tensor
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import HfQuantizer
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 from tokenwire_server.api.errors import LoadError
-from tokenwire_server.models import mxfp4, mxfp4_loading
+from tokenwire_server.models import formats, int4, int4_layouts, mxfp4, packed_loading
+from tokenwire_server.models.int4 import Int4Weight
+from tokenwire_server.models.mapped_weights import discard
 
 UNPACKED_KIND = "compressed-tensors"  # transformers has no kernels for it, and holds its weights dense
 _SLICE_ROWS = 1024  # spares a float32 copy of a whole matrix
@@ -46,7 +51,7 @@ def bitsandbytes() -> Any:
 
 
 def saved_kind(model_config: Any) -> str:
-    """A checkpoint's quantization: nf4, fp4, int8, the name of another method, or empty."""
+    """A checkpoint's quantization: nf4, fp4, int8, int4, the name of another method, or empty."""
     settings = getattr(model_config, "quantization_config", None) or {}
     settings = settings if isinstance(settings, dict) else settings.to_dict()
     if settings.get("load_in_4bit"):
@@ -54,15 +59,27 @@ def saved_kind(model_config: Any) -> str:
     return "int8" if settings.get("load_in_8bit") else str(settings.get("quant_method", ""))
 
 
-def load_options(quantize: str, model_config: Any) -> dict[str, Any]:
-    """The arguments of `from_pretrained` for --quantize, or for the way the weights were saved."""
+def loaded_kind(model_config: Any, on_cpu: bool = True) -> str:
+    """What a checkpoint's quantization is once it is loaded: int4 for the layouts that we read ourselves."""
     saved = saved_kind(model_config)
-    if saved or quantize != "auto":
-        bitsandbytes()
-    if quantize in ("auto", saved):
-        return mxfp4_loading.load_options(model_config) if saved == mxfp4.KIND else {}
-    if saved:
+    if not saved or not int4_layouts.is_readable(model_config.to_dict()):
+        return saved
+    # We would dequantize it on a GPU, and its own library, if that is installed, has kernels there.
+    return int4.KIND if on_cpu or saved == UNPACKED_KIND or formats.lacking_packages(saved) else saved
+
+
+def load_options(quantize: str, model_config: Any, on_cpu: bool = True) -> dict[str, Any]:
+    """The arguments of `from_pretrained` for --quantize, or for the way the weights were saved."""
+    saved = loaded_kind(model_config, on_cpu)
+    if saved and quantize not in ("auto", saved):
         raise LoadError(f"--quantize {quantize} cannot apply to weights that were saved as {saved}")
+    if saved == int4.KIND or (saved == mxfp4.KIND and model_config.model_type == "gpt_oss"):
+        return packed_loading.load_options(model_config)
+    if not saved and quantize in ("auto", int4.KIND):
+        return {}
+    bitsandbytes()
+    if saved:
+        return {}
     if quantize == "int8":
         return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True)}
     four_bits = BitsAndBytesConfig(
@@ -79,6 +96,22 @@ def unpack(model: Any) -> None:
             model(
                 input_ids=token, **({"decoder_input_ids": token} if model.config.is_encoder_decoder else {})
             )
+
+
+def to_int4(model: Any) -> None:
+    """Quantize the linear layers that transformers would give to bitsandbytes."""
+    kept = HfQuantizer.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
+    uses = Counter(weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False))
+    for path, module in model.named_modules():
+        if type(module) in (torch.nn.Linear, Conv1D) and should_convert_module(path, kept):
+            stock = module.weight.data
+            if type(module) is Conv1D:  # no fast path reads one
+                module.weight.data = int4.quantize(stock.T).dense().T.to(stock.dtype).contiguous()
+                continue
+            module.weight = Int4Weight(int4.quantize(stock), stock.dtype).as_parameter()
+            if stock.is_cpu and uses[stock.data_ptr()] == 1:
+                discard(stock)
+    model.config.quantization_config = {"quant_method": int4.KIND}
 
 
 def compute_in_model_dtype(model: Any) -> None:
@@ -148,8 +181,10 @@ def _four_bit_parts(packed: Tensor, state: Any) -> Quantized:
     return Quantized(packed.view(torch.uint8).view(outputs, -1), scales.view(outputs, -1), state.code.float())
 
 
-def quantize(weight: Tensor, kind: str) -> Quantized:
-    """A matrix as int8 or nf4, for the weights that transformers leaves alone: experts and the head."""
+def quantize(weight: Tensor, kind: str) -> Quantized | int4.Int4:
+    """A matrix as int8, int4 or nf4, for the weights that loading leaves alone: experts and the head."""
+    if kind == int4.KIND:
+        return int4.quantize(weight)
     if kind == "int8":
         return _to_int8(weight)
     return _four_bit_parts(*bitsandbytes().functional.quantize_4bit(weight.contiguous(), quant_type="nf4"))
@@ -183,6 +218,8 @@ def dense_weight(module: Any) -> Tensor:
         ).view(state.shape)
     elif _is_8bit(module):
         weight = quantized_parts(module).dense()
+    elif isinstance(module.weight, Int4Weight):
+        weight = module.weight.packed.dense()
     else:
         weight = module.weight.T if type(module) is Conv1D else module.weight
     return weight.cpu().float()

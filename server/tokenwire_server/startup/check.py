@@ -19,7 +19,7 @@ from tokenwire_server.api.reply import ModelInfo
 from tokenwire_server.api.request import Input, Options, RawRequest
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.waiting import Submitted
-from tokenwire_server.models import placement
+from tokenwire_server.models import int4, placement
 from tokenwire_server.models.checkpoint import load_plainly
 from tokenwire_server.models.layout import Layout, find_layout
 from tokenwire_server.models.source import Source
@@ -121,8 +121,9 @@ def _compare(
     distances = (expected[positions, token_ids] - ours).abs()
     gaps = expected[:, : info.vocab_size].amax(dim=1) - expected[positions, best_ids]
     precision = "int8" if info.quantization == "int8" else info.execution.dtype
-    if (precision, info.execution.runner) == ("float16", "native") and config.quantize != "auto":
-        precision = "bfloat16"  # the 8-bit head is about that coarse
+    has_8_bits = config.quantize != "auto" or info.quantization == int4.KIND
+    if (precision, info.execution.runner) == ("float16", "native") and has_8_bits:
+        precision = "bfloat16"  # the 8-bit head and int4's 8-bit inputs are about that coarse
     allowed = _TOLERANCES[precision]
     worst = allowed * _WORST_FACTOR
     agreement = f"{int((gaps == 0).sum())} of {len(gaps)} agree"

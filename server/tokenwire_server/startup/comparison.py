@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, Runner, Span, blocks_for
-from tokenwire_server.models import gpu, rope
+from tokenwire_server.models import gpu, int4, rope
 from tokenwire_server.models.quantization import dense_weight, is_quantized, saved_kind
 
 log = logging.getLogger(__name__)
@@ -95,6 +95,8 @@ def expect(
     positions = [p for p in range(length) if p < _SHORT_TOKENS or p >= length - last_rows]
     # bitsandbytes' 8-bit layers choose their outliers by the whole batch, and so vary with it.
     coarse = int8_head or (not widen and saved_kind(model.config) == "int8")
+    # The native runner rounds the inputs of int4 layers to 8 bits.
+    coarse |= widen and saved_kind(model.config) == int4.KIND and model.dtype != torch.float32
     input_ids = torch.tensor([tokens], device=model.device)
     kept = 0 if len(positions) == length else torch.tensor(positions)  # 0 keeps all
     with torch.inference_mode(), _in_float32(model) if widen else nullcontext():

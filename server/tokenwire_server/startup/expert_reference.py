@@ -14,7 +14,7 @@ class NativeExperts(TorchFunctionMode):
     """While active, each expert is quantized and restored as it is read, so that no stack is ever copied."""
 
     def __init__(self, model: Any, kind: str, widen: bool) -> None:
-        """`kind` is int8, nf4 or empty. With `widen`, the experts are given in float32."""
+        """`kind` is int8, int4, nf4 or empty. With `widen`, the experts are given in float32."""
         super().__init__()
         self._kind, self._widen = kind, widen
         self._transposed = {

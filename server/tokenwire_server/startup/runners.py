@@ -11,7 +11,7 @@ import torch
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import Runner
-from tokenwire_server.models import mxfp4_loading, placement
+from tokenwire_server.models import packed_tensor, placement
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.models.checkpoint import Checkpoint
@@ -107,7 +107,7 @@ def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
 
 
 def build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
-    mxfp4_loading.dequantize(checkpoint.model)
+    packed_tensor.dequantize(checkpoint.model)
     placement.avoid_float16(checkpoint.model, config.dtype)
     unmap_weights(checkpoint.model)
     hooks = AdapterHooks(checkpoint.model)

@@ -18,7 +18,7 @@ from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
 from tokenwire_server.engine.window_cache import WindowCache
-from tokenwire_server.models import gpu, mxfp4_loading, placement, rope
+from tokenwire_server.models import gpu, packed_tensor, placement, rope
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.checkpoint import Checkpoint, ModelMetadata, load_checkpoint
 from tokenwire_server.models.mapped_weights import unmap_weights
@@ -155,7 +155,7 @@ def _start_batching(
 def _start_generate(checkpoint: Checkpoint, config: Config, refusals: list[str]) -> StartedBackend:
     model, metadata = checkpoint.model, checkpoint.metadata
     context = metadata.context_tokens
-    mxfp4_loading.dequantize(model)
+    packed_tensor.dequantize(model)
     placement.avoid_float16(model, config.dtype)
     unmap_weights(model)
     # These keep a request's state in their modules, where another thread would overwrite it.

@@ -15,8 +15,10 @@ FORMATS = {
     torch.int8: 3,
     torch.uint8: 4,  # two nibbles
     torch.float4_e2m1fn_x2: 5,
+    torch.bits4x2: 6,  # int4
 }
 DEPTH_STEP = 64  # kDepthStep in csrc/arithmetic.h
+INT8_BLOCK = 32  # Int8Dot::kBlock
 NO_LINEAR = -1
 ATTENTION, MLP, SHORT_CONVOLUTION, RECURRENCE, EXPERTS = range(5)
 POOLS = FULL_POOL, WINDOW_POOL = range(2)
@@ -29,7 +31,7 @@ def _all(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class Matrix(Structure):
-    _fields_ = _all(c_void_p, "weights bias scales tables") + _all(
+    _fields_ = _all(c_void_p, "weights bias scales tables order") + _all(
         c_int32, "outputs depth block_shift format integer_products"
     )
 

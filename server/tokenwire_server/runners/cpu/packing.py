@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from tokenwire_server.models.int4 import ZERO_STEPS, Int4
 from tokenwire_server.models.mxfp4 import BLOCK, Mxfp4
 from tokenwire_server.models.quantization import Quantized
 from tokenwire_server.runners.cpu import abi
 
 _CHUNK_BYTES = 64 * 2**20
 _ALIGNMENT = 64
-_NIBBLE_PAIRS = (torch.uint8, torch.float4_e2m1fn_x2)
+_NIBBLE_PAIRS = (torch.uint8, torch.float4_e2m1fn_x2, torch.bits4x2)
 
 
 def huge_pages(size: int) -> Tensor:
@@ -54,11 +55,7 @@ class Packer:
 
     def quantized(self, parts: Quantized, in_float32: bool) -> abi.Matrix:
         matrix = self.matrix(parts.codes)
-        depth = -(-matrix.depth // abi.DEPTH_STEP) * abi.DEPTH_STEP  # as it is stored
-        blocks = parts.scales.shape[1]
-        block = matrix.depth // blocks if blocks > 1 else depth
-        matrix.scales = self.matrix(pad(parts.scales, (0, depth // block - blocks))).weights
-        matrix.block_shift = (block - 1).bit_length()
+        block = self._add_scales(matrix, parts.scales)
         matrix.integer_products = not in_float32 and block >= abi.DEPTH_STEP
         if parts.values is not None:
             matrix.tables = self._allocate(self._library.tokenwire_table_bytes()).data_ptr()
@@ -73,6 +70,25 @@ class Packer:
         matrix.block_shift = (4 * BLOCK - 1).bit_length()
         matrix.integer_products = not in_float32
         return matrix
+
+    def int4(self, parts: Int4, in_float32: bool) -> abi.Matrix:
+        """A block's zero takes the low byte of its scale, which no 16-bit scale uses."""
+        matrix = self.matrix(parts.codes.contiguous().view(torch.bits4x2))
+        words = (parts.scales.float().view(torch.int32) + 128) & -256 | (parts.zeros * ZERO_STEPS).int()
+        block = self._add_scales(matrix, words.view(torch.float32))
+        matrix.integer_products = not in_float32 and block >= abi.INT8_BLOCK
+        if parts.order is not None:
+            matrix.order = self._allocate(4 * matrix.depth).view(torch.int32).copy_(parts.order).data_ptr()
+        return matrix
+
+    def _add_scales(self, matrix: abi.Matrix, scales: Tensor) -> int:
+        """Give a matrix its [outputs, blocks] scales, and return a block's depth."""
+        depth = -(-matrix.depth // abi.DEPTH_STEP) * abi.DEPTH_STEP  # as it is stored
+        blocks = scales.shape[1]
+        block: int = matrix.depth // blocks if blocks > 1 else depth
+        matrix.scales = self.matrix(pad(scales, (0, depth // block - blocks))).weights
+        matrix.block_shift = (block - 1).bit_length()
+        return block
 
     def _allocate(self, size: int) -> Tensor:
         if self._used + size > len(self._chunks[-1]):

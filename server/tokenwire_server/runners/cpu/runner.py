@@ -20,7 +20,7 @@ from tokenwire_server.runners.cpu.model import PackedModel
 from tokenwire_server.runners.cpu.packing import huge_pages
 from tokenwire_server.runners.cpu.weights import PackedWeights
 
-# The kernels take one scale for a step of 4-bit codes, which is this deep.
+# The kernels take one scale for a step of bitsandbytes' 4-bit codes, which is this deep.
 _SMALLEST_BLOCK = 4
 
 

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from tokenwire_server.models.adapters.low_rank import BaseLayer
+from tokenwire_server.models.int4 import Int4, Int4Weight
 from tokenwire_server.models.mapped_weights import discard
 from tokenwire_server.models.mxfp4 import Mxfp4, Mxfp4Stack
+from tokenwire_server.models.packed_tensor import PackedTensor
 from tokenwire_server.models.quantization import (
     Quantized,
     is_quantized,
@@ -24,6 +26,8 @@ from tokenwire_server.models.spec import Embedding, Linear, ModelSpec
 from tokenwire_server.models.tensors import bias_at, holder_at, weight_at
 from tokenwire_server.runners.cpu import abi
 from tokenwire_server.runners.cpu.packing import Packer
+
+_Weight = Tensor | Quantized | Int4 | Mxfp4
 
 
 class PackedWeights:
@@ -78,20 +82,22 @@ class PackedWeights:
             self._biases[path] = None if bias is None else bias.clone()
         if is_quantized(holder):
             self._pack_parts(parts, 0, quantized_parts(holder), bias)
+        elif isinstance(weight, Int4Weight):
+            self._pack_parts(parts, 0, weight.packed, bias)
         elif not parts[0].experts:
             self._pack_parts(parts, 0, quantize(weight, kind) if kind else weight, bias)
         else:
             for expert, own in enumerate(_experts(weight, parts[0].transposed, kind)):
                 self._pack_parts(parts, expert, own, None if bias is None else bias[expert])
 
-    def _pack_parts(
-        self, parts: list[Linear], expert: int, weight: Tensor | Quantized | Mxfp4, bias: Tensor | None
-    ) -> None:
+    def _pack_parts(self, parts: list[Linear], expert: int, weight: _Weight, bias: Tensor | None) -> None:
         for part in parts:
             rows, number = part.rows(), self.numbers[part] + expert
             if isinstance(weight, Quantized):
                 own = replace(weight, codes=weight.codes[rows], scales=weight.scales[rows])
                 self.matrices[number] = self._packer.quantized(own, self._in_float32)
+            elif isinstance(weight, Int4):
+                self.matrices[number] = self._packer.int4(weight[rows], self._in_float32)
             elif isinstance(weight, Mxfp4):
                 self.matrices[number] = self._packer.mxfp4(weight[rows], self._in_float32)
             else:
@@ -119,10 +125,10 @@ class PackedWeights:
 
 def _stored(weight: Tensor) -> tuple[Tensor, ...]:
     """The tensors that hold a weight's bytes."""
-    return (weight.packed.codes, weight.packed.scales) if isinstance(weight, Mxfp4Stack) else (weight,)
+    return (weight.packed.codes, weight.packed.scales) if isinstance(weight, PackedTensor) else (weight,)
 
 
-def _experts(stack: Tensor, transposed: bool, kind: str | None) -> Iterable[Tensor | Quantized | Mxfp4]:
+def _experts(stack: Tensor, transposed: bool, kind: str | None) -> Iterable[_Weight]:
     """Each expert's [outputs, inputs] weights, in the form that they are packed from."""
     if isinstance(stack, Mxfp4Stack):
         return (stack.packed[expert] for expert in range(len(stack)))

@@ -138,18 +138,22 @@ class Linears {
     current_ = linears;
     const int count = int(linears.size()), depth = matrices_[linears[0]].depth, padded = round_up(depth, kDepthStep);
     bool bfloat16 = false;
-    int block = 0;  // layers that share an input are never quantized in two ways
+    const Matrix* quantized = nullptr;  // layers that share an input are never quantized in two ways
     for (const int linear : linears) {
       bfloat16 |= takes_bfloat16(matrices_[linear]);
-      if (matrices_[linear].integer_products) block = input_block(matrices_[linear].format);
+      if (matrices_[linear].scales) quantized = matrices_ + linear;
     }
+    const bool integer = quantized && quantized->integer_products;
+    const int32_t* const order = quantized ? quantized->order : nullptr;
     inputs_ = {x, bfloat16 ? bfloat16s_.shape(rows_, padded / 2) : Rows{},
-               block ? int16s_.shape(rows_, padded / 2) : Rows{}, scales_.shape(rows_, padded / kDepthStep)};
-    if (bfloat16 || block || padded != depth) {
+               integer ? integers_.shape(rows_, padded / 2) : Rows{}, scales_.shape(rows_, scale_floats(padded)),
+               order ? ordered_.shape(rows_, padded) : x};
+    if (bfloat16 || integer || order || padded != depth) {
       for_rows(pool_, rows_, [&](int row) {
         std::fill(x[row] + depth, x[row] + padded, 0.0f);
         if (bfloat16) BFloat16Dot::convert(x[row], depth, inputs_.bfloat16s[row]);
-        if (block) Int16Dot::convert(x[row], depth, block, inputs_.int16s[row], inputs_.scales[row]);
+        for (int k = 0; order && k < padded; ++k) inputs_.ordered[row][k] = k < depth ? x[row][order[k]] : 0;
+        if (integer) round_inputs(*quantized, inputs_, row);
       });
     }
     reduced_ = reduced_buffer_.shape(rows_, count * rank_stride_);
@@ -171,7 +175,7 @@ class Linears {
   std::span<const int> current_;  // the layers that share `inputs_`; valid during a projection
   Inputs inputs_{};
   Rows reduced_{};  // adapters' inputs at their rank, side by side for those layers
-  Buffer bfloat16s_, int16s_, scales_, reduced_buffer_, scratch_;
+  Buffer bfloat16s_, integers_, scales_, ordered_, reduced_buffer_, scratch_;
 };
 
 }  // namespace tokenwire

@@ -1,6 +1,8 @@
 // Linear layers over packed weights. A strip is two panels, and is the unit of work that a thread takes.
 #pragma once
 
+#include <climits>
+
 #include "panel.h"
 #include "tile.h"
 
@@ -12,13 +14,24 @@ constexpr size_t kPrefetchBytes = 1024;
 inline int strip_count(const Matrix& matrix) { return matrix.outputs / kStrip; }
 inline bool takes_bfloat16(const Matrix& matrix) { return kHasBFloat16Dot && matrix.format == Format::kBFloat16; }
 
+// The floats that a row of this padded depth needs in Inputs::scales.
+constexpr int scale_floats(int depth) { return depth / Int8Dot::kBlock * Int8Dot::kBlockFloats; }
+
+// Rounds a row of inputs for a matrix that has integer products.
+inline void round_inputs(const Matrix& matrix, const Inputs& x, int row) {
+  if (matrix.format == Format::kInt4) {
+    return Int8Dot::convert(x.ordered[row], matrix.depth, x.integers[row], x.scales[row]);
+  }
+  Int16Dot::convert(x.ordered[row], matrix.depth, input_block(matrix.format), x.integers[row], x.scales[row]);
+}
+
 // x[rows][depth] times one strip of weights in format F, written or added to out[rows][kStrip].
 template <class Dot, class F>
 class StripProduct {
  public:
   StripProduct(const Matrix& matrix, F format, int strip, const Inputs& x, int rows, Rows out, bool adds)
       : panels_(matrix, format, 2 * strip),
-        x_(kInteger ? x.int16s : std::is_same_v<Dot, BFloat16Dot> ? x.bfloat16s : x.floats),
+        x_(kInteger ? x.integers : std::is_same_v<Dot, BFloat16Dot> ? x.bfloat16s : F::kScaled ? x.ordered : x.floats),
         x_scales_(x.scales),
         rows_(rows),
         out_(out),
@@ -32,10 +45,10 @@ class StripProduct {
   }
 
  private:
-  static constexpr bool kInteger = std::is_same_v<Dot, Int16Dot>;
+  static constexpr bool kInt8 = std::is_same_v<Dot, Int8Dot>, kInteger = kInt8 || std::is_same_v<Dot, Int16Dot>;
   static constexpr int kParts = F::kDepth / Dot::kDepthPerWord;  // words in a step
   static constexpr size_t kBlockWords = [] {
-    if constexpr (kInteger) return F::kSumDepth / 2;
+    if constexpr (kInteger) return F::kSumDepth / Dot::kDepthPerWord;
     return kParts;
   }();
   static constexpr size_t kStepBytes = Panels<F>::kStepBytes;
@@ -43,7 +56,10 @@ class StripProduct {
   // Decoding needs registers too.
   static constexpr int kStreamedTileRows = !F::kScaled ? kTileRows : !kInteger ? 2 : kRegisters == 16 ? 4 : kTileRows;
   // Up to here weights are decoded in registers for each tile. The cheaper that is, the longer it pays.
-  static constexpr int kStreamedRows = !F::kScaled || (kInteger && F::kBits == 8) ? 32 : kStreamedTileRows;
+  // With 16 registers int4 always is, as a larger tile would spill.
+  static constexpr int kStreamedRows = kInt8 && kRegisters == 16                    ? INT_MAX
+                                       : !F::kScaled || (kInteger && F::kBits == 8) ? 32
+                                                                                    : kStreamedTileRows;
 
   // Up to here bfloat16 products only wait for memory, and one stream with a far prefetch reads it fastest.
   static constexpr int kMemoryBoundRows = 8;
@@ -58,7 +74,27 @@ class StripProduct {
       };
       tile.template add<Parts>(x_.from(first, from), words / Parts, from_there);
     };
-    if constexpr (kInteger) {
+    if constexpr (kInt8) {
+      for (int row = 0; !start && !adds_ && row < Count; ++row) std::fill_n(out[row], V * kLanes, 0.0f);
+      for (size_t block = start / kBlockWords; block < end / kBlockWords; ++block) {
+        Tile<Dot, Count, V> tile;
+        // As one step, so that it is unrolled: in a loop the compiler copies every sum from register to register.
+        const auto of_block = [&](size_t, int word, Bits* w) TW_LAMBDA_INLINE {
+          weights(block * (kBlockWords / Parts) + word / Parts, word % Parts, w);
+        };
+        tile.template add<kBlockWords>(x_.from(first, block * kBlockWords), 1, of_block);
+        const Rows inputs = x_scales_.from(first, block * Dot::kBlockFloats);
+        TW_UNROLL for (int v = 0; v < V; ++v) {
+          const Vec scale = panels_.scales(block * Dot::kBlock, first_v + v);
+          const Vec offset = -panels_.zeros(block * Dot::kBlock, first_v + v);
+          TW_UNROLL for (int row = 0; row < Count; ++row) {
+            const Vec sum = to_floats(whole_sums(tile.sums[row][v])) * inputs[row][Dot::kScale];
+            float* const to = out[row] + v * kLanes;
+            store(to, fma(fma(offset, splat(inputs[row][Dot::kTotal]), sum), scale, load(to)));
+          }
+        }
+      }
+    } else if constexpr (kInteger) {
       for (size_t block = start / kBlockWords; block * kBlockWords < end; ++block) {
         Tile<Dot, Count, V> tile;
         add_words(tile, block * kBlockWords, std::min(kBlockWords, end - block * kBlockWords));
@@ -150,7 +186,8 @@ class StripProduct {
 inline void multiply(const Matrix& matrix, int strip, const Inputs& x, int rows, Rows out, bool adds) {
   with_format(matrix, [&]<class F>(F format) {
     if constexpr (F::kScaled) {
-      if (matrix.integer_products) return StripProduct<Int16Dot, F>(matrix, format, strip, x, rows, out, adds).run();
+      using Dot = std::conditional_t<F::kFormat == Format::kInt4, Int8Dot, Int16Dot>;
+      if (matrix.integer_products) return StripProduct<Dot, F>(matrix, format, strip, x, rows, out, adds).run();
     }
     constexpr bool kPairs = kHasBFloat16Dot && std::is_same_v<F, FloatFormat<BFloat16>>;
     using Dot = std::conditional_t<kPairs, BFloat16Dot, Float32Dot>;

@@ -9,7 +9,7 @@ namespace tokenwire {
 constexpr int kBlockTokens = 16;
 constexpr int kPools = 2;  // of KV blocks: for the layers that see the whole context, and for sliding ones
 
-enum class Format : int32_t { kFloat32, kBFloat16, kFloat16, kInt8, kFourBit, kMxfp4 };
+enum class Format : int32_t { kFloat32, kBFloat16, kFloat16, kInt8, kFourBit, kMxfp4, kInt4 };
 enum class Activation : int32_t { kSilu, kGeluTanh, kReluSquared, kSigmoid };
 
 // A linear layer, packed in panels as panel.h describes.
@@ -18,11 +18,12 @@ struct Matrix {
   const float* bias;    // or null
   const float* scales;  // quantized formats: [panel][block of depth][output]
   const void* tables;   // kFourBit: what the 16 codes stand for
+  const int32_t* order;  // the input that each depth stands for, or null if that is its own
   int32_t outputs;      // padded with zeros, as the bias is
   int32_t depth;
   int32_t block_shift;  // a block is 2^block_shift deep
   Format format;
-  int32_t integer_products;  // quantized formats: whether inputs are rounded to int16
+  int32_t integer_products;  // quantized formats: whether inputs are rounded to integers
 };
 
 // Linear layers are named by their index in Model::linears, or by this where there is none.

@@ -43,10 +43,11 @@ inline void unpack(const Matrix& matrix, int first, int count, float* to) {
   with_format(matrix, [&]<class F>(F format) {
     const Panels<F> panel(matrix, format, first / kPanel);
     for (int k = 0; k < matrix.depth; ++k) {
+      const int input = matrix.order ? matrix.order[k] : k;
       Bits w[2];
       for (int v = 0; v < 2; ++v) w[v] = panel.template operand<Float32Dot>(k / F::kDepth, k % F::kDepth, v);
       for (int i = 0, column = first % kPanel; i < count; ++i, ++column) {
-        to[size_t(i) * matrix.depth + k] = Vec(w[column / kLanes])[column % kLanes];
+        to[size_t(i) * matrix.depth + input] = Vec(w[column / kLanes])[column % kLanes];
       }
     }
   });

@@ -1,4 +1,4 @@
-// How each weight format is stored, and read as float32 or as pairs of 16-bit values.
+// How each weight format is stored, and read as float32 or as words of narrower values.
 //
 // A panel is two vectors of outputs. It is stored as steps along the depth, so that a tile reads it front
 // to back. A format says how deep and how large a step is, and `slot` gives each weight's place in it.
@@ -35,6 +35,8 @@ struct ScaledFormat {
 
   // The scale at depth k, from the word that its block has in Matrix::scales.
   static TW_INLINE Vec scale(Vec word, size_t) { return word; }
+  // The value that stands for a weight of 0.
+  static TW_INLINE Vec zero(Vec) { return Vec{}; }
 };
 
 // Each 16 bits hold a weight of either vector.
@@ -122,12 +124,32 @@ struct Mxfp4Format : ScaledFormat<Format::kMxfp4>, Nibbles {
   }();
 };
 
+// Uniform codes. A block's word is its float32 scale, whose low byte gives way to the zero, in sixteenths.
+// Each lane has one output's step: four depths in the low nibbles, and the next four in the high ones.
+struct Int4Format : ScaledFormat<Format::kInt4> {
+  static constexpr int kDepth = 8, kBits = 4;
+  static constexpr bool kHighNibbleFirst = false;
+  static constexpr int slot(int column, int k) { return column * kDepth + k % 4 * 2 + k / 4; }
+
+  static TW_INLINE Vec scale(Vec word, size_t) { return Vec(Bits(word) & 0xffffff00); }
+  static TW_INLINE Vec zero(Vec word) { return to_floats(Ints(word) & 255) * (1.0f / 16); }
+
+  explicit Int4Format(const Matrix&) {}
+  TW_INLINE Vec floats(const char* step, int k, int v) const {
+    return to_floats(Ints(read<Bits>(step + v * sizeof(Bits)) >> 4 * slot(0, k) & 15));
+  }
+  TW_INLINE Bits quads(const char* step, int part, int v) const {
+    return read<Bits>(step + v * sizeof(Bits)) >> 4 * part & 0x0f0f0f0f;
+  }
+};
+
 // Calls body(format) with the class that a matrix's format stands for.
 template <class Body>
 TW_INLINE void with_format(const Matrix& matrix, Body body) {
   if (matrix.format == Format::kInt8) return body(Int8Format(matrix));
   if (matrix.format == Format::kFourBit) return body(FourBitFormat(matrix));
   if (matrix.format == Format::kMxfp4) return body(Mxfp4Format(matrix));
+  if (matrix.format == Format::kInt4) return body(Int4Format(matrix));
   with_float_type(matrix.format, [&]<class T>(T) { body(FloatFormat<T>(matrix)); });
 }
 
@@ -148,22 +170,26 @@ class Panels {
 
   const char* address(size_t step, int v) const { return bytes_ + (v / 2 * steps + step) * kStepBytes; }
 
-  TW_INLINE Vec scales(size_t k, int v) const {
-    return F::scale(load(scales_ + (v / 2 * blocks_ + (k >> block_shift_)) * kPanel + v % 2 * kLanes), k);
-  }
+  TW_INLINE Vec scales(size_t k, int v) const { return F::scale(block_words(k, v), k); }
+  TW_INLINE Vec zeros(size_t k, int v) const { return F::zero(block_words(k, v)); }
 
   // What `Dot` multiplies one word of a step by. Integers still lack their scales.
   template <class Dot>
   TW_INLINE Bits operand(size_t step, int part, int v) const {
+    if constexpr (Dot::kDepthPerWord == 4) return format_.quads(address(step, v), part, v % 2);
     if constexpr (Dot::kDepthPerWord == 2) return format_.pairs(address(step, v), part, v % 2);
     const Vec values = format_.floats(address(step, v), part, v % 2);
-    if constexpr (F::kScaled) return Bits(values * scales(step * F::kDepth, v));
+    if constexpr (F::kScaled) return Bits((values - zeros(step * F::kDepth, v)) * scales(step * F::kDepth, v));
     return Bits(values);
   }
 
   const size_t steps;
 
  private:
+  TW_INLINE Vec block_words(size_t k, int v) const {
+    return load(scales_ + (v / 2 * blocks_ + (k >> block_shift_)) * kPanel + v % 2 * kLanes);
+  }
+
   const F format_;
   const int block_shift_;
   const size_t blocks_;
