@@ -2,9 +2,14 @@
 
 import pytest
 
+from tests.support.checkpoints import SMOL
 from tests.support.devices import PATHS
 from tests.support.scripted import CONTEXT, prompt_for
 from tests.support.server import Server
+from tokenwire_server.api.errors import StartupError
+from tokenwire_server.config.settings import Config
+from tokenwire_server.startup import draft
+from tokenwire_server.startup.deployment import deploy
 
 
 @pytest.fixture(scope="module")
@@ -37,3 +42,30 @@ def test_a_reply_that_repeats_itself_is_the_same_in_fewer_steps(servers, options
     assert drafted == plain
     assert many == len(plain[1])
     assert few < many / 2
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 0.5}, {"regex": "[a-z ]{50}"}])
+def test_a_draft_model_gives_the_same_reply_in_fewer_steps(checkpoints, monkeypatch, options):
+    flags, seconds = (checkpoints["llama"], *PATHS["native"]), iter([1, 20])
+    monkeypatch.setattr(draft, "_step_seconds", lambda _: next(seconds))
+    with Server(*flags, "--draft-model", flags[0]) as drafting, Server(*flags) as plain:
+        (drafted, few), (expected, many) = (
+            reply_and_steps(server, max_new_tokens=60, **options) for server in (drafting, plain)
+        )
+    assert drafted == expected
+    assert few < many or "regex" in options  # a draft model does not know the grammar
+
+
+@pytest.mark.parametrize(
+    ("served", "guessing", "message"),
+    [
+        ("llama", "gpt2", "--draft-model: GPT2LMHeadModel is not"),
+        ("gpt2", "llama", "--draft-model needs the native runner: .*GPT2LMHeadModel is not"),
+        ("llama", SMOL, "--draft-model: its vocabulary is not the served model's"),
+        ("llama", "./no-such-folder", "--draft-model: .*no-such-folder"),
+    ],
+)
+def test_a_draft_model_that_cannot_work_is_refused(checkpoints, served, guessing, message):
+    guessing = guessing if "/" in guessing else str(checkpoints[guessing])
+    with pytest.raises(StartupError, match=message):
+        deploy(Config(model=str(checkpoints[served]), draft_model=guessing, device="cpu"))

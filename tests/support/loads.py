@@ -12,6 +12,7 @@ from tokenwire_server.api.reply import Chunk
 from tokenwire_server.api.request import Output
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.batch import blocks_for
+from tokenwire_server.engine.draft_model import DraftModel
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
@@ -60,7 +61,7 @@ PLAIN = {
 }
 
 
-def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25):
+def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25, draft_runner=None):
     """`runner_with(threads)` gives a runner, and requests choose among the `adapters`."""
     seen = Counter()
 
@@ -73,6 +74,9 @@ def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25
             windows = WindowCache(count, window, limits["step_tokens"])
         runner.allocate(blocks, states, windows.pool.size if windows else 0)
         limits["speculate"] &= not states
+        if draft_runner and limits["speculate"]:
+            draft_runner.allocate(blocks)
+            limits["draft_model"] = DraftModel(_Counted(draft_runner, seen), 0.05, 250, CONTEXT - 20)
         scheduler = Scheduler(KVCache(blocks, rope_switch, states, windows), **limits)
         engine = Engine(
             _Flaky(runner, fail_every, seen), scheduler
@@ -101,7 +105,17 @@ def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25
 
     check()
     drafts = set() if runner_with(1).layout.state_bytes else {"right drafts", "wrong drafts"}
+    drafts |= {"draft model's steps"} if draft_runner else set()
     assert set(+seen) == {"preemptions", "prefix hits", "failed steps", *drafts}
+
+
+class _Counted:
+    def __init__(self, runner, seen):
+        self._runner, self._seen = runner, seen
+
+    def run(self, batch):
+        self._seen["draft model's steps"] += 1
+        return self._runner.run(batch)
 
 
 class _Flaky:

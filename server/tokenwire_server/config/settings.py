@@ -96,6 +96,9 @@ class Config:
         ("auto", "int8", "int4", "nf4"), "quantize the linear layers on loading; auto does not"
     )
     speculation: str = _choice(("auto", "off"), "auto drafts from a request's own text on the native runner")
+    draft_model: str | None = _path(
+        None, str, "MODEL", "a small model with the same vocabulary, to draft with"
+    )
     gpu_kernels: str = _choice(("auto", "off"), "auto runs attention and adapters on Triton kernels")
     cuda_graphs: str = _choice(("auto", "off"), "auto captures decoding steps, if the kernels are in use")
 
@@ -165,6 +168,8 @@ class Config:
             "--runner and --kv-cache-bytes do not apply to --backend generate": (
                 self.backend == "generate" and self.needs_batching
             ),
+            "--draft-model needs speculation, and so the native runner on a CPU": self.draft_model
+            and (self.speculation == "off" or self.backend == "generate" or self.runner == "torch"),
             "two --adapter flags have the same name": len(set(names)) < len(names),
             f"there are more --adapter flags than --max-adapters, which is {self.max_adapters}": (
                 len(names) > self.max_adapters

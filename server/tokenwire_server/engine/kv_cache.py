@@ -88,7 +88,7 @@ class KVCache:
     def release(self, sequence: Sequence) -> None:
         """Give back all of its blocks. Full ones stay reusable until their room is needed."""
         self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        sequence.blocks, sequence.computed, sequence.guesses.computed = [], 0, 0
         for part in self._parts:
             part.release(sequence)
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.batch import Span
-from tokenwire_server.engine.drafting import Drafter, least_useful_chance
+from tokenwire_server.engine.draft_model import DraftModel
+from tokenwire_server.engine.drafting import MAX_DRAFT_TOKENS, Drafter, least_useful_chance
 from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.places import Places
 from tokenwire_server.engine.sequence import Sequence
@@ -28,6 +29,12 @@ class Work:
     sequence: Sequence
     span: Span
     draft: abc.Sequence[int] = ()  # the span ends with these
+
+    def with_draft(self, draft: abc.Sequence[int]) -> "Work":
+        if not draft:
+            return self
+        span = replace(self.span, token_ids=[*self.span.token_ids, *draft], logit_count=1 + len(draft))
+        return Work(self.sequence, span, draft)
 
 
 class _Budget:
@@ -55,11 +62,19 @@ class _Budget:
 class Scheduler:
     """Shares each step among the sequences. `Places` decides which of them run at all."""
 
-    def __init__(self, cache: KVCache, max_running: int, step_tokens: int, speculate: bool = False) -> None:
+    def __init__(
+        self,
+        cache: KVCache,
+        max_running: int,
+        step_tokens: int,
+        speculate: bool = False,
+        draft_model: DraftModel | None = None,
+    ) -> None:
         self.cache = cache
         self.places = Places(cache, max_running)
         self._step_tokens = step_tokens
         self._speculate = speculate
+        self._draft_model = draft_model
 
     def add(self, job: Job) -> None:
         self.places.add(job)
@@ -80,7 +95,8 @@ class Scheduler:
             logit_count = count if sequence.job.scoring_prompt else int(count == sequence.tokens_to_compute)
             step.append(Work(sequence, sequence.span(count, logit_count)))
         if self._speculate:
-            self._add_drafts(step, budget.left)
+            drafts = self._drafts(step, budget.left)
+            step = [work.with_draft(drafts.get(work.sequence, ())) for work in step]
         # Side by side, the rows of one adapter read its weights once.
         return sorted(step, key=lambda work: work.sequence.adapter_version)
 
@@ -112,9 +128,11 @@ class Scheduler:
         for sequence in sorted(others, key=lambda s: (decoding[s.party], s.tokens_to_compute, s.number)):
             serve(sequence, budget.left)
 
-    def _add_drafts(self, step: list[Work], budget: int) -> None:
+    def _drafts(self, step: list[Work], budget: int) -> dict[Sequence, list[int]]:
+        """A sequence's own text is asked first, as that is free, and then the draft model."""
         least_chance = least_useful_chance(self._step_tokens - budget)
-        for index, work in enumerate(step):
+        drafts, asked = dict[Sequence, list[int]](), dict[Sequence, int]()
+        for work in step:
             sequence, span = work.sequence, work.span
             if (
                 span.start + 1 != len(sequence.tokens)
@@ -125,9 +143,15 @@ class Scheduler:
                 continue
             sequence.drafter = sequence.drafter or Drafter(sequence.tokens)
             most = min(budget, self.cache.room_after(sequence), sequence.job.tokens_left - 1)
-            if (draft := sequence.drafter.draft(most, least_chance)) and self.cache.extend(
-                sequence, len(draft)
-            ):
-                drafted = replace(span, token_ids=[*span.token_ids, *draft], logit_count=1 + len(draft))
-                step[index] = Work(sequence, drafted, draft)
-                budget -= len(draft)
+            count = len(draft := sequence.drafter.draft(most, least_chance))
+            if self._draft_model and not draft:
+                count = min(most, MAX_DRAFT_TOKENS, self._draft_model.useful_tokens(sequence, least_chance))
+            if count > 0 and self.cache.extend(sequence, count):
+                budget -= count
+                if draft:
+                    drafts[sequence] = draft
+                else:
+                    asked[sequence] = count
+        if self._draft_model and asked:
+            drafts |= self._draft_model.draft(asked, least_chance)
+        return drafts

@@ -4,6 +4,7 @@ from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Span
 from tokenwire_server.engine.blocks import block_key, root_key
 from tokenwire_server.engine.drafting import Drafter
+from tokenwire_server.engine.guesses import Guesses
 
 
 class Sequence:
@@ -19,6 +20,7 @@ class Sequence:
         self.adapter_version = adapter.version if adapter else 0
         self.adapter_weights = adapter.weights if adapter else None
         self.drafter: Drafter | None = None
+        self.guesses = Guesses()
         self.may_draft = True
         # Only the KVCache changes these.
         self.computed = 0

@@ -8,9 +8,10 @@ from typing import Any, Protocol
 
 import torch
 
-from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.api.errors import StartupError, UnsupportedError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import Runner
+from tokenwire_server.engine.draft_model import DraftModel
 from tokenwire_server.models import packed_tensor, placement
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
@@ -23,6 +24,7 @@ from tokenwire_server.runners.cpu import runner as native
 from tokenwire_server.runners.torch.runner import TorchRunner
 from tokenwire_server.startup.capacity import Capacity, plan_capacity
 from tokenwire_server.startup.comparison import Comparison, Expected, expect
+from tokenwire_server.startup.draft import load_draft
 from tokenwire_server.startup.expert_reference import NativeExperts
 
 log = logging.getLogger(__name__)
@@ -56,6 +58,7 @@ class VerifiedRunner:
     instruction_set: str = ""
     gpus: Collection[torch.device] = ()
     fallbacks: Sequence[str] = ()  # what would have been faster, and why it is not used
+    draft_model: DraftModel | None = None
 
 
 def cause_of(error: Exception) -> str:
@@ -102,8 +105,16 @@ def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
     runner = native.NativeRunner(
         model, context, threads, flags, consume=True, int8_head=int8_head, quantize_experts=kind
     )
-    capacity, adapter = _compare_and_allocate(runner, expected, checkpoint, config)
-    return VerifiedRunner(runner, f"{instruction_set} native runner", capacity, adapter, instruction_set)
+    if config.draft_model and runner.layout.state_bytes:
+        raise StartupError(
+            "--draft-model cannot serve a hybrid: a wrong guess cannot be taken out of its state"
+        )
+    draft = load_draft(config, checkpoint.metadata) if config.draft_model else None
+    draft_bytes = draft.runner.layout.block_bytes if draft else 0
+    capacity, adapter = _compare_and_allocate(runner, expected, checkpoint, config, draft_bytes)
+    draft_model = draft.beside(runner, capacity.block_count) if draft else None
+    title = f"{instruction_set} native runner"
+    return VerifiedRunner(runner, title, capacity, adapter, instruction_set, draft_model=draft_model)
 
 
 def build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
@@ -119,10 +130,12 @@ def build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
 
 
 def _compare_and_allocate(
-    runner: _HostingRunner, expected: Expected, checkpoint: Checkpoint, config: Config
+    runner: _HostingRunner, expected: Expected, checkpoint: Checkpoint, config: Config, draft_bytes: int = 0
 ) -> tuple[Capacity, Any]:
+    """`draft_bytes` is what a draft model adds to each block."""
     adapter = prepared(runner, checkpoint)
     Comparison((expected, adapter), (expected.shortened(), adapter)).check(runner)
-    capacity = plan_capacity(config, runner.layout, checkpoint.metadata.context_tokens)
+    layout = replace(runner.layout, full_bytes=runner.layout.full_bytes + draft_bytes)
+    capacity = plan_capacity(config, layout, checkpoint.metadata.context_tokens)
     runner.allocate(capacity.block_count, capacity.state_count, capacity.window_count)
     return capacity, adapter

@@ -62,6 +62,8 @@ def start_backend(config: Config) -> StartedBackend:
     if runners and (cause := _why_not_batching(checkpoint)):
         runners, refusals = [], [f"not batching, because {cause}"]
     for name in runners:
+        if config.draft_model and name != "native":
+            break
         check, verify = _RUNNERS[name]
         touched = False
         try:
@@ -84,6 +86,8 @@ def start_backend(config: Config) -> StartedBackend:
             gc.collect()
             torch.cuda.empty_cache()  # or the old copy would count as used
             checkpoint = load_checkpoint(config)
+    if config.draft_model:
+        raise StartupError(f"--draft-model needs the native runner: {'; '.join(refusals)}")
     if config.needs_batching:
         raise StartupError(f"the flags need the batching backend, but it cannot run: {'; '.join(refusals)}")
     return _start_generate(checkpoint, config, refusals)
@@ -146,7 +150,7 @@ def _start_batching(
         windows = WindowCache(capacity.window_count, runner.layout.window, capacity.step_tokens)
     rope_switch = rope.recompute_after(checkpoint.model.config)
     cache = KVCache(capacity.block_count, rope_switch, capacity.state_count, windows)
-    scheduler = Scheduler(cache, capacity.max_running, capacity.step_tokens, speculate)
+    scheduler = Scheduler(cache, capacity.max_running, capacity.step_tokens, speculate, verified.draft_model)
     engine = Engine(runner, scheduler, partial(gpu.check_usable, verified.gpus))
     engine.start()
     return StartedBackend(engine, execution, checkpoint.metadata, runner, verified.served_adapter)

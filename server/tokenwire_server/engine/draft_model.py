@@ -1,0 +1,95 @@
+"""Drafting with a small model, for sequences whose own text suggests nothing.
+
+Its cache has the served model's block numbers, so the KV cache's books serve both. It reads a sequence only
+when a draft is likely to pay, and so costs a busy server nothing. No mistake here can change a reply.
+"""
+
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+
+from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, Runner, Span
+from tokenwire_server.engine.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+_CATCH_UP_TOKENS = 256  # in one step, so that a long prompt pauses no stream for long
+
+
+class DraftModel:
+    """A runner that guesses greedily. `cost` is the time of its step, as a fraction of the served model's."""
+
+    def __init__(self, runner: Runner, cost: float, vocabulary_size: int, context_tokens: int) -> None:
+        self._runner = runner
+        self._cost = cost
+        self._vocabulary_size = vocabulary_size  # of the ids that both models have
+        self._context_tokens = context_tokens
+        self._prefix_keys: dict[int, bytes] = {}  # by block, of those that it has filled
+
+    def useful_tokens(self, sequence: Sequence, least_chance: float) -> int:
+        """The most tokens that it could guess for this step; 0 if even one is not likely to pay."""
+        if not sequence.guesses.begin_step(sequence.tokens) > least_chance + self._cost:
+            return 0
+        return max(0, self._context_tokens - len(sequence.tokens))
+
+    def draft(self, most: Mapping[Sequence, int], least_chance: float) -> dict[Sequence, list[int]]:
+        """Up to `most` tokens for each sequence, which must hold the blocks for them."""
+        try:
+            self._guess({sequence: most[sequence] for sequence in self._caught_up([*most])}, least_chance)
+        except Exception as error:
+            log.warning("the draft model failed with %s, and guesses no more for those calls", type(error))
+            for sequence in most:
+                sequence.guesses.give_up()
+        return {sequence: sequence.guesses.likely(least_chance) for sequence in most}
+
+    def _caught_up(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Those whose unread tokens fit in a step. The first that does not gets what is left of it."""
+        ready, budget = [], _CATCH_UP_TOKENS
+        for sequence in sequences:
+            self._skip_cached_prefix(sequence)
+        for sequence in sorted(
+            sequences, key=lambda sequence: len(sequence.tokens) - sequence.guesses.computed
+        ):
+            start = sequence.guesses.computed
+            if len(sequence.tokens) - start > budget:
+                if budget:
+                    self._run({sequence: sequence.tokens[start : start + budget]}, logit_count=0)
+                break
+            budget -= len(sequence.tokens) - start
+            ready.append(sequence)
+        return ready
+
+    def _skip_cached_prefix(self, sequence: Sequence) -> None:
+        guesses = sequence.guesses
+        for index in range(guesses.computed // BLOCK_TOKENS, (len(sequence.tokens) - 1) // BLOCK_TOKENS):
+            if self._prefix_keys.get(sequence.blocks[index]) != sequence.prefix_key(index):
+                break
+            guesses.computed = (index + 1) * BLOCK_TOKENS
+
+    def _guess(self, most: Mapping[Sequence, int], least_chance: float) -> None:
+        unread = {sequence: sequence.tokens[sequence.guesses.computed :] for sequence in most}
+        while unread:
+            logits = self._run(unread, logit_count=1)[:, : self._vocabulary_size]
+            confidences = 1 / np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1)
+            rows = zip(unread, logits.argmax(axis=1).tolist(), confidences.tolist(), strict=True)
+            unread = {}
+            for sequence, token_id, confidence in rows:
+                next_chance = sequence.guesses.add(token_id, confidence)
+                if next_chance > least_chance + self._cost and len(sequence.guesses.tokens) < most[sequence]:
+                    unread[sequence] = [token_id]
+
+    def _run(self, unread: Mapping[Sequence, list[int]], logit_count: int) -> np.ndarray:
+        spans = []
+        for sequence, tokens in unread.items():
+            start = sequence.guesses.computed
+            known = [token_id if token_id < self._vocabulary_size else 0 for token_id in tokens]
+            spans.append(Span(known, start, sequence.blocks, logit_count))
+            for index in range(start // BLOCK_TOKENS, (start + len(tokens) - 1) // BLOCK_TOKENS + 1):
+                self._prefix_keys.pop(sequence.blocks[index], None)
+        logits = self._runner.run(Batch.of(spans)).fetch()
+        for sequence, span in zip(unread, spans, strict=True):
+            end = sequence.guesses.computed = span.start + len(span.token_ids)
+            for index in range(span.start // BLOCK_TOKENS, min(end, len(sequence.tokens)) // BLOCK_TOKENS):
+                self._prefix_keys[sequence.blocks[index]] = sequence.prefix_key(index)
+        return logits
