@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from benchmarks import (
+    draft_model,
     families,
     larger_model,
     long_prompt,
@@ -13,7 +14,7 @@ from benchmarks import (
     structured,
     throughput,
 )
-from benchmarks.contest import QUANTIZE
+from benchmarks.contest import GGUF_TYPES
 from benchmarks.results import Results
 from benchmarks.workload import workload_parser
 
@@ -22,6 +23,7 @@ _PARTS = {
     "long-prompt": long_prompt.report,
     "sampling": sampling.report,
     "speculation": speculation.report,
+    "draft-model": draft_model.report,
     "structured": structured.report,
     "quality": quality.report,
     "larger-model": larger_model.report,
@@ -35,7 +37,9 @@ def main() -> None:
     parser.add_argument("--larger-model", type=Path, required=True, help="the folder of the 1B model")
     parser.add_argument("--out", type=Path, required=True, help="the folder for the results")
     parser.add_argument("--parts", nargs="+", choices=_PARTS, default=list(_PARTS))
-    parser.add_argument("--bits", type=int, nargs="+", choices=QUANTIZE, default=list(QUANTIZE))
+    parser.add_argument("--bits", type=int, nargs="+", choices=GGUF_TYPES, default=list(GGUF_TYPES))
+    parser.add_argument("--four-bit", choices=("int4", "nf4"), default="int4", help="our 4-bit format")
+    parser.add_argument("--drafted-model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--long-prompt-tokens", type=int, default=2048)
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)

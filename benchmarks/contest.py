@@ -1,5 +1,6 @@
 """The native runner and its peers on one model, with weights of one width."""
 
+import argparse
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -8,9 +9,13 @@ from benchmarks.results import Results
 from benchmarks.systems import System, llama_cpp, openvino, tokenwire_server
 
 OURS = "tokenwire"
-QUANTIZE = {16: "auto", 8: "int8", 4: "nf4"}
 # Which 16-bit type llama.cpp is faster with depends on the CPU, so both are timed.
 GGUF_TYPES = {16: ("bf16", "f16"), 8: ("q8_0",), 4: ("q4_0",)}
+
+
+def quantize_flag(bits: int, options: argparse.Namespace) -> str:
+    """The value of --quantize for this width."""
+    return {16: "auto", 8: "int8", 4: str(options.four_bit)}[bits]
 
 
 def row_name(bits: int, system: str) -> str:
@@ -30,15 +35,16 @@ def lead(results: Results, bits: int, column: str) -> float:
 @contextmanager
 def contestants(
     model: str,
-    peers: Path,
+    options: argparse.Namespace,
     bits: int,
     slots: int,
     slot_tokens: int,
     skip: Collection[str] = (),
     time_each_token: bool = False,
 ) -> Iterator[dict[str, System]]:
+    peers: Path = options.peers
     converted = peers / Path(model).name
-    flags = ("--runner", "native", "--quantize", QUANTIZE[bits], "--speculation", "off")
+    flags = ("--runner", "native", "--quantize", quantize_flag(bits, options), "--speculation", "off")
     systems = {OURS: tokenwire_server(model, *flags)}
     for kind in GGUF_TYPES[bits]:
         systems[f"llama.cpp {kind.upper()}"] = llama_cpp(

@@ -21,6 +21,6 @@ def report(options: argparse.Namespace) -> Iterator[Results | str]:
         rates, model = Results(f"tokens/s, {name}"), str(options.peers / "models" / name)
         for bits in widths:
             skip = [row_name(bits, "OpenVINO GenAI")]
-            with contestants(model, options.peers, bits, _MOST_STREAMS, slot_tokens, skip) as systems:
+            with contestants(model, options, bits, _MOST_STREAMS, slot_tokens, skip) as systems:
                 measure({row: system.burst for row, system in systems.items()}, options, rates)
         yield from (rates, lead_table(rates, widths))

@@ -41,7 +41,7 @@ def report(options: argparse.Namespace) -> Iterator[Results | str]:
     # The embedding is the head, so a token reads every weight once.
     weight_bytes = sum(path.stat().st_size for path in options.larger_model.glob("*.safetensors"))
     model, skip = str(options.larger_model), _beaten_types(options.out)
-    with contestants(model, options.peers, 16, *peer_capacity(options), skip) as systems:
+    with contestants(model, options, 16, *peer_capacity(options), skip) as systems:
         measure({name: system.burst for name, system in systems.items()}, options, rates)
         for _ in range(options.rounds):
             prompts = new_prompts(1, options.prompt_tokens)

@@ -40,7 +40,7 @@ def report(options: argparse.Namespace) -> Iterator[Results | str]:
     length, new_tokens = options.long_prompt_tokens, options.new_tokens
     results = Results(f"{length}-token prompt")
     for bits in options.bits:
-        with contestants(options.model, options.peers, bits, 1, 2 * length, time_each_token=True) as systems:
+        with contestants(options.model, options, bits, 1, 2 * length, time_each_token=True) as systems:
             for system in systems.values():
                 system.burst(new_prompts(1, length // 4), 4)  # warm-up
             for _ in range(options.rounds):

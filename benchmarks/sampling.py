@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Iterator
 from typing import Any
 
-from benchmarks.contest import QUANTIZE, row_name
+from benchmarks.contest import quantize_flag, row_name
 from benchmarks.results import Results
 from benchmarks.systems import grpc_burst, tokenwire_server
 from benchmarks.workload import measure
@@ -22,7 +22,9 @@ def report(options: argparse.Namespace) -> Iterator[Results | str]:
     shares = []
     for bits in options.bits:
         greedy, sampled = row_name(bits, "greedy"), row_name(bits, "sampled")
-        with tokenwire_server(options.model, "--quantize", QUANTIZE[bits], "--speculation", "off") as ours:
+        with tokenwire_server(
+            options.model, "--quantize", quantize_flag(bits, options), "--speculation", "off"
+        ) as ours:
             measure({greedy: ours.burst, sampled: grpc_burst(ours.address, **_SAMPLING)}, busiest, results)
         (column,) = results.columns
         shares.append(f"{results.paired_ratio((sampled, column), (greedy, column)):.0%} ({bits}-bit)")

@@ -30,7 +30,7 @@ def lead_table(rates: Results, widths: list[int]) -> str:
 def report(options: argparse.Namespace) -> Iterator[Results | str]:
     rates, costs = Results("tokens/s"), Results("cost")
     for bits in options.bits:
-        with contestants(options.model, options.peers, bits, *peer_capacity(options)) as systems:
+        with contestants(options.model, options, bits, *peer_capacity(options)) as systems:
             measure({name: system.burst for name, system in systems.items()}, options, rates)
             for name, system in systems.items():
                 costs.add(name, "memory, MB", system.memory() / 1e6)
