@@ -73,6 +73,19 @@ def test_gptq_and_awq_stay_4_bit_and_take_a_lora(tmp_path, layout, group, act_or
     assert isinstance(model.model.layers[1].mlp.down_proj.weight, int4.Int4Weight)
 
 
+def test_layers_that_order_one_input_differently_are_not_run_natively(tmp_path):
+    save_4_bit(tmp_path, "gptq", act_order=True)
+    tensors = load_file(tmp_path / "model.safetensors")
+    groups = tensors["model.layers.1.self_attn.v_proj.g_idx"]
+    pair = [int(groups.argmin()), int(groups.argmax())]
+    groups[pair] = groups[pair[::-1]]
+    save_file(tensors, tmp_path / "model.safetensors")
+    with Server(tmp_path, "--device", "cpu", "--dtype", "bfloat16") as server:
+        info = server.client.info()
+    assert info.runner == "torch"
+    assert "q_proj and a layer beside it have different act-orders" in info.backend_reason
+
+
 def test_gptq_on_a_family_that_only_torch_runs(tmp_path):
     dense = save_4_bit(tmp_path, "gptq", act_order=True, model_type="gpt2")
     with Server(tmp_path, *PATHS["torch"]) as server:
@@ -108,10 +121,11 @@ def test_an_adapter_that_changes_its_base(tmp_path):
         answers_of(tuned.eval(), tmp_path).check(server.client.generate)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_check_passes_with_8_bit_products(tmp_path, dtype, capsys):
-    save_4_bit(tmp_path, "awq")
-    assert run_check(Config(model=str(tmp_path), dtype=dtype, runner="native")), capsys.readouterr().out
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("runner", ["native", "torch"])
+def test_check_passes_on_a_checkpoint_in_16_bits(tmp_path, dtype, runner, capsys):
+    save_4_bit(tmp_path, "awq", dtype=dtype)
+    assert run_check(Config(model=str(tmp_path), runner=runner)), capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

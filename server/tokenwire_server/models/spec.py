@@ -282,6 +282,15 @@ class ModelSpec:
             parts.setdefault(linear.path, []).append(linear)
         return parts
 
+    def sharing_an_input(self) -> Iterator[list[Linear]]:
+        """The sets of linear layers that are applied to the same rows."""
+        first_use = {attention.kv: attention for attention in reversed(self.all(Attention))}
+        groups: list[tuple[object, ...]] = [(a.query, kv.key, kv.value) for kv, a in first_use.items()]
+        groups += [(mlp.gate, mlp.up) for mlp in self.all(Mlp)]
+        groups += [(c.input, c.input_gate, c.output_gate) for c in self.all(ShortConvolution)]
+        groups += [(r.mixed, r.gate, r.step, getattr(r, "beta", None)) for r in self.all(Recurrence)]
+        return ([part for part in group if isinstance(part, Linear)] for group in groups)
+
 
 def _walk(part: Any) -> Iterator[Any]:
     yield part

@@ -118,8 +118,8 @@ def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
 
 
 def build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
-    packed_tensor.dequantize(checkpoint.model)
     placement.avoid_float16(checkpoint.model, config.dtype)
+    packed_tensor.dequantize(checkpoint.model)
     unmap_weights(checkpoint.model)
     hooks = AdapterHooks(checkpoint.model)
     expected = expected_with(checkpoint.updates, checkpoint, hooks)

@@ -159,8 +159,8 @@ def _start_batching(
 def _start_generate(checkpoint: Checkpoint, config: Config, refusals: list[str]) -> StartedBackend:
     model, metadata = checkpoint.model, checkpoint.metadata
     context = metadata.context_tokens
-    packed_tensor.dequantize(model)
     placement.avoid_float16(model, config.dtype)
+    packed_tensor.dequantize(model)
     unmap_weights(model)
     # These keep a request's state in their modules, where another thread would overwrite it.
     rope_changes = rope.changes_within(model.config, context)

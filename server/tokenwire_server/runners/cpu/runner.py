@@ -12,6 +12,7 @@ from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, CacheLayout, HostLogits
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.models.families import describe
+from tokenwire_server.models.int4 import Int4Weight
 from tokenwire_server.models.spec import Attention, Convolution, Linear, ModelSpec
 from tokenwire_server.models.tensors import weight_at
 from tokenwire_server.runners.cpu import abi, build
@@ -38,6 +39,11 @@ def check_supported(model: Any, quantize_experts: str = "") -> ModelSpec:
         four_bit = hasattr(weight, "quant_state") or (linear.experts and quantize_experts == "nf4")
         if four_bit and linear.inputs % _SMALLEST_BLOCK:
             raise UnsupportedError(f"the 4-bit blocks of {linear.path} run across its rows")
+    for linears in spec.sharing_an_input():  # the kernels reorder and round an input once
+        weights = [weight_at(model, linear.path) for linear in linears]
+        orders = [weight.packed.order for weight in weights if isinstance(weight, Int4Weight)]
+        if len({order if order is None else order.numpy().tobytes() for order in orders}) > 1:
+            raise UnsupportedError(f"{linears[0].path} and a layer beside it have different act-orders")
     return spec
 
 
