@@ -40,6 +40,8 @@ class Job:
     Unless it is cancelled, a job ends with exactly one last chunk or one error.
     """
 
+    samples = True  # whether tokens follow its prompt; a PrefillJob has none
+
     def __init__(
         self,
         request: Request,
@@ -49,9 +51,8 @@ class Job:
         guide: Guide | None = None,
         parser: ReplyParser | None = None,
     ) -> None:
-        self.request = request
+        self._open(request, deliver)
         self._vocabulary = vocabulary
-        self._deliver = deliver
         # An encoder-decoder model's reply is a text of its own, and its penalties do not see the prompt.
         history = request.prompt_ids
         if decoder_start_id is not None:
@@ -63,16 +64,21 @@ class Job:
         self._parser = parser
         self._guide = guide
         self._thought = guide if isinstance(guide, ThoughtGuide) else None
-        self._finish_reason: FinishReason | None = None
         self._echo = ""
         if request.output.echo_prompt:
             self._echo = vocabulary.decode(request.prompt_ids, request.output.skip_special_tokens)
         self._trimmer = Trimmer() if request.output.strip else None
+        self._first_token: float | None = None
+        self.scored_prompt_tokens = 0
+
+    def _open(self, request: Request, deliver: Deliver) -> None:
+        """Set up the life cycle, which is all that a job without a sampler needs."""
+        self.request = request
+        self._deliver = deliver
+        self._finish_reason: FinishReason | None = None
         self._cached_tokens = 0
         self._started: float | None = None
-        self._first_token: float | None = None
         self._ended = False
-        self.scored_prompt_tokens = 0
 
     @property
     def over(self) -> bool:
@@ -92,6 +98,11 @@ class Job:
     def scoring_prompt(self) -> bool:
         request = self.request
         return request.output.prompt_logprobs and self.scored_prompt_tokens < len(request.prompt_ids)
+
+    @property
+    def first_scored_row(self) -> int:
+        """While it is `scoring_prompt`, the first position whose logits it needs."""
+        return 0
 
     @property
     def tokens_left(self) -> int:

@@ -135,7 +135,8 @@ class Engine:
         # Grammars work out their masks here, while a device still computes.
         inputs: dict[int, SamplerInput] = {}
         for work, end in zip(step, accumulate(work.span.logit_count for work in step), strict=True):
-            if work.span.start + len(work.span.token_ids) >= len(work.sequence.tokens):
+            is_at_end = work.span.start + len(work.span.token_ids) >= len(work.sequence.tokens)
+            if is_at_end and work.sequence.job.samples:
                 try:
                     inputs[end - 1 - len(work.draft)] = work.sequence.job.next_input()
                 except Exception as error:
@@ -186,11 +187,10 @@ class Engine:
             # A wrong guess that overflows can spoil the rows before it, so the next step goes without.
             sequence.may_draft = False
             return
-        if (
-            job.scoring_prompt
-            and (scores := job.score_prompt(logits.fetch(start, end), span.start)).prompt_logprobs
-        ):
-            chunks.append(scores)
+        if job.scoring_prompt and span.logit_count:
+            position = span.start + len(span.token_ids) - span.logit_count
+            if (scores := job.score_prompt(logits.fetch(start, end), position)).prompt_logprobs:
+                chunks.append(scores)
         unconfirmed = [*work.draft]
         output = outputs.get(end - 1 - len(work.draft)) if span.logit_count else None
         while output:

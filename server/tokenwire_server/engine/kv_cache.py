@@ -109,7 +109,8 @@ class KVCache:
     def _resume(self, sequence: Sequence) -> None:
         """Hold the longest prefix for which every kind of layer has what it needs."""
         # The last token is always computed, for its logits; so is every token that has to be scored.
-        reusable = 0 if sequence.job.scoring_prompt else (len(sequence.tokens) - 1) // BLOCK_TOKENS
+        job = sequence.job
+        reusable = (job.first_scored_row if job.scoring_prompt else len(sequence.tokens) - 1) // BLOCK_TOKENS
         shared = self.pool.match(map(sequence.prefix_key, range(reusable)))
         if self.states:
             self.states.plan_snapshots(sequence, len(shared))

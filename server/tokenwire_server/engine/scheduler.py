@@ -48,12 +48,12 @@ class _Budget:
         return bool(self.left and (self._scorable or not sequence.job.scoring_prompt))
 
     def give(self, sequence: Sequence, most: int) -> None:
-        scoring = sequence.job.scoring_prompt
-        wanted = self._cache.span_end(sequence) - sequence.computed - self.given[sequence]
-        if count := min(wanted, most, self.left, self._scorable if scoring else most):
+        job, start = sequence.job, sequence.computed + self.given[sequence]
+        unscored = max(0, job.first_scored_row - start) if job.scoring_prompt else most
+        if count := min(self._cache.span_end(sequence) - start, most, self.left, unscored + self._scorable):
             self.given[sequence] += count
             self.left -= count
-            self._scorable -= count * scoring
+            self._scorable -= max(0, count - unscored)
 
     def take_back(self, preempted: abc.Iterable[Sequence]) -> None:
         self.left += sum(self.given.pop(sequence, 0) for sequence in preempted)
@@ -92,7 +92,9 @@ class Scheduler:
             self._share_out(budget, prefills)
         step = []
         for sequence, count in budget.given.items():
-            logit_count = count if sequence.job.scoring_prompt else int(count == sequence.tokens_to_compute)
+            logit_count = int(count == sequence.tokens_to_compute)
+            if sequence.job.scoring_prompt:
+                logit_count = min(count, max(0, sequence.computed + count - sequence.job.first_scored_row))
             step.append(Work(sequence, sequence.span(count, logit_count)))
         if self._speculate:
             drafts = self._drafts(step, budget.left)

@@ -31,7 +31,10 @@ class StateCache:
 
     def plan_snapshots(self, sequence: Sequence, cached_blocks: int) -> None:
         """Keep the state where it parts from a prefix that others had, and at its prompt's end."""
-        prompt_blocks = (len(sequence.job.request.prompt_ids) - _UNSTABLE_TAIL_TOKENS) // BLOCK_TOKENS
+        job = sequence.job
+        # The other candidates of a Score resume where this one's scored rows begin.
+        end = len(job.request.prompt_ids) - _UNSTABLE_TAIL_TOKENS if job.samples else job.first_scored_row
+        prompt_blocks = end // BLOCK_TOKENS
         sequence.snapshot_points = {blocks * BLOCK_TOKENS for blocks in (cached_blocks, prompt_blocks)}
 
     def span_end(self, sequence: Sequence) -> int:

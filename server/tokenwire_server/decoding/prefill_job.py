@@ -1,0 +1,67 @@
+"""A job that ends with its prompt: one input of Score, Classify or Embed."""
+
+from typing import Protocol
+
+import numpy as np
+
+from tokenwire_server.api.errors import NonFiniteLogitsError
+from tokenwire_server.api.reply import Chunk
+from tokenwire_server.api.request import Request
+from tokenwire_server.decoding.job import Deliver, Job
+from tokenwire_server.decoding.sampler_io import Logits
+
+
+class Reader(Protocol):
+    """Reduces the model's outputs for a prompt, from position `first_row` on, to a vector."""
+
+    @property
+    def first_row(self) -> int: ...
+
+    def read(self, rows: Logits, position: int) -> None:
+        """Take the next rows, of which the first is at `position`. They are valid only during the call."""
+
+    def result(self) -> Logits: ...
+
+
+class PrefillJob(Job):
+    """It hands its rows to a reader, and delivers one empty chunk when `values` is ready."""
+
+    samples = False
+
+    def __init__(self, request: Request, reader: Reader, deliver: Deliver) -> None:
+        self._open(request, deliver)
+        self._guide = None
+        self._reader = reader
+        self._next_row = reader.first_row
+        self.values: Logits = np.empty(0, np.float32)
+
+    @property
+    def scoring_prompt(self) -> bool:
+        return True
+
+    @property
+    def first_scored_row(self) -> int:
+        return self._next_row
+
+    @property
+    def started(self) -> float | None:
+        return self._started
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._cached_tokens
+
+    def score_prompt(self, rows: Logits, position: int) -> Chunk:
+        if len(rows := rows[self._next_row - position :]) and not self.over:
+            self._reader.read(rows, self._next_row)
+            self._next_row += len(rows)
+            if self._next_row == len(self.request.prompt_ids):
+                self.finish(self._reader.result())
+        return Chunk()
+
+    def finish(self, values: Logits) -> None:
+        if not np.isfinite(values).all():
+            raise NonFiniteLogitsError
+        if not self._ended:
+            self.values, self._ended = values, True
+            self._deliver(Chunk())
