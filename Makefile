@@ -23,7 +23,7 @@ GO_MISSING := $(call missing,protoc-gen-go protoc-gen-go-grpc)
 TS_MISSING := $(call missing,npm)
 
 .PHONY: help run test test-families test-hybrid test-kernels soak lint format bench bench-paths bench-adapters bench-memory clean
-.PHONY: test-clients test-gpu test-gpu-kernels test-image test-versions bench-gpu
+.PHONY: test-clients test-gpu test-gpu-kernels test-image test-versions bench-gpu gpu-kit gpu-check test-gpu-check
 .PHONY: stubs stubs-python check-stubs check-breaking baseline example-go example-ts
 
 help: ## list these targets
@@ -52,6 +52,15 @@ test-gpu-kernels: .venv/.dev ## check the GPU path without a GPU: interpreted, a
 
 test-gpu: ## run the GPU tests and the contract suite on CUDA
 	TEST_GPU=cuda PYTHON=$(PYTHON) scripts/gpu_python -m pytest tests/gpu tests/contract $(ARGS)
+
+gpu-kit: ## download the wheels that a GPU host without a network lacks, into .build/gpu-kit
+	$(PYTHON) -m scripts.gpu_check.kit $(ARGS)
+
+gpu-check: ## on a GPU, start an 8B model, run the tests and measure, within 20 minutes
+	PYTHON=$(PYTHON) scripts/gpu_python -m scripts.gpu_check $(ARGS)
+
+test-gpu-check: .venv/.dev ## rehearse gpu-check on the CPU, with a GPU host's packages and the kit alone
+	$(BIN)/python -m scripts.gpu_check.rehearsal $(ARGS)
 
 test-versions: $(VERSIONS:%=.build/%/.ready) ## run the contract and GPU tests on the oldest and the newest dependencies
 	for versions in $(VERSIONS); do \
@@ -117,7 +126,7 @@ bench-adapters: .venv/.server ## measure a batch over 8 adapters beside the base
 bench-memory: .venv/.server ## measure peak memory for a random 8B QLoRA; needs 6 GB of disk
 	$(BIN)/python -m benchmarks.memory $(ARGS)
 
-bench-gpu: ## measure the engine on a GPU beside generate, transformers' batching and vLLM
+bench-gpu: ## measure the server on a GPU, and its engine beside generate and transformers' batching
 	PYTHON=$(PYTHON) scripts/gpu_python -m benchmarks.gpu $(ARGS)
 
 clean: ## remove the environments and build products

@@ -49,10 +49,15 @@ def free_port() -> int:
 
 
 @contextmanager
-def _serving(command: Sequence[str | Path], ready: Callable[[], bool]) -> Iterator[tuple[int, float]]:
+def _serving(
+    command: Sequence[str | Path], ready: Callable[[], bool], show_log: bool = False
+) -> Iterator[tuple[int, float]]:
     """The process's id, and the seconds until it was ready."""
     started = time.monotonic()
-    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stdout=log, stderr=None if show_log else log) as process,
+    ):
         try:
             while True:
                 with suppress(OSError, tokenwire.UnavailableError):
@@ -81,7 +86,7 @@ def grpc_burst(address: str, adapters: Sequence[str] = ("",), **sampling: Any) -
 
 
 @contextmanager
-def tokenwire_server(model: str, *flags: str) -> Iterator[System]:
+def tokenwire_server(model: str, *flags: str, show_log: bool = False) -> Iterator[System]:
     address = f"127.0.0.1:{free_port()}"
 
     def ready() -> bool:
@@ -89,7 +94,7 @@ def tokenwire_server(model: str, *flags: str) -> Iterator[System]:
             return client.health()
 
     command = [sys.executable, "-m", "tokenwire_server", "--model", model, "--listen", address, *flags]
-    with _serving(command, ready) as process:
+    with _serving(command, ready, show_log) as process:
         yield System(grpc_burst(address), *process, address)
 
 

@@ -16,7 +16,7 @@ if not devices.REAL_GPU:
 if devices.GPU == "simulated":
     os.environ["TRITON_INTERPRET"] = "1"
 if devices.REAL_GPU:
-    pytest_plugins = ["tests.support.absent"]
+    pytest_plugins = ["tests.strict"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -1,1 +1,1 @@
-"""Our engine on a GPU beside other engines. It needs no network and none of the transports' packages."""
+"""The server on a GPU, on random weights, so that it needs no network."""

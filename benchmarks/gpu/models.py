@@ -1,11 +1,14 @@
 """Random weights in the shapes of real models."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from benchmarks.random_adapter import save_random_adapter
 
 _COMMON = {"intermediate_size": 14336, "num_key_value_heads": 8, "bos_token_id": 0, "eos_token_id": 1}
 SHAPES: dict[str, dict[str, Any]] = {
@@ -34,9 +37,41 @@ _TINY = {
     "head_dim": 16,
 }
 CONTEXT = 8192
+TOKEN_IDS = range(2, 1000)  # ordinary tokens, at every size
+_LORA_RANK = 16
+_WEIGHT_BYTES = "weight_bytes"  # written last
 
 
-def save_random_model(folder: Path, name: str, device: str, tiny: bool) -> int:
+@dataclass(frozen=True)
+class SavedModel:
+    """A folder with a random model and a LoRA for it. Both are kept, since saving takes a minute."""
+
+    root: Path
+
+    @property
+    def folder(self) -> Path:
+        return self.root / "model"
+
+    @property
+    def lora(self) -> Path:
+        return self.root / "lora"
+
+    @property
+    def weight_bytes(self) -> int:
+        """What one token reads."""
+        return int((self.root / _WEIGHT_BYTES).read_text())
+
+    @property
+    def is_whole(self) -> bool:
+        return (self.root / _WEIGHT_BYTES).exists()
+
+    def save(self, shape: str, device: str, tiny: bool) -> None:
+        weight_bytes = _save_random_model(self.folder, shape, device, tiny)
+        save_random_adapter(self.lora, str(self.folder), _LORA_RANK)
+        (self.root / _WEIGHT_BYTES).write_text(str(weight_bytes))
+
+
+def _save_random_model(folder: Path, name: str, device: str, tiny: bool) -> int:
     """Returns the bytes of weights that one token reads."""
     settings: dict[str, Any] = _COMMON | SHAPES[name] | (_TINY if tiny else {})
     config = AutoConfig.for_model(**settings, max_position_embeddings=CONTEXT)

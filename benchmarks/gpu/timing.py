@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.gpu.engines import ENGINES
+from benchmarks.gpu.models import TOKEN_IDS
 
-_TOKEN_IDS = range(2, 1000)
 _COPIED_BYTES = 2**30  # far more than any cache holds
 
 
@@ -18,7 +18,6 @@ _COPIED_BYTES = 2**30  # far more than any cache holds
 class Timings:
     note: str
     rates: dict[int, list[float]]  # output tokens a second, prefill included, by the number of streams
-    decode_rates: list[float]  # of one stream, after its first token
 
 
 def time_engine(name: str, folder: Path, options: argparse.Namespace) -> Timings:
@@ -27,7 +26,7 @@ def time_engine(name: str, folder: Path, options: argparse.Namespace) -> Timings
     with ENGINES[name](folder, options.device, max(options.streams)) as engine:
 
         def seconds(streams: int, tokens: int) -> float:
-            prompts = [draw.choices(_TOKEN_IDS, k=options.prompt_tokens) for _ in range(streams)]
+            prompts = [draw.choices(TOKEN_IDS, k=options.prompt_tokens) for _ in range(streams)]
             started = time.perf_counter()
             if (counts := engine.burst(prompts, tokens)) != [tokens] * streams:
                 raise RuntimeError(f"a burst gave {counts} tokens, not {tokens} each")
@@ -37,10 +36,8 @@ def time_engine(name: str, folder: Path, options: argparse.Namespace) -> Timings
             seconds(streams, tokens)  # some engines compile or capture when they first meet a shape
             return [seconds(streams, tokens) for _ in range(options.rounds)]
 
-        times = {streams: rounds(streams, new_tokens) for streams in sorted({1, *options.streams})}
-        prefill = min(rounds(1, 1))
-    rates = {streams: [streams * new_tokens / t for t in times[streams]] for streams in options.streams}
-    return Timings(engine.note, rates, [(new_tokens - 1) / (whole - prefill) for whole in times[1]])
+        times = {streams: rounds(streams, new_tokens) for streams in options.streams}
+    return Timings(engine.note, {n: [n * new_tokens / t for t in times[n]] for n in options.streams})
 
 
 def copied_bytes_per_second(device: str) -> float:

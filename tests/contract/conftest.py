@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.devices import PATHS, TINY
 from tests.support.reference import Reference
+from tests.support.server import Server
 
 
 @pytest.fixture(scope="session", params=PATHS)
@@ -16,8 +17,6 @@ def path(request):
 @pytest.fixture(scope="session")
 def shared(checkpoints, path):
     """Servers that many tests use, by checkpoint name and flags."""
-    from tests.support.server import Server  # here, so that an absent package skips tests and not the run
-
     servers = {}
     with ExitStack() as stack:
 

@@ -5,9 +5,11 @@ from functools import cache, partial
 import pytest
 
 from tests.support.checkpoints import SMOL
-from tests.support.devices import PATHS
+from tests.support.devices import PATHS, REAL_GPU
 from tests.support.reference import INPUTS, NEW_TOKENS, Reference
 from tests.support.server import Server
+
+FROM_THE_HUB = [] if REAL_GPU else [SMOL]  # a GPU host may have no network
 
 
 @cache
@@ -17,7 +19,7 @@ def answers(source):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "hybrid", "gemma2", "qwen2", "qwen3", "mistral", "gpt2", "resized", SMOL]
+    "name", ["llama", "hybrid", "gemma2", "qwen2", "qwen3", "mistral", "gpt2", "resized", *FROM_THE_HUB]
 )
 def test_answers_equal_transformers(checkpoints, path, name):
     source = name if name == SMOL else checkpoints[name]

@@ -1,0 +1,27 @@
+"""A plugin for runs on a card, where a skip, or a contract test on a slower path, would prove nothing."""
+
+import re
+
+import pytest
+
+_FALLBACK = re.compile(r"^WARNING .*? (no .*, because .*)$", re.MULTILINE)
+# 8-bit layers wait for the device, and a hybrid's prefill has shapes that depend on its batch.
+_EXPECTED = {"8_bit": "no CUDA graphs", "hybrid": "no CUDA graphs"}
+
+
+def _problems(stats):
+    for report in stats.get("skipped", ()):
+        yield f"{report.nodeid} was skipped"
+    for report in stats.get("passed", ()):
+        if report.nodeid.startswith("tests/contract/"):
+            expected = tuple(start for name, start in _EXPECTED.items() if name in report.nodeid)
+            for fallback in _FALLBACK.findall(report.caplog):
+                if not fallback.startswith(expected):
+                    yield f"{report.nodeid} ran with {fallback}"
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    for problem in _problems(reporter.stats) if reporter else ():
+        reporter.write_line(f"\nFAILED: {problem}", red=True)
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
