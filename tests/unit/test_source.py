@@ -22,6 +22,7 @@ MODEL = "our-team/model"
 class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         hub, name = self.server, self.path.partition("/resolve/")[2].partition("/")[2]
+        hub.asked.append(name)
         path, body = hub.folder / name, b""
         status, code = hub.faults.get(name) or hub.faults.get("*") or (200, None)
         if status == 200 and path.is_file():
@@ -29,7 +30,7 @@ class Handler(BaseHTTPRequestHandler):
         elif status == 200:
             status, code = 404, "EntryNotFound" if name and not hub.is_mirror else None
         self.send_response(status)
-        headers = {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": "a" * 40, "X-Error-Code": code}
+        headers = {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": hub.commit, "X-Error-Code": code}
         for header, value in (headers | {"Content-Length": len(body)}).items():
             if value is not None:
                 self.send_header(header, value)
@@ -53,6 +54,7 @@ def hub(checkpoints, tmp_path, monkeypatch):
     """Serves one model. `faults` gives a status and an error code for a file's name, or for "*"."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as hub:
         hub.folder, hub.faults, hub.is_mirror = checkpoints["llama"], {}, False
+        hub.commit, hub.asked = "a" * 40, []
         endpoint, resolve = f"http://127.0.0.1:{hub.server_port}", socket.getaddrinfo
         usual = constants.ENDPOINT
         for name, value in {
@@ -124,6 +126,16 @@ def test_the_cache_answers_after_an_error_that_the_hub_client_passes_on(hub):
     Source.find(MODEL)
     hub.faults["generation_config.json"] = 404, "RevisionNotFound"  # like a proxy's, it skips the fallback
     assert Source.find(MODEL).json("generation_config.json")["eos_token_id"] == 1
+
+
+def test_a_restart_asks_for_one_file_and_still_sees_a_new_commit(hub, fine_tunes, tmp_path):
+    assert_serves(fine_tunes["llama"], MODEL)
+    hub.asked.clear()
+    assert_serves(fine_tunes["llama"], MODEL)
+    assert list(filter(None, hub.asked)) == ["config.json"]
+    hub.folder, hub.commit = shutil.copytree(hub.folder, tmp_path / "new"), "b" * 40
+    (hub.folder / "generation_config.json").write_text('{"eos_token_id": 7}')
+    assert Source.find(MODEL).json("generation_config.json") == {"eos_token_id": 7}
 
 
 def test_a_download_that_broke_off_is_not_taken_for_a_whole_copy(hub):

@@ -49,6 +49,7 @@ class HubRepository:
         self._weight_files = tuple(weight_files)
         self._files: dict[str, Path | None] = {}  # each look-up is a request
         self._was_failing = False
+        self._commit: str | None = None  # set if the hub has just said that the cached revision is current
         self.cache_only = bool(constants.HF_HUB_OFFLINE)
         if not self.cache_only and self._has_weights() and (error := self._probe()):
             if _is_shut_out(error):
@@ -57,6 +58,11 @@ class HubRepository:
             else:
                 log.warning("trying the cached files of %r first: %s", name, _cause(error))
                 self._was_failing = True
+
+    @property
+    def revision(self) -> str | None:
+        """Its commit, if the cache is known to be current. Cached files of a commit need no request."""
+        return self._commit or self._revision
 
     def is_unavailable(self) -> bool:
         """Whether requests are pointless now. A hub that was failing is asked again, until it recovers."""
@@ -81,16 +87,16 @@ class HubRepository:
 
     def folder(self, patterns: list[str]) -> Path:
         """The cache's folder, with the files that match downloaded."""
-        options: dict[str, Any] = {"revision": self._revision, "local_files_only": self.is_unavailable()}
+        options: dict[str, Any] = {"revision": self.revision, "local_files_only": self.is_unavailable()}
         return Path(snapshot_download(self._name, allow_patterns=patterns, **options))
 
     def _fetch(self, name: str) -> Path | None:
         # The client would retry a failing hub for half a minute, even for a 404 that the cache has recorded.
-        if self.cache_only or (self._cached(name) is not None and self.is_unavailable()):
+        if self.cache_only or (self._cached(name) is not None and (self._commit or self.is_unavailable())):
             return self._cached_file(name)
         try:
             # It retries what may pass, and falls back to a cached copy.
-            return Path(hf_hub_download(self._name, name, revision=self._revision))
+            return Path(hf_hub_download(self._name, name, revision=self.revision))
         except Exception as error:
             failure = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None
             failure = failure or error
@@ -107,9 +113,11 @@ class HubRepository:
 
     def _probe(self) -> Exception | None:
         try:
-            get_hf_file_metadata(hf_hub_url(self._name, "config.json", revision=self._revision))
+            found = get_hf_file_metadata(hf_hub_url(self._name, "config.json", revision=self._revision))
         except Exception as error:  # the HTTP client's own errors differ between versions
             return None if _is_absent(error) else error
+        if (cached := self._cached_file("config.json")) and cached.parent.name == found.commit_hash:
+            self._commit = found.commit_hash
         return None
 
     def _has_weights(self) -> bool:
@@ -120,7 +128,7 @@ class HubRepository:
 
     def _cached(self, name: str) -> object:
         """A path, a marker that the file is absent, or None if the cache does not know."""
-        return try_to_load_from_cache(self._name, name, revision=self._revision)
+        return try_to_load_from_cache(self._name, name, revision=self.revision)
 
 
 def could_be_hub_id(name: str) -> bool:

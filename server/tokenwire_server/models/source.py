@@ -1,6 +1,7 @@
 """A local folder or a hub repository, and the files in it."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -58,8 +59,8 @@ class Source:
         if not source.file("config.json", ADAPTER_CONFIG):
             cause = "is not in the local cache" if source.cache_only else "has no config.json on the hub"
             raise NoSuchModelError(f"{name!r} is not a folder, and {cause}{formats.hint_from_name(name)}")
-        for optional in _OPTIONAL_FILES:
-            source.spare_file(optional)
+        with ThreadPoolExecutor(len(_OPTIONAL_FILES)) as pool:
+            list(pool.map(source.spare_file, _OPTIONAL_FILES))
         return source
 
     @property
@@ -74,7 +75,9 @@ class Source:
     @property
     def options(self) -> dict[str, Any]:
         """The arguments with which `from_pretrained` reads the same files."""
-        return {"revision": self.revision, "local_files_only": bool(self.hub and self.hub.is_unavailable())}
+        if not self.hub:
+            return {"revision": None, "local_files_only": False}
+        return {"revision": self.hub.revision, "local_files_only": self.hub.is_unavailable()}
 
     def file(self, *names: str) -> Path | None:
         """The first of these files that exists, downloaded if need be."""
