@@ -7,8 +7,9 @@ import shlex
 import sysconfig
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 
@@ -35,12 +36,26 @@ _TICKS_BETWEEN_TRIMS = 10
 _REPORT_SECONDS = 1.0
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Keep the garbage collector off what is made here, for good.
+
+    A full collection would walk all of torch and transformers, and hold up the start and the probes.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _deploy(config: Config) -> Deployment:
     # Importing torch takes seconds, and probes are answered meanwhile.
-    from tokenwire_server.startup.deployment import deploy
+    with _without_collections():
+        from tokenwire_server.startup.deployment import deploy
 
     deployment = deploy(config)
-    # A full collection would walk all of torch and transformers, and hold up probes while it did.
     gc.freeze()
     return deployment
 

@@ -6,6 +6,7 @@ A spec names tensors by their path in the loaded model and holds none. It knows 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Any, TypeVar
 
 _Part = TypeVar("_Part")
@@ -273,7 +274,11 @@ class ModelSpec:
 
     def all(self, kind: type[_Part]) -> list[_Part]:
         """Its distinct parts of one kind, such as Linear."""
-        return list(dict.fromkeys(part for part in _walk(self) if isinstance(part, kind)))
+        return list(dict.fromkeys(part for part in self._parts if isinstance(part, kind)))
+
+    @cached_property
+    def _parts(self) -> list[Any]:
+        return list(filter(is_dataclass, _walk(self)))
 
     def linears_by_path(self) -> dict[str, list[Linear]]:
         """Each linear module's parts, in the order of its outputs. Only a fused one has several."""

@@ -2,7 +2,8 @@
 
 import copy
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -21,9 +22,18 @@ def _byte_level_alphabet() -> dict[str, int]:
 BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
 
 
+def _decoder_of(tokenizer: Any) -> Callable[..., str]:
+    """Its `decode`. Where transformers would only pass the call on, slowly, that is the Rust one."""
+    methods = [getattr(getattr(tokenizer, name, None), "__qualname__", "") for name in ("decode", "_decode")]
+    if methods == ["PreTrainedTokenizerBase.decode", "TokenizersBackend._decode"]:
+        return partial(tokenizer.backend_tokenizer.decode)
+    return partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+
+
 class Vocabulary:
     def __init__(self, tokenizer: Any, model_rows: int) -> None:
         self._tokenizer = tokenizer
+        self._decode = _decoder_of(tokenizer)
         tokens = tokenizer.get_vocab()
         ids = np.fromiter(tokens.values(), np.int64)
         ids = ids[ids < model_rows]
@@ -77,10 +87,7 @@ class Vocabulary:
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         """Decode tokens as the start of a text."""
-        text: str = self._tokenizer.decode(
-            list(token_ids), skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
-        )
-        return text
+        return self._decode(list(token_ids), skip_special_tokens=skip_special_tokens)
 
     def bytes_of(self, token_id: int) -> bytes:
         """The token's bytes in the middle of a text."""
