@@ -26,7 +26,8 @@ from tokenwire_server.config.reading import read_config
 from tokenwire_server.models import int4, packed_tensor
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.placement import convert
-from tokenwire_server.models.quantization import bitsandbytes, to_int4
+from tokenwire_server.models.quantization import bitsandbytes
+from tokenwire_server.models.quantizing import quantize_layers
 from tokenwire_server.models.rope import recompute_after
 from tokenwire_server.startup.check import run_check
 
@@ -146,7 +147,7 @@ def test_quantize_gives_the_answers_of_the_same_weights_in_transformers(families
 def test_int4_gives_the_answers_of_the_same_weights_in_transformers(families, name):
     folder = families[name].folder
     model = load_as_saved(folder)
-    to_int4(model)
+    quantize_layers(model, "int4")
     packed_tensor.dequantize(model)
     round_experts(model, "int4")
     reference = Reference(folder, model)

@@ -37,7 +37,8 @@ struct Weights {
 void pack_into(std::vector<char>& memory, Matrix& matrix, const void* rows) {
   memory.assign(packed_bytes(matrix), 0);
   matrix.weights = memory.data();
-  pack(matrix, static_cast<const uint8_t*>(rows), matrix.outputs);
+  ThreadPool pool(2);
+  pack(pool, matrix, static_cast<const uint8_t*>(rows), matrix.outputs);
 }
 
 // With `extreme`, every weight is the largest that its format has, as a test of overflow.

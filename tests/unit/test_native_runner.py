@@ -19,7 +19,9 @@ from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.checkpoint import load_checkpoint
 from tokenwire_server.models.placement import convert
+from tokenwire_server.models.quantizing import quantize
 from tokenwire_server.runners.cpu import abi, build
+from tokenwire_server.runners.cpu.quantizer import quantize_with
 from tokenwire_server.runners.cpu.runner import NativeRunner
 
 RUNNABLE = build.runnable_instruction_sets()
@@ -208,6 +210,19 @@ def test_integer_products_are_as_close_as_16_bit_arithmetic_and_change_no_bit(fl
     convert(model, torch.float32)
     dequantize(model)
     assert worst_error(paged, stock_logits(model, SEQUENCES)) < 0.02
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("kind", "width"), [("int8", 701), ("int8", 3), ("int4", 704), ("int4", 48), ("int4", 40)]
+)
+def test_the_kernels_quantize_to_the_bits_of_plain_torch(flags, kind, width, dtype):
+    noise = torch.randn(401, width, generator=torch.Generator().manual_seed(0))
+    weight = (noise * noise.abs() * torch.logspace(-9, 3, len(noise))[:, None]).to(dtype)
+    weight[0], weight[1], weight[2], weight[3, 1] = 0, 1, -weight[200].abs(), torch.nan
+    ours = quantize_with(abi.bind(build.library_path(flags)), weight, kind)
+    torch.testing.assert_close(ours.dense(), quantize(weight, kind).dense(), rtol=0, atol=0, equal_nan=True)
+    assert ours.dense().isnan().any(dim=1).nonzero().tolist() == [[3]]
 
 
 def error_of_8_bit_inputs(model):

@@ -101,8 +101,8 @@ def test_the_native_runner_lets_go_of_the_stock_model(checkpoints, monkeypatch):
     models = []
     load = selection.load_checkpoint
 
-    def spy(config):
-        checkpoint = load(config)
+    def spy(*given):
+        checkpoint = load(*given)
         models.append(weakref.ref(checkpoint.model))
         return checkpoint
 

@@ -22,6 +22,7 @@ from tokenwire_server.models import (
     packed_tensor,
     placement,
     quantization,
+    quantizing,
 )
 from tokenwire_server.models.adapters.attached import attach, detach
 from tokenwire_server.models.adapters.files import AdapterFiles, check_architecture, open_adapter
@@ -34,6 +35,7 @@ from tokenwire_server.models.layout import Layout, find_layout
 from tokenwire_server.models.load_report import check_tensors
 from tokenwire_server.models.metadata import GenerationMetadata, find_tokenizer, read_generation_metadata
 from tokenwire_server.models.module_tree import ModuleTree
+from tokenwire_server.models.quantizing import Int8Weight, Quantizer
 from tokenwire_server.models.source import ADAPTER_CONFIG, COMPILED, WEIGHT_FILES, Source
 
 log = logging.getLogger(__name__)
@@ -67,10 +69,16 @@ class Checkpoint:
     updates: Updates | None = None  # the served adapter, if it is plain LoRA that runs without peft
     needs_peft: str | None = None  # why it is not; the model is then a PeftModel
 
+    @property
+    def is_native_only(self) -> bool:
+        """Whether it has int8 layers that any other backend would want as bitsandbytes' own."""
+        return any(isinstance(weight, Int8Weight) for weight in self.model.parameters())
 
-def load_checkpoint(config: Config) -> Checkpoint:
+
+def load_checkpoint(config: Config, native_quantizer: Quantizer | None = None) -> Checkpoint:
+    """Give `native_quantizer` if the native runner is to be tried. It does --quantize on a CPU."""
     with explained(f"cannot load {config.model!r}"):
-        model, metadata, adapter = load_plainly(find_layout(config), config)
+        model, metadata, adapter = load_plainly(find_layout(config), config, native_quantizer)
         if adapter is None:
             return Checkpoint(model, metadata)
         try:
@@ -82,7 +90,9 @@ def load_checkpoint(config: Config) -> Checkpoint:
         return Checkpoint(model, metadata, updates)
 
 
-def load_plainly(layout: Layout, config: Config) -> tuple[Any, ModelMetadata, AdapterFiles | None]:
+def load_plainly(
+    layout: Layout, config: Config, native_quantizer: Quantizer | None = None
+) -> tuple[Any, ModelMetadata, AdapterFiles | None]:
     """Load the model and its adapter as transformers and peft run them. --check uses it as its reference."""
     adapter = open_adapter(layout.adapter) if layout.adapter else None
     with _without_adapter(layout.weights) as weights:
@@ -98,7 +108,9 @@ def load_plainly(layout: Layout, config: Config) -> tuple[Any, ModelMetadata, Ad
         context = generation_settings.context_tokens(tokenizer, model_config, config.max_context)
         if adapter:
             check_architecture(adapter, layout.weights)
-        model = _load_weights(weights, loader, model_config, config)
+            if adapter.beyond_plain_lora():  # peft may rewrite quantized layers, and knows bitsandbytes' only
+                native_quantizer = None
+        model = _load_weights(weights, loader, model_config, config, native_quantizer)
 
     generation = model.generation_config.to_dict()
     start_id = None
@@ -152,7 +164,9 @@ def _without_adapter(source: Source) -> Iterator[Source]:
         yield Source(view)
 
 
-def _load_weights(source: Source, loader: Any, model_config: Any, config: Config) -> Any:
+def _load_weights(
+    source: Source, loader: Any, model_config: Any, config: Config, native_quantizer: Quantizer | None
+) -> Any:
     devices = placement.device_map(
         "cpu" if (config.runner, config.device) == ("native", "auto") else config.device
     )
@@ -161,6 +175,9 @@ def _load_weights(source: Source, loader: Any, model_config: Any, config: Config
     softcapped = getattr(model_config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     saved_kind = quantization.loaded_kind(model_config, devices == "cpu")
     kind = saved_kind or config.quantize.removeprefix("auto")
+    native_quantizer = native_quantizer if devices == "cpu" else None
+    quantizes_after_loading = not saved_kind and (kind == int4.KIND or (kind == "int8" and native_quantizer))
+    flag = "auto" if quantizes_after_loading else config.quantize
     if kind in (int4.KIND, mxfp4.KIND) and devices != "cpu":  # there it is dequantized as it loads
         log.warning(packed_tensor.DEQUANTIZED)
         kind = ""
@@ -185,7 +202,7 @@ def _load_weights(source: Source, loader: Any, model_config: Any, config: Config
             key_mapping={re.escape(COMPILED): ""},
             output_loading_info=True,
             trust_remote_code=config.trust_remote_code,
-            **quantization.load_options(config.quantize, model_config, devices == "cpu"),
+            **quantization.load_options(flag, model_config, devices == "cpu"),
             **source.options,
         )
     check_tensors(config.model, model, report)
@@ -193,7 +210,7 @@ def _load_weights(source: Source, loader: Any, model_config: Any, config: Config
     quantization.unpack(model)
     if not isinstance(dtype, str):  # transformers leaves a quantized checkpoint's other tensors as saved
         placement.convert(model, dtype)
-    if config.quantize == int4.KIND and not saved_kind:
-        quantization.to_int4(model)
+    if quantizes_after_loading:
+        quantizing.quantize_layers(model, config.quantize, native_quantizer or quantizing.quantize)
     quantization.compute_in_model_dtype(model)
     return model.eval().requires_grad_(False)

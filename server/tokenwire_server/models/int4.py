@@ -66,29 +66,42 @@ def pack_nibbles(codes: Tensor) -> Tensor:
     return (pairs | pairs >> 4).to(torch.uint8)
 
 
+def block_size(inputs: int) -> int:
+    """The weights that share a scale, when we quantize rows of this width."""
+    if (block := math.gcd(inputs, _BLOCK)) < SMALLEST_BLOCK:
+        raise LoadError(f"int4 needs widths that are multiples of {SMALLEST_BLOCK}, and one is {inputs}")
+    return block
+
+
 def quantize(weight: Tensor) -> Int4:
     """[outputs, inputs] weights as int4, with the scales and zeros that a search finds to err least."""
     outputs, inputs = weight.shape
-    if (block := math.gcd(inputs, _BLOCK)) < SMALLEST_BLOCK:
-        raise LoadError(f"int4 needs widths that are multiples of {SMALLEST_BLOCK}, and one is {inputs}")
+    block = block_size(inputs)
     slices = weight.split(max(1, _SLICE_WEIGHTS // inputs))
     parts = zip(*(_search(rows.float().reshape(-1, block)) for rows in slices), strict=True)
     return Int4(*(torch.cat(part).view(outputs, -1) for part in parts))
+
+
+def _sum(terms: Tensor) -> Tensor:
+    """Each row's sum, in the order of csrc/quantize.h. torch's own order depends on the CPU."""
+    while terms.shape[1] > 1:
+        terms = torch.add(*terms.chunk(2, dim=1))
+    return terms
 
 
 def _search(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Round each block in several ways, fit a line through each one's codes, and keep the closest fit."""
     low, high = blocks.amin(1, keepdim=True).clamp(max=0), blocks.amax(1, keepdim=True).clamp(min=0)
     middle, extent = (low + high) / 2, (high - low).clamp(min=1e-30)
-    mean = blocks.mean(1, keepdim=True)
+    mean = _sum(blocks) / blocks.shape[1]
     centred, unit = blocks - mean, (blocks - middle) / extent
     scale, zero, best = extent / _LARGEST_CODE, -low / extent * _LARGEST_CODE, torch.zeros_like(mean)
     for spread in _SPREADS:
         codes = (unit * spread).add_(_LARGEST_CODE / 2).round_().clamp_(0, _LARGEST_CODE)
         mean_code = codes.mean(1, keepdim=True)
         codes -= mean_code
-        covariance = (codes * centred).sum(1, keepdim=True)
-        slope = covariance / codes.square_().sum(1, keepdim=True)
+        covariance = _sum(codes * centred)
+        slope = covariance / _sum(codes.square_())
         intercept = mean_code - mean / slope
         explained = slope * covariance  # the squared error is a constant minus this
         better = (explained > best) & (intercept >= 0) & (intercept <= _LARGEST_CODE)

@@ -3,7 +3,6 @@
 import logging
 import math
 import sys
-from collections import Counter
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -12,16 +11,12 @@ import torch
 from torch import Tensor
 from transformers import BitsAndBytesConfig
 from transformers.pytorch_utils import Conv1D
-from transformers.quantizers.base import HfQuantizer
-from transformers.quantizers.quantizers_utils import should_convert_module
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.models import formats, int4, int4_layouts, mxfp4, packed_loading
-from tokenwire_server.models.int4 import Int4Weight
-from tokenwire_server.models.mapped_weights import discard
+from tokenwire_server.models.packed_tensor import PackedTensor
 
 UNPACKED_KIND = "compressed-tensors"  # transformers has no kernels for it, and holds its weights dense
-_SLICE_ROWS = 1024  # spares a float32 copy of a whole matrix
 _TESTED_BITSANDBYTES = "0.51.0"
 # Attributes of Linear4bit that have no public counterpart.
 _PRIVATE_SETTINGS = {
@@ -75,7 +70,7 @@ def load_options(quantize: str, model_config: Any, on_cpu: bool = True) -> dict[
         raise LoadError(f"--quantize {quantize} cannot apply to weights that were saved as {saved}")
     if saved == int4.KIND or (saved == mxfp4.KIND and model_config.model_type == "gpt_oss"):
         return packed_loading.load_options(model_config)
-    if not saved and quantize in ("auto", int4.KIND):
+    if not saved and quantize == "auto":
         return {}
     bitsandbytes()
     if saved:
@@ -96,22 +91,6 @@ def unpack(model: Any) -> None:
             model(
                 input_ids=token, **({"decoder_input_ids": token} if model.config.is_encoder_decoder else {})
             )
-
-
-def to_int4(model: Any) -> None:
-    """Quantize the linear layers that transformers would give to bitsandbytes."""
-    kept = HfQuantizer.get_modules_to_not_convert(model, None, model._keep_in_fp32_modules)
-    uses = Counter(weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False))
-    for path, module in model.named_modules():
-        if type(module) in (torch.nn.Linear, Conv1D) and should_convert_module(path, kept):
-            stock = module.weight.data
-            if type(module) is Conv1D:  # no fast path reads one
-                module.weight.data = int4.quantize(stock.T).dense().T.to(stock.dtype).contiguous()
-                continue
-            module.weight = Int4Weight(int4.quantize(stock), stock.dtype).as_parameter()
-            if stock.is_cpu and uses[stock.data_ptr()] == 1:
-                discard(stock)
-    model.config.quantization_config = {"quant_method": int4.KIND}
 
 
 def compute_in_model_dtype(model: Any) -> None:
@@ -170,36 +149,15 @@ def quantized_parts(module: Any) -> Quantized:
         # A forward pass moves the scales from the weight to the module's state.
         scales = module.state.SCB if module.weight.SCB is None else module.weight.SCB
         return Quantized(module.weight.data, scales.float()[:, None] / 127, None)
-    return _four_bit_parts(module.weight.data, module.weight.quant_state)
+    return four_bit_parts(module.weight.data, module.weight.quant_state)
 
 
-def _four_bit_parts(packed: Tensor, state: Any) -> Quantized:
+def four_bit_parts(packed: Tensor, state: Any) -> Quantized:
     outputs, inputs = state.shape
     # bitsandbytes' blocks run on across rows. Smaller ones with repeated scales do not.
     block = math.gcd(inputs, state.blocksize)
     scales = _block_scales(state).repeat_interleave(state.blocksize // block)[: outputs * inputs // block]
     return Quantized(packed.view(torch.uint8).view(outputs, -1), scales.view(outputs, -1), state.code.float())
-
-
-def quantize(weight: Tensor, kind: str) -> Quantized | int4.Int4:
-    """A matrix as int8, int4 or nf4, for the weights that loading leaves alone: experts and the head."""
-    if kind == int4.KIND:
-        return int4.quantize(weight)
-    if kind == "int8":
-        return _to_int8(weight)
-    return _four_bit_parts(*bitsandbytes().functional.quantize_4bit(weight.contiguous(), quant_type="nf4"))
-
-
-def _to_int8(weight: Tensor) -> Quantized:
-    """With one scale for each output, as bitsandbytes has."""
-    codes = torch.empty(weight.shape, dtype=torch.int8)
-    scales = torch.empty(len(weight), 1)
-    for start in range(0, len(weight), _SLICE_ROWS):
-        rows = slice(start, start + _SLICE_ROWS)
-        values = weight[rows].float()
-        scales[rows] = values.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127
-        codes[rows] = (values / scales[rows]).round()
-    return Quantized(codes, scales, None)
 
 
 def dense_weight(module: Any) -> Tensor:
@@ -218,7 +176,7 @@ def dense_weight(module: Any) -> Tensor:
         ).view(state.shape)
     elif _is_8bit(module):
         weight = quantized_parts(module).dense()
-    elif isinstance(module.weight, Int4Weight):
+    elif isinstance(module.weight, PackedTensor):
         weight = module.weight.packed.dense()
     else:
         weight = module.weight.T if type(module) is Conv1D else module.weight

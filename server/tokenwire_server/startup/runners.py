@@ -26,6 +26,7 @@ from tokenwire_server.startup.capacity import Capacity, plan_capacity
 from tokenwire_server.startup.comparison import Comparison, Expected, expect
 from tokenwire_server.startup.draft import load_draft
 from tokenwire_server.startup.expert_reference import NativeExperts
+from tokenwire_server.startup.passed_comparisons import PassedComparison
 
 log = logging.getLogger(__name__)
 
@@ -96,12 +97,16 @@ def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
     model, context = checkpoint.model, checkpoint.metadata.context_tokens
     int8_head = config.quantize != "auto" and model.dtype != torch.float32
     kind = config.quantize.removeprefix("auto")
-    native.check_supported(model, kind)
-    hooks = AdapterHooks(model)
-    with NativeExperts(model, kind, widen=True):
-        expected = expected_with(checkpoint.updates, checkpoint, hooks, widen=True, int8_head=int8_head)
+    spec = native.check_supported(model, kind)
     instruction_set = build.runnable_instruction_sets()[0]
     flags, threads = build.INSTRUCTION_SETS[instruction_set], torch.get_num_threads()
+    passed, expected = PassedComparison(checkpoint, spec, build.library_path(flags).name), None
+    if passed.exists():
+        log.info("the native runner matched the stock model at an earlier start, and is not compared again")
+    else:
+        hooks = AdapterHooks(model)
+        with NativeExperts(model, kind, widen=True):
+            expected = expected_with(checkpoint.updates, checkpoint, hooks, widen=True, int8_head=int8_head)
     runner = native.NativeRunner(
         model, context, threads, flags, consume=True, int8_head=int8_head, quantize_experts=kind
     )
@@ -112,6 +117,8 @@ def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
     draft = load_draft(config, checkpoint.metadata) if config.draft_model else None
     draft_bytes = draft.runner.layout.block_bytes if draft else 0
     capacity, adapter = _compare_and_allocate(runner, expected, checkpoint, config, draft_bytes)
+    if expected:
+        passed.save()
     draft_model = draft.beside(runner, capacity.block_count) if draft else None
     title = f"{instruction_set} native runner"
     return VerifiedRunner(runner, title, capacity, adapter, instruction_set, draft_model=draft_model)
@@ -130,11 +137,16 @@ def build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
 
 
 def _compare_and_allocate(
-    runner: _HostingRunner, expected: Expected, checkpoint: Checkpoint, config: Config, draft_bytes: int = 0
+    runner: _HostingRunner,
+    expected: Expected | None,
+    checkpoint: Checkpoint,
+    config: Config,
+    draft_bytes: int = 0,
 ) -> tuple[Capacity, Any]:
     """`draft_bytes` is what a draft model adds to each block."""
     adapter = prepared(runner, checkpoint)
-    Comparison((expected, adapter), (expected.shortened(), adapter)).check(runner)
+    if expected:
+        Comparison((expected, adapter), (expected.shortened(), adapter)).check(runner)
     layout = replace(runner.layout, full_bytes=runner.layout.full_bytes + draft_bytes)
     capacity = plan_capacity(config, layout, checkpoint.metadata.context_tokens)
     runner.allocate(capacity.block_count, capacity.state_count, capacity.window_count)

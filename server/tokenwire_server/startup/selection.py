@@ -22,6 +22,7 @@ from tokenwire_server.models import gpu, packed_tensor, placement, rope
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.checkpoint import Checkpoint, ModelMetadata, load_checkpoint
 from tokenwire_server.models.mapped_weights import unmap_weights
+from tokenwire_server.runners.cpu import quantizer
 from tokenwire_server.runners.generate import GenerateBackend, ModelWrapper
 from tokenwire_server.runners.torch import runner as torch_runner
 from tokenwire_server.startup.capacity import CacheTooSmallError, log_capacity
@@ -56,11 +57,14 @@ class StartedBackend:
 
 
 def start_backend(config: Config) -> StartedBackend:
-    checkpoint = load_checkpoint(config)
     refusals: list[str] = []
     runners = [name for name in _RUNNERS if config.backend != "generate" and config.runner in ("auto", name)]
+    checkpoint = load_checkpoint(config, quantizer.quantize if "native" in runners else None)
     if runners and (cause := _why_not_batching(checkpoint)):
         runners, refusals = [], [f"not batching, because {cause}"]
+        if checkpoint.is_native_only:
+            del checkpoint
+            checkpoint = _load_again(config)
     for name in runners:
         if config.draft_model and name != "native":
             break
@@ -82,15 +86,20 @@ def start_backend(config: Config) -> StartedBackend:
             return _start_batching(checkpoint, config, name, verified, refusals)
         if touched:  # the attempt has changed or used up the model
             log.warning("%s", refusals[-1])
+        if touched or checkpoint.is_native_only:
             del checkpoint
-            gc.collect()
-            torch.cuda.empty_cache()  # or the old copy would count as used
-            checkpoint = load_checkpoint(config)
+            checkpoint = _load_again(config)
     if config.draft_model:
         raise StartupError(f"--draft-model needs the native runner: {'; '.join(refusals)}")
     if config.needs_batching:
         raise StartupError(f"the flags need the batching backend, but it cannot run: {'; '.join(refusals)}")
     return _start_generate(checkpoint, config, refusals)
+
+
+def _load_again(config: Config) -> Checkpoint:
+    gc.collect()
+    torch.cuda.empty_cache()  # or the old copy would count as used
+    return load_checkpoint(config)
 
 
 def _why_not_batching(checkpoint: Checkpoint) -> str | None:

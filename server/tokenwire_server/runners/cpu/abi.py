@@ -151,6 +151,12 @@ class Step(Structure):
     )
 
 
+def check_ran(succeeded: bool) -> None:
+    """For the result of a function that starts threads."""
+    if not succeeded:
+        raise UnsupportedError("it could not start its threads")
+
+
 def bind(path: Path) -> CDLL:
     """Load a built library, if its structs are as large as ours. ctypes releases the GIL for each call."""
     library = CDLL(str(path))
@@ -161,7 +167,9 @@ def bind(path: Path) -> CDLL:
         "tokenwire_convolution_floats": (c_int32, [POINTER(Convolution)]),
         "tokenwire_recurrence_floats": (c_int32, [POINTER(RecurrenceSpec)]),
         "tokenwire_packed_bytes": (c_size_t, [POINTER(Matrix)]),
-        "tokenwire_pack": (None, [POINTER(Matrix), c_void_p, c_int32]),
+        "tokenwire_pack": (c_bool, [POINTER(Matrix), c_void_p, c_int32, c_int32]),
+        "tokenwire_to_int8": (c_bool, [c_void_p, *[c_int32] * 4, c_void_p, c_void_p]),
+        "tokenwire_to_int4": (c_bool, [c_void_p, c_int32, c_int32, c_size_t, c_int32, *[c_void_p] * 3]),
         "tokenwire_table_bytes": (c_size_t, []),
         "tokenwire_fill_tables": (None, [c_void_p, c_void_p]),
         "tokenwire_unpack": (None, [POINTER(Matrix), c_void_p]),

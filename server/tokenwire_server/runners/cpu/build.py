@@ -67,7 +67,7 @@ def _best_for_x86() -> str:
     return best if best in INSTRUCTION_SETS else "portable"
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     if folder := os.environ.get("TOKENWIRE_KERNEL_CACHE"):
         return Path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tokenwire" / "kernels"
@@ -81,7 +81,7 @@ def library_path(flags: Sequence[str]) -> Path:
     )
     for source in sorted(_SOURCES.iterdir()):
         digest.update(source.read_bytes())
-    folder, key = _cache_folder(), digest.hexdigest()[:_DIGITS]
+    folder, key = cache_folder(), digest.hexdigest()[:_DIGITS]
     cached = sorted(folder.glob(f"{key}-*.so"))
     for path in cached:
         with suppress(OSError):

@@ -50,7 +50,9 @@ class Packer:
         )
         matrix.weights = self._allocate(self._library.tokenwire_packed_bytes(matrix)).data_ptr()
         rows = weight.contiguous()
-        self._library.tokenwire_pack(matrix, rows.data_ptr(), len(rows))
+        abi.check_ran(
+            self._library.tokenwire_pack(matrix, rows.data_ptr(), len(rows), torch.get_num_threads())
+        )
         return matrix
 
     def quantized(self, parts: Quantized, in_float32: bool) -> abi.Matrix:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tokenwire_server.models.adapters.low_rank import BaseLayer
-from tokenwire_server.models.int4 import Int4, Int4Weight
+from tokenwire_server.models.int4 import Int4
 from tokenwire_server.models.mapped_weights import discard
 from tokenwire_server.models.mxfp4 import Mxfp4, Mxfp4Stack
 from tokenwire_server.models.packed_tensor import PackedTensor
@@ -19,13 +19,13 @@ from tokenwire_server.models.quantization import (
     Quantized,
     is_quantized,
     linear_shape,
-    quantize,
     quantized_parts,
 )
 from tokenwire_server.models.spec import Embedding, Linear, ModelSpec
 from tokenwire_server.models.tensors import bias_at, holder_at, weight_at
 from tokenwire_server.runners.cpu import abi
 from tokenwire_server.runners.cpu.packing import Packer
+from tokenwire_server.runners.cpu.quantizer import quantize_with
 
 _Weight = Tensor | Quantized | Int4 | Mxfp4
 
@@ -82,13 +82,22 @@ class PackedWeights:
             self._biases[path] = None if bias is None else bias.clone()
         if is_quantized(holder):
             self._pack_parts(parts, 0, quantized_parts(holder), bias)
-        elif isinstance(weight, Int4Weight):
+        elif isinstance(weight, PackedTensor) and not parts[0].experts:
             self._pack_parts(parts, 0, weight.packed, bias)
         elif not parts[0].experts:
-            self._pack_parts(parts, 0, quantize(weight, kind) if kind else weight, bias)
+            self._pack_parts(parts, 0, self._quantized(weight, kind), bias)
         else:
-            for expert, own in enumerate(_experts(weight, parts[0].transposed, kind)):
+            for expert, own in enumerate(self._experts(weight, parts[0].transposed, kind)):
                 self._pack_parts(parts, expert, own, None if bias is None else bias[expert])
+
+    def _quantized(self, weight: Tensor, kind: str | None) -> _Weight:
+        return quantize_with(self._library, weight, kind) if kind else weight
+
+    def _experts(self, stack: Tensor, transposed: bool, kind: str | None) -> Iterable[_Weight]:
+        """Each expert's [outputs, inputs] weights, in the form that they are packed from."""
+        if isinstance(stack, Mxfp4Stack):
+            return (stack.packed[expert] for expert in range(len(stack)))
+        return (self._quantized(own, kind) for own in (stack.mT if transposed else stack))
 
     def _pack_parts(self, parts: list[Linear], expert: int, weight: _Weight, bias: Tensor | None) -> None:
         for part in parts:
@@ -126,10 +135,3 @@ class PackedWeights:
 def _stored(weight: Tensor) -> tuple[Tensor, ...]:
     """The tensors that hold a weight's bytes."""
     return (weight.packed.codes, weight.packed.scales) if isinstance(weight, PackedTensor) else (weight,)
-
-
-def _experts(stack: Tensor, transposed: bool, kind: str | None) -> Iterable[_Weight]:
-    """Each expert's [outputs, inputs] weights, in the form that they are packed from."""
-    if isinstance(stack, Mxfp4Stack):
-        return (stack.packed[expert] for expert in range(len(stack)))
-    return (quantize(own, kind) if kind else own for own in (stack.mT if transposed else stack))

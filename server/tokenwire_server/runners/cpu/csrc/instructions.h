@@ -81,7 +81,6 @@ TW_INLINE Bits zip(Bytes a, Bytes b, int half) { return Bits(half ? vzip2q_u8(a,
 
 TW_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
 TW_INLINE Vec load(const Float16* from) {
-  using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
   const Bits half = __builtin_convertvector(read<Halves>(from), Bits);
   // Scaling moves the exponent's bias, and is right for subnormals too.
   const Bits finite = Bits(Vec((half & 0x7fff) << 13) * 0x1p112f);

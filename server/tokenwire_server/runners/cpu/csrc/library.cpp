@@ -2,8 +2,20 @@
 #include <string_view>
 
 #include "decoder.h"
+#include "quantize.h"
 
 using namespace tokenwire;
+
+// Calls body(pool), on one thread if there are few weights. False if the threads cannot be started.
+template <class Body>
+static bool with_pool(int threads, size_t weights, Body body) try {
+  ThreadPool pool(weights < 1 << 18 ? 1 : threads);
+  const ThreadPool::Awake awake(pool);
+  body(pool);
+  return true;
+} catch (const std::exception&) {
+  return false;
+}
 
 #pragma GCC visibility push(default)
 extern "C" {
@@ -27,7 +39,27 @@ int32_t tokenwire_recurrence_floats(const RecurrenceSpec* spec) { return state_f
 
 size_t tokenwire_packed_bytes(const Matrix* matrix) { return packed_bytes(*matrix); }
 
-void tokenwire_pack(const Matrix* matrix, const uint8_t* rows, int32_t outputs) { pack(*matrix, rows, outputs); }
+bool tokenwire_pack(const Matrix* matrix, const uint8_t* rows, int32_t outputs, int32_t threads) {
+  return with_pool(threads, size_t(outputs) * matrix->depth, [&](ThreadPool& pool) { pack(pool, *matrix, rows, outputs); });
+}
+
+bool tokenwire_to_int8(const void* weights, Format format, int32_t threads, int32_t outputs, int32_t depth,
+                       int8_t* codes, float* scales) {
+  return with_pool(threads, size_t(outputs) * depth, [&](ThreadPool& pool) {
+    with_float_type(format, [&]<class T>(T) {
+      to_int8(pool, static_cast<const T*>(weights), outputs, depth, codes, scales);
+    });
+  });
+}
+
+bool tokenwire_to_int4(const void* weights, Format format, int32_t threads, size_t blocks, int32_t block,
+                       uint8_t* codes, BFloat16* scales, BFloat16* zeros) {
+  return with_pool(threads, blocks * block, [&](ThreadPool& pool) {
+    with_float_type(format, [&]<class T>(T) {
+      to_int4(pool, static_cast<const T*>(weights), blocks, block, codes, scales, zeros);
+    });
+  });
+}
 
 size_t tokenwire_table_bytes() { return sizeof(FourBitFormat::Tables); }
 

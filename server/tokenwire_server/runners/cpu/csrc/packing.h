@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "panel.h"
+#include "thread_pool.h"
 
 namespace tokenwire {
 
@@ -15,26 +16,47 @@ inline size_t packed_bytes(const Matrix& matrix) {
   return bytes;
 }
 
-// Fills a matrix's zeroed weights from [outputs][depth].
-inline void pack(const Matrix& matrix, const uint8_t* rows, int outputs) {
-  with_format(matrix, [&]<class F>(F format) {
-    const size_t depth = matrix.depth, row_bytes = depth * F::kBits / 8;
-    for (int output = 0; output < outputs; ++output) {
-      const uint8_t* __restrict row = rows + output * row_bytes;
-      const char* const panel = Panels<F>(matrix, format, output / kPanel).address(0, 0);
-      uint8_t* __restrict step = reinterpret_cast<uint8_t*>(const_cast<char*>(panel));
-      for (size_t first = 0; first < depth; first += F::kDepth, step += Panels<F>::kStepBytes) {
-        TW_UNROLL for (int k = 0; k < F::kDepth; ++k) {
-          if (first + k == depth) break;
-          const int slot = F::slot(output % kPanel, k);
-          if constexpr (F::kBits == 4) {
-            step[slot / 2] |= (row[(first + k) / 2] >> (k % 2 == F::kHighNibbleFirst ? 0 : 4) & 15) << slot % 2 * 4;
-          } else {
-            std::memcpy(step + slot * (F::kBits / 8), row + (first + k) * (F::kBits / 8), F::kBits / 8);
-          }
-        }
+// Fills one step of a panel from its outputs' rows. It is unrolled, so that every slot is a constant.
+template <class F>
+TW_INLINE void pack_step(const uint8_t* __restrict rows, size_t row_bytes, uint8_t* __restrict step) {
+  uint8_t bytes[Panels<F>::kStepBytes] = {};
+  _Pragma("GCC unroll 32") for (int column = 0; column < kPanel; ++column) {
+    const uint8_t* const row = rows + column * row_bytes;
+    TW_UNROLL for (int k = 0; k < F::kDepth; ++k) {
+      const int slot = F::slot(column, k);
+      if constexpr (F::kBits == 4) {
+        bytes[slot / 2] |= (row[k / 2] >> (k % 2 == F::kHighNibbleFirst ? 0 : 4) & 15) << slot % 2 * 4;
+      } else if constexpr (F::kBits == 8) {
+        bytes[slot] = row[k] ^ F::kZero;
+      } else {
+        std::memcpy(bytes + slot * (F::kBits / 8), row + k * (F::kBits / 8), F::kBits / 8);
       }
     }
+  }
+  std::memcpy(step, bytes, sizeof bytes);
+}
+
+// Fills a matrix's zeroed weights from [outputs][depth].
+inline void pack(ThreadPool& pool, const Matrix& matrix, const uint8_t* rows, int outputs) {
+  with_format(matrix, [&]<class F>(F format) {
+    constexpr size_t kBytes = F::kDepth * F::kBits / 8;  // of one output in one step
+    const size_t row_bytes = size_t(matrix.depth) * F::kBits / 8;
+    pool.run(ceil_div(outputs, kPanel), [&](int panel, int) {
+      const int columns = std::min(kPanel, outputs - panel * kPanel);
+      auto* step = reinterpret_cast<uint8_t*>(const_cast<char*>(Panels<F>(matrix, format, panel).address(0, 0)));
+      for (size_t at = 0; at < row_bytes; at += kBytes, step += Panels<F>::kStepBytes) {
+        const uint8_t* const from = rows + panel * kPanel * row_bytes + at;
+        const bool is_edge = columns < kPanel || at + kBytes > row_bytes;
+        uint8_t padded[kPanel * kBytes];
+        if (is_edge) {
+          std::memset(padded, 0, sizeof padded);
+          for (int column = 0; column < columns; ++column) {
+            std::memcpy(padded + column * kBytes, from + column * row_bytes, std::min(kBytes, row_bytes - at));
+          }
+        }
+        pack_step<F>(is_edge ? padded : from, is_edge ? kBytes : row_bytes, step);
+      }
+    });
   });
 }
 

@@ -41,7 +41,7 @@ struct ScaledFormat {
 
 // Each 16 bits hold a weight of either vector.
 struct Int8Format : ScaledFormat<Format::kInt8> {
-  static constexpr int kDepth = 2, kBits = 8;
+  static constexpr int kDepth = 2, kBits = 8, kZero = 0;
   static constexpr float kPairUnit = 1;
   static constexpr int slot(int column, int k) { return (column % kLanes * 2 + k) * 2 + column / kLanes; }
 

@@ -54,6 +54,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 struct BFloat16 { uint16_t bits; };
@@ -88,6 +89,9 @@ TW_INLINE float sum_lanes(Vec value) {
 
 template <class V>
 TW_INLINE V larger(V a, V b) { return a > b ? a : b; }
+
+template <class V>
+TW_INLINE V smaller(V a, V b) { return a < b ? a : b; }
 
 template <class V>
 TW_INLINE auto largest_lane(V values) {

@@ -1,0 +1,47 @@
+"""int8 and int4 quantization in the native kernels, with the bits of models/quantizing.py and far sooner."""
+
+from ctypes import CDLL
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.models import int4, quantizing
+from tokenwire_server.models.int4 import Int4
+from tokenwire_server.models.quantization import Quantized
+from tokenwire_server.runners.cpu import abi, build
+
+
+def quantize(weight: Tensor, kind: str) -> Quantized | Int4:
+    """A Quantizer on this CPU's best kernels, or in torch if they cannot be built."""
+    library = _best_library()
+    return quantize_with(library, weight, kind) if library else quantizing.quantize(weight, kind)
+
+
+def quantize_with(library: CDLL, weight: Tensor, kind: str) -> Quantized | Int4:
+    if kind not in ("int8", int4.KIND) or weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return quantizing.quantize(weight, kind)
+    rows = weight.contiguous()
+    outputs, inputs = rows.shape
+    source = (rows.data_ptr(), abi.FORMATS[rows.dtype], torch.get_num_threads())
+    if kind == "int8":
+        codes, scales = torch.empty(rows.shape, dtype=torch.int8), torch.empty(outputs, 1)
+        abi.check_ran(
+            library.tokenwire_to_int8(*source, outputs, inputs, codes.data_ptr(), scales.data_ptr())
+        )
+        return Quantized(codes, scales, None)
+    block = int4.block_size(inputs)
+    codes = torch.empty(outputs, inputs // 2, dtype=torch.uint8)
+    scales, zeros = (torch.empty(outputs, inputs // block, dtype=torch.bfloat16) for _ in range(2))
+    results = (codes.data_ptr(), scales.data_ptr(), zeros.data_ptr())
+    abi.check_ran(library.tokenwire_to_int4(*source, scales.numel(), block, *results))
+    return Int4(codes, scales, zeros)
+
+
+@cache
+def _best_library() -> CDLL | None:
+    try:
+        return abi.bind(build.library_path(build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]]))
+    except UnsupportedError:  # choosing a runner will say why
+        return None
