@@ -1,7 +1,7 @@
-"""Compiles what a step of a large model launches, and prints what each kernel takes of a card.
+"""Compiles what the steps of large models launch, and prints what each kernel takes of a card.
 
 It runs as a process of its own, without the interpreter.
-usage: python -m tests.gpu.ahead_of_time CAPABILITY
+usage: python -m tests.gpu.ahead_of_time CAPABILITY [PART OF A CASE'S NAME]
 """
 
 import json
@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
 import torch
 import triton
@@ -16,20 +17,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from tokenwire_server.engine.batch import Batch, Span
-from tokenwire_server.models.adapters.low_rank import LowRank
-from tokenwire_server.runners.torch.adapters import PlacedAdapter
-from tokenwire_server.runners.torch.attention import Scoring
+from tests.gpu.launches import LAUNCHERS
 from tokenwire_server.runners.torch.kernels import launching
-from tokenwire_server.runners.torch.kernels.step import KernelStep
-
-# Heads, KV heads, head size, softcap, the widest layer's inputs and outputs, and the type.
-SHAPES = {
-    "Llama 3.1 8B": (32, 8, 128, None, (14336, 4096), torch.bfloat16),
-    "Gemma 2 9B": (16, 8, 256, 50.0, (3584, 14336), torch.bfloat16),
-    "SmolLM2 135M": (9, 3, 64, None, (576, 1536), torch.float16),
-    "Gemma 2 2B": (8, 4, 256, 50.0, (2304, 2048), torch.float32),
-}
 
 
 def compile_launch(capability, kernel, arguments, constants):
@@ -41,6 +30,7 @@ def compile_launch(capability, kernel, arguments, constants):
         for index, (value, parameter) in enumerate(zip(arguments, kernel.params, strict=False))
         if torch.is_tensor(value) or (type(value) is int and not (parameter.do_not_specialize or value % 16))
     }
+    constants |= {name: None for name, value in zip(signature, arguments, strict=True) if value is None}
     signature = {name: "i32" if kind == "constexpr" else kind for name, kind in signature.items()}
     source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned)
     compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options | {"enable_fp_fusion": True})
@@ -59,23 +49,17 @@ def compile_launch(capability, kernel, arguments, constants):
     }
 
 
-def launches_of(heads, kv_heads, head, softcap, layer, dtype):
+def launches_of(launcher):
     launches = []
     launching.launch = lambda kernel, _, *arguments, **constants: launches.append(
         (kernel, arguments, constants)
     )
-    adapter = PlacedAdapter({"layer": LowRank(torch.zeros(16, layer[0]), torch.zeros(layer[1], 16))})
-    step = KernelStep(Batch.of([Span([0], 0, [0], 1, adapter), Span([0, 0], 0, [1], 1)]), {"layer": 0})
-    query, key = (torch.zeros(3, count, head, dtype=dtype) for count in (heads, kv_heads))
-    step.attend(query, key, key, (key, key), Scoring(0.1, 4096, softcap))
-    step.adapt("layer", False, *(torch.zeros(3, width, dtype=dtype) for width in layer))
-    rows = (torch.zeros(2, 3, width, dtype=dtype) for width in layer)
-    step.adapt("layer", False, *rows, torch.zeros(2, 3, dtype=torch.long))  # as on a stack of experts
+    launcher()
     return launches
 
 
 if __name__ == "__main__":
-    for model, shape in SHAPES.items():
-        for launch in launches_of(*shape):
+    for case, (launcher, dtype) in LAUNCHERS.items():
+        for launch in launches_of(partial(launcher, dtype)) if "".join(sys.argv[2:]) in case else ():
             report = compile_launch(int(sys.argv[1]), *launch)
-            print(json.dumps({"model": model, "bits": 8 * shape[-1].itemsize, **report}), flush=True)
+            print(json.dumps({"case": case, "bits": 8 * dtype.itemsize, **report}), flush=True)

@@ -8,7 +8,7 @@ from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import BLOCK_TOKENS
 from tokenwire_server.runners.torch.attention import Scoring
 from tokenwire_server.runners.torch.kernels import attention
-from tokenwire_server.runners.torch.kernels.self_test import AttentionShape, random_step
+from tokenwire_server.runners.torch.kernels.self_test import AttentionShape, random_step, widened
 from tokenwire_server.runners.torch.kernels.step import KernelStep
 from tokenwire_server.runners.torch.plain import PlainStep
 
@@ -23,21 +23,26 @@ SHAPES = {
     "gemma": ((4, 2, 256), {"softcap": 2.0, "window": 45}),
     "groups of 7, head of 80": ((7, 1, 80), {"window": 130}),
     "one group wider than a tile": ((71, 1, 64), {"softcap": 50.0}),
+    "gemma 4": ((8, 1, 512), {}),
+    "gpt-oss": ((6, 2, 64), {"window": 128, "sinks": torch.linspace(-2, 8, 6, device=DEVICE)}),
+    "deepseek": ((2, 2, 192), {"value": 128}),
+    "values wider than keys": ((2, 1, 24), {"value": 144}),
 }
 
 
-def step_for(spans, heads, kv_heads, head, dtype):
-    shape = AttentionShape(heads, kv_heads, head, Scoring(2 * head**-0.5), dtype, torch.device(DEVICE))
+def step_for(spans, heads, kv_heads, head, dtype, value=None):
+    scoring = Scoring(2 * head**-0.5)
+    shape = AttentionShape(heads, kv_heads, head, value or head, scoring, dtype, torch.device(DEVICE))
     return random_step(shape, spans)
 
 
-def compare(spans, shape, dtype, **options):
-    batch, rows, cache = step_for(spans, *shape, dtype)
+def compare(spans, shape, dtype, value=None, **options):
+    batch, rows, cache = step_for(spans, *shape, dtype, value)
     scoring = Scoring(2 * shape[2] ** -0.5, **options)
-    plain_cache = cache.to(torch.float32, copy=True)
-    expected = PlainStep(batch).attend(*(tensor.float() for tensor in rows), tuple(plain_cache), scoring)
-    actual = KernelStep(batch, {}).attend(*rows, tuple(cache), scoring)
-    torch.testing.assert_close(cache.float(), plain_cache, rtol=0, atol=0, equal_nan=True)
+    plain_cache = widened(cache)
+    expected = PlainStep(batch).attend(*(tensor.float() for tensor in rows), plain_cache, scoring)
+    actual = KernelStep(batch, {}).attend(*rows, cache, scoring)
+    torch.testing.assert_close(widened(cache), plain_cache, rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(actual.float(), expected, rtol=0, atol=TOLERANCES[dtype])
 
 
@@ -46,7 +51,7 @@ def compare(spans, shape, dtype, **options):
 @pytest.mark.parametrize("name", SHAPES)
 def test_attention_and_the_cache_equal_plain_torch(name, spans, dtype):
     shape, options = SHAPES[name]
-    compare(spans[-2:] if shape[0] > 64 else spans, shape, dtype, **options)
+    compare(spans[-2:] if shape[0] * shape[2] >= 4096 else spans, shape, dtype, **options)
 
 
 @pytest.mark.parametrize(("window", "programs"), [(None, 1), (None, 2048), (4096, 2048), (1, 1)])
@@ -58,16 +63,16 @@ def test_a_long_context_is_split(monkeypatch, window, programs):
 @pytest.mark.parametrize("spoiled", [0, 1], ids=["key", "value"])
 def test_nan_reaches_its_own_sequence_and_no_other(spoiled):
     batch, rows, cache = step_for([(200, 1), (200, 1), (20, 3), (20, 3)], 2, 1, 64, torch.float32)
-    cache[spoiled, batch.block_tables[[0, 2], 0] * BLOCK_TOKENS] = torch.nan
-    output = KernelStep(batch, {}).attend(*rows, tuple(cache), Scoring(0.1, softcap=5.0))
+    cache[spoiled][batch.block_tables[[0, 2], 0] * BLOCK_TOKENS] = torch.nan
+    output = KernelStep(batch, {}).attend(*rows, cache, Scoring(0.1, softcap=5.0))
     assert output.isnan().flatten(1).any(1).tolist() == [True, False, True, True, True, False, False, False]
 
 
 @pytest.mark.parametrize(
-    ("head", "value_head", "sinks", "cause"),
-    [(64, 64, torch.zeros(1), "sinks"), (64, 32, None, "differ in size"), (512, 512, None, "wider than 256")],
+    ("head", "value_type", "cause"),
+    [(64, torch.float16, "differ in type"), (520, torch.float32, "wider than 512")],
 )
-def test_what_the_kernels_lack_is_refused(head, value_head, sinks, cause):
+def test_what_the_kernels_lack_is_refused(head, value_type, cause):
     batch, (query, key, value), cache = step_for([(0, 1)], 1, 1, head, torch.float32)
     with pytest.raises(UnsupportedError, match=cause):
-        KernelStep(batch, {}).attend(query, key, value[..., :value_head], cache, Scoring(1, sinks=sinks))
+        KernelStep(batch, {}).attend(query, key, value.to(value_type), cache, Scoring(1))

@@ -13,7 +13,7 @@ from tokenwire_server.api.errors import StartupError, UnsupportedError
 from tokenwire_server.models import gpu
 from tokenwire_server.runners.torch import plain
 from tokenwire_server.runners.torch.attention import Scoring
-from tokenwire_server.runners.torch.kernels import attention, launching, lora, self_test, step
+from tokenwire_server.runners.torch.kernels import attention, launching, lora, pages, rope, self_test, step
 from tokenwire_server.runners.torch.runner import TorchRunner
 
 SMALL = ("--max-running", 2, "--max-context", 40)
@@ -40,11 +40,14 @@ def graph_that_does_nothing(patch):
 
 
 def graph_that_stores_no_keys(patch):
-    record = gpu.GraphRecorder.record
+    record, write = gpu.GraphRecorder.record, rope.rotate_and_write
+
+    def into_another_cache(query, key, value, keys, values, *rest):
+        return write(query, key, value, keys.clone(), values.clone(), *rest)
 
     def without_write(self, work):
         with patch.context() as inner:
-            inner.setattr(attention, "write", lambda *_: None)
+            inner.setattr(rope, "rotate_and_write", into_another_cache)
             return record(self, work)
 
     patch.setattr(gpu.GraphRecorder, "record", without_write)
@@ -63,10 +66,10 @@ def no_triton(patch):
     patch.setitem(sys.modules, step.__name__, None)
 
 
-def wrong_kernel(name):
+def wrong_kernel(name, module=attention):
     def spoil(patch):
-        kernel = getattr(attention, name)
-        patch.setattr(attention, name, lambda query, *rest: kernel(-query, *rest))
+        kernel = getattr(module, name)
+        patch.setattr(module, name, lambda query, *rest: kernel(-query, *rest))
 
     spoil.__name__ = f"wrong_{name}"
     return spoil
@@ -97,7 +100,7 @@ def nothing_attends(patch):
         (no_triton, PLAIN, "no Triton kernels, because it raised ModuleNotFoundError"),
         (wrong_kernel("decode"), PLAIN, WRONG_ATTENTION),
         (wrong_kernel("prefill"), PLAIN, WRONG_ATTENTION),
-        (wrong_kernel("write"), PLAIN, WRONG_ATTENTION),
+        (wrong_kernel("write", pages), PLAIN, WRONG_ATTENTION),
         (kernel_that_only_the_model_shows_wrong, PLAIN, f"no Triton kernels, {DIFFERS}"),
         (old_card, PLAIN, "no Triton kernels, because the card is older than Ampere"),
         (nothing_attends, GENERATE, f"not the torch runner, {DIFFERS}"),
@@ -124,7 +127,7 @@ def test_an_adapter_kernel_that_fails_on_one_shape_is_found_before_any_is_loaded
 
 @pytest.mark.parametrize("dtype", [torch.float16, *[torch.bfloat16] * REAL_GPU], ids=str)
 def test_a_window_that_only_a_long_context_shows_is_tried(monkeypatch, dtype):
-    shapes = [self_test.AttentionShape(2, 1, 64, Scoring(0.1, 4096), dtype, torch.device(DEVICE))]
+    shapes = [self_test.AttentionShape(2, 1, 64, 64, Scoring(0.1, 4096), dtype, torch.device(DEVICE))]
     self_test.self_test(shapes, 8192)
     decode = attention.decode
     monkeypatch.setattr(attention, "decode", lambda *given: decode(*given[:-1], Scoring(0.1)))
@@ -133,10 +136,10 @@ def test_a_window_that_only_a_long_context_shows_is_tried(monkeypatch, dtype):
 
 
 def test_a_model_that_the_kernels_do_not_cover_gets_plain_attention(tmp_path):
-    save_random(tmp_path, "gpt_oss", head_dim=16, num_local_experts=2, num_experts_per_tok=1)
+    save_random(tmp_path, "llama", head_dim=520)
     with backend_for(tmp_path, *SMALL) as backend:
         assert backend.reason.startswith(PLAIN), backend.reason
-        assert "no Triton kernels, because the model has attention sinks" in backend.reason
+        assert "no Triton kernels, because the model's heads are wider than 512" in backend.reason
         backend.check((Reference(tmp_path).answer({"prompt": "Hi"}), None))
 
 

@@ -16,6 +16,7 @@ from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models import gpu
 from tokenwire_server.runners.cpu import runner as native
 from tokenwire_server.runners.torch.kernels import attention, launching
+from tokenwire_server.runners.torch.patches import timing
 from tokenwire_server.startup import capacity
 
 FREE_BYTES = 2**28
@@ -94,5 +95,7 @@ def simulate(patch):
     patch.setattr(gpu, "is_gpu", lambda device: True)
     patch.setattr(gpu, "free_bytes", lambda device: FREE_BYTES)
     patch.setattr(gpu, "GraphRecorder", GraphRecorder)
+    # Times mean nothing here. With all equal, the first candidate wins, which is a Triton kernel.
+    patch.setattr(timing.Stopwatch, "seconds", lambda self, work: 1.0)
     patch.setattr(torch.cuda, "synchronize", lambda device: None)
     patch.setattr(native, "check_supported", _not_on_a_cpu)

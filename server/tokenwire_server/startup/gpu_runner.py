@@ -2,24 +2,27 @@
 
 import logging
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
 
 from tokenwire_server.api.errors import DeviceLostError, StartupError
 from tokenwire_server.config.settings import Config
-from tokenwire_server.models import gpu, placement
+from tokenwire_server.models import gpu, packed_tensor, placement
 from tokenwire_server.models.adapters.files import open_adapter
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.adapters.low_rank import BaseLayer, LowRank, Updates
 from tokenwire_server.models.checkpoint import Checkpoint
 from tokenwire_server.models.source import Source
 from tokenwire_server.runners.torch.adapters import AdapterRoom
+from tokenwire_server.runners.torch.patches.patch import FOUR_BIT
 from tokenwire_server.runners.torch.runner import TorchRunner
 from tokenwire_server.startup.capacity import Capacity, plan_capacity
 from tokenwire_server.startup.comparison import Comparison
 from tokenwire_server.startup.gpu_memory import room_for_cache
+from tokenwire_server.startup.kernel_patches import install_patches
 from tokenwire_server.startup.runners import VerifiedRunner, cause_of, expected_with
 
 log = logging.getLogger(__name__)
@@ -44,21 +47,20 @@ def _build_with_fallbacks(
     context = checkpoint.metadata.context_tokens
     fallbacks: list[str] = []
     features: list[str] = []
+    compare = partial(comparison.check, runner)
 
     @contextmanager
-    def optional(feature: str, flag: str) -> Iterator[None]:
+    def optional(feature: str, flag: str = "--gpu-kernels") -> Iterator[None]:
         try:
             with _stopping_if_lost(gpus, f"{flag} off"):
                 yield
-            features.append(feature)
         except StartupError:
             raise
         except Exception as error:
             fallbacks.append(f"no {feature}, because {cause_of(error)}")
             log.warning("%s", fallbacks[-1])
 
-    def compare_and_allocate() -> Capacity:
-        comparison.check(runner)
+    def allocate() -> Capacity:
         room, fitting_context = room_for_cache(runner, config, context, comparison.adapters[1])
         capacity = plan_capacity(config, runner.layout, fitting_context, max(0, room - _named_bytes(config)))
         runner.allocate(capacity.block_count, capacity.state_count, capacity.window_count)
@@ -67,19 +69,28 @@ def _build_with_fallbacks(
         return capacity
 
     if config.gpu_kernels == "auto":
-        with optional("Triton kernels", "--gpu-kernels"):
+        with optional("Triton kernels"), ExitStack() as undo:
             runner.use_kernels(context)
-            capacity = compare_and_allocate()
+            patches = install_patches(runner.patches(), compare, optional, undo)
+            log.info("kernels beyond attention and adapters: %s", ", ".join(patches) or "none")
+            if FOUR_BIT not in patches:
+                packed_tensor.dequantize(checkpoint.model)
+            capacity = allocate()
+            undo.pop_all()
+            features.append("Triton kernels")
     if not features:
         runner.use_plain_torch()
-        capacity = compare_and_allocate()
+        packed_tensor.dequantize(checkpoint.model)
+        compare()
+        capacity = allocate()
     elif config.cuda_graphs == "auto":
         with optional("CUDA graphs", "--cuda-graphs"):
             sizes = runner.capture_graphs(capacity.max_running, capacity.context_tokens, comparison.adapters)
             blocks = capacity.window_count or capacity.block_count  # the smaller pool
             # The fewest rows that each graph serves, so that its padding is tried too.
             comparison.check_decoding(runner, blocks, [1, *(size + 1 for size in sizes[:-1])])
-        if fallbacks:
+            features.append("CUDA graphs")
+        if "CUDA graphs" not in features:
             runner.graphs = None
     title = f"torch runner with {' and '.join(features) or 'plain attention'}"
     return VerifiedRunner(runner, title, capacity, comparison.adapters[0], gpus=gpus, fallbacks=fallbacks)

@@ -4,13 +4,29 @@ peft adds a LoRA to the whole stack on every call, which is slow and allows one 
 """
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 _FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Which expert each row goes to."""
+
+    experts: Tensor  # [rows]
+    order: Tensor  # the rows, sorted by expert
+    ends: Tensor  # [experts]; where each one's rows end in that order
+
+    @classmethod
+    def of(cls, experts: Tensor, count: int) -> Self:
+        ascending, order = experts.sort()
+        numbers = torch.arange(count, device=experts.device)
+        return cls(experts, order, torch.searchsorted(ascending, numbers, right=True, out_int32=True))
 
 
 def stack_shapes(module: Any) -> dict[str, tuple[int, int, int]]:
@@ -26,6 +42,19 @@ def stack_shapes(module: Any) -> dict[str, tuple[int, int, int]]:
     return {name: (len(stack), stack.shape[outputs], stack.shape[inputs]) for name, stack in stacks.items()}
 
 
+def stack_at(module: Any, name: str) -> Tensor:
+    """One of a module's stacks, as [experts, outputs, inputs]."""
+    stack: Tensor = getattr(module, name)
+    return stack.mT if module.is_transposed else stack
+
+
+def avoid_copying_experts(model: Any) -> None:
+    """For a few rows on a GPU, transformers' `auto` copies an expert for each."""
+    for module in filter(stack_shapes, model.modules()):
+        if module.config._experts_implementation == "auto":
+            module.config._experts_implementation = "grouped_mm"
+
+
 def _names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"
 
@@ -39,9 +68,10 @@ def run_experts(
 ) -> Tensor:
     """`adapt` gets a stack's name, its inputs and outputs as [top k, rows, width], and their experts."""
     experts = top_k_index.T.contiguous()
+    routing = Routing.of(experts.flatten(), len(module.down_proj))
 
     def project(name: str, inputs: Tensor) -> Tensor:
-        output = _project(module, name, inputs.flatten(0, 1), experts.flatten()).unflatten(0, experts.shape)
+        output = _project(module, name, inputs.flatten(0, 1), routing).unflatten(0, experts.shape)
         if module.has_bias:
             output += getattr(module, f"{name}_bias")[experts]
         adapt(name, inputs, output, experts)
@@ -54,22 +84,21 @@ def run_experts(
     return (output * top_k_weights.T[..., None]).sum(dim=0).to(hidden_states.dtype)
 
 
-def _project(module: Any, name: str, inputs: Tensor, experts: Tensor) -> Tensor:
-    """Each row times its expert's matrix: one expert at a time if the model does so, or else grouped."""
+def _project(module: Any, name: str, inputs: Tensor, routing: Routing) -> Tensor:
+    """Each row times its expert's matrix: on a runner's kernel if it has set one, or as the model does it."""
     from transformers.integrations.moe import _grouped_linear
 
+    if kernel := getattr(module, "grouped_linear", None):
+        return kernel(inputs, stack_at(module, name), routing)  # type: ignore[no-any-return]
     stack = getattr(module, name)
     if module.config._experts_implementation == "eager":
         return by_expert(
             lambda expert, rows: linear(rows, stack[expert].T if module.is_transposed else stack[expert]),
             inputs,
-            experts,
+            routing.experts,
         )
-    ascending, order = experts.sort()
-    numbers = torch.arange(len(stack), device=experts.device)
-    ends = torch.searchsorted(ascending, numbers, right=True, out_int32=True)
-    output = _grouped_linear(inputs[order], stack, ends, is_transposed=module.is_transposed)
-    return torch.empty_like(output).index_copy_(0, order, output)
+    output = _grouped_linear(inputs[routing.order], stack, routing.ends, is_transposed=module.is_transposed)
+    return torch.empty_like(output).index_copy_(0, routing.order, output)
 
 
 def by_expert(compute: Callable[[int, Tensor], Tensor], inputs: Tensor, experts: Tensor) -> Tensor:

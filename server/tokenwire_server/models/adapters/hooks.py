@@ -91,6 +91,10 @@ class AdapterHooks:
 
         return self.applied(adapt, chosen)
 
+    def adapt_output(self, path: str, inputs: Tensor, output: Tensor) -> None:
+        """Do what a layer's hook would, for a caller that has computed the layer without its module."""
+        self._after_linear(path, False, None, (inputs,), output)
+
     def _hook(self, path: str) -> None:
         if path in self._hooked:
             return

@@ -82,6 +82,12 @@ class Pass:
     states: StateStep
     calls: int = 0
     state_calls: int = 0
+    normed: tuple[Tensor, Tensor] | None = None  # a fused layer's result, and the next layer's norm of it
+
+    def next_layer(self, key: Tensor, value: Tensor, window: int | None) -> Layer:
+        """The cache of the next attention call."""
+        self.calls += 1
+        return self.cache.layer(self.calls - 1, key, value, window)
 
     def next_slots(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
         """The slots of the next convolution or recurrence, whose state has this shape."""
@@ -90,16 +96,16 @@ class Pass:
 
 
 @dataclass(frozen=True)
-class _CausalMask:
+class CausalMask:
     """Stands in for the mask. Some models tell a layer's window to their mask and to nothing else."""
 
     window: int | None
 
 
-def _describe_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _CausalMask:
+def _describe_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> CausalMask:
     if use_vmap:  # transformers sets it when a model lays a pattern of its own over the causal one
         raise NotImplementedError("the model has a custom attention mask")
-    return _CausalMask(local_size)
+    return CausalMask(local_size)
 
 
 def _paged_attention(
@@ -107,7 +113,7 @@ def _paged_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: _CausalMask,
+    attention_mask: CausalMask,
     *,
     tokenwire: Pass,
     scaling: float | None = None,
@@ -117,8 +123,7 @@ def _paged_attention(
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, rows, head size] and returns [1, rows, heads, head size]."""
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    cache = tokenwire.cache.layer(tokenwire.calls, key, value, attention_mask.window)
-    tokenwire.calls += 1
+    cache = tokenwire.next_layer(key, value, attention_mask.window)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     scoring = Scoring(scale, attention_mask.window, softcap, s_aux)
     return tokenwire.step.attend(query, key, value, cache, scoring)[None], None

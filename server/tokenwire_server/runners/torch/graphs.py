@@ -17,7 +17,7 @@ from torch import Tensor
 from tokenwire_server.engine.batch import Batch, Span, blocks_for
 from tokenwire_server.models import gpu
 from tokenwire_server.runners.torch.adapters import PlacedAdapter
-from tokenwire_server.runners.torch.kernels.attention import Pages
+from tokenwire_server.runners.torch.kernels.pages import Pages
 from tokenwire_server.runners.torch.kernels.step import KernelStep, Tables
 
 # Beyond this, a step takes longer on the device than its launches take in Python.

@@ -13,6 +13,7 @@ from torch import Tensor
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, CacheLayout, HostLogits, Span, StepLogits
 from tokenwire_server.models import gpu, placement
+from tokenwire_server.models.adapters.experts import avoid_copying_experts
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.runners.torch.adapters import AdapterRoom, PlacedAdapter
@@ -26,6 +27,7 @@ from tokenwire_server.runners.torch.states import StateStep
 
 if TYPE_CHECKING:
     from tokenwire_server.runners.torch.graphs import DecodeGraphs
+    from tokenwire_server.runners.torch.patches.patch import Patch
 
 
 def check_supported(model: Any) -> None:
@@ -46,6 +48,7 @@ class TorchRunner:
         model.set_attn_implementation(IMPLEMENTATION)
         batch_mixers(model)
         fuse_norms(model)
+        avoid_copying_experts(model)
         choose_frequencies_by_row(model)
         self._model = model
         self._hooks = hooks
@@ -101,6 +104,12 @@ class TorchRunner:
         self._forward(zero, zero, step)
         self_test(step.shapes, context_tokens)
         self._new_step = partial(KernelStep, layer_numbers=numbers)
+
+    def patches(self) -> "list[Patch]":
+        """The further kernels that the model can take, once it uses those for attention."""
+        from tokenwire_server.runners.torch.patches.catalog import patches_for
+
+        return patches_for(self._model, self._hooks)
 
     @torch.inference_mode()
     def capture_graphs(

@@ -92,6 +92,7 @@ def _shrink(
 @triton.jit(do_not_specialize=["layer", "tokens"])
 def _expand(
     y: tl.tensor,
+    y_stride: tl.tensor,
     parts: tl.tensor,
     tiles: tl.tensor,
     layer: tl.tensor,
@@ -117,7 +118,7 @@ def _expand(
             mask = (columns < OUTPUTS)[:, None] & (ranks < rank)
             weights = tl.load(up + columns[:, None] * rank + ranks, mask, other=0.0)
             update += tl.dot(low, tl.trans(weights), input_precision=PRECISION)
-        outputs = y + rows[:, None].to(tl.int64) * OUTPUTS + columns[None, :]
+        outputs = y + rows[:, None].to(tl.int64) * y_stride + columns[None, :]
         mask = real[:, None] & (columns < OUTPUTS)[None, :]
         result = tl.load(outputs, mask, other=0.0).to(tl.float32) + update
         gain, shift = tl.load(entry + _GAIN), tl.load(entry + _SHIFT)
@@ -129,7 +130,7 @@ def _expand(
 
 
 def apply(x: Tensor, y: Tensor, tiles: Tensor, layer: int, max_rank: int, experts: Tensor | None) -> None:
-    """Add the adapters to `y`, [rows, outputs], in place.
+    """Add the adapters to `y`, [rows, outputs], in place. It may be a column range of a wider tensor.
 
     A tile is a first row, an end row and the address of their adapter's `directory`. On a stack, `experts` is
     [top k, tokens] with a row for each, and the tiles are of the tokens.
@@ -155,4 +156,6 @@ def apply(x: Tensor, y: Tensor, tiles: Tensor, layer: int, max_rank: int, expert
     )
     grid = (len(tiles), triton.cdiv(outputs, _OUTPUT_TILE.value), per_tile)
     # No pipelining: the loop mostly runs once, and prefetching the partial sums would fill shared memory.
-    launching.launch(_expand, grid, y, *shared, SPLITS=splits, OUTPUTS=outputs, num_stages=1, **options)
+    launching.launch(
+        _expand, grid, y, y.stride(0), *shared, SPLITS=splits, OUTPUTS=outputs, num_stages=1, **options
+    )

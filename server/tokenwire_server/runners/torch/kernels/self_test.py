@@ -5,21 +5,21 @@ cannot, and a context longer than the window costs little here.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, Span, blocks_for
 from tokenwire_server.models.adapters.low_rank import LowRank
 from tokenwire_server.runners.torch.adapters import PlacedAdapter
 from tokenwire_server.runners.torch.attention import Layer, Scoring
+from tokenwire_server.runners.torch.kernels import rope
+from tokenwire_server.runners.torch.kernels.rope import Rotation
 from tokenwire_server.runners.torch.kernels.step import KernelStep
+from tokenwire_server.runners.torch.kernels.tolerance import check_close, random_tensors
 from tokenwire_server.runners.torch.plain import PlainStep
 
-# The largest relative error allowed in any row: a few roundings of the output's dtype.
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _LONGEST = 4500  # past the usual window, and enough for every split
 _CHUNK = 20
 _EXPERTS, _TOP_K = 3, 2
@@ -31,6 +31,7 @@ class AttentionShape:
     heads: int
     kv_heads: int
     head: int
+    value: int
     scoring: Scoring
     dtype: torch.dtype
     device: torch.device
@@ -54,9 +55,8 @@ class ShapeRecorder(KernelStep):
         self.adapted_paths = layer_numbers
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, cache: Layer, scoring: Scoring) -> Tensor:
-        self.shapes.add(
-            AttentionShape(query.shape[1], key.shape[1], key.shape[2], scoring, key.dtype, key.device)
-        )
+        sizes = (query.shape[1], key.shape[1], key.shape[2], value.shape[2])
+        self.shapes.add(AttentionShape(*sizes, scoring, key.dtype, key.device))
         return super().attend(query, key, value, cache, scoring)
 
     def adapt(
@@ -73,53 +73,64 @@ def self_test(shapes: Iterable[AttentionShape | LinearShape], context: int) -> N
     chunk = min(_CHUNK, longest)
     for shape in shapes:
         if isinstance(shape, LinearShape):
-            _check("adapter", shape.dtype, *_adapt_both_ways(shape))
+            check_close("adapter", *_adapt_both_ways(shape))
         else:
             spans = [(0, 1), (min(2, longest - 1), 1), (longest - 1, 1), (0, chunk), (longest - chunk, chunk)]
-            _check("attention", shape.dtype, *_attend_both_ways(shape, spans))
+            check_close("attention", *_attend_both_ways(shape, spans))
 
 
-def random_step(
-    shape: AttentionShape, spans: Sequence[tuple[int, int]]
-) -> tuple[Batch, list[Tensor], Tensor]:
+def random_step(shape: AttentionShape, spans: Sequence[tuple[int, int]]) -> tuple[Batch, list[Tensor], Layer]:
     """A random batch, its queries, keys and values, and a KV cache. A span is (cached tokens, new tokens).
 
     The blocks are shuffled, and a slot that holds no token holds NaN.
     """
     generator = torch.Generator().manual_seed(0)
     blocks = torch.randperm(sum(blocks_for(sum(span)) for span in spans), generator=generator).tolist()
-    cache = torch.full((2, len(blocks) * BLOCK_TOKENS, shape.kv_heads, shape.head), torch.nan)
+    cache = torch.full((len(blocks) * BLOCK_TOKENS, shape.kv_heads, shape.head + shape.value), torch.nan)
     made = []
     for cached, new in spans:
         table = [blocks.pop() for _ in range(blocks_for(cached + new))]
         slots = [table[p // BLOCK_TOKENS] * BLOCK_TOKENS + p % BLOCK_TOKENS for p in range(cached)]
-        cache[:, slots] = torch.randn(2, cached, *cache.shape[2:], generator=generator)
+        cache[slots] = torch.randn(cached, *cache.shape[1:], generator=generator)
         made.append(Span([0] * new, cached, table, 0))
     batch = Batch.of(made)
-    heads = (shape.heads, shape.kv_heads, shape.kv_heads)
-    rows = [torch.randn(len(batch.token_ids), count, shape.head, generator=generator) for count in heads]
+    sizes = ((shape.heads, shape.head), (shape.kv_heads, shape.head), (shape.kv_heads, shape.value))
+    rows = [torch.randn(len(batch.token_ids), *size, generator=generator) for size in sizes]
     rows[0] *= _SCORE_SPREAD / (shape.scoring.scale * shape.head**0.5)
-    return (
-        batch,
-        [tensor.to(shape.device, shape.dtype) for tensor in rows],
-        cache.to(shape.device, shape.dtype),
-    )
+    rows += [cache[..., : shape.head], cache[..., shape.head :]]
+    *rows, keys, values = (tensor.to(shape.device, shape.dtype).contiguous() for tensor in rows)
+    return batch, rows, (keys, values)
+
+
+def widened(cache: Layer) -> Layer:
+    """A copy in float32, for the reference."""
+    return cache[0].to(torch.float32, copy=True), cache[1].to(torch.float32, copy=True)
 
 
 def _attend_both_ways(shape: AttentionShape, spans: Sequence[tuple[int, int]]) -> tuple[Tensor, Tensor]:
     batch, (query, key, value), cache = random_step(shape, spans)
-    wide = cache.to(torch.float32, copy=True)
-    return (
-        KernelStep(batch, {}).attend(query, key, value, (cache[0], cache[1]), shape.scoring),
-        PlainStep(batch).attend(query.float(), key.float(), value.float(), (wide[0], wide[1]), shape.scoring),
+    expected = PlainStep(batch).attend(
+        query.float(), key.float(), value.float(), widened(cache), shape.scoring
     )
+    return KernelStep(batch, {}).attend(query, key, value, cache, shape.scoring), expected
+
+
+def check_rotation(shape: AttentionShape, rotation: Rotation) -> None:
+    """The rope kernel's queries, and the cache that it leaves, on inputs that lie side by side."""
+    batch, rows, cache = random_step(shape, [(0, 1), (BLOCK_TOKENS - 1, 3)])
+    query, key, value = torch.cat(rows, dim=1).split([part.shape[1] for part in rows], dim=1)
+    if rotation.pairs:
+        angles = random_tensors(shape.device, shape.dtype)(len(query), 2 * rotation.pairs)
+        rotation = replace(rotation, angles=(angles.cos(), angles.sin()))
+    plain_query, plain_key, plain_cache = *rotation.plain(query, key), widened(cache)
+    PlainStep(batch).attend(plain_query, plain_key, value.float(), plain_cache, shape.scoring)
+    pages = KernelStep(batch, {}).tables_on(shape.device).pages
+    check_close("rope", rope.rotate_and_write(query, key, value, *cache, pages, rotation), plain_query)
+    check_close("rope", torch.cat(cache).nan_to_num(), torch.cat(plain_cache).nan_to_num())
 
 
 def _adapt_both_ways(shape: LinearShape) -> tuple[Tensor, Tensor]:
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*size: int) -> Tensor:
-        return torch.randn(*size, generator=generator).to(shape.device)
+    random = random_tensors(shape.device)
 
     def adapter(rank: int, *gain_and_shift: Tensor) -> PlacedAdapter:
         stack = [_EXPERTS] * shape.is_stack
@@ -136,11 +147,3 @@ def _adapt_both_ways(shape: LinearShape) -> tuple[Tensor, Tensor]:
     KernelStep(batch, {"layer": 0}).adapt("layer", False, x, actual, experts)
     PlainStep(batch).adapt("layer", False, x, expected, experts)
     return actual, expected
-
-
-def _check(name: str, dtype: torch.dtype, actual: Tensor, expected: Tensor) -> None:
-    error = float(((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
-    if not error <= _TOLERANCES[dtype]:  # NaN fails too
-        raise UnsupportedError(
-            f"the {name} kernels differ from plain torch by {error:.3g}, and {_TOLERANCES[dtype]} is allowed"
-        )

@@ -14,18 +14,24 @@ from tokenwire_server.engine.batch import Batch
 from tokenwire_server.models import gpu
 from tokenwire_server.runners.torch.adapters import PlacedAdapter, adapted_paths, lora_segments
 from tokenwire_server.runners.torch.attention import Layer, Scoring
-from tokenwire_server.runners.torch.kernels import attention, lora
+from tokenwire_server.runners.torch.kernels import attention, lora, pages, recurrence, rope
+from tokenwire_server.runners.torch.kernels.pages import Pages
+from tokenwire_server.runners.torch.kernels.rope import Rotation
 
 
 @dataclass
 class Tables:
     """A step's index tables on one device. Tiles are built when a layer first needs them."""
 
-    pages: attention.Pages
-    window_pages: attention.Pages  # for sliding layers
+    pages: Pages
+    window_pages: Pages  # for sliding layers
     decoding_rows: Tensor
     prefill_tiles: dict[int, Tensor] = field(default_factory=dict)  # by the rows in a tile
     adapter_tiles: dict[bool, Tensor] = field(default_factory=dict)  # by whether the layer is the LM head
+    state_spans: Tensor | None = None
+
+    def pages_for(self, scoring: Scoring) -> Pages:
+        return self.window_pages if scoring.window else self.pages
 
 
 class KernelStep:
@@ -40,23 +46,39 @@ class KernelStep:
         self.tables: dict[torch.device, Tables] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, cache: Layer, scoring: Scoring) -> Tensor:
-        _check_supported(query, key, value, scoring)
-        query, tables = query.contiguous(), self._tables_on(query.device)
-        pages = tables.window_pages if scoring.window else tables.pages
-        attention.write(key.contiguous(), value.contiguous(), *cache, pages)
-        output = torch.empty_like(query)
+        _check_supported(query, key, value)
+        pages.write(key, value, *cache, self.tables_on(query.device).pages_for(scoring))
+        return self._attend_to_cache(query.contiguous(), cache, scoring)
+
+    def rotate_and_attend(
+        self, query: Tensor, key: Tensor, value: Tensor, cache: Layer, scoring: Scoring, rotation: Rotation
+    ) -> Tensor:
+        """`attend`, for queries and keys that still lack their norm and rope."""
+        places = self.tables_on(query.device).pages_for(scoring)
+        query = rope.rotate_and_write(query, key, value, *cache, places, rotation)
+        return self._attend_to_cache(query, cache, scoring)
+
+    def _attend_to_cache(self, query: Tensor, cache: Layer, scoring: Scoring) -> Tensor:
+        tables = self.tables_on(query.device)
+        output, places = query.new_empty(*query.shape[:2], cache[1].shape[2]), tables.pages_for(scoring)
         if len(tables.decoding_rows):
-            attention.decode(query, output, tables.decoding_rows, *cache, pages, scoring)
+            attention.decode(query, output, tables.decoding_rows, *cache, places, scoring)
         if len(tables.decoding_rows) < len(query):
-            if (size := attention.rows_in_a_tile(query, key)) not in tables.prefill_tiles:
+            if (size := attention.rows_in_a_tile(query, cache[0])) not in tables.prefill_tiles:
                 tables.prefill_tiles[size] = gpu.upload(self._prefill_tiles(size), query.device)
-            attention.prefill(query, output, tables.prefill_tiles[size], *cache, pages, scoring)
+            attention.prefill(query, output, tables.prefill_tiles[size], *cache, places, scoring)
         return output
+
+    def state_spans(self, device: torch.device) -> Tensor:
+        """The recurrence kernels' `span_table`."""
+        if (tables := self.tables_on(device)).state_spans is None:
+            tables.state_spans = gpu.upload(recurrence.span_table(self.batch), device)
+        return tables.state_spans
 
     def adapt(
         self, path: str, is_head: bool, inputs: Tensor, output: Tensor, experts: Tensor | None = None
     ) -> None:
-        known = self._tables_on(output.device).adapter_tiles
+        known = self.tables_on(output.device).adapter_tiles
         if is_head not in known:
             known[is_head] = gpu.upload(self.adapter_tiles(is_head, output.device), output.device)
         if len(tiles := known[is_head]):
@@ -87,16 +109,16 @@ class KernelStep:
             [tile for span in spans for tile in _tiles(starts[span], starts[span + 1], size)], np.int32
         )
 
-    def _tables_on(self, device: torch.device) -> Tables:
+    def tables_on(self, device: torch.device) -> Tables:
         if device not in self.tables:
             batch = self.batch
             owners = np.repeat(np.arange(len(self._counts), dtype=np.int32), self._counts)
             arrays: list[Any] = [batch.positions + 1, owners, batch.block_tables]
-            pages = window_pages = attention.Pages(*(gpu.upload(values, device) for values in arrays))
+            full = window_pages = Pages(*(gpu.upload(values, device) for values in arrays))
             if batch.window_tables is not batch.block_tables:
-                window_pages = replace(pages, tables=gpu.upload(batch.window_tables, device))
+                window_pages = replace(full, tables=gpu.upload(batch.window_tables, device))
             decoding_rows = gpu.upload(batch.row_starts[:-1][self._counts == 1], device)
-            self.tables[device] = Tables(pages, window_pages, decoding_rows)
+            self.tables[device] = Tables(full, window_pages, decoding_rows)
         return self.tables[device]
 
 
@@ -104,10 +126,8 @@ def _tiles(first: int, end: int, size: int) -> Sequence[tuple[int, int]]:
     return [(start, min(start + size, end)) for start in range(first, end, size)]
 
 
-def _check_supported(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> None:
-    if scoring.sinks is not None:
-        raise UnsupportedError("the model has attention sinks")
-    if key.shape != value.shape or not query.dtype == key.dtype == value.dtype:
-        raise UnsupportedError("the model's keys and values differ in size or type")
-    if key.shape[2] > attention.LARGEST_HEAD:
+def _check_supported(query: Tensor, key: Tensor, value: Tensor) -> None:
+    if not query.dtype == key.dtype == value.dtype:
+        raise UnsupportedError("the model's queries, keys and values differ in type")
+    if max(key.shape[2], value.shape[2]) > attention.LARGEST_HEAD:
         raise UnsupportedError(f"the model's heads are wider than {attention.LARGEST_HEAD}")

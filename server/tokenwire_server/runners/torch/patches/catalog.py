@@ -1,0 +1,30 @@
+"""Which patches a model can take."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.models import placement
+from tokenwire_server.models.adapters.experts import stack_shapes
+from tokenwire_server.models.adapters.hooks import AdapterHooks
+from tokenwire_server.models.families import describe
+from tokenwire_server.runners.torch.mixers import batched_mixers
+from tokenwire_server.runners.torch.patches import experts, four_bit, layers, recurrence
+from tokenwire_server.runners.torch.patches.patch import FOUR_BIT, Patch
+
+
+def patches_for(model: Any, hooks: AdapterHooks) -> list[Patch]:
+    """In the order of installing: fused layers join the 4-bit layers that they find."""
+    patches = []
+    if linears := list(filter(four_bit.is_four_bit, model.modules())):
+        patches.append(Patch(FOUR_BIT, partial(four_bit.install, linears, model.dtype)))
+    if stacked := list(filter(stack_shapes, model.modules())):
+        patches.append(Patch("expert kernel", partial(experts.install, stacked)))
+    if mixers := batched_mixers(model):
+        patches.append(Patch("recurrence kernels", partial(recurrence.install, mixers)))
+    # Between cards, it is the stock layers' hooks that move the tensors.
+    if len(placement.devices_of(model)) == 1:
+        with suppress(UnsupportedError):  # a model without a spec keeps its own layers
+            patches.append(Patch("fused layers", partial(layers.install, model, describe(model), hooks)))
+    return patches
