@@ -59,6 +59,14 @@ class Steps:
         assert self.held.wait(PATIENCE)
 
 
+class _Queued:
+    """A step's logits, with a call to make before they are waited for."""
+
+    def __init__(self, logits, before):
+        self.fetch = logits.fetch
+        self.sample = lambda rows, inputs: before() or logits.sample(rows, inputs)
+
+
 class Server:
     def __init__(self, model, *flags, deploy=deploy, wait=True, **connection):
         config = read_config(["--model", str(model), "--listen", "127.0.0.1:0", *map(str, flags)], {})
@@ -138,6 +146,8 @@ class Server:
         if isinstance(self.backend, Engine):
             runner, run = self.backend.runner, self.backend.runner.run
             runner.run = lambda batch: steps() or run(batch)
+            if self.backend.overlap:  # `run` only queues a step, which takes its time and fails later
+                runner.run = lambda batch: _Queued(run(batch), steps)
             undo = lambda: delattr(runner, "run")  # noqa: E731
         else:
             undo = self.backend._wrapper._model.register_forward_pre_hook(lambda *_: steps()).remove

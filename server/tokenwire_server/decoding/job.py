@@ -106,7 +106,11 @@ class Job:
 
     @property
     def tokens_left(self) -> int:
-        return self.request.token_limit - self._completion.length
+        return self.request.token_limit - self._sampler.sampled
+
+    def ends_with(self, token: SampledToken) -> bool:
+        """Whether the token just sampled is known to be the last without its text, which a stop may need."""
+        return not self.tokens_left or token.token_id in self._sampler.ending_ids
 
     def cancel(self) -> None:
         self._ended = True

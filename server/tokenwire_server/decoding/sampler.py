@@ -52,7 +52,7 @@ class Sampler:
         self._vocabulary = vocabulary
         self._random = np.random.Generator(np.random.PCG64(seed % 2**64))
         self._uniform = self._random.random()
-        self._sampled = 0
+        self.sampled = 0
         # As in transformers, a token is forced only straight after a lone start token.
         self._forced = rules.first if len(history) == 1 else None
         self._barred = np.array([*vocabulary.gaps, *(i for i in rules.never if i in vocabulary)], np.int64)
@@ -60,7 +60,8 @@ class Sampler:
         self._seen = np.unique(np.array(history if sampling.repetition_penalty != 1 else (), np.int64))
         self._biased = np.array(list(sampling.logit_bias), np.int64)
         self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
-        self._barred_early = np.append(self._barred, np.fromiter(ending_ids(sampling, vocabulary), np.int64))
+        self.ending_ids = ending_ids(sampling, vocabulary)
+        self._barred_early = np.append(self._barred, np.fromiter(self.ending_ids, np.int64))
 
     def next_input(self) -> SamplerInput:
         """The input for sampling the next token. It is idempotent, so a failed step can be repeated."""
@@ -78,7 +79,7 @@ class Sampler:
             repeated=self._seen,
             counted=counted,
             deductions=deductions,
-            barred=self._barred_early if self._sampled < sampling.min_new_tokens else self._barred,
+            barred=self._barred_early if self.sampled < sampling.min_new_tokens else self._barred,
             allowed=self._guide.allowed() if self._guide and self._forced is None else None,
             sampling=sampling,
             uniform=self._uniform,
@@ -97,7 +98,7 @@ class Sampler:
         if self._sampling.repetition_penalty != 1 and token_id not in self._counts:
             self._seen = np.append(self._seen, token_id)
         self._counts[token_id] += 1
-        self._sampled += 1
+        self.sampled += 1
         self._forced = None
         self._uniform = self._random.random()
         return token_id

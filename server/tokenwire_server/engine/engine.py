@@ -10,12 +10,12 @@ from itertools import accumulate
 import numpy as np
 
 from tokenwire_server.api.errors import RequestError, UnavailableError
-from tokenwire_server.api.reply import Chunk
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.decoding.sampler_io import SamplerInput, SamplerOutput
 from tokenwire_server.engine.backend import CLOSE_SECONDS, EngineStats
 from tokenwire_server.engine.batch import Batch, Runner, StepLogits
 from tokenwire_server.engine.fair_pool import FairPool
+from tokenwire_server.engine.results import Result, send
 from tokenwire_server.engine.scheduler import Scheduler, Work
 from tokenwire_server.engine.sequence import Sequence
 
@@ -28,9 +28,19 @@ class Engine:
     """Continuous batching over a runner. `start` steps it on a thread; without that, call `step`."""
 
     def __init__(
-        self, runner: Runner, scheduler: Scheduler, check_devices: Callable[[], None] = lambda: None
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        check_devices: Callable[[], None] = lambda: None,
+        overlap: bool = False,
     ) -> None:
-        """`check_devices` is called after a failed step, and ends the engine if it raises."""
+        """`check_devices` is called after a failed step, and ends the engine if it raises.
+
+        `overlap` is for a runner that only queues its work on a device. A step's text is then made and sent
+        while the device runs the next. A reply that ends in a stop string costs one more row for that.
+        """
+        self.overlap = overlap
+        self._unsent: list[Result] = []
         self.runner = runner
         self.scheduler = scheduler  # belongs to the thread that steps
         self._check_devices = check_devices
@@ -82,8 +92,12 @@ class Engine:
                     self.scheduler.add(job)
                 self._arrivals.clear()
                 self._has_new_mask = False
-            places = self.scheduler.places
-            if (step := self.scheduler.schedule()) or not (places.running or places.waiting) or self._closed:
+            if step := self.scheduler.schedule():
+                break
+            if self._unsent:  # there is no step to overlap with, and sending may end the remaining jobs
+                self._send()
+                continue
+            if not (self.scheduler.places.running or self.scheduler.places.waiting) or self._closed:
                 break
             with self._changed:
                 self._changed.wait_for(lambda: self._has_new_mask or self._arrivals or self._closed)
@@ -100,7 +114,8 @@ class Engine:
             log.exception("the engine has died")
             with self._changed:
                 self._closed = True
-            sequences = (*self.scheduler.places.running, *self.scheduler.places.waiting)
+            places, unsent = self.scheduler.places, (result.sequence for result in self._unsent)
+            sequences = (*places.running, *places.waiting, *unsent)
             for job in (*self._arrivals, *(sequence.job for sequence in sequences)):
                 job.fail(error)
 
@@ -118,7 +133,7 @@ class Engine:
         except Exception as error:
             self._check_devices()
             if len(step) == 1:
-                self._fail(step[0], error)
+                self._fail(step[0].sequence, error)
                 return
             log.warning("a step failed with %s; retrying its requests one by one", type(error).__name__)
         else:
@@ -131,39 +146,42 @@ class Engine:
 
     def _forward_and_sample(self, step: list[Work]) -> tuple[StepLogits, dict[int, SamplerOutput]]:
         """The logits, and by row the next token of each sequence that is ready for one. No job advances."""
-        logits = self.runner.run(Batch.of([work.span for work in step]))
+        try:
+            logits = self.runner.run(Batch.of([work.span for work in step]))
+        finally:
+            self._send()
         # Grammars work out their masks here, while a device still computes.
         inputs: dict[int, SamplerInput] = {}
         for work, end in zip(step, accumulate(work.span.logit_count for work in step), strict=True):
             is_at_end = work.span.start + len(work.span.token_ids) >= len(work.sequence.tokens)
-            if is_at_end and work.sequence.job.samples:
+            if is_at_end and work.sequence.job.samples and not work.sequence.job.over:
                 try:
                     inputs[end - 1 - len(work.draft)] = work.sequence.job.next_input()
                 except Exception as error:
-                    self._fail(work, error)
+                    self._fail(work.sequence, error)
         return logits, dict(zip(inputs, logits.sample([*inputs], [*inputs.values()]), strict=True))
 
     def _deliver(self, step: list[Work], logits: StepLogits, outputs: dict[int, SamplerOutput]) -> None:
-        outgoing: list[tuple[Job, Chunk]] = []
         for work, end in zip(step, accumulate(work.span.logit_count for work in step), strict=True):
-            job = work.sequence.job
-            if job.over:
+            sequence = work.sequence
+            if sequence.job.over:
                 continue
-            chunks: list[Chunk] = []
+            self._unsent.append(result := Result(sequence))
             try:
-                self._advance(work, logits, end, outputs, chunks)
+                self._advance(work, logits, end, outputs, result)
             except Exception as error:
-                for chunk in chunks:
-                    job.emit(chunk)
-                self._fail(work, error)
-            else:
-                outgoing += [(job, chunk) for chunk in chunks]
-        # Sent together: the first chunk wakes the event loop, which then competes for the GIL.
-        for job, chunk in outgoing:
-            job.emit(chunk)
-        for sequence in (work.sequence for work in step):
-            if sequence.job.has_slow_masks and not sequence.job.over:
-                sequence.is_masking = True
+                result.error = error
+            sequence.is_masking = sequence.job.has_slow_masks
+        # A failed job must end before it is scheduled again.
+        if not self.overlap or any(result.error for result in self._unsent):
+            self._send()
+
+    def _send(self) -> None:
+        """Deliver the results that are still held, and start on the slow masks that follow them."""
+        results, self._unsent = self._unsent, []
+        send(results, self._fail)
+        for sequence in (result.sequence for result in results):
+            if sequence.is_masking and not sequence.job.over:
                 self._maskers.submit(sequence.party, partial(self._make_mask, sequence))
 
     def _make_mask(self, sequence: Sequence) -> None:
@@ -178,9 +196,9 @@ class Engine:
             self._changed.notify()
 
     def _advance(
-        self, work: Work, logits: StepLogits, end: int, outputs: dict[int, SamplerOutput], chunks: list[Chunk]
+        self, work: Work, logits: StepLogits, end: int, outputs: dict[int, SamplerOutput], result: Result
     ) -> None:
-        """Add a sequence's new tokens to it, and their chunks to `chunks`. Its logits stop at row `end`."""
+        """Add a sequence's new tokens to it, and their chunks to `result`. Its logits stop at row `end`."""
         sequence, job, span = work.sequence, work.sequence.job, work.span
         start = end - span.logit_count
         if work.draft and not np.isfinite(logits.fetch(start, end)[:, 0]).all():
@@ -190,13 +208,17 @@ class Engine:
         if job.scoring_prompt and span.logit_count:
             position = span.start + len(span.token_ids) - span.logit_count
             if (scores := job.score_prompt(logits.fetch(start, end), position)).prompt_logprobs:
-                chunks.append(scores)
+                result.chunks.append(scores)
         unconfirmed = [*work.draft]
         output = outputs.get(end - 1 - len(work.draft)) if span.logit_count else None
         while output:
             token = job.advance(output)
             sequence.append(token.token_id)
-            chunks.append(job.accept(token))
+            # A last token is taken at once, so that the reply is not scheduled past its end or the context's.
+            if self.overlap and not unconfirmed and not job.ends_with(token):
+                result.token = token
+                break
+            result.chunks.append(job.accept(token))
             # The sampler chooses as it would without a draft. A right guess only makes the next row valid.
             if job.over or not unconfirmed or token.token_id != unconfirmed[0]:
                 break
@@ -204,7 +226,7 @@ class Engine:
             del unconfirmed[0]
         self.scheduler.cache.commit(sequence, len(span.token_ids) - len(unconfirmed))
 
-    def _fail(self, work: Work, error: Exception) -> None:
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
         if not isinstance(error, RequestError):  # a grammar's dead end says nothing against the cache
-            self.scheduler.cache.distrust(work.sequence)
-        work.sequence.job.fail(error)
+            self.scheduler.cache.distrust(sequence)
+        sequence.job.fail(error)

@@ -1,0 +1,226 @@
+"""The engine makes a step's text while the device runs the next step, and no reply changes."""
+
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from tests.support.fake_model import FakeRunner, plain_answer
+from tests.support.jobs import byte_vocabulary, make_job, make_request
+from tests.support.server import wait_until
+from tokenwire_server.api.errors import InternalError
+from tokenwire_server.api.reply import Chunk, FinishReason
+from tokenwire_server.api.request import Output
+from tokenwire_server.decoding.completion import Completion
+from tokenwire_server.decoding.job import Job
+from tokenwire_server.engine.batch import blocks_for
+from tokenwire_server.engine.engine import Engine
+from tokenwire_server.engine.kv_cache import KVCache
+from tokenwire_server.engine.scheduler import Scheduler
+
+CONTEXT = 64
+LETTERS = [i for i in range(byte_vocabulary().size) if byte_vocabulary().bytes_of(i) in (b"a", b"b", b"c")]
+END = 1
+VOCABULARY = byte_vocabulary().ending_at([END])
+
+
+class Device:
+    """A runner that only queues a step. The step takes time on another thread, as on a GPU."""
+
+    def __init__(self, block_count, fails=lambda number, batch: False, fails_to_queue=()):
+        self.events = []
+        self._model, self._queue = FakeRunner(block_count), ThreadPoolExecutor(1)
+        self._fails, self._fails_to_queue, self._steps = fails, fails_to_queue, 0
+
+    def run(self, batch):
+        assert batch.positions.max() < CONTEXT
+        self._steps += 1
+        if self._steps in self._fails_to_queue:
+            raise RuntimeError("injected")
+        self.events.append("queue")
+        self._step = self._queue.submit(self._compute, self._steps, batch)
+        return self
+
+    def sample(self, rows, inputs):
+        self.events.append("wait")
+        return self._step.result().sample(rows, inputs)
+
+    def fetch(self, start=0, end=None):
+        return self._step.result().fetch(start, end)
+
+    def _compute(self, number, batch):
+        time.sleep(0.0002)
+        logits = self._model.run(batch)
+        if self._fails(number, batch):
+            raise MemoryError
+        return logits
+
+
+class NeverTwice:
+    """A grammar in which no letter follows itself, so that a mask made one token late shows."""
+
+    def __init__(self, is_slow):
+        self.is_slow, self._last = is_slow, None
+
+    def allowed(self):
+        return np.isin(np.arange(byte_vocabulary().size), [i for i in (*LETTERS, END) if i != self._last])
+
+    def advance(self, token_id):
+        self._last = token_id
+
+
+def engine_on(device, overlap=True, blocks=8, max_running=4, step_tokens=32):
+    return Engine(device, Scheduler(KVCache(blocks), max_running, step_tokens), overlap=overlap)
+
+
+def finish(engine):
+    while engine.step():
+        engine.scheduler.audit()
+    assert engine.scheduler.cache.usage == 0
+
+
+@pytest.mark.parametrize(
+    ("overlap", "order"),
+    [
+        (True, "queue wait  queue text send wait  queue text send wait  text send"),
+        (False, "queue wait text send  queue wait text send  queue wait text send"),
+    ],
+)
+def test_the_next_step_is_queued_before_the_last_ones_chunks_are_made(monkeypatch, overlap, order):
+    device, add = Device(8), Completion.add
+    monkeypatch.setattr(Completion, "add", lambda *given: device.events.append("text") or add(*given))
+    engine = engine_on(device, overlap)
+    request = make_request([4, 5], max_new_tokens=3, ignore_eos=True)
+    engine.submit(Job(request, byte_vocabulary(), lambda _: device.events.append("send")))
+    finish(engine)
+    assert device.events == order.split()
+
+
+requests = st.fixed_dictionaries(
+    {
+        "prompt": st.sampled_from([14, 30, 1, 58]).map(lambda length: [4] * length),
+        "grammar": st.sampled_from([None, "quick", "slow"]),
+        "scored": st.booleans(),
+        "arrives": st.integers(0, 6),
+        "cancelled_after": st.none() | st.none() | st.integers(1, 5),
+        "sampling": st.fixed_dictionaries(
+            {
+                "max_new_tokens": st.sampled_from([1, 7, 100]),
+                "temperature": st.sampled_from([0, 1]),
+                "stop": st.sampled_from([(), ("ab",), ("cac", "bb")]),
+                "stop_token_ids": st.sampled_from([(), (), LETTERS[:1]]),
+                "repetition_penalty": st.sampled_from([1, 1.02]),
+                "frequency_penalty": st.sampled_from([0, 0.1]),
+                "logit_bias": st.sampled_from([19.6, 0]).map(
+                    lambda end: dict.fromkeys(LETTERS, 20) | {END: end}
+                ),
+            }
+        ),
+    }
+)
+
+LONG = {"prompt": [4] * 14, "grammar": "quick", "scored": False, "arrives": 0, "cancelled_after": None}
+LONG["sampling"] = {"logit_bias": {END: -100}}
+
+
+def job_for(request):
+    """A job and what it delivers. Its caller leaves as soon as it has had `cancelled_after` tokens."""
+    delivered = []
+
+    def deliver(chunk):
+        delivered.append(chunk)
+        if len(Chunk.join(delivered).token_ids) == request["cancelled_after"]:
+            job.cancel()
+
+    output = Output(top_logprobs=1, prompt_logprobs=request["scored"])
+    plain = make_request(request["prompt"], output, **request["sampling"])
+    guide = request["grammar"] and NeverTwice(request["grammar"] == "slow")
+    job = Job(replace(plain, room=CONTEXT - len(plain.prompt_ids)), VOCABULARY, deliver, guide=guide)
+    return job, delivered
+
+
+def test_replies_equal_those_without_overlap():
+    seen = Counter()
+
+    def replies(requests, overlap, spare_blocks, fail_every, **limits):
+        blocks = blocks_for(CONTEXT) + spare_blocks
+        device = Device(blocks, lambda number, batch: number % fail_every == 0 and len(batch.adapters) > 1)
+        engine, jobs = engine_on(device, overlap, blocks, **limits), [*map(job_for, requests)]
+        for clock in range(7):
+            for request, (job, _) in zip(requests, jobs, strict=True):
+                if request["arrives"] == clock:
+                    engine.submit(job)
+            engine.step()
+        finish(engine)
+        seen["preemptions"] += engine.scheduler.places.preemptions
+        return [[*map(without_times, delivered)] for _, delivered in jobs]
+
+    def without_times(chunk):
+        summary = chunk.summary
+        return replace(chunk, summary=summary and (summary.finish_reason, summary.matched_stop))
+
+    def joined(chunks):
+        """A prompt's scores come in chunks that follow the steps."""
+        return [e for c in chunks for e in c.prompt_logprobs], [c for c in chunks if not c.prompt_logprobs]
+
+    @settings(max_examples=60)
+    @example([LONG, LONG], {"spare_blocks": 0, "fail_every": 5, "max_running": 2, "step_tokens": 40})
+    @given(
+        st.lists(requests, min_size=2, max_size=5),
+        st.fixed_dictionaries(
+            {
+                "spare_blocks": st.integers(0, 2),
+                "fail_every": st.sampled_from([5, 10**6]),
+                "max_running": st.sampled_from([4, 2, 1]),
+                "step_tokens": st.integers(8, 40),
+            }
+        ),
+    )
+    def check(requests, load):
+        overlapped = replies(requests, True, **load)
+        assert [*map(joined, overlapped)] == [*map(joined, replies(requests, False, **load))]
+        for chunks in overlapped:
+            reason, stop = chunks[-1].summary or ("cancelled", "")
+            seen["stop string" if len(stop) > 1 else reason] += 1
+
+    check()
+    ends = {FinishReason[name] for name in ("EOS", "STOP", "MAX_TOKENS", "CONTEXT_FULL")}
+    assert set(+seen) == {*ends, "stop string", "cancelled", "preemptions"}
+
+
+@pytest.mark.parametrize(
+    "fault", [{"fails_to_queue": [3]}, {"fails": lambda number, _: number == 3}], ids=["queue", "device"]
+)
+def test_the_tokens_before_a_failed_step_are_sent_before_its_error(fault):
+    engine = engine_on(Device(8, **fault))
+    job, delivered = make_job([4], temperature=0, ignore_eos=True)
+    engine.submit(job)
+    finish(engine)
+    assert Chunk.join(delivered[:-1]).token_ids == plain_answer([4], 2)
+    assert isinstance(delivered[-1], InternalError)
+
+
+def test_text_that_cannot_be_made_fails_its_own_request_alone():
+    engine = engine_on(Device(8))
+    jobs = [make_job([n], max_new_tokens=4, temperature=0, ignore_eos=True) for n in (4, 5)]
+    jobs[0][0].accept = lambda token: 1 / 0
+    for job, _ in jobs:
+        engine.submit(job)
+    finish(engine)
+    assert [type(item) for item in jobs[0][1]] == [InternalError]
+    assert Chunk.join(jobs[1][1]).token_ids == plain_answer([5], 4)
+
+
+def test_an_engine_that_dies_leaves_no_finished_reply_waiting():
+    engine = engine_on(Device(8))
+    schedule, (job, delivered) = engine.scheduler.schedule, make_job([4], max_new_tokens=1)
+    engine.scheduler.schedule = lambda: schedule() or 1 / 0  # by then the job has left the scheduler
+    engine.submit(job)
+    engine.start()
+    wait_until(lambda: not engine.alive)
+    assert [type(item) for item in delivered] == [InternalError]
