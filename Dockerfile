@@ -44,7 +44,11 @@ RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 USER 10001
-ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility TRITON_CACHE_DIR=/cache/triton
+# GKE mounts the driver's libraries in /usr/local/nvidia, and does not run ldconfig.
+ENV NVIDIA_VISIBLE_DEVICES=all \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
+    TRITON_CACHE_DIR=/cache/triton
 COPY --from=build-cuda /opt/tokenwire /opt/tokenwire
 
 FROM runtime AS cpu

@@ -11,7 +11,6 @@ import weakref
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
 from tests.support.checkpoints import random_model, save_random
 from tests.support.reference import STORY, Reference
@@ -20,7 +19,6 @@ from tests.support.tokenizers import byte_level
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import HostLogits
-from tokenwire_server.models import placement
 from tokenwire_server.models.families.llama import Llama
 from tokenwire_server.models.families.llama_like import Mistral
 from tokenwire_server.startup import deployment, selection
@@ -134,38 +132,6 @@ def test_auto_keeps_the_weights_and_never_computes_in_float16(tmp_path, saved, f
     assert sum(errors) / len(errors) < 0.1
 
 
-@pytest.mark.parametrize(("gpus", "expected"), [(0, "cpu"), (1, "cuda:0"), (4, "auto")])
-def test_auto_uses_every_gpu(monkeypatch, gpus, expected):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
-    assert placement.device_map("auto") == expected
-    with pytest.raises(StartupError, match=f"torch finds {gpus} CUDA devices"):
-        placement.device_map(f"cuda:{gpus}")
-
-
-@pytest.mark.parametrize(("free", "expected"), [(2**19, "cuda:0"), (2**18, "auto")])
-def test_only_a_model_too_large_for_one_card_is_spread(checkpoints, monkeypatch, free, expected):
-    def note_options(*_, device_map, dtype, **__):
-        raise StartupError(f"{device_map} {dtype}")
-
-    monkeypatch.setattr(placement, "device_map", lambda device: "auto")
-    monkeypatch.setattr(placement.gpu, "free_bytes", lambda device: free)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
-    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", note_options)
-    with pytest.raises(StartupError, match=f"{expected} torch.bfloat16"):
-        deploy(Config(str(checkpoints["llama"])))
-
-
-@pytest.mark.parametrize(
-    ("has_bfloat16", "expected"), [(True, [torch.bfloat16] * 3), (False, ["auto", torch.float32, "auto"])]
-)
-def test_a_card_that_has_bfloat16_gets_it(monkeypatch, has_bfloat16, expected):
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: has_bfloat16)
-    saved = (torch.float32, torch.float16, torch.bfloat16)
-    assert [placement.load_dtype("auto", dtype, "cuda:0") for dtype in saved] == expected
-    assert placement.load_dtype("float32", torch.bfloat16, "cuda:0") == torch.float32
-
-
 def test_threads_follow_the_quota_unless_given(checkpoints, monkeypatch):
     counts = []
     monkeypatch.setattr(deployment, "compute_threads", lambda: 3)
@@ -231,13 +197,6 @@ def test_settings_that_are_not_applied_are_logged(folder, caplog):
     (folder / "generation_config.json").write_text('{"num_beams": 4, "typical_p": 1.0}')
     deploy(Config(str(folder))).backend.close()
     assert "sets num_beams, which tokenwire does not apply" in caplog.text
-
-
-def test_a_gpu_that_torch_cannot_use_is_passed_over(monkeypatch, caplog):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert placement.device_map("auto") == "cpu"
-    assert "cannot use it" in caplog.text
 
 
 def test_under_a_quota_generate_runs_one_pass_at_a_time(checkpoints, monkeypatch):

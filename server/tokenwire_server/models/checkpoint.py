@@ -183,8 +183,10 @@ def _load_weights(
         kind = ""
     if devices == "cpu":
         check_fits_in_memory(weight_bytes(loader, model_config, dtype, kind), kind)
-    elif devices == "auto" and placement.fits_one_gpu(weight_bytes(loader, model_config, dtype, kind)):
-        devices = "cuda:0"
+    elif devices == "auto":
+        cache = config.kv_cache_bytes or placement.cache_bytes(model_config, dtype, config.max_context)
+        if placement.fits_one_gpu(weight_bytes(loader, model_config, dtype, kind), cache):
+            devices = "cuda:0"
     # After a failed request, transformers would go on to the next kind of weights file.
     if source.hub and not (source.file(*WEIGHT_FILES) or hasattr(model_config, "transformers_weights")):
         lack = f"{source.location!r} has no {WEIGHT_FILES[0]}" + " in the local cache" * source.cache_only

@@ -26,6 +26,7 @@ from tokenwire_server.runners.cpu import quantizer
 from tokenwire_server.runners.generate import GenerateBackend, ModelWrapper
 from tokenwire_server.runners.torch import runner as torch_runner
 from tokenwire_server.startup.capacity import CacheTooSmallError, log_capacity
+from tokenwire_server.startup.gpu_dtype import use_float16_if_safe
 from tokenwire_server.startup.gpu_runner import build_on_gpu
 from tokenwire_server.startup.runners import (
     AdapterHost,
@@ -122,7 +123,10 @@ def _may_do_without_cache(checkpoint: Checkpoint) -> bool:
 
 
 def _build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
-    return (build_on_gpu if gpu.is_gpu(checkpoint.model.device) else build_torch)(checkpoint, config)
+    if not gpu.is_gpu(checkpoint.model.device):
+        return build_torch(checkpoint, config)
+    use_float16_if_safe(checkpoint, config.dtype)
+    return build_on_gpu(checkpoint, config)
 
 
 # Fastest first. Each has a check that leaves the model alone, and a builder that does not.
@@ -160,7 +164,9 @@ def _start_batching(
     rope_switch = rope.recompute_after(checkpoint.model.config)
     cache = KVCache(capacity.block_count, rope_switch, capacity.state_count, windows)
     scheduler = Scheduler(cache, capacity.max_running, capacity.step_tokens, speculate, verified.draft_model)
-    engine = Engine(runner, scheduler, partial(gpu.check_usable, verified.gpus))
+    # Without graphs the host is busy launching for most of a step, and holding text back would gain nothing.
+    overlap = isinstance(runner, torch_runner.TorchRunner) and runner.graphs is not None
+    engine = Engine(runner, scheduler, partial(gpu.check_usable, verified.gpus), overlap)
     engine.start()
     return StartedBackend(engine, execution, checkpoint.metadata, runner, verified.served_adapter)
 

@@ -1,0 +1,150 @@
+"""The devices and the dtype that a model gets, on cards that the tests describe."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.checkpoints import random_model
+from tests.support.engines import backend_for
+from tests.support.families import random_family_model
+from tests.support.reference import Reference
+from tests.support.tokenizers import byte_level
+from tokenwire_server.api.errors import StartupError
+from tokenwire_server.config.settings import Config
+from tokenwire_server.models import gpu, placement
+from tokenwire_server.models.checkpoint import load_checkpoint
+
+H100_BYTES = 81000 * 2**20
+QWEN3_32B = {
+    "vocab_size": 151936,
+    "hidden_size": 5120,
+    "intermediate_size": 25600,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+}
+
+
+@pytest.fixture
+def cards(monkeypatch, tmp_path):
+    """Makes torch see cards of these capabilities, on a machine with no device files."""
+
+    def install(*capabilities, usable=True):
+        monkeypatch.setattr(placement, "_DEVICE_FILES", tmp_path)
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(capabilities))
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: usable and bool(capabilities))
+        monkeypatch.setattr(
+            torch.cuda, "get_device_capability", lambda device: capabilities[device.index or 0]
+        )
+
+    return install
+
+
+@pytest.mark.parametrize(("count", "expected"), [(0, "cpu"), (1, "cuda:0"), (4, "auto")])
+def test_auto_uses_every_gpu(cards, caplog, count, expected):
+    cards(*[(9, 0)] * count)
+    assert placement.device_map("auto") == expected
+    assert not caplog.text
+    with pytest.raises(StartupError, match=f"torch finds {count} CUDA devices$"):
+        placement.device_map(f"cuda:{count}")
+
+
+@pytest.mark.parametrize("counted", [1, 0], ids=["an old driver", "no driver library"])
+@pytest.mark.parametrize(
+    ("cuda", "cause"), [("13.0", "driver 580 or newer.* LD_LIBRARY_PATH"), (None, "torch has no CUDA")]
+)
+def test_a_card_that_torch_cannot_use_is_named(cards, monkeypatch, tmp_path, caplog, counted, cuda, cause):
+    cards(*[(9, 0)] * counted, usable=False)
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    assert placement.device_map("auto") == "cpu"
+    with pytest.raises(StartupError, match=cause) as refusal:
+        placement.device_map("cuda")
+    assert f"serving on the CPU, since {str(refusal.value).partition('; ')[2]}" in caplog.text
+
+
+def test_a_card_that_is_hidden_or_not_asked_for_is_not_missed(cards, monkeypatch, tmp_path, caplog):
+    cards()
+    (tmp_path / "nvidia0").touch()
+    assert placement.device_map("cpu") == "cpu"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert placement.device_map("auto") == "cpu"
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("free", "settings", "expected"),
+    [
+        (H100_BYTES, {}, "cuda:0"),
+        (H100_BYTES, {"max_context": 131072}, "auto"),
+        (H100_BYTES, {"kv_cache_bytes": 30 * 10**9}, "auto"),
+        (68 * 10**9, {}, "auto"),
+        (2 * H100_BYTES, {"max_context": 131072}, "cuda:0"),
+    ],
+)
+def test_a_32b_model_is_spread_only_if_one_card_cannot_hold_its_cache(
+    cards, monkeypatch, tmp_path, free, settings, expected
+):
+    def note_options(*_, device_map, dtype, **__):
+        raise StartupError(f"{device_map} {dtype}")
+
+    AutoConfig.for_model("qwen3", **QWEN3_32B).save_pretrained(tmp_path)
+    byte_level().save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").touch()
+    cards((9, 0), (9, 0))
+    monkeypatch.setattr(gpu, "free_bytes", lambda device: free)
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", note_options)
+    with pytest.raises(StartupError, match=f"{expected} torch.bfloat16"):
+        load_checkpoint(Config(str(tmp_path), **settings))
+
+
+@pytest.mark.parametrize("saved", [torch.float32, torch.float16, torch.bfloat16])
+def test_bfloat16_depends_on_the_chosen_cards(cards, saved):
+    cards((7, 5), (8, 0))
+    chosen = [placement.load_dtype("auto", saved, devices) for devices in ("cuda", "cuda:1", "auto")]
+    assert chosen == ["auto", torch.bfloat16, "auto"]
+    assert placement.load_dtype("float32", saved, "cuda:1") == torch.float32
+
+
+@pytest.mark.parametrize(
+    ("saved", "gain", "flag", "served"),
+    [
+        (torch.bfloat16, 1, "auto", "float16"),
+        (torch.float16, 1, "auto", "float16"),
+        (torch.bfloat16, 1000, "auto", "bfloat16"),
+        (torch.float16, 1000, "auto", "float32"),
+        (torch.bfloat16, 1, "bfloat16", "bfloat16"),
+    ],
+    ids=str,
+)
+def test_a_t4_computes_in_float16_unless_that_would_overflow(
+    monkeypatch, tmp_path, saved, gain, flag, served
+):
+    model = random_model("llama")
+    mlp = model.model.layers[0].mlp
+    for layer in (mlp.up_proj, mlp.down_proj):
+        layer.weight.data *= gain
+    model.to(saved).save_pretrained(tmp_path)
+    byte_level().save_pretrained(tmp_path)
+    monkeypatch.setattr(gpu, "is_ampere_or_newer", lambda device: False)
+    with backend_for(tmp_path, "--runner", "torch", "--dtype", flag, "--max-context", 32) as backend:
+        assert backend.started.execution.dtype == served
+        answer = Reference(tmp_path).answer({"prompt": "Hi"})
+        reply = backend.submit(answer.prompt_ids, max_new_tokens=1)()
+    assert reply.logprobs[0].logprob == pytest.approx(answer.logprobs[0], abs=0.1)
+
+
+def test_nf4_is_advised_only_where_it_would_help():
+    def error_for(model):
+        model.hf_device_map = {"model": 0, "lm_head": "cpu"}
+        with pytest.raises(StartupError, match="does not fit in GPU memory") as refusal:
+            placement.check_not_offloaded(model)
+        return str(refusal.value)
+
+    dense = random_model("llama")
+    assert error_for(dense).endswith(", or --quantize nf4")
+    assert error_for(random_family_model("qwen3_moe", num_experts=32)).endswith("in 16 bits on a GPU")
+    dense.config.quantization_config = {"load_in_4bit": True}
+    assert "nf4" not in error_for(dense)
