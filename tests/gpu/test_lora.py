@@ -8,6 +8,7 @@ from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.models.adapters.low_rank import LowRank
 from tokenwire_server.runners.torch.adapters import PlacedAdapter
+from tokenwire_server.runners.torch.kernels import launching, lora
 from tokenwire_server.runners.torch.kernels.step import KernelStep
 from tokenwire_server.runners.torch.plain import PlainStep
 
@@ -47,6 +48,23 @@ def test_each_row_gets_its_own_adapter(shape, is_head, dtype):
     untouched = (expected == before).all(dim=-1)
     assert untouched.any()
     assert torch.equal(actual[untouched], before[untouched])
+
+
+@pytest.mark.parametrize("programs", [3, 16])
+def test_padding_tiles_get_no_programs_and_few_programs_do_all_the_work(monkeypatch, programs):
+    grids, launch = [], launching.launch
+    monkeypatch.setattr(lora, "_PROGRAMS", programs)
+    monkeypatch.setattr(launching, "launch", lambda *a, **k: (grids.append(a[1]), launch(*a, **k)))
+    spans = [Span([0] * rows, 0, [0, 1], 0, adapter(300, 130, rank=4)) for rows in (20, 1)]
+    batch, device = Batch.of(spans), torch.device(DEVICE)
+    tiles = torch.zeros(64, 3, dtype=torch.long)
+    tiles[:3] = torch.from_numpy(KernelStep(batch, LAYERS).adapter_tiles(False, device))
+    x, actual = torch.randn(21, 300).to(device), torch.randn(21, 200).to(device)
+    expected = actual.clone()
+    PlainStep(batch).adapt("layer", False, x, expected[:, 50:180])
+    lora.apply(x, actual[:, 50:180], tiles.to(device), LAYERS["layer"], 4, None)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCES[torch.float32])
+    assert grids == [(programs, 1)] * 2
 
 
 def test_a_layer_that_sees_other_rows_than_the_batchs_is_refused():

@@ -28,6 +28,7 @@ from tokenwire_server.models.adapters.attached import attach, detach
 from tokenwire_server.models.adapters.files import AdapterFiles, check_architecture, open_adapter
 from tokenwire_server.models.adapters.low_rank import Updates
 from tokenwire_server.models.adapters.renaming import fit_adapter
+from tokenwire_server.models.allocation import weights_allocated_apart
 from tokenwire_server.models.architecture import model_class
 from tokenwire_server.models.fingerprint import adapted_fingerprint, model_fingerprint
 from tokenwire_server.models.footprint import check_fits_in_memory, weight_bytes
@@ -178,8 +179,10 @@ def _load_weights(
     native_quantizer = native_quantizer if devices == "cpu" else None
     quantizes_after_loading = not saved_kind and (kind == int4.KIND or (kind == "int8" and native_quantizer))
     flag = "auto" if quantizes_after_loading else config.quantize
-    if kind in (int4.KIND, mxfp4.KIND) and devices != "cpu":  # there it is dequantized as it loads
-        log.warning(packed_tensor.DEQUANTIZED)
+    if (kind == mxfp4.KIND and devices != "cpu") or (kind, devices) == (int4.KIND, "mps"):
+        log.warning(packed_tensor.DEQUANTIZED)  # as it loads
+        kind = ""
+    if quantizes_after_loading and devices != "cpu":  # the cards first hold all of it unquantized
         kind = ""
     if devices == "cpu":
         check_fits_in_memory(weight_bytes(loader, model_config, dtype, kind), kind)
@@ -193,9 +196,8 @@ def _load_weights(
         raise LoadError(lack + formats.hint_from_name(source.location))
     # cuDNN's attention makes a plan for each new length, and every step has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
-    with explained(
-        f"cannot load {config.model!r}" + f", which is quantized with {saved_kind}" * bool(saved_kind)
-    ):
+    failure = f"cannot load {config.model!r}" + f", which is quantized with {saved_kind}" * bool(saved_kind)
+    with explained(failure), weights_allocated_apart():
         model, report = loader.from_pretrained(
             source.location,
             dtype=dtype,

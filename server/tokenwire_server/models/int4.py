@@ -45,6 +45,7 @@ class Int4Weight(PackedTensor):
     """A linear layer's [outputs, inputs] weights, stored as int4."""
 
     packed: Int4
+    device_types = ("cpu", "cuda")
 
     @staticmethod
     def shape_of(packed: Int4) -> tuple[int, ...]:

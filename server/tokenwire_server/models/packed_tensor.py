@@ -13,7 +13,7 @@ from tokenwire_server.config.resources import available_memory
 
 log = logging.getLogger(__name__)
 
-DEQUANTIZED = "the 4-bit weights are dequantized, as only the native runner keeps them in this format"
+DEQUANTIZED = "the 4-bit weights are dequantized, as no kernel in use can read them in this format"
 _aten = torch.ops.aten
 
 
@@ -21,6 +21,7 @@ class PackedTensor(Tensor):
     """A read-only float tensor that is stored as codes and scales. Each use dequantizes it for that use."""
 
     packed: Any
+    device_types: tuple[str, ...] = ("cpu",)  # where a runner has kernels for it
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, packed: Any, dtype: torch.dtype) -> Self:
@@ -42,8 +43,9 @@ class PackedTensor(Tensor):
         return self.dense()[index]
 
     def as_parameter(self) -> torch.nn.Parameter:
-        """For a module. Only the native runner reads the codes, so off the CPU it is dequantized at once."""
-        return torch.nn.Parameter(self if self.device.type == "cpu" else self.dense(), requires_grad=False)
+        """For a module. Where no kernel reads the codes, it is dequantized at once."""
+        kept = self.device.type in self.device_types
+        return torch.nn.Parameter(self if kept else self.dense(), requires_grad=False)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         """A plain parameter, as peft loads an adapter's `modules_to_save` into a copy."""
@@ -81,7 +83,8 @@ def dequantize(model: Any) -> None:
     if not places:
         return
     needed = sum(getattr(*place).nbytes for place in places)
-    if needed > (free := available_memory()):
+    # A card that lacks the room raises an error, where the kernel would kill the process.
+    if getattr(*places[0]).is_cpu and needed > (free := available_memory()):
         raise StartupError(
             f"{DEQUANTIZED}; they need {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB of memory is "
             "free. Give it more, or try --runner native, which says why if it cannot run"

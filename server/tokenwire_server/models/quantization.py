@@ -59,7 +59,7 @@ def loaded_kind(model_config: Any, on_cpu: bool = True) -> str:
     saved = saved_kind(model_config)
     if not saved or not int4_layouts.is_readable(model_config.to_dict()):
         return saved
-    # We would dequantize it on a GPU, and its own library, if that is installed, has kernels there.
+    # On a GPU its own library, if that is installed, has kernels that were tuned there.
     return int4.KIND if on_cpu or saved == UNPACKED_KIND or formats.lacking_packages(saved) else saved
 
 

@@ -63,13 +63,16 @@ def _four_bit_linear(
     outputs = (tl.program_id(1) * OUTPUT_TILE + tl.arange(0, OUTPUT_TILE))[:, None]
     real = outputs < output_count
     total = tl.zeros([OUTPUT_TILE, ROW_TILE], tl.float32)
+    if values is not None:  # held here, since a load for each weight would be pipelined as a copy for each
+        table = tl.load(values + tl.arange(0, 16))
     for tile in range((INPUTS + INPUT_TILE - 1) // INPUT_TILE):
         pairs = (tile * (INPUT_TILE // 2) + tl.arange(0, INPUT_TILE // 2))[None, :]
         packed = tl.load(codes + outputs * (INPUTS // 2) + pairs, real & (pairs < INPUTS // 2), other=0)
         blocks = (tile * INPUT_TILE // BLOCK + tl.arange(0, TILE_BLOCKS))[None, :]
         at, mask = outputs * (INPUTS // BLOCK) + blocks, real & (blocks < INPUTS // BLOCK)
         if values is not None:
-            numbers = tl.load(values + tl.join(packed >> 4, packed & 15).to(tl.int32))
+            nibbles = tl.reshape(tl.join(packed >> 4, packed & 15), (OUTPUT_TILE * INPUT_TILE,))
+            numbers = tl.gather(table, nibbles.to(tl.int32), 0)
         else:
             numbers = tl.join(packed & 15, packed >> 4).to(tl.float32)
         weights = tl.reshape(numbers, (OUTPUT_TILE, TILE_BLOCKS, INPUT_TILE // TILE_BLOCKS))

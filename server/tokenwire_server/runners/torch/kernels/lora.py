@@ -4,6 +4,9 @@ That is two launches however many adapters there are. The kernels find an adapte
 table, so adapters of any rank load and unload without being copied into a stacked tensor, and a CUDA graph
 that was captured before an adapter was loaded can serve it.
 
+A graph's table has room for a tile a row, and most of it is padding. So the grid is bounded, and each program
+takes pieces of work in turn until it comes to the padding.
+
 On a stack of experts each row has an expert of its own, so a program takes one row of its tile (BGMV).
 """
 
@@ -24,6 +27,7 @@ _ROWS, _RANKS = tl.constexpr(TILE_ROWS), tl.constexpr(16)
 # Split-K, since one row is too little work to fill a GPU. The partial sums are added in a fixed order.
 _MAX_SPLITS = tl.constexpr(16)
 _INPUT_TILE, _OUTPUT_TILE = tl.constexpr(128), tl.constexpr(64)
+_PROGRAMS = 1024  # several for each SM
 _RANK, _DOWN, _UP, _GAIN, _SHIFT, _ENTRY = map(tl.constexpr, range(6))
 
 
@@ -38,17 +42,21 @@ def directory(updates: Sequence[LowRank | None]) -> NDArray[np.int64]:
 
 
 @triton.jit
+def _is_used(tiles: tl.tensor, index: tl.tensor, tile_count: tl.tensor) -> tl.tensor:
+    return tl.load(tiles + 3 * index + 1, index < tile_count, other=0) > 0
+
+
+@triton.jit
 def _tile(
-    tiles: tl.tensor, layer: tl.tensor, experts: tl.tensor, tokens: tl.tensor, STACKED: tl.constexpr
+    tile: tl.tensor, layer: tl.tensor, experts: tl.tensor, tokens: tl.tensor, STACKED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's rows, their mask, their adapter's table entry for the layer, its rank, their expert."""
-    tile = tiles + 3 * tl.program_id(0)
+    """A tile's rows, their mask, their adapter's table entry for the layer, its rank, their expert."""
     first, end = tl.load(tile).to(tl.int32), tl.load(tile + 1).to(tl.int32)
     entry = tl.load(tile + 2).to(tl.pointer_type(tl.int64)) + layer * _ENTRY
     expert = 0
     if STACKED:
-        start = tl.program_id(2) // _ROWS * tokens  # of the rows for one of the top k
-        first += start + tl.program_id(2) % _ROWS
+        start = tl.program_id(1) // _ROWS * tokens  # of the rows for one of the top k
+        first += start + tl.program_id(1) % _ROWS
         end = tl.minimum(start + end, first + 1)
         expert = tl.load(experts + first, first < end, other=0).to(tl.int32)
     rows = first + tl.arange(0, _ROWS)
@@ -60,41 +68,49 @@ def _floats(address: tl.tensor) -> tl.tensor:
     return tl.multiple_of(address.to(tl.pointer_type(tl.float32)), 16)
 
 
-@triton.jit(do_not_specialize=["layer", "tokens"])
+@triton.jit(do_not_specialize=["tile_count", "layer", "tokens"])
 def _shrink(
     x: tl.tensor,
     parts: tl.tensor,
     tiles: tl.tensor,
+    tile_count: tl.tensor,
     layer: tl.tensor,
     max_rank: tl.tensor,
     experts: tl.tensor,
     tokens: tl.tensor,
     STACKED: tl.constexpr,
+    SPLITS: tl.constexpr,
     INPUTS: tl.constexpr,
     SPLIT_INPUTS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    rows, real, entry, rank, expert = _tile(tiles, layer, experts, tokens, STACKED)
-    part = (rows * tl.num_programs(1) + tl.program_id(1)) * max_rank
-    down = _floats(tl.load(entry + _DOWN, rank > 0, other=0)) + expert * rank * INPUTS
-    for first_rank in range(0, rank, _RANKS):
-        ranks = first_rank + tl.arange(0, _RANKS)
-        total = tl.zeros([_ROWS, _RANKS], tl.float32)
-        for offset in range(0, SPLIT_INPUTS, _INPUT_TILE):
-            columns = (tl.program_id(1) * SPLIT_INPUTS + offset + tl.arange(0, _INPUT_TILE))[None, :]
-            inputs = tl.load(x + rows[:, None] * INPUTS + columns, real[:, None] & (columns < INPUTS), 0.0)
-            mask = (ranks < rank)[:, None] & (columns < INPUTS)
-            weights = tl.load(down + ranks[:, None] * INPUTS + columns, mask, other=0.0)
-            total += tl.dot(inputs.to(tl.float32), tl.trans(weights), input_precision=PRECISION)
-        tl.store(parts + part[:, None] + ranks[None, :], total, real[:, None])
+    work = tl.program_id(0)
+    while _is_used(tiles, work // SPLITS, tile_count):
+        rows, real, entry, rank, expert = _tile(tiles + 3 * (work // SPLITS), layer, experts, tokens, STACKED)
+        part = (rows * SPLITS + work % SPLITS) * max_rank
+        down = _floats(tl.load(entry + _DOWN, rank > 0, other=0)) + expert * rank * INPUTS
+        for first_rank in range(0, rank, _RANKS):
+            ranks = first_rank + tl.arange(0, _RANKS)
+            total = tl.zeros([_ROWS, _RANKS], tl.float32)
+            for offset in range(0, SPLIT_INPUTS, _INPUT_TILE):
+                columns = (work % SPLITS * SPLIT_INPUTS + offset + tl.arange(0, _INPUT_TILE))[None, :]
+                inputs = tl.load(
+                    x + rows[:, None] * INPUTS + columns, real[:, None] & (columns < INPUTS), 0.0
+                )
+                mask = (ranks < rank)[:, None] & (columns < INPUTS)
+                weights = tl.load(down + ranks[:, None] * INPUTS + columns, mask, other=0.0)
+                total += tl.dot(inputs.to(tl.float32), tl.trans(weights), input_precision=PRECISION)
+            tl.store(parts + part[:, None] + ranks[None, :], total, real[:, None])
+        work += tl.num_programs(0)
 
 
-@triton.jit(do_not_specialize=["layer", "tokens"])
+@triton.jit(do_not_specialize=["tile_count", "layer", "tokens"])
 def _expand(
     y: tl.tensor,
     y_stride: tl.tensor,
     parts: tl.tensor,
     tiles: tl.tensor,
+    tile_count: tl.tensor,
     layer: tl.tensor,
     max_rank: tl.tensor,
     experts: tl.tensor,
@@ -104,36 +120,40 @@ def _expand(
     OUTPUTS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    rows, real, entry, rank, expert = _tile(tiles, layer, experts, tokens, STACKED)
-    if rank > 0:
-        columns = tl.program_id(1) * _OUTPUT_TILE + tl.arange(0, _OUTPUT_TILE)
-        up = _floats(tl.load(entry + _UP)) + expert * OUTPUTS * rank
-        splits = tl.arange(0, _MAX_SPLITS)[:, None, None]
-        part = parts + (rows[None, :, None] * SPLITS + splits) * max_rank
-        written = (splits < SPLITS) & real[None, :, None]
-        update = tl.zeros([_ROWS, _OUTPUT_TILE], tl.float32)
-        for first_rank in range(0, rank, _RANKS):
-            ranks = (first_rank + tl.arange(0, _RANKS))[None, :]
-            low = tl.sum(tl.load(part + ranks[None, :, :], written, other=0.0), 0)
-            mask = (columns < OUTPUTS)[:, None] & (ranks < rank)
-            weights = tl.load(up + columns[:, None] * rank + ranks, mask, other=0.0)
-            update += tl.dot(low, tl.trans(weights), input_precision=PRECISION)
-        outputs = y + rows[:, None].to(tl.int64) * y_stride + columns[None, :]
-        mask = real[:, None] & (columns < OUTPUTS)[None, :]
-        result = tl.load(outputs, mask, other=0.0).to(tl.float32) + update
-        gain, shift = tl.load(entry + _GAIN), tl.load(entry + _SHIFT)
-        if gain != 0:
-            result *= tl.load(_floats(gain) + columns, columns < OUTPUTS)[None, :]
-        if shift != 0:
-            result += tl.load(_floats(shift) + columns, columns < OUTPUTS)[None, :]
-        tl.store(outputs, result, mask)
+    strips: tl.constexpr = (OUTPUTS + _OUTPUT_TILE - 1) // _OUTPUT_TILE
+    work = tl.program_id(0)
+    while _is_used(tiles, work // strips, tile_count):
+        rows, real, entry, rank, expert = _tile(tiles + 3 * (work // strips), layer, experts, tokens, STACKED)
+        if rank > 0:
+            columns = work % strips * _OUTPUT_TILE + tl.arange(0, _OUTPUT_TILE)
+            up = _floats(tl.load(entry + _UP)) + expert * OUTPUTS * rank
+            splits = tl.arange(0, _MAX_SPLITS)[:, None, None]
+            part = parts + (rows[None, :, None] * SPLITS + splits) * max_rank
+            written = (splits < SPLITS) & real[None, :, None]
+            update = tl.zeros([_ROWS, _OUTPUT_TILE], tl.float32)
+            for first_rank in range(0, rank, _RANKS):
+                ranks = (first_rank + tl.arange(0, _RANKS))[None, :]
+                low = tl.sum(tl.load(part + ranks[None, :, :], written, other=0.0), 0)
+                mask = (columns < OUTPUTS)[:, None] & (ranks < rank)
+                weights = tl.load(up + columns[:, None] * rank + ranks, mask, other=0.0)
+                update += tl.dot(low, tl.trans(weights), input_precision=PRECISION)
+            outputs = y + rows[:, None].to(tl.int64) * y_stride + columns[None, :]
+            mask = real[:, None] & (columns < OUTPUTS)[None, :]
+            result = tl.load(outputs, mask, other=0.0).to(tl.float32) + update
+            gain, shift = tl.load(entry + _GAIN), tl.load(entry + _SHIFT)
+            if gain != 0:
+                result *= tl.load(_floats(gain) + columns, columns < OUTPUTS)[None, :]
+            if shift != 0:
+                result += tl.load(_floats(shift) + columns, columns < OUTPUTS)[None, :]
+            tl.store(outputs, result, mask)
+        work += tl.num_programs(0)
 
 
 def apply(x: Tensor, y: Tensor, tiles: Tensor, layer: int, max_rank: int, experts: Tensor | None) -> None:
     """Add the adapters to `y`, [rows, outputs], in place. It may be a column range of a wider tensor.
 
-    A tile is a first row, an end row and the address of their adapter's `directory`. On a stack, `experts` is
-    [top k, tokens] with a row for each, and the tiles are of the tokens.
+    A tile is a first row, an end row and the address of their adapter's `directory`. Tiles of zeros may
+    follow. On a stack, `experts` is [top k, tokens] with a row for each, and the tiles are of the tokens.
     """
     max_rank = triton.cdiv(max_rank, _RANKS.value) * _RANKS.value
     inputs, outputs = x.shape[1], y.shape[1]
@@ -141,21 +161,19 @@ def apply(x: Tensor, y: Tensor, tiles: Tensor, layer: int, max_rank: int, expert
     splits = triton.cdiv(inputs, split_inputs)
     parts = x.new_empty(len(x), splits, max_rank, dtype=torch.float32)
     routing = (tiles, 0) if experts is None else (experts, experts.shape[1])  # unread without a stack
-    shared = (parts, tiles, layer, max_rank, *routing)
+    shared = (parts, tiles, len(tiles), layer, max_rank, *routing)
     per_tile = 1 if experts is None else len(experts) * TILE_ROWS
     precision = "ieee" if y.dtype == torch.float32 else "tf32"  # tf32 is as precise as a 16-bit output
-    options = {"STACKED": experts is not None, "PRECISION": precision}
+    options = {"STACKED": experts is not None, "SPLITS": splits, "PRECISION": precision}
     launching.launch(
         _shrink,
-        (len(tiles), splits, per_tile),
+        (min(len(tiles) * splits, _PROGRAMS), per_tile),
         x,
         *shared,
         INPUTS=inputs,
         SPLIT_INPUTS=split_inputs,
         **options,
     )
-    grid = (len(tiles), triton.cdiv(outputs, _OUTPUT_TILE.value), per_tile)
+    grid = (min(len(tiles) * triton.cdiv(outputs, _OUTPUT_TILE.value), _PROGRAMS), per_tile)
     # No pipelining: the loop mostly runs once, and prefetching the partial sums would fill shared memory.
-    launching.launch(
-        _expand, grid, y, y.stride(0), *shared, SPLITS=splits, OUTPUTS=outputs, num_stages=1, **options
-    )
+    launching.launch(_expand, grid, y, y.stride(0), *shared, OUTPUTS=outputs, num_stages=1, **options)

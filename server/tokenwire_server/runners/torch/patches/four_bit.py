@@ -58,13 +58,13 @@ def is_four_bit(module: Any) -> bool:
 
 
 def install(modules: Sequence[Any], dtype: torch.dtype, undo: ExitStack) -> None:
-    layers = [_layer_of(module) for module in modules]
+    layers = [layer_of(module) for module in modules]
     choose_tilings(layers, dtype)
     for module, layer in zip(modules, layers, strict=True):
         override(undo, module, "forward", layer)
 
 
-def _layer_of(module: Any) -> FourBitLinear:
+def layer_of(module: Any) -> FourBitLinear:
     if is_quantized(module):
         parts = quantized_parts(module)
         weight = FourBit(module.weight, parts.scales.contiguous(), values=parts.values)

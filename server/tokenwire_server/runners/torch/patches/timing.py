@@ -1,7 +1,7 @@
 """Times work on a GPU as a CUDA graph runs it. Launched from Python, a small kernel would time Python."""
 
-import time
 from collections.abc import Callable
+from time import perf_counter
 
 import torch
 
@@ -23,8 +23,8 @@ class Stopwatch:
         with gpu.selected(self._device):
             for _ in range(_REPLAYS):
                 torch.cuda.synchronize(self._device)
-                start = time.perf_counter()
+                start = perf_counter()
                 replay()
                 torch.cuda.synchronize(self._device)
-                times.append(time.perf_counter() - start)
+                times.append(perf_counter() - start)
         return min(times)

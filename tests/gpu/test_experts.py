@@ -1,0 +1,38 @@
+"""The grouped kernel for experts against plain torch, and what stands in for it."""
+
+import pytest
+import torch
+
+from tests.gpu.test_attention import TOLERANCES
+from tests.support.devices import DEVICE
+from tests.support.families import random_family_model
+from tokenwire_server.models.adapters.experts import Routing
+from tokenwire_server.models.adapters.hooks import AdapterHooks
+from tokenwire_server.runners.torch.kernels.experts import grouped_linear
+from tokenwire_server.runners.torch.runner import TorchRunner
+
+EXPERTS, INPUTS, OUTPUTS = 5, 150, 70
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("transposed", [False, True], ids=["by output", "by input"])
+@pytest.mark.parametrize("counts", [(0, 1, 0, 0, 1), (17, 0, 16, 3, 0), (1, 130, 0, 64, 5)], ids=str)
+def test_each_row_gets_its_own_expert(counts, transposed, dtype):
+    torch.manual_seed(0)
+    experts = torch.arange(EXPERTS).repeat_interleave(torch.tensor(counts))
+    experts = experts[torch.randperm(len(experts))].to(DEVICE)
+    x = torch.randn(len(experts), INPUTS).to(DEVICE, dtype)
+    stack = (torch.randn(EXPERTS, OUTPUTS, INPUTS) / INPUTS**0.5).to(DEVICE, dtype)
+    stack[[count == 0 for count in counts]] = torch.nan
+    stack = stack.mT.contiguous().mT if transposed else stack
+    expected = torch.einsum("roi,ri->ro", stack[experts].float(), x.float())
+    actual = grouped_linear(x, stack, Routing.of(experts, EXPERTS))
+    torch.testing.assert_close(actual.float(), expected, rtol=0, atol=TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize(("loaded", "used"), [("auto", "grouped_mm"), ("eager", "eager")])
+def test_without_the_kernel_no_expert_is_copied(loaded, used):
+    model = random_family_model("qwen3_moe", num_hidden_layers=1).to(DEVICE)
+    model.config._experts_implementation = loaded
+    TorchRunner(model, AdapterHooks(model))
+    assert model.model.layers[0].mlp.experts.config._experts_implementation == used
