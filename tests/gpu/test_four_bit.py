@@ -110,6 +110,7 @@ def packed_layers(backend):
 
 def wrong_kernel(patch):
     right = kernel.linear
+    patch.setattr(timing.Stopwatch, "seconds", lambda *_: 1.0)  # so that it is chosen on a real card too
     patch.setattr(kernel, "linear", lambda *given: 1.01 * right(*given))
 
 

@@ -4,6 +4,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
+import transformers
+from packaging.version import Version
 from transformers import AutoModelForCausalLM, modeling_utils
 
 from tests.gpu.test_fallbacks import DIFFERS, KERNELS, PLAIN, raising
@@ -41,10 +43,11 @@ FAMILIES = {
     "gpt_oss": ([EXPERTS, FUSED], ALL - {"FusedMlp"}),
     "deepseek_v3": ([EXPERTS], set()),
     "qwen3_5_text": ([RECURRENCE, FUSED], ALL - {"FusedAttention"}),
-    "lfm2": ([RECURRENCE, FUSED], ALL),
     "granite4_hybrid": ([EXPERTS, RECURRENCE, FUSED], ALL - {"FusedLayer"}),
-    "nemotron_h": ([EXPERTS, RECURRENCE, FUSED], ALL - {"FusedMlp"}),
 }
+if Version(transformers.__version__) >= Version("5.27"):  # with 5.17, the torch runner takes neither
+    FAMILIES["lfm2"] = [RECURRENCE, FUSED], ALL
+    FAMILIES["nemotron_h"] = [EXPERTS, RECURRENCE, FUSED], ALL - {"FusedMlp"}
 SEQUENCES = [[20 + token for token in tokens] for tokens in random_sequences([4, 1], 200)]  # all are text
 
 
@@ -111,7 +114,7 @@ def a_little_wrong(owner, name):
         (a_little_wrong(Residual, "__call__"), "qwen3", "residual"),
         (a_little_wrong(activation, "gated"), "qwen3", "activation"),
         (a_little_wrong(rope, "rotate_and_write"), "qwen3", "rope"),
-        (a_little_wrong(recurrence, "convolve"), "lfm2", "convolution"),
+        (a_little_wrong(recurrence, "convolve"), "qwen3_5_text", "convolution"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -16,10 +16,11 @@ from tokenwire_server.runners.torch.patches.patch import FOUR_BIT, Patch
 
 def patches_for(model: Any, hooks: AdapterHooks) -> list[Patch]:
     """In the order of installing: fused layers join the 4-bit layers that they find."""
-    patches = []
-    if linears := list(filter(four_bit.is_four_bit, model.modules())):
+    patches, decoding = [], {*model.get_decoder().modules(), model.get_output_embeddings()}
+    modules = [module for module in model.modules() if module in decoding]  # a vision tower never runs
+    if linears := list(filter(four_bit.is_four_bit, modules)):
         patches.append(Patch(FOUR_BIT, partial(four_bit.install, linears, model.dtype)))
-    if stacked := list(filter(stack_shapes, model.modules())):
+    if stacked := list(filter(stack_shapes, modules)):
         patches.append(Patch("expert kernel", partial(experts.install, stacked)))
     if mixers := batched_mixers(model):
         patches.append(Patch("recurrence kernels", partial(recurrence.install, mixers)))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenwire_server.models.adapters.hooks import AdapterHooks
-from tokenwire_server.models.spec import Attention, Linear, Mlp, Norm
+from tokenwire_server.models.spec import Activation, Attention, Linear, Mlp, Norm
 from tokenwire_server.models.tensors import weight_at
 from tokenwire_server.runners.torch.attention import CausalMask, Pass, Scoring
 from tokenwire_server.runners.torch.kernels import activation, self_test
@@ -37,9 +37,8 @@ class FusedAttention:
         assert spec.kv.value
         self._spec, self._output = spec, model.get_submodule(spec.output.path)
         self.projections = Projections(model, hooks, [spec.query, spec.kv.key, spec.kv.value])
-        self._scoring = Scoring(
-            spec.scale, None, spec.softcap, spec.sinks and weight_at(model, spec.sinks.path)
-        )
+        sinks = weight_at(model, spec.sinks.path) if spec.sinks else None
+        self._scoring = Scoring(spec.scale, None, spec.softcap, sinks)
         pairs, interleaved = (len(spec.rope.frequencies), spec.rope.interleaved) if spec.rope else (0, False)
         norms = (read_norm(model, spec.query_norm), read_norm(model, spec.kv.key_norm))
         self._rotation = Rotation(*norms, pairs, interleaved)
@@ -82,7 +81,8 @@ class FusedMlp:
 
     def __init__(self, model: Any, hooks: AdapterHooks, spec: Mlp) -> None:
         assert isinstance(spec.up, Linear)
-        self._activation: Any = spec.activation
+        assert isinstance(spec.activation, Activation)
+        self._activation = spec.activation
         self._down = model.get_submodule(spec.down.path)
         self.projections = Projections(model, hooks, [spec.gate, spec.up])
         self.kind = (self._activation, spec.gate.outputs)
