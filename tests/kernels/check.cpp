@@ -120,7 +120,7 @@ void check_linear(Format format, bool integer, int depth, bool extreme = false, 
   for (int row = 0; row < kRows; ++row) {
     for (int k = 0; k < depth; ++k) x.floats[row][k] = extreme ? 3 : exact_noise();
     // With the largest value in each block, 8 bits hold the inputs exactly.
-    for (int k = 0; format == Format::kInt4 && !extreme && k < depth; k += 32) x.floats[row][k] = 127.0f / 64;
+    for (int k = 0; takes_int8(format) && !extreme && k < depth; k += 32) x.floats[row][k] = 127.0f / 64;
     BFloat16Dot::convert(x.floats[row], depth, x.bfloat16s[row]);
     round_inputs(w.matrix, x, row);
   }
@@ -192,7 +192,8 @@ void check_attention(Format format, int head_size, int window, float cap) {
       for (int i = 0; i < head_size; ++i) mixed[i] += weight * values[position * head_size + i];
     }
     for (int i = 0; i < head_size; ++i) {
-      expect(std::abs(together[query * head_size + i] - mixed[i] / total) < 2e-5, "attention", int(format));
+      const double allowed = kHasBFloat16Dot && format == Format::kBFloat16 ? 0.03 : 2e-5;
+      expect(std::abs(together[query * head_size + i] - mixed[i] / total) < allowed, "attention", int(format));
     }
   }
 }

@@ -16,20 +16,23 @@ from tests.support.runners import paged_logits, random_sequences, random_updates
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import Batch, Span
+from tokenwire_server.models import packed_tensor
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.checkpoint import load_checkpoint
 from tokenwire_server.models.placement import convert
-from tokenwire_server.models.quantizing import quantize
+from tokenwire_server.models.quantizing import quantize, quantize_layers
 from tokenwire_server.runners.cpu import abi, build
 from tokenwire_server.runners.cpu.quantizer import quantize_with
 from tokenwire_server.runners.cpu.runner import NativeRunner
 
 RUNNABLE = build.runnable_instruction_sets()
-# Compiling takes long, and the other builds for AVX-512 differ from the best by one instruction each.
-BUILDS = {name: build.INSTRUCTION_SETS[name] for name in RUNNABLE if name == RUNNABLE[0] or "512" not in name}
+# Compiling takes long, and `make test-kernels` checks the builds between the best and these.
+BUILDS = {
+    name: build.INSTRUCTION_SETS[name] for name in RUNNABLE if name in (RUNNABLE[0], "avx2", "portable")
+}
 if "avx512_bf16" not in RUNNABLE:
     # Its tiles, packing and rounding, in portable code.
-    BUILDS["16 lanes"] = ("-DTOKENWIRE_LANES=16", "-DTOKENWIRE_BFLOAT16_DOT", "-O1")
+    BUILDS["16 lanes"] = ("-DTOKENWIRE_LANES=16", "-DTOKENWIRE_BFLOAT16_DOT", "-DTOKENWIRE_VNNI", "-O1")
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500.0,
@@ -80,6 +83,11 @@ def make_runner(model, flags, threads=2):
     runner._cache.fill_(0xFF)  # NaN in every format, wherever a kernel must not look
     runner._states.fill_(0xFF)
     return runner
+
+
+def has_byte_dot(flags):
+    """Whether the build rounds the inputs of int8 weights to 8 bits."""
+    return any(word in flag.lower() for flag in flags for word in ("vnni", "dotprod"))
 
 
 def tiny(name):
@@ -209,7 +217,8 @@ def test_integer_products_are_as_close_as_16_bit_arithmetic_and_change_no_bit(fl
         assert all(np.array_equal(row, alone[position]) for position, row in rows.items())
     convert(model, torch.float32)
     dequantize(model)
-    assert worst_error(paged, stock_logits(model, SEQUENCES)) < 0.02
+    tolerance = 1.5 * error_of_8_bit_inputs(model) if kind == "int8" and has_byte_dot(flags) else 0.02
+    assert worst_error(paged, stock_logits(model, SEQUENCES)) < tolerance
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -277,7 +286,21 @@ def test_an_int8_head_stays_close_and_leaves_a_tied_embedding_exact(flags):
     struct = runner._model.struct
     formats = (struct.linears[struct.head].format, struct.embedding.table.format)
     assert formats == (abi.FORMATS[torch.int8], abi.FORMATS[torch.float16])
-    assert worst_error(paged_logits(runner, SEQUENCES, 1), stock_logits(model.float(), SEQUENCES)) < 0.04
+    error = worst_error(paged_logits(runner, SEQUENCES, 1), stock_logits(model.float(), SEQUENCES))
+    assert error < (0.06 if has_byte_dot(flags) else 0.04)
+
+
+def test_an_outlier_among_8_bit_inputs_coarsens_only_its_neighbours(flags):
+    model = random_model("llama", hidden_size=128, intermediate_size=128).half()
+    for layer in model.model.layers:
+        # A block of inputs a thousand times the others, which the weights ignore.
+        layer.post_attention_layernorm.weight[:32] *= 1000
+        layer.mlp.gate_proj.weight[:, :32] = layer.mlp.up_proj.weight[:, :32] = 0
+    quantize_layers(model, "int4")
+    paged = paged_logits(make_runner(model, flags), SEQUENCES, 1)
+    packed_tensor.dequantize(model)
+    model.float()
+    assert worst_error(paged, stock_logits(model, SEQUENCES)) < 1.5 * error_of_8_bit_inputs(model)
 
 
 def test_nan_survives_the_rounding_to_integers(flags):
@@ -288,8 +311,12 @@ def test_nan_survives_the_rounding_to_integers(flags):
 
 
 @pytest.mark.parametrize("window", [None, 21, 300])
-def test_contexts_of_several_segments_equal_the_stock_model_and_change_no_bit(flags, window):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.25)])
+def test_contexts_of_several_segments_equal_the_stock_model_and_change_no_bit(
+    flags, window, dtype, tolerance
+):
     model = random_model("mistral", sliding_window=window)
+    convert(model, dtype)
     sequences = random_sequences([600, 270, 40])
     paged = []
     for threads in (1, 5):  # with more threads, segments are shared out
@@ -297,7 +324,7 @@ def test_contexts_of_several_segments_equal_the_stock_model_and_change_no_bit(fl
         runner.allocate(60)
         runner._cache.fill_(0xFF)
         paged.append(paged_logits(runner, sequences, threads))
-    assert worst_error(paged[1], stock_logits(model, sequences)) < 1e-4
+    assert worst_error(paged[1], stock_logits(model.float(), sequences)) < tolerance
     for one, other in zip(*paged, strict=True):
         assert all(np.array_equal(one[position], other[position]) for position in one.keys() & other.keys())
 

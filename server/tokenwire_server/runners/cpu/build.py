@@ -26,45 +26,58 @@ log = logging.getLogger(__name__)
 _SOURCES = Path(__file__).parent / "csrc"
 _DIGITS = 24
 # Fusing is written out in the source. Left to the compiler, it could differ between tile shapes.
-_COMMON_FLAGS = ("-std=c++20", "-O3", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi")
+COMMON_FLAGS = ("-std=c++20", "-O3", "-ffp-contract=off", "-fno-math-errno", "-Wno-psabi")
 _LIBRARY_FLAGS = ("-shared", "-fPIC", "-pthread", "-fvisibility=hidden")
-_AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
+_AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c", "-mbmi2")
 _AVX512_FLAGS = (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
+# Or GCC moves a tile's loads to the front, and runs out of registers.
+_NEON_FLAGS = ("-fno-schedule-insns",)
 # Each is a library of its own, so no wide instruction can stray into a narrower build.
 INSTRUCTION_SETS: dict[str, Sequence[str]] = {
     "avx512_bf16": (*_AVX512_FLAGS, "-mavx512vnni", "-mavx512bf16"),
     "avx512_vnni": (*_AVX512_FLAGS, "-mavx512vnni"),
     "avx512": _AVX512_FLAGS,
+    "avx_vnni": (*_AVX2_FLAGS, "-mavxvnni"),
     "avx2": _AVX2_FLAGS,
-    "neon": (),
+    "neon_i8mm": (*_NEON_FLAGS, "-march=armv8.2-a+dotprod+i8mm"),
+    "neon_dotprod": (*_NEON_FLAGS, "-march=armv8.2-a+dotprod"),
+    "neon": _NEON_FLAGS,
     "portable": ("-DTOKENWIRE_LANES=4",),
+}
+# What each needs of the CPU: flags of /proc/cpuinfo, and in capitals torch's capability.
+_NEEDS = {
+    # Intel's bfloat16 products are slower than its float32 ones.
+    "avx512_bf16": {"AVX512", "avx512_vnni", "avx512_bf16", "AuthenticAMD"},
+    "avx512_vnni": {"AVX512", "avx512_vnni"},
+    "avx512": {"AVX512"},
+    "avx_vnni": {"AVX2", "avx_vnni"},
+    "avx2": {"AVX2"},
+    "neon_i8mm": {"asimddp", "i8mm"},
+    "neon_dotprod": {"asimddp"},
 }
 
 
 def buildable_instruction_sets() -> list[str]:
-    """Best first. A CPU that has one has all that follow it."""
-    if platform.machine() == "x86_64":
-        return [name for name in INSTRUCTION_SETS if name != "neon"]
-    return ["neon", "portable"] if platform.machine() in ("aarch64", "arm64") else ["portable"]
+    """Best first."""
+    family = {"x86_64": "avx", "aarch64": "neon", "arm64": "neon"}.get(platform.machine(), "portable")
+    return [name for name in INSTRUCTION_SETS if name.startswith((family, "portable"))]
 
 
 def runnable_instruction_sets() -> list[str]:
     """Best first."""
-    names = buildable_instruction_sets()
-    return names[names.index(_best_for_x86()) :] if platform.machine() == "x86_64" else names
+    features = _cpu_features()
+    return [name for name in buildable_instruction_sets() if _NEEDS.get(name, set()) <= features]
 
 
-def _best_for_x86() -> str:
+def _cpu_features() -> set[str]:
     import torch
 
     # torch also knows whether the system has enabled the registers, and obeys ATEN_CPU_CAPABILITY.
-    best = torch.backends.cpu.get_cpu_capability().lower()
+    capability = torch.backends.cpu.get_cpu_capability()
+    features = {capability, "AVX2"} if capability == "AVX512" else {capability}
     with suppress(OSError):
-        flags = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].split()
-        if best == "avx512" and "avx512_vnni" in flags:
-            # Intel's bfloat16 products are slower than its float32 ones.
-            return "avx512_bf16" if {"avx512_bf16", "AuthenticAMD"} <= set(flags) else "avx512_vnni"
-    return best if best in INSTRUCTION_SETS else "portable"
+        features.update(Path("/proc/cpuinfo").read_text().partition("\n\n")[0].split())
+    return features
 
 
 def cache_folder() -> Path:
@@ -75,7 +88,7 @@ def cache_folder() -> Path:
 
 def library_path(flags: Sequence[str]) -> Path:
     """The library for these compiler flags, built now unless the cache has a sound one."""
-    flags = (*_COMMON_FLAGS, *_LIBRARY_FLAGS, *flags)
+    flags = (*COMMON_FLAGS, *_LIBRARY_FLAGS, *flags)
     digest = hashlib.sha256(
         repr((platform.system(), platform.machine(), platform.libc_ver(), flags)).encode()
     )

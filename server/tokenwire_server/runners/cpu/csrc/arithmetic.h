@@ -15,21 +15,21 @@ constexpr int kDepthStep = 64;
 // Integer inputs have a scale for each block of depth, and a block's sum must fit in 32 bits:
 // 64 * 16383 * 2047 < 2^31 for 4-bit weights, and 256 * 16383 * 128 < 2^31 for 8-bit ones.
 // For int4, each half of the sum must fit in 16 bits: 16 * 127 * 15 < 2^15.
-constexpr int input_block(Format format) { return format == Format::kInt8 ? 256 : format == Format::kInt4 ? 32 : 64; }
+constexpr bool takes_int8(Format format) { return format == Format::kInt4 || (format == Format::kInt8 && kHasByteDot); }
+constexpr int input_block(Format format) { return takes_int8(format) ? 32 : format == Format::kInt8 ? 256 : 64; }
 constexpr int kLargestInput = 16383;
 constexpr int kLargestWeight = 2047;
+constexpr float kZeroStep = 1.0f / 16;  // of int4's zeros
 
-// Rounds `count` inputs to integers of at most `largest`, and returns their scale.
-template <class T>
-TW_INLINE float round_block(const float* __restrict x, int count, int largest, T* __restrict to) {
-  // Compared as integers, NaN is the largest, and so reaches the scale and the outputs.
+// The largest magnitude of `count` inputs, or NaN if there is one, which then reaches the scale and the outputs.
+TW_INLINE float peak_of(const float* x, int count) {
   Ints peaks{};
   for (int k = 0; k < count; k += kLanes) peaks = larger(read<Ints>(x + k) & 0x7fffffff, peaks);
-  const float peak = larger(1e-30f, std::bit_cast<float>(largest_lane(peaks))), factor = largest / peak;
-  // Adding 1.5 * 2^23 rounds a value and leaves it in the low bits.
-  for (int k = 0; k < count; ++k) to[k] = int16_t(std::bit_cast<int32_t>(x[k] * factor + 0x1.8p23f));
-  return peak / largest;
+  return larger(1e-30f, std::bit_cast<float>(largest_lane(peaks)));
 }
+
+// Adding 1.5 * 2^23 rounds a value and leaves it in the low bits.
+TW_INLINE int32_t nearest(float value) { return std::bit_cast<int32_t>(value + 0x1.8p23f) - 0x4b400000; }
 
 struct Float32Dot {
   static constexpr int kDepthPerWord = 1;
@@ -57,27 +57,49 @@ struct Int16Dot {
   static void convert(const float* x, int depth, int block, float* words, float* scales) {
     for (int start = 0; start < depth; start += block) {
       const int count = std::min(block, round_up(depth, kDepthStep) - start);
-      scales[start / block] = round_block(x + start, count, kLargestInput, reinterpret_cast<int16_t*>(words) + start);
+      const float peak = peak_of(x + start, count), factor = kLargestInput / peak;
+      int16_t* __restrict const to = reinterpret_cast<int16_t*>(words) + start;
+      for (int k = 0; k < count; ++k) to[k] = int16_t(nearest(x[start + k] * factor));
+      scales[start / block] = peak / kLargestInput;
     }
   }
 };
 
-// For int4 weights. Inputs have 8 bits, in blocks so short that an outlier coarsens few of them.
+// For int4 weights, and for int8 ones where bytes have an instruction.
+// Inputs have 8 bits, in blocks so short that an outlier coarsens few of them.
 struct Int8Dot {
   static constexpr int kDepthPerWord = 4, kBlock = input_block(Format::kInt4);
   using Sums = Ints;
   static TW_INLINE Ints add(Bits x, Bits w, Ints sums) { return dot_int8(x, w, sums); }
 
-  // The floats that each block has in Inputs::scales. The weights' zero is multiplied by the inputs' total.
-  enum { kScale, kTotal, kBlockFloats };
+  // The words of a block in Inputs::integers: its inputs, and then what else a tile needs, so that one pointer
+  // reaches all. kScale is a whole number of the row's unit, in the form of `multiplier`. Each step of int4's zero
+  // adds kTotal, and kStart is the int32 that a sum of bytes starts from, to make up for kByteZero.
+  enum { kScale = kBlock / kDepthPerWord, kTotal, kStart, kBlockFloats };
+  static constexpr int kMostUnits = 32767;
 
-  static void convert(const float* x, int depth, float* words, float* blocks) {
-    for (int start = 0; start < round_up(depth, kDepthStep); start += kBlock, blocks += kBlockFloats) {
-      int32_t rounded[kBlock], total = 0;
-      blocks[kScale] = round_block(x + start, kBlock, 127, rounded);
-      for (int k = 0; k < kBlock; ++k) total += rounded[k];
-      for (int k = 0; k < kBlock; ++k) reinterpret_cast<int8_t*>(words)[start + k] = int8_t(rounded[k]);
-      blocks[kTotal] = float(total) * blocks[kScale];
+  static void convert(const float* __restrict x, int depth, float* __restrict blocks, float* unit) {
+    const int count = round_up(depth, kDepthStep) / kBlock;
+    int32_t row_peak = 0;  // compared as integers, NaN is the largest
+    for (int block = 0; block < count; ++block) {
+      const float peak = blocks[block * kBlockFloats + kScale] = peak_of(x + block * kBlock, kBlock);
+      row_peak = larger(std::bit_cast<int32_t>(peak), row_peak);
+    }
+    const float per_unit = (kMostUnits - 1) / std::bit_cast<float>(row_peak);
+    *unit = std::bit_cast<float>(row_peak) / (127 * (kMostUnits - 1));
+    for (int block = 0; block < count; ++block) {
+      float* const own = blocks + block * kBlockFloats;
+      const int units = std::clamp(nearest(own[kScale] * per_unit + 0.5f), 1, kMostUnits);  // rounded up
+      const float factor = 127 * per_unit / units;
+      uint32_t total = 0;  // NaN may make it overflow
+      for (int k = 0; k < kBlock; ++k) {
+        const int32_t rounded = nearest(x[block * kBlock + k] * factor);
+        reinterpret_cast<int8_t*>(own)[k] = int8_t(rounded);
+        total += rounded;
+      }
+      own[kScale] = multiplier(units);
+      own[kTotal] = float(int32_t(total * units)) * -kZeroStep;
+      if (kByteZero) own[kStart] = std::bit_cast<float>(-kByteZero * total);
     }
   }
 };

@@ -65,14 +65,16 @@ class Attention {
       const float* const from = head(query);
       float* const to = queries_[query];
       for (int i = 0, size = spec_.head_size; i < size; ++i) to[i] = from[i] * spec_.scale;
+      if constexpr (kInPairs) to_pairs(to, 0, spec_.head_size);
     }
     // From here on, positions count from the segment's start.
     const int32_t* blocks = rows_[0].blocks[spec_.pool] + base / kBlockTokens;
     const int from = (start - base) / kScoreStep * kScoreStep, to = round_up(end - base, kLanes);
-    count_ > kMostStreamedQueries ? score_widened(blocks, from, to) : score(blocks, from, to);
+    count_ > kMostStreamedQueries && !kInPairs ? score_widened(blocks, from, to) : score(blocks, from, to);
     for (int query = 0; query < count_; ++query) {
       const int position = rows_[query / group_].position;
       weigh(scores_[query], from, to, first_visible(position) - base, position + 1 - base, sums[query] + width_);
+      if constexpr (kInPairs) to_pairs(scores_[query], from, to);
     }
     mix(blocks, start - base, end - base, sums);
   }
@@ -103,8 +105,22 @@ class Attention {
   static constexpr size_t kScoreStride = kSegment + 16;
   static constexpr int kMostStreamedQueries = 2 * kTileRows;
   static constexpr int kParts = Pages<T>::kParts;
+  // Where that is an instruction, queries and weights are rounded to bfloat16, as they are in transformers.
+  static constexpr bool kInPairs = kHasBFloat16Dot && std::is_same_v<T, BFloat16>;
+  using Dot = std::conditional_t<kInPairs, BFloat16Dot, Float32Dot>;
+  static constexpr int kDepth = Dot::kDepthPerWord;
   // The peak of a segment that a query cannot see. Its sums are 0, and merging them changes no bit.
   static constexpr float kNoPeak = std::numeric_limits<float>::lowest();
+
+  // Turns values[from, to) into words of two, at [from / 2, to / 2).
+  static void to_pairs(float* values, int from, int to) {
+    for (int start = from; start < to; start += kSegment) {
+      BFloat16 rounded[kSegment];
+      const int count = std::min(kSegment, to - start);
+      for (int i = 0; i < count; ++i) narrow(values[start + i], rounded + i);
+      std::memcpy(values + start / 2, rounded, count * sizeof(BFloat16));
+    }
+  }
 
   float* head(int query) const { return heads_[query / group_] + query % group_ * spec_.head_size; }
   int first_visible(int position) const { return spec_.window ? std::max(0, position - spec_.window + 1) : 0; }
@@ -132,11 +148,12 @@ class Attention {
                   __builtin_prefetch(next_keys[v] + step * kParts * kBlockTokens);
                   __builtin_prefetch(values[v] + step * kParts * kBlockTokens, 0, 2);
                 }
-                w[v] = Bits(Pages<T>::read_keys(keys[v], step, part));
+                w[v] = kInPairs ? read<Bits>(keys[v] + step * kParts * kBlockTokens)
+                                : Bits(Pages<T>::read_keys(keys[v], step, part));
               }
             };
-            multiply_tile<decltype(count)::value, kVectors, kParts>(queries_.from(query), steps, weights,
-                                                                    scores_.from(query, start));
+            multiply_tile<decltype(count)::value, kVectors, kParts / kDepth, Dot>(queries_.from(query), steps, weights,
+                                                                                  scores_.from(query, start));
           };
           query ? multiply(std::false_type{}) : multiply(std::true_type{});
         }
@@ -195,14 +212,21 @@ class Attention {
   // Reads written slots only. A position that a row cannot see has weight 0, which changes no sum.
   void mix(const int32_t* blocks, int start, int end, Rows sums) const {
     const T* values[kSegment];
-    for (int position = start; position < end; ++position) values[position - start] = pages_.value(blocks, position);
+    // A pair starts at an even position whatever the batch. If half of it is outside, that has weight 0 too.
+    const int first = start / kDepth, steps = ceil_div(end, kDepth) - first;
+    for (int i = 0; i < steps * kDepth; ++i) {
+      values[i] = pages_.value(blocks, kInPairs ? std::clamp(first * kDepth + i, start, end - 1) : first + i);
+    }
     for_row_tiles(count_, [&](size_t query, auto count) {
       const auto mix_columns = [&]<int V>(size_t column) TW_LAMBDA_INLINE {
         const auto weights = [&](size_t step, int, Bits* w) TW_LAMBDA_INLINE {
-          TW_UNROLL for (int v = 0; v < V; ++v) w[v] = Bits(Pages<T>::read_value(values[step] + column, v));
+          TW_UNROLL for (int v = 0; v < V; ++v) {
+            w[v] = kInPairs ? Pages<T>::read_value_pair(values[2 * step] + column, values[2 * step + 1] + column, v)
+                            : Bits(Pages<T>::read_value(values[step] + column, v));
+          }
         };
-        multiply_tile<decltype(count)::value, V, 1>(scores_.from(query, start), end - start, weights,
-                                                    sums.from(query, column));
+        multiply_tile<decltype(count)::value, V, 1, Dot>(scores_.from(query, first), steps, weights,
+                                                         sums.from(query, column));
       };
       constexpr int kVectors = tile_vectors(count);
       int column = 0;

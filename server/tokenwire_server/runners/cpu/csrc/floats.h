@@ -28,6 +28,13 @@ TW_INLINE void narrow(float value, BFloat16* to) {
   to->bits = value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
+// Rounds away the lowest bits of each float.
+template <int kDropped>
+TW_INLINE Vec with_fewer_bits(Vec x) {
+  const Bits bits = Bits(x) + ((1 << (kDropped - 1)) - 1) + (Bits(x) >> kDropped & 1);
+  return select(x == x, Vec(bits >> kDropped << kDropped), splat(__builtin_nanf("")));
+}
+
 TW_INLINE void narrow(float value, Float16* to) {
   const uint32_t bits = std::bit_cast<uint32_t>(value);
   const uint32_t magnitude = bits & 0x7fffffff;

@@ -3,12 +3,14 @@
 //   fma           a * b + c
 //   load          float16 to float32
 //   dot_int16     each lane's two int16 products, added to its int32 sum
-//   dot_int8      each lane's four products of an int8 and a nibble, added to its sums
-//   whole_sums    those sums as one int32; on x86 without VNNI they are two int16
+//   dot_int8      each lane's four products of an int8 and a code, added to its sums; see kHasByteDot
+//   scaled_sums   those sums times a 15-bit integer, which `multiplier` has prepared
 //   dot_bfloat16  the same for bfloat16 and a float32 sum; used only where it is an instruction
 //   look_up       table[index], within each 16 bytes
 //   zip           the bytes of a and b in turn, from the first or the second half of each 16 bytes
 #pragma once
+
+#include <bit>
 
 #include "vectors.h"
 
@@ -26,15 +28,13 @@ TW_INLINE Ints dot_int16(Bits a, Bits b, Ints sums) {
 #endif
 }
 #if defined(TOKENWIRE_VNNI)
-TW_INLINE Ints dot_int8(Bits x, Bits nibbles, Ints sums) {
-  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(nibbles), __m512i(x)));
+TW_INLINE Ints dot_int8(Bits x, Bits codes, Ints sums) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(x)));
 }
-TW_INLINE Ints whole_sums(Ints sums) { return sums; }
 #else
 TW_INLINE Ints dot_int8(Bits x, Bits nibbles, Ints sums) {
   return Ints(_mm512_add_epi16(__m512i(sums), _mm512_maddubs_epi16(__m512i(nibbles), __m512i(x))));
 }
-TW_INLINE Ints whole_sums(Ints sums) { return Ints(_mm512_madd_epi16(__m512i(sums), _mm512_set1_epi16(1))); }
 #endif
 TW_INLINE Bytes look_up(Bytes table, Bytes index) { return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(index))); }
 TW_INLINE Bits zip(Bytes a, Bytes b, int half) {
@@ -45,6 +45,14 @@ TW_INLINE Bits zip(Bytes a, Bytes b, int half) {
 
 TW_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 TW_INLINE Vec load(const Float16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+#if defined(TOKENWIRE_VNNI)
+TW_INLINE Ints dot_int16(Bits a, Bits b, Ints sums) {
+  return Ints(_mm256_dpwssd_avx_epi32(__m256i(sums), __m256i(a), __m256i(b)));
+}
+TW_INLINE Ints dot_int8(Bits x, Bits codes, Ints sums) {
+  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sums), __m256i(codes), __m256i(x)));
+}
+#else
 TW_INLINE Ints dot_int16(Bits a, Bits b, Ints sums) {
   sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
   asm("" : "+x"(sums));  // or the compiler regroups the additions, and runs out of registers
@@ -55,7 +63,7 @@ TW_INLINE Ints dot_int8(Bits x, Bits nibbles, Ints sums) {
   asm("" : "+x"(sums));
   return sums;
 }
-TW_INLINE Ints whole_sums(Ints sums) { return Ints(_mm256_madd_epi16(__m256i(sums), _mm256_set1_epi16(1))); }
+#endif
 TW_INLINE Bytes look_up(Bytes table, Bytes index) { return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(index))); }
 TW_INLINE Bits zip(Bytes a, Bytes b, int half) {
   return Bits(half ? _mm256_unpackhi_epi8(__m256i(a), __m256i(b)) : _mm256_unpacklo_epi8(__m256i(a), __m256i(b)));
@@ -69,11 +77,14 @@ TW_INLINE Ints dot_int16(Bits a, Bits b, Ints sums) {
   sums = vmlal_s16(sums, vmovn_s32(int32x4_t(a)), vmovn_s32(int32x4_t(b)));
   return vmlal_s16(sums, vshrn_n_s32(int32x4_t(a), 16), vshrn_n_s32(int32x4_t(b), 16));
 }
+#if defined(TOKENWIRE_DOTPROD)
+TW_INLINE Ints dot_int8(Bits x, Bits codes, Ints sums) { return vdotq_s32(sums, int8x16_t(codes), int8x16_t(x)); }
+#else
 TW_INLINE Ints dot_int8(Bits x, Bits nibbles, Ints sums) {
   const auto a = int8x16_t(x), b = int8x16_t(nibbles);
   return vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 }
-TW_INLINE Ints whole_sums(Ints sums) { return sums; }
+#endif
 TW_INLINE Bytes look_up(Bytes table, Bytes index) { return vqtbl1q_u8(table, index); }
 TW_INLINE Bits zip(Bytes a, Bytes b, int half) { return Bits(half ? vzip2q_u8(a, b) : vzip1q_u8(a, b)); }
 
@@ -90,11 +101,10 @@ TW_INLINE Vec load(const Float16* from) {
 TW_INLINE Ints dot_int16(Bits a, Bits b, Ints sums) {
   return sums + (Ints(a << 16) >> 16) * (Ints(b << 16) >> 16) + (Ints(a) >> 16) * (Ints(b) >> 16);
 }
-__attribute__((noinline, const)) inline Ints dot_int8(Bits x, Bits nibbles, Ints sums) {
-  for (int shift = 0; shift < 32; shift += 8) sums += (Ints(x << shift) >> 24) * Ints(nibbles << shift >> 24);
+__attribute__((noinline, const)) inline Ints dot_int8(Bits x, Bits codes, Ints sums) {
+  for (int shift = 0; shift < 32; shift += 8) sums += (Ints(x << shift) >> 24) * Ints(codes << shift >> 24);
   return sums;
 }
-TW_INLINE Ints whole_sums(Ints sums) { return sums; }
 __attribute__((noinline, const)) inline Bytes look_up(Bytes table, Bytes index) {
   Bytes found;
   for (int at = 0; at < 4 * kLanes; ++at) found[at] = table[at / 16 * 16 + index[at]];
@@ -106,6 +116,17 @@ __attribute__((noinline, const)) inline Bits zip(Bytes a, Bytes b, int half) {
   return Bits(zipped);
 }
 
+#endif
+
+#if (defined(TOKENWIRE_AVX512) || defined(TOKENWIRE_AVX2)) && !defined(TOKENWIRE_VNNI)
+// A lane's sums are two int16, and the instruction that adds them multiplies for free.
+TW_INLINE float multiplier(int value) { return std::bit_cast<float>(value << 16 | value); }
+TW_INLINE Vec scaled_sums(Ints sums, const float* by) {
+  return to_floats(dot_int16(Bits(sums), read<uint32_t>(by) - Bits{}, Ints{}));
+}
+#else
+TW_INLINE float multiplier(int value) { return float(value); }
+TW_INLINE Vec scaled_sums(Ints sums, const float* by) { return to_floats(sums) * *by; }
 #endif
 
 // One of the two bfloat16 values in each lane.

@@ -1,25 +1,23 @@
 // Linear layers over packed weights. A strip is two panels, and is the unit of work that a thread takes.
 #pragma once
 
-#include <climits>
-
 #include "panel.h"
 #include "tile.h"
 
 namespace tokenwire {
 
 constexpr int kStrip = 2 * kPanel;
-constexpr size_t kPrefetchBytes = 1024;
+constexpr size_t kPrefetchBytes = 1024, kShortStripBytes = 96 * 1024;
 
 inline int strip_count(const Matrix& matrix) { return matrix.outputs / kStrip; }
 inline bool takes_bfloat16(const Matrix& matrix) { return kHasBFloat16Dot && matrix.format == Format::kBFloat16; }
 
 // The floats that a row of this padded depth needs in Inputs::scales.
-constexpr int scale_floats(int depth) { return depth / Int8Dot::kBlock * Int8Dot::kBlockFloats; }
+constexpr int scale_floats(int depth) { return depth / kDepthStep; }
 
 // Rounds a row of inputs for a matrix that has integer products.
 inline void round_inputs(const Matrix& matrix, const Inputs& x, int row) {
-  if (matrix.format == Format::kInt4) {
+  if (takes_int8(matrix.format)) {
     return Int8Dot::convert(x.ordered[row], matrix.depth, x.integers[row], x.scales[row]);
   }
   Int16Dot::convert(x.ordered[row], matrix.depth, input_block(matrix.format), x.integers[row], x.scales[row]);
@@ -41,7 +39,8 @@ class StripProduct {
     if constexpr (std::is_same_v<Dot, BFloat16Dot>) {
       if (rows_ <= kMemoryBoundRows) return run_streamed<true>();
     }
-    rows_ <= kStreamedRows ? run_streamed<false>() : run_decoded();
+    if constexpr (kInt8) run_streamed<false>();  // its weights need little decoding, or none
+    else rows_ <= kStreamedRows ? run_streamed<false>() : run_decoded();
   }
 
  private:
@@ -54,15 +53,13 @@ class StripProduct {
   static constexpr size_t kStepBytes = Panels<F>::kStepBytes;
   static constexpr int kSlabBytes = 20 * 1024;
   // Decoding needs registers too.
-  static constexpr int kStreamedTileRows = !F::kScaled ? kTileRows : !kInteger ? 2 : kRegisters == 16 ? 4 : kTileRows;
+  static constexpr int kStreamedTileRows = !F::kScaled ? kTileRows : !kInteger ? 2 : kRegisters == 16 ? 4 + (kInt8 && F::kBits == 4) : kTileRows;
   // Up to here weights are decoded in registers for each tile. The cheaper that is, the longer it pays.
-  // With 16 registers int4 always is, as a larger tile would spill.
-  static constexpr int kStreamedRows = kInt8 && kRegisters == 16                    ? INT_MAX
-                                       : !F::kScaled || (kInteger && F::kBits == 8) ? 32
-                                                                                    : kStreamedTileRows;
+  static constexpr int kStreamedRows = !F::kScaled || (kInteger && F::kBits == 8) ? 32 : kStreamedTileRows;
 
   // Up to here bfloat16 products only wait for memory, and one stream with a far prefetch reads it fastest.
   static constexpr int kMemoryBoundRows = 8;
+  static constexpr int kWaitingRows = 2;  // up to here quantized weights do
 
   // Adds words [start, end) of the depth, for rows from `first` and columns from vector `first_v`.
   template <int Count, int V, int Parts, class Weights>
@@ -74,27 +71,7 @@ class StripProduct {
       };
       tile.template add<Parts>(x_.from(first, from), words / Parts, from_there);
     };
-    if constexpr (kInt8) {
-      for (int row = 0; !start && !adds_ && row < Count; ++row) std::fill_n(out[row], V * kLanes, 0.0f);
-      for (size_t block = start / kBlockWords; block < end / kBlockWords; ++block) {
-        Tile<Dot, Count, V> tile;
-        // As one step, so that it is unrolled: in a loop the compiler copies every sum from register to register.
-        const auto of_block = [&](size_t, int word, Bits* w) TW_LAMBDA_INLINE {
-          weights(block * (kBlockWords / Parts) + word / Parts, word % Parts, w);
-        };
-        tile.template add<kBlockWords>(x_.from(first, block * kBlockWords), 1, of_block);
-        const Rows inputs = x_scales_.from(first, block * Dot::kBlockFloats);
-        TW_UNROLL for (int v = 0; v < V; ++v) {
-          const Vec scale = panels_.scales(block * Dot::kBlock, first_v + v);
-          const Vec offset = -panels_.zeros(block * Dot::kBlock, first_v + v);
-          TW_UNROLL for (int row = 0; row < Count; ++row) {
-            const Vec sum = to_floats(whole_sums(tile.sums[row][v])) * inputs[row][Dot::kScale];
-            float* const to = out[row] + v * kLanes;
-            store(to, fma(fma(offset, splat(inputs[row][Dot::kTotal]), sum), scale, load(to)));
-          }
-        }
-      }
-    } else if constexpr (kInteger) {
+    if constexpr (kInteger) {
       for (size_t block = start / kBlockWords; block * kBlockWords < end; ++block) {
         Tile<Dot, Count, V> tile;
         add_words(tile, block * kBlockWords, std::min(kBlockWords, end - block * kBlockWords));
@@ -117,21 +94,74 @@ class StripProduct {
     }
   }
 
+  // The same for 8-bit inputs, over the whole depth. The weights have one scale for 2^shift blocks of inputs.
+  template <int Count, int V, class Shift, class Weights>
+  TW_INLINE void add_int8_tile(size_t first, int first_v, Shift shift, Weights weights) const {
+    constexpr bool kBytes = F::kBits == 8;  // then an output has one scale, and no zero
+    const float* const words[] = {panels_.words(0, first_v), panels_.words(0, first_v + V - 2)};
+    Tile<Float32Dot, Count, V> totals;
+    for (size_t block = 0, blocks = panels_.steps * kParts / kBlockWords; block < blocks; ++block) {
+      const Rows inputs = x_.from(first, block * Dot::kBlockFloats);
+      Tile<Dot, Count, V> tile;
+      tile.each([&](int row, int, Ints& sum) TW_LAMBDA_INLINE {
+        if (kBytes && kByteZero) sum = read<int32_t>(inputs[row] + Dot::kStart) - Ints{};
+      });
+      // As one step, so that it is unrolled: in a loop the compiler copies every sum from register to register.
+      const auto of_block = [&](size_t, int word, Bits* w) TW_LAMBDA_INLINE {
+        weights(block * (kBlockWords / kParts) + word / kParts, word % kParts, w);
+      };
+      tile.template add<kBlockWords>(inputs, 1, of_block);
+      if constexpr (kBytes) {
+        totals.each([&](int row, int v, Vec& total) TW_LAMBDA_INLINE {
+          total = fma(to_floats(tile.sums[row][v]), splat(inputs[row][Dot::kScale]), total);
+        });
+      } else {
+        TW_UNROLL for (int v = 0; v < V; ++v) {
+          const float* const word = words[v / 2] + (block >> shift) * kPanel + v % 2 * kLanes;
+          if (Count <= kWaitingRows && v % 2 == 0) __builtin_prefetch(word + 2 * (words[1] - words[0]));
+          const Vec scale = F::scale(load(word), 0), zero = F::zero_steps(load(word));
+          TW_UNROLL for (int row = 0; row < Count; ++row) {
+            const Vec sum = scaled_sums(tile.sums[row][v], inputs[row] + Dot::kScale);
+            totals.sums[row][v] = fma(fma(zero, splat(inputs[row][Dot::kTotal]), sum), scale, totals.sums[row][v]);
+          }
+        }
+      }
+    }
+    totals.each([&](int row, int v, Vec total) TW_LAMBDA_INLINE {
+      float* const to = out_[first + row] + (first_v + v) * kLanes;
+      if (kBytes) total *= panels_.scales(0, first_v + v);
+      store(to, fma(total, splat(x_scales_[first + row][0]), adds_ ? load(to) : Vec{}));
+    });
+  }
+
   template <bool kOneStream>
   void run_streamed() const {
-    constexpr size_t kAhead = kOneStream ? 8 * kPrefetchBytes : kPrefetchBytes;
     for_row_tiles<kStreamedTileRows>(rows_, [&](size_t first, auto count) {
       constexpr int kVectors = kOneStream ? 2 : tile_vectors(count);
+      // Two panels are read side by side. If they are short, a near prefetch would miss much of the next strip.
+      const size_t strip_bytes = 2 * panels_.steps * kStepBytes;
+      const bool fetches_next_strip = F::kScaled && count <= kWaitingRows && strip_bytes <= kShortStripBytes;
+      const size_t ahead = kOneStream ? 8 * kPrefetchBytes : fetches_next_strip ? strip_bytes : kPrefetchBytes;
       for (int panel = 0; panel < 2; panel += kVectors / 2) {
         const auto weights = [&](size_t step, int part, Bits* w) TW_LAMBDA_INLINE {
           TW_UNROLL for (int v = 0; v < kVectors; ++v) {
             if (!part && v % 2 * kCacheLine < kStepBytes) {
-              __builtin_prefetch(panels_.address(step, 2 * panel + v / 2 * 2) + v % 2 * kCacheLine + kAhead);
+              __builtin_prefetch(panels_.address(step, 2 * panel + v / 2 * 2) + v % 2 * kCacheLine + ahead);
             }
             w[v] = panels_.template operand<Dot>(step, part, 2 * panel + v);
           }
         };
-        add_tile<count, kVectors, kParts>(first, 2 * panel, 0, panels_.steps * kParts, weights);
+        if constexpr (kInt8) {
+          const int shift = panels_.block_shift - std::countr_zero(unsigned(Dot::kBlock));
+          // A constant spares registers, which is worth a tenth where there are 16.
+          if (kRegisters == 16 && F::kBits == 4 && count > kWaitingRows && !shift) {
+            add_int8_tile<count, kVectors>(first, 2 * panel, std::false_type{}, weights);
+          } else {
+            add_int8_tile<count, kVectors>(first, 2 * panel, shift, weights);
+          }
+        } else {
+          add_tile<count, kVectors, kParts>(first, 2 * panel, 0, panels_.steps * kParts, weights);
+        }
       }
     });
   }
@@ -186,7 +216,7 @@ class StripProduct {
 inline void multiply(const Matrix& matrix, int strip, const Inputs& x, int rows, Rows out, bool adds) {
   with_format(matrix, [&]<class F>(F format) {
     if constexpr (F::kScaled) {
-      using Dot = std::conditional_t<F::kFormat == Format::kInt4, Int8Dot, Int16Dot>;
+      using Dot = std::conditional_t<takes_int8(F::kFormat), Int8Dot, Int16Dot>;
       if (matrix.integer_products) return StripProduct<Dot, F>(matrix, format, strip, x, rows, out, adds).run();
     }
     constexpr bool kPairs = kHasBFloat16Dot && std::is_same_v<F, FloatFormat<BFloat16>>;

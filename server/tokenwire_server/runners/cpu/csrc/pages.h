@@ -55,10 +55,27 @@ class Pages {
     return load_part(value + v / kParts * kParts * kLanes, v % kParts);
   }
 
+  // The same vector of two tokens' bfloat16 values, side by side in each lane.
+  static TW_INLINE Bits read_value_pair(const T* first, const T* second, int v) {
+    const Bits a = read<Bits>(first + v / 2 * 2 * kLanes), b = read<Bits>(second + v / 2 * 2 * kLanes);
+    return v % 2 ? a >> 16 | (b & 0xffff0000) : (a & 0xffff) | b << 16;
+  }
+
   void write(Row row, const float* new_key, const float* new_value) const {
     T* const to_key = key(row.blocks[pool_], row.position);
     T* const to_value = value(row.blocks[pool_], row.position);
-    for (unsigned i = 0; i < unsigned(head_size_); ++i) {
+    unsigned i = 0;
+    if constexpr (kParts == 2) {
+      for (; i + 2 * kLanes <= unsigned(head_size_); i += 2 * kLanes) {
+        BFloat16 keys[2 * kLanes];
+        for (unsigned k = 0; k < 2 * kLanes; ++k) narrow(new_key[i + k], keys + k);
+        for (unsigned k = 0; k < 2 * kLanes; k += 2) std::memcpy(to_key + (i + k) * kBlockTokens, keys + k, 4);
+        const Vec low = load(new_value + i), high = load(new_value + i + kLanes);
+        const Bits pairs = Bits(with_fewer_bits<16>(low)) >> 16 | Bits(with_fewer_bits<16>(high));
+        std::memcpy(to_value + i, &pairs, sizeof pairs);
+      }
+    }
+    for (; i < unsigned(head_size_); ++i) {
       const unsigned v = i / kLanes;
       narrow(new_key[i], to_key + i / kParts * kParts * kBlockTokens + i % kParts);
       narrow(new_value[i], to_value + (v / kParts * kLanes + i % kLanes) * kParts + v % kParts);

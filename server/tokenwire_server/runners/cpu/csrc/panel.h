@@ -40,12 +40,12 @@ struct ScaledFormat {
 };
 
 // Each 16 bits hold a weight of either vector.
-struct Int8Format : ScaledFormat<Format::kInt8> {
+struct Int8PairFormat : ScaledFormat<Format::kInt8> {
   static constexpr int kDepth = 2, kBits = 8, kZero = 0;
   static constexpr float kPairUnit = 1;
   static constexpr int slot(int column, int k) { return (column % kLanes * 2 + k) * 2 + column / kLanes; }
 
-  explicit Int8Format(const Matrix&) {}
+  explicit Int8PairFormat(const Matrix&) {}
   TW_INLINE Vec floats(const char* step, int k, int v) const {
     return to_floats(Ints(read<Bits>(step) << (24 - 16 * k - 8 * v)) >> 24);
   }
@@ -53,6 +53,23 @@ struct Int8Format : ScaledFormat<Format::kInt8> {
     return Bits(Shorts(v ? read<Bits>(step) : read<Bits>(step) << 8) >> 8);
   }
 };
+
+// Each lane has four depths of one output.
+struct Int8QuadFormat : ScaledFormat<Format::kInt8> {
+  static constexpr int kDepth = 4, kBits = 8, kZero = kByteZero;
+  static constexpr int slot(int column, int k) { return column * kDepth + k; }
+
+  static TW_INLINE Vec zero(Vec) { return splat(kZero); }
+
+  explicit Int8QuadFormat(const Matrix&) {}
+  TW_INLINE Vec floats(const char* step, int k, int v) const {
+    const Bits highest = quads(step, 0, v) << (24 - 8 * k);
+    return to_floats(kZero ? Ints(highest >> 24) : Ints(highest) >> 24);
+  }
+  TW_INLINE Bits quads(const char* step, int, int v) const { return read<Bits>(step + v * sizeof(Bits)); }
+};
+
+using Int8Format = std::conditional_t<kHasByteDot, Int8QuadFormat, Int8PairFormat>;
 
 // Low nibbles hold the first two depths, in the order that `zip` undoes.
 struct Nibbles {
@@ -132,7 +149,8 @@ struct Int4Format : ScaledFormat<Format::kInt4> {
   static constexpr int slot(int column, int k) { return column * kDepth + k % 4 * 2 + k / 4; }
 
   static TW_INLINE Vec scale(Vec word, size_t) { return Vec(Bits(word) & 0xffffff00); }
-  static TW_INLINE Vec zero(Vec word) { return to_floats(Ints(word) & 255) * (1.0f / 16); }
+  static TW_INLINE Vec zero_steps(Vec word) { return to_floats(Ints(word) & 255); }
+  static TW_INLINE Vec zero(Vec word) { return zero_steps(word) * kZeroStep; }
 
   explicit Int4Format(const Matrix&) {}
   TW_INLINE Vec floats(const char* step, int k, int v) const {
@@ -162,16 +180,20 @@ class Panels {
 
   Panels(const Matrix& matrix, F format, size_t first)
       : steps(step_count(matrix.depth)),
+        block_shift(matrix.block_shift),
         format_(format),
-        block_shift_(matrix.block_shift),
-        blocks_(((steps * F::kDepth - 1) >> block_shift_) + 1),
+        blocks_(((steps * F::kDepth - 1) >> block_shift) + 1),
         bytes_(static_cast<const char*>(matrix.weights) + first * steps * kStepBytes),
         scales_(F::kScaled ? matrix.scales + first * blocks_ * kPanel : nullptr) {}
 
   const char* address(size_t step, int v) const { return bytes_ + (v / 2 * steps + step) * kStepBytes; }
 
-  TW_INLINE Vec scales(size_t k, int v) const { return F::scale(block_words(k, v), k); }
-  TW_INLINE Vec zeros(size_t k, int v) const { return F::zero(block_words(k, v)); }
+  // The words in Matrix::scales of the block at depth k.
+  const float* words(size_t k, int v) const {
+    return scales_ + (v / 2 * blocks_ + (k >> block_shift)) * kPanel + v % 2 * kLanes;
+  }
+  TW_INLINE Vec scales(size_t k, int v) const { return F::scale(load(words(k, v)), k); }
+  TW_INLINE Vec zeros(size_t k, int v) const { return F::zero(load(words(k, v))); }
 
   // What `Dot` multiplies one word of a step by. Integers still lack their scales.
   template <class Dot>
@@ -184,14 +206,10 @@ class Panels {
   }
 
   const size_t steps;
+  const int block_shift;
 
  private:
-  TW_INLINE Vec block_words(size_t k, int v) const {
-    return load(scales_ + (v / 2 * blocks_ + (k >> block_shift_)) * kPanel + v % 2 * kLanes);
-  }
-
   const F format_;
-  const int block_shift_;
   const size_t blocks_;
   const char* const bytes_;
   const float* const scales_;

@@ -16,13 +16,6 @@ TW_INLINE Vec rounded(Vec x) { return x + 0x1.8p23f - 0x1.8p23f; }
 // NaN becomes `low`.
 TW_INLINE Vec clamped(Vec x, float low, float high) { return smaller(larger(x, splat(low)), splat(high)); }
 
-// Rounds away the lowest bits of each float.
-template <int kDropped>
-TW_INLINE Vec with_fewer_bits(Vec x) {
-  const Bits bits = Bits(x) + ((1 << (kDropped - 1)) - 1) + (Bits(x) >> kDropped & 1);
-  return select(x == x, Vec(bits >> kDropped << kDropped), x);
-}
-
 // Next to 0.5, a float's last place is that of a subnormal float16.
 TW_INLINE Vec as_float16(Vec x) {
   const Vec size = Vec(Bits(x) & 0x7fffffff);

@@ -37,6 +37,9 @@ struct Tile {
   // A step is `Parts` words deep. `weights(step, part, w)` fills w[0..V) for one of those.
   template <int Parts, class Weights>
   TW_INLINE void add(Rows x, size_t steps, Weights weights) {
+#if defined(TOKENWIRE_I8MM)
+    if constexpr (std::is_same_v<Dot, Int8Dot> && Count % 2 == 0) return add_in_squares<Parts>(x, weights);
+#endif
     for (size_t step = 0; step < steps; ++step) {
       TW_UNROLL for (int part = 0; part < Parts; ++part) {
         Bits w[V];
@@ -48,12 +51,38 @@ struct Tile {
       }
     }
   }
+
+#if defined(TOKENWIRE_I8MM)
+  // One step into sums of 0, by an instruction that multiplies two rows by two columns, two words deep. Until
+  // the end, a pair of rows' first vector holds their first two columns, and the second one the others.
+  template <int Parts, class Weights>
+  TW_INLINE void add_in_squares(Rows x, Weights weights) {
+    TW_UNROLL for (int part = 0; part < Parts; part += 2) {
+      Bits first[V], second[V];
+      weights(0, part, first);
+      weights(0, part + 1, second);
+      TW_UNROLL for (int v = 0; v < V; ++v) {
+        const uint32x4x2_t columns = vzipq_u32(first[v], second[v]);
+        TW_UNROLL for (int row = 0; row < Count; ++row) {
+          const int8x16_t rows = vcombine_s8(read<int8x8_t>(x[row & ~1] + part), read<int8x8_t>(x[row | 1] + part));
+          sums[row][v] = vmmlaq_s32(sums[row][v], rows, int8x16_t(columns.val[row % 2]));
+        }
+      }
+    }
+    TW_UNROLL for (int row = 0; row < Count; row += 2) {
+      TW_UNROLL for (int v = 0; v < V; ++v) {
+        const auto left = int64x2_t(sums[row][v]), right = int64x2_t(sums[row + 1][v]);
+        sums[row][v] = Ints(vzip1q_s64(left, right)), sums[row + 1][v] = Ints(vzip2q_s64(left, right));
+      }
+    }
+  }
+#endif
 };
 
-// out = x times the weights, in float32.
-template <int Count, int V, int Parts, class Weights>
+// out = x times the weights, summed in float32.
+template <int Count, int V, int Parts, class Dot = Float32Dot, class Weights>
 TW_INLINE void multiply_tile(Rows x, int steps, Weights weights, Rows out) {
-  Tile<Float32Dot, Count, V> tile;
+  Tile<Dot, Count, V> tile;
   tile.template add<Parts>(x, steps, weights);
   tile.store_to(out);
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 // Tests set these themselves, to run another machine's code over emulated instructions.
 #if !defined(TOKENWIRE_LANES)
@@ -18,8 +19,14 @@
 #else
 #define TOKENWIRE_LANES 4
 #endif
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 #define TOKENWIRE_VNNI
+#endif
+#if defined(__ARM_FEATURE_DOTPROD)
+#define TOKENWIRE_DOTPROD
+#endif
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+#define TOKENWIRE_I8MM
 #endif
 #if defined(__AVX512BF16__)
 #define TOKENWIRE_BFLOAT16_DOT
@@ -48,6 +55,17 @@ constexpr int kRegisters = kLanes == 16 ? 32 : 16;
 constexpr bool kHasBFloat16Dot = true;
 #else
 constexpr bool kHasBFloat16Dot = false;
+#endif
+// Whether dot_int8 takes whole bytes as codes, and the code for 0: x86 wants them unsigned.
+#if defined(TOKENWIRE_VNNI)
+constexpr bool kHasByteDot = true;
+constexpr int kByteZero = 128;
+#elif defined(TOKENWIRE_DOTPROD)
+constexpr bool kHasByteDot = true;
+constexpr int kByteZero = 0;
+#else
+constexpr bool kHasByteDot = false;
+constexpr int kByteZero = 0;
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
@@ -94,10 +112,14 @@ template <class V>
 TW_INLINE V smaller(V a, V b) { return a < b ? a : b; }
 
 template <class V>
-TW_INLINE auto largest_lane(V values) {
-  auto largest = values[0];
-  for (int lane = 1; lane < kLanes; ++lane) largest = larger(values[lane], largest);
-  return largest;
+inline auto largest_lane(V values) {
+  if constexpr (sizeof(V) == 16) {
+    return larger(larger(values[3], values[1]), larger(values[2], values[0]));
+  } else {
+    using Lane = std::decay_t<decltype(values[0])>;
+    typedef Lane Half __attribute__((vector_size(sizeof(V) / 2)));
+    return largest_lane(larger(read<Half>(reinterpret_cast<Half*>(&values) + 1), read<Half>(&values)));
+  }
 }
 
 // A table of floats. `stride` is the distance between rows.

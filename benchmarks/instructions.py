@@ -1,0 +1,53 @@
+"""Counts the instructions in the linear kernels' inner loops, for the CPUs that cannot be timed here.
+
+It needs an x86-64 machine with Debian's g++-aarch64-linux-gnu.
+"""
+
+import re
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.results import markdown
+from tokenwire_server.runners.cpu import build
+
+_SOURCE = """
+#include "matmul.h"
+using namespace tokenwire;
+void run(const Matrix& matrix, const Inputs& x, int rows, Rows out) {
+  using Dot = std::conditional_t<takes_int8(FORMAT::kFormat), Int8Dot, Int16Dot>;
+  StripProduct<Dot, FORMAT>(matrix, FORMAT(matrix), 0, x, rows, out, false).run();
+}
+"""
+# The multiply-adds of each instruction that multiplies weights, for each 128 bits of its registers.
+_PRODUCTS = {"vpmaddubsw": 16, "vpdpbusd": 16, "sdot": 16, "smmla": 32, "smull": 8, "smull2": 8}
+_WIDE_PRODUCTS = {"vpmaddwd": 8, "vpdpwssd": 8, "smlal": 4, "smlal2": 4}
+_SETS = ("avx2", "avx_vnni", "avx512", "avx512_vnni", "neon", "neon_dotprod", "neon_i8mm")
+
+
+def _innermost_loops(assembly: str) -> Iterator[list[str]]:
+    """Each run of instructions from a label to a jump back to it."""
+    for _, body in re.findall(r"^(\.L\d+):\n((?:\t.*\n)*?\t.*\s\1)$", assembly, re.MULTILINE):
+        yield [line.replace("{vex}", "").strip() for line in body.splitlines() if not line.startswith("\t.")]
+
+
+def _multiply_adds(loop: list[str]) -> int:
+    width = 4 if any("%zmm" in line for line in loop) else 2 if any("%ymm" in line for line in loop) else 1
+    narrow, wide = (
+        sum(kind.get(line.split()[0], 0) for line in loop) for kind in (_PRODUCTS, _WIDE_PRODUCTS)
+    )
+    return width * (narrow or wide)  # beside 8-bit products, the others only gather sums
+
+
+def _count(instruction_set: str, weights: str) -> float:
+    """Instructions for 1,024 multiply-adds, in the loop of the best tile."""
+    compiler = "aarch64-linux-gnu-g++" if instruction_set.startswith("neon") else "g++"
+    flags = [*build.COMMON_FLAGS, *build.INSTRUCTION_SETS[instruction_set], f"-DFORMAT={weights}Format"]
+    command = [compiler, *flags, f"-I{Path(build.__file__).with_name('csrc')}", "-S", "-xc++", "-", "-o-"]
+    loops = list(_innermost_loops(subprocess.check_output(command, input=_SOURCE, text=True)))
+    return min(1024 * len(loop) / _multiply_adds(loop) for loop in loops if _multiply_adds(loop))
+
+
+if __name__ == "__main__":
+    rows = [[name, *(f"{_count(name, weights):.0f}" for weights in ("Int8", "Int4"))] for name in _SETS]
+    print(markdown([["instructions for 1,024 multiply-adds", "int8", "int4"], *rows]))
