@@ -1,6 +1,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BENCH_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+LARGER_MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 PEERS ?= $(HOME)/.cache/tokenwire/peers
 VERSIONS ?= oldest newest
 # The rest of the contract suite builds models of its own.
@@ -9,7 +10,6 @@ HYBRID_TESTS := tests/contract $(patsubst %,--ignore tests/contract/test_%.py,ad
 ARGS ?=
 
 BIN := .venv/bin
-LARGER_MODEL := $(PEERS)/models/random-1b
 FAMILY_MODELS := $(addprefix $(PEERS)/models/random-,gemma3-270m qwen3.5-0.8b qwen3-moe-1b)
 PROTOS := $(wildcard protos/tokenwire/v1/*.proto)
 RELEASED := protos/released.binpb
@@ -110,9 +110,9 @@ example-go: .build/go/client ## build the Go client
 
 example-ts: $(TS)/dist/main.js ## build the TypeScript client
 
-bench: .venv/.bench $(LARGER_MODEL)/tokenizer.json $(FAMILY_MODELS:%=%/tokenizer.json) ## measure BENCH_MODEL beside llama.cpp and OpenVINO GenAI
+bench: .venv/.bench $(FAMILY_MODELS:%=%/tokenizer.json) ## measure BENCH_MODEL beside llama.cpp and OpenVINO GenAI
 	benchmarks/prepare_peers "$(PEERS)" "$(BENCH_MODEL)"
-	benchmarks/prepare_peers "$(PEERS)" "$(LARGER_MODEL)" 16
+	benchmarks/prepare_peers "$(PEERS)" "$(LARGER_MODEL)" 4
 	for model in $(FAMILY_MODELS); do benchmarks/prepare_peers "$(PEERS)" "$$model" gguf || exit; done
 	$(BIN)/python -m benchmarks --model "$(BENCH_MODEL)" --larger-model "$(LARGER_MODEL)" \
 		--peers "$(PEERS)" --out .build/bench $(ARGS)

@@ -11,6 +11,7 @@ from benchmarks import (
     quality,
     sampling,
     speculation,
+    start_up,
     structured,
     throughput,
 )
@@ -20,6 +21,7 @@ from benchmarks.workload import workload_parser
 
 _PARTS = {
     "throughput": throughput.report,
+    "start-up": start_up.report,
     "long-prompt": long_prompt.report,
     "sampling": sampling.report,
     "speculation": speculation.report,
@@ -34,12 +36,11 @@ _PARTS = {
 def main() -> None:
     parser = workload_parser(__doc__, streams=[1, 8, 32])
     parser.add_argument("--peers", type=Path, required=True, help="the folder that prepare_peers filled")
-    parser.add_argument("--larger-model", type=Path, required=True, help="the folder of the 1B model")
+    parser.add_argument("--larger-model", required=True, help="one that --model can draft for")
     parser.add_argument("--out", type=Path, required=True, help="the folder for the results")
     parser.add_argument("--parts", nargs="+", choices=_PARTS, default=list(_PARTS))
     parser.add_argument("--bits", type=int, nargs="+", choices=GGUF_TYPES, default=list(GGUF_TYPES))
     parser.add_argument("--four-bit", choices=("int4", "nf4"), default="int4", help="our 4-bit format")
-    parser.add_argument("--drafted-model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--long-prompt-tokens", type=int, default=2048)
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)

@@ -26,7 +26,7 @@ def report(options: argparse.Namespace) -> Iterator[Results | str]:
     chats, bursts = Results("tokens/s, one greedy stream"), Results("tokens/s")
     with ExitStack() as stack:
         systems = {
-            mode: stack.enter_context(tokenwire_server(options.drafted_model, *flags))
+            mode: stack.enter_context(tokenwire_server(options.larger_model, *flags))
             for mode, flags in zip(_MODES, ((), ("--draft-model", options.model)), strict=True)
         }
         clients = {mode: stack.enter_context(tokenwire.Client(s.address)) for mode, s in systems.items()}

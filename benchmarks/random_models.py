@@ -12,16 +12,6 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 _SHAPES: dict[str, dict[str, Any]] = {
-    # Llama 3.2 1B, with the tokenizer's own vocabulary.
-    "random-1b": {
-        "model_type": "llama",
-        "hidden_size": 2048,
-        "intermediate_size": 8192,
-        "num_hidden_layers": 16,
-        "num_attention_heads": 32,
-        "num_key_value_heads": 8,
-        "max_position_embeddings": 8192,
-    },
     "random-gemma3-270m": {
         "model_type": "gemma3_text",
         "vocab_size": 262144,
@@ -67,8 +57,7 @@ _SHAPES: dict[str, dict[str, Any]] = {
 
 def save_random_model(folder: Path, tokenizer_source: str) -> None:
     tokenizer = AutoTokenizer.from_pretrained(tokenizer_source)
-    settings: dict[str, Any] = {"vocab_size": len(tokenizer), "tie_word_embeddings": True}
-    settings |= _SHAPES[folder.name]
+    settings: dict[str, Any] = {"tie_word_embeddings": True, **_SHAPES[folder.name]}
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings))
     model.to(torch.bfloat16).save_pretrained(folder)

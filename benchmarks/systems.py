@@ -38,9 +38,10 @@ class System:
     start_seconds: float
     address: str = ""
 
-    def memory(self) -> int:
-        """Resident bytes, with the pages of mapped files."""
-        return psutil.Process(self.process_id).memory_info().rss
+    def memory(self, with_files: bool = True) -> int:
+        """Resident bytes. The pages of mapped files, such as libraries, can be shared and dropped."""
+        memory = psutil.Process(self.process_id).memory_info()
+        return memory.rss if with_files else memory.rss - memory.shared
 
 
 def free_port() -> int:
@@ -66,7 +67,7 @@ def _serving(
                 if process.poll() is not None or time.monotonic() > started + _START_SECONDS:
                     log.seek(0)
                     raise SystemExit(f"{command[0]} did not start:\n{log.read()}")
-                time.sleep(0.1)
+                time.sleep(0.05)
             yield process.pid, time.monotonic() - started
         finally:
             process.terminate()
