@@ -5,8 +5,7 @@ import re
 import pytest
 
 _FALLBACK = re.compile(r"^WARNING .*? (no .*, because .*)$", re.MULTILINE)
-# 8-bit layers wait for the device, and a hybrid's prefill has shapes that depend on its batch.
-_EXPECTED = {"8_bit": "no CUDA graphs", "hybrid": "no CUDA graphs"}
+_EXPECTED = {"8_bit": "no CUDA graphs"}  # by a part of the test's name; those layers wait for the device
 
 
 def _problems(stats):

@@ -10,16 +10,17 @@ from tests.support.reference import INPUTS, Reference
 from tests.support.runners import random_sequences
 from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.models.adapters.low_rank import LowRank
-from tokenwire_server.runners.torch import graphs
 
 AT_FULL_SPEED = "batching on the torch runner with Triton kernels and CUDA graphs"
 SMALL = ("--max-running", 4, "--max-context", 64)
 
 
-def count_replays(runner):
-    """A list that gets the padded size of each replay, and whether it had adapters."""
+def count_replays(runner, mixed=False):
+    """A list that gets the padded size of each decode or mixed replay, and whether it had adapters."""
     seen, replays = [], runner.graphs._replays
-    replays |= {key: lambda k=key, r=replay: seen.append(k) or r() for key, replay in replays.items()}
+    for (bucket, adapted), replay in [*replays.items()]:
+        if bucket.mixed == mixed:
+            replays[bucket, adapted] = lambda k=(bucket.tokens, adapted), r=replay: seen.append(k) or r()
     return seen
 
 
@@ -29,6 +30,7 @@ def test_answers_equal_transformers(checkpoints, name):
     answers = [reference.answer(entry) for entry in INPUTS[::2]]
     with backend_for(checkpoints[name], *SMALL) as backend:
         assert backend.reason.startswith(AT_FULL_SPEED), backend.reason
+        assert backend.backend.overlap
         replays = count_replays(backend.backend.runner)
         backend.check(*((answer, None) for answer in answers), new_tokens=6)
         assert (4, False) in replays
@@ -103,11 +105,3 @@ def test_a_served_qlora_runs_in_the_graphs(fine_tunes):
         replays = count_replays(backend.backend.runner)
         backend.check((fine_tunes["qlora"].answers[0], None))
     assert replays == [(1, True)] * 3
-
-
-@pytest.mark.parametrize(
-    ("max_running", "sizes"),
-    [(1, [1]), (5, [1, 2, 4, 5]), (64, [1, 2, 4, 8, 16, 24, 32, 48, 64]), (4096, [224, 240, 256])],
-)
-def test_the_padded_sizes_reach_the_largest_batch(max_running, sizes):
-    assert graphs.padded_sizes(max_running)[-len(sizes) :] == sizes

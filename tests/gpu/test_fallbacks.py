@@ -13,10 +13,12 @@ from tokenwire_server.api.errors import StartupError, UnsupportedError
 from tokenwire_server.models import gpu
 from tokenwire_server.runners.torch import plain
 from tokenwire_server.runners.torch.attention import Scoring
+from tokenwire_server.runners.torch.graph_inputs import GraphInputs
 from tokenwire_server.runners.torch.kernels import attention, launching, lora, pages, rope, self_test, step
 from tokenwire_server.runners.torch.runner import TorchRunner
 
 SMALL = ("--max-running", 2, "--max-context", 40)
+GRAPHS = "batching on the torch runner with Triton kernels and CUDA graphs,"
 KERNELS = "batching on the torch runner with Triton kernels,"
 PLAIN = "batching on the torch runner with plain attention,"
 GENERATE = "transformers' generate;"
@@ -51,6 +53,24 @@ def graph_that_stores_no_keys(patch):
             return record(self, work)
 
     patch.setattr(gpu.GraphRecorder, "record", without_write)
+
+
+def failing_mixed_capture(patch):
+    record = gpu.GraphRecorder.record
+
+    def out_of_memory(self, work):
+        if any(getattr(given, "mixed", False) for given in work.args):
+            raise torch.OutOfMemoryError("for a large bucket")
+        return record(self, work)
+
+    patch.setattr(gpu.GraphRecorder, "record", out_of_memory)
+
+
+def one_wrong_mixed_graph(patch):
+    fill = GraphInputs.fill
+    patch.setattr(
+        GraphInputs, "fill", lambda self, b, step: (b.mixed and b.tokens == 32) or fill(self, b, step)
+    )
 
 
 def model_that_waits_for_the_device(patch):
@@ -96,6 +116,8 @@ def nothing_attends(patch):
         (graph_that_does_nothing, KERNELS, f"no CUDA graphs, {DIFFERS}"),
         (graph_that_stores_no_keys, KERNELS, f"no CUDA graphs, {DIFFERS}"),
         (model_that_waits_for_the_device, KERNELS, "no CUDA graphs, because it raised RuntimeError"),
+        (failing_mixed_capture, GRAPHS, "no CUDA graphs for mixed steps, because it raised OutOfMemoryError"),
+        (one_wrong_mixed_graph, GRAPHS, f"no CUDA graphs for mixed steps, {DIFFERS}"),
         (failing_compiler, PLAIN, "no Triton kernels, because it raised RuntimeError('Failed to find C"),
         (no_triton, PLAIN, "no Triton kernels, because it raised ModuleNotFoundError"),
         (wrong_kernel("decode"), PLAIN, WRONG_ATTENTION),
@@ -113,6 +135,7 @@ def test_a_fault_fallbacks_and_the_answer_is_right(fine_tunes, monkeypatch, capl
         assert backend.reason.startswith(path), backend.reason
         assert cause in backend.reason
         assert cause in caplog.text
+        assert getattr(backend.backend, "overlap", False) == (path == GRAPHS)
         backend.check((fine_tunes["llama"].answers[0], None))
 
 

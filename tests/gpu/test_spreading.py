@@ -15,6 +15,7 @@ from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.models import gpu
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.adapters.low_rank import LowRank
+from tokenwire_server.runners.torch.graph_inputs import Bucket
 from tokenwire_server.runners.torch.kernels import launching, self_test
 from tokenwire_server.runners.torch.runner import TorchRunner
 from tokenwire_server.startup import gpu_memory
@@ -72,4 +73,4 @@ def test_the_tightest_card_sets_the_cache(runner, monkeypatch, free, blocks):
 
 def test_graphs_are_left_out(runner):
     with pytest.raises(UnsupportedError, match="spread over several devices"):
-        runner.capture_graphs(4, 64, [None])
+        runner.new_graphs(Bucket(4, 4), 64, [None])

@@ -243,9 +243,9 @@ def test_only_experts_excuse_a_stray_row_in_a_model_without_a_spec(
 ):
     run = selection.torch_runner.TorchRunner.run
 
-    def with_a_stray_row(*args):
-        logits = run(*args).fetch().copy()
-        logits[:1] *= -1
+    def with_a_stray_row(runner, batch):
+        logits, positions = run(runner, batch).fetch().copy(), batch.positions[batch.logit_rows]
+        logits[(positions == 5) | (positions == 255)] *= -1  # in a chunk, and the row that is decoded
         return HostLogits(logits)
 
     save_random(tmp_path, model_type)

@@ -1,11 +1,13 @@
 """The start-up comparison: a runner serves a model only if it gives the stock model's logits."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle, islice, takewhile
-from typing import Any
+from math import isnan
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, Runner, Span, blocks_for
+from tokenwire_server.engine.batch import Batch, Runner, Span, StepLogits, blocks_for
 from tokenwire_server.models import gpu, int4, rope
 from tokenwire_server.models.quantization import dense_weight, is_quantized, saved_kind
 
@@ -34,6 +36,8 @@ _MOST_COLUMNS = 8192  # of the logits; an even sample of them takes less memory
 _TOLERANCES = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.25}
 _LEAST_SPREAD = 1e-6  # a token whose embedding is zero, as padding often is, can give a row of zeros
 _WIDENED_ROWS = 2048
+_ENOUGH_ROWS = 16  # for a quantile of their errors to mean something
+STATE_SLOTS = 4  # two for each sequence
 
 
 class _Float32Arithmetic(TorchFunctionMode):
@@ -111,64 +115,112 @@ def expect(
     )
 
 
+class Part(NamedTuple):
+    """Consecutive tokens of one of the two sequences, as a step's span."""
+
+    sequence: int
+    start: int
+    end: int
+    most_logits: int = _LONG_TOKENS
+
+
+class RowError(NamedTuple):
+    group: Hashable  # rows that took the same way through the runner, and are judged together
+    row: tuple[int, int]  # its sequence and position
+    error: float  # as a fraction of the row's spread
+
+
 class Comparison:
     """Two sequences, each with its expected logits and adapter in the runner's form. The first is longer."""
 
     def __init__(self, first: tuple[Expected, Any], second: tuple[Expected, Any]) -> None:
         self._expected, self.adapters = (first[0], second[0]), (first[1], second[1])
-        self._length = len(first[0].tokens)
+        self.length = len(first[0].tokens)
+        self._attempts = 0
+        self._tables: list[list[int]] = []  # each sequence's blocks
 
     def check(self, runner: Runner) -> None:
         """Compare the runner's logits with transformers'. This reallocates its KV cache."""
-        runner.allocate(2 * blocks_for(self._length), 4)
-        self._feed(runner, self._length, self._length)
+        runner.allocate(2 * blocks_for(self.length), STATE_SLOTS)
+        self.judge(partial(self._feed, runner), self.length)
 
-    def check_decoding(self, runner: Runner, block_count: int, batch_sizes: Sequence[int]) -> None:
-        """Compare a decode step of each size, of one sequence and of both, on the runner's present cache."""
-        if not (length := min(self._length, block_count // 2 * BLOCK_TOKENS)):
-            raise UnsupportedError("the KV cache is too small to check it")
-        self._feed(runner, length, length - 1)  # so the last token shows a step that stores nothing
-        for size in batch_sizes:
-            for sequences in ([0], [1, 0]):
-                # Most rows are computed again, so that no more blocks are needed.
-                positions = np.linspace(length - 1, 0, size, dtype=int).tolist()
-                self._step(runner, length, [(s, p, p + 1) for s, p in zip(cycle(sequences), positions)])
+    def judge(self, errors_at: Callable[[int], Iterable[RowError]], length: int) -> None:
+        """Raise unless each group passes. `errors_at` runs steps on the texts' first so many tokens.
 
-    def _feed(self, runner: Runner, length: int, count: int) -> None:
-        """Compare a prefill, a chunk after a prefix, and a decode step beside a chunk."""
+        In an unstable model a lone row may be far off by chance, while a wrong runner is wrong at every
+        position. So a group of few rows that fails is given more, from ever shorter texts.
+        """
+        tolerance, quantile = self._expected[0].tolerance, self._expected[0].quantile
+        groups: dict[Hashable, dict[tuple[int, int], float]] = {}
+        failing: dict[Hashable, float] = {}
+        for shorter in range(length, min(length - 1, max(length - _ENOUGH_ROWS, _ENOUGH_ROWS // 2)), -1):
+            self._move_blocks(blocks_for(length))
+            for group, row, error in errors_at(shorter):
+                if shorter == length or group in failing:
+                    rows = groups.setdefault(group, {})
+                    rows[row] = np.maximum(rows.get(row, 0), error)
+            scores = {group: _score([*rows.values()], quantile) for group, rows in groups.items()}
+            log.debug(
+                "the logits differ from the stock model's by %.3g of their spread", max(scores.values())
+            )
+            if not (failing := {group: score for group, score in scores.items() if not score <= tolerance}):
+                return
+            if quantile == 1 or any(len(groups[g]) >= _ENOUGH_ROWS or isnan(s) for g, s in failing.items()):
+                break
+        raise UnsupportedError(
+            f"its logits differ from the stock model's by {np.max([*failing.values()]):.3g} of their spread, "
+            f"and {tolerance} is allowed"
+        )
+
+    def store_prefix(self, runner: Runner, count: int) -> None:
+        """Put both sequences' first tokens into the cache, and their states where turn 1 reads them."""
+        runner.run(self._batch([Part(sequence, 0, count, most_logits=0) for sequence in (0, 1)], 0))
+
+    def step(
+        self, run: Callable[[Batch], StepLogits], parts: Sequence[Part], turn: int, name: Hashable
+    ) -> Iterator[RowError]:
+        """Run one step. A sequence reads the state that the turn before wrote."""
+        batch = self._batch(parts, turn)
+        logits = _sampled_columns(run(batch).fetch())
+        owners = batch.row_starts.searchsorted(batch.logit_rows, side="right") - 1
+        for actual, owner, position in zip(logits, owners, batch.positions[batch.logit_rows], strict=True):
+            sequence, start, end, _ = parts[owner]
+            expected = self._expected[sequence].logits[position]
+            # A shift of a whole row changes no probability, and is most of a real model's rounding error.
+            error = (actual - expected).std() / max(expected.std(), _LEAST_SPREAD)
+            yield RowError((name, end - start == 1), (sequence, position), float(error))
+
+    def _move_blocks(self, count: int) -> None:
+        """Lay the texts out anew, or what an earlier attempt stored would hide a step that stores nothing."""
+        self._attempts += 1
+        self._tables = [[2 * ((self._attempts - n) % count) + odd for n in range(count)] for odd in (1, 0)]
+
+    def _feed(self, runner: Runner, count: int) -> Iterator[RowError]:
+        """A prefill, a chunk after a prefix, and a decode step beside a chunk."""
         other = min(count, len(self._expected[1].tokens))
         stops = ([0, count * 2 // 3, count - 1, count], [0, 0, other // 4, other])
-        for step in range(3):
-            spans = [(sequence, *stops[sequence][step : step + 2]) for sequence in (0, 1)]
-            if spans := [(sequence, start, end) for sequence, start, end in spans if end > start]:
-                self._step(runner, length, spans, step)
+        for turn in range(3):
+            parts = [Part(sequence, *stops[sequence][turn : turn + 2]) for sequence in (0, 1)]
+            if parts := [part for part in parts if part.end > part.start]:
+                yield from self.step(runner.run, parts, turn, turn)
 
-    def _step(self, runner: Runner, length: int, parts: Sequence[tuple[int, ...]], step: int = 0) -> None:
-        """Compare one step. Each part is a sequence's index, a start and an end."""
-        blocks = range(2 * blocks_for(length))
-        tables = blocks[::-2], blocks[::2]
-        spans, rows = [], []
-        for index, start, end in parts:
+    def _batch(self, parts: Sequence[Part], turn: int) -> Batch:
+        spans = []
+        for index, start, end, most_logits in parts:
             text = self._expected[index]
             known = len([*takewhile(text.logits.__contains__, reversed(range(start, end)))])
-            tokens = text.tokens[start:end]
-            slots = (2 * index + step % 2, 2 * index + (step + 1) % 2)
+            slots = (2 * index + turn % 2, 2 * index + (turn + 1) % 2)
             # Sliding layers take the other sequence's numbers, which shows a runner that mixes the pools up.
-            own, other, adapter = tables[index], tables[1 - index], self.adapters[index]
-            spans.append(Span(tokens, start, own, known, adapter, text.rope_offset, slots, other))
-            rows += [text.logits[position] for position in range(end - known, end)]
-        logits = runner.run(Batch.of(spans)).fetch()
-        if not rows:
-            return
-        expected = np.stack(rows)
-        # A shift of a whole row changes no probability, and is most of a real model's rounding error.
-        distances = (_sampled_columns(logits) - expected).std(axis=1)
-        spreads = np.maximum(expected.std(axis=1), _LEAST_SPREAD)
-        error = float(np.quantile(distances / spreads, self._expected[0].quantile))
-        tolerance = self._expected[0].tolerance
-        log.debug("the logits differ from the stock model's by %.3g of their spread", error)
-        if not error <= tolerance:  # NaN fails too
-            raise UnsupportedError(
-                f"its logits differ from the stock model's by {error:.3g} of their spread, "
-                f"and {tolerance} is allowed"
+            own, other, adapter = self._tables[index], self._tables[1 - index], self.adapters[index]
+            tokens = text.tokens[start:end]
+            spans.append(
+                Span(tokens, start, own, min(known, most_logits), adapter, text.rope_offset, slots, other)
             )
+        return Batch.of(spans)
+
+
+def _score(errors: Sequence[float], quantile: float) -> float:
+    """The error that the tolerance applies to. Of a few unstable rows, most must be within it."""
+    if quantile < 1 and len(errors) < _ENOUGH_ROWS:
+        return float(np.quantile(errors, 0.5, method="higher"))
+    return float(np.quantile(errors, quantile))

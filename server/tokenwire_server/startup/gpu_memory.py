@@ -22,8 +22,13 @@ log = logging.getLogger(__name__)
 _SHORTEST_CONTEXT = 512
 
 
-def room_for_cache(runner: TorchRunner, config: Config, context: int, adapter: Any) -> tuple[int, int]:
-    """The bytes, and the context that they were found for: shorter if plain attention needs too much."""
+def room_for_cache(
+    runner: TorchRunner, config: Config, context: int, adapter: Any, advice: str
+) -> tuple[int, int]:
+    """The bytes, and the context that they were found for: shorter if plain attention needs too much.
+
+    `advice` ends the error if there is no room.
+    """
     runner.allocate(1)
     while True:
         torch.cuda.empty_cache()  # what loading, or the last try, left behind
@@ -39,7 +44,7 @@ def room_for_cache(runner: TorchRunner, config: Config, context: int, adapter: A
         if not may_halve:
             raise StartupError(
                 f"the GPU has too little memory for a step with a context of {longest} tokens; "
-                "lower --max-context or --max-running, or try --quantize nf4"
+                f"try a lower --max-context or --max-running{advice}"
             )
         context = longest // 2
         log.warning("the largest step leaves too little of the GPU; trying a context of %d", context)

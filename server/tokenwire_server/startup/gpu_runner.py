@@ -47,7 +47,7 @@ def _build_with_fallbacks(
     context = checkpoint.metadata.context_tokens
     fallbacks: list[str] = []
     features: list[str] = []
-    compare = partial(comparison.check, runner)
+    compare, advice = partial(comparison.check, runner), placement.nf4_advice(checkpoint.model)
 
     @contextmanager
     def optional(feature: str, flag: str = "--gpu-kernels") -> Iterator[None]:
@@ -61,7 +61,7 @@ def _build_with_fallbacks(
             log.warning("%s", fallbacks[-1])
 
     def allocate() -> Capacity:
-        room, fitting_context = room_for_cache(runner, config, context, comparison.adapters[1])
+        room, fitting_context = room_for_cache(runner, config, context, comparison.adapters[1], advice)
         capacity = plan_capacity(config, runner.layout, fitting_context, max(0, room - _named_bytes(config)))
         runner.allocate(capacity.block_count, capacity.state_count, capacity.window_count)
         taken = capacity.kv_bytes(runner.layout) + capacity.state_count * runner.layout.state_bytes
@@ -84,14 +84,10 @@ def _build_with_fallbacks(
         compare()
         capacity = allocate()
     elif config.cuda_graphs == "auto":
-        with optional("CUDA graphs", "--cuda-graphs"):
-            sizes = runner.capture_graphs(capacity.max_running, capacity.context_tokens, comparison.adapters)
-            blocks = capacity.window_count or capacity.block_count  # the smaller pool
-            # The fewest rows that each graph serves, so that its padding is tried too.
-            comparison.check_decoding(runner, blocks, [1, *(size + 1 for size in sizes[:-1])])
-            features.append("CUDA graphs")
-        if "CUDA graphs" not in features:
-            runner.graphs = None
+        from tokenwire_server.startup.gpu_graphs import capture_graphs  # it needs Triton
+
+        runner.graphs = capture_graphs(runner, comparison, capacity, partial(optional, flag="--cuda-graphs"))
+        features += ["CUDA graphs"] if runner.graphs else []
     title = f"torch runner with {' and '.join(features) or 'plain attention'}"
     return VerifiedRunner(runner, title, capacity, comparison.adapters[0], gpus=gpus, fallbacks=fallbacks)
 

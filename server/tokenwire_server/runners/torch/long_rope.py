@@ -1,6 +1,8 @@
-"""LongRoPE for a batch: transformers picks one set of frequencies for all rows, and each needs its own."""
+"""Ropes that depend on length. transformers reads the device to pick one set for all rows."""
 
+import inspect
 from functools import cache
+from types import MethodType
 from typing import Any
 
 import torch
@@ -22,3 +24,16 @@ def choose_frequencies_by_row(model: Any) -> None:
         return tuple(torch.cat((half, half), dim=-1).to(x.device, x.dtype) for half in halves)
 
     rotary.forward = forward
+
+
+def freeze_frequencies(model: Any) -> None:
+    """Skip the length check of a dynamic rope or a LongRoPE, which waits for the device and rules out graphs.
+
+    It cannot change anything here: a model whose context reaches past the switch goes to `generate`.
+    """
+    for module in model.modules():
+        kinds = getattr(module, "rope_type", None)
+        kinds = kinds.values() if isinstance(kinds, dict) else [kinds]
+        # One that has a forward of its own chooses by row, or has hooks that move it between cards.
+        if any(kind in ("dynamic", "longrope") for kind in kinds) and "forward" not in vars(module):
+            module.forward = MethodType(inspect.unwrap(type(module).forward), module)

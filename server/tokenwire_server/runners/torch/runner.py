@@ -18,7 +18,7 @@ from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.runners.torch.adapters import AdapterRoom, PlacedAdapter
 from tokenwire_server.runners.torch.attention import IMPLEMENTATION, Layer, PagedCache, Pass, Step
-from tokenwire_server.runners.torch.long_rope import choose_frequencies_by_row
+from tokenwire_server.runners.torch.long_rope import choose_frequencies_by_row, freeze_frequencies
 from tokenwire_server.runners.torch.mixers import batch_mixers, recurrent_mixers
 from tokenwire_server.runners.torch.norms import fuse_norms
 from tokenwire_server.runners.torch.plain import PlainStep
@@ -26,7 +26,8 @@ from tokenwire_server.runners.torch.sampling import DeviceLogits
 from tokenwire_server.runners.torch.states import StateStep
 
 if TYPE_CHECKING:
-    from tokenwire_server.runners.torch.graphs import DecodeGraphs
+    from tokenwire_server.runners.torch.graph_inputs import Bucket
+    from tokenwire_server.runners.torch.graphs import StepGraphs
     from tokenwire_server.runners.torch.patches.patch import Patch
 
 
@@ -50,13 +51,15 @@ class TorchRunner:
         fuse_norms(model)
         avoid_copying_experts(model)
         choose_frequencies_by_row(model)
+        freeze_frequencies(model)
         self._model = model
         self._hooks = hooks
+        self._is_hybrid = bool(recurrent_mixers(model))
         self._device: torch.device = model.device
         self.devices = placement.devices_of(model)
         self._new_step: Callable[[Batch], Any] = PlainStep
         self.adapter_room = AdapterRoom()
-        self.graphs: DecodeGraphs | None = None
+        self.graphs: StepGraphs | None = None
         self.allocate(1)
 
     @property
@@ -112,21 +115,17 @@ class TorchRunner:
         return patches_for(self._model, self._hooks)
 
     @torch.inference_mode()
-    def capture_graphs(
-        self, max_running: int, context_tokens: int, adapters: Collection[PlacedAdapter | None]
-    ) -> list[int]:
-        """Capture CUDA graphs and return their batch sizes. They need the kernels, and go with the cache."""
-        from tokenwire_server.runners.torch.graphs import DecodeGraphs
+    def new_graphs(
+        self, largest: "Bucket", context_tokens: int, adapters: Collection[PlacedAdapter | None]
+    ) -> "StepGraphs":
+        """A set of CUDA graphs with none captured yet. They need the kernels, and go with the cache."""
+        from tokenwire_server.runners.torch.graphs import StepGraphs
 
         if len(self.devices) > 1:
             raise UnsupportedError("the model is spread over several devices")
-        if self._cache.states:
-            raise UnsupportedError("the model has recurrent state")
-        slides = any(self._cache.windows)
-        self.graphs = DecodeGraphs(
-            self._forward, self._new_step, self._device, max_running, context_tokens, adapters, slides
+        return StepGraphs(
+            self._forward, self._new_step, self._cache, self._device, largest, context_tokens, adapters
         )
-        return self.graphs.sizes
 
     @torch.inference_mode()
     def allocate(self, block_count: int, state_count: int = 2, window_count: int = 0) -> None:
@@ -152,12 +151,14 @@ class TorchRunner:
         return logits[: len(batch.logit_rows)].float()
 
     def _forward(self, token_ids: Tensor, positions: Tensor, step: Step, kept_rows: Any = 0) -> Tensor:
+        # Without a mask, transformers waits for the device to learn whether sequences are packed. A hybrid
+        # waits to learn whether a mask has padding, unless it is not two-dimensional.
+        mask = torch.ones_like(token_ids, dtype=torch.bool)[None]
         with self._hooks.applied(step.adapt, step.adapted_paths):
             output = self._model(
                 input_ids=token_ids[None],
                 position_ids=positions[None],
-                # Without one, transformers waits for the device to learn whether sequences are packed.
-                attention_mask=torch.ones_like(token_ids, dtype=torch.bool)[None],
+                attention_mask=mask[None] if self._is_hybrid else mask,
                 use_cache=False,
                 logits_to_keep=kept_rows,
                 tokenwire=Pass(step, self._cache, StateStep(step.batch)),

@@ -65,7 +65,9 @@ class KernelStep:
             attention.decode(query, output, tables.decoding_rows, *cache, places, scoring)
         if len(tables.decoding_rows) < len(query):
             if (size := attention.rows_in_a_tile(query, cache[0])) not in tables.prefill_tiles:
-                tables.prefill_tiles[size] = gpu.upload(self._prefill_tiles(size), query.device)
+                tables.prefill_tiles[size] = gpu.upload(
+                    np.array(self.prefill_tiles(size), np.int32), query.device
+                )
             attention.prefill(query, output, tables.prefill_tiles[size], *cache, places, scoring)
         return output
 
@@ -92,7 +94,7 @@ class KernelStep:
         tiles = [
             (*tile, self._directory(adapter, device).data_ptr())
             for rows, adapter in lora_segments(self.batch, is_head)
-            for tile in _tiles(rows.start, rows.stop, lora.TILE_ROWS)
+            for tile in tiles_between(rows.start, rows.stop, lora.TILE_ROWS)
         ]
         return np.array(tiles, np.int64).reshape(-1, 3)
 
@@ -102,27 +104,29 @@ class KernelStep:
             adapter.directories[device] = gpu.upload(entries, device)
         return adapter.directories[device]
 
-    def _prefill_tiles(self, size: int) -> NDArray[np.int32]:
-        starts = self.batch.row_starts.tolist()
-        spans = np.flatnonzero(self._counts > 1)
-        return np.array(
-            [tile for span in spans for tile in _tiles(starts[span], starts[span + 1], size)], np.int32
-        )
+    def owners(self) -> NDArray[np.int32]:
+        """Each row's span."""
+        return np.repeat(np.arange(len(self._counts), dtype=np.int32), self._counts)
+
+    def decoding_rows(self) -> NDArray[np.int32]:
+        return self.batch.row_starts[:-1][self._counts == 1]
+
+    def prefill_tiles(self, size: int) -> list[tuple[int, int]]:
+        starts, spans = self.batch.row_starts.tolist(), np.flatnonzero(self._counts > 1)
+        return [tile for span in spans for tile in tiles_between(starts[span], starts[span + 1], size)]
 
     def tables_on(self, device: torch.device) -> Tables:
         if device not in self.tables:
             batch = self.batch
-            owners = np.repeat(np.arange(len(self._counts), dtype=np.int32), self._counts)
-            arrays: list[Any] = [batch.positions + 1, owners, batch.block_tables]
+            arrays: list[Any] = [batch.positions + 1, self.owners(), batch.block_tables]
             full = window_pages = Pages(*(gpu.upload(values, device) for values in arrays))
             if batch.window_tables is not batch.block_tables:
                 window_pages = replace(full, tables=gpu.upload(batch.window_tables, device))
-            decoding_rows = gpu.upload(batch.row_starts[:-1][self._counts == 1], device)
-            self.tables[device] = Tables(full, window_pages, decoding_rows)
+            self.tables[device] = Tables(full, window_pages, gpu.upload(self.decoding_rows(), device))
         return self.tables[device]
 
 
-def _tiles(first: int, end: int, size: int) -> Sequence[tuple[int, int]]:
+def tiles_between(first: int, end: int, size: int) -> Sequence[tuple[int, int]]:
     return [(start, min(start + size, end)) for start in range(first, end, size)]
 
 
