@@ -9,12 +9,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.support.devices import DEVICE
+from tests.support.engines import backend_for
 from tests.support.families import random_family_model
 from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.models import gpu
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.adapters.low_rank import LowRank
-from tokenwire_server.runners.torch.kernels import launching
+from tokenwire_server.runners.torch.kernels import launching, lora
 from tokenwire_server.runners.torch.runner import TorchRunner
 
 LAYERS = 32
@@ -92,3 +93,19 @@ def test_an_adapter_adds_launches_only_for_its_own_layers(patched):
     )
     added = launches_of(patched, adapter) - launches_of(patched)
     assert added == {"_shrink": 2 * LAYERS, "_expand": 2 * LAYERS}
+
+
+@pytest.mark.parametrize(("may_load_more", "layers"), [(False, 3), (True, 15)])
+def test_a_graph_launches_adapter_kernels_only_for_layers_that_may_have_an_adapter(
+    fine_tunes, tmp_path, monkeypatch, may_load_more, layers
+):
+    """The adapter is on the head and on each of two layers' v_proj."""
+    (keys := tmp_path / "admin").write_text("an-admin-key")
+    tune, adapted, apply = fine_tunes["head"], [], lora.apply
+    flags = [f"--adapter=a={tune.folder}", *["--admin-key-file", keys] * may_load_more]
+    with backend_for(fine_tunes["llama"].folder, *flags, "--max-running", 2, "--max-context", 4) as backend:
+        graphs, adapter = backend.backend.runner.graphs, backend.load(tune.folder, 2).weights
+        assert graphs.run(Batch.of([Span([5], 0, [0], 1, adapter)])) is not None
+        monkeypatch.setattr(lora, "apply", lambda *given: adapted.append(given[3]) or apply(*given))
+        graphs.capture(graphs.buckets[:1])
+    assert len(set(adapted)) == layers

@@ -8,6 +8,7 @@ import transformers
 from packaging.version import Version
 from transformers import AutoModelForCausalLM, modeling_utils
 
+from tests.gpu.test_engine import AT_FULL_SPEED, count_replays
 from tests.gpu.test_fallbacks import DIFFERS, KERNELS, PLAIN, raising
 from tests.support.devices import DEVICE
 from tests.support.engines import backend_for
@@ -74,6 +75,29 @@ def test_a_family_on_its_patches_equals_transformers(name, monkeypatch):
         assert ([patch.name for patch in patches], fused_parts(model)) == FAMILIES[name]
         assert worst_error(paged_logits(runner, SEQUENCES, 0), expected) < 2e-4
     assert not fused_parts(model)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gemma4_moe", {"layer_types": ["full_attention"], "global_head_dim": 512}),
+        ("gpt_oss", {"layer_types": ["sliding_attention"]}),
+        ("deepseek_v3", {"first_k_dense_replace": 0}),
+        ("granite4_hybrid", {"layer_types": ["linear_attention", "full_attention"]}),
+    ],
+    ids=["wide heads", "sinks", "values of another size", "mamba 2"],
+)
+def test_a_current_model_with_experts_decodes_in_a_graph(name, settings, tmp_path, monkeypatch):
+    model = random_family_model(name, num_hidden_layers=len(settings.get("layer_types", [0])), **settings)
+    model.save_pretrained(tmp_path)
+    byte_level().save_pretrained(tmp_path)
+    answer = Reference(tmp_path, model).answer({"prompt": "Hi"})
+    monkeypatch.setattr(gpu_memory, "_run_largest_steps", lambda *_: None)
+    with backend_for(tmp_path, "--runner", "torch", "--max-running", 2, "--max-context", 6) as backend:
+        assert backend.reason == f"{AT_FULL_SPEED}, which matches the stock model"
+        replays = count_replays(backend.backend.runner)
+        backend.check((answer, None), new_tokens=3)
+    assert replays == [(1, False)] * 2
 
 
 def test_joined_layers_take_their_adapters_and_hold_no_weight_twice(monkeypatch):

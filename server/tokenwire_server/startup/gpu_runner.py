@@ -98,21 +98,38 @@ def _runner_and_comparison(checkpoint: Checkpoint, config: Config) -> tuple[Torc
     hooks = AdapterHooks(model)
     subjects = [checkpoint.updates]
     if config.takes_named_adapters:
-        subjects.append(_probe_adapter(model, hooks.layers()))
+        subjects.append(_probe_adapter(model, _layers_to_adapt(model, hooks.layers(), config)))
     expected = [expected_with(updates, checkpoint, hooks) for updates in subjects]
     runner = TorchRunner(model, hooks)
     adapters = [updates and runner.prepare(updates) for updates in subjects]
     return runner, Comparison((expected[0], adapters[0]), (expected[-1], adapters[-1]))
 
 
-def _named_bytes(config: Config) -> int:
-    """What the --adapter flags will take, in float32."""
-    numbers = 0
+def _named_tensors(config: Config) -> Iterator[tuple[str, torch.Size]]:
+    """The names and shapes of the LoRA tensors of the --adapter flags."""
     for _, source in config.adapter:
         with suppress(Exception):  # loading it gives the error
             shapes = open_adapter(Source.find(source)).shapes
-            numbers += sum(shape.numel() for name, shape in shapes.items() if ".lora_" in name)
-    return numbers * torch.float32.itemsize
+            yield from ((name, shape) for name, shape in shapes.items() if ".lora_" in name)
+
+
+def _named_bytes(config: Config) -> int:
+    """What the --adapter flags will take, in float32."""
+    return sum(shape.numel() for _, shape in _named_tensors(config)) * torch.float32.itemsize
+
+
+def _layers_to_adapt(model: Any, layers: Mapping[str, BaseLayer], config: Config) -> Mapping[str, BaseLayer]:
+    """Those that a named adapter may change. A graph with adapters launches their kernels for each."""
+    if config.admin_key_file:
+        return layers
+    # By a module's own name, as the rest of its path may be another class's.
+    names = {name.partition(".lora_")[0].rpartition(".")[2] for name, _ in _named_tensors(config)}
+    head = model.get_output_embeddings()  # where the probe shows best
+    return {
+        path: layer
+        for path, layer in layers.items()
+        if layer.is_bare or path.rpartition(".")[2] in names or model.get_submodule(path) is head
+    }
 
 
 def _probe_adapter(model: Any, layers: Mapping[str, BaseLayer]) -> Updates:
