@@ -16,6 +16,7 @@ from tokenwire_server.runners.torch.attention import Scoring
 from tokenwire_server.runners.torch.graph_inputs import GraphInputs
 from tokenwire_server.runners.torch.kernels import attention, launching, lora, pages, rope, self_test, step
 from tokenwire_server.runners.torch.runner import TorchRunner
+from tokenwire_server.startup import gpu_graphs
 
 SMALL = ("--max-running", 2, "--max-context", 40)
 GRAPHS = "batching on the torch runner with Triton kernels and CUDA graphs,"
@@ -64,6 +65,10 @@ def failing_mixed_capture(patch):
         return record(self, work)
 
     patch.setattr(gpu.GraphRecorder, "record", out_of_memory)
+
+
+def mixed_graphs_that_leave_no_memory(patch):
+    patch.setattr(gpu_graphs, "run_largest_steps", raising("out of memory"))
 
 
 def one_wrong_mixed_graph(patch):
@@ -117,6 +122,11 @@ def nothing_attends(patch):
         (graph_that_stores_no_keys, KERNELS, f"no CUDA graphs, {DIFFERS}"),
         (model_that_waits_for_the_device, KERNELS, "no CUDA graphs, because it raised RuntimeError"),
         (failing_mixed_capture, GRAPHS, "no CUDA graphs for mixed steps, because it raised OutOfMemoryError"),
+        (
+            mixed_graphs_that_leave_no_memory,
+            GRAPHS,
+            "for mixed steps, because it raised RuntimeError('out of",
+        ),
         (one_wrong_mixed_graph, GRAPHS, f"no CUDA graphs for mixed steps, {DIFFERS}"),
         (failing_compiler, PLAIN, "no Triton kernels, because it raised RuntimeError('Failed to find C"),
         (no_triton, PLAIN, "no Triton kernels, because it raised ModuleNotFoundError"),

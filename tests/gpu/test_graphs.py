@@ -1,15 +1,18 @@
 """Every step of ordinary traffic replays a graph, whatever it mixes, and gives what it would without one."""
 
 import random
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 import torch
 
 from tests.gpu.test_engine import AT_FULL_SPEED
+from tests.gpu.test_patches import FAMILIES, on_kernels
 from tests.support.checkpoints import random_model, save_random
 from tests.support.devices import DEVICE
 from tests.support.engines import backend_for
+from tests.support.families import random_family_model
 from tests.support.family_configs import rope
 from tests.support.jobs import make_job
 from tests.support.reference import STORY, Reference
@@ -20,6 +23,7 @@ from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
 from tokenwire_server.models import gpu
 from tokenwire_server.models.adapters.hooks import AdapterHooks
+from tokenwire_server.runners.torch.graph_inputs import Bucket
 from tokenwire_server.runners.torch.graphs import decode_buckets, mixed_buckets
 from tokenwire_server.runners.torch.patches import recurrence
 from tokenwire_server.runners.torch.runner import TorchRunner
@@ -43,8 +47,7 @@ def test_steps_of_64_callers_who_keep_arriving_replay_a_graph(monkeypatch):
     runner.allocate(blocks := callers * context // 16)
     buckets = [*decode_buckets(callers), *mixed_buckets(callers, step_tokens)]
     runner.graphs = runner.new_graphs(buckets[-1], context, [None])
-    runner.graphs.capture(buckets)
-    runner.graphs.buckets = buckets
+    runner.graphs.add(buckets, lambda: None)
     engine = Engine(runner, Scheduler(KVCache(blocks), callers, step_tokens), overlap=True)
     steps, jobs, tokens = note_steps(runner), [], 0
     for _ in range(400):
@@ -119,6 +122,19 @@ def test_a_mixed_graph_gives_and_stores_what_the_kernels_do_without_it(adapted, 
     expected_logits, expected_stored = outcome()
     np.testing.assert_allclose(logits, expected_logits, atol=1e-3)
     torch.testing.assert_close(stored, expected_stored, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_kind_of_family_replays_a_mixed_step(name, monkeypatch):
+    runner = on_kernels(random_family_model(name), monkeypatch)
+    batch = Batch.of([Span([30], 0, [0], 1), Span([40, 50], 0, [1], 1, state_slots=(2, 3))])
+    expected, bucket = runner.run(batch).fetch(), Bucket(4, 2, mixed=True)
+    with ExitStack() as undo:
+        for patch in runner.patches():
+            patch.install(undo)
+        graphs = runner.new_graphs(bucket, 16, [None])
+        graphs.add([bucket], lambda: None)
+        np.testing.assert_allclose(graphs.run(batch).cpu(), expected, atol=1e-3)
 
 
 def test_a_hybrid_without_its_kernels_gets_no_graphs(checkpoints, monkeypatch):

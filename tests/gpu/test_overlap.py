@@ -4,15 +4,17 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from tests.support.devices import PATHS
 from tests.support.fake_model import FakeRunner, plain_answer
 from tests.support.jobs import byte_vocabulary, make_job, make_request
-from tests.support.server import wait_until
+from tests.support.server import Server, wait_until
 from tokenwire_server.api.errors import InternalError
 from tokenwire_server.api.reply import Chunk, FinishReason
 from tokenwire_server.api.request import Output
@@ -224,3 +226,21 @@ def test_an_engine_that_dies_leaves_no_finished_reply_waiting():
     engine.start()
     wait_until(lambda: not engine.alive)
     assert [type(item) for item in delivered] == [InternalError]
+
+
+def test_a_server_gives_the_same_replies_under_real_grammars(checkpoints):
+    requests = [
+        {"regex": "[a-f]{3}-[0-9]{4}"},
+        {"json_schema": {"type": "array", "items": {"type": "boolean"}, "minItems": 2}},
+        {"regex": "[a-c]+", "stop": ["ab", "ca"], "min_p": 0.01},
+        {"repetition_penalty": 2, "frequency_penalty": 1, "prompt_logprobs": True},
+    ]
+    replies = {}
+    with Server(checkpoints["llama"], *PATHS["torch"], "--gpu-kernels", "off") as server:
+        ask = partial(server.client.generate, "Hello", seed=3, temperature=2, max_new_tokens=20)
+        for overlap in (False, True):
+            server.backend.overlap = overlap
+            together, _ = server.together([partial(ask, **request) for request in requests])
+            replies[overlap] = [(r.token_ids, r.text, r.summary.matched_stop) for r in together]
+    assert replies[True] == replies[False]
+    assert replies[True][2][2] in ("ab", "ca")

@@ -92,7 +92,7 @@ def test_a_current_model_with_experts_decodes_in_a_graph(name, settings, tmp_pat
     model.save_pretrained(tmp_path)
     byte_level().save_pretrained(tmp_path)
     answer = Reference(tmp_path, model).answer({"prompt": "Hi"})
-    monkeypatch.setattr(gpu_memory, "_run_largest_steps", lambda *_: None)
+    monkeypatch.setattr(gpu_memory, "run_largest_steps", lambda *_: None)
     with backend_for(tmp_path, "--runner", "torch", "--max-running", 2, "--max-context", 6) as backend:
         assert backend.reason == f"{AT_FULL_SPEED}, which matches the stock model"
         replays = count_replays(backend.backend.runner)
@@ -189,7 +189,7 @@ def test_a_fault_costs_its_own_patch_and_no_other(
 ):
     inject(monkeypatch)
     monkeypatch.setattr(self_test, "self_test", lambda *_: None)
-    monkeypatch.setattr(gpu_memory, "_run_largest_steps", lambda *_: None)
+    monkeypatch.setattr(gpu_memory, "run_largest_steps", lambda *_: None)
     flags = ("--max-running", 1, "--max-context", 6, "--cuda-graphs", "off")
     with backend_for(with_all_three[0], *flags) as backend:
         assert backend.reason.startswith(path), backend.reason

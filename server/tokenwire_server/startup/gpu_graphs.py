@@ -12,6 +12,7 @@ from tokenwire_server.runners.torch.runner import TorchRunner
 from tokenwire_server.runners.torch.sampling import DeviceLogits
 from tokenwire_server.startup.capacity import Capacity
 from tokenwire_server.startup.comparison import STATE_SLOTS, Comparison, Part, RowError
+from tokenwire_server.startup.gpu_memory import run_largest_steps
 from tokenwire_server.startup.kernel_patches import Attempt
 
 _SHORTEST_TEXT = 4
@@ -25,10 +26,14 @@ def capture_graphs(
     step_tokens = min(capacity.step_tokens, capacity.max_running * capacity.context_tokens)
     decode, mixed = decode_buckets(capacity.max_running), mixed_buckets(capacity.max_running, step_tokens)
 
-    def add(graphs: StepGraphs, buckets: Sequence[Bucket]) -> StepGraphs:
-        graphs.capture(buckets)
+    def check(graphs: StepGraphs, buckets: Sequence[Bucket]) -> None:
         _compare(comparison, runner, graphs, buckets, capacity)
-        graphs.buckets += buckets
+        if buckets is mixed:  # their memory must leave room for sampling, and for a step without a graph
+            limits = capacity.max_running, capacity.step_tokens, capacity.context_tokens
+            run_largest_steps(runner, *limits, comparison.adapters[1])
+
+    def add(graphs: StepGraphs, buckets: Sequence[Bucket]) -> StepGraphs:
+        graphs.add(buckets, partial(check, graphs, buckets))
         return graphs
 
     graphs = None

@@ -34,7 +34,7 @@ def room_for_cache(
         torch.cuda.empty_cache()  # what loading, or the last try, left behind
         longest = min(context, max(BLOCK_TOKENS, _reach(runner, _free_blocks(runner))))
         try:
-            _run_largest_steps(runner, *step_limits(config, on_gpu=True), longest, adapter)
+            run_largest_steps(runner, *step_limits(config, on_gpu=True), longest, adapter)
             blocks = _free_blocks(runner)  # torch keeps what the steps took, so that counts as used
         except torch.OutOfMemoryError:
             blocks = 0
@@ -64,7 +64,7 @@ def _reach(runner: TorchRunner, blocks: int) -> int:
     return blocks * layout.block_bytes // max(1, layout.full_bytes) * BLOCK_TOKENS
 
 
-def _run_largest_steps(runner: TorchRunner, running: int, tokens: int, context: int, adapter: Any) -> None:
+def run_largest_steps(runner: TorchRunner, running: int, tokens: int, context: int, adapter: Any) -> None:
     """Every sequence is at the end of the context. They share one block, since the values do not matter."""
     blocks = [0] * blocks_for(context)
     tokens = min(tokens, running * context)

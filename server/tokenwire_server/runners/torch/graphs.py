@@ -72,17 +72,23 @@ class StepGraphs:
         tile_rows, slides = tables.prefill_tiles.keys(), any(cache.windows)
         self._inputs = GraphInputs(largest, context_tokens, tile_rows, slides, bool(cache.states), device)
         self._logits = torch.zeros(largest.sequences, columns, dtype=torch.float32, device=device)
-        self._recorder = gpu.GraphRecorder(device)
         self._replays: dict[tuple[Bucket, bool], Callable[[], None]] = {}
         self.buckets: list[Bucket] = []  # those in use; a step takes the first that it fits
 
     @torch.inference_mode()
-    def capture(self, buckets: Sequence[Bucket]) -> None:
-        """Record a graph for each. Adding them to `buckets` is left to the caller, who checks them first."""
+    def add(self, buckets: Sequence[Bucket], check: Callable[[], None]) -> None:
+        """Capture a graph for each, and use them unless `check`, which may `replay` them, raises."""
+        recorder, before = gpu.GraphRecorder(self._device), dict(self._replays)
         self._inputs.clear()  # a capture also runs the step
-        for bucket in reversed(buckets):  # the smaller ones then fit in the memory of the largest
-            for adapted in self._variants:
-                self._replays[bucket, adapted] = self._recorder.record(partial(self._work, bucket, adapted))
+        try:
+            for bucket in reversed(buckets):  # the smaller ones then fit in the memory of the largest
+                for adapted in self._variants:
+                    self._replays[bucket, adapted] = recorder.record(partial(self._work, bucket, adapted))
+            check()
+        except Exception:
+            self._replays = before  # which frees the recorder's pool
+            raise
+        self.buckets += buckets
 
     def run(self, batch: Batch) -> Tensor | None:
         """None if no graph fits the batch."""
