@@ -24,6 +24,7 @@ TS_MISSING := $(call missing,npm)
 
 .PHONY: help run test test-families test-hybrid test-kernels soak lint format bench bench-paths bench-adapters bench-memory clean
 .PHONY: test-clients test-gpu test-gpu-kernels test-image test-versions bench-gpu gpu-kit gpu-check test-gpu-check
+.PHONY: test-tasks bench-embed
 .PHONY: stubs stubs-python check-stubs check-breaking baseline example-go example-ts
 
 help: ## list these targets
@@ -43,6 +44,9 @@ test-hybrid: .venv/.dev ## run the contract suite on a model with recurrent stat
 
 test-clients: .venv/.dev .build/clients/.ready ## run LiteLLM, LangChain, lm-eval and other clients against a server
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/clients $(ARGS)
+
+test-tasks: .venv/.dev .build/references/.ready ## check Classify, Embed and `tokenwire eval` against their libraries
+	PYTHONPATH=$(CURDIR)/.build/references OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile tests/tasks $(ARGS)
 
 test-kernels: ## check the NEON and AVX-512 kernels under emulation; see tests/kernels/run
 	tests/kernels/run
@@ -123,6 +127,9 @@ bench-paths: .venv/.server ## measure the native runner beside the torch runner 
 bench-adapters: .venv/.server ## measure a batch over 8 adapters beside the base alone
 	$(BIN)/python -m benchmarks.adapters --model "$(BENCH_MODEL)" $(ARGS)
 
+bench-embed: .venv/.server .build/references/.ready ## measure Embed with 32 callers beside sentence-transformers
+	PYTHONPATH=$(CURDIR)/.build/references $(BIN)/python -m benchmarks.embedding $(ARGS)
+
 bench-memory: .venv/.server ## measure peak memory for a random 8B QLoRA; needs 6 GB of disk
 	$(BIN)/python -m benchmarks.memory $(ARGS)
 
@@ -158,6 +165,11 @@ $(PEERS)/models/%/tokenizer.json: | .venv/.bench
 	$(PYTHON) -m venv .build/protoc
 	.build/protoc/bin/pip install -q 'pip>=25.1'
 	.build/protoc/bin/pip install -q --group protoc
+	@touch $@
+
+.build/references/.ready: .build/protoc/.ready
+	rm -rf $(@D)
+	.build/protoc/bin/pip install -q --no-deps --target $(@D) --group references
 	@touch $@
 
 # guidellm depends on torch, and pip alone would take a CUDA build.

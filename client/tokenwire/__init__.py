@@ -14,7 +14,16 @@ from tokenwire._errors import (
     UnauthenticatedError,
     UnavailableError,
 )
-from tokenwire._options import GenerateOptions
+from tokenwire._options import ClassifyOptions, EmbedOptions, GenerateOptions, ScoreOptions
+from tokenwire._prefill_results import (
+    CandidateScore,
+    Classification,
+    Classifications,
+    Embedding,
+    Embeddings,
+    PrefillSummary,
+    Scores,
+)
 from tokenwire._results import (
     Adapter,
     AdapterList,
@@ -39,9 +48,16 @@ __all__ = [
     "AdapterList",
     "AsyncClient",
     "AsyncStream",
+    "CandidateScore",
     "Chunk",
+    "Classification",
+    "Classifications",
+    "ClassifyOptions",
     "Client",
     "DeadlineExceededError",
+    "EmbedOptions",
+    "Embedding",
+    "Embeddings",
     "FinishReason",
     "GenerateOptions",
     "InternalError",
@@ -52,8 +68,11 @@ __all__ = [
     "OutputOptions",
     "OverloadedError",
     "PermissionDeniedError",
+    "PrefillSummary",
     "Reply",
     "SamplingParams",
+    "ScoreOptions",
+    "Scores",
     "Stream",
     "Summary",
     "Timings",

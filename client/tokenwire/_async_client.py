@@ -8,10 +8,21 @@ from weakref import WeakSet
 
 import grpc
 
+from tokenwire import _prefills
 from tokenwire._address import DEFAULT_ADDRESS
 from tokenwire._endpoint import ConnectionOptions, Endpoint, Stubs, timeout_seconds
 from tokenwire._keys import Metadata
-from tokenwire._options import GenerateOptions, TemplateOptions
+from tokenwire._options import (
+    Candidate,
+    ClassifyInput,
+    ClassifyOptions,
+    EmbedInput,
+    EmbedOptions,
+    GenerateOptions,
+    ScoreOptions,
+    TemplateOptions,
+)
+from tokenwire._prefill_results import Classifications, Embeddings, Scores
 from tokenwire._requests import (
     generate_request,
     health_request,
@@ -127,6 +138,40 @@ class AsyncClient:
         stream = AsyncStream(start(request, timeout=seconds, metadata=self._endpoint.metadata))
         self._streams.add(stream)
         return stream
+
+    async def score(
+        self,
+        prompt: str | None = None,
+        *,
+        messages: Sequence[Mapping[str, Any]] | None = None,
+        token_ids: Sequence[int] | None = None,
+        candidates: Sequence[Candidate],
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> Scores:
+        """Gives the logprob of each candidate reply: a text, an assistant's message or token ids."""
+        request = _prefills.score_request(prompt, messages, token_ids, candidates, options)
+        return _prefills.to_scores(await self._call(self._stubs().inference.Score, request, timeout))
+
+    async def classify(
+        self,
+        inputs: Sequence[ClassifyInput],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ClassifyOptions],
+    ) -> Classifications:
+        """Classifies each input: a text, a pair of texts, a list of messages or a list of token ids."""
+        request = _prefills.classify_request(inputs, options)
+        return _prefills.to_classifications(
+            await self._call(self._stubs().inference.Classify, request, timeout)
+        )
+
+    async def embed(
+        self, inputs: Sequence[EmbedInput], *, timeout: float | None = None, **options: Unpack[EmbedOptions]
+    ) -> Embeddings:
+        """Gives the vector of each input: a text or a list of token ids."""
+        request = _prefills.embed_request(inputs, options)
+        return _prefills.to_embeddings(await self._call(self._stubs().inference.Embed, request, timeout))
 
     async def tokenize(
         self,

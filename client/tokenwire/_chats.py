@@ -41,7 +41,11 @@ def _reasoning(name: str, entry: Mapping[str, Any]) -> str:
     return "".join(texts)
 
 
-def set_chat_option(request: pb.GenerateRequest | pb.TokenizeRequest, name: str, value: object) -> None:
+def set_chat_option(
+    request: pb.GenerateRequest | pb.ScoreRequest | pb.TokenizeRequest | pb.ClassifyInput,
+    name: str,
+    value: object,
+) -> None:
     if not request.HasField("chat"):
         raise TypeError(f"{name} needs a chat, so pass messages=")
     chat = request.chat

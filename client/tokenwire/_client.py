@@ -7,10 +7,21 @@ from typing import Any, Self, Unpack, overload
 
 import grpc
 
+from tokenwire import _prefills
 from tokenwire._address import DEFAULT_ADDRESS
 from tokenwire._endpoint import ConnectionOptions, Endpoint, Stubs, timeout_seconds
 from tokenwire._keys import Metadata
-from tokenwire._options import GenerateOptions, TemplateOptions
+from tokenwire._options import (
+    Candidate,
+    ClassifyInput,
+    ClassifyOptions,
+    EmbedInput,
+    EmbedOptions,
+    GenerateOptions,
+    ScoreOptions,
+    TemplateOptions,
+)
+from tokenwire._prefill_results import Classifications, Embeddings, Scores
 from tokenwire._requests import (
     generate_request,
     health_request,
@@ -121,6 +132,38 @@ class Client:
         """Like `generate`, but gives the reply as it is made. The server's errors come while reading."""
         request = generate_request(prompt, messages, token_ids, options)
         return Stream(self._call(self._stubs.inference.GenerateStream, request, timeout))
+
+    def score(
+        self,
+        prompt: str | None = None,
+        *,
+        messages: Sequence[Mapping[str, Any]] | None = None,
+        token_ids: Sequence[int] | None = None,
+        candidates: Sequence[Candidate],
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> Scores:
+        """Gives the logprob of each candidate reply: a text, an assistant's message or token ids."""
+        request = _prefills.score_request(prompt, messages, token_ids, candidates, options)
+        return _prefills.to_scores(self._call(self._stubs.inference.Score, request, timeout))
+
+    def classify(
+        self,
+        inputs: Sequence[ClassifyInput],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ClassifyOptions],
+    ) -> Classifications:
+        """Classifies each input: a text, a pair of texts, a list of messages or a list of token ids."""
+        request = _prefills.classify_request(inputs, options)
+        return _prefills.to_classifications(self._call(self._stubs.inference.Classify, request, timeout))
+
+    def embed(
+        self, inputs: Sequence[EmbedInput], *, timeout: float | None = None, **options: Unpack[EmbedOptions]
+    ) -> Embeddings:
+        """Gives the vector of each input: a text or a list of token ids."""
+        request = _prefills.embed_request(inputs, options)
+        return _prefills.to_embeddings(self._call(self._stubs.inference.Embed, request, timeout))
 
     def tokenize(
         self,

@@ -1,9 +1,10 @@
-"""The keywords of a generation call."""
+"""The keywords of the calls that run the model."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol, TypedDict
 
 TruncationName = Literal["refuse", "keep_start", "keep_end"]
+TaskName = Literal["generate", "classify", "embed"]
 CONSTRAINTS = ("json_schema", "regex", "choices", "lark_grammar")
 TOOL_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls")
 
@@ -70,6 +71,39 @@ class GenerateOptions(TemplateOptions, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+
+
+class _CallOptions(TypedDict, total=False):
+    request_id: str | None
+    cache_salt: str | None
+    adapter: str | None
+
+
+class ScoreOptions(TemplateOptions, _CallOptions, total=False):
+    """The keywords of `score`."""
+
+    open_ended: bool | None
+    tools: Sequence[Mapping[str, Any]] | None
+
+
+class ClassifyOptions(_CallOptions, total=False):
+    """The keywords of `classify`."""
+
+    truncation: TruncationName | None
+
+
+class EmbedOptions(ClassifyOptions, total=False):
+    """The keywords of `embed`."""
+
+    prompt_name: str | None
+    dimensions: int | None
+
+
+# Text, an assistant's message, or token ids.
+Candidate = str | Mapping[str, Any] | Sequence[int]
+# Text, a pair of texts, a list of messages, a mapping of `messages` and their chat options, or token ids.
+ClassifyInput = str | Sequence[str] | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Sequence[int]
+EmbedInput = str | Sequence[int]
 
 
 def uses_tools(options: Mapping[str, object]) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
+from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 
 from tokenwire._chats import as_message, set_chat_option
@@ -46,10 +47,10 @@ def generate_request(
     if "n" in options:
         raise TypeError("a stream is one reply, so it takes no n; use generate, or open several streams")
     # Keywords first: a misspelt `messages` should be reported as such, not as a missing input.
-    _check_keywords(options, GenerateOptions.__annotations__)
+    check_keywords(options, GenerateOptions.__annotations__)
     if len(constraints := [name for name in CONSTRAINTS if options.get(name) is not None]) > 1:
         raise TypeError(f"give at most one of {', '.join(CONSTRAINTS)}; got {' and '.join(constraints)}")
-    request = pb.GenerateRequest(**_input_field(prompt, messages, token_ids))
+    request = pb.GenerateRequest(**input_field(prompt, messages, token_ids))
     for name, value in options.items():
         if value is not None:
             _set_option(request, name, value)
@@ -71,9 +72,9 @@ def repeated_requests(request: pb.GenerateRequest, n: object) -> list[pb.Generat
 def tokenize_request(
     prompt: object, messages: object, token_ids: object, adapter: object, options: Mapping[str, object]
 ) -> pb.TokenizeRequest:
-    _check_keywords(options, ["adapter", "tools", *TemplateOptions.__annotations__])
+    check_keywords(options, ["adapter", "tools", *TemplateOptions.__annotations__])
     name = None if adapter is None else as_text("adapter", adapter)
-    request = pb.TokenizeRequest(**_input_field(prompt, messages, token_ids), adapter=name)
+    request = pb.TokenizeRequest(**input_field(prompt, messages, token_ids), adapter=name)
     for option, value in options.items():
         if value is not None:
             set_chat_option(request, option, value)
@@ -93,16 +94,20 @@ def health_request(service: object) -> health_pb2.HealthCheckRequest:
     return health_pb2.HealthCheckRequest(service=as_text("service", service))
 
 
-def _check_keywords(given: Collection[str], options: Collection[str]) -> None:
+def check_keywords(
+    given: Collection[str],
+    options: Collection[str],
+    inputs: Collection[str] = ("prompt", "messages", "token_ids"),
+) -> None:
     for name in given:
         if name not in options:
-            known = ["prompt", "messages", "token_ids", "timeout", *options]
+            known = [*inputs, "timeout", *options]
             if nearest := difflib.get_close_matches(name, known, n=1):
                 raise TypeError(f"unknown keyword {name!r}; did you mean {nearest[0]!r}?")
             raise TypeError(f"unknown keyword {name!r}; the keywords are {', '.join(known)}")
 
 
-def _input_field(prompt: object, messages: object, token_ids: object) -> dict[str, Any]:
+def input_field(prompt: object, messages: object, token_ids: object) -> dict[str, Any]:
     inputs = {"prompt": prompt, "messages": messages, "token_ids": token_ids}
     present = [name for name, value in inputs.items() if value is not None]
     if len(present) != 1:
@@ -136,9 +141,11 @@ def _set_option(request: pb.GenerateRequest, name: str, value: object) -> None:
             request.sampling.logit_bias.update(_as_biases(name, value))
         case _:
             parts = (request.sampling, request.output, request)
-            owner = next(part for part in parts if name in part.DESCRIPTOR.fields_by_name)
-            check = _SCALAR_CHECKS[owner.DESCRIPTOR.fields_by_name[name].type]
-            setattr(owner, name, check(name, value))
+            set_scalar(next(part for part in parts if name in part.DESCRIPTOR.fields_by_name), name, value)
+
+
+def set_scalar(message: Message, name: str, value: object) -> None:
+    setattr(message, name, _SCALAR_CHECKS[message.DESCRIPTOR.fields_by_name[name].type](name, value))
 
 
 def _as_biases(name: str, value: object) -> dict[int, float]:

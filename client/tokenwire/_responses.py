@@ -38,6 +38,12 @@ _FINISH_REASONS = {
     pb.FINISH_REASON_CONTEXT_FULL: FinishReason.CONTEXT_FULL,
     pb.FINISH_REASON_TOOL_CALL: FinishReason.TOOL_CALL,
 }
+_TASKS = {
+    pb.TASK_UNSPECIFIED: "generate",
+    pb.TASK_GENERATE: "generate",
+    pb.TASK_CLASSIFY: "classify",
+    pb.TASK_EMBED: "embed",
+}
 _TRUNCATION_NAMES = {number: name for name, number in TRUNCATIONS.items()}
 
 
@@ -60,17 +66,20 @@ def to_tokenization(response: pb.TokenizeResponse) -> Tokenization:
 
 def to_model_info(response: pb.GetModelInfoResponse) -> ModelInfo:
     sampling = response.default_sampling
-    return _to_dataclass(
+    return to_dataclass(
         ModelInfo,
         response,
         eos_token_ids=tuple(response.eos_token_ids),
         adapters=tuple(response.adapters),
         adapter_fingerprints=dict(sorted(response.adapter_fingerprints.items())),
         fixed=tuple(response.fixed),
-        default_output=_to_dataclass(OutputOptions, response.default_output),
+        task=_TASKS.get(response.task),
+        labels=tuple(response.labels),
+        embedding_prompts=dict(sorted(response.embedding_prompts.items())),
+        default_output=to_dataclass(OutputOptions, response.default_output),
         default_truncation=_TRUNCATION_NAMES.get(response.default_truncation),
-        limits=_to_dataclass(Limits, response.limits),
-        default_sampling=_to_dataclass(
+        limits=to_dataclass(Limits, response.limits),
+        default_sampling=to_dataclass(
             SamplingParams,
             sampling,
             logit_bias=dict(sorted(sampling.logit_bias.items())),
@@ -81,11 +90,11 @@ def to_model_info(response: pb.GetModelInfoResponse) -> ModelInfo:
 
 
 def to_adapter(adapter: adapters_pb2.Adapter) -> Adapter:
-    return _to_dataclass(Adapter, adapter)
+    return to_dataclass(Adapter, adapter)
 
 
 def to_adapter_list(response: adapters_pb2.ListAdaptersResponse) -> AdapterList:
-    return _to_dataclass(AdapterList, response, adapters=tuple(map(to_adapter, response.adapters)))
+    return to_dataclass(AdapterList, response, adapters=tuple(map(to_adapter, response.adapters)))
 
 
 def is_serving(response: health_pb2.HealthCheckResponse) -> bool:
@@ -99,12 +108,12 @@ def _generated_fields(response: pb.GenerateResponse | pb.GenerateStreamResponse)
         "token_ids": tuple(response.token_ids),
         "logprobs": _to_logprobs(response.logprobs),
         "prompt_logprobs": _to_logprobs(response.prompt_logprobs),
-        "tool_calls": tuple(_to_dataclass(ToolCall, call) for call in response.tool_calls),
+        "tool_calls": tuple(to_dataclass(ToolCall, call) for call in response.tool_calls),
     }
 
 
 def _to_logprobs(entries: Iterable[pb.TokenLogprob]) -> tuple[TokenLogprob, ...]:
-    # Written out, because _to_dataclass is too slow for a long prompt's 100,000 entries.
+    # Written out, because to_dataclass is too slow for a long prompt's 100,000 entries.
     return tuple(
         TokenLogprob(
             token_id=entry.token_id,
@@ -120,17 +129,17 @@ def _to_logprobs(entries: Iterable[pb.TokenLogprob]) -> tuple[TokenLogprob, ...]
 
 
 def _to_summary(summary: pb.Summary) -> Summary:
-    return _to_dataclass(
+    return to_dataclass(
         Summary,
         summary,
         finish_reason=_FINISH_REASONS.get(summary.finish_reason, FinishReason.UNKNOWN),
-        usage=_to_dataclass(Usage, summary.usage),
-        timings=_to_dataclass(Timings, summary.timings),
+        usage=to_dataclass(Usage, summary.usage),
+        timings=to_dataclass(Timings, summary.timings),
         overridden=tuple(summary.overridden),
     )
 
 
-def _to_dataclass(result_type: type[_Result], message: Message, **converted: object) -> _Result:
+def to_dataclass(result_type: type[_Result], message: Message, **converted: object) -> _Result:
     """Builds a dataclass from the message's scalars of the same names, and from the `converted` fields."""
     names = (field.name for field in fields(result_type) if field.name not in converted)  # type: ignore[arg-type]
     return result_type(**{name: _scalar(message, name) for name in names}, **converted)

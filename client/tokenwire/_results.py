@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from tokenwire._options import TruncationName
+from tokenwire._options import TaskName, TruncationName
 
 
 class FinishReason(StrEnum):
@@ -191,6 +191,8 @@ class Limits:
     max_body_seconds: int = 0
     max_integer_digits: int = 0
     max_connection_calls: int = 0
+    max_inputs: int = 0
+    max_input_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -198,6 +200,7 @@ class ModelInfo:
     """The model, how it is run, and the server's defaults and limits.
 
     `default_truncation` is None if the server names none, or one that only a newer client knows.
+    So is a `task` that only a newer client knows.
     """
 
     model: str
@@ -226,6 +229,11 @@ class ModelInfo:
     supports_tools: bool = False
     fingerprint: str = ""
     adapter_fingerprints: Mapping[str, str] = field(default_factory=dict)
+    task: TaskName | None = "generate"
+    base_fingerprint: str = ""
+    labels: tuple[str, ...] = ()
+    embedding_dimensions: int = 0
+    embedding_prompts: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

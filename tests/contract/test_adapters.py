@@ -40,6 +40,10 @@ def test_adapters_and_the_served_model_share_a_batch(fine_tunes, path, base, nam
             partial(server.client.generate, **CASES[case], adapter=name, **GREEDY) for case, name in requests
         ]
         replies, steps = server.together(calls)
+        alone = server.client.generate(**CASES[0], adapter="@base", **GREEDY)
+    fine_tunes["llama" if base == "dora" else base].answers[0].check(alone)
+    assert alone.summary.fingerprint == info.base_fingerprint
+    assert (info.base_fingerprint == info.fingerprint) == (base != "dora")
     for (case, name), reply in zip(requests, replies, strict=True):
         fine_tunes[name or base].answers[case].check(reply)
         assert reply.summary.fingerprint == fingerprints[name]

@@ -45,3 +45,10 @@ def test_the_prompt_has_a_context_of_its_own_and_keeps_its_end_token(server):
 def test_prompt_logprobs_are_refused(server):
     with pytest.raises(InvalidRequestError, match="an encoder-decoder model has none"):
         server.client.generate(PROMPT, prompt_logprobs=True)
+
+
+def test_a_candidate_is_scored_as_the_decoders_labels(server):
+    reference, texts = Reference(FLAN), ["Mein Freund wohnt am Meer.", "Nein"]
+    for text, score in zip(texts, server.client.score(PROMPT, candidates=texts).scores, strict=True):
+        loss = reference.model(**reference.tokenizer(PROMPT, text_target=text, return_tensors="pt")).loss
+        assert -score.logprob / score.token_count == pytest.approx(loss.item(), rel=1e-4)

@@ -48,11 +48,13 @@ def assert_serves(fine_tune, *arguments):
         fine_tune.check(server.client.generate)
 
 
-def test_a_classifier_is_refused_whatever_its_config_calls_it(checkpoints, tmp_path):
+def test_a_classifier_never_generates_whatever_its_config_calls_it(checkpoints, tmp_path):
     # With tied embeddings, no tensor of a language model is missing.
     folder = shutil.copytree(checkpoints["qwen2"], tmp_path / "model")
     AutoModelForSequenceClassification.from_pretrained(folder).save_pretrained(folder)
-    assert "saved as a Qwen2ForSequenceClassification, which does not generate" in refusal(folder)
+    assert "saved as a Qwen2ForSequenceClassification, which does not generate" in refusal(
+        folder, "--task", "generate"
+    )
     edit_config(folder, architectures=["Qwen2ForCausalLM"])
     assert "does not use, such as score.weight" in refusal(folder)
 
@@ -103,7 +105,7 @@ def test_an_embedding_model_is_named(model):
     (model / "modules.json").write_text(
         '[{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]'
     )
-    assert "is a sentence-transformers embedding model" in refusal(model)
+    assert "is a sentence-transformers embedding model" in refusal(model, "--task", "generate")
 
 
 def test_a_model_of_another_kind_is_named(tmp_path):

@@ -291,7 +291,7 @@ def test_a_request_id_that_could_not_be_sent_back(llama, given):
 @pytest.mark.parametrize(
     ("path", "status", "message"),
     [
-        ("/v1/embeddings", 404, "GET /v1/embeddings: Not Found"),
+        ("/v1/files", 404, "GET /v1/files: Not Found"),
         ("/health/", 404, "GET /health/: Not Found"),
         (CHAT, 405, f"GET {CHAT}: Method Not Allowed"),
         ("/v1/models?limit=1", 400, "limit: is not supported in the URL"),

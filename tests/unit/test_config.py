@@ -66,3 +66,17 @@ def test_the_manual_lists_every_flag():
     manual = (Path(__file__).parents[2] / "docs/server.md").read_text()
     flags = {name.replace("_", "-") for name in ("config", *SETTINGS)}
     assert set(re.findall(r"^\| `--([a-z-]+)", manual, re.M)) == flags
+
+
+def test_a_trainers_folder_gives_an_adapter_for_each_checkpoint(tmp_path):
+    run = tmp_path / "lr=1e-4"
+    for name in ("checkpoint-100", "checkpoint-20", "checkpoint-best", "runs"):
+        (run / name).mkdir(parents=True)
+
+    def adapters(flag):
+        return dict(read_config(["--model", "m", "--adapter", flag], {}).adapter)
+
+    assert adapters(f"a={run}") == {f"a/checkpoint-{n}": str(run / f"checkpoint-{n}") for n in (20, 100)}
+    (run / "adapter_config.json").touch()
+    assert adapters(f"a={run}") == {"a": str(run)}
+    assert [*adapters(str(run))] == ["lr_1e-4/checkpoint-20", "lr_1e-4/checkpoint-100", "lr_1e-4"]

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class InferenceServiceStub(object):
-    """Text generation with one language model.
+    """Inference with one model, which generates text, classifies or embeds. An RPC that does not fit the model's
+    task is FAILED_PRECONDITION, and the message names the one that does.
 
     A bad value is INVALID_ARGUMENT with a google.rpc.BadRequest that names the field. A full queue is
     RESOURCE_EXHAUSTED with a google.rpc.RetryInfo. A server that is loading or draining is UNAVAILABLE.
@@ -50,6 +51,21 @@ class InferenceServiceStub(object):
                 request_serializer=tokenwire_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=tokenwire_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
                 _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/tokenwire.v1.InferenceService/Score',
+                request_serializer=tokenwire_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+                _registered_method=True)
+        self.Classify = channel.unary_unary(
+                '/tokenwire.v1.InferenceService/Classify',
+                request_serializer=tokenwire_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
+                _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/tokenwire.v1.InferenceService/Embed',
+                request_serializer=tokenwire_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/tokenwire.v1.InferenceService/Tokenize',
                 request_serializer=tokenwire_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -63,7 +79,8 @@ class InferenceServiceStub(object):
 
 
 class InferenceServiceServicer(object):
-    """Text generation with one language model.
+    """Inference with one model, which generates text, classifies or embeds. An RPC that does not fit the model's
+    task is FAILED_PRECONDITION, and the message names the one that does.
 
     A bad value is INVALID_ARGUMENT with a google.rpc.BadRequest that names the field. A full queue is
     RESOURCE_EXHAUSTED with a google.rpc.RetryInfo. A server that is loading or draining is UNAVAILABLE.
@@ -80,6 +97,27 @@ class InferenceServiceServicer(object):
 
     def GenerateStream(self, request, context):
         """Streams the reply as it is made. Cancelling the call, or its deadline passing, stops the work.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """Gives the logprob of each candidate reply to one prompt. The batching backend computes the prompt once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Classify(self, request, context):
+        """Runs a sequence classifier, a reward model or a reranker on each input.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Gives each input's vector, pooled and normalized as the model's folder says.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -112,6 +150,21 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=tokenwire_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=tokenwire_dot_v1_dot_inference__pb2.GenerateStreamResponse.SerializeToString,
             ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=tokenwire_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
+            ),
+            'Classify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Classify,
+                    request_deserializer=tokenwire_dot_v1_dot_inference__pb2.ClassifyRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_inference__pb2.ClassifyResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=tokenwire_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
                     request_deserializer=tokenwire_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
@@ -131,7 +184,8 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService(object):
-    """Text generation with one language model.
+    """Inference with one model, which generates text, classifies or embeds. An RPC that does not fit the model's
+    task is FAILED_PRECONDITION, and the message names the one that does.
 
     A bad value is INVALID_ARGUMENT with a google.rpc.BadRequest that names the field. A full queue is
     RESOURCE_EXHAUSTED with a google.rpc.RetryInfo. A server that is loading or draining is UNAVAILABLE.
@@ -183,6 +237,87 @@ class InferenceService(object):
             '/tokenwire.v1.InferenceService/GenerateStream',
             tokenwire_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             tokenwire_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.InferenceService/Score',
+            tokenwire_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+            tokenwire_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Classify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.InferenceService/Classify',
+            tokenwire_dot_v1_dot_inference__pb2.ClassifyRequest.SerializeToString,
+            tokenwire_dot_v1_dot_inference__pb2.ClassifyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.InferenceService/Embed',
+            tokenwire_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            tokenwire_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
             options,
             channel_credentials,
             insecure,

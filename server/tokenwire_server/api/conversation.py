@@ -67,6 +67,7 @@ class Chat:
     reasoning_effort: str = ""
     template_kwargs_json: str = ""
     continue_final_message: bool | None = None
+    is_finished: bool = False  # rendered as in training, with no prompt for a reply
 
     @property
     def offered_tools(self) -> Sequence[Tool]:

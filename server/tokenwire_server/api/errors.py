@@ -56,6 +56,12 @@ class NoRoomError(RequestError):
     status = "FAILED_PRECONDITION"
 
 
+class WrongTaskError(RequestError):
+    """The call does not fit what the model does."""
+
+    status = "FAILED_PRECONDITION"
+
+
 class OverloadedError(RequestError):
     """The queue is full, or the caller holds its share of the buffers or the connections."""
 

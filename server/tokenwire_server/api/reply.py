@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Self
 
 from tokenwire_server.api.conversation import ToolCall
+from tokenwire_server.api.pooling import Pooling, Task
 from tokenwire_server.api.request import Output, Sampling, Truncation
 
 _MOST_PARTS = 256
@@ -140,6 +141,11 @@ class ModelInfo:
     max_queued: int
     max_prompt_bytes: int
     max_prompt_token_ids: int
+    pooling: Pooling | None = None
+
+    @property
+    def task(self) -> Task:
+        return self.pooling.task if self.pooling else "generate"
 
     @property
     def precision(self) -> str:

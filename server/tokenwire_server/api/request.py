@@ -213,6 +213,9 @@ class Request:
     cache_salt: str = ""
     arrival: float = field(default_factory=time.monotonic)
     deadline: float = math.inf
+    # Only for a job that generates nothing.
+    type_ids: Sequence[int] = ()  # the segment of each prompt token, if the tokenizer gives them
+    encoder_ids: Sequence[int] = ()  # an encoder-decoder model's input; `prompt_ids` then go to its decoder
 
     @property
     def token_limit(self) -> int:

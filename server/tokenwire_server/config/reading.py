@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config import values
+from tokenwire_server.config.checkpoints import with_checkpoints
 from tokenwire_server.config.settings import SETTINGS, Config
 from tokenwire_server.config.toml_file import read_file
 
@@ -116,4 +117,5 @@ def read_config(arguments: Sequence[str], environment: Mapping[str, str]) -> Con
                 got = "" if setting.parse is values.key_file else f", got {text!r}"
                 raise StartupError(f"{source} {error}{got}") from None
         chosen[name] = tuple(parsed) if setting.repeats else parsed[0]
+    chosen["adapter"] = with_checkpoints(chosen.get("adapter", ()))
     return Config(**chosen)

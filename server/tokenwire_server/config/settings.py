@@ -70,13 +70,16 @@ class Config:
     base_model: str | None = _path(
         None, str, "MODEL", "the base, in place of the one that an adapter records"
     )
+    task: str = _choice(
+        ("auto", "generate", "classify", "embed"), "what the model does; auto reads its folder"
+    )
     trust_remote_code: bool = _switch("run Python code that comes with the model")
 
     adapter: Sequence[tuple[str, str]] = _path(
         (),
         values.named_source,
         "NAME=SOURCE",
-        "an adapter that requests can choose; repeatable",
+        "an adapter that requests can choose, or a Trainer's FOLDER of checkpoints; repeatable",
         repeats=True,
     )
     admin_key_file: Sequence[str] = _path((), values.key_file, "FILE", "keys that switch on AdapterService")
@@ -171,9 +174,8 @@ class Config:
             "--draft-model needs speculation, and so the native runner on a CPU": self.draft_model
             and (self.speculation == "off" or self.backend == "generate" or self.runner == "torch"),
             "two --adapter flags have the same name": len(set(names)) < len(names),
-            f"there are more --adapter flags than --max-adapters, which is {self.max_adapters}": (
-                len(names) > self.max_adapters
-            ),
+            f"there are more --adapter flags than --max-adapters, which is {self.max_adapters}; "
+            "each checkpoint in a Trainer's folder counts as one": (len(names) > self.max_adapters),
             "a --model-name is also the name of an --adapter": set(names) & set(self.model_name),
             "--adapter-root needs --admin-key-file": self.adapter_root and not self.admin_key_file,
             "--tls-cert and --tls-key need each other": bool(self.tls_cert) != bool(self.tls_key),

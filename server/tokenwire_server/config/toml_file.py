@@ -61,7 +61,10 @@ def _texts(setting: Setting, value: Any, folder: Path) -> list[str]:
         return list(map(str, items))
     if setting.parse is values.named_source:
         pairs = (str(item).partition("=") for item in items)
-        return [name + equals + _resolved(folder, source) for name, equals, source in pairs]
+        return [
+            f"{name}={_resolved(folder, source)}" if equals else _resolved(folder, name)
+            for name, equals, source in pairs
+        ]
     return [_resolved(folder, str(item)) for item in items]
 
 

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -95,9 +96,13 @@ def device(text: str) -> str:
 
 
 def named_source(text: str) -> tuple[str, str]:
+    """An adapter's name and its source. A folder may come without a name, which is then empty."""
     name, _, source = text.partition("=")
+    with suppress(OSError, RuntimeError):  # too long for a path, or another user's home
+        if text and Path(text).expanduser().is_dir():  # a run's name may hold "=", as in lr=1e-4
+            return "", text
     if not (ADAPTER_NAME.fullmatch(name) and source):
-        raise ValueError(f"must be NAME=SOURCE, with a name of {ADAPTER_NAME_RULE}")
+        raise ValueError(f"must be NAME=SOURCE, with a name of {ADAPTER_NAME_RULE}, or a Trainer's folder")
     return name, source
 
 

@@ -1,4 +1,4 @@
-"""Chooses the transformers class that generates text from a saved model."""
+"""Chooses the transformers class that loads a saved model for its task."""
 
 import re
 from typing import Any
@@ -7,18 +7,26 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoModelForTextEncoding,
 )
 
 from tokenwire_server.api.errors import LoadError
+from tokenwire_server.api.pooling import Task
 from tokenwire_server.models.towers import without_towers
 
 _OTHER_TASK = re.compile(r"For\w*(Classification|QuestionAnswering|MaskedLM|MultipleChoice|Reward|Retrieval)")
 
 
-def model_class(name: str, config: Any, trust_remote_code: bool) -> Any:
+def model_class(name: str, config: Any, trust_remote_code: bool, task: Task = "generate") -> Any:
     """The class to load the model with. It has `from_pretrained` and `from_config`."""
+    if task == "classify":
+        return AutoModelForSequenceClassification
+    if task == "embed":
+        return AutoModelForTextEncoding if config.model_type in ("t5", "mt5", "umt5") else AutoModel
     saved_as = (config.architectures or [""])[0]
     if _OTHER_TASK.search(saved_as):
         raise LoadError(f"{name!r} was saved as a {saved_as}, which does not generate text")

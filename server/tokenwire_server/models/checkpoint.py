@@ -3,9 +3,9 @@
 import logging
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from transformers import AutoConfig, GenerationConfig
 
 from tokenwire_server.api.errors import LoadError, UnsupportedError, explained
+from tokenwire_server.api.pooling import Pooling, Task
 from tokenwire_server.config.settings import Config
 from tokenwire_server.models import (
     formats,
@@ -33,9 +34,12 @@ from tokenwire_server.models.architecture import model_class
 from tokenwire_server.models.fingerprint import adapted_fingerprint, model_fingerprint
 from tokenwire_server.models.footprint import check_fits_in_memory, weight_bytes
 from tokenwire_server.models.layout import Layout, find_layout
-from tokenwire_server.models.load_report import check_tensors
+from tokenwire_server.models.load_report import check_tensors, without_other_heads
 from tokenwire_server.models.metadata import GenerationMetadata, find_tokenizer, read_generation_metadata
 from tokenwire_server.models.module_tree import ModuleTree
+from tokenwire_server.models.pooling import heads
+from tokenwire_server.models.pooling.decoders import as_decoder
+from tokenwire_server.models.pooling.task import find_task
 from tokenwire_server.models.quantizing import Int8Weight, Quantizer
 from tokenwire_server.models.source import ADAPTER_CONFIG, COMPILED, WEIGHT_FILES, Source
 
@@ -59,6 +63,12 @@ class ModelMetadata:
     changed_base: list[str]  # how the served adapter has made the base unfit for other adapters
     base_fingerprint: str
     fingerprint: str  # with the served adapter
+    # Only for a model that classifies or embeds.
+    pooling: Pooling | None = None
+    head_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of a classifier's head
+    replaced_head: frozenset[str] = frozenset()  # those of its tensors that came with the served adapter
+    hidden_size: int = 0
+    path_prefix: str = ""  # what the paths of `tree` have gained in the model that is run
 
 
 @dataclass(frozen=True)
@@ -81,26 +91,37 @@ def load_checkpoint(config: Config, native_quantizer: Quantizer | None = None) -
     with explained(f"cannot load {config.model!r}"):
         model, metadata, adapter = load_plainly(find_layout(config), config, native_quantizer)
         if adapter is None:
-            return Checkpoint(model, metadata)
+            return _ready_to_batch(Checkpoint(model, metadata))
         try:
             model, updates = detach(model, adapter)
         except UnsupportedError as error:
             # peft's wrappers stay in the base.
             metadata = replace(metadata, changed_base=metadata.changed_base or [str(error)])
             return Checkpoint(model, metadata, needs_peft=str(error))
-        return Checkpoint(model, metadata, updates)
+        return _ready_to_batch(Checkpoint(model, metadata, updates))
+
+
+def _ready_to_batch(checkpoint: Checkpoint) -> Checkpoint:
+    """A decoder that classifies or embeds as the batching runners take it, and any other model as it is."""
+    metadata, updates = checkpoint.metadata, checkpoint.updates
+    if not (metadata.pooling and (found := as_decoder(checkpoint.model, metadata.pooling, updates))):
+        return checkpoint
+    model, pooling, prefix = found
+    updates = updates and {prefix + path: update for path, update in updates.items()}
+    return Checkpoint(model, replace(metadata, pooling=pooling, path_prefix=prefix), updates)
 
 
 def load_plainly(
     layout: Layout, config: Config, native_quantizer: Quantizer | None = None
 ) -> tuple[Any, ModelMetadata, AdapterFiles | None]:
     """Load the model and its adapter as transformers and peft run them. --check uses it as its reference."""
-    adapter = open_adapter(layout.adapter) if layout.adapter else None
+    task = find_task(layout, config.task)
+    adapter = open_adapter(layout.adapter, task) if layout.adapter else None
     with _without_adapter(layout.weights) as weights:
         model_config = AutoConfig.from_pretrained(
             weights.location, trust_remote_code=config.trust_remote_code, **weights.options
         )
-        loader = model_class(layout.weights.location, model_config, config.trust_remote_code)
+        loader = model_class(layout.weights.location, model_config, config.trust_remote_code, task)
         tokenizer = find_tokenizer(layout.sources, config.trust_remote_code)
         if tokenizer is None:
             raise LoadError(
@@ -111,11 +132,19 @@ def load_plainly(
             check_architecture(adapter, layout.weights)
             if adapter.beyond_plain_lora():  # peft may rewrite quantized layers, and knows bitsandbytes' only
                 native_quantizer = None
-        model = _load_weights(weights, loader, model_config, config, native_quantizer)
+            if task == "classify":
+                heads.fit_config_to_adapter(model_config, adapter, tokenizer)
+        model = _load_weights(weights, loader, model_config, config, native_quantizer, task, adapter)
 
-    generation = model.generation_config.to_dict()
-    start_id = None
-    if model_config.is_encoder_decoder:
+    generation = model.generation_config.to_dict() if task == "generate" else {}
+    start_id, pooling = None, None
+    head_shapes = heads.head_shapes(model) if task == "classify" else {}
+    if task != "generate":
+        if adapter and adapter.config.is_prompt_learning:
+            raise LoadError(f"an adapter with virtual tokens can only generate, not {task}")
+        pooling = heads.read_pooling(task, model, layout)
+        context = heads.longest_input(model, tokenizer, layout, context, config.max_context)
+    elif model_config.is_encoder_decoder:
         stated = (generation.get("decoder_start_token_id"), generation.get("bos_token_id"))
         start_id = next(token_id for token_id in stated if token_id is not None)
     # Its values would leak into `generate` beside ours.
@@ -131,9 +160,8 @@ def load_plainly(
             packed_tensor.dequantize(model)
         model = attach(model, adapter, len(tokenizer))
         context -= adapter.settings.get("num_virtual_tokens") or 0
-        changed_base = adapter.beyond_plain_lora() or [
-            name for name in adapter.shapes if ".lora_" not in name
-        ]
+        lora = heads.without_head(adapter, head_shapes)  # each adapter of a classifier brings its own
+        changed_base = lora.beyond_plain_lora() or [name for name in lora.shapes if ".lora_" not in name]
     metadata = ModelMetadata(
         layout=layout,
         tokenizer=tokenizer,
@@ -148,6 +176,10 @@ def load_plainly(
         changed_base=changed_base,
         base_fingerprint=fingerprint,
         fingerprint=adapted_fingerprint(fingerprint, adapter) if adapter else fingerprint,
+        pooling=pooling,
+        head_shapes=head_shapes,
+        replaced_head=frozenset(head_shapes).intersection(adapter.shapes if adapter else ()),
+        hidden_size=model_config.get_text_config().hidden_size if task == "embed" else 0,
     )
     return model, metadata, adapter
 
@@ -166,7 +198,13 @@ def _without_adapter(source: Source) -> Iterator[Source]:
 
 
 def _load_weights(
-    source: Source, loader: Any, model_config: Any, config: Config, native_quantizer: Quantizer | None
+    source: Source,
+    loader: Any,
+    model_config: Any,
+    config: Config,
+    native_quantizer: Quantizer | None,
+    task: Task,
+    adapter: AdapterFiles | None,
 ) -> Any:
     devices = placement.device_map(
         "cpu" if (config.runner, config.device) == ("native", "auto") else config.device
@@ -200,6 +238,7 @@ def _load_weights(
     with explained(failure), weights_allocated_apart():
         model, report = loader.from_pretrained(
             source.location,
+            config=model_config if task == "classify" else None,  # it has the adapter's labels
             dtype=dtype,
             device_map=devices,
             attn_implementation="eager" if softcapped else None,
@@ -209,6 +248,8 @@ def _load_weights(
             **quantization.load_options(flag, model_config, devices == "cpu"),
             **source.options,
         )
+    if task != "generate":
+        report = without_other_heads(model, report, task, adapter.shapes if adapter else ())
     check_tensors(config.model, model, report)
     placement.check_not_offloaded(model)
     quantization.unpack(model)

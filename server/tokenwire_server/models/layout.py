@@ -108,10 +108,6 @@ def _recorded_base(adapter: Source) -> Source:
 
 
 def _check_is_model(source: Source) -> None:
-    if (modules := source.spare_file("modules.json")) and b"sentence_transformers" in modules.read_bytes():
-        raise LoadError(
-            f"{source.location!r} is a sentence-transformers embedding model, which does not generate text"
-        )
     if source.folder and not source.has_model() and (foreign := formats.of_folder(source.folder)):
         raise LoadError(foreign)
     if source.file("config.json"):

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from tokenwire_server.api.errors import LoadError
+from tokenwire_server.api.pooling import Task
 from tokenwire_server.models.int4 import Int4Weight
 from tokenwire_server.models.module_tree import ModuleTree
 from tokenwire_server.models.source import ADAPTER_CONFIG
@@ -29,7 +30,9 @@ def check_tensors(name: str, model: Any, report: Mapping[str, Collection[str]]) 
     missing, unexpected = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
     tree, config = ModuleTree.of(model), model.config.get_text_config(decoder=True)
     if missing and saved_as.endswith("Model") and all(t.startswith(f"{tree.head}.") for t in missing):
-        raise LoadError(f"{name!r} was saved as a {saved_as}, without a head, as embedding models are")
+        raise LoadError(
+            f"{name!r} was saved as a {saved_as}, without a head, as embedding models are; try --task embed"
+        )
     if missing:
         raise LoadError(
             f"{name!r} lacks {len(missing)} of its tensors, such as {missing[0]}"
@@ -52,6 +55,31 @@ def check_tensors(name: str, model: Any, report: Mapping[str, Collection[str]]) 
             f"{name!r} has {len(unused)} tensors that {type(model).__name__} does not use, such as "
             f"{unused[0]}; correct its config.json, or remove them if they are leftovers"
         )
+
+
+def without_other_heads(
+    model: Any, report: Mapping[str, Collection[str]], task: Task, adapter_tensors: Collection[str]
+) -> dict[str, list[str]]:
+    """A classifier's or an embedder's report, less the heads that it does not use or its adapter brings."""
+    prefix = f"{model.base_model_prefix}."
+    parts = {name for name, _ in model.base_model.named_children()}
+    replaces_head = task == "embed" or bool(adapter_tensors)
+
+    def part_of(tensor: str) -> str:
+        return tensor.removeprefix(prefix).partition(".")[0]
+
+    return {
+        "missing_keys": [
+            tensor
+            for tensor in report["missing_keys"]
+            if tensor not in adapter_tensors and not (task == "embed" and part_of(tensor) == "pooler")
+        ],
+        "unexpected_keys": [
+            tensor
+            for tensor in report["unexpected_keys"]
+            if part_of(tensor) in parts or not (replaces_head or part_of(tensor) == "pooler")
+        ],
+    }
 
 
 def _drafts(tensor: str, config: Any) -> bool:

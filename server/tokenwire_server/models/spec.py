@@ -267,6 +267,7 @@ class ModelSpec:
     layers: tuple[Layer, ...]
     final_norm: Norm
     head: Linear
+    vocabulary_rows: int  # of the embedding tables
     layer_inputs: LayerInputs | None = None
     logit_scale: float = 1
     logit_softcap: float | None = None  # after the scale

@@ -47,6 +47,7 @@ class ChatTemplate:
         self._special_tokens = special_tokens
         self._system_prompt = system_prompt
         self.exists = source is not None
+        self.end_token = str(special_tokens.get("eos_token") or "")  # what a trainer ends a raw text with
         # `documents` is a variable of the template, which apply_chat_template only hands on.
         parameters = signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
         self._reserved = {*parameters, *special_tokens, "messages", "conversations", "self"}
@@ -126,16 +127,17 @@ class ChatTemplate:
         return Rendered(apply(chat, self._system_prompt), frame)
 
     def _apply(self, chat: Chat) -> str:
+        opens_reply = not (chat.continue_final_message or chat.is_finished)
         if not self.exists:
             lines = [f"{message.role.capitalize()}: {message.content}" for message in chat.messages]
-            return "\n".join(lines if chat.continue_final_message else [*lines, "Assistant:"])
+            return "\n".join([*lines, "Assistant:"] if opens_reply else lines)
         variables = self._variables(chat)
         try:
             text = self._run(
                 self._tool_source if chat.involves_tools else self._source,
                 [_describe_message(message, self._reasoning_key(message)) for message in chat.messages],
                 tools=[describe_tool(tool) for tool in chat.offered_tools] or None,
-                add_generation_prompt=not chat.continue_final_message,
+                add_generation_prompt=opens_reply,
                 continue_final_message=bool(chat.continue_final_message),
                 **variables,
             )
@@ -148,7 +150,7 @@ class ChatTemplate:
                 "chat.messages", f"the model's chat template refused them: {str(error)[:_MAX_QUOTED]}"
             ) from None
         # Some templates open a thought whatever they are told.
-        opened = not chat.continue_final_message and text.rstrip().endswith(self.thinking.tags[0])
+        opened = opens_reply and text.rstrip().endswith(self.thinking.tags[0])
         return text + self.thinking.closing if opened and chat.thinking is False else text
 
     def _variables(self, chat: Chat) -> dict[str, Any]:

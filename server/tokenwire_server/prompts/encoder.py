@@ -12,6 +12,7 @@ from tokenwire_server.api.request import Input, TokenIds, Truncation
 from tokenwire_server.config.settings import PROMPT_PLACEHOLDER, Config
 from tokenwire_server.prompts.chat import ChatTemplate
 from tokenwire_server.prompts.control_tokens import ControlTokens, encode_continuation
+from tokenwire_server.prompts.texts import TextEncoder
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
 
@@ -31,6 +32,7 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
         self.template = template
+        self.texts = TextEncoder(tokenizer)
         self._wrapper = config.prompt_template
         self._prompt_as_chat = config.prompt_as_chat
         # Tokenizing costs hundreds of bytes of memory for each byte, so sizes are checked before it.
@@ -83,6 +85,38 @@ class PromptEncoder:
         self._vocabulary.check("prompt", token_ids)
         return token_ids
 
+    def encode_answered(self, source: str | Chat, reply: str | Message, open_ended: bool) -> list[int]:
+        """A prompt and its reply tokenized together, as a trainer does. Only a chat takes a message."""
+        if isinstance(source, str) and not self._prompt_as_chat:
+            assert isinstance(reply, str)
+            text = self._wrapped(source) + reply
+            if not (open_ended or text.endswith(self.template.end_token)):
+                text += self.template.end_token
+            return self._unclosed(self._with_one_opening(self._encode(text, framed=True)), open_ended)
+        chat = Chat([Message("user", self._wrapped(source))]) if isinstance(source, str) else source
+        earlier, last = chat.messages, Message("assistant", reply) if isinstance(reply, str) else reply
+        if chat.continue_final_message:
+            *earlier, begun = earlier
+            last = replace(begun, content=begun.content + last.content)
+        whole = replace(chat, messages=[*earlier, last], continue_final_message=open_ended, is_finished=True)
+        token_ids = self._encode_chat(whole)
+        if self.template.exists:
+            return token_ids
+        ending = [] if open_ended else self._encode(self.template.end_token, framed=False)
+        return self._unclosed(token_ids, True) + ending
+
+    def encode_target(self, reply: str, open_ended: bool) -> list[int]:
+        """A reply as the labels of an encoder-decoder model."""
+        token_ids = list(self._tokenizer(text_target=reply, verbose=False)["input_ids"])
+        return self._unclosed(token_ids, open_ended)
+
+    def _unclosed(self, token_ids: list[int], open_ended: bool) -> list[int]:
+        """The ids, without what the tokenizer has put after the text if that is to go on."""
+        return token_ids[: len(token_ids) - len(self._closing)] if open_ended else token_ids
+
+    def _wrapped(self, prompt: str) -> str:
+        return self._wrapper.replace(PROMPT_PLACEHOLDER, prompt) if self._wrapper else prompt
+
     def truncate(self, source: Input, token_ids: list[int], budget: int, mode: Truncation) -> list[int]:
         """Truncate to `budget` tokens. The result is longer if the parts that must stay do not fit."""
         if isinstance(source, Chat):
@@ -124,8 +158,7 @@ class PromptEncoder:
     def _encode_prompt(self, prompt: str) -> list[int]:
         if self._prompt_as_chat:
             return self._encode_chat(Chat([Message("user", prompt)]), self._wrapper)
-        text = self._wrapper.replace(PROMPT_PLACEHOLDER, prompt) if self._wrapper else prompt
-        return self._with_one_opening(self._encode(text, framed=True))
+        return self._with_one_opening(self._encode(self._wrapped(prompt), framed=True))
 
     def _encode_chat(self, chat: Chat, wrapper: str | None = None) -> list[int]:
         # Only the caller's text is marked. The deployment's own text may use control tokens on purpose.

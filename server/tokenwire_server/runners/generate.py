@@ -126,7 +126,9 @@ class ModelWrapper:
             with self._computing(job):
                 self._model(input_ids=prompt[:, :1], use_cache=False)
         if job.scoring_prompt:
-            yield from self._score_prompt(job, prompt)
+            yield from (chunk for chunk in self._score_prompt(job, prompt) if chunk.prompt_logprobs)
+        if not job.samples:
+            return
 
         sampler = _JobSampler(job)
         streamer = _ChunkStreamer(self._tokenizer, job, sampler)
@@ -160,10 +162,14 @@ class ModelWrapper:
             raise RuntimeError("generate returned before the reply ended")
 
     def _score_prompt(self, job: Job, prompt: torch.Tensor) -> Iterator[Chunk]:
+        inputs = {"input_ids": prompt}
+        if encoder_ids := job.request.encoder_ids:
+            inputs = {"input_ids": prompt.new_tensor([encoder_ids]), "decoder_input_ids": prompt}
         with self._computing(job):
-            output = self._model(input_ids=prompt, attention_mask=torch.ones_like(prompt), use_cache=False)
+            mask = torch.ones_like(inputs["input_ids"])
+            output = self._model(**inputs, attention_mask=mask, use_cache=False)
         logits = output.logits[0, -prompt.shape[1] :]  # prompt tuning puts virtual tokens first
-        for start in range(0, len(logits), _SCORED_ROWS_PER_CHUNK):
+        for start in range(job.first_scored_row, len(logits), _SCORED_ROWS_PER_CHUNK):
             if not job.over:
                 rows = logits[start : start + _SCORED_ROWS_PER_CHUNK]
                 yield job.score_prompt(rows.float().cpu().numpy(), start)

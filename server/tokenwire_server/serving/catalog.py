@@ -17,6 +17,7 @@ from tokenwire_server.serving.preparer import RequestPreparer
 
 log = logging.getLogger(__name__)
 
+BASE = "@base"  # asks for the base alone; no adapter's name can hold an @
 SERVED_VERSION = 1  # of the adapter that is the served model, if there is one; named adapters follow
 _MAX_SOURCE_BYTES = 1024
 _MAX_LISTED_CHARACTERS = 2000  # an error has to fit in gRPC metadata
@@ -35,10 +36,18 @@ class Catalog:
     """
 
     def __init__(
-        self, served: RequestPreparer, read: Callable[[str, str, int], Entry], config: Config
+        self,
+        served: RequestPreparer,
+        read: Callable[[str, str, int], Entry],
+        config: Config,
+        base: RequestPreparer | str = "",
     ) -> None:
-        """`read` loads an adapter from a name, a source and a version, or raises a LoadError."""
+        """`read` loads an adapter from a name, a source and a version, or raises a LoadError.
+
+        `base` serves the base alone, or says why nothing can.
+        """
         self._served = served
+        self._base = base
         self._read = read
         self._config = config
         self._entries: dict[str, Entry] = {}
@@ -54,7 +63,15 @@ class Catalog:
     def adapters(self) -> list[AdapterInfo]:
         return sorted((entry.info for entry in self._entries.values()), key=lambda info: info.name)
 
+    @property
+    def base_fingerprint(self) -> str:
+        return "" if isinstance(self._base, str) else self._base.fingerprint
+
     def preparer(self, name: str) -> RequestPreparer:
+        if name == BASE:
+            if isinstance(self._base, str):
+                raise NotFoundError(f"the base cannot be asked for: {self._base}")
+            return self._base
         return self._find(name).preparer if name else self._served
 
     def load(self, name: str, source: str) -> AdapterInfo:

@@ -8,12 +8,24 @@ _ID_BYTES = 48  # an int in a list
 _TOKEN_BYTES = 100
 _LOGPROB_BYTES = 500  # a token's or an alternative's: as an object, as JSON values and as text
 _CHUNK_BYTES = 400
+_PREFILL_BYTES = 2000
+_NUMBER_BYTES = 60  # in an array, as an object and as JSON text
 _EMOJI_MARKS = (b"\xf0", b"\xf1", b"\xf2", b"\xf3", b"\xf4", b"\\ud", b"\\uD")
 
 
 def text_bytes(data: bytes | bytearray) -> int:
     """UTF-8 or JSON as strings. One emoji makes Python store four bytes for every character of its string."""
     return len(data) * (4 if any(mark in data for mark in _EMOJI_MARKS) else 2)
+
+
+def prefills_bytes(inputs: int, tokens: int) -> int:
+    """The jobs of a call that generates nothing. A token has an id, and may have a segment or be a target."""
+    return inputs * _PREFILL_BYTES + tokens * 2 * _ID_BYTES
+
+
+def numbers_bytes(count: int) -> int:
+    """The values in such a call's reply."""
+    return count * _NUMBER_BYTES
 
 
 def prompt_bytes(request: Request) -> int:

@@ -3,15 +3,23 @@
 import asyncio
 from collections import deque
 from concurrent.futures import Future
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 from tokenwire_server.api.errors import RequestError
 from tokenwire_server.api.reply import Chunk
-from tokenwire_server.decoding.job import Job
 
 _Result = TypeVar("_Result")
 # Keeps a merged message, top logprobs and all, well under the 4 MiB that gRPC clients accept by default.
 _MAX_MERGED_TOKENS = 256
+
+
+class Cancellable(Protocol):
+    """A call's work in a backend: one job, or one for each of its inputs."""
+
+    @property
+    def has_started(self) -> bool: ...
+
+    def cancel(self) -> None: ...
 
 
 class LoopWaker:
@@ -47,7 +55,7 @@ class Mailbox:
         self._items: deque[Chunk | RequestError] = deque()
         self._filled = asyncio.Event()
         self.finished = False  # whether the last item has come
-        self.job: Job | None = None
+        self.job: Cancellable | None = None
         self.dropped = False  # whether the call has ended, for the threads that still work on it
         self._preparing: asyncio.Future[Any] | None = None
 

@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from tokenwire_server.api.prefill import PrefillSummary
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.backend import EngineStats
@@ -45,7 +46,7 @@ class Metrics(Collector):
 
         self._calls = counter("requests", "Calls that have ended.", "method", "status")
         self._replies = counter("replies", "Replies that were generated to their end.", "finish_reason")
-        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of those replies.")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of those, and of calls that only read.")
         self._cached_tokens = counter("cached_prompt_tokens", "Those that came from the prefix cache.")
         self._generated_tokens = counter("generated_tokens", "Tokens generated, for cancelled calls too.")
         self._queue = seconds("queue", "From arrival until work began.")
@@ -72,6 +73,13 @@ class Metrics(Collector):
             self._cached_tokens.inc(summary.usage.cached_prompt_tokens)
             self._queue.observe(summary.timings.queue_seconds)
             self._reply.observe(summary.timings.total_seconds)
+
+    def note_prefills(self, record: Record, summary: PrefillSummary) -> None:
+        record.prefill_summary = summary
+        self._prompt_tokens.inc(summary.prompt_tokens)
+        self._cached_tokens.inc(summary.cached_prompt_tokens)
+        self._queue.observe(summary.queue_seconds)
+        self._reply.observe(summary.total_seconds)
 
     def note_end(self, record: Record) -> None:
         self._calls.labels(record.method, record.status).inc()

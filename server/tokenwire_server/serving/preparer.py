@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import ContextLengthError, DeadlineError, InvalidRequestError
+from tokenwire_server.api.pooling import Pooling
 from tokenwire_server.api.reply import Execution, Tokenized
 from tokenwire_server.api.request import (
     Adapter,
@@ -44,8 +45,10 @@ class RequestPreparer:
         decoder_start_id: int | None,
         adapter: Adapter | None,
         fingerprint: str = "",
+        pooling: Pooling | None = None,
     ) -> None:
         self.prompts = prompts
+        self.pooling = pooling
         self.reply_format = reply_format
         self._chat_options = ChatOptions(config.defaults.chat, config.fixed.chat, prompts.template)
         self._compiler = compiler
@@ -58,16 +61,16 @@ class RequestPreparer:
         usual_output = Output(separate_reasoning=reply_format.separates_by_default, strip=config.strip)
         self.default_output = replace(usual_output, **self._configured_output)
         self.default_truncation = config.fixed.truncation or config.defaults.truncation or Truncation.REFUSE
-        self._execution = execution
-        self._decoder_start_id = decoder_start_id
+        self.execution = execution
+        self.decoder_start_id = decoder_start_id
         self._shares_context = decoder_start_id is None
         self._rules = rules
-        self._adapter = adapter
+        self.adapter = adapter
         self.fingerprint = fingerprint
         self._check_tokens(self.default_sampling)
 
     def tokenize(self, source: Input) -> Tokenized:
-        return self._tokenized(self.prompts.encode(self._settled(source)[1]))
+        return self._tokenized(self.prompts.encode(self.settled(source)[1]))
 
     def tokenize_bare(self, text: str) -> Tokenized:
         return self._tokenized(self.prompts.encode_bare(text))
@@ -94,12 +97,12 @@ class RequestPreparer:
                 raise InvalidRequestError("truncation", "a chat must keep its last turn, so use KEEP_END")
             truncation = Truncation.REFUSE  # the deployment's default applies to raw prompts only
 
-        source, prompt, overridden_in_chat = self._settled(raw.input)
+        source, prompt, overridden_in_chat = self.settled(raw.input)
         untruncated = self.prompts.encode(prompt)
         prompt_ids = self._fit(
             prompt, untruncated, truncation, sampling.max_new_tokens, raw.max_prompt_tokens
         )
-        room = self._execution.context_tokens - (len(prompt_ids) if self._shares_context else 0)
+        room = self.execution.context_tokens - (len(prompt_ids) if self._shares_context else 0)
         if requested.sampling.get("min_new_tokens", 0) > room:
             raise InvalidRequestError(
                 "sampling.min_new_tokens",
@@ -133,7 +136,7 @@ class RequestPreparer:
             seed=secrets.randbits(53) if sampling.seed is None else sampling.seed,
             room=room,
             rules=self._rules,
-            adapter=self._adapter,
+            adapter=self.adapter,
             fingerprint=self.fingerprint,
             overridden=overridden + overridden_in_chat,
             truncated_tokens=len(untruncated) - len(prompt_ids),
@@ -143,17 +146,17 @@ class RequestPreparer:
             deadline=raw.deadline,
         )
         thought = self.reply_format.thought_guide(plan, output, guide)
-        return Job(request, self.vocabulary, deliver, self._decoder_start_id, thought or guide, plan.parser)
+        return Job(request, self.vocabulary, deliver, self.decoder_start_id, thought or guide, plan.parser)
 
     def warm_up_job(self, deliver: Deliver) -> Job:
         """A job of one prefill and one decode step, which ignores the [fixed] table."""
         token_id = next(i for i in range(self.vocabulary.size) if i in self.vocabulary)
         sampling = Sampling(max_new_tokens=2, ignore_eos=True)
-        room = self._execution.context_tokens - 1
-        request = Request("warm-up", [token_id], sampling, Output(), 0, room, self._rules, self._adapter)
-        return Job(request, self.vocabulary, deliver, self._decoder_start_id)
+        room = self.execution.context_tokens - 1
+        request = Request("warm-up", [token_id], sampling, Output(), 0, room, self._rules, self.adapter)
+        return Job(request, self.vocabulary, deliver, self.decoder_start_id)
 
-    def _settled(self, source: Input) -> tuple[Input, Input, list[str]]:
+    def settled(self, source: Input) -> tuple[Input, Input, list[str]]:
         """The checked input with its options filled in, the same to render, and what is overridden."""
         source = self.prompts.checked(source)
         if not isinstance(source, Chat):
@@ -172,7 +175,7 @@ class RequestPreparer:
     def _fit(
         self, source: Input, token_ids: list[int], truncation: Truncation, new_tokens: int, limit: int | None
     ) -> list[int]:
-        context = self._execution.context_tokens
+        context = self.execution.context_tokens
         truncating = truncation is not Truncation.REFUSE
         reserved = (new_tokens if truncating else 1) if self._shares_context else 0
         budget = context - reserved
@@ -199,7 +202,7 @@ class RequestPreparer:
         raise ContextLengthError(field_of(source), problem)
 
     def _check_scorable(self, prompt_tokens: int) -> None:
-        limit = self._execution.max_prompt_logprobs
+        limit = self.execution.max_prompt_logprobs
         if prompt_tokens > limit:
             problem = f"the prompt has {prompt_tokens} tokens, and the limit is {limit}"
             raise InvalidRequestError(

@@ -1,10 +1,12 @@
 """The metadata of one call, for the request log, the metrics and the trace."""
 
+import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
+from tokenwire_server.api.prefill import Envelope, PrefillSummary
 from tokenwire_server.api.reply import Summary
 from tokenwire_server.serving.buffers import Hold
 
@@ -27,6 +29,7 @@ class Record:
     first_token: float | None = None
     last_token: float | None = None
     summary: Summary | None = None
+    prefill_summary: PrefillSummary | None = None  # in its place, for a call that generates nothing
     received: bool = False  # whether the whole request has arrived
     hold: Hold = field(default_factory=Hold)
 
@@ -35,9 +38,14 @@ class Record:
         """Who takes turns with the others: the key, or on a server without keys the connection."""
         return self.caller or self.peer
 
+    def envelope(self, adapter: str, cache_salt: str, deadline: float = math.inf) -> Envelope:
+        return Envelope(self.request_id, adapter, cache_salt, self.caller, self.party, self.arrival, deadline)
+
     def metadata(self) -> dict[str, str | int | float]:
         """The fields that are known, under their names in the log line and the span."""
         summary = self.summary
+        usage = summary.usage if summary else self.prefill_summary
+        timings = summary.timings if summary else self.prefill_summary
         metadata = {
             "method": self.method,
             "request_id": self.request_id[:MAX_LABEL_BYTES],  # a longer one is refused
@@ -47,9 +55,9 @@ class Record:
             "adapter": self.adapter or None,
             "finish_reason": summary.finish_reason.name.lower() if summary else None,
             "prompt_tokens": self.prompt_tokens or None,
-            "cached_prompt_tokens": summary.usage.cached_prompt_tokens if summary else None,
+            "cached_prompt_tokens": usage.cached_prompt_tokens if usage else None,
             "completion_tokens": self.generated_tokens or None,
-            "queue_seconds": round(summary.timings.queue_seconds, 4) if summary else None,
+            "queue_seconds": round(timings.queue_seconds, 4) if timings else None,
             "first_token_seconds": round(self.first_token - self.arrival, 4) if self.first_token else None,
             "seconds": round(time.monotonic() - self.arrival, 4),
         }

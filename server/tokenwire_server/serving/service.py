@@ -5,9 +5,12 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractContextManager, aclosing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import RequestError, UnavailableError
+from tokenwire_server.api.pooling import Task, check_task
+from tokenwire_server.api.prefill import CandidateScore, Pooled, PoolRequest, Results, ScoreRequest
 from tokenwire_server.api.reply import Chunk, ModelInfo, Tokenized
 from tokenwire_server.api.request import Input, RawRequest
 from tokenwire_server.config.settings import Config
@@ -19,7 +22,14 @@ from tokenwire_server.serving.admission import Admission
 from tokenwire_server.serving.catalog import Catalog
 from tokenwire_server.serving.mailbox import Mailbox
 from tokenwire_server.serving.metrics import Metrics, State
+from tokenwire_server.serving.pooling import prepare_pooling
+from tokenwire_server.serving.prefills import Prefills
+from tokenwire_server.serving.preparer import RequestPreparer
 from tokenwire_server.serving.record import Record
+from tokenwire_server.serving.scoring import prepare_score
+
+_Request = TypeVar("_Request", ScoreRequest, PoolRequest)
+_Result = TypeVar("_Result")
 
 # Tokenizing takes much memory, so few do it at once; two, so that one long prompt blocks nobody.
 _TOKENIZER_THREADS = 2
@@ -81,6 +91,7 @@ class Service:
         A chunk counts against the caller's buffers until the next is asked for, or if `kept` to the end.
         """
         deployment = self._serving()
+        check_task(deployment.info.task, "generate")
         preparer = deployment.catalog.preparer(raw.adapter)
         record.adapter = raw.adapter
         with self._admitted(record) as mailbox:
@@ -99,13 +110,13 @@ class Service:
             prepare = partial(
                 preparer.prepare, replace(raw, party=record.party), deliver, lambda: mailbox.dropped
             )
-            mailbox.job = await mailbox.prepared(threads.submit(record.party, prepare))
-            del preparer, prepare  # a stalled reader keeps this frame alive, and it must not pin an adapter
-            prompt_ids = mailbox.job.request.prompt_ids
+            mailbox.job = job = await mailbox.prepared(threads.submit(record.party, prepare))
+            prompt_ids = job.request.prompt_ids
             record.prompt_tokens = len(prompt_ids)
-            record.hold.take(footprints.prompt_bytes(mailbox.job.request), "the prompt")
-            record.hold.take(footprints.scored_prompt_bytes(mailbox.job.request), "the prompt's logprobs")
-            deployment.backend.submit(mailbox.job)
+            record.hold.take(footprints.prompt_bytes(job.request), "the prompt")
+            record.hold.take(footprints.scored_prompt_bytes(job.request), "the prompt's logprobs")
+            deployment.backend.submit(job)
+            del preparer, prepare, job  # a stalled reader keeps this frame, and it must not pin an adapter
             chunk = replace(await mailbox.take(), prompt_ids=prompt_ids)
             del prompt_ids  # for the same reason
             while chunk.summary is None:
@@ -113,6 +124,13 @@ class Service:
                 record.hold.give_back(footprints.freed_bytes(chunk, kept))
                 chunk = await mailbox.take()
             yield chunk
+
+    async def score(self, request: ScoreRequest, record: Record) -> Results[CandidateScore]:
+        return await self._prefilled("generate", prepare_score, request, record)
+
+    async def pool(self, task: Task, request: PoolRequest, record: Record) -> Results[Pooled]:
+        """Classify or embed."""
+        return await self._prefilled(task, prepare_pooling, request, record)
 
     def set_fault(self, fault: str) -> None:
         """Record a backend fault, or clear it with "". A fault ends open calls, so callers can fail over."""
@@ -134,6 +152,30 @@ class Service:
             tokenized = await mailbox.prepared(self._tokenizers.submit(record.party, tokenize))
         record.hold.take(footprints.tokenized_bytes(tokenized), "the reply")
         return tokenized
+
+    async def _prefilled(
+        self,
+        task: Task,
+        prepare: Callable[[RequestPreparer, _Request, Callable[[], bool]], Prefills[_Result]],
+        request: _Request,
+        record: Record,
+    ) -> Results[_Result]:
+        """Run a call that generates nothing. It holds one slot, however many inputs it has."""
+        deployment = self._serving()
+        check_task(deployment.info.task, task)
+        preparer = deployment.catalog.preparer(request.envelope.adapter)
+        record.adapter = request.envelope.adapter
+        with self._admitted(record) as mailbox:
+            work = partial(prepare, preparer, request, lambda: mailbox.dropped)
+            mailbox.job = prefills = await mailbox.prepared(self._tokenizers.submit(record.party, work))
+            record.prompt_tokens = tokens = prefills.prompt_tokens
+            record.hold.take(footprints.prefills_bytes(len(prefills.jobs), tokens), "the inputs")
+            record.hold.take(footprints.numbers_bytes(prefills.value_count), "the reply")
+            for _ in prefills.waves(deployment.backend, mailbox.put):
+                await mailbox.take()
+        results = await record.hold.convert(prefills.results)
+        self.metrics.note_prefills(record, results.summary)
+        return results
 
     def _serving(self) -> Deployment:
         if self._draining:

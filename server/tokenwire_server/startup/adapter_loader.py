@@ -4,12 +4,13 @@ import hashlib
 import logging
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 from tokenwire_server.api.conversation import Chat, Message
 from tokenwire_server.api.errors import InvalidRequestError, LoadError, explained
+from tokenwire_server.api.pooling import Pooling
 from tokenwire_server.api.reply import AdapterInfo
 from tokenwire_server.api.request import Adapter
 from tokenwire_server.config.settings import PLAIN_CHAT, Config
@@ -26,6 +27,7 @@ from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.prompts.vocabulary import Vocabulary
 from tokenwire_server.serving.catalog import SERVED_VERSION, Entry
 from tokenwire_server.serving.preparer import RequestPreparer
+from tokenwire_server.startup.pooling import read_pooled_adapter
 from tokenwire_server.startup.sampling_report import SamplingReport
 from tokenwire_server.startup.selection import StartedBackend
 
@@ -45,6 +47,7 @@ class AdapterLoader:
         if config.admin_key_file and not self._metadata.changed_base:
             self._read_base_files()
 
+    @cached_property
     def served(self) -> RequestPreparer:
         weights = self._started.served_adapter
         self._log_parts(self._config.model, self._metadata.generation)
@@ -53,7 +56,27 @@ class AdapterLoader:
             self._metadata.generation,
             Adapter(SERVED_VERSION, weights) if weights else None,
             self._metadata.fingerprint,
+            self._metadata.pooling,
         )
+
+    def base(self) -> RequestPreparer | str:
+        """The preparer of the base without the served adapter, or why there is none."""
+        metadata = self._metadata
+        if not metadata.layout.adapter:
+            return self.served
+        if changes := [*metadata.changed_base, *metadata.replaced_head]:
+            return f"the served adapter has changed it ({changes[0]})"
+        if metadata.pooling:
+            return "its way to pool may have come with the served adapter"
+        try:
+            with explained("its own files cannot be read"):
+                tokenizer, rule = self._base_tokenizer, self._config.sampling_defaults
+                sources = metadata.layout.base_sources
+                generation = read_generation_metadata(sources, tokenizer, metadata.generation_config, rule)
+                return self._preparer(tokenizer, generation, None, metadata.base_fingerprint)
+        except LoadError as error:  # it is no reason not to serve the adapter
+            log.warning("the base cannot be asked for: %s", error)
+            return "its own files cannot serve a request; the server's log has the cause"
 
     def read_adapter(self, name: str, location: str, version: int) -> Entry:
         """Load a named adapter. For its requests it replaces the served adapter, on the same base."""
@@ -65,10 +88,16 @@ class AdapterLoader:
             )
         with explained(f"cannot load {location!r}"):
             source = Source.find(location)
-            files = open_adapter(source)
+            pooling = metadata.pooling
+            files = open_adapter(source, pooling.task if pooling else "generate")
             self._check_size(files.weights.stat().st_size, "on disk")
             check_architecture(files, metadata.layout.weights)
-            updates = read_shared(fit_adapter(files, metadata.tree), host.layers())
+            fitted = fit_adapter(files, metadata.tree)
+            if pooling:
+                updates, prepare, pooling = read_pooled_adapter(fitted, metadata, host)
+            else:
+                updates = read_shared(fitted, host.layers())
+                prepare = partial(host.prepare, updates)
             size = sum(update.size_bytes for update in updates.values())
             self._check_size(size, "in memory")
             fingerprint = adapted_fingerprint(metadata.base_fingerprint, files)
@@ -80,7 +109,7 @@ class AdapterLoader:
             )
             self._log_parts(location, generation)
             preparer = self._preparer(
-                self._shared(tokenizer), generation, Adapter(version, host.prepare(updates)), fingerprint
+                self._shared(tokenizer), generation, Adapter(version, prepare()), fingerprint, pooling
             )
         rank = max(update.rank for update in updates.values())
         return Entry(preparer, AdapterInfo(name, location, version, rank, size))
@@ -126,6 +155,8 @@ class AdapterLoader:
             "--chat-template" if self._config.chat_template else origins.chat_template or "nowhere",
             " and ".join(origins.generation_config) or "nowhere",
         )
+        if self._metadata.pooling:
+            return
         if not self._config.check:  # it deploys without [defaults] and [fixed], and prints its own report
             SamplingReport(generation, self._metadata.generation_config, self._config).log(subject)
         if skipped := generation.not_applied:
@@ -136,7 +167,12 @@ class AdapterLoader:
             raise LoadError(f"the adapter has {size} bytes {where}, and --max-adapter-bytes is {limit}")
 
     def _preparer(
-        self, tokenizer: Any, generation: GenerationMetadata, adapter: Adapter | None, fingerprint: str
+        self,
+        tokenizer: Any,
+        generation: GenerationMetadata,
+        adapter: Adapter | None,
+        fingerprint: str,
+        pooling: Pooling | None = None,
     ) -> RequestPreparer:
         config, metadata, execution = self._config, self._metadata, self._started.execution
         source = (
@@ -168,6 +204,7 @@ class AdapterLoader:
                 metadata.decoder_start_id,
                 adapter,
                 fingerprint,
+                pooling,
             )
         except InvalidRequestError as error:
             raise LoadError(f"this configuration can serve no request: {error}") from None

@@ -25,6 +25,7 @@ from tokenwire_server.models.layout import Layout, find_layout
 from tokenwire_server.models.source import Source
 from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.serving.service import Deployment
+from tokenwire_server.startup.check_pooling import PooledAnswers, ask_pooled, compare_pooled
 from tokenwire_server.startup.check_prompts import compare_prompts
 from tokenwire_server.startup.deployment import deploy
 from tokenwire_server.startup.expert_reference import NativeExperts
@@ -65,8 +66,7 @@ def run_check(config: Config) -> bool:
     )
     info = deployment.info
     try:
-        prompts = config.check_prompts or _SAMPLES
-        answers = {name: [_ask(deployment, name, prompt) for prompt in prompts] for name in subjects}
+        answers = {name: _ask_all(deployment, name, config.check_prompts) for name in subjects}
         encoders = {name: deployment.catalog.preparer(name).prompts for name in subjects}
     except RequestError as error:
         raise StartupError(f"--check: a sample request failed: {error}") from None
@@ -80,9 +80,15 @@ def run_check(config: Config) -> bool:
     for name, source in subjects.items():
         print(f"\nadapter {name} ({source})" if name else f"\n{source}")
         parts = replace(layout, adapter=Source.find(source)) if name else layout
-        passed &= _compare(parts, config, answers[name], encoders[name], info)
+        passed &= _compare(parts, replace(config, task=info.task), answers[name], encoders[name], info)
     print("\nPASSED" if passed else "\nFAILED")
     return passed
+
+
+def _ask_all(deployment: Deployment, adapter: str, prompts: Sequence[str]) -> list[_Answer] | PooledAnswers:
+    if deployment.info.pooling:
+        return ask_pooled(deployment, adapter, prompts)
+    return [_ask(deployment, adapter, prompt) for prompt in prompts or _SAMPLES]
 
 
 def _ask(deployment: Deployment, adapter: str, prompt: Input) -> _Answer:
@@ -98,7 +104,11 @@ def _ask(deployment: Deployment, adapter: str, prompt: Input) -> _Answer:
 
 
 def _compare(
-    layout: Layout, config: Config, answers: list[_Answer], encoder: PromptEncoder, info: ModelInfo
+    layout: Layout,
+    config: Config,
+    answers: list[_Answer] | PooledAnswers,
+    encoder: PromptEncoder,
+    info: ModelInfo,
 ) -> bool:
     gc.collect()
     torch.cuda.empty_cache()
@@ -108,6 +118,10 @@ def _compare(
     experts: AbstractContextManager[Any] = nullcontext()
     if info.execution.runner == "native":
         experts = NativeExperts(model, config.quantize.removeprefix("auto"), widen=False)
+    precision = _precision(config, info)
+    if isinstance(answers, PooledAnswers):
+        with experts:
+            return _report(compare_pooled(model, metadata, answers, precision, info.execution.context_tokens))
     token_ids = torch.tensor([token_id for answer in answers for token_id in answer.token_ids])
     best_ids = torch.tensor([token_id for answer in answers for token_id in answer.best_ids])
     positions = torch.arange(len(token_ids))
@@ -120,10 +134,6 @@ def _compare(
     ours = torch.tensor([logprob for answer in answers for logprob in answer.logprobs])
     distances = (expected[positions, token_ids] - ours).abs()
     gaps = expected[:, : info.vocab_size].amax(dim=1) - expected[positions, best_ids]
-    precision = "int8" if info.quantization == "int8" else info.execution.dtype
-    has_8_bits = config.quantize != "auto" or info.quantization == int4.KIND
-    if (precision, info.execution.runner) == ("float16", "native") and has_8_bits:
-        precision = "bfloat16"  # the 8-bit head and int4's 8-bit inputs are about that coarse
     allowed = _TOLERANCES[precision]
     worst = allowed * _WORST_FACTOR
     agreement = f"{int((gaps == 0).sum())} of {len(gaps)} agree"
@@ -145,13 +155,26 @@ def _compare(
             ("the adapter", *_adapter_effect(expected[positions, token_ids] - without, ours - without))
         )
     results.append(("chat prompts", *compare_prompts(encoder, metadata, config)))
-    for title, figure, holds in results:
-        print(f"  {'ok  ' if holds else 'FAIL'}  {title}: {figure}")
+    passed = _report(results)
     for line in SamplingReport(metadata.generation, metadata.generation_config, config).lines():
         print(f"  note  {line}")
     for name, value in metadata.generation.not_applied.items():
         print(f"  note  generation setting not applied: {name} = {value!r:.80}")
+    return passed
+
+
+def _report(results: Sequence[tuple[str, str, torch.Tensor | bool]]) -> bool:
+    for title, figure, holds in results:
+        print(f"  {'ok  ' if holds else 'FAIL'}  {title}: {figure}")
     return all(holds for _, _, holds in results)
+
+
+def _precision(config: Config, info: ModelInfo) -> str:
+    precision = "int8" if info.quantization == "int8" else info.execution.dtype
+    has_8_bits = config.quantize != "auto" or info.quantization == int4.KIND
+    if (precision, info.execution.runner) == ("float16", "native") and has_8_bits:
+        return "bfloat16"  # the 8-bit head and int4's 8-bit inputs are about that coarse
+    return precision
 
 
 def _adapter_effect(expected: torch.Tensor, ours: torch.Tensor) -> tuple[str, torch.Tensor | bool]:

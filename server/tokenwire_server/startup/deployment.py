@@ -6,12 +6,15 @@ import logging
 import torch
 
 from tokenwire_server.api.errors import LoadError, RequestError, StartupError
+from tokenwire_server.api.prefill import Envelope, PoolRequest
 from tokenwire_server.api.reply import ModelInfo
+from tokenwire_server.api.request import Truncation
 from tokenwire_server.config.resources import available_memory, compute_threads, return_freed_memory
 from tokenwire_server.config.settings import MOST_DEFAULT_QUEUED, Config
 from tokenwire_server.engine.backend import Backend
 from tokenwire_server.engine.waiting import Submitted
 from tokenwire_server.serving.catalog import Catalog
+from tokenwire_server.serving.pooling import prepare_pooling
 from tokenwire_server.serving.preparer import RequestPreparer
 from tokenwire_server.serving.service import Deployment
 from tokenwire_server.startup.adapter_loader import AdapterLoader
@@ -30,7 +33,7 @@ def deploy(config: Config) -> Deployment:
     return_freed_memory()
     try:
         loader = AdapterLoader(started, config)
-        catalog = Catalog(loader.served(), loader.read_adapter, config)
+        catalog = Catalog(loader.served, loader.read_adapter, config, loader.base())
         for name, source in config.adapter:
             try:
                 catalog.load(name, source)
@@ -52,7 +55,7 @@ def deploy(config: Config) -> Deployment:
         execution.context_tokens,
         execution.reason,
     )
-    if info.supports_thinking and not info.default_output.separate_reasoning:
+    if not info.pooling and info.supports_thinking and not info.default_output.separate_reasoning:
         log.info(
             "this model's thinking stays in a reply's text; to get it apart, set separate_reasoning "
             "in the request or in the config file's [defaults]"
@@ -63,7 +66,11 @@ def deploy(config: Config) -> Deployment:
 def _warm_up(backend: Backend, preparer: RequestPreparer) -> None:
     """The first request pays for lazy imports and buffers, and shows a model that cannot answer at all."""
     try:
-        Submitted(backend, preparer.warm_up_job).reply()
+        if preparer.pooling:
+            request = PoolRequest(Envelope("warm-up"), ["Hi"], Truncation.KEEP_START, prompt_name="")
+            prepare_pooling(preparer, request).wait(backend)
+        else:
+            Submitted(backend, preparer.warm_up_job).reply()
     except RequestError as error:
         raise StartupError(f"the model cannot answer: {error}") from None
 
@@ -96,4 +103,5 @@ def _info(started: StartedBackend, preparer: RequestPreparer, config: Config) ->
         max_queued=_queue_that_fits(preparer) if config.max_queued is None else config.max_queued,
         max_prompt_bytes=preparer.prompts.max_bytes,
         max_prompt_token_ids=preparer.prompts.max_token_ids,
+        pooling=preparer.pooling,
     )

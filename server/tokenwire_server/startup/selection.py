@@ -28,6 +28,7 @@ from tokenwire_server.runners.torch import runner as torch_runner
 from tokenwire_server.startup.capacity import CacheTooSmallError, log_capacity
 from tokenwire_server.startup.gpu_dtype import use_float16_if_safe
 from tokenwire_server.startup.gpu_runner import build_on_gpu
+from tokenwire_server.startup.pooling import check_settings, start_padded
 from tokenwire_server.startup.runners import (
     AdapterHost,
     VerifiedRunner,
@@ -61,6 +62,8 @@ def start_backend(config: Config) -> StartedBackend:
     refusals: list[str] = []
     runners = [name for name in _RUNNERS if config.backend != "generate" and config.runner in ("auto", name)]
     checkpoint = load_checkpoint(config, quantizer.quantize if "native" in runners else None)
+    if pooling := checkpoint.metadata.pooling:
+        check_settings(config, pooling.task)
     if runners and (cause := _why_not_batching(checkpoint)):
         runners, refusals = [], [f"not batching, because {cause}"]
         if checkpoint.is_native_only:
@@ -94,6 +97,10 @@ def start_backend(config: Config) -> StartedBackend:
         raise StartupError(f"--draft-model needs the native runner: {'; '.join(refusals)}")
     if config.needs_batching:
         raise StartupError(f"the flags need the batching backend, but it cannot run: {'; '.join(refusals)}")
+    if pooling:
+        backend, execution = start_padded(checkpoint, config, refusals)
+        host = backend.model
+        return StartedBackend(backend, execution, checkpoint.metadata, host, prepared(host, checkpoint))
     return _start_generate(checkpoint, config, refusals)
 
 
@@ -106,6 +113,8 @@ def _load_again(config: Config) -> Checkpoint:
 def _why_not_batching(checkpoint: Checkpoint) -> str | None:
     if checkpoint.model.config.is_encoder_decoder:
         return "the model has an encoder"
+    if checkpoint.metadata.pooling and not getattr(checkpoint.model, "gives_hidden_states", False):
+        return checkpoint.needs_peft or "the model is not a plain decoder"
     config, context = checkpoint.model.config, checkpoint.metadata.context_tokens
     if rope.changes_within(config, context) and not rope.recompute_after(config):
         return "the model's rope changes with length (a lower --max-context avoids that)"
@@ -151,7 +160,7 @@ def _start_batching(
         dtype=placement.dtype_name(checkpoint.model.dtype),
         context_tokens=capacity.context_tokens,
         max_running=capacity.max_running,
-        max_prompt_logprobs=capacity.context_tokens,
+        max_prompt_logprobs=0 if checkpoint.metadata.pooling else capacity.context_tokens,
     )
     # Only there do a draft's rows leave every bit of the answer as it was.
     speculate = config.speculation == "auto" and name == "native"

@@ -15,12 +15,19 @@ from huggingface_hub import try_to_load_from_cache
 from safetensors.torch import load_file
 
 from tokenwire_server.api.errors import LoadError
+from tokenwire_server.api.pooling import Task
 from tokenwire_server.models.quantization import bitsandbytes
 from tokenwire_server.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, COMPILED, Source
 
 log = logging.getLogger(__name__)
 
 PEFT_PREFIX = "base_model.model."
+TASK_TYPES: dict[str, Task] = {
+    "CAUSAL_LM": "generate",
+    "SEQ_2_SEQ_LM": "generate",
+    "SEQ_CLS": "classify",
+    "FEATURE_EXTRACTION": "embed",
+}
 # Initialisers that leave the base as it is. PiSSA, OLoRA, LoftQ and their kin rewrite it on loading.
 _HARMLESS_INITIALISERS = (True, False, "gaussian", "eva", "orthogonal")
 # LoRA settings that our own code implements, or that matter in training only.
@@ -79,7 +86,7 @@ class AdapterFiles:
         ]
 
 
-def open_adapter(source: Source) -> AdapterFiles:
+def open_adapter(source: Source, task: Task = "generate") -> AdapterFiles:
     """Read an adapter's config, and refuse one that the installed peft cannot run as it was trained."""
     with suppress(ModuleNotFoundError):  # an adapter does not need it
         bitsandbytes()
@@ -96,8 +103,8 @@ def open_adapter(source: Source) -> AdapterFiles:
     # peft would warn and go on, giving answers that the adapter never gave.
     if unknown := [name for name, value in settings.items() if name not in known and value]:
         raise LoadError(f"{ADAPTER_CONFIG} sets {', '.join(unknown)}, which the installed peft does not know")
-    if settings.get("task_type") not in (None, "CAUSAL_LM", "SEQ_2_SEQ_LM"):
-        raise LoadError(f"the adapter was trained for {settings['task_type']}, not for generating text")
+    if (trained_for := settings.get("task_type")) and TASK_TYPES.get(trained_for) != task:
+        raise LoadError(f"the adapter was trained for {trained_for}, and the server's task is to {task}")
     if settings.get("init_lora_weights") == "lora_ga":
         raise LoadError("LoRA-GA changed the base in a way that peft cannot repeat; convert it to plain LoRA")
     weights = source.file(*ADAPTER_WEIGHT_FILES)

@@ -84,5 +84,7 @@ def describe(model: Any) -> ModelSpec:
     ).spec()
     if text is not config:
         spec = MULTIMODAL[config.model_type](spec, config)
+    if getattr(model, "gives_hidden_states", False):
+        spec = replace(spec, head=replace(spec.head, outputs=spec.head.inputs))
     check_describes(spec, model, decoder_path)
     return spec

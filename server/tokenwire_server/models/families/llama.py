@@ -64,6 +64,7 @@ class Llama:
             layers=tuple(map(self.layer, range(self.config.num_hidden_layers))),
             final_norm=self.norm(None, self.final_norm_name),
             head=Linear(self._head_path, self.hidden, self.config.vocab_size),
+            vocabulary_rows=self.config.vocab_size,
         )
 
     def embedding(self) -> Embedding:

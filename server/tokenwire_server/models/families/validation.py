@@ -36,7 +36,7 @@ def check_describes(spec: ModelSpec, model: Any, decoder_path: str) -> None:
         if type(module).__module__.partition(".")[0] not in ("torch", "transformers"):
             raise UnsupportedError(f"it has no {type(module).__name__} layer")
     shapes: dict[str, tuple[int, ...]] = {
-        **{table.path: (spec.head.outputs, table.width) for table in spec.all(Embedding)},
+        **{table.path: (spec.vocabulary_rows, table.width) for table in spec.all(Embedding)},
         **{norm.path: (norm.groups * norm.size,) for norm in spec.all(Norm) if norm.path},
         **{vector.path: (vector.size,) for vector in spec.all(Vector)},
         **{part.path: (part.channels, 1, part.taps) for part in spec.all(Convolution)},
@@ -92,7 +92,7 @@ def _check_sizes(spec: ModelSpec) -> None:
         if rest or not 0 < router.top_k <= size * min(router.top_groups, router.groups):
             raise UnsupportedError(f"it cannot choose {router.top_k} of {router.logits.outputs} experts")
     for placeholder, token_id in spec.token_aliases.items():
-        if token_id not in range(spec.head.outputs):
+        if token_id not in range(spec.vocabulary_rows):
             raise UnsupportedError(f"token {placeholder} stands for {token_id}, which is no token")
 
 

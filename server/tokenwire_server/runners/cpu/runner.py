@@ -133,7 +133,7 @@ class NativeRunner:
     def _check_bounds(self, batch: Batch) -> None:
         """The kernels trust their indices, so a mistake here would end the process and not one request."""
         limits = (
-            ("token id", batch.token_ids, self._spec.head.outputs),
+            ("token id", batch.token_ids, self._spec.vocabulary_rows),
             ("position", batch.positions, min(self._context, batch.block_tables.shape[1] * BLOCK_TOKENS)),
             ("block", batch.block_tables, self._block_count),
             ("window block", batch.window_tables, self._window_count),

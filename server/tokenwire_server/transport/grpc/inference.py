@@ -5,9 +5,9 @@ from functools import partial
 
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_server.api.request import RawRequest
-from tokenwire_server.serving.footprints import chunk_bytes, tokenized_bytes
+from tokenwire_server.serving.footprints import chunk_bytes, numbers_bytes, tokenized_bytes
 from tokenwire_server.serving.service import Service
-from tokenwire_server.transport.grpc import messages
+from tokenwire_server.transport.grpc import messages, prefill_messages
 from tokenwire_server.transport.grpc.grpc_call import GrpcCall
 
 
@@ -26,6 +26,26 @@ class InferenceServicer:
                 build = partial(messages.write_chunk, pb.GenerateStreamResponse, chunk)
                 await call.write(build, chunk_bytes(chunk))
 
+    async def Score(self, call: GrpcCall) -> None:
+        request = await call.read(pb.ScoreRequest, partial(prefill_messages.read_score, call))
+        results = await self._service.score(request, call.record)
+        size = numbers_bytes(sum(len(each.token_ids) for each in results.items))
+        await call.write(partial(prefill_messages.write_scores, results), size)
+
+    async def Classify(self, call: GrpcCall) -> None:
+        request = await call.read(pb.ClassifyRequest, partial(prefill_messages.read_classify, call))
+        pooling = self._service.info().pooling
+        results = await self._service.pool("classify", request, call.record)
+        assert pooling
+        build = partial(prefill_messages.write_classifications, results, pooling.labels)
+        await call.write(build, numbers_bytes(len(results.items) * pooling.width))
+
+    async def Embed(self, call: GrpcCall) -> None:
+        request = await call.read(pb.EmbedRequest, partial(prefill_messages.read_embed, call))
+        results = await self._service.pool("embed", request, call.record)
+        size = numbers_bytes(sum(len(each.values) for each in results.items))
+        await call.write(partial(prefill_messages.write_embeddings, results), size)
+
     async def Tokenize(self, call: GrpcCall) -> None:
         source, adapter = await call.read(pb.TokenizeRequest, lambda m: (messages.read_input(m), m.adapter))
         tokenized = await self._service.tokenize(source, adapter, call.record)
@@ -33,7 +53,7 @@ class InferenceServicer:
 
     async def GetModelInfo(self, call: GrpcCall) -> None:
         await call.read(pb.GetModelInfoRequest, lambda _: None)
-        response = messages.write_info(self._service.info(), self._service.catalog().fingerprints())
+        response = messages.write_info(self._service.info(), self._service.catalog())
         response.limits.MergeFrom(self._port_limits)
         await call.write(lambda: response)
 

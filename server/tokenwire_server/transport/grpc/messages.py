@@ -15,6 +15,7 @@ from tokenwire_server.api import request as core
 from tokenwire_server.api.conversation import Chat, Message, Role, Tool, ToolCall, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.reply import Chunk, ModelInfo, Summary, Tokenized, TokenLogprob
+from tokenwire_server.serving.catalog import Catalog
 from tokenwire_server.serving.record import Record
 
 Response = TypeVar("Response", pb.GenerateResponse, pb.GenerateStreamResponse)
@@ -48,18 +49,18 @@ def refuse_unknown_fields(message: ProtoMessage) -> None:
         raise InvalidRequestError("request", f"has a field that tokenwire {_VERSION} does not know")
 
 
-def read_input(message: pb.GenerateRequest | pb.TokenizeRequest) -> core.Input:
+def read_input(message: pb.GenerateRequest | pb.ScoreRequest | pb.TokenizeRequest) -> core.Input:
     match message.WhichOneof("input"):
         case "prompt":
             return message.prompt
         case "token_ids":
             return core.TokenIds(message.token_ids.ids)
         case "chat":
-            return _read_chat(message.chat)
+            return read_chat(message.chat)
     raise InvalidRequestError("input", "set one of prompt, chat and token_ids")
 
 
-def _read_chat(chat: pb.Chat) -> Chat:
+def read_chat(chat: pb.Chat) -> Chat:
     # Checked here too, before they are copied.
     limits.check_size("chat.messages", len(chat.messages), limits.MAX_MESSAGES, "messages")
     limits.check_size("chat.tools", len(chat.tools), limits.MAX_TOOLS, "tools")
@@ -69,7 +70,7 @@ def _read_chat(chat: pb.Chat) -> Chat:
     if choice.mode not in _TOOL_MODES:
         raise InvalidRequestError("chat.tool_choice.mode", f"{choice.mode} is not a known value")
     return Chat(
-        [_read_message(index, entry) for index, entry in enumerate(chat.messages)],
+        [read_message(f"chat.messages[{index}]", entry) for index, entry in enumerate(chat.messages)],
         [Tool(**_same_fields(pb.Tool, tool)) for tool in chat.tools],
         choice.name if choice.HasField("name") else _TOOL_MODES[choice.mode],
         chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
@@ -80,10 +81,10 @@ def _read_chat(chat: pb.Chat) -> Chat:
     )
 
 
-def _read_message(index: int, message: pb.Message) -> Message:
+def read_message(field: str, message: pb.Message) -> Message:
     if message.role not in _ROLES:
         raise InvalidRequestError(
-            f"chat.messages[{index}].role", f"must be system, user, assistant or tool, got {message.role}"
+            f"{field}.role", f"must be system, user, assistant or tool, got {message.role}"
         )
     calls = [ToolCall(**_same_fields(pb.ToolCall, call)) for call in message.tool_calls]
     role = _ROLES[message.role]
@@ -97,21 +98,28 @@ def _read_constraint(message: pb.GenerateRequest) -> core.Constraint | None:
     return core.Constraint(kind, message.choices.values if kind == "choices" else [getattr(message, kind)])
 
 
+def read_truncation(value: pb.Truncation) -> core.Truncation | None:
+    if value not in _TRUNCATIONS:
+        raise InvalidRequestError("truncation", f"{value} is not a known value")
+    return _TRUNCATIONS[value]
+
+
+def deadline_after(seconds_left: float | None) -> float:
+    return math.inf if seconds_left is None else time.monotonic() + seconds_left
+
+
 def read_request(message: pb.GenerateRequest, record: Record, seconds_left: float | None) -> core.RawRequest:
-    if message.truncation not in _TRUNCATIONS:
-        raise InvalidRequestError("truncation", f"{message.truncation} is not a known value")
+    truncation = read_truncation(message.truncation)
     return core.RawRequest(
         input=read_input(message),
         request_id=record.request_id,
-        options=core.Options(
-            _set_fields(message.sampling), _set_fields(message.output), _TRUNCATIONS[message.truncation]
-        ),
+        options=core.Options(_set_fields(message.sampling), _set_fields(message.output), truncation),
         constraint=_read_constraint(message),
         adapter=message.adapter,
         cache_salt=message.cache_salt,
         caller=record.caller,
         arrival=record.arrival,
-        deadline=math.inf if seconds_left is None else time.monotonic() + seconds_left,
+        deadline=deadline_after(seconds_left),
     )
 
 
@@ -165,9 +173,9 @@ def _same_fields(kind: type[ProtoMessage], source: object) -> dict[str, Any]:
     return {name: getattr(source, name) for name in kind.DESCRIPTOR.fields_by_name}
 
 
-def write_info(info: ModelInfo, adapter_fingerprints: dict[str, str]) -> pb.GetModelInfoResponse:
-    execution = info.execution
-    return pb.GetModelInfoResponse(
+def write_info(info: ModelInfo, catalog: Catalog) -> pb.GetModelInfoResponse:
+    execution, adapter_fingerprints = info.execution, catalog.fingerprints()
+    response = pb.GetModelInfoResponse(
         model=info.model,
         model_type=info.model_type,
         encoder_decoder=info.encoder_decoder,
@@ -207,6 +215,8 @@ def write_info(info: ModelInfo, adapter_fingerprints: dict[str, str]) -> pb.GetM
             max_header_seconds=limits.MAX_HEADER_SECONDS,
             max_body_seconds=limits.MAX_BODY_SECONDS,
             max_integer_digits=limits.MAX_INTEGER_DIGITS,
+            max_inputs=limits.MAX_INPUTS,
+            max_input_tokens=limits.MAX_INPUT_TOKENS,
         ),
         server_version=_VERSION,
         base_model=info.base_model,
@@ -217,4 +227,13 @@ def write_info(info: ModelInfo, adapter_fingerprints: dict[str, str]) -> pb.GetM
         default_output=pb.OutputOptions(**_same_fields(pb.OutputOptions, info.default_output)),
         default_truncation=f"TRUNCATION_{info.default_truncation.name}",
         fixed=info.fixed,
+        task=f"TASK_{info.task.upper()}",
+        base_fingerprint=catalog.base_fingerprint,
     )
+    if pooling := info.pooling:
+        for name in ("default_sampling", "default_output", "eos_token_ids"):
+            response.ClearField(name)
+        response.labels.extend(pooling.labels)
+        response.embedding_dimensions = 0 if pooling.labels else pooling.width
+        response.embedding_prompts.update(pooling.prompts)
+    return response

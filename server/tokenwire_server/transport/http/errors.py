@@ -15,6 +15,7 @@ from tokenwire_server.transport.http.bodies import Json
 
 _STATUSES = {
     "INVALID_ARGUMENT": 400,
+    "FAILED_PRECONDITION": 400,
     "UNAUTHENTICATED": 401,
     "NOT_FOUND": 404,
     "ABORTED": 408,

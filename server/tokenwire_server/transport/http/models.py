@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tokenwire_server.api.errors import NotFoundError
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.config.settings import Config
+from tokenwire_server.serving.catalog import BASE
 from tokenwire_server.serving.service import Service
 
 # What Hugging Face's clients and examples send when they have only an address.
@@ -31,7 +32,7 @@ class Models:
 
     def find(self, name: str) -> Model:
         catalog = self._service.catalog()
-        adapter = name if name in catalog.names() else ""
+        adapter = name if name == BASE or name in catalog.names() else ""
         if not adapter and name not in self._served_names:
             if name not in _PLACEHOLDERS:
                 known = ", ".join(self.names())

@@ -19,6 +19,7 @@ from tokenwire_server.transport.http.hugging_face.info import describe_endpoint
 from tokenwire_server.transport.http.hugging_face.routes import HuggingFaceApi
 from tokenwire_server.transport.http.models import Models
 from tokenwire_server.transport.http.openai.routes import OpenAiApi
+from tokenwire_server.transport.http.pooling.routes import PoolingApi
 from tokenwire_server.transport.http.replies import Replies
 from tokenwire_server.transport.http.responses.routes import ResponsesApi
 from tokenwire_server.transport.http.tokenizer import TokenizerApi
@@ -42,11 +43,15 @@ def application(service: Service, calls: Calls, config: Config) -> Starlette:
     openai = OpenAiApi(models, replies)
     hugging_face = HuggingFaceApi(models, replies, openai, config.reply_shape)
     responses, tokenizer = ResponsesApi(models, replies), TokenizerApi(service, models)
+    pooling = PoolingApi(service, models)
     routes = []
     for verb, path, answer, describe in (
         ("POST", "/v1/chat/completions", openai.chat_completions, for_openai),
         ("POST", "/v1/completions", openai.completions, for_openai),
         ("POST", "/v1/responses", responses.create, for_openai),
+        ("POST", "/v1/embeddings", pooling.embeddings, for_openai),
+        ("POST", "/classify", pooling.classify, for_openai),
+        ("POST", "/v1/rerank", pooling.rerank, for_openai),
         ("GET", "/v1/models", openai.models, for_openai),
         ("GET", "/v1/models/{name:path}", openai.model, for_openai),
         ("POST", "/tokenize", tokenizer.tokenize, for_openai),

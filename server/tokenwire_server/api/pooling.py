@@ -1,0 +1,51 @@
+"""A model's task, and how a classifier's or an embedder's hidden states become its result."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenwire_server.api.errors import WrongTaskError
+
+Task = Literal["generate", "classify", "embed"]
+Vector = NDArray[np.float32]
+POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+
+_USES = {
+    "generate": "generates text: call Generate, GenerateStream or Score (POST /v1/chat/completions)",
+    "classify": "is a classifier: call Classify (POST /classify or /v1/rerank)",
+    "embed": "is an embedding model: call Embed (POST /v1/embeddings)",
+}
+
+
+def check_task(served: Task, wanted: Task) -> None:
+    if served != wanted:
+        raise WrongTaskError(f"this model {_USES[served]}")
+
+
+def normalized(vector: Vector) -> Vector:
+    return vector / max(float(np.linalg.norm(vector)), 1e-12)
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """The part of a classifier or an embedder that follows its last layer."""
+
+    task: Task
+    width: int  # of the result
+    # Of POOLING_MODES; their vectors are joined. With none, the model's own head pools.
+    modes: Sequence[str] = ()
+    steps: Sequence[Callable[[Vector], Vector]] = ()  # applied in turn to the pooled vector
+    lowers_case: bool = False  # of the texts, before they are tokenized
+
+    labels: Sequence[str] = ()
+    activation: Literal["softmax", "sigmoid", "none"] = "none"  # from scores to probabilities
+    ranks_by_raw_score: bool = False  # a cross-encoder's folder may ask for no sigmoid
+    pad_id: int | None = None  # a decoder's head reads the last token that is not this one
+
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    default_prompt: str = ""  # its name
+    pools_prompt: bool = True
+    is_normalized: bool = False

@@ -1,0 +1,106 @@
+"""The start-up of a classifier or an embedder: its settings, its padded backend and its named adapters."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tokenwire_server.api.errors import LoadError, StartupError
+from tokenwire_server.api.pooling import Pooling, Task
+from tokenwire_server.api.reply import Execution
+from tokenwire_server.config.settings import Config
+from tokenwire_server.models import packed_tensor, placement
+from tokenwire_server.models.adapters.files import AdapterFiles
+from tokenwire_server.models.adapters.low_rank import Updates
+from tokenwire_server.models.adapters.shared import ADVICE, read_shared
+from tokenwire_server.models.checkpoint import Checkpoint, ModelMetadata
+from tokenwire_server.models.mapped_weights import unmap_weights
+from tokenwire_server.models.pooling import heads, sentence_folder
+from tokenwire_server.runners.padded import PaddedBackend, PaddedModel
+from tokenwire_server.startup.runners import AdapterHost
+
+log = logging.getLogger(__name__)
+
+_PADDED_RUNNING = 64
+# How far padding may move an output, as a fraction of the largest one, or of 1 if that is more.
+_PADDING_TOLERANCES = {"float32": 0.001, "float16": 0.02, "bfloat16": 0.1}
+
+
+def check_settings(config: Config, task: Task) -> None:
+    """Refuse the settings that only a generating model has a use for."""
+    names = ("draft_model", "prompt_template", "prompt_as_chat", "strip")
+    unused = [f"--{name.replace('_', '-')}" for name in names if getattr(config, name)]
+    for table in (config.defaults, config.fixed):
+        unused += [name for name in table.by_field() if name.startswith(("sampling.", "output."))]
+    if unused:
+        raise StartupError(f"{unused[0]} is for a model that generates, and this one's task is to {task}")
+
+
+def start_padded(
+    checkpoint: Checkpoint, config: Config, refusals: list[str]
+) -> tuple[PaddedBackend, Execution]:
+    model, metadata = checkpoint.model, checkpoint.metadata
+    assert metadata.pooling
+    placement.avoid_float16(model, config.dtype)
+    packed_tensor.dequantize(model)
+    unmap_weights(model)
+    padded = PaddedModel(model, has_own_head=not metadata.pooling.modes)
+    dtype = placement.dtype_name(model.dtype)
+    pads = _takes_padding(padded, metadata, _PADDING_TOLERANCES[dtype])
+    how = "in padded batches" if pads else "one input at a time, since it does not take padding"
+    execution = Execution(
+        backend="padded",
+        reason="; ".join([f"transformers' own class, {how}", *(refusals or ["--backend asks for it"])]),
+        device=placement.device_names(model),
+        dtype=dtype,
+        context_tokens=metadata.context_tokens,
+        max_running=config.max_running or _PADDED_RUNNING,
+        max_prompt_logprobs=0,
+    )
+    return PaddedBackend(padded, execution.max_running, pads), execution
+
+
+def _takes_padding(model: PaddedModel, metadata: ModelMetadata, tolerance: float) -> bool:
+    """Whether a text gives the same beside a longer one. Some heads read the last position, padded or not."""
+    texts = ("Hi", "The ferry left the harbour at seven, carrying mail and lemons.")
+    short, long = (metadata.tokenizer.encode(text)[-metadata.context_tokens :] for text in texts)
+    try:
+        alone = model.run([short], [()], None)[0]
+        beside = model.run([short, long], [(), ()], None)[0][: len(alone)]
+    except Exception:  # a decoder's head refuses a batch if it has no pad token
+        log.debug("a padded batch failed", exc_info=True)
+        return False
+    return bool(np.abs(alone - beside).max() <= tolerance * max(1, np.abs(alone).max()))
+
+
+def read_pooled_adapter(
+    adapter: AdapterFiles, metadata: ModelMetadata, host: AdapterHost
+) -> tuple[Updates, Callable[[], Any], Pooling]:
+    """A fitted, named adapter's updates, what gives them the host's form, and its pooling."""
+    pooling, prefix = metadata.pooling, metadata.path_prefix
+    assert pooling
+    layers = {path.removeprefix(prefix): layer for path, layer in host.layers().items() if path != "lm_head"}
+    found = read_shared(heads.without_head(adapter, metadata.head_shapes), layers)
+    updates = {prefix + path: update for path, update in found.items()}
+    head = {name: tensor for name, tensor in adapter.tensors().items() if name in metadata.head_shapes}
+    for name, tensor in head.items():
+        if (shape := tuple(tensor.shape)) != (served := metadata.head_shapes[name]):
+            raise LoadError(
+                f"the adapter's {name} has shape {shape}, and the served model's {served}; {ADVICE}"
+            )
+    if lacking := metadata.replaced_head - head.keys():
+        raise LoadError(f"the adapter has no {min(lacking)}, and the served adapter has replaced the base's")
+    if pooling.task == "embed" and adapter.source.file("modules.json"):
+        own = sentence_folder.read_embedder(adapter.source, metadata.hidden_size)
+        if (own.width, own.prompts) != (pooling.width, pooling.prompts):
+            raise LoadError(f"the adapter has other dimensions or prompts than the served model; {ADVICE}")
+        pooling = own
+    elif head and pooling.modes:
+        pooling = replace(pooling, steps=[heads.linear_head(head["score.weight"])])
+    elif head:
+        assert isinstance(host, PaddedModel)
+        return updates, partial(host.prepare, updates, head), pooling
+    return updates, partial(host.prepare, updates), pooling

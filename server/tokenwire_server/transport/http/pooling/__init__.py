@@ -1,0 +1,1 @@
+"""The routes of classifiers and embedders."""

@@ -1,0 +1,123 @@
+"""The handlers of OpenAI's /v1/embeddings, vLLM's /classify, and /v1/rerank as Cohere and Jina have it."""
+
+import base64
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from tokenwire_server.api.errors import WrongTaskError
+from tokenwire_server.api.pooling import Task, check_task
+from tokenwire_server.api.prefill import Pooled, PoolRequest
+from tokenwire_server.serving.record import Record
+from tokenwire_server.serving.service import Service
+from tokenwire_server.transport.http.bodies import Json
+from tokenwire_server.transport.http.field_names import FieldNames
+from tokenwire_server.transport.http.http_call import HttpCall
+from tokenwire_server.transport.http.models import Models
+from tokenwire_server.transport.http.openai.bodies import CHAT_FIELD_NAMES
+from tokenwire_server.transport.http.pooling.bodies import (
+    ClassifyBody,
+    ClassifyChatBody,
+    EmbeddingsBody,
+    RerankBody,
+    read_classify,
+)
+
+_INPUT_NAMES = {"inputs": "input"}
+_CHAT_NAMES = {f"inputs[0].{name}": own for name, own in CHAT_FIELD_NAMES.items()} | {"inputs[0]": "messages"}
+
+
+class PoolingApi:
+    def __init__(self, service: Service, models: Models) -> None:
+        self._service = service
+        self._models = models
+
+    async def embeddings(self, call: HttpCall, record: Record) -> None:
+        body = await call.body(EmbeddingsBody.read)
+
+        def entry(index: int, result: Pooled) -> Json:
+            packs = body.encoding_format == "base64"
+            vector = (
+                base64.b64encode(result.values.astype("<f4").tobytes()).decode()
+                if packs
+                else result.values.tolist()
+            )
+            return {"object": "embedding", "index": index, "embedding": vector}
+
+        await self._answer(call, record, body, "embed", _INPUT_NAMES, lambda results: _listed(entry, results))
+
+    async def classify(self, call: HttpCall, record: Record) -> None:
+        body = await call.body(read_classify)
+        pooling = self._service.info().pooling
+        labels = pooling.labels if pooling else ()
+
+        def entry(index: int, result: Pooled) -> Json:
+            return {
+                "index": index,
+                "label": result.label,
+                "probs": result.probabilities,
+                "num_classes": len(labels),
+                "scores": result.values.tolist(),
+            }
+
+        names = _CHAT_NAMES if isinstance(body, ClassifyChatBody) else _INPUT_NAMES
+        await self._answer(
+            call,
+            record,
+            body,
+            "classify",
+            names,
+            lambda results: _listed(entry, results) | {"labels": labels},
+        )
+
+    async def rerank(self, call: HttpCall, record: Record) -> None:
+        body = await call.body(RerankBody.read)
+        info = self._service.info()
+        check_task(info.task, "classify")
+        pooling = info.pooling
+        assert pooling
+        if pooling.width != 1:
+            raise WrongTaskError(f"this model has {pooling.width} labels, and a reranker one: POST /classify")
+
+        def ranked(results: list[Pooled]) -> Json:
+            # By the raw score, since a sigmoid makes high ones equal.
+            order = sorted(range(len(results)), key=lambda index: -results[index].values[0])
+            return {"results": [entry(index, results[index]) for index in order[: body.top_n]]}
+
+        def entry(index: int, result: Pooled) -> Json:
+            score = float(result.values[0]) if pooling.ranks_by_raw_score else result.probabilities[0]
+            document = {"document": {"text": body.documents[index]}} if body.return_documents else {}
+            return {"index": index, "relevance_score": score, **document}
+
+        await self._answer(call, record, body, "classify", {"inputs": "documents"}, ranked)
+
+    async def _answer(
+        self,
+        call: HttpCall,
+        record: Record,
+        body: EmbeddingsBody | ClassifyBody | ClassifyChatBody | RerankBody,
+        task: Task,
+        field_names: Mapping[str, str],
+        describe: Callable[[list[Pooled]], Json],
+    ) -> None:
+        model = self._models.find(body.model)
+        inputs = await record.hold.convert(body.inputs)
+        request = PoolRequest(record.envelope(model.adapter, body.cache_salt), inputs, body.truncation)
+        if isinstance(body, EmbeddingsBody):
+            request = replace(request, prompt_name=body.prompt_name, dimensions=body.dimensions)
+        with FieldNames(field_names).in_errors():
+            results = await self._service.pool(task, request, record)
+        summary = results.summary
+        notes = {"overridden": summary.overridden, "truncated_prompt_tokens": summary.truncated_prompt_tokens}
+        await call.reply(
+            {
+                "id": record.request_id,
+                "model": model.name,
+                **await record.hold.convert(lambda: describe(results.items)),
+                "usage": {"prompt_tokens": summary.prompt_tokens, "total_tokens": summary.prompt_tokens},
+                "tokenwire": notes | ({"ignored_fields": call.ignored_fields} if call.ignored_fields else {}),
+            }
+        )
+
+
+def _listed(entry: Callable[[int, Pooled], Json], results: list[Pooled]) -> Json:
+    return {"object": "list", "data": [entry(index, result) for index, result in enumerate(results)]}
