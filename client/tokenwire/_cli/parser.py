@@ -8,12 +8,14 @@ from tokenwire._cli import adapters, bench, completion, generate, health, info, 
 from tokenwire._cli.batch import command as batch
 from tokenwire._cli.chat import command as chat
 from tokenwire._cli.common_flags import add_common_arguments, default_address
+from tokenwire._cli.evaluation import command as evaluation
 
 # Each module has HELP, add_arguments(parser) and run(client, args), which returns the exit status.
 _COMMANDS = {
     "generate": generate,
     "chat": chat,
     "batch": batch,
+    "eval": evaluation,
     "tokenize": tokenize,
     "info": info,
     "health": health,

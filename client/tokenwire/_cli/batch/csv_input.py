@@ -57,8 +57,7 @@ def csv_rows(text: str, columns: Columns) -> Iterator[Row]:
     if header is None:
         raise ValueError(
             f"none of its first {_MAX_HEADER_LINE} lines is a header with a column named "
-            f"{columns.prompt or 'prompt or messages'}; add one, name the column with --prompt-column, "
-            "or give --format lines"
+            f"{columns.prompt or 'prompt or messages'}; {columns.header_advice}"
         )
     names = [name for name in header.names if name]
     try:
@@ -68,7 +67,8 @@ def csv_rows(text: str, columns: Columns) -> Iterator[Row]:
     if header.title_lines:
         terminal.note(f"the header is on line {header.line}, and the text above it is left out")
     lines = islice(lines_of(text), header.line, None)
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    skips_spaces = not columns.keeps_spaces or f"{header.delimiter} " in header.text
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=skips_spaces, strict=True)
     while True:
         line = header.line + reader.line_num + 1
         try:

@@ -1,4 +1,4 @@
-"""Reads the file of `tokenwire batch` into rows."""
+"""Reads the file of `tokenwire batch` or `tokenwire eval` into rows."""
 
 import hashlib
 import json
@@ -64,6 +64,8 @@ def _read_bytes(source: str) -> bytes:
 def _text(data: bytes, encoding: str | None) -> str:
     if data.startswith((b"PK\x03\x04", b"\x1f\x8b")):
         raise ValueError("it is a workbook or a compressed file; save it as CSV, or unpack it")
+    if data.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")):
+        raise ValueError("it is a Parquet or Arrow file; save it as JSON Lines, as `Dataset.to_json` does")
     hint = "save it as UTF-8, or give --encoding, such as cp1252 or utf-16-le"
     try:
         text = whole_text(data, encoding)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from tokenwire import GenerateOptions
 from tokenwire._options import CONSTRAINTS, chat_option
@@ -54,6 +54,9 @@ class Columns:
 
     kept: Collection[str] = ()
     prompt: str | None = None
+    header_advice: ClassVar[str] = "add one, name the column with --prompt-column, or give --format lines"
+    # Whether a space that starts a CSV cell is data, unless the header's cells have one too.
+    keeps_spaces: ClassVar[bool] = False
 
     @property
     def inputs(self) -> tuple[str, ...]:

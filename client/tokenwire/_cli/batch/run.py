@@ -3,14 +3,10 @@
 import argparse
 import asyncio
 import hashlib
-import sys
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import Any
-
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 import tokenwire
 from tokenwire._cli import failures, terminal
@@ -21,6 +17,7 @@ from tokenwire._cli.batch.rows import DATA_IF_KEPT, Columns, Defaults, Row, norm
 from tokenwire._cli.batch.weights import Weights, WeightsChangedError
 from tokenwire._cli.json_output import write_json
 from tokenwire._cli.option_flags import read_options
+from tokenwire._cli.progress import progress_bar
 
 # Bounds the read-ahead past a slow row, since a kill loses the finished replies queued behind it.
 _ROWS_AHEAD_PER_CALL = 16
@@ -67,7 +64,7 @@ def run_batch(client: "tokenwire.Client", args: argparse.Namespace, max_concurre
             return f"{results.done} of {len(rows)} rows are in {args.output}, and the same command resumes"
 
         try:
-            with _progress_bar() as progress:
+            with progress_bar() as progress:
                 bar = progress.add_task("", total=len(rows), completed=resumed)
                 rest = rows[resumed:]
                 asyncio.run(_answer(rest, args, defaults, concurrency, record, lambda: progress.advance(bar)))
@@ -131,13 +128,6 @@ def _settings(model: str, input_format: str, encoding: str | None, defaults: Def
     if salt := defaults.options.get("cache_salt"):  # results get shared, and a salt is a secret
         settings["cache_salt"] = hashlib.sha256(salt.encode()).hexdigest()
     return {name: value for name, value in settings.items() if value is not None}
-
-
-def _progress_bar() -> Progress:
-    columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
-    # Soft wrapping, so that a note above the bar stays one line.
-    console = Console(stderr=True, soft_wrap=True)
-    return Progress(*columns, console=console, transient=True, disable=not sys.stderr.isatty())
 
 
 async def _answer(

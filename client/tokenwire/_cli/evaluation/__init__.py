@@ -1,0 +1,1 @@
+"""`tokenwire eval`: compares a base and its adapters on held-out data."""

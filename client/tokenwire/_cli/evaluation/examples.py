@@ -1,0 +1,148 @@
+"""Reads held-out data in TRL's formats, and parts each row into a prompt and its gold reply."""
+
+import json
+import re
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tokenwire._cli import terminal
+from tokenwire._cli.batch.input import read_batch
+from tokenwire._cli.batch.rows import Columns, Row
+
+_CHAT_OPTIONS = ("tools", "chat_template_kwargs")
+_MESSAGES_START = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]""")
+
+
+@dataclass(frozen=True)
+class Example:
+    line: int
+    keywords: Mapping[str, Any]  # the prompt and its options, as `score` and `generate` take them
+    gold: str | dict[str, Any]  # a text, or after a chat the assistant's message
+
+
+@dataclass(frozen=True)
+class DataColumns(Columns):
+    """A data set's columns. A trainer takes any others beside its own, and so does this."""
+
+    completion: str = "completion"
+    header_advice: ClassVar[str] = "add one, or name the column with --prompt-column"
+    keeps_spaces: ClassVar[bool] = True  # a completion often starts with one
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (self.prompt,) if self.prompt else ("prompt", "messages")
+
+    def allows(self, name: str) -> bool:
+        return True
+
+    def applies(self, name: str) -> bool:
+        return name in _CHAT_OPTIONS
+
+
+def read_examples(
+    source: str, format_name: str | None, encoding: str | None, columns: DataColumns, as_chat: bool
+) -> list[Example]:
+    """Every row as an example. A row that is none stops the run: leaving it out would bias the result."""
+    found = read_batch(source, format_name, encoding, columns)
+    name = "stdin" if source == "-" else source
+    if found.format == "lines":
+        raise ValueError(
+            f"cannot read {name}: it is neither JSON Lines nor CSV with a prompt or messages column"
+        )
+    examples, used, early = [], {"id", *_CHAT_OPTIONS}, list[int]()
+    for row in found.rows:
+        try:
+            names = _names_in(row, columns)
+            examples.append(_example(row, names, as_chat, early))
+        except ValueError as error:
+            raise ValueError(f"cannot read {name}: line {row.line}: {error}") from None
+        used.update(names)
+    if unused := {key: None for row in found.rows for key in row.fields if key not in used}:
+        terminal.note(f"not used: {reprlib.repr([*unused])[1:-1]}")
+    if early:
+        terminal.note(
+            f"{len(early)} of {len(examples)} rows, from line {early[0]}, have several replies; "
+            "only the last is held out"
+        )
+    return examples
+
+
+def _names_in(row: Row, columns: DataColumns) -> list[str]:
+    """The fields that hold the example: a prompt and its completion, or else one list of messages."""
+    if row.problem:
+        raise ValueError(row.problem)
+    present = {name for name, value in row.fields.items() if value is not None}
+    prompt, completion = columns.prompt or "prompt", columns.completion
+    if {prompt, completion} <= present:
+        return [prompt, completion]
+    if (whole := columns.prompt or "messages") in present and completion not in row.fields:
+        return [whole]
+    if prompt in present and completion in row.fields:
+        raise ValueError(f"its {completion} is empty")
+    if {whole, completion} <= present:
+        return [whole, completion]
+    if whole in present:
+        return [whole]
+    found = reprlib.repr(sorted(present))[1:-1] or "nothing"
+    raise ValueError(
+        f"a row needs messages, or {prompt} and {completion}, and this has {found}; "
+        "name other columns with --prompt-column and --completion-column"
+    )
+
+
+def _example(row: Row, names: list[str], as_chat: bool, early: list[int]) -> Example:
+    """`early` collects the lines whose prompts hold replies that a trainer may have scored too."""
+    prompt, *rest = (_text_or_messages(name, row.fields[name]) for name in names)
+    options = {name: _parsed(name, value) for name in _CHAT_OPTIONS if (value := row.fields.get(name))}
+    if isinstance(prompt, str):
+        if not rest:
+            raise ValueError(f"{names[0]} is not a list of messages, and the row has no completion beside it")
+        if not prompt.strip():
+            raise ValueError(f"its {names[0]} is blank")
+        if isinstance(rest[0], str) and not (as_chat or options):
+            return Example(row.line, {"prompt": prompt}, rest[0])
+        prompt = [{"role": "user", "content": prompt}]
+    replies = rest[0] if rest else prompt
+    if isinstance(replies, str):
+        replies = [{"role": "assistant", "content": replies}]
+    *messages, gold = [*prompt, *replies] if rest else prompt
+    if gold.get("role") != "assistant":
+        role = reprlib.repr(gold.get("role"))
+        raise ValueError(f"the last of its {names[-1]} has the role {role}, so there is no reply to hold out")
+    if not messages:
+        raise ValueError("no message comes before its reply")
+    if sum(message.get("role") == "assistant" for message in replies) > 1:
+        early.append(row.line)
+    return Example(row.line, {"messages": messages, **options}, gold)
+
+
+def _text_or_messages(name: str, value: Any) -> str | list[dict[str, Any]]:
+    if isinstance(value, str) and not _MESSAGES_START.match(value):
+        return value
+    value = _parsed(name, value)  # a CSV cell holds messages as JSON
+    if not (isinstance(value, list) and value and all(isinstance(entry, dict) for entry in value)):
+        raise ValueError(f"{name} must be text or a list of messages, not {reprlib.repr(value)}")
+    return [_message(entry) for entry in value]
+
+
+def _parsed(name: str, value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        raise ValueError(f"{name} is text, and not valid JSON; write it with json.dumps") from None
+
+
+def _message(entry: dict[str, Any]) -> dict[str, Any]:
+    """A message as the client takes it. `datasets` fills the keys that only some messages have with null."""
+    message = {"reasoning" if key == "thinking" else key: v for key, v in entry.items() if v is not None}
+    if "role" not in message:
+        raise ValueError(
+            f"a message needs a role and a content, and one has {reprlib.repr([*message])[1:-1]}"
+        )
+    if isinstance(parts := message.get("content"), list):
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+            raise ValueError("a message has content that is not text")
+        message["content"] = "".join(part["text"] for part in parts)
+    return message
