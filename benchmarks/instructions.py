@@ -26,9 +26,17 @@ _SETS = ("avx2", "avx_vnni", "avx512", "avx512_vnni", "neon", "neon_dotprod", "n
 
 
 def _innermost_loops(assembly: str) -> Iterator[list[str]]:
-    """Each run of instructions from a label to a jump back to it."""
-    for _, body in re.findall(r"^(\.L\d+):\n((?:\t.*\n)*?\t.*\s\1)$", assembly, re.MULTILINE):
-        yield [line.replace("{vex}", "").strip() for line in body.splitlines() if not line.startswith("\t.")]
+    """Each run of instructions from a label to a jump back to it, with no such jump in between."""
+    labels: dict[str, int] = {}
+    code: list[str] = []
+    for line in assembly.replace("{vex}", "").splitlines():
+        if re.fullmatch(r"\.L\d+:", line):
+            labels[line[:-1]] = len(code)
+        elif re.match(r"\t *[a-z]", line):
+            code.append(line.strip())
+            if (target := line.split()[-1]) in labels:
+                yield code[labels[target] :]
+                labels.clear()
 
 
 def _multiply_adds(loop: list[str]) -> int:
@@ -40,12 +48,13 @@ def _multiply_adds(loop: list[str]) -> int:
 
 
 def _count(instruction_set: str, weights: str) -> float:
-    """Instructions for 1,024 multiply-adds, in the loop of the best tile."""
+    """Instructions for 1,024 multiply-adds, in the loop of the largest tile."""
     compiler = "aarch64-linux-gnu-g++" if instruction_set.startswith("neon") else "g++"
     flags = [*build.COMMON_FLAGS, *build.INSTRUCTION_SETS[instruction_set], f"-DFORMAT={weights}Format"]
     command = [compiler, *flags, f"-I{Path(build.__file__).with_name('csrc')}", "-S", "-xc++", "-", "-o-"]
     loops = list(_innermost_loops(subprocess.check_output(command, input=_SOURCE, text=True)))
-    return min(1024 * len(loop) / _multiply_adds(loop) for loop in loops if _multiply_adds(loop))
+    largest = max(loops, key=lambda loop: (_multiply_adds(loop), -len(loop)))
+    return 1024 * len(largest) / _multiply_adds(largest)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,6 @@ from tokenwire_server.serving.reporter import Reporter
 from tokenwire_server.serving.service import Deployment, Service
 from tokenwire_server.transport.calls import Calls
 from tokenwire_server.transport.grpc.server import GrpcServer
-from tokenwire_server.transport.http.routes import application
 from tokenwire_server.transport.http.server import HttpServer
 from tokenwire_server.transport.keys import Keys
 from tokenwire_server.transport.open_files import connection_limit
@@ -95,6 +94,8 @@ class App:
         self._grpc = GrpcServer(service, config, calls, certificates, max_connections)
         self._http = None
         if config.http_listen:
+            from tokenwire_server.transport.http.routes import application  # slow to import
+
             routes = application(service, calls, config)
             self._http = HttpServer(routes, config.http_listen, certificates, max_connections)
         self.address = self._grpc.address

@@ -99,8 +99,8 @@ def expect(
     positions = [p for p in range(length) if p < _SHORT_TOKENS or p >= length - last_rows]
     # bitsandbytes' 8-bit layers choose their outliers by the whole batch, and so vary with it.
     coarse = int8_head or (not widen and saved_kind(model.config) == "int8")
-    # The native runner rounds the inputs of int4 layers to 8 bits.
-    coarse |= widen and saved_kind(model.config) == int4.KIND and model.dtype != torch.float32
+    # The native runner rounds the inputs of int4 layers to 8 bits, and on some CPUs those of int8 ones.
+    coarse |= widen and saved_kind(model.config) in ("int8", int4.KIND) and model.dtype != torch.float32
     input_ids = torch.tensor([tokens], device=model.device)
     kept = 0 if len(positions) == length else torch.tensor(positions)  # 0 keeps all
     with torch.inference_mode(), _in_float32(model) if widen else nullcontext():
