@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.autograd import DeviceType
 
 from benchmarks.gpu.run import QUANTIZATIONS, Run, alone
 from benchmarks.results import markdown, streams_column
@@ -55,10 +54,10 @@ def _table(title: str, runner: Any, batch: Batch, device: str) -> str:
     runner.run(batch).fetch(0, 1)
     with torch.profiler.profile() as profiler:
         runner.run(batch).fetch(0, 1)
-    kind = DeviceType.CPU if device == "cpu" else DeviceType.CUDA
+    kind = torch.device(device).type.upper()
     launches, microseconds = Counter[str](), Counter[str]()
     for event in profiler.events():
-        if event.device_type == kind:
+        if event.device_type.name == kind:
             launches[event.name] += 1
             microseconds[event.name] += event.time_range.elapsed_us()
     if not launches:

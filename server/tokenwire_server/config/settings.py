@@ -103,7 +103,7 @@ class Config:
         None, str, "MODEL", "a small model with the same vocabulary, to draft with"
     )
     gpu_kernels: str = _choice(("auto", "off"), "auto runs attention and adapters on Triton kernels")
-    cuda_graphs: str = _choice(("auto", "off"), "auto captures decoding steps, if the kernels are in use")
+    cuda_graphs: str = _choice(("auto", "off"), "auto captures steps as graphs, if the kernels are in use")
 
     listen: str = _setting("127.0.0.1:50051", values.address, "HOST:PORT", "where to serve; port 0 picks one")
     http_listen: str | None = _setting(
