@@ -53,6 +53,7 @@ def test_csv_keeps_a_completions_leading_space_and_names_what_it_leaves(read, ca
     assert read("Title\n\nPrompt;Completion;source\nHi; Yo;web\n", "data.csv") == [RAW]
     assert "not used: 'source'" in capsys.readouterr().err
     assert read("q, a\nHi, Yo\n", "data.csv", True, prompt="q", completion="a") == [CHAT]
+    assert "keeps leading ones only in quotes" in capsys.readouterr().err
     cell = json.dumps([USER, REPLY]).replace('"', '""')
     assert read(f'messages\n"{cell}"\n', "data.csv") == [CHAT]
 
@@ -64,6 +65,9 @@ def test_csv_keeps_a_completions_leading_space_and_names_what_it_leaves(read, ca
         ({"messages": [REPLY, USER]}, "has the role 'user', so there is no reply to hold out"),
         ({"messages": [REPLY]}, "no message comes before its reply"),
         ({"messages": [{"from": "human", "value": "Hi"}]}, "needs a role and a content, and one has 'from'"),
+        ({"messages": [USER | {"role": "User"}, REPLY]}, r"line 1: messages\[0\].role must be one of"),
+        ({"messages": [USER, REPLY | {"weight": 1}]}, "the reply has the key 'weight'"),
+        ({"prompt": None, "completion": "Yo"}, "its prompt is empty"),
         ({"messages": str([USER, REPLY])}, "not valid JSON"),
         ({"prompt": "Hi", "completion": 1}, "completion must be text or a list of messages, not 1"),
         ({"prompt": "Hi", "completion": None}, "its completion is empty"),

@@ -10,6 +10,7 @@ import tokenwire
 from tests.http.clients import CHAT, HELLO, call, serve
 from tests.support.devices import PATHS
 from tests.support.metrics import scrape
+from tests.support.scripted import HYBRID
 from tests.support.server import Server, at_once, wait_until
 from tests.support.tokenizers import EOS, byte_level
 from tests.tasks.tiny_models import TEXTS, encoder_tokenizer, random_weights, save_classifier_lora, scores_of
@@ -59,6 +60,7 @@ def test_a_decoder_with_a_lora_and_a_named_one(checkpoints, tmp_path, base, path
         ("gpt2", {"problem_type": "multi_label_classification"}, "torch"),
         ("roberta", {"num_labels": 1, "problem_type": "regression", "type_vocab_size": 2}, ""),
         ("modernbert", {}, ""),
+        ("qwen3_5_text", {"num_labels": 1, "head_dim": 16, "num_key_value_heads": 1, **HYBRID}, "native"),
     ],
 )
 def test_a_merged_model_of_each_kind(tmp_path, model_type, settings, runner):

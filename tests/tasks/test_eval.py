@@ -9,10 +9,12 @@ from datasets import Dataset
 from transformers import AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
+from tests.support import tool_models
 from tests.support.checkpoints import SMOL, random_model
 from tests.support.processes import BIN, run
 from tests.support.scripted import prompt_for
 from tests.support.server import Server
+from tokenwire._cli.evaluation.measuring import as_text
 
 THINGS = ["sky", "grass", "old door", "sea at noon", "fox", "night train", "lemon", "wet slate roof"]
 COLOURS = ["blue", "green", "red", "a deep blue", "red", "black", "yellow", "grey, or nearly black"]
@@ -118,3 +120,22 @@ def test_matches_the_table_and_a_row_that_is_too_long(checkpoints, fine_tunes, t
     assert [line.split()[0] for line in result.stdout.splitlines()[:3]] == ["model", "@base", "lora"]
     assert "on 9 examples" in result.stdout
     assert '"\\u001b[2J"' in result.stdout
+
+
+def test_a_gold_tool_call_is_scored_as_its_template_writes_it(tmp_path):
+    folder = tool_models.save_qwen(tmp_path / "model")
+    tokenizer, question = AutoTokenizer.from_pretrained(folder), [{"role": "user", "content": "Hi"}]
+    function = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {}}}
+    tools = [{"type": "function", "function": function}]
+    call = {"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}
+    gold = {"role": "assistant", "content": "", "tool_calls": [call]}
+    with Server(folder) as server:
+        [score] = server.client.score(messages=question, tools=tools, candidates=[gold]).scores
+        result = evaluate(server, [{"messages": [*question, gold], "tools": tools}], tmp_path, "--json")
+    prompt = tokenizer.apply_chat_template(question, tools=tools, add_generation_prompt=True)["input_ids"]
+    assert [*prompt, *score.token_ids] == tokenizer.apply_chat_template([*question, gold], tools=tools)[
+        "input_ids"
+    ]
+    assert json.loads(result.stdout)["models"][0]["tokens"] == score.token_count
+    made = {"content": "", "tool_calls": [{"id": "1", "name": "f", "arguments_json": '{"a":1}'}]}
+    assert as_text(made) == as_text(gold) == 'f({"a": 1})'

@@ -84,10 +84,12 @@ class Prefills(Generic[_Result]):
         self.jobs = [
             PrefillJob(_request(preparer, envelope, each), each.reader, countdown) for each in inputs
         ]
+        # Inputs of like length go together, as they need the least padding.
+        self._by_length = sorted(self.jobs, key=lambda job: len(job.request.prompt_ids))
 
     @property
     def has_started(self) -> bool:
-        return any(job.has_started for job in self.jobs)
+        return self._by_length[0].has_started
 
     def cancel(self) -> None:
         for job in self.jobs:
@@ -96,8 +98,7 @@ class Prefills(Generic[_Result]):
     def waves(self, backend: Backend, deliver: Deliver) -> Iterator[None]:
         """Submit the next wave at each turn. `deliver` then gets a chunk once it is done, or an error."""
         self._countdown.deliver = deliver
-        # Inputs of like length go together, as they need the least padding.
-        jobs = sorted(self.jobs, key=lambda job: len(job.request.prompt_ids))
+        jobs = [*self._by_length]
         first = [[jobs.pop(0)]] if self._shares_prompt else []  # the others find its prompt in the cache
         size = self._wave_size
         for wave in (*first, *(jobs[start : start + size] for start in range(0, len(jobs), size))):

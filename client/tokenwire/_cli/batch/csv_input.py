@@ -68,6 +68,10 @@ def csv_rows(text: str, columns: Columns) -> Iterator[Row]:
         terminal.note(f"the header is on line {header.line}, and the text above it is left out")
     lines = islice(lines_of(text), header.line, None)
     skips_spaces = not columns.keeps_spaces or f"{header.delimiter} " in header.text
+    if skips_spaces and columns.keeps_spaces:
+        terminal.note(
+            "the header has spaces after its delimiters, so a cell keeps leading ones only in quotes"
+        )
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=skips_spaces, strict=True)
     while True:
         line = header.line + reader.line_num + 1

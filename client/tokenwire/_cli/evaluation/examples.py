@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from tokenwire._cli import terminal
 from tokenwire._cli.batch.input import read_batch
 from tokenwire._cli.batch.rows import Columns, Row
+from tokenwire._prefills import score_request
 
 _CHAT_OPTIONS = ("tools", "chat_template_kwargs")
 _MESSAGES_START = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]""")
@@ -55,9 +56,10 @@ def read_examples(
     for row in found.rows:
         try:
             names = _names_in(row, columns)
-            examples.append(_example(row, names, as_chat, early))
-        except ValueError as error:
-            raise ValueError(f"cannot read {name}: line {row.line}: {error}") from None
+            examples.append(_checked(_example(row, names, as_chat, early)))
+        except (TypeError, ValueError) as error:
+            cause = str(error).replace("candidates[0]", "the reply")
+            raise ValueError(f"cannot read {name}: line {row.line}: {cause}") from None
         used.update(names)
     if unused := {key: None for row in found.rows for key in row.fields if key not in used}:
         terminal.note(f"not used: {reprlib.repr([*unused])[1:-1]}")
@@ -67,6 +69,13 @@ def read_examples(
             "only the last is held out"
         )
     return examples
+
+
+def _checked(example: Example) -> Example:
+    """The example, if the client can make a request of it."""
+    options = dict(example.keywords)
+    score_request(options.pop("prompt", None), options.pop("messages", None), None, [example.gold], options)
+    return example
 
 
 def _names_in(row: Row, columns: DataColumns) -> list[str]:
@@ -79,12 +88,10 @@ def _names_in(row: Row, columns: DataColumns) -> list[str]:
         return [prompt, completion]
     if (whole := columns.prompt or "messages") in present and completion not in row.fields:
         return [whole]
-    if prompt in present and completion in row.fields:
-        raise ValueError(f"its {completion} is empty")
-    if {whole, completion} <= present:
-        return [whole, completion]
-    if whole in present:
-        return [whole]
+    if whole in present and whole != prompt:
+        return [whole, completion] if completion in present else [whole]
+    if {prompt, completion} <= row.fields.keys():
+        raise ValueError(f"its {completion if prompt in present else prompt} is empty")
     found = reprlib.repr(sorted(present))[1:-1] or "nothing"
     raise ValueError(
         f"a row needs messages, or {prompt} and {completion}, and this has {found}; "

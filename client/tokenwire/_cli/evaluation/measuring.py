@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
+from unicodedata import normalize
 
 import tokenwire
 from tokenwire import InvalidRequestError, Reply
@@ -62,10 +63,10 @@ class Measurer:
                 try:
                     if example.line not in self.refused:
                         self.measures[model][example.line] = await self._measure(model, example)
-                except (TypeError, ValueError) as error:
-                    self.refused[example.line] = str(error)
                 except InvalidRequestError as error:
-                    self.refused[example.line] = f"{model.name}: {error.message}"
+                    self.refused[example.line] = (
+                        f"{model.name}: {error.message.replace('candidates[0]', 'the reply')}"
+                    )
                 advance()
 
         async with self._client:
@@ -118,6 +119,6 @@ def _call_text(call: dict[str, Any]) -> str:
 
 
 def _equals(reply: Reply, gold: str | dict[str, Any]) -> bool:
-    """Whether the answers are the same. Thinking, and whitespace at either end, do not count."""
+    """Whether the answers are the same. Thinking, outer whitespace and how accents are composed do not count."""
     ours, theirs = (as_text(each).rpartition(_THOUGHT_END)[2].strip() for each in (reply.message, gold))
-    return ours == theirs
+    return normalize("NFC", ours) == normalize("NFC", theirs)
