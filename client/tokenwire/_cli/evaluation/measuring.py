@@ -119,6 +119,6 @@ def _call_text(call: dict[str, Any]) -> str:
 
 
 def _equals(reply: Reply, gold: str | dict[str, Any]) -> bool:
-    """Whether the answers are the same. Thinking, outer whitespace and how accents are composed do not count."""
+    """Whether the answers are the same. Thinking, outer whitespace and the form of accents do not count."""
     ours, theirs = (as_text(each).rpartition(_THOUGHT_END)[2].strip() for each in (reply.message, gold))
     return normalize("NFC", ours) == normalize("NFC", theirs)
