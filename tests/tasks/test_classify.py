@@ -99,7 +99,9 @@ def encoder(tmp_path_factory):
     random_weights(AutoModelForMaskedLM, "electra", embedding_size=32).save_pretrained(root / "base")
     encoder_tokenizer().save_pretrained(root / "base")
     models = [save_classifier_lora(root / name, root / "base", seed) for seed, name in enumerate("ab")]
-    with serve(root / "a", "--adapter", f"b={root / 'b'}", "--max-running", 8, "--max-queued", 4) as server:
+    with serve(
+        root / "a", "--adapter", f"b={root / 'b'}", "--threads", 1, "--max-running", 8, "--max-queued", 4
+    ) as server:
         yield server, models, root
 
 

@@ -7,19 +7,21 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from tokenwire_server.api.errors import LoadError, StartupError
 from tokenwire_server.api.pooling import Pooling, Task
 from tokenwire_server.api.reply import Execution
 from tokenwire_server.config.settings import Config
-from tokenwire_server.models import packed_tensor, placement
+from tokenwire_server.models import packed_tensor, placement, rope
 from tokenwire_server.models.adapters.files import AdapterFiles
 from tokenwire_server.models.adapters.low_rank import Updates
 from tokenwire_server.models.adapters.shared import ADVICE, read_shared
 from tokenwire_server.models.checkpoint import Checkpoint, ModelMetadata
 from tokenwire_server.models.mapped_weights import unmap_weights
 from tokenwire_server.models.pooling import heads, sentence_folder
-from tokenwire_server.runners.padded import PaddedBackend, PaddedModel
+from tokenwire_server.runners.padded.backend import PaddedBackend
+from tokenwire_server.runners.padded.model import PaddedModel
 from tokenwire_server.startup.runners import AdapterHost
 
 log = logging.getLogger(__name__)
@@ -49,7 +51,8 @@ def start_padded(
     unmap_weights(model)
     padded = PaddedModel(model, has_own_head=not metadata.pooling.modes)
     dtype = placement.dtype_name(model.dtype)
-    pads = _takes_padding(padded, metadata, _PADDING_TOLERANCES[dtype])
+    rope_changes = rope.changes_within(model.config, metadata.context_tokens)  # with a batch's longest input
+    pads = not rope_changes and _takes_padding(padded, metadata, _PADDING_TOLERANCES[dtype])
     how = "in padded batches" if pads else "one input at a time, since it does not take padding"
     execution = Execution(
         backend="padded",
@@ -60,7 +63,15 @@ def start_padded(
         max_running=config.max_running or _PADDED_RUNNING,
         max_prompt_logprobs=0,
     )
-    return PaddedBackend(padded, execution.max_running, pads), execution
+    # These keep a pass's state in their modules, where a second pass would overwrite it.
+    stateful = (
+        checkpoint.needs_peft
+        or (padded.has_own_head and config.takes_named_adapters)
+        or metadata.quantization == "int8"
+        or rope_changes
+    )
+    in_lanes = execution.device == "cpu" and torch.get_num_threads() > 1 and not stateful
+    return PaddedBackend(padded, execution.max_running, pads, in_lanes), execution
 
 
 def _takes_padding(model: PaddedModel, metadata: ModelMetadata, tolerance: float) -> bool:
