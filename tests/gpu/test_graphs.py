@@ -6,17 +6,21 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
 from tests.gpu.test_engine import AT_FULL_SPEED
 from tests.gpu.test_patches import FAMILIES, on_kernels
 from tests.support.checkpoints import random_model, save_random
-from tests.support.devices import DEVICE
+from tests.support.devices import DEVICE, PATHS
 from tests.support.engines import backend_for
 from tests.support.families import random_family_model
 from tests.support.family_configs import rope
 from tests.support.jobs import make_job
 from tests.support.reference import STORY, Reference
 from tests.support.runners import random_sequences
+from tests.support.server import Server
+from tests.support.tokenizers import byte_level
+from tests.tasks.tiny_models import random_weights, scores_of
 from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.kv_cache import KVCache
@@ -135,6 +139,20 @@ def test_each_kind_of_family_replays_a_mixed_step(name, monkeypatch):
         graphs = runner.new_graphs(bucket, 16, [None])
         graphs.add([bucket], lambda: None)
         np.testing.assert_allclose(graphs.run(batch).cpu(), expected, atol=1e-3)
+
+
+def test_a_classifier_runs_in_the_graphs(tmp_path):
+    model = random_weights(AutoModelForSequenceClassification, "llama", pad_token_id=None)
+    model.save_pretrained(tmp_path)
+    byte_level().save_pretrained(tmp_path)
+    texts = ["Good", "Not at all"]
+    with Server(tmp_path, *PATHS["torch"], "--max-running", 2, "--max-context", 12) as server:
+        steps = note_steps(server.backend.runner)
+        results = server.client.classify(texts).classifications
+    assert steps
+    assert None not in steps
+    for text, found in zip(texts, results, strict=True):
+        assert found.scores == pytest.approx(scores_of(model, byte_level()(text)), abs=5e-4)
 
 
 def test_a_hybrid_without_its_kernels_gets_no_graphs(checkpoints, monkeypatch):
