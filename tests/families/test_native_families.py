@@ -126,8 +126,8 @@ def round_experts(model, kind):
                         bnb.dequantize_4bit(*bnb.quantize_4bit(weight.contiguous(), quant_type="nf4"))
                     )
                 else:
-                    scales = weight.abs().amax(dim=1, keepdim=True) / 127
-                    weight.copy_((weight / scales).round() * scales)
+                    codes, peaks, _ = bnb.int8_vectorwise_quant(weight.half().contiguous())
+                    weight.copy_(bnb.int8_vectorwise_dequant(codes, peaks))
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int8"])
