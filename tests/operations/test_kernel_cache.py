@@ -7,7 +7,7 @@ import pytest
 from tests.support.scripted import prompt_for
 from tests.support.server import Server
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.runners.cpu import build
+from tokenwire_server.runners.cpu import build, quantizer
 
 DAMAGES = {
     "half": lambda data: data[: len(data) // 2],
@@ -59,3 +59,14 @@ def test_a_server_whose_kernels_are_cut_in_half_serves_on_the_native_runner(
     with Server(checkpoints["scripted"], "--runner", "native") as server:
         assert server.client.generate(prompt_for("json")).text == '{"a":1}'
     assert cached.read_bytes() == sound.read_bytes()
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_kernels_that_cannot_be_loaded_leave_quantizing_to_torch(checkpoints, tmp_path, monkeypatch, kind):
+    # As in a cache that is mounted noexec.
+    monkeypatch.setattr(build, "library_path", lambda flags: tmp_path / "unloadable.so")
+    monkeypatch.setattr(quantizer, "_best_library", quantizer._best_library.__wrapped__)
+    with Server(checkpoints["llama"], "--quantize", kind, "--device", "cpu") as server:
+        info = server.client.info()
+    assert (info.runner, info.quantization) == ("torch", kind)
+    assert "set TOKENWIRE_KERNEL_CACHE" in info.backend_reason

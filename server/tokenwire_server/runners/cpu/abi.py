@@ -159,7 +159,10 @@ def check_ran(succeeded: bool) -> None:
 
 def bind(path: Path) -> CDLL:
     """Load a built library, if its structs are as large as ours. ctypes releases the GIL for each call."""
-    library = CDLL(str(path))
+    try:
+        library = CDLL(str(path))
+    except OSError as error:  # as from a folder that is mounted noexec
+        raise UnsupportedError(f"it cannot be loaded ({error}); set TOKENWIRE_KERNEL_CACHE") from error
     signatures: dict[str, tuple[Any, list[Any]]] = {
         "tokenwire_lanes": (c_int32, []),
         "tokenwire_struct_bytes": (c_size_t, [c_char_p]),
