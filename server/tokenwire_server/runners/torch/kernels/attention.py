@@ -261,13 +261,16 @@ def prefill(
 
     A tile is the first and the end row of up to `rows_in_a_tile` rows of one sequence.
     """
+    shape = _shape(query, values, scoring)
+    if shape["HEAD_TILE"] >= 64:  # beside a full tile of queries, more keys spill registers on Ampere
+        shape["KEY_TILE"] = min(shape["KEY_TILE"], 32)
     launching.launch(
         _prefill,
         (len(tiles), keys.shape[1]),
         *(query, output, scoring.sinks, tiles, keys, values, *pages.arguments()),
         *(float(scoring.scale), scoring.window or _NO_WINDOW),
         QUERY_TILE=_query_tile(query, keys),
-        **_shape(query, values, scoring),
+        **shape,
     )
 
 

@@ -109,7 +109,7 @@ class KernelStep:
         return np.repeat(np.arange(len(self._counts), dtype=np.int32), self._counts)
 
     def decoding_rows(self) -> NDArray[np.int32]:
-        return self.batch.row_starts[:-1][self._counts == 1]
+        return self.batch.row_starts[np.flatnonzero(self._counts == 1)]
 
     def prefill_tiles(self, size: int) -> list[tuple[int, int]]:
         starts, spans = self.batch.row_starts.tolist(), np.flatnonzero(self._counts > 1)
