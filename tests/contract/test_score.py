@@ -1,5 +1,6 @@
 """Score gives each candidate the logprobs that transformers gives it."""
 
+import asyncio
 import math
 from functools import partial
 
@@ -53,6 +54,17 @@ def test_raw_prompts_open_ends_and_token_ids(tiny, tiny_reference):
     options = {"continue_final_message": True, "open_ended": True}
     [rest] = tiny.client.score(messages=started, candidates=[" late"], **options).scores
     check(rest, tiny_reference, prompt_ids, [*prompt_ids, *encode(" late")[1:]])
+
+
+def test_the_async_client(tiny):
+    async def ask():
+        async with tokenwire.AsyncClient(tiny.address) as client:
+            with pytest.raises(tokenwire.TokenwireError, match="FAILED_PRECONDITION"):
+                await client.classify("Hi")
+            return await client.score("Hi", candidates=["!"], request_id="mine")
+
+    result = asyncio.run(ask())
+    assert (result.summary.request_id, result.scores[0].probability) == ("mine", 1)
 
 
 def test_a_control_token_typed_in_a_candidate_stays_text(tiny):

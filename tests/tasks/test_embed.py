@@ -141,6 +141,22 @@ def test_a_language_model_embeds_only_when_it_is_told_to(checkpoints):
             np.testing.assert_allclose(vector, expected, atol=5e-4)
 
 
+def test_a_call_needs_its_key_and_room_for_its_reply(tmp_path, monkeypatch):
+    folder = saved(build(tmp_path, "bert", Pooling(32), Dense(32, 1024)), tmp_path / "model")
+    (tmp_path / "keys").write_text("a-key")
+    flags = ["--max-buffer-bytes", "128MiB", "--api-key-file", tmp_path / "keys"]
+    with Server(folder, *flags, api_key="a-key") as server, tokenwire.Client(server.address) as stranger:
+        assert len(server.client.embed(["Hi"] * 200).vectors) == 200
+        monkeypatch.setattr(server.backend, "submit", None)  # each is refused before any work
+        with pytest.raises(tokenwire.UnauthenticatedError):
+            stranger.embed("Hi")
+        with pytest.raises(tokenwire.InvalidRequestError, match="the reply would take more than"):
+            server.client.embed(["Hi"] * 2048)
+        monkeypatch.setattr("tokenwire_server.serving.prefills.MAX_INPUT_TOKENS", 10)
+        with pytest.raises(tokenwire.InvalidRequestError, match="inputs: has 12 tokens or more in all"):
+            server.client.embed(["Hi"] * 9)
+
+
 def test_what_would_change_the_vectors_stops_the_start(tmp_path):
     folder = saved(build(tmp_path, "bert", Pooling(32), LayerNorm(32)), tmp_path / "model")
     with pytest.raises(StartupError, match="with a LayerNorm module, which is not supported"):
