@@ -10,7 +10,9 @@ import torch
 from tests.support.checkpoints import save_random
 from tests.support.fine_tunes import load
 from tests.support.processes import run
+from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
+from tokenwire_server.models import footprint
 from tokenwire_server.models.checkpoint import load_checkpoint
 from tokenwire_server.models.quantization import is_quantized, quantized_parts
 from tokenwire_server.runners.cpu import build, quantizer
@@ -84,7 +86,7 @@ def test_int8_without_bitsandbytes_has_its_codes_in_the_same_layers(tmp_path, dt
         assert torch.equal(found[f"{path}.weight"].scales, parts.scales)
 
 
-@pytest.mark.parametrize("model_type", ["olmo2", "t5"])
+@pytest.mark.parametrize("model_type", ["olmo2", "t5", "gpt2"])
 def test_int8_is_bitsandbytes_own_off_the_native_runner(tmp_path, model_type, monkeypatch):
     save_random(tmp_path, model_type)
     load, loaded = selection.load_checkpoint, []
@@ -95,6 +97,21 @@ def test_int8_is_bitsandbytes_own_off_the_native_runner(tmp_path, model_type, mo
     started.backend.close()
     assert started.execution.runner != "native"
     assert any(map(is_quantized, loaded[-1].model.modules()))
+
+
+def test_a_change_of_dtype_never_copies_more_than_the_memory_check_allowed(tmp_path, monkeypatch):
+    save_random(tmp_path, "llama", dtype=torch.bfloat16)
+    unquantized = 4 * load(tmp_path, None).num_parameters()
+    monkeypatch.setattr(footprint, "available_memory", lambda: unquantized - 1)
+
+    def loaded(kind, dtype):
+        config = Config(str(tmp_path), quantize=kind, dtype=dtype, device="cpu")
+        return load_checkpoint(config, quantizer.quantize).model
+
+    assert any(map(is_quantized, loaded("int8", "float32").modules()))
+    assert not any(map(is_quantized, loaded("int8", "bfloat16").modules()))
+    with pytest.raises(StartupError, match="weights need at least"):
+        loaded("int4", "float32")
 
 
 def test_a_full_model_starts_without_peft_and_bitsandbytes(checkpoints):

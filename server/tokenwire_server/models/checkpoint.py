@@ -40,7 +40,7 @@ from tokenwire_server.models.module_tree import ModuleTree
 from tokenwire_server.models.pooling import heads
 from tokenwire_server.models.pooling.decoders import as_decoder
 from tokenwire_server.models.pooling.task import find_task
-from tokenwire_server.models.quantizing import Int8Weight, Quantizer
+from tokenwire_server.models.quantizing import Quantizer
 from tokenwire_server.models.source import ADAPTER_CONFIG, COMPILED, WEIGHT_FILES, Source
 
 log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ class Checkpoint:
     @property
     def is_native_only(self) -> bool:
         """Whether it has int8 layers that any other backend would want as bitsandbytes' own."""
-        return any(isinstance(weight, Int8Weight) for weight in self.model.parameters())
+        return getattr(self.model.config, "quantization_config", None) == {"quant_method": "int8"}
 
 
 def load_checkpoint(config: Config, native_quantizer: Quantizer | None = None) -> Checkpoint:
@@ -214,7 +214,10 @@ def _load_weights(
     softcapped = getattr(model_config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     saved_kind = quantization.loaded_kind(model_config, devices == "cpu")
     kind = saved_kind or config.quantize.removeprefix("auto")
-    native_quantizer = native_quantizer if devices == "cpu" else None
+    # Weights that change type are all copied as they load, and others stay mapped from their files.
+    copies = not isinstance(dtype, str) and model_config.dtype not in (None, dtype)
+    if devices != "cpu" or (copies and kind == "int8"):  # bitsandbytes quantizes each as it arrives
+        native_quantizer = None
     quantizes_after_loading = not saved_kind and (kind == int4.KIND or (kind == "int8" and native_quantizer))
     flag = "auto" if quantizes_after_loading else config.quantize
     if (kind == mxfp4.KIND and devices != "cpu") or (kind, devices) == (int4.KIND, "mps"):
@@ -223,7 +226,8 @@ def _load_weights(
     if quantizes_after_loading and devices != "cpu":  # the cards first hold all of it unquantized
         kind = ""
     if devices == "cpu":
-        check_fits_in_memory(weight_bytes(loader, model_config, dtype, kind), kind)
+        held_as = "" if copies and quantizes_after_loading else kind
+        check_fits_in_memory(weight_bytes(loader, model_config, dtype, held_as), kind)
     elif devices == "auto":
         cache = config.kv_cache_bytes or placement.cache_bytes(model_config, dtype, config.max_context)
         if placement.fits_one_gpu(weight_bytes(loader, model_config, dtype, kind), cache):
@@ -235,17 +239,18 @@ def _load_weights(
     # cuDNN's attention makes a plan for each new length, and every step has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
     failure = f"cannot load {config.model!r}" + f", which is quantized with {saved_kind}" * bool(saved_kind)
+    # A classifier's config has the adapter's labels. Packed weights bring their own copy of it.
+    labelled = {"config": model_config} if task == "classify" else {}
     with explained(failure), weights_allocated_apart():
         model, report = loader.from_pretrained(
             source.location,
-            config=model_config if task == "classify" else None,  # it has the adapter's labels
             dtype=dtype,
             device_map=devices,
             attn_implementation="eager" if softcapped else None,
             key_mapping={re.escape(COMPILED): ""},
             output_loading_info=True,
             trust_remote_code=config.trust_remote_code,
-            **quantization.load_options(flag, model_config, devices == "cpu"),
+            **labelled | quantization.load_options(flag, model_config, devices == "cpu"),
             **source.options,
         )
     if task != "generate":
