@@ -1,7 +1,10 @@
 """Converts a chat's messages and options to protobuf. Tools and calls may be flat or nested as OpenAI's."""
 
+import base64
+import os
 from collections.abc import Collection, Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from tokenwire._results import ToolCall
@@ -23,14 +26,45 @@ def as_message(name: str, value: object) -> pb.Message:
     needed = ["role"] if says_more else ["role", "content"]
     optional = ["content", "tool_calls", "tool_call_id", "name", *_REASONING_KEYS]
     entry = _checked_mapping(name, value, needed, optional)
+    content = entry.get("content", "")
+    has_parts = isinstance(content, list | tuple)
     return pb.Message(
         role=as_choice(f"{name}.role", entry["role"], _ROLES),
-        content=as_text(f"{name}.content", entry.get("content", "")),
+        content="" if has_parts else as_text(f"{name}.content", content),
+        parts=as_list(f"{name}.content", content, _as_part) if has_parts else (),
         tool_calls=as_list(f"{name}.tool_calls", entry.get("tool_calls", ()), _as_call),
         tool_call_id=as_text(f"{name}.tool_call_id", entry.get("tool_call_id", "")),
         reasoning=_reasoning(name, entry),
         name=as_text(f"{name}.name", entry.get("name", "")),
     )
+
+
+def _as_part(name: str, value: object) -> pb.Part:
+    """A text, an image's bytes or path, or a part as OpenAI writes it. A string never names a file."""
+    if isinstance(value, str):
+        return pb.Part(text=as_text(name, value))
+    if isinstance(value, bytes | bytearray | memoryview):
+        return pb.Part(image=bytes(value))
+    if isinstance(value, os.PathLike):
+        return pb.Part(image=Path(value).read_bytes())
+    if not isinstance(value, Mapping):
+        raise wrong_type(name, "a string, an image's bytes or Path, or a mapping", value)
+    kind = as_choice(f"{name}.type", value.get("type"), {"text": "text", "image_url": "image_url"})
+    content = _checked_mapping(name, value, ["type", kind], [])[kind]
+    if kind == "text":
+        return pb.Part(text=as_text(f"{name}.text", content))
+    url = _checked_mapping(f"{name}.image_url", content, ["url"], [])["url"]
+    return pb.Part(image=_read_data_url(f"{name}.image_url.url", url))
+
+
+def _read_data_url(name: str, url: object) -> bytes:
+    header, _, payload = as_text(name, url).partition(",")
+    if not (header[:5].lower() == "data:" and header[-7:].lower() == ";base64"):
+        raise ValueError(f"{name} must be a data: URL in base64; nothing is fetched")
+    try:
+        return base64.b64decode(payload, validate=True)
+    except ValueError:
+        raise ValueError(f"{name} is not valid base64") from None
 
 
 def _reasoning(name: str, entry: Mapping[str, Any]) -> str:

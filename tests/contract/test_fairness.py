@@ -78,10 +78,10 @@ def test_another_key_is_answered_within_two_steps_of_many_replies_at_once(checkp
 def test_tokenize_calls_show_as_waiting_and_hold_up_no_other_key(checkpoints, keys, monkeypatch):
     released, tokenize = threading.Event(), RequestPreparer.tokenize
 
-    def held(preparer, source):
+    def held(preparer, source, *more):
         if "long" in str(source):
             released.wait(PATIENCE)
-        return tokenize(preparer, source)
+        return tokenize(preparer, source, *more)
 
     monkeypatch.setattr(RequestPreparer, "tokenize", held)
     with (

@@ -1,9 +1,14 @@
-"""A real multimodal checkpoint answers a text chat as transformers does."""
+"""A real multimodal checkpoint answers as transformers does, about text and about a picture."""
 
+from io import BytesIO
+
+import PIL.Image
 import pytest
 import torch
-from transformers import AutoModelForImageTextToText
+from PIL import ImageDraw
+from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from tests.support.images import ImageReference, ask, user
 from tests.support.reference import Reference
 from tests.support.server import Server
 
@@ -15,11 +20,19 @@ CHATS = [
 
 
 @pytest.fixture(scope="module")
-def answers():
+def model():
+    return AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
+
+
+@pytest.fixture(scope="module")
+def server():
+    with Server(SMOLVLM, "--dtype", "float32") as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def answers(model):
     """From content as a list of parts, which is how its processor is given a chat."""
-    model = AutoModelForImageTextToText.from_pretrained(
-        SMOLVLM, dtype=torch.float32, attn_implementation="eager"
-    )
     reference = Reference(SMOLVLM, model)
     return [
         reference.answer(
@@ -29,10 +42,18 @@ def answers():
     ]
 
 
-def test_it_answers_a_text_chat(answers):
+def test_it_answers_a_text_chat(answers, server):
     assert "Paris" in answers[0].text
-    with Server(SMOLVLM, "--dtype", "float32") as server:
-        for chat, answer in zip(CHATS, answers, strict=True):
-            messages = [{"role": role, "content": text} for role, text in chat]
-            options = {"temperature": 0, "max_new_tokens": len(answer.token_ids), "top_logprobs": 0}
-            answer.check(server.client.generate(messages=messages, **options))
+    for chat, answer in zip(CHATS, answers, strict=True):
+        messages = [{"role": role, "content": text} for role, text in chat]
+        answer.check(ask(server.client, messages, len(answer.token_ids)))
+
+
+def test_it_describes_a_picture(model, server):
+    picture, file = PIL.Image.new("RGB", (800, 200), "white"), BytesIO()  # wide, for few tiles
+    ImageDraw.Draw(picture).ellipse((320, 20, 480, 180), "red")
+    picture.save(file, "PNG")
+    chat = [user(file.getvalue(), "Describe this picture.")]
+    answer = ImageReference(SMOLVLM, model, AutoProcessor.from_pretrained(SMOLVLM)).about(chat, 20)
+    assert "red" in answer.text
+    answer.check(ask(server.client, chat, len(answer.token_ids)))

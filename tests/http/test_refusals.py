@@ -50,7 +50,10 @@ CHAT_FAULTS = [
     ({"messages": [{"role": "robot", "content": "a"}]}, "messages[0].role: must be 'system', "),
     ({"messages": [{"role": "user"}]}, "messages[0].content: is required"),
     ({"messages": [{"role": "user", "content": 1}]}, "messages[0].content: must be a string or a list"),
-    ({"messages": [{"role": "user", "content": [IMAGE]}]}, "messages[0].content[0].type: must be 'text'"),
+    (
+        {"messages": [{"role": "user", "content": [IMAGE]}]},
+        "messages[0].content[0].image_url.url: must be a data",
+    ),
     ({"messages": [*HELLO, HELLO[0] | {"prefix": True}]}, "messages[1].prefix: is not supported"),
     (
         {"messages": [{"role": "assistant", "reasoning": "a", "reasoning_content": "b"}]},
@@ -157,7 +160,7 @@ RESPONSE_FAULTS = [
     ({"input": [{"type": []}]}, "input[0].role: is required"),
     (
         {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
-        "input[0].content[0].type: must be",
+        "input[0].content[0].image_url: is required",
     ),
     ({"input": [{"type": "reasoning", "encrypted_content": "a"}]}, "input[0].encrypted_content: is not"),
     (

@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import tokenwire
@@ -11,7 +13,23 @@ from tokenwire._options import chat_option, uses_tools
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="the text; - or a pipe reads stdin")
+    add_image_argument(parser, "show this image before the text; implies --chat; repeatable")
     add_form_arguments(parser)
+
+
+def add_image_argument(parser: "argparse._ActionsContainer", about: str) -> None:
+    parser.add_argument("--image", action="append", default=[], type=Path, metavar="FILE", help=about)
+
+
+def read_images(paths: Sequence[Path]) -> list[bytes]:
+    try:
+        return [path.expanduser().read_bytes() for path in paths]
+    except OSError as error:
+        raise ValueError(f"cannot read --image {error.filename}: {error.strerror}") from None
+
+
+def user_message(text: str, images: Sequence[bytes]) -> dict[str, Any]:
+    return {"role": "user", "content": [*images, text] if images else text}
 
 
 def add_form_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,12 +56,14 @@ def check_form(args: argparse.Namespace) -> None:
 def read_input(client: "tokenwire.Client", args: argparse.Namespace) -> dict[str, Any]:
     """The `prompt` or `messages` keyword for a call."""
     check_form(args)
-    text = _read_text(args.prompt)
+    if args.raw and args.image:
+        raise ValueError("--image needs a chat, so it cannot go with --raw")
+    images, text = read_images(args.image), _read_text(args.prompt)
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
-    needs_chat = args.chat or system or chat_option(vars(args))
+    needs_chat = args.chat or system or images or chat_option(vars(args))
     if args.raw or not (needs_chat or client.info().has_chat_template):
         return {"prompt": text}
-    return {"messages": [*system, {"role": "user", "content": text}]}
+    return {"messages": [*system, user_message(text, images)]}
 
 
 def _read_text(prompt: str | None) -> str:

@@ -7,10 +7,13 @@ from enum import Enum, auto
 from typing import Any, Literal, Self
 
 from tokenwire_server.api.errors import ContextLengthError, InvalidRequestError
+from tokenwire_server.api.images import Image
 from tokenwire_server.api.limits import (
     MAX_CONSTRAINT_BYTES,
+    MAX_IMAGES,
     MAX_LABEL_BYTES,
     MAX_MESSAGES,
+    MAX_PARTS,
     MAX_TOOLS,
     check_size,
     read_json,
@@ -54,6 +57,14 @@ class Message:
     tool_name: str = ""  # the tool that this message is a result of; `Chat.checked` fills it in
     reasoning: str = ""
     name: str = ""
+    parts: Sequence[str | Image] = ()  # in place of `content`, and only if there is an image among them
+
+    def with_parts(self, parts: Sequence[str | Image]) -> Self:
+        """The message with this content. Texts alone become one, a line each."""
+        texts = [part for part in parts if isinstance(part, str)]
+        if len(texts) == len(parts):
+            return replace(self, content="\n".join(texts))
+        return replace(self, content="", parts=parts)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +92,18 @@ class Chat:
     def involves_tools(self) -> bool:
         return bool(self.offered_tools) or any(message.tool_calls for message in self.messages)
 
+    def images(self) -> list[Image]:
+        return [part for message in self.messages for part in message.parts if isinstance(part, Image)]
+
+    def with_images(self, edit: Callable[[Image], Image]) -> Self:
+        messages = [
+            replace(
+                message, parts=[edit(part) if isinstance(part, Image) else part for part in message.parts]
+            )
+            for message in self.messages
+        ]
+        return replace(self, messages=messages)
+
     def texts(self) -> list[str]:
         """Every free-text string that the caller supplied."""
         texts: list[str] = []
@@ -104,6 +127,7 @@ class Chat:
                 message.tool_name,
                 edit_reply(message.reasoning),
                 edit(message.name),
+                [edit(part) if isinstance(part, str) else part for part in message.parts],
             )
             for message in self.messages
         ]
@@ -119,6 +143,8 @@ class Chat:
         """The validated chat. Its JSON is re-serialized, so that no escape can hide a control token."""
         check_size("chat.messages", len(self.messages), MAX_MESSAGES, "messages")
         check_size("chat.tools", len(self.tools), MAX_TOOLS, "tools")
+        check_size("chat.messages", sum(len(message.parts) for message in self.messages), MAX_PARTS, "parts")
+        check_size("chat.messages", len(self.images()), MAX_IMAGES, "images")
         names = sum(len(call.name) for message in self.messages for call in message.tool_calls)
         size = names + sum(len(text.encode()) for text in self.texts())
         check_size("chat", size, max_bytes, "bytes", ContextLengthError)
@@ -176,6 +202,9 @@ def _checked_messages(messages: Sequence[Message]) -> list[Message]:
     for index, message in enumerate(messages):
         field = f"chat.messages[{index}]"
         check_size(f"{field}.name", len(message.name.encode()), MAX_LABEL_BYTES, "bytes")
+        if message.parts and message.role != "user":
+            image = next(part for part in message.parts if isinstance(part, Image))
+            raise InvalidRequestError(image.field, "is an image, which only a user's message can have")
         if message.reasoning and message.role != "assistant":
             raise InvalidRequestError(f"{field}.reasoning", "only the assistant thinks")
         if message.tool_calls:

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.images import PromptImages
 from tokenwire_server.api.limits import (
     MAX_INT32,
     MAX_LABEL_BYTES,
@@ -213,6 +214,7 @@ class Request:
     cache_salt: str = ""
     arrival: float = field(default_factory=time.monotonic)
     deadline: float = math.inf
+    images: PromptImages | None = None
     # Only for a job that generates nothing.
     type_ids: Sequence[int] = ()  # the segment of each prompt token, if the tokenizer gives them
     encoder_ids: Sequence[int] = ()  # an encoder-decoder model's input; `prompt_ids` then go to its decoder

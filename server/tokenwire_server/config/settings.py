@@ -73,6 +73,9 @@ class Config:
     task: str = _choice(
         ("auto", "generate", "classify", "embed"), "what the model does; auto reads its folder"
     )
+    images: str = _choice(
+        ("auto", "on", "off"), "auto loads a vision tower at the first image, and on loads it at start-up"
+    )
     trust_remote_code: bool = _switch("run Python code that comes with the model")
 
     adapter: Sequence[tuple[str, str]] = _path(

@@ -7,8 +7,10 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tokenwire_server.api.images import PlacedImage
 from tokenwire_server.decoding.host_sampling import sample
 from tokenwire_server.decoding.sampler_io import Logits, SamplerInput, SamplerOutput
+from tokenwire_server.engine.images import ImageRows, lay_out
 
 # Tokens in a block of the KV cache. Position p of a sequence lives in its block p // 16, at p % 16.
 BLOCK_TOKENS = 16
@@ -32,6 +34,7 @@ class Span:
     state_slots: Sequence[int] = (0, 1)
     # For sliding layers, if they do not use `blocks`. Those before the window may hold anything.
     window_blocks: Sequence[int] = ()
+    images: Sequence[PlacedImage] = ()  # all of the sequence's
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,13 +43,16 @@ class Batch:
 
     token_ids: NDArray[np.int32]  # [rows]
     positions: NDArray[np.int32]  # [rows]
-    rope_positions: NDArray[np.int32]  # [rows]; each position plus its span's rope offset
+    rope_positions: NDArray[
+        np.int32
+    ]  # [rows]; each position plus its span's rope offset, or as images move it
     row_starts: NDArray[np.int32]  # [spans + 1]; span i is rows row_starts[i] to row_starts[i + 1]
     block_tables: NDArray[np.int32]  # [spans, most blocks], padded with 0
     window_tables: NDArray[np.int32]  # the same for sliding layers
     state_slots: NDArray[np.int32]  # [spans, 2]
     logit_rows: NDArray[np.int32]  # ascending; may be empty
     adapters: Sequence[Any]  # [spans]
+    images: ImageRows | None = None
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> Self:
@@ -69,16 +75,19 @@ class Batch:
             row_starts.append(len(token_ids))
             logit_rows += range(len(token_ids) - span.logit_count, len(token_ids))
             table[: len(span.blocks)] = span.blocks
+        ropes, images = np.array(rope_positions, np.int32), [span.images for span in spans]
+        image_rows = lay_out(images, row_starts, positions, ropes) if any(images) else None
         return cls(
             token_ids=np.array(token_ids, np.int32),
             positions=np.array(positions, np.int32),
-            rope_positions=np.array(rope_positions, np.int32),
+            rope_positions=ropes,
             row_starts=np.array(row_starts, np.int32),
             block_tables=block_tables,
             window_tables=window_tables,
             state_slots=np.array([span.state_slots for span in spans], np.int32),
             logit_rows=np.array(logit_rows, np.int32),
             adapters=[span.adapter for span in spans],
+            images=image_rows,
         )
 
 

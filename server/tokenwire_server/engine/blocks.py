@@ -11,9 +11,10 @@ def root_key(cache_salt: str, adapter_version: int = 0, rope_offset: int = 0) ->
     return hashlib.sha256(f"root:{adapter_version}:{rope_offset}:{cache_salt}".encode()).digest()
 
 
-def block_key(parent: bytes, token_ids: Sequence[int]) -> bytes:
+def block_key(parent: bytes, token_ids: Sequence[int], image_digests: Iterable[bytes] = ()) -> bytes:
     """Names a full block with all that precedes it. A collision would leak text, hence a strong hash."""
-    return hashlib.sha256(b"block:" + parent + array("i", token_ids).tobytes()).digest()
+    parts = [b"block:", parent, array("i", token_ids).tobytes(), *image_digests]
+    return hashlib.sha256(b"".join(parts)).digest()
 
 
 class BlockPool:

@@ -50,10 +50,15 @@ class _Budget:
     def give(self, sequence: Sequence, most: int) -> None:
         job, start = sequence.job, sequence.computed + self.given[sequence]
         unscored = max(0, job.first_scored_row - start) if job.scoring_prompt else most
-        if count := min(self._cache.span_end(sequence) - start, most, self.left, unscored + self._scorable):
+        end = self._cache.span_end(sequence)
+        count = min(end - start, most, self.left, unscored + self._scorable)
+        if sequence.images and count and (image := sequence.image_around(start + count)):
+            # It may go over the budget, or it would wait for as long as others decode.
+            count = image.stop - start if image.stop <= end else max(0, image.start - start)
+        if count:
             self.given[sequence] += count
-            self.left -= count
-            self._scorable -= max(0, count - unscored)
+            self.left = max(0, self.left - count)
+            self._scorable = max(0, self._scorable - max(0, count - unscored))
 
     def take_back(self, preempted: abc.Iterable[Sequence]) -> None:
         self.left += sum(self.given.pop(sequence, 0) for sequence in preempted)

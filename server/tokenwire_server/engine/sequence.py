@@ -16,6 +16,7 @@ class Sequence:
         self.party = job.request.party
         self.is_masking = False  # whether its next mask is being made on another thread
         self.tokens = list(job.request.prompt_ids)
+        self.images = job.request.images.placed if job.request.images else ()
         adapter = job.request.adapter
         self.adapter_version = adapter.version if adapter else 0
         self.adapter_weights = adapter.weights if adapter else None
@@ -51,8 +52,15 @@ class Sequence:
             keys.append(root_key(self.job.request.cache_salt, self.adapter_version, self.rope_offset))
         while len(keys) < index + 2:
             start = (len(keys) - 1) * BLOCK_TOKENS
-            keys.append(block_key(keys[-1], self.tokens[start : start + BLOCK_TOKENS]))
+            end = start + BLOCK_TOKENS
+            digests = [image.digest for image in self.images if start <= image.positions[0] < end]
+            keys.append(block_key(keys[-1], self.tokens[start:end], digests))
         return keys[index + 1]
+
+    def image_around(self, position: int) -> range | None:
+        """The tokens that all see each other, if a span that stopped at this position would cut them."""
+        runs = (run for image in self.images for run in image.bidirectional)
+        return next((run for run in runs if run.start < position < run.stop), None)
 
     def span(self, count: int, logit_count: int) -> Span:
         """Its next `count` tokens, for a runner."""
@@ -65,4 +73,5 @@ class Sequence:
             rope_offset=self.rope_offset,
             state_slots=self.state_slots or (0, 1),
             window_blocks=self.window_blocks,
+            images=self.images,
         )

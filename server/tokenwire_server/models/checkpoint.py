@@ -117,7 +117,7 @@ def load_plainly(
     """Load the model and its adapter as transformers and peft run them. --check uses it as its reference."""
     task = find_task(layout, config.task)
     adapter = open_adapter(layout.adapter, task) if layout.adapter else None
-    with _without_adapter(layout.weights) as weights:
+    with without_adapter(layout.weights) as weights:
         model_config = AutoConfig.from_pretrained(
             weights.location, trust_remote_code=config.trust_remote_code, **weights.options
         )
@@ -185,7 +185,7 @@ def load_plainly(
 
 
 @contextmanager
-def _without_adapter(source: Source) -> Iterator[Source]:
+def without_adapter(source: Source) -> Iterator[Source]:
     """A view of the source without adapter files, which transformers would attach unchecked."""
     if not source.file(ADAPTER_CONFIG):
         yield source
@@ -195,6 +195,16 @@ def _without_adapter(source: Source) -> Iterator[Source]:
             if not path.name.startswith("adapter_"):
                 (Path(view) / path.name).symlink_to(path.resolve())
         yield Source(view)
+
+
+def load_options(source: Source, quantize: str, model_config: Any, on_cpu: bool) -> dict[str, Any]:
+    """The arguments with which `from_pretrained` reads these weights, and reports on their tensors."""
+    return {
+        "key_mapping": {re.escape(COMPILED): ""},
+        "output_loading_info": True,
+        **quantization.load_options(quantize, model_config, on_cpu),
+        **source.options,
+    }
 
 
 def _load_weights(
@@ -247,11 +257,8 @@ def _load_weights(
             dtype=dtype,
             device_map=devices,
             attn_implementation="eager" if softcapped else None,
-            key_mapping={re.escape(COMPILED): ""},
-            output_loading_info=True,
             trust_remote_code=config.trust_remote_code,
-            **labelled | quantization.load_options(flag, model_config, devices == "cpu"),
-            **source.options,
+            **labelled | load_options(source, flag, model_config, devices == "cpu"),
         )
     if task != "generate":
         report = without_other_heads(model, report, task, adapter.shapes if adapter else ())

@@ -1,4 +1,4 @@
-"""Multimodal model classes without their vision and audio towers.
+"""Multimodal model classes without their vision and audio towers, or with only the vision tower.
 
 The wrapper class stays, because it has a say in the logits: Gemma 3's ignores `final_logit_softcapping`,
 and Gemma 4's embeds image tokens as padding.
@@ -72,6 +72,24 @@ def without_towers(wrapper: Any) -> Any:
         "from_config": classmethod(from_config),
         "set_attn_implementation": set_attn_implementation,
     }
+    return type(wrapper.__name__, (wrapper,), members)
+
+
+@cache
+def without_decoder(wrapper: Any) -> Any:
+    """A subclass that keeps only what images pass through before the decoder."""
+
+    def build(self: Any, *args: Any, **kwargs: Any) -> None:
+        wrapper.__init__(self, *args, **kwargs)
+        decoder, head = self.get_decoder(), self.get_output_embeddings()
+        for parent in list(self.modules()):
+            for name, child in list(parent.named_children()):
+                if parent is decoder or child is head or "audio" in name:
+                    setattr(parent, name, LeftOut())
+        self.all_tied_weights_keys = {}
+        self._keys_to_ignore_on_load_unexpected = {"."}
+
+    members = {"__module__": wrapper.__module__, "__init__": build, "tie_weights": lambda *_, **__: None}
     return type(wrapper.__name__, (wrapper,), members)
 
 

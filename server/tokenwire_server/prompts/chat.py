@@ -11,6 +11,7 @@ from typing import Any
 
 from tokenwire_server.api.conversation import Chat, Message, Tool, ToolCall
 from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.images import Image
 from tokenwire_server.config.settings import PROMPT_PLACEHOLDER
 from tokenwire_server.prompts.call_form import ID, NAME, find_call_form, shows_tools
 from tokenwire_server.prompts.markers import Markers
@@ -84,6 +85,8 @@ class ChatTemplate:
     def render(self, chat: Chat, wrapper: str | None = None) -> Rendered:
         """Render the chat. `wrapper` is the --prompt-template to put around each message."""
         if not self.exists:
+            if images := chat.images():
+                raise InvalidRequestError(images[0].field, "the model has no chat template to show it in")
             if chat.involves_tools:
                 raise InvalidRequestError("chat.tools", "the model has no chat template to show them in")
             return self._render(chat, wrapper, _fold_system)
@@ -169,7 +172,10 @@ class ChatTemplate:
         if source is None:
             return ""
         if source in self._wanting_parts:
-            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+            messages = [
+                m | {"content": [_describe_part(m["content"])]} if isinstance(m["content"], str) else m
+                for m in messages
+            ]
         text: str = self._tokenizer.apply_chat_template(
             messages, chat_template=source, tokenize=False, **self._special_tokens, **options
         )
@@ -195,8 +201,13 @@ def describe_tool(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
+def _describe_part(part: str | Image) -> dict[str, str]:
+    return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+
+
 def _describe_message(message: Message, reasoning_key: str | None) -> dict[str, Any]:
-    described: dict[str, Any] = {"role": message.role, "content": message.content}
+    content = [*map(_describe_part, message.parts)] or message.content
+    described: dict[str, Any] = {"role": message.role, "content": content}
     if message.name:
         described["name"] = message.name
     if message.reasoning and reasoning_key:
@@ -232,6 +243,8 @@ def _fold_system(messages: Sequence[Message]) -> list[Message]:
         return rest
     for index, message in enumerate(rest):
         if message.role == "user":
-            rest[index] = replace(message, content="\n\n".join(filter(None, [*system, message.content])))
+            text = "\n\n".join(filter(None, [*system, message.content]))
+            parts = [f"{text}\n\n", *message.parts] if text else message.parts
+            rest[index] = replace(message, parts=parts) if message.parts else replace(message, content=text)
             return rest
     return [Message("user", "\n\n".join(system)), *rest]

@@ -10,6 +10,7 @@ from tokenwire_server.api.errors import ContextLengthError, InvalidRequestError
 from tokenwire_server.api.limits import check_size
 from tokenwire_server.api.request import Input, TokenIds, Truncation
 from tokenwire_server.config.settings import PROMPT_PLACEHOLDER, Config
+from tokenwire_server.prompts import images
 from tokenwire_server.prompts.chat import ChatTemplate
 from tokenwire_server.prompts.control_tokens import ControlTokens, encode_continuation
 from tokenwire_server.prompts.texts import TextEncoder
@@ -162,8 +163,11 @@ class PromptEncoder:
 
     def _encode_chat(self, chat: Chat, wrapper: str | None = None) -> list[int]:
         # Only the caller's text is marked. The deployment's own text may use control tokens on purpose.
-        render = partial(self.template.render, wrapper=wrapper)
-        token_ids = self._control_tokens[chat.involves_tools].encode(chat, render)
+        pictures = chat.images()
+        token_ids = self._control_tokens[chat.involves_tools].encode(
+            chat, lambda marked: images.expanded(self.template.render(marked, wrapper), pictures)
+        )
+        images.check_tokens(token_ids, pictures)
         if self.template.exists:  # it writes its own special tokens
             return token_ids
         return self._with_one_opening([*self._opening, *token_ids, *self._closing])

@@ -32,6 +32,10 @@ class Markers:
 
     def _probe_message(self, message: Message) -> Message:
         message = replace(message, reasoning=message.reasoning and "x")
+        if message.parts:
+            meaning = "the text beside an image"
+            parts = [self.new("chat.messages", meaning) if isinstance(p, str) else p for p in message.parts]
+            return replace(message, parts=parts)
         if not message.tool_calls:
             return replace(message, content=self.new("chat.messages", f"a {message.role} message"))
         calls = [replace(call, name=self.new("chat.messages", "a tool call")) for call in message.tool_calls]

@@ -10,6 +10,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any, cast
 
 import torch
@@ -84,6 +85,27 @@ class _ChunkStreamer(TextIteratorStreamer):
         self.text_queue.put(self.stop_signal)
 
 
+class _Towers(threading.local):
+    """Lends a model that was loaded without its tower the one of each thread's job."""
+
+    current: Any = None
+
+    def lend_to(self, model: Any) -> None:
+        stock = model.get_base_model() if hasattr(model, "get_base_model") else model  # inside peft's wrapper
+        inner = getattr(stock, "base_model", None)
+        if hasattr(inner, "get_image_features"):
+
+            @wraps(inner.get_image_features)  # `generate` reads its signature
+            def get_image_features(*args: Any, **kwargs: Any) -> Any:
+                return self.current.base_model.get_image_features(*args, **kwargs)
+
+            inner.get_image_features = get_image_features
+
+
+def _image_inputs(job: Job) -> dict[str, Any]:
+    return dict(images.inputs or {}) if (images := job.request.images) else {}
+
+
 class ModelWrapper:
     """Runs `generate` for one job at a time on each calling thread."""
 
@@ -94,6 +116,8 @@ class ModelWrapper:
         self._tokenizer = tokenizer
         self._hooks = hooks
         self._reset_rope = reset_rope
+        self._towers = _Towers()
+        self._towers.lend_to(model)
         self.last_progress = time.monotonic()
         # Each layer counts, since one pass over a long prompt can take minutes.
         lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
@@ -113,9 +137,13 @@ class ModelWrapper:
 
     @contextmanager
     def _computing(self, job: Job) -> Iterator[None]:
-        adapter = job.request.adapter
-        with torch.inference_mode(), self._hooks.applied_throughout(adapter.weights if adapter else None):
-            yield
+        adapter, images = job.request.adapter, job.request.images
+        self._towers.current = images.tower if images else None
+        try:
+            with torch.inference_mode(), self._hooks.applied_throughout(adapter.weights if adapter else None):
+                yield
+        finally:
+            self._towers.current = None
 
     def stream(self, job: Job) -> Iterator[Chunk]:
         """Yield the job's chunks as `generate` makes them, and raise what it raises."""
@@ -146,6 +174,7 @@ class ModelWrapper:
                         logits_processor=LogitsProcessorList([sampler]),
                         stopping_criteria=StoppingCriteriaList([_JobIsOver(job)]),
                         streamer=streamer,
+                        **_image_inputs(job),
                     )
             except BaseException as error:
                 failures.append(error)
@@ -162,7 +191,7 @@ class ModelWrapper:
             raise RuntimeError("generate returned before the reply ended")
 
     def _score_prompt(self, job: Job, prompt: torch.Tensor) -> Iterator[Chunk]:
-        inputs = {"input_ids": prompt}
+        inputs = {"input_ids": prompt, **_image_inputs(job)}
         if encoder_ids := job.request.encoder_ids:
             inputs = {"input_ids": prompt.new_tensor([encoder_ids]), "decoder_input_ids": prompt}
         with self._computing(job):

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import ContextLengthError, DeadlineError, InvalidRequestError
+from tokenwire_server.api.images import ImageReader
 from tokenwire_server.api.pooling import Pooling
 from tokenwire_server.api.reply import Execution, Tokenized
 from tokenwire_server.api.request import (
@@ -27,6 +28,8 @@ from tokenwire_server.decoding.sampler import ending_ids
 from tokenwire_server.prompts.chat_options import ChatOptions
 from tokenwire_server.prompts.encoder import PromptEncoder, field_of
 from tokenwire_server.prompts.vocabulary import Vocabulary
+from tokenwire_server.serving.buffers import Hold
+from tokenwire_server.serving.images import ImageWork
 
 
 class RequestPreparer:
@@ -46,7 +49,9 @@ class RequestPreparer:
         adapter: Adapter | None,
         fingerprint: str = "",
         pooling: Pooling | None = None,
+        images: ImageReader | str = "is an image, and this model takes only text",
     ) -> None:
+        self._images = images
         self.prompts = prompts
         self.pooling = pooling
         self.reply_format = reply_format
@@ -69,8 +74,9 @@ class RequestPreparer:
         self.fingerprint = fingerprint
         self._check_tokens(self.default_sampling)
 
-    def tokenize(self, source: Input) -> Tokenized:
-        return self._tokenized(self.prompts.encode(self.settled(source)[1]))
+    def tokenize(self, source: Input, hold: Hold | None = None, caller: str = "") -> Tokenized:
+        images = ImageWork(self._images, hold or Hold(), f"{caller}:")
+        return self._tokenized(self.prompts.encode(images.described(self.settled(source)[1])))
 
     def tokenize_bare(self, text: str) -> Tokenized:
         return self._tokenized(self.prompts.encode_bare(text))
@@ -79,8 +85,14 @@ class RequestPreparer:
         pieces = [self.vocabulary.bytes_of(token_id) for token_id in token_ids]
         return Tokenized(token_ids, self.vocabulary.decode(token_ids), pieces)
 
-    def prepare(self, raw: RawRequest, deliver: Deliver, is_over: Callable[[], bool] = lambda: False) -> Job:
-        """`is_over` says whether the call has ended, which stops a slow compile."""
+    def prepare(
+        self,
+        raw: RawRequest,
+        deliver: Deliver,
+        is_over: Callable[[], bool] = lambda: False,
+        hold: Hold | None = None,
+    ) -> Job:
+        """`is_over` says whether the call has ended, which stops slow work. `hold` counts images."""
         if time.monotonic() >= raw.deadline:
             raise DeadlineError
         requested, overridden = raw.options.without(self.fixed)
@@ -98,6 +110,9 @@ class RequestPreparer:
             truncation = Truncation.REFUSE  # the deployment's default applies to raw prompts only
 
         source, prompt, overridden_in_chat = self.settled(raw.input)
+        cache_salt = f"{raw.caller}:{raw.cache_salt}"
+        images = ImageWork(self._images, hold or Hold(), cache_salt, raw.deadline, is_over)
+        prompt = images.described(prompt)
         untruncated = self.prompts.encode(prompt)
         prompt_ids = self._fit(
             prompt, untruncated, truncation, sampling.max_new_tokens, raw.max_prompt_tokens
@@ -141,9 +156,10 @@ class RequestPreparer:
             overridden=overridden + overridden_in_chat,
             truncated_tokens=len(untruncated) - len(prompt_ids),
             party=raw.party,
-            cache_salt=f"{raw.caller}:{raw.cache_salt}",
+            cache_salt=cache_salt,
             arrival=raw.arrival,
             deadline=raw.deadline,
+            images=images.encoded(prompt, prompt_ids),  # last, as nothing else takes as long
         )
         thought = self.reply_format.thought_guide(plan, output, guide)
         return Job(request, self.vocabulary, deliver, self.decoder_start_id, thought or guide, plan.parser)

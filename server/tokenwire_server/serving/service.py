@@ -20,6 +20,7 @@ from tokenwire_server.engine.fair_pool import FairPool
 from tokenwire_server.serving import footprints
 from tokenwire_server.serving.admission import Admission
 from tokenwire_server.serving.catalog import Catalog
+from tokenwire_server.serving.images import images_of
 from tokenwire_server.serving.mailbox import Mailbox
 from tokenwire_server.serving.metrics import Metrics, State
 from tokenwire_server.serving.pooling import prepare_pooling
@@ -35,6 +36,8 @@ _Result = TypeVar("_Result")
 _TOKENIZER_THREADS = 2
 # Compiling a grammar can take seconds, so it has threads that no other request waits for.
 _COMPILER_THREADS = 4
+# So can a vision tower, which uses every core by itself.
+_IMAGE_THREADS = 1
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Service:
         self._admission = Admission()
         self._tokenizers = FairPool("tokenize", _TOKENIZER_THREADS)
         self._compilers = FairPool("compile", _COMPILER_THREADS)
+        self._image_readers = FairPool("images", _IMAGE_THREADS)
 
     @property
     def ready(self) -> bool:
@@ -70,11 +74,13 @@ class Service:
         return self._serving().catalog
 
     async def tokenize(self, source: Input, adapter: str, record: Record) -> Tokenized:
-        return await self._tokenized(partial(self.catalog().preparer(adapter).tokenize, source), record)
+        tokenize = partial(self.catalog().preparer(adapter).tokenize, source, record.hold, record.caller)
+        return await self._tokenized(tokenize, record, self._threads_for(source))
 
     async def tokenize_bare(self, text: str, adapter: str, record: Record) -> Tokenized:
         """Tokenize a text alone: without a start token, --prompt-template or --prompt-as-chat."""
-        return await self._tokenized(partial(self.catalog().preparer(adapter).tokenize_bare, text), record)
+        tokenize = partial(self.catalog().preparer(adapter).tokenize_bare, text)
+        return await self._tokenized(tokenize, record, self._tokenizers)
 
     async def generate(self, raw: RawRequest, record: Record) -> Chunk:
         parts: list[Chunk] = []
@@ -106,9 +112,13 @@ class Service:
                 mailbox.put(item)
 
             compiles = raw.constraint or (isinstance(raw.input, Chat) and needs_grammar(raw.input))
-            threads = self._compilers if compiles else self._tokenizers
+            threads = self._threads_for(raw.input, bool(compiles))
             prepare = partial(
-                preparer.prepare, replace(raw, party=record.party), deliver, lambda: mailbox.dropped
+                preparer.prepare,
+                replace(raw, party=record.party),
+                deliver,
+                lambda: mailbox.dropped,
+                record.hold,
             )
             mailbox.job = job = await mailbox.prepared(threads.submit(record.party, prepare))
             prompt_ids = job.request.prompt_ids
@@ -146,10 +156,16 @@ class Service:
         self._admission.end_all(UnavailableError("the server shut down before the reply was finished"))
         self._tokenizers.close()
         self._compilers.close()
+        self._image_readers.close()
 
-    async def _tokenized(self, tokenize: Callable[[], Tokenized], record: Record) -> Tokenized:
+    def _threads_for(self, source: Input, compiles: bool = False) -> FairPool:
+        return self._image_readers if images_of(source) else self._compilers if compiles else self._tokenizers
+
+    async def _tokenized(
+        self, tokenize: Callable[[], Tokenized], record: Record, threads: FairPool
+    ) -> Tokenized:
         with self._admitted(record) as mailbox:
-            tokenized = await mailbox.prepared(self._tokenizers.submit(record.party, tokenize))
+            tokenized = await mailbox.prepared(threads.submit(record.party, tokenize))
         record.hold.take(footprints.tokenized_bytes(tokenized), "the reply")
         return tokenized
 

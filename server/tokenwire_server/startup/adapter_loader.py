@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 
 from tokenwire_server.api.conversation import Chat, Message
 from tokenwire_server.api.errors import InvalidRequestError, LoadError, explained
+from tokenwire_server.api.images import ImageReader
 from tokenwire_server.api.pooling import Pooling
 from tokenwire_server.api.reply import AdapterInfo
 from tokenwire_server.api.request import Adapter
@@ -27,6 +28,7 @@ from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.prompts.vocabulary import Vocabulary
 from tokenwire_server.serving.catalog import SERVED_VERSION, Entry
 from tokenwire_server.serving.preparer import RequestPreparer
+from tokenwire_server.startup.images import ImageReaders
 from tokenwire_server.startup.pooling import read_pooled_adapter
 from tokenwire_server.startup.sampling_report import SamplingReport
 from tokenwire_server.startup.selection import StartedBackend
@@ -44,18 +46,23 @@ class AdapterLoader:
         self._vocabulary = Vocabulary(self._metadata.tokenizer, self._metadata.vocabulary_rows)
         self._compiler = GrammarCompiler(self._vocabulary, self._metadata.decoder_start_id is not None)
         self._tokenizers: WeakValueDictionary[tuple[bytes, str], Any] = WeakValueDictionary()
+        self._images = ImageReaders(started, config)
         if config.admin_key_file and not self._metadata.changed_base:
             self._read_base_files()
 
     @cached_property
     def served(self) -> RequestPreparer:
-        weights = self._started.served_adapter
+        weights, layout = self._started.served_adapter, self._metadata.layout
+        on_tower = None
+        if layout.adapter and self._images.takes_images:
+            on_tower = self._images.read_adapter(open_adapter(layout.adapter))
         self._log_parts(self._config.model, self._metadata.generation)
         return self._preparer(
             self._metadata.tokenizer,
             self._metadata.generation,
             Adapter(SERVED_VERSION, weights) if weights else None,
             self._metadata.fingerprint,
+            self._images.reader(layout.sources, self._metadata.tokenizer, on_tower),
             self._metadata.pooling,
         )
 
@@ -73,7 +80,8 @@ class AdapterLoader:
                 tokenizer, rule = self._base_tokenizer, self._config.sampling_defaults
                 sources = metadata.layout.base_sources
                 generation = read_generation_metadata(sources, tokenizer, metadata.generation_config, rule)
-                return self._preparer(tokenizer, generation, None, metadata.base_fingerprint)
+                images = self._images.reader(sources, tokenizer, None)
+                return self._preparer(tokenizer, generation, None, metadata.base_fingerprint, images)
         except LoadError as error:  # it is no reason not to serve the adapter
             log.warning("the base cannot be asked for: %s", error)
             return "its own files cannot serve a request; the server's log has the cause"
@@ -99,7 +107,8 @@ class AdapterLoader:
                 updates = read_shared(fitted, host.layers())
                 prepare = partial(host.prepare, updates)
             size = sum(update.size_bytes for update in updates.values())
-            self._check_size(size, "in memory")
+            on_tower = self._images.read_adapter(files)
+            self._check_size(size + (on_tower.size_bytes if on_tower else 0), "in memory")
             fingerprint = adapted_fingerprint(metadata.base_fingerprint, files)
 
             layout = replace(metadata.layout, adapter=source, base_tokenizer=self._base_tokenizer)
@@ -108,8 +117,10 @@ class AdapterLoader:
                 layout.sources, tokenizer, metadata.generation_config, self._config.sampling_defaults
             )
             self._log_parts(location, generation)
+            tokenizer = self._shared(tokenizer)
+            images = self._images.reader(layout.sources, tokenizer, on_tower)
             preparer = self._preparer(
-                self._shared(tokenizer), generation, Adapter(version, prepare()), fingerprint, pooling
+                tokenizer, generation, Adapter(version, prepare()), fingerprint, images, pooling
             )
         rank = max(update.rank for update in updates.values())
         return Entry(preparer, AdapterInfo(name, location, version, rank, size))
@@ -172,6 +183,7 @@ class AdapterLoader:
         generation: GenerationMetadata,
         adapter: Adapter | None,
         fingerprint: str,
+        images: ImageReader | str,
         pooling: Pooling | None = None,
     ) -> RequestPreparer:
         config, metadata, execution = self._config, self._metadata, self._started.execution
@@ -205,6 +217,7 @@ class AdapterLoader:
                 adapter,
                 fingerprint,
                 pooling,
+                images,
             )
         except InvalidRequestError as error:
             raise LoadError(f"this configuration can serve no request: {error}") from None

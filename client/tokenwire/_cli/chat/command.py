@@ -4,6 +4,7 @@ import argparse
 
 import tokenwire
 from tokenwire._cli.option_flags import add_option_arguments, check_usable, read_options
+from tokenwire._cli.prompt_input import add_image_argument
 from tokenwire._options import uses_tools
 
 HELP = "talk with the model over several turns"
@@ -12,6 +13,7 @@ HELP = "talk with the model over several turns"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("chat", "If stdin is a pipe or a file, each of its lines is a turn.")
     group.add_argument("--system", metavar="TEXT", help="start with this system message")
+    add_image_argument(group, "show this image with the first turn; repeatable")
     group.add_argument("--plain", action="store_true", help="show replies as text, not as Markdown")
     group.add_argument("--no-history", action="store_true", help="neither read nor write the history file")
     add_option_arguments(parser)

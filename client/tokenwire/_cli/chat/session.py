@@ -15,6 +15,7 @@ from tokenwire._cli import failures, terminal
 from tokenwire._cli.chat.input import is_interactive, piped_turns, typed_turns, typing_hidden
 from tokenwire._cli.chat.markdown_view import can_show_markdown, markdown_block
 from tokenwire._cli.json_output import write_json
+from tokenwire._cli.prompt_input import read_images, user_message
 from tokenwire._cli.reply_view import reply_view
 from tokenwire._cli.summary_notes import note_summary
 
@@ -58,7 +59,8 @@ class _Chat:
     def __init__(self, client: "tokenwire.Client", args: argparse.Namespace, options: dict[str, Any]) -> None:
         self._client, self._args, self._options = client, args, options
         self._system = [] if args.system is None else [{"role": "system", "content": args.system}]
-        self._turns: list[dict[str, str]] = []
+        self._images = read_images(args.image)
+        self._turns: list[dict[str, Any]] = []
         self._stream: tokenwire.Stream | None = None
         self._stopped = False
 
@@ -77,7 +79,7 @@ class _Chat:
             self._turns.clear()
             terminal.note_if_watched("the conversation is forgotten")
             return True
-        asked = [*self._turns, {"role": "user", "content": text}]
+        asked = [*self._turns, user_message(text, [] if self._turns else self._images)]
         try:
             chunks = self._show_reply([*self._system, *asked])
         except (TokenwireError, ValueError) as error:
@@ -96,7 +98,7 @@ class _Chat:
         self._turns = [*asked, {"role": "assistant", "content": answer, "reasoning": reasoning}]
         return True
 
-    def _show_reply(self, messages: list[dict[str, str]]) -> list[Chunk]:
+    def _show_reply(self, messages: list[dict[str, Any]]) -> list[Chunk]:
         chunks = []
         self._stopped = False
         self._stream = self._client.stream(messages=messages, **self._options)

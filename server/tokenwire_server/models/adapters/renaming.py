@@ -40,7 +40,7 @@ def fit_adapter(adapter: AdapterFiles, tree: ModuleTree) -> AdapterFiles:
                 "serve its base alone"
             )
         log.warning(
-            "leaving out %d tensors of the adapter %s that text does not pass through, such as %s",
+            "for text, leaving out %d tensors of the adapter %s that it does not pass through, such as %s",
             len(left_out),
             adapter.source.location,
             left_out[0],

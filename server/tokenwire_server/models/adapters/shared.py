@@ -15,7 +15,7 @@ from tokenwire_server.models.adapters.low_rank import BaseLayer, LowRank, Update
 from tokenwire_server.models.adapters.per_expert import expert_modules, stack_experts
 
 ADVICE = "serve it as the --model instead"
-_TENSOR_NAME = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|magnitude_vector)(?:\.weight)?")
+LORA_TENSOR = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|magnitude_vector)(?:\.weight)?")
 
 
 def read_shared(adapter: AdapterFiles, layers: Mapping[str, BaseLayer]) -> Updates:
@@ -45,7 +45,7 @@ def read_shared(adapter: AdapterFiles, layers: Mapping[str, BaseLayer]) -> Updat
     updates = {}
     for wrapper, target in targets.items():
         path = target.removesuffix(".weight")
-        updates[path] = _update(config, target, known[path], by_wrapper[wrapper])
+        updates[path] = read_update(config, target, known[path], by_wrapper[wrapper])
     return stack_experts(updates, layers) if experts else updates
 
 
@@ -55,7 +55,7 @@ def _tensors_by_wrapper(
     """The LoRA tensors by the path of peft's wrapper that held them, and then by their own name."""
     by_wrapper: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in adapter.tensors().items():
-        match = _TENSOR_NAME.fullmatch(name)
+        match = LORA_TENSOR.fullmatch(name)
         if not match:
             # peft saves the head's own weights beside a LoRA on it.
             base = layers.get(name.removesuffix(".base_layer.weight"))
@@ -96,7 +96,8 @@ def _targeted_parameters(config: Any, layers: Mapping[str, BaseLayer]) -> dict[s
     return targets
 
 
-def _update(config: Any, target: str, base: BaseLayer, parts: dict[str, Tensor]) -> LowRank:
+def read_update(config: Any, target: str, base: BaseLayer, parts: dict[str, Tensor]) -> LowRank:
+    """One layer's update from its LoRA tensors, which must have the shapes that the config gives them."""
     from peft.utils.other import get_pattern_key
 
     if base.is_bare and (config.use_dora or config.lora_bias):

@@ -110,6 +110,7 @@ class Sublayer(Structure):
         + _all(ExpertsSpec, "experts")
         + _all(c_int32, "operation")
         + _all(c_float, "branch_scale stream_scale")
+        + _all(c_int32, "finished_layers")
     )
 
 
@@ -140,6 +141,14 @@ class Model(Structure):
     )
 
 
+class ImageRows(Structure):
+    _fields_ = (
+        _all(c_void_p, "rows features rope_axes ahead")
+        + _all(c_int32, "count depth")
+        + _all(c_int32 * 2, "rope_sections")
+    )
+
+
 class Step(Structure):
     _fields_ = (
         _all(c_void_p, "token_ids positions rope_positions row_starts")
@@ -148,6 +157,7 @@ class Step(Structure):
         + _all(c_void_p * len(POOLS), "caches")
         + _all(c_void_p, "states logits")
         + _all(c_int32, "span_count table_width logit_count max_rank")
+        + _all(ImageRows, "images")
     )
 
 

@@ -53,8 +53,9 @@ class PackedModel:
         self._convolutions = {part: self._pack_convolution(part, model) for part in spec.all(Convolution)}
 
         sublayers: list[abi.Sublayer] = []
-        for layer in spec.layers:
+        for count, layer in enumerate(spec.layers, 1):
             sublayers += map(self._sublayer, layer.sublayers)
+            sublayers[-1].finished_layers = count
             if layer.scale:
                 sublayers[-1].stream_scale = self._vectors[layer.scale].item()
         self.struct = abi.Model(

@@ -10,6 +10,7 @@ import torch
 
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, CacheLayout, HostLogits
+from tokenwire_server.engine.images import ImageRows
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.models.families import describe
 from tokenwire_server.models.int4 import Int4Weight
@@ -126,9 +127,22 @@ class NativeRunner:
             logit_count=wanted,
             max_rank=max(adapter.rank if adapter else 0 for adapter in batch.adapters),
         )
+        if batch.images:
+            step.images = self._image_rows(batch.images)
         if not self._library.tokenwire_run(self._decoder, step):
             raise MemoryError(f"no memory for a step of {len(batch.token_ids)} tokens")
         return HostLogits(self._logits[:wanted, : self._spec.head.outputs])
+
+    def _image_rows(self, images: ImageRows) -> abi.ImageRows:
+        count, depth, width = images.features.shape
+        if (count, width) != (len(images.rows), self._spec.embedding.width):
+            raise IndexError("an image's features do not fit its rows")
+        for rope in self._model.ropes.values():
+            rope.fill_through(int(images.rope_axes.view(np.uint32).max()))
+        arrays = (images.rows, images.features, images.rope_axes, images.ahead)
+        return abi.ImageRows(
+            *(array.ctypes.data for array in arrays), count, depth, images.rope_sections or (0, 0)
+        )
 
     def _check_bounds(self, batch: Batch) -> None:
         """The kernels trust their indices, so a mistake here would end the process and not one request."""

@@ -40,6 +40,11 @@ class _Group:
         self.rows = gpu.upload(rows, device)
         self.slots = gpu.upload(_slots(batch, spans[:, None], np.minimum(columns, ends), window), device)
         self._query_positions = gpu.upload(batch.positions[rows], device)[:, None, :, None]
+        self._last_visible = self._query_positions
+        if batch.images:
+            self._last_visible = gpu.upload((batch.positions + batch.images.ahead)[rows], device)[
+                :, None, :, None
+            ]
         self._key_positions = gpu.upload(columns, device)[:, None, None, :]
         self._window = window
         self._masks: dict[int, Tensor] = {}
@@ -47,7 +52,7 @@ class _Group:
     def visible(self, repeats: int) -> Tensor:
         """[sequences, 1, repeats x queries, keys]"""
         if repeats not in self._masks:
-            mask = self._key_positions <= self._query_positions
+            mask = self._key_positions <= self._last_visible
             if self._window:
                 mask &= self._key_positions > self._query_positions - self._window
             self._masks[repeats] = mask.repeat(1, 1, repeats, 1)
@@ -75,12 +80,15 @@ class PlainStep:
         self.adapted_paths: Collection[str] = adapted_paths(batch)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, cache: Layer, scoring: Scoring) -> Tensor:
-        if (kind := (scoring.window, key.device)) not in self._layouts:
-            self._layouts[kind] = self._lay_out(*kind)
-        (slots, groups), (keys, values) = self._layouts[kind], cache
+        (slots, _), (keys, values) = self._layout(scoring.window, key.device), cache
         keys[slots] = key
         values[slots] = value
-        output = query.new_empty(*query.shape[:2], value.shape[-1])
+        return self.attend_to_cache(query, cache, scoring)
+
+    def attend_to_cache(self, query: Tensor, cache: Layer, scoring: Scoring) -> Tensor:
+        """Attend, once the step's own keys and values are stored."""
+        _, groups = self._layout(scoring.window, query.device)
+        output = query.new_empty(*query.shape[:2], cache[1].shape[-1])
         for group in groups:
             output[group.rows] = _attend(query[group.rows], cache, group, scoring)
         return output
@@ -92,6 +100,11 @@ class PlainStep:
             if update := adapter.updates.get(path):
                 chosen = None if experts is None else experts[:, rows]
                 update.apply(inputs[..., rows, :], output[..., rows, :], chosen)
+
+    def _layout(self, window: int | None, device: torch.device) -> tuple[Tensor, list[_Group]]:
+        if (window, device) not in self._layouts:
+            self._layouts[window, device] = self._lay_out(window, device)
+        return self._layouts[window, device]
 
     def _lay_out(self, window: int | None, device: torch.device) -> tuple[Tensor, list[_Group]]:
         batch = self.batch

@@ -18,6 +18,7 @@ from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.runners.torch.adapters import AdapterRoom, PlacedAdapter
 from tokenwire_server.runners.torch.attention import IMPLEMENTATION, Layer, PagedCache, Pass, Step
+from tokenwire_server.runners.torch.images import features_applied
 from tokenwire_server.runners.torch.long_rope import choose_frequencies_by_row, freeze_frequencies
 from tokenwire_server.runners.torch.mixers import batch_mixers, recurrent_mixers
 from tokenwire_server.runners.torch.norms import fuse_norms
@@ -138,16 +139,19 @@ class TorchRunner:
         return DeviceLogits(logits) if gpu.is_gpu(self._device) else HostLogits(logits.cpu().numpy())
 
     def _logits(self, batch: Batch) -> Tensor:
-        if self.graphs and (logits := self.graphs.run(batch)) is not None:
+        images, ropes = batch.images, batch.rope_positions
+        if self.graphs and not images and (logits := self.graphs.run(batch)) is not None:
             return logits
+        if images and images.rope_sections:
+            ropes = np.vstack([ropes, images.rope_axes])
         token_ids, positions = (
-            gpu.upload(values.astype(np.int64), self._device)
-            for values in (batch.token_ids, batch.rope_positions)
+            gpu.upload(values.astype(np.int64), self._device) for values in (batch.token_ids, ropes)
         )
         rows = batch.logit_rows.astype(np.int64) if len(batch.logit_rows) else np.zeros(1, np.int64)
         # accelerate would move a tensor to the first GPU, and the head may be on another.
         kept = rows.tolist() if len(self.devices) > 1 else gpu.upload(rows, self._device)
-        logits = self._forward(token_ids, positions, self._new_step(batch), kept)
+        with features_applied(self._model, images):
+            logits = self._forward(token_ids, positions, self._new_step(batch), kept)
         return logits[: len(batch.logit_rows)].float()
 
     def _forward(self, token_ids: Tensor, positions: Tensor, step: Step, kept_rows: Any = 0) -> Tensor:
@@ -157,7 +161,7 @@ class TorchRunner:
         with self._hooks.applied(step.adapt, step.adapted_paths):
             output = self._model(
                 input_ids=token_ids[None],
-                position_ids=positions[None],
+                position_ids=positions.unsqueeze(-2),  # a multimodal rope has its axes first
                 attention_mask=mask[None] if self._is_hybrid else mask,
                 use_cache=False,
                 logits_to_keep=kept_rows,

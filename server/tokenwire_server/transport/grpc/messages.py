@@ -14,6 +14,7 @@ from tokenwire_server.api import limits
 from tokenwire_server.api import request as core
 from tokenwire_server.api.conversation import Chat, Message, Role, Tool, ToolCall, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.images import Image
 from tokenwire_server.api.reply import Chunk, ModelInfo, Summary, Tokenized, TokenLogprob
 from tokenwire_server.serving.catalog import Catalog
 from tokenwire_server.serving.record import Record
@@ -88,7 +89,18 @@ def read_message(field: str, message: pb.Message) -> Message:
         )
     calls = [ToolCall(**_same_fields(pb.ToolCall, call)) for call in message.tool_calls]
     role = _ROLES[message.role]
-    return Message(role, message.content, calls, message.tool_call_id, "", message.reasoning, message.name)
+    read = Message(role, message.content, calls, message.tool_call_id, "", message.reasoning, message.name)
+    if not message.parts:
+        return read
+    if message.content:
+        raise InvalidRequestError(f"{field}.parts", "cannot go with content")
+    return read.with_parts([_read_part(f"{field}.parts[{n}]", part) for n, part in enumerate(message.parts)])
+
+
+def _read_part(field: str, part: pb.Part) -> str | Image:
+    if part.WhichOneof("kind") is None:
+        raise InvalidRequestError(field, "set one of text and image")
+    return Image(part.image, f"{field}.image") if part.HasField("image") else part.text
 
 
 def _read_constraint(message: pb.GenerateRequest) -> core.Constraint | None:

@@ -40,7 +40,7 @@ class Attention {
         count_(row_count * group_),
         width_(padded_head_size(spec.head_size)),
         first_(first_visible(rows[0].position)),
-        last_(rows[row_count - 1].position),
+        last_(rows[row_count - 1].position + rows[row_count - 1].ahead),
         heads_(heads),
         queries_{scratch, sums_stride(spec)},
         merged_(queries_.from(count_)),
@@ -72,8 +72,9 @@ class Attention {
     const int from = (start - base) / kScoreStep * kScoreStep, to = round_up(end - base, kLanes);
     count_ > kMostStreamedQueries && !kInPairs ? score_widened(blocks, from, to) : score(blocks, from, to);
     for (int query = 0; query < count_; ++query) {
-      const int position = rows_[query / group_].position;
-      weigh(scores_[query], from, to, first_visible(position) - base, position + 1 - base, sums[query] + width_);
+      const Row& row = rows_[query / group_];
+      weigh(scores_[query], from, to, first_visible(row.position) - base, row.position + row.ahead + 1 - base,
+            sums[query] + width_);
       if constexpr (kInPairs) to_pairs(scores_[query], from, to);
     }
     mix(blocks, start - base, end - base, sums);

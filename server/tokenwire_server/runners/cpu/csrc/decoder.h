@@ -78,6 +78,15 @@ class Decoder {
                          step.rope_positions[row], step.adapters[span]});
       }
     }
+    images_ = step.images;
+    for (int i = 0; i < images_.count; ++i) {
+      const int index = images_.rows[i];
+      Row& row = rows_[index];
+      row.features = images_.features + size_t(i) * images_.depth * hidden_size_;
+      row.rope_axes[0] = images_.rope_axes[index];
+      row.rope_axes[1] = images_.rope_axes[rows_.size() + index];
+      row.ahead = images_.ahead[index];
+    }
     linears_.set_rows(rows_, step.max_rank);
     hidden_ = buffers_.hidden.shape(rows_.size(), hidden_size_);
     normed_ = buffers_.normed.shape(rows_.size(), hidden_size_);
@@ -92,7 +101,8 @@ class Decoder {
 
   void embed(const int32_t* token_ids) {
     for_rows([&](int row) {
-      look_up(model_.embedding, token_ids[row], hidden_[row]);
+      if (const float* const features = rows_[row].features) std::copy_n(features, hidden_size_, hidden_[row]);
+      else look_up(model_.embedding, token_ids[row], hidden_[row]);
       normalize(sublayers().front().input_norm, hidden_[row], hidden_size_, normed_[row]);
     });
     const LayerInputs& spec = model_.layer_inputs;
@@ -141,22 +151,32 @@ class Decoder {
     return heads;
   }
 
-  static void finish_queries(const AttentionSpec& spec, Row row, float* queries) {
+  // Under a multimodal rope, an image's pairs take turns at its time, row and column, while the sections last.
+  void rotate_head(const Rope& rope, const Row& row, float* head) const {
+    if (!row.features) return rotate(rope, [position = row.rope_position](int) { return position; }, head);
+    const auto position_of = [&](int pair) {
+      const int axis = pair % 3 - 1;
+      return axis >= 0 && pair < 3 * images_.rope_sections[axis] ? row.rope_axes[axis] : row.rope_position;
+    };
+    rotate(rope, position_of, head);
+  }
+
+  void finish_queries(const AttentionSpec& spec, const Row& row, float* queries) const {
     const int width = spec.heads * spec.head_size;
     normalize(spec.query_norm, queries, width, queries);
-    for (int i = 0; i < width; i += spec.head_size) rotate(spec.rope, row.rope_position, queries + i);
+    for (int i = 0; i < width; i += spec.head_size) rotate_head(spec.rope, row, queries + i);
     if (spec.query_growth) {
       scale_row(queries, width, 1 + spec.query_growth * std::log(float(1 + row.position / spec.query_growth_period)));
     }
   }
 
   template <class T>
-  static void store_keys(const AttentionSpec& spec, Cache cache, Row row, float* keys, float* values) {
+  void store_keys(const AttentionSpec& spec, Cache cache, const Row& row, float* keys, float* values) const {
     const int size = spec.head_size, width = spec.kv_heads * size;
     normalize(spec.value_norm, spec.value == kNoLinear ? keys : values, width, values);
     normalize(spec.key_norm, keys, width, keys);
     for (int head = 0; head < spec.kv_heads; ++head) {
-      rotate(spec.rope, row.rope_position, keys + head * size);
+      rotate_head(spec.rope, row, keys + head * size);
       Pages<T>(cache, spec, head).write(row, keys + head * size, values + head * size);
     }
   }
@@ -243,6 +263,10 @@ class Decoder {
       scale_row(branch, size, sublayer.branch_scale);
       for (int i = 0; i < size; ++i) hidden[i] += branch[i];
       scale_row(hidden, size, sublayer.stream_scale);
+      if (const int depth = sublayer.finished_layers; rows_[row].features && depth && depth < images_.depth) {
+        const float* const features = rows_[row].features + size_t(depth) * size;
+        for (int i = 0; i < size; ++i) hidden[i] += features[i];
+      }
       normalize(next_norm, hidden, size, normed_[row]);
     });
   }
@@ -281,6 +305,7 @@ class Decoder {
   AttentionTasks attention_;
   std::vector<Row> rows_;
   std::vector<StateSpan> spans_;
+  ImageRows images_{};
   struct { Buffer hidden, normed, branch, layer_inputs, queries, keys, values, inner, gates, steps, rates; } buffers_;
   Rows hidden_{}, normed_{}, branch_{}, layer_inputs_{};  // these last for a whole step
 };

@@ -78,11 +78,13 @@ inline void normalize(const Norm& norm, const float* x, int width, float* out) {
   }
 }
 
-// Rotary embedding of a head's first 2 * pairs values.
-inline void rotate(const Rope& rope, int position, float* head) {
+// Rotary embedding of a head's first 2 * pairs values. Pair i turns by position_of(i).
+template <class Position>
+inline void rotate(const Rope& rope, Position position_of, float* head) {
   const int pairs = rope.pairs;
-  const float* const angles = rope.table + size_t(position) * 2 * pairs;
+  const float* const table = rope.table;
   const auto turn = [&](int i, float& x, float& y) TW_LAMBDA_INLINE {
+    const float* const angles = table + size_t(position_of(i)) * 2 * pairs;
     const float a = x, b = y, cos = angles[i], sin = angles[pairs + i];
     x = a * cos - b * sin;
     y = b * cos + a * sin;

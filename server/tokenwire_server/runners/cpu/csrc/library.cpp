@@ -28,6 +28,7 @@ size_t tokenwire_struct_bytes(const char* name) {
   TW_SIZE(Matrix) TW_SIZE(LowRank) TW_SIZE(Norm) TW_SIZE(Rope) TW_SIZE(AttentionSpec) TW_SIZE(MlpSpec)
   TW_SIZE(Convolution) TW_SIZE(ShortConvolutionSpec) TW_SIZE(RecurrenceSpec) TW_SIZE(RouterSpec)
   TW_SIZE(ExpertsSpec) TW_SIZE(Sublayer) TW_SIZE(Embedding) TW_SIZE(LayerInputs) TW_SIZE(Model) TW_SIZE(Step)
+  TW_SIZE(ImageRows)
   return 0;
 }
 

@@ -130,6 +130,7 @@ struct Sublayer {
   ExpertsSpec experts;
   Operation operation;  // which of the five applies
   float branch_scale, stream_scale;
+  int32_t finished_layers;  // after it, if it is the last of its layer; otherwise 0
 };
 
 struct Embedding {
@@ -159,6 +160,16 @@ struct Model {
   float logit_softcap;  // 0: none
 };
 
+// See ImageRows in engine/images.py.
+struct ImageRows {
+  const int32_t* rows;
+  const float* features;
+  const int32_t* rope_axes;
+  const int32_t* ahead;
+  int32_t count, depth;
+  int32_t rope_sections[2];
+};
+
 // See Batch in batch.py.
 struct Step {
   const int32_t* token_ids;
@@ -174,6 +185,7 @@ struct Step {
   float* logits;  // [logit_count][the head's outputs]
   int32_t span_count, table_width, logit_count;
   int32_t max_rank;
+  ImageRows images;  // all zero if there are none
 };
 
 }  // namespace tokenwire

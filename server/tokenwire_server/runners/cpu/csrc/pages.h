@@ -14,6 +14,10 @@ struct Row {
   const int32_t* blocks[kPools];
   int position, rope_position;
   const LowRank* adapter;
+  // Only for an image's token.
+  const float* features = nullptr;
+  int rope_axes[2] = {};  // its row and column under a multimodal rope
+  int ahead = 0;          // how many later positions it sees
 };
 
 struct Cache {

@@ -17,6 +17,7 @@ from tokenwire_server.runners.torch.attention import Layer, Scoring
 from tokenwire_server.runners.torch.kernels import attention, lora, pages, recurrence, rope
 from tokenwire_server.runners.torch.kernels.pages import Pages
 from tokenwire_server.runners.torch.kernels.rope import Rotation
+from tokenwire_server.runners.torch.plain import PlainStep
 
 
 @dataclass
@@ -43,6 +44,8 @@ class KernelStep:
         adapters = set(filter(None, batch.adapters))
         self.adapted_paths: Collection[str] = adapted_paths(batch)
         self.most_rank = max((adapter.rank for adapter in adapters), default=0)
+        # The attention kernels are causal, and the tokens of a Gemma 3 image all see each other.
+        self._plain = PlainStep(batch) if batch.images and batch.images.ahead.any() else None
         self.tables: dict[torch.device, Tables] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, cache: Layer, scoring: Scoring) -> Tensor:
@@ -59,6 +62,8 @@ class KernelStep:
         return self._attend_to_cache(query, cache, scoring)
 
     def _attend_to_cache(self, query: Tensor, cache: Layer, scoring: Scoring) -> Tensor:
+        if self._plain:
+            return self._plain.attend_to_cache(query, cache, scoring)
         tables = self.tables_on(query.device)
         output, places = query.new_empty(*query.shape[:2], cache[1].shape[2]), tables.pages_for(scoring)
         if len(tables.decoding_rows):

@@ -1,12 +1,14 @@
 """Messages, tools and calls, as OpenAI's chat body writes them."""
 
+import base64
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from tokenwire_server.api.conversation import Message, Tool, ToolCall, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.images import Image
 from tokenwire_server.api.limits import MAX_MESSAGES, MAX_TOOLS, write_json
 from tokenwire_server.transport.http.bodies import ANY, Body, Items, Json, Neutral
 
@@ -18,6 +20,50 @@ class _TextPart(Body):
     neutral: ClassVar[Neutral] = CACHE_HINTS
     type: Literal["text"]
     text: str
+
+    def as_part(self, field: str) -> str:
+        return self.text
+
+
+# The model's processor chooses the resolution, which is its best.
+DETAIL: Neutral = {"detail": ("auto", "high", "original")}
+
+
+class _ImageUrl(Body):
+    neutral: ClassVar[Neutral] = DETAIL
+    url: str
+
+
+class _ImagePart(Body):
+    neutral: ClassVar[Neutral] = CACHE_HINTS
+    type: Literal["image_url"]
+    image_url: _ImageUrl
+
+    def as_part(self, field: str) -> Image:
+        return read_data_url(f"{field}.image_url.url", self.image_url.url)
+
+
+def read_data_url(field: str, url: str) -> Image:
+    header, _, payload = url.partition(",")
+    if not (header[:5].lower() == "data:" and header[-7:].lower() == ";base64"):
+        raise InvalidRequestError(field, "must be a data: URL in base64; the server fetches nothing")
+    try:
+        return Image(base64.b64decode(payload, validate=True), field)
+    except ValueError:
+        raise InvalidRequestError(field, "is not valid base64") from None
+
+
+def by_type(image_type: str, image: type[Body], text: type[Body]) -> PlainValidator:
+    """Validates a part by its type. A pydantic union would add that type to the path in each error."""
+
+    def validate(value: Any) -> Body:
+        is_image = isinstance(value, dict) and value.get("type") == image_type
+        return (image if is_image else text).model_validate(value)
+
+    return PlainValidator(validate)
+
+
+_Part = Annotated[_TextPart | _ImagePart, by_type("image_url", _ImagePart, _TextPart)]
 
 
 class _CalledFunction(Body):
@@ -40,14 +86,14 @@ class _Call(Body):
 
 def as_parts(content: object) -> object:
     if not isinstance(content, str | list):
-        raise ValueError("must be a string or a list of text parts")
+        raise ValueError("must be a string or a list of parts")
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 class _Message(Body):
     neutral: ClassVar[Neutral] = {**CACHE_HINTS, "annotations": ANY, "provider_specific_fields": ANY}
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Items[_TextPart], BeforeValidator(as_parts)] | None = None
+    content: Annotated[Items[_Part], BeforeValidator(as_parts)] | None = None
     tool_calls: Items[_Call] = Field([], max_length=MAX_TOOLS)
     tool_call_id: str = ""
     name: str = ""
@@ -61,14 +107,15 @@ class _Message(Body):
             raise InvalidRequestError(f"{field}.reasoning", "differs from reasoning_content")
         if self.content is None and not (self.tool_calls or reasoning):
             raise InvalidRequestError(f"{field}.content", "is required")
+        parts = [part.as_part(f"{field}.content[{n}]") for n, part in enumerate(self.content or ())]
         return Message(
             "system" if self.role == "developer" else self.role,
-            "\n".join(part.text for part in self.content or ()),
+            "",
             [call.as_call() for call in self.tool_calls],
             self.tool_call_id,
             reasoning=reasoning,
             name="" if self.role == "tool" else self.name,  # a result is named by its call
-        )
+        ).with_parts(parts)
 
 
 class Function(Body):

@@ -7,9 +7,16 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from tokenwire_server.api.conversation import Message, ToolCall
+from tokenwire_server.api.images import Image
 from tokenwire_server.api.limits import MAX_MESSAGES
 from tokenwire_server.transport.http.bodies import ANY, Body, Items, Neutral
-from tokenwire_server.transport.http.openai.messages import CACHE_HINTS, as_parts
+from tokenwire_server.transport.http.openai.messages import (
+    CACHE_HINTS,
+    DETAIL,
+    as_parts,
+    by_type,
+    read_data_url,
+)
 
 
 class _Part(Body):
@@ -17,8 +24,21 @@ class _Part(Body):
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
     text: str
 
+    def as_part(self, field: str) -> str:
+        return self.text
+
+
+class _ImagePart(Body):
+    neutral: ClassVar[Neutral] = {**CACHE_HINTS, **DETAIL}
+    type: Literal["input_image"]
+    image_url: str
+
+    def as_part(self, field: str) -> Image:
+        return read_data_url(f"{field}.image_url", self.image_url)
+
 
 _Parts = Annotated[Items[_Part], BeforeValidator(as_parts)]
+_AnyPart = Annotated[_Part | _ImagePart, by_type("input_image", _ImagePart, _Part)]
 
 
 class _Item(Body):
@@ -28,17 +48,18 @@ class _Item(Body):
 
 class _Message(_Item):
     role: Literal["system", "developer", "user", "assistant"]
-    content: _Parts
+    content: Annotated[Items[_AnyPart], BeforeValidator(as_parts)]
 
-    def as_message(self) -> Message:
-        return Message("system" if self.role == "developer" else self.role, _text_of(self.content))
+    def as_message(self, field: str) -> Message:
+        parts = [part.as_part(f"{field}.content[{n}]") for n, part in enumerate(self.content)]
+        return Message("system" if self.role == "developer" else self.role, "").with_parts(parts)
 
 
 class _Reasoning(_Item):
     content: _Parts = Field([])
     summary: _Parts = Field([])
 
-    def as_message(self) -> Message:
+    def as_message(self, field: str) -> Message:
         return Message("assistant", "", reasoning=_text_of(self.content or self.summary))
 
 
@@ -47,7 +68,7 @@ class _Call(_Item):
     name: str
     arguments: str
 
-    def as_message(self) -> Message:
+    def as_message(self, field: str) -> Message:
         return Message("assistant", "", [ToolCall(self.call_id, self.name, self.arguments)])
 
 
@@ -56,7 +77,7 @@ class _CallOutput(_Item):
     output: _Parts
     name: str = ""  # its tool; ignored, since its call names it too
 
-    def as_message(self) -> Message:
+    def as_message(self, field: str) -> Message:
         return Message("tool", _text_of(self.output), tool_call_id=self.call_id)
 
 
@@ -111,7 +132,8 @@ class _Turn:
         first = self.pieces[0]
         content = "".join(piece.content for piece in self.pieces)
         reasoning = "".join(piece.reasoning for piece in self.pieces)
-        return Message(first.role, content, self.calls, first.tool_call_id, reasoning=reasoning)
+        parts = [part for piece in self.pieces for part in piece.parts]
+        return Message(first.role, content, self.calls, first.tool_call_id, reasoning=reasoning, parts=parts)
 
 
 def as_messages(instructions: str, items: Sequence[_AnyItem]) -> tuple[list[Message], dict[str, str]]:
@@ -120,7 +142,7 @@ def as_messages(instructions: str, items: Sequence[_AnyItem]) -> tuple[list[Mess
     message_names = {"chat.messages[0]": "instructions"} if instructions else {}
     inner_names: dict[str, str] = {}
     for index, item in enumerate(items):
-        piece = item.as_message()
+        piece = item.as_message(f"input[{index}]")
         if not (turns and turns[-1].takes(piece)):
             turns.append(_Turn())
         turn, theirs, ours = turns[-1], f"input[{index}]", f"chat.messages[{len(turns) - 1}]"

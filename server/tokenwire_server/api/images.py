@@ -1,0 +1,73 @@
+"""A chat's images: as the caller sent them, as prompt text, and as a backend takes them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    """An image file in a message."""
+
+    data: bytes
+    field: str  # its name in errors
+    text: "ImageText | None" = None  # the preparer fills it in
+
+
+@dataclass(frozen=True, slots=True)
+class ImageText:
+    """What the model's processor writes into a prompt for one image."""
+
+    placeholder: str  # what the chat template writes
+    expansion: str  # what takes its place
+    token_id: int  # of the tokens that the tower's features replace
+    token_count: int
+    digest: bytes  # of the file
+    feature_bytes: int  # what the image holds in memory while its request is open
+
+
+@dataclass(frozen=True, slots=True)
+class RopeGrid:
+    """An image under a multimodal rope, whose pairs turn by a token's time, row and column in turn."""
+
+    rows: int
+    columns: int
+    sections: tuple[int, int]  # how many pairs turn by the row, and by the column
+
+
+@dataclass(frozen=True, slots=True)
+class PlacedImage:
+    """An image in a prompt, with the tower's features."""
+
+    digest: bytes
+    positions: NDArray[np.int32]  # of its tokens, ascending
+    # [tokens, depth, hidden]. The first replaces the embedding, and each other is added after a layer.
+    features: NDArray[np.float32]
+    grid: RopeGrid | None = None
+    bidirectional: Sequence[range] = ()  # runs of positions that all see each other
+
+
+@dataclass(frozen=True, slots=True)
+class PromptImages:
+    """A prompt's images: `placed` for the batching engine, or else `inputs` and `tower` for `generate`."""
+
+    placed: Sequence[PlacedImage] = ()
+    inputs: Mapping[str, Any] | None = None
+    tower: Any = None
+
+
+class ImageReader(Protocol):
+    """One model's processor and vision tower. Both methods are slow, and any thread may call them."""
+
+    def decoding_bytes(self, images: Sequence[Image]) -> int:
+        """The memory that decoding takes, from the files' headers. Raises if they are over a limit."""
+
+    def describe(self, image: Image, cache_salt: str) -> ImageText: ...
+
+    def encode(
+        self, images: Sequence[Image], prompt_ids: Sequence[int], cache_salt: str, check: Callable[[], None]
+    ) -> PromptImages:
+        """Encode the described images that a prompt has tokens for. `check` raises once the call is over."""

@@ -1,0 +1,1 @@
+"""Images: decoding files, and running the model's processor and vision tower on them."""

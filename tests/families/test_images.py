@@ -1,0 +1,130 @@
+"""Each family that takes images answers as transformers and peft do, on every path."""
+
+from functools import cache, partial
+from itertools import count
+
+import pytest
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+from tests.support.families import random_lora
+from tests.support.images import ImageReference, ask, picture, save_image_model, user
+from tests.support.reference import STORY
+from tests.support.server import Server, at_once
+from tokenwire import InvalidRequestError
+
+BATCHED = ["idefics3", "smolvlm", "gemma3", "qwen3_vl", "qwen3_5", "qwen3_5_moe"]
+PATHS = {"native": ["--runner=native"], "torch": ["--runner=torch"], "generate": ["--backend=generate"]}
+FIRST_TURN = user(STORY[:30], picture(0), "What is this, and what is it for?")
+CHATS = [
+    [FIRST_TURN],
+    [user(STORY[:30], picture(1), FIRST_TURN["content"][2])],  # the same tokens
+    [FIRST_TURN, {"role": "assistant", "content": "A rug."}, user(picture(2, 64, 200), picture(3), "These?")],
+    [{"role": "user", "content": STORY}],
+]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    @cache
+    def build(name):
+        folder = save_image_model(name, tmp_path_factory.mktemp(name))
+        return folder, [*map(ImageReference.of(name, folder).about, CHATS)]
+
+    return build
+
+
+@pytest.mark.parametrize("runner", ["native", "torch"])
+@pytest.mark.parametrize("name", BATCHED)
+def test_a_runner_matches_through_prefix_hits_chunks_and_preemption(models, name, runner):
+    folder, answers = models(name)
+    assert answers[0].prompt_ids == answers[1].prompt_ids
+    assert answers[0].logprobs != pytest.approx(answers[1].logprobs, abs=1e-2)
+    with Server(folder, *PATHS[runner]) as server:
+        replies = [ask(server.client, chat) for chat in [*CHATS, CHATS[0]]]
+        for answer, reply in zip([*answers, answers[0]], replies, strict=True):
+            answer.check(reply)
+        cached = [reply.summary.usage.cached_prompt_tokens for reply in replies]
+        image_start = answers[0].prompt_ids.index(AutoConfig.from_pretrained(folder).image_token_id)
+        assert cached[1] <= image_start < min(cached[2], cached[4])
+
+        scheduler, steps = server.backend.scheduler, count(1)
+        schedule, scheduler._step_tokens = scheduler.schedule, 13
+
+        def preempting():
+            if next(steps) % 7 == 0 and len(scheduler.places.running) > 1:
+                scheduler.places._preempt(scheduler.places.running[-1])
+            return schedule()
+
+        scheduler.schedule = preempting
+        calls = [partial(ask, server.client, chat, cache_salt=str(n)) for n, chat in enumerate(CHATS)]
+        for answer, alone, reply in zip(answers, replies, server.together(calls)[0], strict=False):
+            answer.check(reply)
+            assert runner != "native" or reply.logprobs == alone.logprobs
+        assert scheduler.places.preemptions
+        server.settle()
+
+
+@pytest.mark.parametrize("name", ["idefics3", "gemma3", "qwen3_vl", "qwen3_5", "qwen2_5_vl"])
+def test_generate_matches_with_several_calls_at_once(models, name):
+    folder, answers = models(name)
+    with Server(folder, *PATHS["generate"]) as server:
+        replies = at_once(*(partial(ask, server.client, chat) for chat in CHATS))
+    for answer, reply in zip(answers, replies, strict=True):
+        answer.check(reply)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_every_path_scores_a_prompt_with_an_image_alike(models, name):
+    scores = []
+    for flags in PATHS.values():
+        with Server(models(name)[0], *flags) as server:
+            reply = ask(server.client, [user(STORY, STORY[:20], picture(0), "?")], 1, prompt_logprobs=True)
+        scores.append([entry.logprob for entry in reply.prompt_logprobs[1:]])
+    assert len(scores[2]) == reply.summary.usage.prompt_tokens - 1
+    assert scores[:2] == [pytest.approx(scores[2], abs=1e-3)] * 2
+
+
+def test_another_family_is_sent_to_generate(models):
+    folder, answers = models("qwen2_5_vl")
+    with Server(folder) as server:
+        with pytest.raises(InvalidRequestError, match=r"parts\[1\].image.*--backend generate"):
+            ask(server.client, CHATS[0])
+        answers[3].check(ask(server.client, CHATS[3]))
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "settings"),
+    [
+        ("idefics3", "native", {"use_dora": True}),
+        ("qwen3_vl", "torch", {"use_rslora": True}),
+        ("qwen3_5", "generate", {}),
+        ("gemma3", "native", {"target_modules": ["q_proj"], "modules_to_save": ["multi_modal_projector"]}),
+    ],
+)
+def test_lora_on_the_tower_applies_to_its_own_requests(models, tmp_path, name, path, settings):
+    base, answers = models(name)
+    model = random_lora(base, **settings)
+    model.save_pretrained(tmp_path)
+    adapted = ImageReference.of(name, base, model).about(CHATS[0])
+    if name == "gemma3":  # as transformers 4 named the tower
+        file = tmp_path / "adapter_model.safetensors"
+        tensors = load_file(file)
+        old = {
+            n.replace(".model.vision_tower.encoder", ".vision_tower.vision_model.encoder"): t
+            for n, t in tensors.items()
+        }
+        assert old.keys() != tensors.keys()
+        save_file(old, file)
+    with Server(tmp_path, f"--adapter=a={tmp_path}", *PATHS[path]) as server:
+        (tmp_path / "adapter_model.safetensors").unlink()
+        for adapter, answer in [("", adapted), ("@base", answers[0]), ("a", adapted)]:
+            answer.check(ask(server.client, CHATS[0], adapter=adapter))
+
+
+def test_an_adapter_that_only_peft_runs_takes_images(models, tmp_path):
+    base, _ = models("qwen3_vl")
+    model = random_lora(base, target_modules=["embed_tokens", "qkv"])
+    model.save_pretrained(tmp_path, save_embedding_layers=False)
+    with Server(tmp_path) as server:
+        ImageReference.of("qwen3_vl", base, model).about(CHATS[0]).check(ask(server.client, CHATS[0]))
