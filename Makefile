@@ -130,7 +130,7 @@ bench-adapters: .venv/.server ## measure a batch over 8 adapters beside the base
 bench-embed: .venv/.server .build/references/.ready ## measure Embed with 32 callers beside sentence-transformers
 	PYTHONPATH=$(CURDIR)/.build/references $(BIN)/python -m benchmarks.embedding $(ARGS)
 
-bench-memory: .venv/.server ## measure peak memory for a random 8B QLoRA; needs 6 GB of disk
+bench-memory: .venv/.server ## measure start-up and peak memory for a random 8B QLoRA; needs 6 GB of disk
 	$(BIN)/python -m benchmarks.memory $(ARGS)
 
 bench-gpu: ## measure the server on a GPU, and its engine beside generate and transformers' batching

@@ -1,4 +1,4 @@
-"""Peak memory of a server that loads and streams a random QLoRA of Llama 3.1 8B's shape. Linux only."""
+"""Start-up and peak memory of a server with a random QLoRA of Llama 3.1 8B's shape. Linux only."""
 
 import argparse
 import json
@@ -14,6 +14,7 @@ from transformers import AutoTokenizer, BitsAndBytesConfig, LlamaConfig
 
 import tokenwire
 from benchmarks.random_adapter import projection_shapes, save_random_adapter
+from benchmarks.results import markdown
 from benchmarks.systems import tokenwire_server
 from tokenwire_server.models.quantization import bitsandbytes
 
@@ -72,6 +73,23 @@ def _peak_memory(process_id: int) -> int:
     return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{process_id}/status").read_text())[0])
 
 
+def _serve(adapter: Path, on_disk: int) -> list[str]:
+    flags = ["--device", "cpu", "--runner", "native", "--speculation", "off"]
+    with (
+        tokenwire_server(str(adapter), *flags, "--kv-cache-bytes", str(_CACHE_BYTES)) as ours,
+        tokenwire.Client(ours.address) as client,
+    ):
+        chunks = client.stream("The tide was out", max_new_tokens=9, ignore_eos=True)
+        arrivals = [time.monotonic() for _ in chunks]
+        peak = _peak_memory(ours.process_id)
+        return [
+            f"{ours.start_seconds:.0f} s",
+            f"{peak / 1e9:.2f} GB ({peak / on_disk:.2f}x)",
+            f"{ours.memory() / 1e9:.2f} GB",
+            f"{(arrivals[-1] - arrivals[0]) / (len(arrivals) - 1):.2f} s a token",
+        ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=32)
@@ -81,21 +99,10 @@ def main() -> None:
         save_random_base(base, layers)
         save_random_adapter(adapter, str(base), rank=16)
         on_disk = sum(path.stat().st_size for path in Path(name).glob("*/*.safetensors"))
-
-        flags = ["--device", "cpu", "--speculation", "off", "--kv-cache-bytes", str(_CACHE_BYTES)]
-        with (
-            tokenwire_server(str(adapter), *flags) as ours,
-            tokenwire.Client(ours.address) as client,
-        ):
-            print(f"ready after {ours.start_seconds:.0f} s: {client.info().backend_reason}")
-            chunks = client.stream("The tide was out", max_new_tokens=9, ignore_eos=True)
-            arrivals = [time.monotonic() for _ in chunks]
-            print(
-                f"{len(arrivals)} messages, {(arrivals[-1] - arrivals[0]) / (len(arrivals) - 1):.2f} s apart"
-            )
-            peak, now = _peak_memory(ours.process_id), ours.memory()
-    print(f"on disk {on_disk / 1e9:.2f} GB, serving {now / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB")
-    print(f"peak / disk = {peak / on_disk:.2f}, with the part of the KV cache that was used")
+        # The second start remembers that the comparison with transformers passed.
+        rows = [[start, *_serve(adapter, on_disk)] for start in ("first start", "second start")]
+    header = [f"{on_disk / 1e9:.2f} GB on disk", "ready after", "peak memory", "while serving", "decoding"]
+    print(markdown([header, *rows]))
 
 
 if __name__ == "__main__":
