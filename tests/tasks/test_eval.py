@@ -133,9 +133,8 @@ def test_a_gold_tool_call_is_scored_as_its_template_writes_it(tmp_path):
         [score] = server.client.score(messages=question, tools=tools, candidates=[gold]).scores
         result = evaluate(server, [{"messages": [*question, gold], "tools": tools}], tmp_path, "--json")
     prompt = tokenizer.apply_chat_template(question, tools=tools, add_generation_prompt=True)["input_ids"]
-    assert [*prompt, *score.token_ids] == tokenizer.apply_chat_template([*question, gold], tools=tools)[
-        "input_ids"
-    ]
+    whole = tokenizer.apply_chat_template([*question, gold], tools=tools)["input_ids"]
+    assert [*prompt[:-1], *score.token_ids] == whole  # this template ends only a prompt with a script's cue
     assert json.loads(result.stdout)["models"][0]["tokens"] == score.token_count
     made = {"content": "", "tool_calls": [{"id": "1", "name": "f", "arguments_json": '{"a":1}'}]}
     assert as_text(made) == as_text(gold) == 'f({"a": 1})'
