@@ -122,6 +122,21 @@ def test_lora_on_the_tower_applies_to_its_own_requests(models, tmp_path, name, p
             answer.check(ask(server.client, CHATS[0], adapter=adapter))
 
 
+@pytest.mark.parametrize("path", PATHS)
+def test_a_lora_that_is_only_on_the_tower_shares_no_image_with_its_base(models, tmp_path, path):
+    base, answers = models("qwen3_vl")
+    model = random_lora(base, target_modules=["qkv"])
+    model.save_pretrained(tmp_path)
+    adapted = ImageReference.of("qwen3_vl", base, model).about(CHATS[0])
+    assert adapted.logprobs != pytest.approx(answers[0].logprobs, abs=1e-2)
+    with Server(tmp_path, f"--adapter=a={tmp_path}", *PATHS[path]) as server:
+        for adapter, answer in [("@base", answers[0]), ("", adapted), ("a", adapted)]:
+            answer.check(ask(server.client, CHATS[0], adapter=adapter))
+            answers[3].check(ask(server.client, CHATS[3], adapter=adapter))
+        info = server.client.info()
+    assert info.fingerprint == info.adapter_fingerprints["a"] != info.base_fingerprint
+
+
 def test_an_adapter_that_only_peft_runs_takes_images(models, tmp_path):
     base, _ = models("qwen3_vl")
     model = random_lora(base, target_modules=["embed_tokens", "qkv"])

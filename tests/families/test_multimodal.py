@@ -60,7 +60,7 @@ def test_lora_on_a_tower_is_left_out_with_one_log_line(families, caplog):
     assert len(re.findall(r"leaving out \d+ tensors .* such as model\.visual\.", caplog.text)) == 1
 
 
-def test_an_adapter_that_is_only_on_a_tower_is_refused(families, tmp_path):
+def test_an_adapter_that_is_only_on_a_tower_is_refused_where_no_image_is_taken(families, tmp_path):
     base = families["qwen2_5_vl"].folder
     random_lora(base, target_modules=["qkv"]).save_pretrained(tmp_path)
     for arguments in ([tmp_path], [base, f"--adapter=a={tmp_path}"]):

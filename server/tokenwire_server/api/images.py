@@ -25,7 +25,7 @@ class ImageText:
     expansion: str  # what takes its place
     token_id: int  # of the tokens that the tower's features replace
     token_count: int
-    digest: bytes  # of the file
+    digest: bytes  # of the file, and of the reader that it passes through
     feature_bytes: int  # what the image holds in memory while its request is open
 
 

@@ -63,6 +63,7 @@ class ModelMetadata:
     changed_base: list[str]  # how the served adapter has made the base unfit for other adapters
     base_fingerprint: str
     fingerprint: str  # with the served adapter
+    tower_only: AdapterFiles | None = None  # the served adapter, if text passes through none of it
     # Only for a model that classifies or embeds.
     pooling: Pooling | None = None
     head_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of a classifier's head
@@ -153,8 +154,8 @@ def load_plainly(
     fingerprint = model_fingerprint(layout.weights, config.quantize)
     tree = ModuleTree.of(model)
     changed_base = []
+    as_saved, adapter = adapter, adapter and fit_adapter(adapter, tree)
     if adapter:
-        adapter = fit_adapter(adapter, tree)
         log.info("applying the adapter %s to %s", adapter.source.location, layout.weights.location)
         if "init_lora_weights" in adapter.beyond_plain_lora():  # peft then changes the base in place
             packed_tensor.dequantize(model)
@@ -175,7 +176,8 @@ def load_plainly(
         decoder_start_id=start_id,
         changed_base=changed_base,
         base_fingerprint=fingerprint,
-        fingerprint=adapted_fingerprint(fingerprint, adapter) if adapter else fingerprint,
+        fingerprint=adapted_fingerprint(fingerprint, as_saved) if as_saved else fingerprint,
+        tower_only=None if adapter else as_saved,
         pooling=pooling,
         head_shapes=head_shapes,
         replaced_head=frozenset(head_shapes).intersection(adapter.shapes if adapter else ()),

@@ -18,6 +18,7 @@ from tokenwire_server.config.settings import PLAIN_CHAT, Config
 from tokenwire_server.decoding.constraints.guide import GrammarCompiler
 from tokenwire_server.decoding.reply_format import ReplyFormat
 from tokenwire_server.models.adapters.files import check_architecture, open_adapter
+from tokenwire_server.models.adapters.low_rank import Updates
 from tokenwire_server.models.adapters.renaming import fit_adapter
 from tokenwire_server.models.adapters.shared import ADVICE, read_shared
 from tokenwire_server.models.fingerprint import adapted_fingerprint
@@ -54,6 +55,8 @@ class AdapterLoader:
     def served(self) -> RequestPreparer:
         weights, layout = self._started.served_adapter, self._metadata.layout
         on_tower = None
+        if self._metadata.tower_only:
+            self._images.check_tower_only(self._metadata.tower_only)
         if layout.adapter and self._images.takes_images:
             on_tower = self._images.read_adapter(open_adapter(layout.adapter))
         self._log_parts(self._config.model, self._metadata.generation)
@@ -101,14 +104,18 @@ class AdapterLoader:
             self._check_size(files.weights.stat().st_size, "on disk")
             check_architecture(files, metadata.layout.weights)
             fitted = fit_adapter(files, metadata.tree)
-            if pooling:
+            updates: Updates = {}
+            if fitted is None:
+                self._images.check_tower_only(files)
+            elif pooling:
                 updates, prepare, pooling = read_pooled_adapter(fitted, metadata, host)
             else:
                 updates = read_shared(fitted, host.layers())
                 prepare = partial(host.prepare, updates)
             size = sum(update.size_bytes for update in updates.values())
             on_tower = self._images.read_adapter(files)
-            self._check_size(size + (on_tower.size_bytes if on_tower else 0), "in memory")
+            size += on_tower.size_bytes if on_tower else 0
+            self._check_size(size, "in memory")
             fingerprint = adapted_fingerprint(metadata.base_fingerprint, files)
 
             layout = replace(metadata.layout, adapter=source, base_tokenizer=self._base_tokenizer)
@@ -119,10 +126,9 @@ class AdapterLoader:
             self._log_parts(location, generation)
             tokenizer = self._shared(tokenizer)
             images = self._images.reader(layout.sources, tokenizer, on_tower)
-            preparer = self._preparer(
-                tokenizer, generation, Adapter(version, prepare()), fingerprint, images, pooling
-            )
-        rank = max(update.rank for update in updates.values())
+            adapter = Adapter(version, prepare()) if fitted else None
+            preparer = self._preparer(tokenizer, generation, adapter, fingerprint, images, pooling)
+        rank = max((update.rank for update in updates.values()), default=on_tower.rank if on_tower else 0)
         return Entry(preparer, AdapterInfo(name, location, version, rank, size))
 
     def _read_base_files(self) -> None:

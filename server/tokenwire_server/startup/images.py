@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from tokenwire_server.api.errors import StartupError
+from tokenwire_server.api.errors import LoadError, StartupError
 from tokenwire_server.api.images import ImageReader
 from tokenwire_server.config.settings import Config
 from tokenwire_server.models.adapters.files import AdapterFiles
@@ -33,6 +33,14 @@ class ImageReaders:
 
     def read_adapter(self, files: AdapterFiles) -> TowerAdapter | None:
         return TowerAdapter.read(files, self._metadata.tree) if self.takes_images else None
+
+    def check_tower_only(self, files: AdapterFiles) -> None:
+        """Refuse an adapter that leaves text alone, unless an image can pass through it."""
+        if self._refusal or all("audio" in name for name in files.shapes):
+            raise LoadError(
+                f"the adapter is only on modules that text does not pass through, such as "
+                f"{min(files.shapes)}, and {self._refusal or 'no audio is served'}"
+            )
 
     def reader(
         self, sources: Sequence[Source], tokenizer: Any, adapter: TowerAdapter | None

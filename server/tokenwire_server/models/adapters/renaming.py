@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tokenwire_server.api.errors import LoadError
 from tokenwire_server.models.adapters.files import AdapterFiles
 from tokenwire_server.models.module_tree import ModuleTree
 
@@ -27,24 +26,21 @@ _FORMS = {
 }
 
 
-def fit_adapter(adapter: AdapterFiles, tree: ModuleTree) -> AdapterFiles:
-    """The adapter with its tensors and its config in the loaded model's names, and without its towers."""
+def fit_adapter(adapter: AdapterFiles, tree: ModuleTree) -> AdapterFiles | None:
+    """The adapter in the loaded model's names, and without its towers. None if that leaves nothing."""
     if adapter.config.is_prompt_learning:
         return adapter
     to_loaded = _prefixes(adapter.shapes, tree)
     names = {saved: _moved(saved, to_loaded) for saved in adapter.shapes}
     if left_out := [saved for saved, name in names.items() if tree.is_left_out(name)]:
-        if len(left_out) == len(names):
-            raise LoadError(
-                f"the adapter is only on modules that text does not pass through, such as {left_out[0]}; "
-                "serve its base alone"
-            )
         log.warning(
             "for text, leaving out %d tensors of the adapter %s that it does not pass through, such as %s",
             len(left_out),
             adapter.source.location,
             left_out[0],
         )
+        if len(left_out) == len(names):
+            return None
         for saved in left_out:
             del names[saved]
     config = _fitted_config(adapter.config, tree, {loaded: saved for saved, loaded in to_loaded.items()})

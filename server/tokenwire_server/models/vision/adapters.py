@@ -40,6 +40,10 @@ class TowerAdapter:
     def size_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
+    @property
+    def rank(self) -> int:
+        return max((len(tensor) for name, tensor in self.tensors.items() if ".lora_A." in name), default=0)
+
     def applied_to(self, tower: Any) -> Any:
         """A copy of the tower with this adapter. It shares every weight that the adapter does not replace."""
         weights = {_plain(name): name for name, _ in chain(tower.named_parameters(), tower.named_buffers())}

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import threading
+import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -41,7 +42,8 @@ class TowerReader:
         read_ahead(sources)
         self._base, self._cache, self._sources = tower, cache, sources
         self._tokenizer, self._adapter, self._is_batched = tokenizer, adapter, is_batched
-        self._identity = object()  # in cache keys, where the reader itself would outlive its unloading
+        # In each digest, since two readers' towers may differ where their decoders share prefixes.
+        self._identity = uuid.uuid4().bytes
         self._lock = threading.Lock()
         self._tower: Any = None
         self._processor: Any = None
@@ -59,8 +61,8 @@ class TowerReader:
         return files.decoding_bytes(images)
 
     def describe(self, image: Image, cache_salt: str) -> ImageText:
-        digest = hashlib.sha256(image.data).digest()
-        key = (self._identity, "text", cache_salt, digest)
+        digest = self._identity + hashlib.sha256(image.data).digest()
+        key = ("text", cache_salt, digest)
         return self._cache.get(key, partial(self._describe, image, digest), lambda text: len(text.expansion))
 
     def encode(
@@ -73,7 +75,7 @@ class TowerReader:
         for image in images:
             check()
             assert image.text
-            key = (self._identity, "features", cache_salt, image.text.digest)
+            key = ("features", cache_salt, image.text.digest)
             features = self._cache.get(key, partial(self._features, image), lambda each: each.values.nbytes)
             own, positions = np.split(positions, [image.text.token_count])
             placed.append(features.placed(image.text.digest, own, self._tower.config.model_type))
