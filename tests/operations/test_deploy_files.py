@@ -139,7 +139,7 @@ def test_with_the_images_settings_no_compiler_and_no_ipv6_a_mounted_model_is_ser
     dockerfile = re.sub(r":(8000|50051)", ":0", dockerfile).replace(":50052", f":{free_ports(1)[0]}")
     variables = dict(re.findall(r"(TOKENWIRE_\w+)=(\S+)", dockerfile))
     assert variables["TOKENWIRE_REPOSITORY"] == "/repository"
-    built = build.library_path(build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]])
+    built = build.library_path(build.best_flags())
     variables |= {"TOKENWIRE_REPOSITORY": repository, "TOKENWIRE_KERNEL_CACHE": built.parent}
     variables |= {"TOKENWIRE_RUNNER": "native", "PATH": tmp_path, "CXX": "", **without_ipv6(tmp_path)}
     program, *arguments = json.loads(re.search(r"HEALTHCHECK .* CMD (.*)", dockerfile)[1])

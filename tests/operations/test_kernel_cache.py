@@ -50,7 +50,7 @@ def test_without_a_compiler_a_damaged_library_is_refused(small_library, monkeypa
 def test_a_server_whose_kernels_are_cut_in_half_serves_on_the_native_runner(
     checkpoints, tmp_path, monkeypatch
 ):
-    sound = build.library_path(build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]])
+    sound = build.library_path(build.best_flags())
     cached = tmp_path / sound.name
     cached.write_bytes(DAMAGES["half"](sound.read_bytes()))
     monkeypatch.setenv("TOKENWIRE_KERNEL_CACHE", str(tmp_path))

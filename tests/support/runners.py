@@ -13,9 +13,7 @@ from tokenwire_server.runners.cpu.runner import NativeRunner
 
 def native_runner(model, context=1024, threads=2):
     """On the best instruction set, with a cache of NaN, which shows a kernel that looks where it must not."""
-    runner = NativeRunner(
-        model, context, threads, build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]]
-    )
+    runner = NativeRunner(model, context, threads, build.best_flags())
     runner.allocate(blocks_for(context), 16)
     for memory in (runner._cache, runner._windows, runner._states):
         memory.fill_(0xFF)

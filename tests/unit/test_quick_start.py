@@ -23,7 +23,7 @@ from tokenwire_server.startup.selection import start_backend
 @pytest.fixture
 def compares(tmp_path, monkeypatch):
     """Starts a backend with an empty record of comparisons, and tells whether it compared."""
-    library = build.library_path(build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]])
+    library = build.library_path(build.best_flags())
     (cache := tmp_path / "cache").mkdir()
     shutil.copy(library, cache)
     monkeypatch.setenv("TOKENWIRE_KERNEL_CACHE", str(cache))

@@ -66,10 +66,7 @@ class OverloadedError(RequestError):
     """The queue is full, or the caller holds its share of the buffers or the connections."""
 
     status = "RESOURCE_EXHAUSTED"
-
-    def __init__(self, message: str, retry_seconds: float) -> None:
-        super().__init__(message)
-        self.retry_seconds = retry_seconds
+    retry_seconds = 1.0
 
 
 class TooLargeError(RequestError):

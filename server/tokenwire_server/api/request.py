@@ -114,6 +114,9 @@ class Truncation(Enum):
     KEEP_END = auto()
 
 
+TRUNCATIONS = {mode.name.lower(): mode for mode in Truncation}  # as the config file and HTTP spell them
+
+
 @dataclass(frozen=True, slots=True)
 class TokenIds:
     ids: Sequence[int]

@@ -92,10 +92,7 @@ def read_config(arguments: Sequence[str], environment: Mapping[str, str]) -> Con
             f"{file_name} came with the model, and so may not set {min(barred)}; "
             "if you trust the file, name it in --config or TOKENWIRE_CONFIG"
         )
-    chosen: dict[str, Any] = {
-        "model": folder or "",
-        **tables,
-    }  # the file's `model` overrides the mounted folder
+    chosen: dict[str, Any] = {"model": folder or "", **tables}  # a file's `model` overrides the folder
     for name, setting in SETTINGS.items():
         variable = f"TOKENWIRE_{name.upper()}"
         if name in flags:

@@ -95,7 +95,10 @@ class Config:
     backend: str = _choice(("auto", "batching", "generate"), "auto takes the fastest that fits the model")
     runner: str = _choice(("auto", "native", "torch"), "what computes the batching backend's steps")
     device: str = _setting(
-        "auto", values.device, "DEVICE", "auto, cpu, cuda, cuda:N or mps; auto uses every GPU"
+        "auto",
+        values.device,
+        "DEVICE",
+        "auto, cpu, cuda, cuda:N or mps; auto takes one GPU, or all if need be",
     )
     dtype: str = _choice(("auto", "float32", "bfloat16", "float16"), "auto keeps the weights as saved")
     quantize: str = _choice(
@@ -105,7 +108,7 @@ class Config:
     draft_model: str | None = _path(
         None, str, "MODEL", "a small model with the same vocabulary, to draft with"
     )
-    gpu_kernels: str = _choice(("auto", "off"), "auto runs attention and adapters on Triton kernels")
+    gpu_kernels: str = _choice(("auto", "off"), "auto uses Triton kernels on a GPU")
     cuda_graphs: str = _choice(("auto", "off"), "auto captures steps as graphs, if the kernels are in use")
 
     listen: str = _setting("127.0.0.1:50051", values.address, "HOST:PORT", "where to serve; port 0 picks one")
@@ -143,7 +146,7 @@ class Config:
     max_context: int | None = _setting(None, count(2, 2**24), "N", "tokens in a prompt and its reply")
     kv_cache_bytes: int | None = _setting(None, values.byte_count, "SIZE", "the batching backend's KV cache")
     threads: int | None = _setting(None, count(1, 1024), "N", "compute threads; follows the CPU quota")
-    stuck_seconds: int = _setting(300, count(1, 10**6), "S", "liveness fails after this long in one step")
+    stuck_seconds: int = _setting(300, count(1, 10**6), "S", "liveness fails if work stalls this long")
     drain_delay_seconds: float = _setting(
         0.0, values.seconds, "S", "how long to go on accepting after SIGTERM"
     )

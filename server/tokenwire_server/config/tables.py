@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import MAX_CONSTRAINT_BYTES, MAX_INT32
-from tokenwire_server.api.request import SAMPLING_TYPES, Options, Output, Sampling, Truncation
+from tokenwire_server.api.request import SAMPLING_TYPES, TRUNCATIONS, Options, Output, Sampling
 from tokenwire_server.config.settings import SETTINGS
 from tokenwire_server.config.values import suggestion, typed
 
@@ -22,7 +22,6 @@ _CHAT_TYPES = {
     "chat_template_kwargs": dict,
     "continue_final_message": bool,
 }
-_TRUNCATIONS = {mode.name.lower(): mode for mode in Truncation}
 # TOML's keys are always text.
 _TokenId = Annotated[int, BeforeValidator(lambda key: int(key) if key.isdecimal() else key)]
 _TOML_TYPES = {
@@ -30,7 +29,7 @@ _TOML_TYPES = {
     "seed": Annotated[int, Field(ge=-(2**63), lt=2**63)],
     "stop": Annotated[list[str], BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop)],
     "stop_token_ids": list[int],
-    "truncation": Literal[*_TRUNCATIONS],
+    "truncation": Literal[*TRUNCATIONS],
 }
 _TYPES: dict[str, Any] = SAMPLING_TYPES | _OUTPUT_TYPES | _CHAT_TYPES | _TOML_TYPES
 FIELD_NAMES = list(_TYPES)
@@ -41,15 +40,14 @@ def read_table(table: Any) -> Options:
     values = {name: _read_value(name, value) for name, value in normalized(typed(dict, table)).items()}
     chat = {name: values[name] for name in _CHAT_TYPES if name in values}
     if "chat_template_kwargs" in chat:
-        chat["template_kwargs_json"] = json.dumps(
-            chat.pop("chat_template_kwargs"), default=str
-        )  # TOML has dates
+        variables = chat.pop("chat_template_kwargs")
+        chat["template_kwargs_json"] = json.dumps(variables, default=str)  # TOML has dates
     try:
         Chat([], **chat).checked(MAX_CONSTRAINT_BYTES)
         options = Options(
             sampling={name: values[name] for name in SAMPLING_TYPES if name in values},
             output={name: values[name] for name in _OUTPUT_TYPES if name in values},
-            truncation=_TRUNCATIONS.get(values.get("truncation", "")),
+            truncation=TRUNCATIONS.get(values.get("truncation", "")),
             chat=chat,
         )
         Sampling(max_new_tokens=MAX_INT32).overlaid(options.sampling)

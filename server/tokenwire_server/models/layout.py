@@ -1,6 +1,7 @@
 """Finds the saved folders that make up the served model: its weights, its adapter and their neighbours."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -38,9 +39,8 @@ class Layout:
         if self.adapter is None:
             return []
         certain = _trainer_sources(self.adapter)
-        return [
-            source for source in own_sources(self.adapter) if source in certain or self._fits_base(source)
-        ]
+        possible = _with_parents(self.adapter, run_folders)
+        return [source for source in possible if source in certain or self._fits_base(source)]
 
     def _fits_base(self, parent: Source) -> bool:
         """Whether a folder above the adapter has no vocabulary, the base's, or an extension of it."""
@@ -79,16 +79,14 @@ def find_layout(config: Config) -> Layout:
     return Layout(base, model, _trainer_sources(base), (base, model) if config.trust_remote_code else ())
 
 
-def own_sources(source: Source) -> list[Source]:
-    """The source, and the folders above it that its training run may have written to."""
-    return [source, *(Source(str(path)) for path in (run_folders(source.folder) if source.folder else ()))]
-
-
 def _trainer_sources(source: Source) -> list[Source]:
-    return [
-        source,
-        *(Source(str(path)) for path in (trainer_folders(source.folder) if source.folder else ())),
-    ]
+    return _with_parents(source, trainer_folders)
+
+
+def _with_parents(source: Source, find_parents: Callable[[Path], list[Path]]) -> list[Source]:
+    """The source, and if it is a folder, those of the folders above it that `find_parents` gives."""
+    parents = find_parents(source.folder) if source.folder else []
+    return [source, *(Source(str(path)) for path in parents)]
 
 
 def _recorded_base(adapter: Source) -> Source:

@@ -1,4 +1,4 @@
-"""Weights that stay in a 4-bit format while transformers and peft take them for plain tensors."""
+"""Weights that stay quantized while transformers and peft take them for plain tensors."""
 
 import logging
 from collections.abc import Sequence

@@ -3,7 +3,10 @@
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor
+
+FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)  # those of weights that are not quantized
 
 
 def holder_at(model: Any, path: str) -> Any:

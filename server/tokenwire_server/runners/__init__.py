@@ -1,1 +1,1 @@
-"""The ways to compute logits: the native CPU runner, the torch runner and `generate`."""
+"""The ways to run a model: the native CPU runner, the torch runner, `generate` and padded batches."""

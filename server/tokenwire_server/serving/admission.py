@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from tokenwire_server.api.errors import OverloadedError, RequestError, UnreadError
 from tokenwire_server.serving.mailbox import LoopWaker, Mailbox
 
-_RETRY_SECONDS = 1.0
 _LEAST_UNREAD = 64
 
 
@@ -56,11 +55,8 @@ class Admission:
         newest = max(waiting, key=lambda mailbox: held[self.open[mailbox]], default=None)
         # With one more only, the two would just change places.
         if not newest or held[self.open[newest]] < held[party] + 2:
-            raise OverloadedError(full, _RETRY_SECONDS)
-        self._discard(
-            newest,
-            OverloadedError(f"{full}, and this call's place went to a caller with fewer", _RETRY_SECONDS),
-        )
+            raise OverloadedError(full)
+        self._discard(newest, OverloadedError(f"{full}, and this call's place went to a caller with fewer"))
 
     def _drop_unread(self, most: int) -> None:
         """Unread replies take memory, so they are bounded too. The party with the most loses its oldest."""

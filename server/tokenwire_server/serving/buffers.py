@@ -14,7 +14,6 @@ _Result = TypeVar("_Result")
 # What a call holds beyond its need. It covers a read buffer, and lets a stream that is being read
 # go on when its caller's share is used up.
 _SPARE_BYTES = 64 * 2**10
-_RETRY_SECONDS = 1.0
 # Converting data that takes more memory than this can last long enough to delay a health probe.
 _LARGE_BYTES = 128 * 2**10
 
@@ -141,6 +140,5 @@ def _refusal(what: str, size: int, limit: int) -> RequestError:
             f"{what} would take more than {limit} bytes of memory, which is the limit for one call"
         )
     return OverloadedError(
-        f"there is no memory for {what}: this caller's open calls hold its share of the server's buffers",
-        _RETRY_SECONDS,
+        f"there is no memory for {what}: this caller's open calls hold its share of the server's buffers"
     )

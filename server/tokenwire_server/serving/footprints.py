@@ -4,6 +4,7 @@ from tokenwire_server.api.reply import Chunk, Tokenized, TokenLogprob
 from tokenwire_server.api.request import Request
 
 VALUE_BYTES = 128  # a field of a message, or a JSON value
+USUAL_GROWTH = 16  # from bytes on the wire to memory, for a guess before they have been looked at
 _ID_BYTES = 48  # an int in a list
 _TOKEN_BYTES = 100
 _LOGPROB_BYTES = 500  # a token's or an alternative's: as an object, as JSON values and as text

@@ -46,7 +46,7 @@ def load_draft(config: Config, served: ModelMetadata) -> Draft:
             raise LoadError("it is an adapter; merge it into its base")
         _check_vocabulary(metadata, served)
         context = min(metadata.context_tokens, served.context_tokens)
-        flags = build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]]
+        flags = build.best_flags()
         runner = NativeRunner(
             checkpoint.model, context, torch.get_num_threads(), flags, consume=True, int8_head=True
         )

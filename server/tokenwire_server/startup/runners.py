@@ -90,7 +90,7 @@ def _is_unstable(model: Any) -> bool:
 
 def check_native(model: Any) -> None:
     native.check_supported(model)
-    build.library_path(build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]])
+    build.library_path(build.best_flags())
 
 
 def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:

@@ -1,4 +1,4 @@
-"""Backend selection: the native runner, else the torch runner, else `generate`."""
+"""Backend selection: the native runner, else the torch runner, else `generate` or padded batches."""
 
 import gc
 import logging

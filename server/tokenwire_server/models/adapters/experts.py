@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-_FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+from tokenwire_server.models.tensors import FLOAT_TYPES
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def stack_shapes(module: Any) -> dict[str, tuple[int, int, int]]:
         return {}
     stacks = {name: stack for name, stack in module.named_parameters(recurse=False) if stack.ndim == 3}
     # A quantizer leaves tensors of other names or types.
-    if stacks.keys() != set(_names(module)) or any(s.dtype not in _FLOAT_TYPES for s in stacks.values()):
+    if stacks.keys() != set(_names(module)) or any(s.dtype not in FLOAT_TYPES for s in stacks.values()):
         return {}
     outputs, inputs = (2, 1) if module.is_transposed else (1, 2)
     return {name: (len(stack), stack.shape[outputs], stack.shape[inputs]) for name, stack in stacks.items()}

@@ -20,9 +20,7 @@ from tokenwire_server.models.spec import (
     Router,
     Vector,
 )
-from tokenwire_server.models.tensors import bias_at, holder_at, weight_at
-
-_FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+from tokenwire_server.models.tensors import FLOAT_TYPES, bias_at, holder_at, weight_at
 
 
 def check_describes(spec: ModelSpec, model: Any, decoder_path: str) -> None:
@@ -63,7 +61,7 @@ def _check_linear(model: Any, parts: list[Linear], is_router: bool) -> None:
         return _check_shape(first.path, shape, expected)
     weight: Any = weight_at(model, first.path) if first.experts or is_router else None
     # A quantizer that we do not know leaves a tensor of another class or type.
-    if type(weight) not in (torch.nn.Parameter, Mxfp4Stack) or weight.dtype not in _FLOAT_TYPES:
+    if type(weight) not in (torch.nn.Parameter, Mxfp4Stack) or weight.dtype not in FLOAT_TYPES:
         raise UnsupportedError(f"it has no {type(holder).__name__} layer, as at {first.path}")
     stacked = (first.experts, *(expected[::-1] if first.transposed else expected))
     return _check_shape(first.path, weight.shape, stacked if first.experts else expected)

@@ -1,1 +1,1 @@
-"""The native runner: one small C++ dense decoder for CPUs."""
+"""The native runner: one C++ decoder for CPUs, which runs any ModelSpec."""

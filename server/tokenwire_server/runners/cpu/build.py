@@ -69,6 +69,11 @@ def runnable_instruction_sets() -> list[str]:
     return [name for name in buildable_instruction_sets() if _NEEDS.get(name, set()) <= features]
 
 
+def best_flags() -> Sequence[str]:
+    """The compiler flags of the best instruction set that this CPU runs."""
+    return INSTRUCTION_SETS[runnable_instruction_sets()[0]]
+
+
 def _cpu_features() -> set[str]:
     import torch
 

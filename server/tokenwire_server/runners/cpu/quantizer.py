@@ -10,6 +10,7 @@ from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models import int4, quantizing
 from tokenwire_server.models.int4 import Int4
 from tokenwire_server.models.quantization import Quantized
+from tokenwire_server.models.tensors import FLOAT_TYPES
 from tokenwire_server.runners.cpu import abi, build
 
 
@@ -20,7 +21,7 @@ def quantize(weight: Tensor, kind: str) -> Quantized | Int4:
 
 
 def quantize_with(library: CDLL, weight: Tensor, kind: str) -> Quantized | Int4:
-    if kind not in ("int8", int4.KIND) or weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+    if kind not in ("int8", int4.KIND) or weight.dtype not in FLOAT_TYPES:
         return quantizing.quantize(weight, kind)
     rows = weight.contiguous()
     outputs, inputs = rows.shape
@@ -42,6 +43,6 @@ def quantize_with(library: CDLL, weight: Tensor, kind: str) -> Quantized | Int4:
 @cache
 def _best_library() -> CDLL | None:
     try:
-        return abi.bind(build.library_path(build.INSTRUCTION_SETS[build.runnable_instruction_sets()[0]]))
+        return abi.bind(build.library_path(build.best_flags()))
     except UnsupportedError:  # choosing a runner will say why
         return None

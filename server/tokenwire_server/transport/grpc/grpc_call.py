@@ -16,6 +16,7 @@ from google.protobuf.message import Message
 
 from tokenwire_server.api import limits
 from tokenwire_server.api.errors import InvalidRequestError, RequestError, forget_frames
+from tokenwire_server.serving.footprints import USUAL_GROWTH
 from tokenwire_server.serving.record import Record
 from tokenwire_server.transport.calls import Calls
 from tokenwire_server.transport.grpc import wire
@@ -26,7 +27,6 @@ _Message = TypeVar("_Message", bound=Message)
 _Converted = TypeVar("_Converted")
 # A caller's own timer cancels its call a little before ours would, as the timeout is rounded up on its way.
 _SLACK_SECONDS, _SLACK_FRACTION = 0.1, 0.01
-_USUAL_GROWTH = 16  # from bytes on the wire to memory, for a guess before they have been looked at
 
 
 class _NoRequestError(Exception):
@@ -64,7 +64,7 @@ class GrpcCall:
             return convert(message)
 
         with record.hold.borrowed(len(data), "the request"):
-            return await record.hold.convert(converted, len(data) * _USUAL_GROWTH)
+            return await record.hold.convert(converted, len(data) * USUAL_GROWTH)
 
     async def write(self, build: Callable[[], Message], size: int = 0) -> None:
         """Build a message and wait until it has been sent. `size` is the estimate of its memory."""

@@ -18,12 +18,11 @@ from pydantic import (
 
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
-from tokenwire_server.api.request import SAMPLING_TYPES, Truncation
+from tokenwire_server.api.request import SAMPLING_TYPES, TRUNCATIONS, Truncation
 
 MAX_IGNORED_FIELDS = 32
 _Item = TypeVar("_Item")
 _Body = TypeVar("_Body", bound="Body")
-_TRUNCATIONS = {mode.name.lower(): mode for mode in Truncation}
 # These replace pydantic's messages, which use Python's terms.
 _PROBLEMS = {
     "missing": "is required",
@@ -48,9 +47,9 @@ def _as_biases(value: object) -> dict[int, float]:
 
 
 def _as_truncation(value: object) -> Truncation:
-    if not (isinstance(value, str) and value in _TRUNCATIONS):
-        raise ValueError(f"must be one of {', '.join(_TRUNCATIONS)}")
-    return _TRUNCATIONS[value]
+    if not (isinstance(value, str) and value in TRUNCATIONS):
+        raise ValueError(f"must be one of {', '.join(TRUNCATIONS)}")
+    return TRUNCATIONS[value]
 
 
 class _Anything:

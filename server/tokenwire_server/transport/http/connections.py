@@ -19,7 +19,7 @@ from tokenwire_server.serving.shares import Shares
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 1.0
+_ACCEPT_PAUSE_SECONDS = 1.0
 # Makes the protocol that speaks HTTP. Its argument becomes each request's `scope["state"]`.
 Speaker = Callable[[dict[str, object]], asyncio.Protocol]
 
@@ -41,7 +41,7 @@ class Connections:
                 continue
             except OSError as error:
                 log.error("cannot accept an HTTP connection: %s", error)
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(_ACCEPT_PAUSE_SECONDS)
                 continue
             if len(self.open) >= self._limit:
                 next(iter(self.spare)).close()
@@ -94,9 +94,7 @@ class Connection(asyncio.Protocol):
         """The span of an authenticated call, in which no new connection replaces this one."""
         port = self._port
         if not port.shares.take(caller, 1):
-            raise OverloadedError(
-                "this caller's open calls hold its share of the server's connections", _RETRY_SECONDS
-            )
+            raise OverloadedError("this caller's open calls hold its share of the server's connections")
         port.spare.pop(self, None)
         try:
             yield

@@ -11,6 +11,7 @@ from starlette.types import Send
 from tokenwire_server.api import limits
 from tokenwire_server.api.errors import InvalidRequestError, RequestError
 from tokenwire_server.serving.buffers import Hold
+from tokenwire_server.serving.footprints import USUAL_GROWTH
 from tokenwire_server.transport.http.bodies import Body, Json
 from tokenwire_server.transport.http.errors import headers_of, status_of
 from tokenwire_server.transport.http.json_body import parse_body, receive_body
@@ -18,7 +19,6 @@ from tokenwire_server.transport.http.unknown_fields import ignored_fields
 
 _Body = TypeVar("_Body", bound=Body)
 _PIECE_BYTES = 64 * 2**10
-_USUAL_GROWTH = 16  # from a body's bytes to memory, for a guess before they have been looked at
 _STREAM_HEADERS = {
     "content-type": "text/event-stream",
     "cache-control": "no-cache",
@@ -67,7 +67,7 @@ class HttpCall:
             self.ignored_fields = ignored_fields(body, self._unknown_fields)
             return body
 
-        return await self._hold.convert(validated, len(self._body) * _USUAL_GROWTH)
+        return await self._hold.convert(validated, len(self._body) * USUAL_GROWTH)
 
     async def reply(self, value: object) -> None:
         await self._respond(await self._hold.convert(lambda: _serialized(value)), 200, self.headers)
