@@ -92,7 +92,7 @@ class _Towers(threading.local):
 
     def lend_to(self, model: Any) -> None:
         stock = model.get_base_model() if hasattr(model, "get_base_model") else model  # inside peft's wrapper
-        inner = getattr(stock, "base_model", None)
+        inner: Any = getattr(stock, "base_model", None)
         if hasattr(inner, "get_image_features"):
 
             @wraps(inner.get_image_features)  # `generate` reads its signature
