@@ -16,6 +16,14 @@
 
 namespace tokenwire {
 
+// Keeps integer sums in the order that is written. The compiler would regroup them, and run out of registers.
+TW_INLINE Ints in_order(Ints sums) {
+#if defined(__AVX512F__) || defined(TOKENWIRE_AVX2)  // emulated vectors may fit no register
+  asm("" : "+v"(sums));
+#endif
+  return sums;
+}
+
 #if defined(TOKENWIRE_AVX512)
 
 TW_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -24,7 +32,7 @@ TW_INLINE Ints dot_int16(Bits a, Bits b, Ints sums) {
 #if defined(TOKENWIRE_VNNI)
   return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 #else
-  return sums + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  return in_order(sums + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))));
 #endif
 }
 #if defined(TOKENWIRE_VNNI)
@@ -33,7 +41,7 @@ TW_INLINE Ints dot_int8(Bits x, Bits codes, Ints sums) {
 }
 #else
 TW_INLINE Ints dot_int8(Bits x, Bits nibbles, Ints sums) {
-  return Ints(_mm512_add_epi16(__m512i(sums), _mm512_maddubs_epi16(__m512i(nibbles), __m512i(x))));
+  return in_order(Ints(_mm512_add_epi16(__m512i(sums), _mm512_maddubs_epi16(__m512i(nibbles), __m512i(x)))));
 }
 #endif
 TW_INLINE Bytes look_up(Bytes table, Bytes index) { return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(index))); }
@@ -54,14 +62,10 @@ TW_INLINE Ints dot_int8(Bits x, Bits codes, Ints sums) {
 }
 #else
 TW_INLINE Ints dot_int16(Bits a, Bits b, Ints sums) {
-  sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-  asm("" : "+x"(sums));  // or the compiler regroups the additions, and runs out of registers
-  return sums;
+  return in_order(sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))));
 }
 TW_INLINE Ints dot_int8(Bits x, Bits nibbles, Ints sums) {
-  sums = Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(nibbles), __m256i(x))));
-  asm("" : "+x"(sums));
-  return sums;
+  return in_order(Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(nibbles), __m256i(x)))));
 }
 #endif
 TW_INLINE Bytes look_up(Bytes table, Bytes index) { return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(index))); }
