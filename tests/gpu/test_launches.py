@@ -107,5 +107,5 @@ def test_a_graph_launches_adapter_kernels_only_for_layers_that_may_have_an_adapt
         graphs, adapter = backend.backend.runner.graphs, backend.load(tune.folder, 2).weights
         assert graphs.run(Batch.of([Span([5], 0, [0], 1, adapter)])) is not None
         monkeypatch.setattr(lora, "apply", lambda *given: adapted.append(given[3]) or apply(*given))
-        graphs.capture(graphs.buckets[:1])
+        graphs.add(graphs.buckets[:1], lambda: None)
     assert len(set(adapted)) == layers
