@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.functional import linear
 
 from tests.gpu.test_attention import TOLERANCES
@@ -16,7 +17,7 @@ from tests.support.reference import Reference
 from tokenwire_server.models import int4
 from tokenwire_server.models.quantization import bitsandbytes, compute_in_model_dtype, dense_weight
 from tokenwire_server.runners.torch.kernels import four_bit as kernel
-from tokenwire_server.runners.torch.patches import four_bit, timing
+from tokenwire_server.runners.torch.patches import four_bit, projections, timing
 
 SMALL = ("--max-running", 1, "--max-context", 20)
 OUTPUTS = 70
@@ -66,6 +67,15 @@ def test_each_tiling_equals_the_dequantized_weights(name, dtype):
         torch.testing.assert_close(
             layer.run(tiling, x).float().cpu(), expected, rtol=0, atol=TOLERANCES[dtype]
         )
+
+
+def test_joining_nf4_layers_frees_their_own_codes_and_scales():
+    layers = [four_bit.layer_of(bnb_layer(64)) for _ in range(2)]
+    old = [
+        StorageWeakRef(part.untyped_storage()) for part in (layers[0].weight.codes, layers[0].weight.scales)
+    ]
+    assert projections._joined_four_bit(layers, None).weight.shape == (2 * OUTPUTS, 64)
+    assert [storage.expired() for storage in old] == [True, True]
 
 
 def test_each_bucket_takes_what_was_the_fastest_there(monkeypatch):

@@ -67,7 +67,8 @@ def install(modules: Sequence[Any], dtype: torch.dtype, undo: ExitStack) -> None
 def layer_of(module: Any) -> FourBitLinear:
     if is_quantized(module):
         parts = quantized_parts(module)
-        weight = FourBit(module.weight, parts.scales.contiguous(), values=parts.values)
+        # `data` is no view, which would keep its base's memory once layers are joined.
+        weight = FourBit(module.weight, parts.scales.contiguous().data, values=parts.values)
         return FourBitLinear(weight, module.bias, [module], module.forward)
     packed = module.weight.packed
     codes, scales, zeros = (part.contiguous() for part in (packed.codes, packed.scales, packed.zeros))
