@@ -15,6 +15,7 @@ from tests.support.devices import DEVICE, PATHS
 from tests.support.engines import backend_for
 from tests.support.families import random_family_model
 from tests.support.family_configs import rope
+from tests.support.family_table import ROW_OF
 from tests.support.jobs import make_job
 from tests.support.reference import STORY, Reference
 from tests.support.runners import random_sequences
@@ -29,7 +30,10 @@ from tokenwire_server.models import gpu
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.runners.torch.graph_inputs import Bucket
 from tokenwire_server.runners.torch.graphs import decode_buckets, mixed_buckets
+from tokenwire_server.runners.torch.kernels import experts, launching
+from tokenwire_server.runners.torch.kernels.residual import Residual
 from tokenwire_server.runners.torch.patches import recurrence
+from tokenwire_server.runners.torch.patches.operations import FusedAttention, FusedMlp
 from tokenwire_server.runners.torch.runner import TorchRunner
 
 
@@ -139,6 +143,22 @@ def test_each_kind_of_family_replays_a_mixed_step(name, monkeypatch):
         graphs = runner.new_graphs(bucket, 16, [None])
         graphs.add([bucket], lambda: None)
         np.testing.assert_allclose(graphs.run(batch).cpu(), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", [name for name, row in ROW_OF.items() if row.path != "generate"])
+def test_every_batched_family_can_be_captured(name, monkeypatch):
+    """This finds a model's own code that waits for the device, so no kernel needs to run."""
+    monkeypatch.setattr(launching, "launch", lambda *_, **__: None)
+    for owner in (experts, recurrence, FusedAttention, FusedMlp, Residual):
+        monkeypatch.setattr(owner, "self_test", lambda *_: None)
+    runner = on_kernels(random_family_model(name), monkeypatch)
+    buckets = [Bucket(2, 2), Bucket(4, 2, mixed=True)]
+    with ExitStack() as undo:
+        for patch in runner.patches():
+            patch.install(undo)
+        graphs = runner.new_graphs(buckets[-1], 16, [None])
+        graphs.add(buckets, lambda: None)
+        assert len(graphs.run(Batch.of([Span([30], 0, [0], 1)]))) == 1
 
 
 def test_a_classifier_runs_in_the_graphs(tmp_path):

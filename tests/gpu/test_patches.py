@@ -33,6 +33,7 @@ FAMILIES = {
     "qwen2": ([FUSED], ALL),
     "qwen2_5_vl": ([FUSED], ALL),
     "gemma3": ([FUSED], ALL),
+    "gemma4_e": ([FUSED], {"FusedMlp"}),
     "gemma4_moe": ([EXPERTS, FUSED], {"FusedMlp"}),
     "phi4_mini": ([FUSED], ALL),
     "smollm3": ([FUSED], ALL),

@@ -62,7 +62,7 @@ class GraphInputs:
             partial(torch.zeros, dtype=dtype, device=device) for dtype in (torch.int32, torch.long)
         )
         self._device = device
-        self.token_ids, self.positions, self.logit_rows = longs(tokens), longs(tokens), longs(sequences)
+        self.token_ids, self.positions, self._logit_rows = longs(tokens), longs(tokens), longs(sequences)
         self._lengths, self._owners = ints(tokens + _SPARE_ROWS), ints(tokens + _SPARE_ROWS)
         self._row_numbers = torch.arange(len(self._lengths), dtype=torch.int32, device=device)
         self._decoding_rows = ints(sequences)
@@ -88,10 +88,14 @@ class GraphInputs:
         )
         return step
 
+    def kept_rows(self, bucket: Bucket) -> Tensor:
+        """The rows that get logits, which in a decode step are all."""
+        return (self._logit_rows if bucket.mixed else self._row_numbers)[: bucket.sequences]
+
     def clear(self) -> None:
         """Make every row padding, so that a step stores nothing."""
         rows, tiles = (
-            (self._lengths, self._decoding_rows, self.logit_rows),
+            (self._lengths, self._decoding_rows, self._logit_rows),
             (self._body_tiles, self._head_tiles),
         )
         for buffer in (*rows, *tiles, self._state_spans):
@@ -121,7 +125,7 @@ class GraphInputs:
     def _fill_mixed(self, bucket: Bucket, step: KernelStep) -> None:
         batch, count = step.batch, len(step.batch.token_ids)
         self._fill(self._owners[: bucket.tokens], step.owners())
-        self._fill(self.logit_rows[: bucket.sequences], batch.logit_rows)
+        self._fill(self._logit_rows[: bucket.sequences], batch.logit_rows)
         # Decoding any row gives its right output, so spare programs take the one with the least to read.
         cheapest = count if count < bucket.tokens else int(batch.positions.argmin())
         self._fill(self._decoding_rows[: bucket.decoding_rows], step.decoding_rows(), cheapest)

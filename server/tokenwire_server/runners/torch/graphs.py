@@ -7,7 +7,6 @@ whose graphs need no prefill kernel. Any other step is a mixed one.
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,7 +46,7 @@ def _up_to(largest: int, sizes: Sequence[int]) -> list[int]:
 class StepGraphs:
     def __init__(
         self,
-        forward: Callable[[Tensor, Tensor, KernelStep, Any], Tensor],
+        forward: Callable[[Tensor, Tensor, KernelStep, Tensor], Tensor],
         new_step: Callable[[Batch], KernelStep],
         cache: PagedCache,
         device: torch.device,
@@ -65,7 +64,7 @@ class StepGraphs:
             new_step(Batch.of([Span([0, 0], 0, [0], 2)])),
             torch.zeros(2, dtype=torch.long, device=device),
         )
-        columns = forward(zeros, zeros, step, 0).shape[1]
+        columns = forward(zeros, zeros, step, zeros).shape[1]
         tables = step.tables_on(device)
         if cache.states and tables.state_spans is None:
             raise UnsupportedError("the model's recurrent layers run in plain torch")
@@ -115,8 +114,10 @@ class StepGraphs:
         inputs, step = self._inputs, self._inputs.static_step(bucket, self._new_step)
         if adapted:
             step.adapted_paths, step.most_rank = self._adapted_paths, self._most_rank
-        kept_rows = inputs.logit_rows[: bucket.sequences] if bucket.mixed else 0
         logits = self._forward(
-            inputs.token_ids[: bucket.tokens], inputs.positions[: bucket.tokens], step, kept_rows
+            inputs.token_ids[: bucket.tokens],
+            inputs.positions[: bucket.tokens],
+            step,
+            inputs.kept_rows(bucket),
         )
         self._logits[: bucket.sequences].copy_(logits)

@@ -55,7 +55,8 @@ class TorchRunner:
         freeze_frequencies(model)
         self._model = model
         self._hooks = hooks
-        self._is_hybrid = bool(recurrent_mixers(model))
+        # Granite 4 Micro has no recurrent layers, and its class makes their mask all the same.
+        self._is_hybrid = bool(recurrent_mixers(model)) or model.config.model_type == "granitemoehybrid"
         self._device: torch.device = model.device
         self.devices = placement.devices_of(model)
         self._new_step: Callable[[Batch], Any] = PlainStep
@@ -105,7 +106,7 @@ class TorchRunner:
         numbers = {path: number for number, path in enumerate(self.layers())}
         step = ShapeRecorder(Batch.of([Span([0], 0, [0], 1)]), numbers)
         zero = torch.zeros(1, dtype=torch.long, device=self._device)
-        self._forward(zero, zero, step)
+        self._forward(zero, zero, step, zero)
         self_test(step.shapes, context_tokens)
         self._new_step = partial(KernelStep, layer_numbers=numbers)
 
@@ -154,7 +155,8 @@ class TorchRunner:
             logits = self._forward(token_ids, positions, self._new_step(batch), kept)
         return logits[: len(batch.logit_rows)].float()
 
-    def _forward(self, token_ids: Tensor, positions: Tensor, step: Step, kept_rows: Any = 0) -> Tensor:
+    def _forward(self, token_ids: Tensor, positions: Tensor, step: Step, kept_rows: Any) -> Tensor:
+        """`kept_rows` lists those with logits. Given a count instead, Gemma 4 E4B would slice our mask."""
         # Without a mask, transformers waits for the device to learn whether sequences are packed. A hybrid
         # waits to learn whether a mask has padding, unless it is not two-dimensional.
         mask = torch.ones_like(token_ids, dtype=torch.bool)[None]
