@@ -1,16 +1,29 @@
 """Steps with images go through the kernels without graphs, and the steps after them replay graphs."""
 
+from functools import partial
+
 import pytest
 
+from tests.gpu.test_graphs import note_steps
 from tests.support.devices import PATHS
 from tests.support.images import ImageReference, ask, picture, save_image_model, user
 from tests.support.server import Server
+from tokenwire_server.runners.torch.kernels import self_test
+from tokenwire_server.startup import gpu_memory
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
-def test_an_image_gets_transformers_answer(tmp_path, name):
-    chat = [user(picture(0), "What?")]
-    answer = ImageReference.of(name, save_image_model(name, tmp_path)).about(chat, 3)
-    with Server(tmp_path, *PATHS["torch"], "--max-running", "1", "--max-context", "64") as server:
-        assert server.backend.runner.graphs
-        answer.check(ask(server.client, chat, 3))
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl", "qwen3_5"])
+def test_an_image_beside_a_text_gets_transformers_answer(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(self_test, "self_test", lambda *_: None)  # other tests are for these two
+    monkeypatch.setattr(gpu_memory, "run_largest_steps", lambda *_: None)
+    chats = [[user(picture(0), "What?")], [{"role": "user", "content": "Hi"}]]
+    reference = ImageReference.of(name, save_image_model(name, tmp_path))
+    answers = [reference.about(chat, 3) for chat in chats]
+    with Server(tmp_path, *PATHS["torch"], "--max-running", "2", "--max-context", "72") as server:
+        assert server.backend.overlap
+        steps = note_steps(server.backend.runner)
+        replies, _ = server.together([partial(ask, server.client, chat, 3) for chat in chats])
+    for answer, reply in zip(answers, replies, strict=True):
+        answer.check(reply)
+    assert None in steps
+    assert None not in steps[-2:]
