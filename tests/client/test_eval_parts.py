@@ -72,12 +72,25 @@ def test_csv_keeps_a_completions_leading_space_and_names_what_it_leaves(read, ca
         ({"prompt": "Hi", "completion": 1}, "completion must be text or a list of messages, not 1"),
         ({"prompt": "Hi", "completion": None}, "its completion is empty"),
         ('{"prompt": "Hi", "completion": "Yo"}\n{"prompt"\n', "line 2: not JSON"),
+        ({"messages": [USER, REPLY], "images": ["a.png"]}, "line 1: eval reads only text"),
         ("PAR1\x15", "Parquet"),
     ],
 )
 def test_a_bad_row_stops_the_run_with_its_cause(read, contents, cause):
     with pytest.raises(ValueError, match=cause):
         read(contents)
+
+
+@pytest.mark.parametrize(
+    ("columns", "cause"),
+    [
+        ({"completion": "answr"}, "no row has the --completion-column answr"),
+        ({"prompt": "answer", "completion": "answer"}, "both the prompt and its gold reply"),
+    ],
+)
+def test_a_column_flag_that_cannot_be_meant_stops_the_run(read, columns, cause):
+    with pytest.raises(ValueError, match=cause):
+        read({"messages": [USER, REPLY], "answer": "Yo"}, **columns)
 
 
 def test_the_intervals_hold_the_truth_19_times_in_20():

@@ -52,6 +52,10 @@ def read_examples(
         raise ValueError(
             f"cannot read {name}: it is neither JSON Lines nor CSV with a prompt or messages column"
         )
+    if columns.completion == (columns.prompt or "prompt"):
+        raise ValueError(f"{columns.completion} cannot be both the prompt and its gold reply")
+    if columns.completion != "completion" and not any(columns.completion in row.fields for row in found.rows):
+        raise ValueError(f"cannot read {name}: no row has the --completion-column {columns.completion}")
     examples, used, early = [], {"id", *_CHAT_OPTIONS}, list[int]()
     for row in found.rows:
         try:
@@ -101,6 +105,9 @@ def _names_in(row: Row, columns: DataColumns) -> list[str]:
 
 def _example(row: Row, names: list[str], as_chat: bool, early: list[int]) -> Example:
     """`early` collects the lines whose prompts hold replies that a trainer may have scored too."""
+    for name in ("images", "image"):  # a trainer shows these to the model even if no message mentions them
+        if row.fields.get(name) and name not in names:
+            raise ValueError(f"eval reads only text; to do without its {name}, remove that column")
     prompt, *rest = (_text_or_messages(name, row.fields[name]) for name in names)
     options = {name: _parsed(name, value) for name in _CHAT_OPTIONS if (value := row.fields.get(name))}
     if isinstance(prompt, str):
@@ -150,6 +157,6 @@ def _message(entry: dict[str, Any]) -> dict[str, Any]:
         )
     if isinstance(parts := message.get("content"), list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-            raise ValueError("a message has content that is not text")
+            raise ValueError("a message has content that is not text, and eval reads only text")
         message["content"] = "".join(part["text"] for part in parts)
     return message
