@@ -59,12 +59,14 @@ def _deploy(config: Config) -> Deployment:
     return deployment
 
 
-def _sample_command(address: str, config: Config) -> str:
+def _sample_command(address: str, config: Config, task: str) -> str:
     """A client command for the log. Its path is absolute, as another shell may not have this venv active."""
     client = Path(sysconfig.get_path("scripts")) / "tokenwire"
     reachable = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "127.0.0.1:")
     flags = ["--address", reachable, *["--tls"] * bool(config.tls_cert)]
     flags += ["--api-key-file", "FILE"] * bool(config.api_key_file)
+    if task != "generate":
+        return shlex.join([str(client), "info", *flags])
     return shlex.join([str(client), "generate", *flags, "Tell me about lighthouses."])
 
 
@@ -148,7 +150,7 @@ class App:
         started = time.monotonic()
         deployment = self._service.deployment = await self._load()
         await self._report_health()
-        sample = _sample_command(self.address, self._config)
+        sample = _sample_command(self.address, self._config, deployment.info.task)
         log.info("ready after %.1f s. Try: %s", time.monotonic() - started, sample)
         for tick in count(1):
             await asyncio.sleep(_WATCH_SECONDS)

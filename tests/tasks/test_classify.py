@@ -1,5 +1,6 @@
 """Classify on tiny decoders and encoders, against transformers and peft."""
 
+import shlex
 from functools import partial
 
 import pytest
@@ -10,12 +11,14 @@ import tokenwire
 from tests.http.clients import CHAT, HELLO, call, serve
 from tests.support.devices import PATHS
 from tests.support.metrics import scrape
+from tests.support.processes import run
 from tests.support.scripted import HYBRID
 from tests.support.server import Server, at_once, wait_until
 from tests.support.tokenizers import EOS, byte_level
 from tests.tasks.tiny_models import TEXTS, encoder_tokenizer, random_weights, save_classifier_lora, scores_of
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.api.request import Request
+from tokenwire_server.app import _sample_command
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.startup.check import run_check
 
@@ -214,6 +217,15 @@ def test_bad_bodies_are_named(encoder, path, body, message):
     response = call(encoder[0], path, body)
     assert response.status == 400
     assert message in response.message
+
+
+def test_the_server_describes_itself_as_a_classifier(encoder):
+    server, _, _ = encoder
+    info = call(server, "/info").json
+    assert (info["model_pipeline_tag"], info["max_input_tokens"]) == ("text-classification", 256)
+    assert "not batching" not in server.client.info().backend_reason
+    sample = _sample_command(server.address, read_config(["--model", "m"], {}), "classify")
+    assert "task: classify" in run(*shlex.split(sample)).stdout
 
 
 def test_generating_is_refused_in_calls_and_in_settings(encoder):

@@ -65,7 +65,7 @@ def start_backend(config: Config) -> StartedBackend:
     if pooling := checkpoint.metadata.pooling:
         check_settings(config, pooling.task)
     if runners and (cause := _why_not_batching(checkpoint)):
-        runners, refusals = [], [f"not batching, because {cause}"]
+        runners, refusals = [], [f"not {'on a runner' if pooling else 'batching'}, because {cause}"]
         if checkpoint.is_native_only:
             del checkpoint
             checkpoint = _load_again(config)
