@@ -84,6 +84,20 @@ def test_a_merged_model_of_each_kind(tmp_path, model_type, settings, runner):
         assert found.probabilities == close(probabilities.tolist())
 
 
+@pytest.mark.parametrize("model_type", ["bert", "llama"])
+def test_a_lora_may_give_a_classifier_other_labels(tmp_path, model_type):
+    base = tmp_path / "base"
+    random_weights(AutoModelForSequenceClassification, model_type, num_labels=2).save_pretrained(base)
+    byte_level().save_pretrained(base)
+    model = save_classifier_lora(tmp_path / "lora", base, 0, ignore_mismatched_sizes=True)
+    with Server(tmp_path / "lora") as server:
+        for text, found in zip(TEXTS, server.client.classify(TEXTS).classifications, strict=True):
+            assert found.scores == close(scores_of(model, byte_level()(text)))
+    model.config.save_pretrained(base)  # three labels, and no adapter to bring their head
+    with pytest.raises(StartupError, match=r"has shape \(2,.*config.json needs \(3,"):
+        Server(base)
+
+
 def test_a_head_that_reads_padding_gets_none(tmp_path):
     config = XLNetConfig(vocab_size=260, d_model=32, n_layer=1, n_head=2, d_inner=64, initializer_range=0.3)
     model = AutoModelForSequenceClassification.from_config(config)

@@ -252,7 +252,8 @@ def _load_weights(
     torch.backends.cuda.enable_cudnn_sdp(False)
     failure = f"cannot load {config.model!r}" + f", which is quantized with {saved_kind}" * bool(saved_kind)
     # A classifier's config has the adapter's labels. Packed weights bring their own copy of it.
-    labelled = {"config": model_config} if task == "classify" else {}
+    # Its own head may then not fit, and `without_other_heads` checks that the adapter brings one.
+    labelled = {"config": model_config, "ignore_mismatched_sizes": True} if task == "classify" else {}
     with explained(failure), weights_allocated_apart():
         model, report = loader.from_pretrained(
             source.location,

@@ -58,9 +58,12 @@ def check_tensors(name: str, model: Any, report: Mapping[str, Collection[str]]) 
 
 
 def without_other_heads(
-    model: Any, report: Mapping[str, Collection[str]], task: Task, adapter_tensors: Collection[str]
+    model: Any, report: Mapping[str, Collection[Any]], task: Task, adapter_tensors: Collection[str]
 ) -> dict[str, list[str]]:
     """A classifier's or an embedder's report, less the heads that it does not use or its adapter brings."""
+    for tensor, saved, wanted in sorted(report["mismatched_keys"]):
+        if tensor not in adapter_tensors:
+            raise LoadError(f"{tensor} has shape {tuple(saved)}, where config.json needs {tuple(wanted)}")
     prefix = f"{model.base_model_prefix}."
     parts = {name for name, _ in model.base_model.named_children()}
     replaces_head = task == "embed" or bool(adapter_tensors)
