@@ -3,6 +3,7 @@
 import shlex
 from functools import partial
 
+import peft
 import pytest
 import torch
 from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer, XLNetConfig
@@ -96,6 +97,22 @@ def test_a_lora_may_give_a_classifier_other_labels(tmp_path, model_type):
     model.config.save_pretrained(base)  # three labels, and no adapter to bring their head
     with pytest.raises(StartupError, match=r"has shape \(2,.*config.json needs \(3,"):
         Server(base)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "llama"])
+def test_a_lora_without_a_head_keeps_its_bases(tmp_path, model_type):
+    base = tmp_path / "base"
+    random_weights(AutoModelForSequenceClassification, model_type, num_labels=1).save_pretrained(base)
+    byte_level().save_pretrained(base)
+    model = AutoModelForSequenceClassification.from_pretrained(base, attn_implementation="eager")
+    settings = {"target_modules": ["query", "q_proj"], "init_lora_weights": False}
+    model.add_adapter(peft.LoraConfig(task_type="SEQ_CLS", **settings))  # as a CrossEncoder does
+    model.eval().save_pretrained(tmp_path / "lora")
+    with Server(tmp_path / "lora", "--adapter", f"a={tmp_path / 'lora'}") as server:
+        for adapter in ("", "a"):
+            results = server.client.classify(TEXTS, adapter=adapter).classifications
+            for text, found in zip(TEXTS, results, strict=True):
+                assert found.scores == close(scores_of(model, byte_level()(text)))
 
 
 def test_a_head_that_reads_padding_gets_none(tmp_path):

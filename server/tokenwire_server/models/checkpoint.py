@@ -159,7 +159,7 @@ def load_plainly(
         log.info("applying the adapter %s to %s", adapter.source.location, layout.weights.location)
         if "init_lora_weights" in adapter.beyond_plain_lora():  # peft then changes the base in place
             packed_tensor.dequantize(model)
-        model = attach(model, adapter, len(tokenizer))
+        model = attach(model, heads.keeping_base_head(adapter, head_shapes), len(tokenizer))
         context -= adapter.settings.get("num_virtual_tokens") or 0
         lora = heads.without_head(adapter, head_shapes)  # each adapter of a classifier brings its own
         changed_base = lora.beyond_plain_lora() or [name for name in lora.shapes if ".lora_" not in name]

@@ -1,5 +1,6 @@
 """Describes a loaded classifier or embedder as a Pooling, and settles its labels and its context."""
 
+import copy
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
@@ -46,6 +47,15 @@ def without_head(adapter: AdapterFiles, head: Collection[str]) -> AdapterFiles:
         return adapter
     names = {saved: name for saved, name in adapter.names.items() if name not in head}
     return replace(adapter, names=names, settings=adapter.settings | {"modules_to_save": None})
+
+
+def keeping_base_head(adapter: AdapterFiles, head: Collection[str]) -> AdapterFiles:
+    """An adapter for which peft looks for no head, if it has none. `add_adapter` saves a SEQ_CLS one so."""
+    if not head or adapter.settings.get("modules_to_save") or adapter.shapes.keys() & head:
+        return adapter
+    config = copy.copy(adapter.config)
+    config.task_type = None
+    return replace(adapter, config=config)
 
 
 def read_pooling(task: Task, model: Any, layout: Layout) -> Pooling:
