@@ -18,6 +18,7 @@ from tokenwire._cli.batch.weights import Weights, WeightsChangedError
 from tokenwire._cli.json_output import write_json
 from tokenwire._cli.option_flags import read_options
 from tokenwire._cli.progress import progress_bar
+from tokenwire._cli.row_flags import chosen_concurrency
 
 # Bounds the read-ahead past a slow row, since a kill loses the finished replies queued behind it.
 _ROWS_AHEAD_PER_CALL = 16
@@ -25,7 +26,7 @@ _ROWS_AHEAD_PER_CALL = 16
 _Result = dict[str, Any]
 
 
-def run_batch(client: "tokenwire.Client", args: argparse.Namespace, max_concurrency: int) -> int:
+def run_batch(client: "tokenwire.Client", args: argparse.Namespace) -> int:
     options = {name: value for name, value in read_options(args).items() if value is not None}
     kept = tuple(sorted(set(map(normal_name, args.keep))))
     columns = Columns(kept, args.prompt_column and normal_name(args.prompt_column))
@@ -35,7 +36,7 @@ def run_batch(client: "tokenwire.Client", args: argparse.Namespace, max_concurre
     as_chat = not args.raw and (args.chat or args.system is not None or info.has_chat_template)
     defaults = Defaults(as_chat, args.raw, args.system, options, columns, args.hold_out)
     _check_final_replies(source.rows, defaults)
-    concurrency = args.concurrency or min(max(info.limits.max_running, 1), max_concurrency)
+    concurrency = chosen_concurrency(args, info.limits.max_running)
     settings = _settings(info.model, source.format, args.encoding, defaults)
     weights = Weights(info)
 

@@ -1,14 +1,12 @@
 """The flags and entry point of `tokenwire eval`."""
 
 import argparse
-import math
 
 import tokenwire
-from tokenwire._cli.number_flags import count_up_to, number_between
+from tokenwire._cli.number_flags import count_up_to
+from tokenwire._cli.row_flags import add_calling_arguments, add_reading_arguments
 
 HELP = "compare the base and each adapter on held-out data, to choose a checkpoint"
-
-_MAX_CONCURRENCY = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="JSON Lines or CSV of messages, or of prompt and completion; - reads stdin",
     )
     group.add_argument("--format", choices=("jsonl", "csv"), help="default: by FILE's name or start")
-    group.add_argument("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8, -16 or -32)")
-    group.add_argument("--prompt-column", metavar="NAME", help="the column or key that holds the input")
+    add_reading_arguments(group)
     group.add_argument("--completion-column", metavar="NAME", help="the one that holds the gold reply")
     group.add_argument("--chat", action="store_true", help="send a plain prompt as a user's message")
 
@@ -52,19 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="examples on which the best two differ (3)",
     )
-    group.add_argument(
-        "--concurrency",
-        type=count_up_to(_MAX_CONCURRENCY),
-        metavar="N",
-        help="calls kept open (default: as many as the server runs at once)",
-    )
-    group.add_argument(
-        "--wait",
-        type=number_between(0, math.inf),
-        default=60,
-        metavar="SECONDS",
-        help="how long to wait for a server that went away (60)",
-    )
+    add_calling_arguments(group)
 
 
 def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
@@ -75,4 +60,4 @@ def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
     # Imported here because asyncio and rich are slow to load.
     from tokenwire._cli.evaluation.run import run_evaluation
 
-    return run_evaluation(client, args, _MAX_CONCURRENCY)
+    return run_evaluation(client, args)

@@ -15,12 +15,13 @@ from tokenwire._cli.evaluation.report import build_report
 from tokenwire._cli.evaluation.view import report_lines
 from tokenwire._cli.json_output import write_json
 from tokenwire._cli.progress import progress_bar
+from tokenwire._cli.row_flags import chosen_concurrency
 
 _BASE, _SERVED = "@base", "@model"
 _MOST_NOTES = 10
 
 
-def run_evaluation(client: "tokenwire.Client", args: argparse.Namespace, max_concurrency: int) -> int:
+def run_evaluation(client: "tokenwire.Client", args: argparse.Namespace) -> int:
     columns = DataColumns(
         prompt=args.prompt_column and normal_name(args.prompt_column),
         completion=normal_name(args.completion_column or "completion"),
@@ -32,7 +33,7 @@ def run_evaluation(client: "tokenwire.Client", args: argparse.Namespace, max_con
     if info.task != "generate":
         raise ValueError(f"eval needs a model that generates text, and this one's task is to {info.task}")
     models = _chosen_models(info, args.adapter)
-    concurrency = args.concurrency or min(max(info.limits.max_running, 1), max_concurrency)
+    concurrency = chosen_concurrency(args, info.limits.max_running)
     measurer = Measurer(args, info.supports_thinking)
     try:
         with progress_bar() as progress:
