@@ -90,7 +90,7 @@ def test_other_paths_dequantize_it_and_say_so(tunes, flags, caplog):
 
 def test_dequantizing_is_refused_without_the_memory(tunes, monkeypatch):
     monkeypatch.setattr(packed_tensor, "available_memory", lambda: 1000)
-    with pytest.raises(StartupError, match="only the native runner keeps them in this format; they need"):
+    with pytest.raises(StartupError, match="no kernel in use can read them in this format; they need"):
         Server(tunes["base"].folder, "--backend", "generate")
 
 
