@@ -33,19 +33,19 @@ help: ## list these targets
 run: .venv/.server ## serve MODEL on 127.0.0.1:50051
 	@$(BIN)/tokenwire-server --model "$(MODEL)" $(ARGS)
 
-test: .venv/.dev ## run the tests
+test: .build/kernels/.ready ## run the tests
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-test-families: .venv/.dev ## check every model family, and its LoRAs, against transformers
+test-families: .build/kernels/.ready ## check every model family, and its LoRAs, against transformers
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 tests/families $(ARGS)
 
-test-hybrid: .venv/.dev ## run the contract suite on a model with recurrent state
+test-hybrid: .build/kernels/.ready ## run the contract suite on a model with recurrent state
 	TEST_MODEL=hybrid OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(HYBRID_TESTS) $(ARGS)
 
-test-clients: .venv/.dev .build/clients/.ready ## run LiteLLM, LangChain, lm-eval and other clients against a server
+test-clients: .build/kernels/.ready .build/clients/.ready ## run LiteLLM, LangChain, lm-eval and other clients against a server
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/clients $(ARGS)
 
-test-tasks: .venv/.dev .build/references/.ready ## check Classify, Embed and `tokenwire eval` against their libraries
+test-tasks: .build/kernels/.ready .build/references/.ready ## check Classify, Embed and `tokenwire eval` against their libraries
 	PYTHONPATH=$(CURDIR)/.build/references OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile tests/tasks $(ARGS)
 
 test-kernels: ## check the NEON and AVX-512 kernels under emulation; see tests/kernels/run
@@ -157,6 +157,12 @@ clean: ## remove the environments and build products
 .venv/.bench: .venv/.server
 	$(BIN)/pip install -q -e '.[server,bench]'
 	@touch $@
+
+# Compiled once and ahead, or on a slow machine the first test's wait for its server could run out.
+.build/kernels/.ready: .venv/.dev $(wildcard server/tokenwire_server/runners/cpu/csrc/*)
+	TOKENWIRE_KERNEL_CACHE=$${TOKENWIRE_KERNEL_CACHE:-$(@D)} $(BIN)/python -c \
+		'from tokenwire_server.runners.cpu import build; build.library_path(build.best_flags())'
+	@mkdir -p $(@D) && touch $@
 
 $(PEERS)/models/%/tokenizer.json: | .venv/.bench
 	$(BIN)/python -m benchmarks.random_models "$(@D)" HuggingFaceTB/SmolLM2-135M-Instruct
