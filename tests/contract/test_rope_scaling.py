@@ -15,7 +15,8 @@ def test_longrope_on_both_sides_of_its_switch_with_shared_prefixes(families, pat
     folder = families["phi4_mini"].folder
     # A token is a byte. Replies end before the switch, cross it, start at it and start after it.
     prompts = [STORY[: SHORT_CONTEXT + offset] for offset in (-30, -NEW_TOKENS, -6, -2, -1, 0, 1, 20)]
-    answers = [Reference(folder).answer({"prompt": prompt}) for prompt in prompts]
+    # With a cache, transformers 5.17 forgets the prompt at the switch.
+    answers = [Reference(folder).answer({"prompt": prompt}, use_cache=False) for prompt in prompts]
     assert {SHORT_CONTEXT, SHORT_CONTEXT + 1} < {len(answer.prompt_ids) for answer in answers}
     with Server(folder, *PATHS[path]) as server:
         for _ in range(2):  # the second time, the cache has each prefix with both sets of frequencies

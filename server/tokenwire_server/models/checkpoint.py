@@ -41,6 +41,7 @@ from tokenwire_server.models.pooling import heads
 from tokenwire_server.models.pooling.decoders import as_decoder
 from tokenwire_server.models.pooling.task import find_task
 from tokenwire_server.models.quantizing import Quantizer
+from tokenwire_server.models.rope import keep_context_at_switch
 from tokenwire_server.models.source import ADAPTER_CONFIG, COMPILED, WEIGHT_FILES, Source
 
 log = logging.getLogger(__name__)
@@ -150,6 +151,7 @@ def load_plainly(
         start_id = next(token_id for token_id in stated if token_id is not None)
     # Its values would leak into `generate` beside ours.
     model.generation_config = GenerationConfig(decoder_start_token_id=start_id)
+    keep_context_at_switch(model)
 
     fingerprint = model_fingerprint(layout.weights, config.quantize)
     tree = ModuleTree.of(model)

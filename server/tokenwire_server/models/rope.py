@@ -1,5 +1,7 @@
 """Rotary embeddings: their frequencies from a config, their angles, and those that change with length."""
 
+from functools import wraps
+from types import MethodType
 from typing import Any
 
 import torch
@@ -72,6 +74,24 @@ def recompute_after(config: Any) -> int | None:
     rope, switch = getattr(config, "rope_parameters", None) or {}, config.original_max_position_embeddings
     agreed = rope.get("rope_type") == "longrope" and rope["original_max_position_embeddings"] == switch
     return switch if agreed else None
+
+
+def keep_context_at_switch(model: Any) -> None:
+    """Make `generate` pass the whole sequence when it drops its cache at LongRoPE's switch.
+
+    transformers 5.17 passes only the last token there, and so forgets all that came before.
+    """
+    if not (switch := recompute_after(model.config)) or not model.can_generate():
+        return
+    prepare = type(model).prepare_inputs_for_generation
+
+    @wraps(prepare)  # `generate` reads its signature
+    def prepare_whole(self: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if input_ids.shape[1] == switch + 1:
+            kwargs.pop("next_sequence_length", None)
+        return prepare(self, input_ids, *args, **kwargs)
+
+    model.prepare_inputs_for_generation = MethodType(prepare_whole, model)
 
 
 def parameters_by_layer_type(text_config: Any) -> list[dict[str, Any]]:
