@@ -17,12 +17,12 @@
 namespace tokenwire {
 
 // Keeps integer sums in the order that is written. The compiler would regroup them, and run out of registers.
-TW_INLINE Ints in_order(Ints sums) {
-#if defined(__AVX512F__) || defined(TOKENWIRE_AVX2)  // emulated vectors may fit no register
-  asm("" : "+v"(sums));
+// As a function it makes GCC copy sums between registers; see benchmarks/instructions.py.
+#if defined(__AVX512F__) || defined(TOKENWIRE_AVX2)
+#define TW_KEEP_ORDER(sums) asm("" : "+v"(sums))
+#else
+#define TW_KEEP_ORDER(sums)  // an emulated vector fits no register
 #endif
-  return sums;
-}
 
 #if defined(TOKENWIRE_AVX512)
 
@@ -32,7 +32,9 @@ TW_INLINE Ints dot_int16(Bits a, Bits b, Ints sums) {
 #if defined(TOKENWIRE_VNNI)
   return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
 #else
-  return in_order(sums + Ints(_mm512_madd_epi16(__m512i(a), __m512i(b))));
+  sums += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+  TW_KEEP_ORDER(sums);
+  return sums;
 #endif
 }
 #if defined(TOKENWIRE_VNNI)
@@ -41,7 +43,9 @@ TW_INLINE Ints dot_int8(Bits x, Bits codes, Ints sums) {
 }
 #else
 TW_INLINE Ints dot_int8(Bits x, Bits nibbles, Ints sums) {
-  return in_order(Ints(_mm512_add_epi16(__m512i(sums), _mm512_maddubs_epi16(__m512i(nibbles), __m512i(x)))));
+  sums = Ints(_mm512_add_epi16(__m512i(sums), _mm512_maddubs_epi16(__m512i(nibbles), __m512i(x))));
+  TW_KEEP_ORDER(sums);
+  return sums;
 }
 #endif
 TW_INLINE Bytes look_up(Bytes table, Bytes index) { return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(index))); }
@@ -62,10 +66,14 @@ TW_INLINE Ints dot_int8(Bits x, Bits codes, Ints sums) {
 }
 #else
 TW_INLINE Ints dot_int16(Bits a, Bits b, Ints sums) {
-  return in_order(sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+  sums += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  TW_KEEP_ORDER(sums);
+  return sums;
 }
 TW_INLINE Ints dot_int8(Bits x, Bits nibbles, Ints sums) {
-  return in_order(Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(nibbles), __m256i(x)))));
+  sums = Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(nibbles), __m256i(x))));
+  TW_KEEP_ORDER(sums);
+  return sums;
 }
 #endif
 TW_INLINE Bytes look_up(Bytes table, Bytes index) { return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(index))); }
