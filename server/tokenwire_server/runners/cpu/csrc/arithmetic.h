@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 
 #include "floats.h"
 
@@ -20,16 +21,23 @@ constexpr int input_block(Format format) { return takes_int8(format) ? 32 : form
 constexpr int kLargestInput = 16383;
 constexpr int kLargestWeight = 2047;
 constexpr float kZeroStep = 1.0f / 16;  // of int4's zeros
+constexpr float kLeastPeak = 1e-30f;    // so that a row of zeros has a scale
+
+// Each lane's largest magnitude over `count` inputs. Compared as integers, NaN is the largest.
+TW_INLINE Ints peaks_of(const float* x, int count) {
+  Ints peaks{};
+  for (int k = 0; k < count; k += kLanes) peaks = larger(read<Ints>(x + k) & 0x7fffffff, peaks);
+  return peaks;
+}
 
 // The largest magnitude of `count` inputs, or NaN if there is one, which then reaches the scale and the outputs.
 TW_INLINE float peak_of(const float* x, int count) {
-  Ints peaks{};
-  for (int k = 0; k < count; k += kLanes) peaks = larger(read<Ints>(x + k) & 0x7fffffff, peaks);
-  return larger(1e-30f, std::bit_cast<float>(largest_lane(peaks)));
+  return larger(kLeastPeak, std::bit_cast<float>(largest_lane(peaks_of(x, count))));
 }
 
 // Adding 1.5 * 2^23 rounds a value and leaves it in the low bits.
 TW_INLINE int32_t nearest(float value) { return std::bit_cast<int32_t>(value + 0x1.8p23f) - 0x4b400000; }
+TW_INLINE Ints nearest(Vec values) { return Ints(Bits(values + 0x1.8p23f) - 0x4b400000); }
 
 struct Float32Dot {
   static constexpr int kDepthPerWord = 1;
@@ -78,28 +86,37 @@ struct Int8Dot {
   enum { kScale = kBlock / kDepthPerWord, kTotal, kStart, kBlockFloats };
   static constexpr int kMostUnits = 32767;
 
+  // A vector of blocks goes through each stage together. One block alone would be a long chain of scalar steps.
   static void convert(const float* __restrict x, int depth, float* __restrict blocks, float* unit) {
     const int count = round_up(depth, kDepthStep) / kBlock;
-    int32_t row_peak = 0;  // compared as integers, NaN is the largest
-    for (int block = 0; block < count; ++block) {
-      const float peak = blocks[block * kBlockFloats + kScale] = peak_of(x + block * kBlock, kBlock);
-      row_peak = larger(std::bit_cast<int32_t>(peak), row_peak);
-    }
-    const float per_unit = (kMostUnits - 1) / std::bit_cast<float>(row_peak);
-    *unit = std::bit_cast<float>(row_peak) / (127 * (kMostUnits - 1));
-    for (int block = 0; block < count; ++block) {
-      float* const own = blocks + block * kBlockFloats;
-      const int units = std::clamp(nearest(own[kScale] * per_unit + 0.5f), 1, kMostUnits);  // rounded up
-      const float factor = 127 * per_unit / units;
-      uint32_t total = 0;  // NaN may make it overflow
-      for (int k = 0; k < kBlock; ++k) {
-        const int32_t rounded = nearest(x[block * kBlock + k] * factor);
-        reinterpret_cast<int8_t*>(own)[k] = int8_t(rounded);
-        total += rounded;
+    const float row_peak = peak_of(x, count * kBlock), per_unit = (kMostUnits - 1) / row_peak;
+    *unit = row_peak / (127 * (kMostUnits - 1));
+    for (int first = 0; first < count; first += kLanes, x += kLanes * kBlock, blocks += kLanes * kBlockFloats) {
+      const int present = std::min(kLanes, count - first);
+      Bits lanes[kLanes] = {};
+      for (int block = 0; block < present; ++block) lanes[block] = Bits(peaks_of(x + block * kBlock, kBlock));
+      const Bits largest = reduce_each<kLanes>(lanes, [](Bits a, Bits b) { return larger(a, b); });
+      const Vec peaks = larger(splat(kLeastPeak), Vec(largest));
+      const Ints rounded_up = nearest(peaks * per_unit + 0.5f);
+      const Ints units = smaller(larger(rounded_up, 1 - Ints{}), kMostUnits - Ints{});
+      const Vec factors = 127 * per_unit / to_floats(units);
+      for (int block = 0; block < present; ++block) {
+        Bits sums{};  // NaN may make them overflow
+        TW_UNROLL for (int k = 0; k < kBlock; k += kLanes) {
+          const Ints rounded = nearest(load(x + block * kBlock + k) * factors[block]);
+          store_bytes(blocks + block * kBlockFloats + k / kDepthPerWord, rounded);
+          sums += Bits(rounded);
+        }
+        lanes[block] = sums;
       }
-      own[kScale] = multiplier(units);
-      own[kTotal] = float(int32_t(total * units)) * -kZeroStep;
-      if (kByteZero) own[kStart] = std::bit_cast<float>(-kByteZero * total);
+      const Bits totals = reduce_each<kLanes>(lanes, std::plus<Bits>{}), starts = -kByteZero * totals;
+      const Vec zero_steps = to_floats(Ints(totals * Bits(units))) * -kZeroStep;
+      for (int block = 0; block < present; ++block) {
+        float* const own = blocks + block * kBlockFloats;
+        own[kScale] = multiplier(units[block]);
+        own[kTotal] = zero_steps[block];
+        if (kByteZero) own[kStart] = std::bit_cast<float>(starts[block]);
+      }
     }
   }
 };

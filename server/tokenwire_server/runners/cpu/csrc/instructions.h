@@ -6,6 +6,7 @@
 //   dot_int8      each lane's four products of an int8 and a code, added to its sums; see kHasByteDot
 //   scaled_sums   those sums times a 15-bit integer, which `multiplier` has prepared
 //   dot_bfloat16  the same for bfloat16 and a float32 sum; used only where it is an instruction
+//   store_bytes   each lane's int32 as an int8, which it must fit
 //   look_up       table[index], within each 16 bytes
 //   zip           the bytes of a and b in turn, from the first or the second half of each 16 bytes
 #pragma once
@@ -48,6 +49,9 @@ TW_INLINE Ints dot_int8(Bits x, Bits nibbles, Ints sums) {
   return sums;
 }
 #endif
+TW_INLINE void store_bytes(void* to, Ints values) {
+  _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_cvtsepi32_epi8(__m512i(values)));
+}
 TW_INLINE Bytes look_up(Bytes table, Bytes index) { return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(index))); }
 TW_INLINE Bits zip(Bytes a, Bytes b, int half) {
   return Bits(half ? _mm512_unpackhi_epi8(__m512i(a), __m512i(b)) : _mm512_unpacklo_epi8(__m512i(a), __m512i(b)));
@@ -76,6 +80,11 @@ TW_INLINE Ints dot_int8(Bits x, Bits nibbles, Ints sums) {
   return sums;
 }
 #endif
+TW_INLINE void store_bytes(void* to, Ints values) {
+  const __m128i low = _mm256_castsi256_si128(__m256i(values)), high = _mm256_extracti128_si256(__m256i(values), 1);
+  const __m128i shorts = _mm_packs_epi32(low, high);
+  _mm_storel_epi64(static_cast<__m128i*>(to), _mm_packs_epi16(shorts, shorts));
+}
 TW_INLINE Bytes look_up(Bytes table, Bytes index) { return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(index))); }
 TW_INLINE Bits zip(Bytes a, Bytes b, int half) {
   return Bits(half ? _mm256_unpackhi_epi8(__m256i(a), __m256i(b)) : _mm256_unpacklo_epi8(__m256i(a), __m256i(b)));
@@ -97,6 +106,11 @@ TW_INLINE Ints dot_int8(Bits x, Bits nibbles, Ints sums) {
   return vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 }
 #endif
+TW_INLINE void store_bytes(void* to, Ints values) {
+  const int16x4_t shorts = vmovn_s32(values);
+  const int8x8_t bytes = vmovn_s16(vcombine_s16(shorts, shorts));
+  std::memcpy(to, &bytes, kLanes);
+}
 TW_INLINE Bytes look_up(Bytes table, Bytes index) { return vqtbl1q_u8(table, index); }
 TW_INLINE Bits zip(Bytes a, Bytes b, int half) { return Bits(half ? vzip2q_u8(a, b) : vzip1q_u8(a, b)); }
 
@@ -116,6 +130,9 @@ TW_INLINE Ints dot_int16(Bits a, Bits b, Ints sums) {
 __attribute__((noinline, const)) inline Ints dot_int8(Bits x, Bits codes, Ints sums) {
   for (int shift = 0; shift < 32; shift += 8) sums += (Ints(x << shift) >> 24) * Ints(codes << shift >> 24);
   return sums;
+}
+TW_INLINE void store_bytes(void* to, Ints values) {
+  for (int lane = 0; lane < kLanes; ++lane) static_cast<int8_t*>(to)[lane] = int8_t(values[lane]);
 }
 __attribute__((noinline, const)) inline Bytes look_up(Bytes table, Bytes index) {
   Bytes found;

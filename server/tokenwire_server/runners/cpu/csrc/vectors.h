@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 // Tests set these themselves, to run another machine's code over emulated instructions.
 #if !defined(TOKENWIRE_LANES)
@@ -119,6 +120,29 @@ inline auto largest_lane(V values) {
     using Lane = std::decay_t<decltype(values[0])>;
     typedef Lane Half __attribute__((vector_size(sizeof(V) / 2)));
     return largest_lane(larger(read<Half>(reinterpret_cast<Half*>(&values) + 1), read<Half>(&values)));
+  }
+}
+
+// The even lanes of a and then of b, or the odd ones.
+template <int kOdd, int... kLane>
+TW_INLINE Bits every_other(Bits a, Bits b, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (2 * kLane + kOdd)...);
+#else
+  return __builtin_shuffle(a, b, Bits{(2 * kLane + kOdd)...});
+#endif
+}
+
+// With kLanes vectors, lane i of the result combines all the lanes of vectors[i].
+template <int kCount, class Combine>
+TW_INLINE Bits reduce_each(const Bits* vectors, Combine combine) {
+  if constexpr (kCount == 1) {
+    return *vectors;
+  } else {
+    const Bits a = reduce_each<kCount / 2>(vectors, combine);
+    const Bits b = reduce_each<kCount / 2>(vectors + kCount / 2, combine);
+    constexpr auto kAll = std::make_integer_sequence<int, kLanes>{};
+    return combine(every_other<0>(a, b, kAll), every_other<1>(a, b, kAll));
   }
 }
 
