@@ -2,12 +2,13 @@
 #pragma once
 
 #include "panel.h"
+#include "prefetcher.h"
 #include "tile.h"
 
 namespace tokenwire {
 
 constexpr int kStrip = 2 * kPanel;
-constexpr size_t kPrefetchBytes = 1024, kShortStripBytes = 96 * 1024;
+constexpr size_t kShortStripBytes = 96 * 1024;
 
 inline int strip_count(const Matrix& matrix) { return matrix.outputs / kStrip; }
 inline bool takes_bfloat16(const Matrix& matrix) { return kHasBFloat16Dot && matrix.format == Format::kBFloat16; }
@@ -53,7 +54,8 @@ class StripProduct {
   static constexpr size_t kStepBytes = Panels<F>::kStepBytes;
   static constexpr int kSlabBytes = 20 * 1024;
   // Decoding needs registers too.
-  static constexpr int kStreamedTileRows = !F::kScaled ? kTileRows : !kInteger ? 2 : kRegisters == 16 ? 4 + (kInt8 && F::kBits == 4) : kTileRows;
+  static constexpr int kStreamedTileRows =
+      !F::kScaled ? kTileRows : !kInteger ? 2 : kRegisters == 16 ? 4 + (kInt8 && F::kBits == 4) : kTileRows;
   // Up to here weights are decoded in registers for each tile. The cheaper that is, the longer it pays.
   static constexpr int kStreamedRows = !F::kScaled || (kInteger && F::kBits == 8) ? 32 : kStreamedTileRows;
 
@@ -62,12 +64,13 @@ class StripProduct {
   static constexpr int kWaitingRows = 2;  // up to here quantized weights do
 
   // Adds words [start, end) of the depth, for rows from `first` and columns from vector `first_v`.
+  // `weights` is as for Tile::add, and is also told whether its word starts a block.
   template <int Count, int V, int Parts, class Weights>
   TW_INLINE void add_tile(size_t first, int first_v, size_t start, size_t end, Weights weights) const {
     const Rows out = out_.from(first, first_v * kLanes);
     const auto add_words = [&](Tile<Dot, Count, V>& tile, size_t from, size_t words) TW_LAMBDA_INLINE {
       const auto from_there = [&](size_t step, int part, Bits* w) TW_LAMBDA_INLINE {
-        weights(from / Parts + step, part, w);
+        weights(from / Parts + step, part, w, !part);
       };
       tile.template add<Parts>(x_.from(first, from), words / Parts, from_there);
     };
@@ -100,15 +103,15 @@ class StripProduct {
     constexpr bool kBytes = F::kBits == 8;  // then an output has one scale, and no zero
     const float* const words[] = {panels_.words(0, first_v), panels_.words(0, first_v + V - 2)};
     Tile<Float32Dot, Count, V> totals;
+    RowPointers<Count> inputs(x_.from(first));
     for (size_t block = 0, blocks = panels_.steps * kParts / kBlockWords; block < blocks; ++block) {
-      const Rows inputs = x_.from(first, block * Dot::kBlockFloats);
       Tile<Dot, Count, V> tile;
       tile.each([&](int row, int, Ints& sum) TW_LAMBDA_INLINE {
         if (kBytes && kByteZero) sum = read<int32_t>(inputs[row] + Dot::kStart) - Ints{};
       });
       // As one step, so that it is unrolled: in a loop the compiler copies every sum from register to register.
       const auto of_block = [&](size_t, int word, Bits* w) TW_LAMBDA_INLINE {
-        weights(block * (kBlockWords / kParts) + word / kParts, word % kParts, w);
+        weights(block * (kBlockWords / kParts) + word / kParts, word % kParts, w, !word);
       };
       tile.template add<kBlockWords>(inputs, 1, of_block);
       if constexpr (kBytes) {
@@ -126,6 +129,7 @@ class StripProduct {
           }
         }
       }
+      inputs.advance(Dot::kBlockFloats);
     }
     totals.each([&](int row, int v, Vec total) TW_LAMBDA_INLINE {
       float* const to = out_[first + row] + (first_v + v) * kLanes;
@@ -136,16 +140,22 @@ class StripProduct {
 
   template <bool kOneStream>
   void run_streamed() const {
+    // With narrower or slower arithmetic, the wait for memory is a small part of a strip's time.
+    constexpr bool kSpreads = kLanes == 16 && kHasByteDot && !kOneStream && (kInt8 || !F::kScaled);
+    const size_t strip_bytes = 2 * panels_.steps * kStepBytes;
+    const int tiles = ceil_div(rows_, kStreamedTileRows);
+    int tile = 0;
     for_row_tiles<kStreamedTileRows>(rows_, [&](size_t first, auto count) {
       constexpr int kVectors = kOneStream ? 2 : tile_vectors(count);
       // Two panels are read side by side. If they are short, a near prefetch would miss much of the next strip.
-      const size_t strip_bytes = 2 * panels_.steps * kStepBytes;
       const bool fetches_next_strip = F::kScaled && count <= kWaitingRows && strip_bytes <= kShortStripBytes;
       const size_t ahead = kOneStream ? 8 * kPrefetchBytes : fetches_next_strip ? strip_bytes : kPrefetchBytes;
+      StripPrefetcher<2 * kStepBytes * kBlockWords / kParts> spread(panels_.address(0, 0), strip_bytes, tile++, tiles);
       for (int panel = 0; panel < 2; panel += kVectors / 2) {
-        const auto weights = [&](size_t step, int part, Bits* w) TW_LAMBDA_INLINE {
+        const auto weights = [&](size_t step, int part, Bits* w, bool starts_block) TW_LAMBDA_INLINE {
+          if (kSpreads && starts_block) spread.advance();
           TW_UNROLL for (int v = 0; v < kVectors; ++v) {
-            if (!part && v % 2 * kCacheLine < kStepBytes) {
+            if (!kSpreads && !part && v % 2 * kCacheLine < kStepBytes) {
               __builtin_prefetch(panels_.address(step, 2 * panel + v / 2 * 2) + v % 2 * kCacheLine + ahead);
             }
             w[v] = panels_.template operand<Dot>(step, part, 2 * panel + v);
@@ -196,7 +206,7 @@ class StripProduct {
               __builtin_prefetch(panels_.address(end / kParts, first_v + v) + fetched, 0, 2);
             }
           }
-          const auto weights = [&](size_t word, int, Bits* w) TW_LAMBDA_INLINE {
+          const auto weights = [&](size_t word, int, Bits* w, bool) TW_LAMBDA_INLINE {
             TW_UNROLL for (int v = 0; v < kVectors; ++v) w[v] = slab[word - start][v];
           };
           add_tile<count, kVectors, 1>(first, first_v, start, end, weights);

@@ -14,6 +14,27 @@ namespace tokenwire {
 constexpr int kTileRows = 6;
 constexpr int tile_vectors(int rows) { return kRegisters == 32 || rows <= 2 ? 4 : 2; }
 
+// The address of each of a tile's rows. They are opaque, or the compiler keeps one for every word, on the stack.
+template <int Count>
+class RowPointers {
+ public:
+  TW_INLINE explicit RowPointers(Rows x) {
+    TW_UNROLL for (int row = 0; row < Count; ++row) set(row, x[row]);
+  }
+  TW_INLINE const float* operator[](int row) const { return rows_[row]; }
+  TW_INLINE void advance(int floats) {
+    TW_UNROLL for (int row = 0; row < Count; ++row) set(row, rows_[row] + floats);
+  }
+
+ private:
+  TW_INLINE void set(int row, const float* address) {
+    asm("" : "+r"(address));
+    rows_[row] = address;
+  }
+
+  const float* rows_[Count];
+};
+
 // Sums for `Count` rows and V vectors of columns.
 template <class Dot, int Count, int V>
 struct Tile {
@@ -34,9 +55,9 @@ struct Tile {
     each([&](int row, int v, Vec sum) TW_LAMBDA_INLINE { store(out[row] + v * kLanes, sum); });
   }
 
-  // A step is `Parts` words deep. `weights(step, part, w)` fills w[0..V) for one of those.
-  template <int Parts, class Weights>
-  TW_INLINE void add(Rows x, size_t steps, Weights weights) {
+  // A step is `Parts` words deep. `weights(step, part, w)` fills w[0..V) for one of those. X is Rows or RowPointers.
+  template <int Parts, class X, class Weights>
+  TW_INLINE void add(const X& x, size_t steps, Weights weights) {
 #if defined(TOKENWIRE_I8MM)
     if constexpr (std::is_same_v<Dot, Int8Dot> && Count % 2 == 0) return add_in_squares<Parts>(x, weights);
 #endif
@@ -55,8 +76,8 @@ struct Tile {
 #if defined(TOKENWIRE_I8MM)
   // One step into sums of 0, by an instruction that multiplies two rows by two columns, two words deep. Until
   // the end, a pair of rows' first vector holds their first two columns, and the second one the others.
-  template <int Parts, class Weights>
-  TW_INLINE void add_in_squares(Rows x, Weights weights) {
+  template <int Parts, class X, class Weights>
+  TW_INLINE void add_in_squares(const X& x, Weights weights) {
     TW_UNROLL for (int part = 0; part < Parts; part += 2) {
       Bits first[V], second[V];
       weights(0, part, first);
