@@ -26,7 +26,7 @@ _SETS = ("avx2", "avx_vnni", "avx512", "avx512_vnni", "neon", "neon_dotprod", "n
 
 
 def _innermost_loops(assembly: str) -> Iterator[list[str]]:
-    """Each run of instructions from a label to a jump back to it, with no such jump in between."""
+    """Each innermost loop that multiplies weights. A loop within it, which prefetches, counts once."""
     labels: dict[str, int] = {}
     code: list[str] = []
     for line in assembly.replace("{vex}", "").splitlines():
@@ -34,7 +34,7 @@ def _innermost_loops(assembly: str) -> Iterator[list[str]]:
             labels[line[:-1]] = len(code)
         elif re.match(r"\t *[a-z]", line):
             code.append(line.strip())
-            if (target := line.split()[-1]) in labels:
+            if (target := line.split()[-1]) in labels and _multiply_adds(code[labels[target] :]):
                 yield code[labels[target] :]
                 labels.clear()
 
