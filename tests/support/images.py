@@ -9,6 +9,7 @@ import numpy as np
 import PIL.Image
 import transformers
 from transformers.image_utils import load_image
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from tests.support.families import load_as_saved, random_family_model
 from tests.support.family_configs import FAMILIES, SIGLIP
@@ -119,7 +120,7 @@ class ImageReference(Reference):
     def of(cls, name, folder, model=None):
         stock = getattr(transformers, KINDS[name].processor)
         parts = dict.fromkeys(stock.get_attributes()) | {
-            "image_processor": transformers.AutoImageProcessor.from_pretrained(folder),
+            "image_processor": AutoImageProcessor.from_pretrained(folder),
             "tokenizer": transformers.AutoTokenizer.from_pretrained(folder),
         }
         with patch.object(stock, "check_argument_for_proper_class"):  # a video processor needs torchvision

@@ -27,13 +27,16 @@ def read_ahead(sources: Sequence[Source]) -> None:
 
 def load_processor(sources: Sequence[Source], tokenizer: Any, model_config: Any) -> Any:
     """The processor, with the settings of the nearest source that has each part."""
+    # Without torchvision, transformers 5.17 exports only a placeholder under this name.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
     settings: dict[str, Any] = next(filter(None, (source.json(_FILES[0]) for source in sources)), {})
     found = (source.json(_FILES[0]).get("image_processor") or source.json(_FILES[1]) for source in sources)
     if not (image_settings := next(filter(None, found), None)):
         raise LoadError(f"the model has no {_FILES[1]}; save its processor beside it")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, _FILES[1]).write_text(json.dumps(image_settings))
-        image_processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        image_processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
 
     name = settings.get("processor_class") or image_settings.get("processor_class")
     stock: Any = getattr(transformers, name) if name else transformers.PROCESSOR_MAPPING[type(model_config)]
