@@ -30,6 +30,8 @@ def pytest_sessionstart():
 
         if not torch.cuda.is_available():
             pytest.exit("torch finds no GPU; `make test-gpu-kernels` needs none", pytest.ExitCode.USAGE_ERROR)
+        # cuDNN rounds a convolution's float32 inputs to 11 bits, and the references are from a CPU.
+        torch.backends.cudnn.allow_tf32 = False
 
 
 @pytest.fixture(scope="session", autouse=True)

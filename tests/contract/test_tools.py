@@ -51,7 +51,7 @@ def clients(client_on, path):
 
 
 # Whether tags are special is nothing that a backend sees.
-@pytest.fixture(params=[*product(PATHS, ["qwen", "llama"]), ("native", "special_tags")], ids="-".join)
+@pytest.fixture(params=[*product(PATHS, ["qwen", "llama"]), ([*PATHS][-1], "special_tags")], ids="-".join)
 def path_and_form(request):
     return request.param
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from tests.gpu.test_engine import AT_FULL_SPEED
-from tests.gpu.test_patches import FAMILIES, on_kernels
+from tests.gpu.test_patches import FAMILIES, TOO_NEW, on_kernels
 from tests.support.checkpoints import random_model, save_random
 from tests.support.devices import DEVICE, PATHS
 from tests.support.engines import backend_for
@@ -145,7 +145,9 @@ def test_each_kind_of_family_replays_a_mixed_step(name, monkeypatch):
         np.testing.assert_allclose(graphs.run(batch).cpu(), expected, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", [name for name, row in ROW_OF.items() if row.path != "generate"])
+@pytest.mark.parametrize(
+    "name", [name for name, row in ROW_OF.items() if row.path != "generate" and name not in TOO_NEW]
+)
 def test_every_batched_family_can_be_captured(name, monkeypatch):
     """This finds a model's own code that waits for the device, so no kernel needs to run."""
     monkeypatch.setattr(launching, "launch", lambda *_, **__: None)

@@ -46,10 +46,17 @@ FAMILIES = {
     "deepseek_v3": ([EXPERTS], set()),
     "qwen3_5_text": ([RECURRENCE, FUSED], ALL - {"FusedAttention"}),
     "granite4_hybrid": ([EXPERTS, RECURRENCE, FUSED], ALL - {"FusedLayer"}),
+    "lfm2": ([RECURRENCE, FUSED], ALL),
+    "nemotron_h": ([EXPERTS, RECURRENCE, FUSED], ALL - {"FusedMlp"}),
 }
-if Version(transformers.__version__) >= Version("5.27"):  # with 5.17, the torch runner takes neither
-    FAMILIES["lfm2"] = [RECURRENCE, FUSED], ALL
-    FAMILIES["nemotron_h"] = [EXPERTS, RECURRENCE, FUSED], ALL - {"FusedMlp"}
+# transformers 5.17 has no LFM3, passes LFM2's convolution none of our arguments, limits Nemotron-H's time
+# steps, and uploads a constant in each of Gemma 3n's passes. The server falls back for them.
+TOO_NEW = (
+    {"lfm2", "lfm3", "nemotron_h", "nemotron_h_dense", "gemma3n_text"}
+    if Version(transformers.__version__) < Version("5.27")
+    else set()
+)
+FAMILIES = {name: row for name, row in FAMILIES.items() if name not in TOO_NEW}
 SEQUENCES = [[20 + token for token in tokens] for tokens in random_sequences([4, 1], 200)]  # all are text
 
 

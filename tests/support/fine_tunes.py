@@ -162,9 +162,10 @@ class FineTunes:
             model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
             for table in (model.get_input_embeddings(), model.get_output_embeddings()):
                 table.weight.data[-len(NEW_TOKENS) :].normal_(std=0.2)
-        model = peft.get_peft_model(
-            model, getattr(peft, recipe.kind)(task_type="CAUSAL_LM", **recipe.settings)
-        )
+        if "init_lora_weights" in recipe.settings:
+            model.to(DEVICE)  # the server decomposes the base again there, and each device rounds its own way
+        config = getattr(peft, recipe.kind)(task_type="CAUSAL_LM", **recipe.settings)
+        model = peft.get_peft_model(model, config).cpu()
         # In place of training. A fresh adapter changes nothing, and so would prove nothing.
         for parameter in model.parameters():
             if parameter.requires_grad:
