@@ -105,9 +105,12 @@ def test_an_unread_log_drops_lines_and_stops_neither_calls_nor_the_exit(server):
                 client.generate("a", max_new_tokens=1, request_id="x" * 256)
         return scrape(server.http_address)["tokenwire_dropped_log_lines_total"]
 
-    dropped = fill_the_log()
-    last_line = read_until(server.process, "were dropped").splitlines()[-1]
-    assert last_line == f"{dropped:.0f} log lines were dropped here, as stderr was not being read"
+    dropped, reported = fill_the_log(), 0
+    while reported < dropped:  # each write that had to wait gets a notice of its own
+        count, words = read_until(server.process, "were dropped").splitlines()[-1].split(" ", 1)
+        assert words == "log lines were dropped here, as stderr was not being read"
+        reported += int(count)
+    assert reported == dropped > 0
     assert fill_the_log() > dropped
     server.process.terminate()
     assert server.process.wait(PATIENCE) == 0
