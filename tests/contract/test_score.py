@@ -8,6 +8,7 @@ import pytest
 
 import tokenwire
 from tests.support.reference import STORY
+from tests.support.server import wait_until
 from tests.support.tokenizers import EOS
 
 QUESTION = [{"role": "user", "content": STORY}]
@@ -86,6 +87,7 @@ def test_a_call_that_times_out_leaves_no_work_behind(tiny):
         with pytest.raises(tokenwire.DeadlineExceededError):
             tiny.client.score("Hi", candidates=[f" {n}" for n in range(500)], timeout=2)
         steps.wait_until_held()
+        wait_until(lambda: not tiny.open_calls)  # the client can see the deadline before the server does
         steps.released.set()
         tiny.settle()
         assert steps.submitted <= tiny.client.info().limits.max_running + 1
