@@ -6,8 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support.families import random_family_model
-from tests.support.family_configs import FAMILIES, TITLES
-from tests.support.family_table import NATIVE, ROW_OF, ROWS
+from tests.support.family_configs import FAMILIES
+from tests.support.family_table import NATIVE, ROW_OF, ROWS, TITLES
 from tests.support.runners import native_runner, paged_logits, random_sequences, stock_logits, worst_error
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import Batch, Span
