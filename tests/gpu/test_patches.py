@@ -50,7 +50,7 @@ FAMILIES = {
     "nemotron_h": ([EXPERTS, RECURRENCE, FUSED], ALL - {"FusedMlp"}),
 }
 # transformers 5.17 has no LFM3, passes LFM2's convolution none of our arguments, limits Nemotron-H's time
-# steps, and uploads a constant in each of Gemma 3n's passes. The server falls back for them.
+# steps, and uploads a constant in each of Gemma 3n's passes.
 TOO_NEW = (
     {"lfm2", "lfm3", "nemotron_h", "nemotron_h_dense", "gemma3n_text"}
     if Version(transformers.__version__) < Version("5.27")
