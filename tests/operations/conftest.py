@@ -4,6 +4,8 @@ import logging
 import pytest
 
 from tests.support.server import wait_until
+from tokenwire_server.serving import mailbox
+from tokenwire_server.transport.http import server as http_server
 
 
 @pytest.fixture
@@ -19,3 +21,13 @@ def logged(caplog):
         return list(map(json.loads, found()))
 
     return lines
+
+
+@pytest.fixture
+def small_buffers(monkeypatch):
+    """Keeps most of an unread stream in its mailbox, however far the model runs ahead of the event loop.
+
+    A tiny model's longest reply would otherwise fit in one merged message, or in the socket.
+    """
+    monkeypatch.setattr(mailbox, "_MAX_MERGED_TOKENS", 1)
+    monkeypatch.setattr(http_server, "_UNSENT_BYTES", 2**12)

@@ -116,6 +116,7 @@ def test_replies_that_outlast_the_drain_are_logged_as_cut(checkpoints, logged):
     assert [logged(method)[0]["status"] for method in ("POST /tokenize", "Tokenize")] == ["UNAVAILABLE"] * 2
 
 
+@pytest.mark.usefixtures("small_buffers")
 def test_a_stalled_http_reader_is_not_the_servers_fault(checkpoints, logged, monkeypatch):
     monkeypatch.setattr(admission, "_LEAST_UNREAD", 1)
     body = {"prompt": [5] * 5, "max_tokens": 250, "ignore_eos": True, "logprobs": 20, "stream": True}

@@ -13,6 +13,7 @@ LARGE = pb.GenerateRequest(
 )
 
 
+@pytest.mark.usefixtures("small_buffers")
 def test_stalled_readers_hold_up_nobody_and_the_oldest_is_dropped_in_the_end(checkpoints, monkeypatch):
     monkeypatch.setattr(admission, "_LEAST_UNREAD", 2)
     with (
