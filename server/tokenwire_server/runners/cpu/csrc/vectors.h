@@ -112,17 +112,6 @@ TW_INLINE V larger(V a, V b) { return a > b ? a : b; }
 template <class V>
 TW_INLINE V smaller(V a, V b) { return a < b ? a : b; }
 
-template <class V>
-inline auto largest_lane(V values) {
-  if constexpr (sizeof(V) == 16) {
-    return larger(larger(values[3], values[1]), larger(values[2], values[0]));
-  } else {
-    using Lane = std::decay_t<decltype(values[0])>;
-    typedef Lane Half __attribute__((vector_size(sizeof(V) / 2)));
-    return largest_lane(larger(read<Half>(reinterpret_cast<Half*>(&values) + 1), read<Half>(&values)));
-  }
-}
-
 // The even lanes of a and then of b, or the odd ones.
 template <int kOdd, int... kLane>
 TW_INLINE Bits every_other(Bits a, Bits b, std::integer_sequence<int, kLane...>) {
@@ -131,6 +120,17 @@ TW_INLINE Bits every_other(Bits a, Bits b, std::integer_sequence<int, kLane...>)
 #else
   return __builtin_shuffle(a, b, Bits{(2 * kLane + kOdd)...});
 #endif
+}
+
+// By shuffles: reading halves through an address would keep the caller's running maximum on the stack.
+template <class V>
+TW_INLINE auto largest_lane(V values) {
+  constexpr auto kAll = std::make_integer_sequence<int, kLanes>{};
+  TW_UNROLL for (int left = kLanes; left > 1; left /= 2) {
+    const Bits bits = Bits(values);
+    values = larger(V(every_other<1>(bits, bits, kAll)), V(every_other<0>(bits, bits, kAll)));
+  }
+  return +values[0];
 }
 
 // With kLanes vectors, lane i of the result combines all the lanes of vectors[i].
