@@ -344,3 +344,20 @@ def test_mixed_adapters_equal_torch_and_change_no_bit_of_each_other(flags):
     for tokens, adapter, rows in zip(SEQUENCES, packed, mixed, strict=True):
         alone = runner.run(Batch.of([Span(tokens, 0, range(10), len(tokens), adapter)])).fetch()
         assert all(np.array_equal(row, alone[position]) for position, row in rows.items())
+
+
+@pytest.mark.parametrize("name", ["gemma4_moe", "qwen3_5_moe"])
+def test_a_step_whose_rows_are_shared_among_threads_changes_no_bit(flags, name):
+    model = random_family_model(name).to(torch.bfloat16)
+    runners = [make_runner(model, flags, threads) for threads in (1, 2, 3)]
+    updates, logits = random_updates(runners[0].layers(), 3), []
+    for runner in runners:
+        adapter = runner.prepare(updates)
+        first, second, third = random_sequences([80, 110, 111])  # groups of rows end within the last two
+        spans = [
+            Span(first, 0, range(5), 80, state_slots=(0, 1)),
+            Span(second, 0, range(5, 12), 100, adapter, state_slots=(2, 3)),
+            Span(third, 0, range(12, 19), 111, adapter, state_slots=(4, 5)),
+        ]
+        logits.append(runner.run(Batch.of(spans)).fetch().copy())
+    assert all(np.array_equal(shared, logits[0]) for shared in logits[1:])

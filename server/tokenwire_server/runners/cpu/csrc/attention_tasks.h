@@ -16,15 +16,18 @@ class AttentionTasks {
   // The results replace the queries.
   template <class T>
   void run(const AttentionSpec& spec, Cache cache, std::span<const Row> rows, Rows queries) {
-    const int run_count = find_runs(rows), tasks = run_count * spec.kv_heads, group = spec.heads / spec.kv_heads;
+    const int tasks = find_runs(rows) * spec.kv_heads, group = spec.heads / spec.kv_heads;
     const Rows scratch = scratch_.shape(pool_.size(), Attention<T>::scratch_floats(spec));
+    // Tasks are in order of rows, so that a thread gets the queries that it has just made.
     const auto attention = [&](int task, int thread) {
-      const int kv_head = task / run_count, first = runs_[task % run_count], end = runs_[task % run_count + 1];
-      return Attention<T>(spec, cache, kv_head, &rows[first], end - first,
+      const int run = task / spec.kv_heads, kv_head = task % spec.kv_heads, first = runs_[run];
+      return Attention<T>(spec, cache, kv_head, &rows[first], runs_[run + 1] - first,
                           queries.from(first, kv_head * group * spec.head_size), scratch[thread]);
     };
     int segments = 1;  // the most that a run has
-    for (int run = 0; run < run_count; ++run) segments = std::max(segments, attention(run, 0).segment_count());
+    for (int task = 0; task < tasks; task += spec.kv_heads) {
+      segments = std::max(segments, attention(task, 0).segment_count());
+    }
     const size_t sums_rows = segments * rows.size() * spec.heads, sums_stride = Attention<T>::sums_stride(spec);
     if (segments == 1 || pool_.size() == 1 || tasks >= kTasksPerThread * pool_.size() ||
         sums_rows * sums_stride * sizeof(float) > kMostSumsBytes) {
@@ -33,8 +36,8 @@ class AttentionTasks {
     // So few tasks would leave threads idle, so each segment becomes one.
     const Rows sums = sums_.shape(sums_rows, sums_stride);  // [segment][kv head][row][head of the group]
     const auto sums_of = [&](int task, int segment) {
-      const size_t rows_before = (size_t(segment) * spec.kv_heads + task / run_count) * rows.size();
-      return sums.from((rows_before + runs_[task % run_count]) * group);
+      const size_t rows_before = (size_t(segment) * spec.kv_heads + task % spec.kv_heads) * rows.size();
+      return sums.from((rows_before + runs_[task / spec.kv_heads]) * group);
     };
     pool_.run(tasks * segments, [&](int part, int thread) {
       const int task = part / segments, segment = part % segments;

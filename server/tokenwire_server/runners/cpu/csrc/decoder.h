@@ -286,11 +286,12 @@ class Decoder {
 
   void write_logits(Rows logits) {
     // Not summed in place: rows of logits often lie a power of two apart, in the same cache sets.
-    linears_.project_strips(normed_, {&model_.head, 1}, [&](RowGroup, int strip, Rows sums) {
-      for (int row = 0; row < row_count(); ++row) {
+    linears_.project_strips(normed_, {&model_.head, 1}, [&](RowGroup group, int strip, Rows sums) {
+      const Rows out = logits.from(group.first, strip * kStrip);
+      for (int row = 0; row < group.count; ++row) {
         for (int i = 0; i < kStrip; i += kLanes) {
           const Vec raw = load(sums[row] + i) * model_.logit_scale;
-          store(logits[row] + strip * kStrip + i, model_.logit_softcap ? softcap(raw, model_.logit_softcap) : raw);
+          store(out[row] + i, model_.logit_softcap ? softcap(raw, model_.logit_softcap) : raw);
         }
       }
     });

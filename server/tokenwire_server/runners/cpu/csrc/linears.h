@@ -43,10 +43,16 @@ class Linears {
   int max_rank() const { return max_rank_; }
   const LowRank* adapter(int row) const { return adapters_[row]; }
 
-  // A step's rows, for plain layers.
+  // A step's rows, for plain layers. Many rows are cut into groups, which the pool gives to the same threads as
+  // it does in `for_rows`, so that activations stay in one core's cache.
   void set_rows(std::span<const Row> rows, int max_rank) {
-    const RowGroup all{0, int(rows.size()), 0};
-    set_groups({&all, 1}, max_rank, [&](int row) { return rows[row].adapter; });
+    const int count = int(rows.size()), parts = std::clamp(count / kLeastGroupRows, 1, pool_.size());
+    std::vector<RowGroup> groups;
+    for (int part = 0; part < parts; ++part) {
+      const int first = count * part / parts;
+      groups.push_back({first, count * (part + 1) / parts - first, 0});
+    }
+    set_groups(groups, max_rank, [&](int row) { return rows[row].adapter; });
   }
 
   // Rows in consecutive groups. adapter_of(row) gives a row's adapter, or null.
@@ -117,6 +123,7 @@ class Linears {
   }
 
  private:
+  static constexpr int kLeastGroupRows = 96;  // each group reads all the weights, and fewer rows would wait for them
   static constexpr int kSegmentRows = 4 * kTileRows;
   static constexpr int kMostSharingAnInput = 4;  // in a gated delta layer
 
