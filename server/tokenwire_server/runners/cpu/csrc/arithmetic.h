@@ -51,8 +51,12 @@ struct BFloat16Dot {
   using Sums = Vec;
   static TW_INLINE Vec add(Bits x, Bits w, Vec sums) { return dot_bfloat16(x, w, sums); }
 
+  // Reads and writes whole vectors. `words` may overlap `x`, if it starts no later.
   static void convert(const float* x, int depth, float* words) {
-    for (int k = 0; k < round_up(depth, 2); ++k) narrow(x[k], reinterpret_cast<BFloat16*>(words) + k);
+    for (int k = 0; k < depth; k += 2 * kLanes) {
+      const Bits a = read<Bits>(x + k), b = read<Bits>(x + k + kLanes);
+      store(words + k / 2, Vec(as_bfloat16_pairs(Vec(every_other<0>(a, b)), Vec(every_other<1>(a, b)))));
+    }
   }
 };
 

@@ -65,7 +65,7 @@ class Attention {
       const float* const from = head(query);
       float* const to = queries_[query];
       for (int i = 0, size = spec_.head_size; i < size; ++i) to[i] = from[i] * spec_.scale;
-      if constexpr (kInPairs) to_pairs(to, 0, spec_.head_size);
+      if constexpr (kInPairs) BFloat16Dot::convert(to, spec_.head_size, to);
     }
     // From here on, positions count from the segment's start.
     const int32_t* blocks = rows_[0].blocks[spec_.pool] + base / kBlockTokens;
@@ -75,7 +75,7 @@ class Attention {
       const Row& row = rows_[query / group_];
       weigh(scores_[query], from, to, first_visible(row.position) - base, row.position + row.ahead + 1 - base,
             sums[query] + width_);
-      if constexpr (kInPairs) to_pairs(scores_[query], from, to);
+      if constexpr (kInPairs) BFloat16Dot::convert(scores_[query] + from, to - from, scores_[query] + from / 2);
     }
     mix(blocks, start - base, end - base, sums);
   }
@@ -112,16 +112,6 @@ class Attention {
   static constexpr int kDepth = Dot::kDepthPerWord;
   // The peak of a segment that a query cannot see. Its sums are 0, and merging them changes no bit.
   static constexpr float kNoPeak = std::numeric_limits<float>::lowest();
-
-  // Turns values[from, to) into words of two, at [from / 2, to / 2).
-  static void to_pairs(float* values, int from, int to) {
-    for (int start = from; start < to; start += kSegment) {
-      BFloat16 rounded[kSegment];
-      const int count = std::min(kSegment, to - start);
-      for (int i = 0; i < count; ++i) narrow(values[start + i], rounded + i);
-      std::memcpy(values + start / 2, rounded, count * sizeof(BFloat16));
-    }
-  }
 
   float* head(int query) const { return heads_[query / group_] + query % group_ * spec_.head_size; }
   int first_visible(int position) const { return spec_.window ? std::max(0, position - spec_.window + 1) : 0; }

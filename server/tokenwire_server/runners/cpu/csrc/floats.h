@@ -35,6 +35,11 @@ TW_INLINE Vec with_fewer_bits(Vec x) {
   return select(x == x, Vec(bits >> kDropped << kDropped), splat(__builtin_nanf("")));
 }
 
+// Two vectors narrowed to bfloat16, side by side in each lane.
+TW_INLINE Bits as_bfloat16_pairs(Vec low, Vec high) {
+  return Bits(with_fewer_bits<16>(low)) >> 16 | Bits(with_fewer_bits<16>(high));
+}
+
 TW_INLINE void narrow(float value, Float16* to) {
   const uint32_t bits = std::bit_cast<uint32_t>(value);
   const uint32_t magnitude = bits & 0x7fffffff;

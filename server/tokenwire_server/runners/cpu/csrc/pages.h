@@ -74,8 +74,7 @@ class Pages {
         BFloat16 keys[2 * kLanes];
         for (unsigned k = 0; k < 2 * kLanes; ++k) narrow(new_key[i + k], keys + k);
         for (unsigned k = 0; k < 2 * kLanes; k += 2) std::memcpy(to_key + (i + k) * kBlockTokens, keys + k, 4);
-        const Vec low = load(new_value + i), high = load(new_value + i + kLanes);
-        const Bits pairs = Bits(with_fewer_bits<16>(low)) >> 16 | Bits(with_fewer_bits<16>(high));
+        const Bits pairs = as_bfloat16_pairs(load(new_value + i), load(new_value + i + kLanes));
         std::memcpy(to_value + i, &pairs, sizeof pairs);
       }
     }

@@ -113,22 +113,23 @@ template <class V>
 TW_INLINE V smaller(V a, V b) { return a < b ? a : b; }
 
 // The even lanes of a and then of b, or the odd ones.
-template <int kOdd, int... kLane>
-TW_INLINE Bits every_other(Bits a, Bits b, std::integer_sequence<int, kLane...>) {
+template <int kOdd>
+TW_INLINE Bits every_other(Bits a, Bits b) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) TW_LAMBDA_INLINE {
 #if defined(__clang__)
-  return __builtin_shufflevector(a, b, (2 * kLane + kOdd)...);
+    return __builtin_shufflevector(a, b, (2 * kLane + kOdd)...);
 #else
-  return __builtin_shuffle(a, b, Bits{(2 * kLane + kOdd)...});
+    return __builtin_shuffle(a, b, Bits{(2 * kLane + kOdd)...});
 #endif
+  }(std::make_integer_sequence<int, kLanes>{});
 }
 
 // By shuffles: reading halves through an address would keep the caller's running maximum on the stack.
 template <class V>
 TW_INLINE auto largest_lane(V values) {
-  constexpr auto kAll = std::make_integer_sequence<int, kLanes>{};
   TW_UNROLL for (int left = kLanes; left > 1; left /= 2) {
     const Bits bits = Bits(values);
-    values = larger(V(every_other<1>(bits, bits, kAll)), V(every_other<0>(bits, bits, kAll)));
+    values = larger(V(every_other<1>(bits, bits)), V(every_other<0>(bits, bits)));
   }
   return +values[0];
 }
@@ -141,8 +142,7 @@ TW_INLINE Bits reduce_each(const Bits* vectors, Combine combine) {
   } else {
     const Bits a = reduce_each<kCount / 2>(vectors, combine);
     const Bits b = reduce_each<kCount / 2>(vectors + kCount / 2, combine);
-    constexpr auto kAll = std::make_integer_sequence<int, kLanes>{};
-    return combine(every_other<0>(a, b, kAll), every_other<1>(a, b, kAll));
+    return combine(every_other<0>(a, b), every_other<1>(a, b));
   }
 }
 
