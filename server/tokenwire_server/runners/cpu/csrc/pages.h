@@ -5,7 +5,7 @@
 // attention are the ordinary tile, and need no shuffles.
 #pragma once
 
-#include "floats.h"
+#include "arithmetic.h"
 
 namespace tokenwire {
 
@@ -71,9 +71,9 @@ class Pages {
     unsigned i = 0;
     if constexpr (kParts == 2) {
       for (; i + 2 * kLanes <= unsigned(head_size_); i += 2 * kLanes) {
-        BFloat16 keys[2 * kLanes];
-        for (unsigned k = 0; k < 2 * kLanes; ++k) narrow(new_key[i + k], keys + k);
-        for (unsigned k = 0; k < 2 * kLanes; k += 2) std::memcpy(to_key + (i + k) * kBlockTokens, keys + k, 4);
+        float keys[kLanes];
+        BFloat16Dot::convert(new_key + i, 2 * kLanes, keys);
+        for (unsigned k = 0; k < kLanes; ++k) std::memcpy(to_key + (i + 2 * k) * kBlockTokens, keys + k, 4);
         const Bits pairs = as_bfloat16_pairs(load(new_value + i), load(new_value + i + kLanes));
         std::memcpy(to_value + i, &pairs, sizeof pairs);
       }
