@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer, BitsAndBytesConfig, LlamaConfig
 
 import tokenwire
+from benchmarks.processes import processes_of
 from benchmarks.random_adapter import projection_shapes, save_random_adapter
 from benchmarks.results import markdown
 from benchmarks.systems import tokenwire_server
@@ -81,7 +82,7 @@ def _serve(adapter: Path, on_disk: int) -> list[str]:
     ):
         chunks = client.stream("The tide was out", max_new_tokens=9, ignore_eos=True)
         arrivals = [time.monotonic() for _ in chunks]
-        peak = _peak_memory(ours.process_id)
+        peak = sum(_peak_memory(process.pid) for process in processes_of(ours.process_id))
         return [
             f"{ours.start_seconds:.0f} s",
             f"{peak / 1e9:.2f} GB ({peak / on_disk:.2f}x)",

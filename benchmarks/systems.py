@@ -17,9 +17,8 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 import tokenwire
+from benchmarks.processes import processes_of, resident_bytes
 from tokenwire._load.driver import at_concurrency, timed_stream
 from tokenwire._load.figures import Timeline
 
@@ -39,9 +38,7 @@ class System:
     address: str = ""
 
     def memory(self, with_files: bool = True) -> int:
-        """Resident bytes. The pages of mapped files, such as libraries, can be shared and dropped."""
-        memory = psutil.Process(self.process_id).memory_info()
-        return memory.rss if with_files else memory.rss - memory.shared
+        return resident_bytes(processes_of(self.process_id), with_files)
 
 
 def free_port() -> int:

@@ -1,6 +1,7 @@
 """The `tokenwire-server` command."""
 
 import asyncio
+import gc
 import io
 import logging
 import os
@@ -10,34 +11,29 @@ from importlib.util import find_spec
 from typing import NoReturn
 
 from tokenwire_server.api.errors import StartupError
+from tokenwire_server.config.process import log_to_stderr, set_up_process
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.config.settings import Config
-
-# With Python's default of 5 ms, a busy engine thread makes every gRPC message wait for the GIL.
-_SWITCH_INTERVAL_SECONDS = 0.0005
+from tokenwire_server.serving.link.process import ENGINE_MODULE, EngineProcess
 
 
-def _log_to_stderr() -> None:
-    logging.basicConfig(
-        format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S", force=True
-    )
-
-
-async def _serve(config: Config) -> None:
+async def _serve(config: Config, process: EngineProcess) -> None:
     from tokenwire_server.app import App
     from tokenwire_server.serving.log_stream import LogStream
     from tokenwire_server.serving.reporter import request_log
 
     if sys.stderr:  # all of it, since libraries and warnings write there too
         sys.stderr = LogStream(sys.stderr)
-        _log_to_stderr()
+        log_to_stderr()
     # A handler of its own leaves out the prefix, so that the whole line is JSON.
     request_log.addHandler(logging.StreamHandler())
     request_log.propagate = False
-    app = App(config)
+    app = App(config, process)
+    gc.freeze()  # a full collection would walk all that has been imported, and hold up the probes
 
     def stop() -> None:
         if app.stopping.is_set():  # a second signal does not wait for the drain
+            process.end()
             _exit(130)
         app.stopping.set()
 
@@ -47,18 +43,16 @@ async def _serve(config: Config) -> None:
 
 
 def _exit(status: int) -> NoReturn:
-    # os._exit, because a normal exit aborts if the loading thread is inside torch at that moment.
+    # os._exit, because a normal exit waits for threads that cannot be interrupted.
     sys.stdout.flush()
     sys.stderr.close()
     os._exit(status)
 
 
-def main() -> NoReturn:
-    _log_to_stderr()
-    logging.getLogger("tokenwire_server").setLevel(logging.INFO)
+def main(engine_module: str = ENGINE_MODULE) -> NoReturn:
+    set_up_process()
     # gRPC's C core would repeat our errors in its own words.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
     try:
         config = read_config(sys.argv[1:], os.environ)
         if not all(map(find_spec, ("torch", "transformers", "grpc_reflection", "psutil", "llguidance"))):
@@ -69,7 +63,11 @@ def main() -> NoReturn:
             if isinstance(sys.stdout, io.TextIOWrapper):  # a folder's name may not fit the terminal
                 sys.stdout.reconfigure(errors="backslashreplace")
             _exit(0 if run_check(config) else 1)
-        asyncio.run(_serve(config))
+        process = EngineProcess(engine_module)  # first, so that both processes import at once
+        try:
+            asyncio.run(_serve(config, process))
+        finally:
+            process.end()
     except KeyboardInterrupt:
         _exit(130)
     except StartupError as error:

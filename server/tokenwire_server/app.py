@@ -1,25 +1,24 @@
-"""The server's life cycle: open the ports, load the model, serve, drain."""
+"""The front end's life cycle: open the ports, wait for the engine process's model, serve, drain."""
 
 import asyncio
-import gc
 import logging
 import shlex
 import sysconfig
-import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.resources import return_freed_memory
 from tokenwire_server.config.settings import Config
-from tokenwire_server.engine.backend import Backend
+from tokenwire_server.engine.backend import CLOSE_SECONDS
 from tokenwire_server.serving.buffers import Buffers
+from tokenwire_server.serving.link.client import ENDED
+from tokenwire_server.serving.link.process import EngineProcess
 from tokenwire_server.serving.log_stream import DROPPED_LINES
 from tokenwire_server.serving.reporter import Reporter
-from tokenwire_server.serving.service import Deployment, Service
+from tokenwire_server.serving.service import Service
 from tokenwire_server.transport.calls import Calls
 from tokenwire_server.transport.grpc.server import GrpcServer
 from tokenwire_server.transport.http.server import HttpServer
@@ -33,30 +32,6 @@ log = logging.getLogger(__name__)
 _WATCH_SECONDS = 1.0
 _TICKS_BETWEEN_TRIMS = 10
 _REPORT_SECONDS = 1.0
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Keep the garbage collector off what is made here, for good.
-
-    A full collection would walk all of torch and transformers, and hold up the start and the probes.
-    """
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-def _deploy(config: Config) -> Deployment:
-    # Importing torch takes seconds, and probes are answered meanwhile.
-    with _without_collections():
-        from tokenwire_server.startup.deployment import deploy
-
-    deployment = deploy(config)
-    gc.freeze()
-    return deployment
 
 
 def _sample_command(address: str, config: Config, task: str) -> str:
@@ -83,10 +58,10 @@ def _warn_if_exposed(config: Config) -> None:
 class App:
     """One server: its ports, its service and its backend watchdog. Build and run it on the event loop."""
 
-    def __init__(self, config: Config, deploy: Callable[[Config], Deployment] = _deploy) -> None:
+    def __init__(self, config: Config, process: EngineProcess) -> None:
         self._config = config
-        self._deploy = deploy
-        self._service = service = Service(config)
+        self._process = process
+        self._service = service = Service(config, process.pid)
         certificates = Certificates(config) if config.tls_cert else None
         self._reporter = Reporter(service.metrics, config.otlp_endpoint)
         service.metrics.registry.register(DROPPED_LINES)
@@ -128,8 +103,7 @@ class App:
             await self._drain()
             await asyncio.gather(*(port.stop() for port in ports))
             await self._calls.wait_until_reported(_REPORT_SECONDS)
-            if self._service.deployment is not None:
-                await asyncio.to_thread(self._service.deployment.backend.close)
+            await self._service.engine.close(CLOSE_SECONDS)
             await asyncio.to_thread(self._reporter.close)
 
     async def _drain(self) -> None:
@@ -146,41 +120,42 @@ class App:
         await wait_until_acknowledged(ports, deadline - time.monotonic())
 
     async def _serve(self) -> None:
-        """Load the model, and then watch its backend."""
-        started = time.monotonic()
-        deployment = self._service.deployment = await self._load()
+        """Wait for the model, and then watch its backend. Raises if the engine process ends."""
+        started, engine = time.monotonic(), self._service.engine
+        await engine.connect(self._process.connection, self._config)
+        await engine.loaded()
+        if engine.serving:
+            await self._report_health()
+            sample = _sample_command(self.address, self._config, engine.serving.info.task)
+            log.info("ready after %.1f s. Try: %s", time.monotonic() - started, sample)
+            await self._watch()
+        self._service.set_fault(ENDED)
         await self._report_health()
-        sample = _sample_command(self.address, self._config, deployment.info.task)
-        log.info("ready after %.1f s. Try: %s", time.monotonic() - started, sample)
+        raise StartupError(f"{ENDED} {await asyncio.to_thread(self._process.end)}")
+
+    async def _watch(self) -> None:
+        """Keep liveness in step with the backend, until the engine process ends."""
+        engine = self._service.engine
         for tick in count(1):
-            await asyncio.sleep(_WATCH_SECONDS)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(engine.ended.wait(), _WATCH_SECONDS)
+            await engine.refresh_status()
+            if engine.ended.is_set():
+                return
             if tick % _TICKS_BETWEEN_TRIMS == 0:  # or memory use would stay at the peak of a burst
                 asyncio.get_running_loop().run_in_executor(None, return_freed_memory)
-            if (fault := self._fault_of(deployment.backend)) != self._service.fault:
+            if (fault := self._fault()) != self._service.fault:
                 log.critical("%s", f"{fault}; liveness fails" if fault else "the backend is working again")
                 self._service.set_fault(fault)
                 await self._report_health()
 
-    def _fault_of(self, backend: Backend) -> str:
-        if not backend.alive:
+    def _fault(self) -> str:
+        engine = self._service.engine
+        if not engine.status.alive:
             return "the backend has died"
-        if backend.stalled_seconds > (limit := self._config.stuck_seconds):
+        if engine.stalled_seconds > (limit := self._config.stuck_seconds):
             return f"the backend has made no progress for {limit} s"
         return ""
 
     async def _report_health(self) -> None:
         await self._grpc.report(ready=self._service.ready, alive=not self._service.fault)
-
-    async def _load(self) -> Deployment:
-        # A daemon thread, because a download cannot be interrupted and must not hold up the exit.
-        result: Future[Deployment] = Future()
-        result.set_running_or_notify_cancel()
-
-        def load() -> None:
-            try:
-                result.set_result(self._deploy(self._config))
-            except BaseException as error:
-                result.set_exception(error)
-
-        threading.Thread(target=load, name="load", daemon=True).start()
-        return await asyncio.wrap_future(result)

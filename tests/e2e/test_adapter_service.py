@@ -135,7 +135,7 @@ def test_only_the_allowed_places_are_read(server, fine_tunes, root, place):
             server.client.load_adapter("a", str(source))
     with pytest.raises(tokenwire.InvalidRequestError, match="is not a folder in any --adapter-root"):
         server.client.load_adapter("a", "strangers/adapter")
-    assert server._app._service.catalog().allowed_source("our-team/adapter") == "our-team/adapter"
+    assert server.catalog.allowed_source("our-team/adapter") == "our-team/adapter"
 
 
 def test_the_folder_above_an_adapter_must_be_allowed_if_it_is_read(server, fine_tunes, place):

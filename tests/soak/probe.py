@@ -9,19 +9,18 @@ import sys
 import time
 from itertools import cycle
 
-import psutil
-
 import tokenwire
+from benchmarks.processes import processes_of, resident_bytes
 
 
 def main(address, process_id):
-    server, connect = psutil.Process(int(process_id)), tokenwire.Client
+    server, connect = processes_of(int(process_id)), tokenwire.Client
     for service in cycle(["", "liveness"]):
         started = time.perf_counter()
         with connect(address, timeout=60) as client:
             serving = client.health(service)
             seconds = time.perf_counter() - started
-        print(json.dumps([serving, seconds, server.memory_info().rss]), flush=True)
+        print(json.dumps([serving, seconds, resident_bytes(server)]), flush=True)
         if select.select([sys.stdin], [], [], 0.1)[0]:
             return
 

@@ -42,12 +42,7 @@ class Findings:
 
 
 def probe(server, found, done):
-    command = [
-        sys.executable,
-        Path(__file__).with_name("probe.py"),
-        server.health_address,
-        str(server.process.pid),
-    ]
+    command = [sys.executable, "-m", "tests.soak.probe", server.health_address, str(server.process.pid)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as prober:
         while not done.is_set():
             serving, seconds, memory = json.loads(prober.stdout.readline())

@@ -12,9 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
-
 import tokenwire
+from benchmarks.processes import processes_of, resident_bytes
 from tests.soak import heavy
 from tests.soak.run import Findings, probe
 from tests.support.processes import server_process
@@ -94,7 +93,7 @@ def share(model, seconds):
             with _heavy_caller(server, "plain") as outcomes:
                 plain = _light_calls(client, seconds / 3, found.faults)
                 found.outcomes.update(outcomes())
-            before = psutil.Process(server.process.pid).memory_info().rss
+            before = resident_bytes(processes_of(server.process.pid))
             with _heavy_caller(server, "costly") as outcomes:
                 with ThreadPoolExecutor(1) as pool:
                     probing = pool.submit(probe, server, found, done)

@@ -1,6 +1,7 @@
 """The whole server on a loopback socket, inside the test process so that faults can be injected."""
 
 import asyncio
+import socket
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,8 @@ from tokenwire.v1 import inference_pb2_grpc
 from tokenwire_server.app import App
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.engine.engine import Engine
+from tokenwire_server.serving.link.host import EngineHost
+from tokenwire_server.serving.link.outbox import Outbox
 from tokenwire_server.startup.deployment import deploy
 
 # Only ever reached by a test that is failing.
@@ -67,14 +70,36 @@ class _Queued:
         self.sample = lambda rows, inputs: before() or logits.sample(rows, inputs)
 
 
+class EngineThread:
+    """Stands in for the engine process, behind the same link."""
+
+    pid = None
+
+    def __init__(self, deploy):
+        self.connection, theirs = socket.socketpair()
+        commands = theirs.makefile("rb")
+        self.host = EngineHost(commands, Outbox(theirs))
+
+        def main():
+            with theirs, commands:
+                self.host.run(deploy)
+
+        threading.Thread(target=main, daemon=True).start()
+
+    def end(self):
+        self.connection.close()
+        return "as a thread"
+
+
 class Server:
     def __init__(self, model, *flags, deploy=deploy, wait=True, **connection):
         config = read_config(["--model", str(model), "--listen", "127.0.0.1:0", *map(str, flags)], {})
         started = Future()
         self.ended = Future()
+        self._engine = EngineThread(deploy)
 
         async def run():
-            app = App(config, deploy)
+            app = App(config, self._engine)
             started.set_result((app, asyncio.get_running_loop()))
             await app.run()
 
@@ -83,6 +108,8 @@ class Server:
                 self.ended.set_result(asyncio.run(run()))
             except BaseException as error:
                 self.ended.set_exception(error)
+            finally:
+                self._engine.end()
 
         threading.Thread(target=main, daemon=True).start()
         self._app, self._loop = started.result(PATIENCE)
@@ -92,7 +119,7 @@ class Server:
         self.channel = grpc.insecure_channel(self.address)
         self.stub = inference_pb2_grpc.InferenceServiceStub(self.channel)
         if wait:
-            wait_until(lambda: self.ended.done() or self._app._service.deployment)
+            wait_until(lambda: self.ended.done() or self._app._service.engine.serving)
             if self.ended.done():
                 self.ended.result()
 
@@ -111,11 +138,16 @@ class Server:
 
     @property
     def backend(self):
-        return self._app._service.deployment.backend
+        return self._engine.host.deployment.backend
+
+    @property
+    def catalog(self):
+        return self._engine.host.deployment.catalog
 
     @property
     def open_calls(self):
-        return len(self._app._service._admission.open)
+        """The calls that either end of the link still has."""
+        return max(len(self._app._service._admission.open), len(self._engine.host._calls))
 
     def release_after(self, steps, calls):
         """Let a held step go once the backend has that many jobs, so that they run together."""

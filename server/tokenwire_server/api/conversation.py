@@ -85,6 +85,10 @@ class Chat:
         return () if self.tool_choice is ToolMode.NONE else self.tools
 
     @property
+    def needs_grammar(self) -> bool:
+        return self.forces_call or any(tool.strict for tool in self.offered_tools)
+
+    @property
     def forces_call(self) -> bool:
         return bool(self.offered_tools) and self.tool_choice is not ToolMode.AUTO
 

@@ -12,6 +12,14 @@ class RequestError(Exception):
 
     status: str  # the name of a gRPC status, which the log and the metrics use for HTTP too
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle it without `__init__`, whose arguments differ from `args` in most subclasses."""
+        return _rebuilt, (type(self), self.args), self.__dict__
+
+
+def _rebuilt(kind: type[RequestError], args: tuple[object, ...]) -> RequestError:
+    return kind.__new__(kind, *args)
+
 
 class InvalidRequestError(RequestError):
     """A field of the request has a value that cannot be served."""
@@ -128,7 +136,7 @@ class DeviceLostError(Exception):
 
 
 class StartupError(Exception):
-    """The server cannot start. Its message is one line for the operator."""
+    """The server cannot start, or cannot go on. Its message is one line for the operator."""
 
 
 class ListenError(StartupError):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Self
+from typing import NamedTuple, Self
 
 from tokenwire_server.api.conversation import ToolCall
 from tokenwire_server.api.pooling import Pooling, Task
@@ -20,8 +20,7 @@ class FinishReason(Enum):
     TOOL_CALL = auto()
 
 
-@dataclass(frozen=True, slots=True)
-class TokenLogprob:
+class TokenLogprob(NamedTuple):
     token_id: int
     logprob: float | None
     token_bytes: bytes

@@ -2,7 +2,6 @@
 
 import codecs
 from collections.abc import Collection
-from dataclasses import replace
 
 from tokenwire_server.api.reply import FinishReason, TokenLogprob
 from tokenwire_server.api.request import Request
@@ -58,7 +57,7 @@ class Completion:
         if entry.token_id not in self._skipped:
             piece = self._bytes_of(entry.token_id, at_start=(in_prompt or self._starts_text) and not offset)
             self._scored_characters += sum(byte & 0xC0 != 0x80 for byte in piece)  # UTF-8 lead bytes
-        return replace(entry, text_offset=offset)
+        return entry._replace(text_offset=offset)
 
     def _feed(self, token_id: int) -> str:
         if token_id in self._skipped:

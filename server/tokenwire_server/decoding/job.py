@@ -79,15 +79,12 @@ class Job:
         self._cached_tokens = 0
         self._started: float | None = None
         self._ended = False
+        self.on_start: Callable[[], None] = lambda: None
 
     @property
     def over(self) -> bool:
         """Whether nothing more needs to be computed."""
         return self._ended or self._finish_reason is not None
-
-    @property
-    def has_started(self) -> bool:
-        return self._started is not None
 
     @property
     def has_slow_masks(self) -> bool:
@@ -126,6 +123,7 @@ class Job:
         if self._started is None:
             self._started = time.monotonic()
             self._cached_tokens = cached_tokens
+            self.on_start()
 
     def score_prompt(self, rows: Logits, position: int) -> Chunk:
         """Score the prompt tokens that follow `rows`, the logits from `position` on, unless already done."""

@@ -1,9 +1,10 @@
 """What the service needs from a backend."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from tokenwire_server.decoding.job import Job
+if TYPE_CHECKING:  # the front end reads a Status, and needs no sampler or grammar for that
+    from tokenwire_server.decoding.job import Job
 
 # A step cannot be interrupted, and a long one must not hold up the exit.
 CLOSE_SECONDS = 3.0
@@ -16,8 +17,17 @@ class EngineStats:
     preemptions: int = 0
 
 
+@dataclass(frozen=True)
+class Status:
+    """A backend's properties at one moment."""
+
+    alive: bool = True
+    stalled_seconds: float = 0.0
+    stats: EngineStats = EngineStats()
+
+
 class Backend(Protocol):
-    def submit(self, job: Job) -> None:
+    def submit(self, job: "Job") -> None:
         """Queue a job without blocking. The backend drops it soon after it is over."""
 
     @property

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import accumulate
 
@@ -40,6 +41,8 @@ class Engine:
         while the device runs the next. A reply that ends in a stop string costs one more row for that.
         """
         self.overlap = overlap
+        # Entered around all of a step's deliveries, so that they can travel together.
+        self.one_message: Callable[[], AbstractContextManager[None]] = nullcontext
         self._unsent: list[Result] = []
         self.runner = runner
         self.scheduler = scheduler  # belongs to the thread that steps
@@ -179,7 +182,8 @@ class Engine:
     def _send(self) -> None:
         """Deliver the results that are still held, and start on the slow masks that follow them."""
         results, self._unsent = self._unsent, []
-        send(results, self._fail)
+        with self.one_message():
+            send(results, self._fail)
         for sequence in (result.sequence for result in results):
             if sequence.is_masking and not sequence.job.over:
                 self._maskers.submit(sequence.party, partial(self._make_mask, sequence))

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tokenwire_server.api.errors import OverloadedError, RequestError, UnreadError
-from tokenwire_server.serving.mailbox import LoopWaker, Mailbox
+from tokenwire_server.serving.mailbox import Mailbox
 
 _LEAST_UNREAD = 64
 
@@ -16,7 +16,6 @@ class Admission:
 
     def __init__(self) -> None:
         self.open: dict[Mailbox, str] = {}  # with their parties, oldest first
-        self._waker = LoopWaker()
         self.idle = asyncio.Event()
         self.idle.set()
 
@@ -33,13 +32,13 @@ class Admission:
                     party, f"the server is full, with {max_running} requests running and {max_queued} queued"
                 )
             self._drop_unread(max(slots, _LEAST_UNREAD))
-        mailbox = Mailbox(self._waker)
+        mailbox = Mailbox()
         self.open[mailbox] = party
         self.idle.clear()
         try:
             yield mailbox
         finally:
-            mailbox.drop_job()
+            mailbox.close()
             self.open.pop(mailbox, None)
             if not self.open:
                 self.idle.set()

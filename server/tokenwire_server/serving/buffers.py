@@ -34,14 +34,31 @@ class Buffers:
     def __init__(self, total: int) -> None:
         self.total = total
         self.shares = Shares(total)
-        self.lock = threading.Lock()  # backends count replies on their own threads
+        self.lock = threading.Lock()  # large requests are counted on the threads that parse them
         self._turns: WeakValueDictionary[str, _Turns] = WeakValueDictionary()
 
     def turns_of(self, caller: str) -> _Turns:
         return self._turns.get(caller) or self._turns.setdefault(caller, _Turns())
 
 
-class Hold:
+class Account:
+    """Where a call's memory is counted. This one counts nothing, for work that no call has asked for."""
+
+    def take(self, size: int, what: str) -> None:
+        """Count `size` more bytes, or raise the error that ends the call."""
+
+    def give_back(self, size: int) -> None: ...
+
+    @contextmanager
+    def borrowed(self, size: int, what: str) -> Iterator[None]:
+        self.take(size, what)
+        try:
+            yield
+        finally:
+            self.give_back(size)
+
+
+class Hold(Account):
     """One call's part of the buffers. It counts nothing before `open` or after it."""
 
     def __init__(self) -> None:
@@ -86,14 +103,6 @@ class Hold:
             if self._buffers and (excess := self._reserved - self._used - _SPARE_BYTES) > 0:
                 buffers.shares.give_back(self._caller, excess)
                 self._reserved -= excess
-
-    @contextmanager
-    def borrowed(self, size: int, what: str) -> Iterator[None]:
-        self.take(size, what)
-        try:
-            yield
-        finally:
-            self.give_back(size)
 
     @asynccontextmanager
     async def reading(self, most: int) -> AsyncIterator[None]:

@@ -1,38 +1,45 @@
-"""The registry of named adapters, which a request chooses from with its `adapter` field."""
+"""Loads and unloads the named adapters, which a request chooses from with its `adapter` field."""
 
 import logging
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, count
 from pathlib import Path
 
-from tokenwire_server.api.errors import ForbiddenError, InvalidRequestError, NoRoomError, NotFoundError
-from tokenwire_server.api.limits import MAX_LABEL_BYTES, check_size
-from tokenwire_server.api.reply import AdapterInfo
+from tokenwire_server.api.errors import ForbiddenError, InvalidRequestError, NoRoomError
+from tokenwire_server.api.limits import check_size
+from tokenwire_server.api.reply import AdapterInfo, ModelInfo
 from tokenwire_server.config import values
 from tokenwire_server.config.settings import HUB_PREFIX, Config
+from tokenwire_server.engine.backend import Backend
 from tokenwire_server.models.parents import readable_paths, run_folders
 from tokenwire_server.serving.preparer import RequestPreparer
+from tokenwire_server.serving.registry import ModelCard, Registry
 
 log = logging.getLogger(__name__)
 
-BASE = "@base"  # asks for the base alone; no adapter's name can hold an @
 SERVED_VERSION = 1  # of the adapter that is the served model, if there is one; named adapters follow
 _MAX_SOURCE_BYTES = 1024
-_MAX_LISTED_CHARACTERS = 2000  # an error has to fit in gRPC metadata
 
 
 @dataclass(frozen=True)
 class Entry:
     preparer: RequestPreparer
-    info: AdapterInfo
+    info: AdapterInfo | None = None
+
+    def card(self) -> ModelCard:
+        preparer, vocabulary = self.preparer, self.preparer.vocabulary
+        temperature = preparer.default_sampling.temperature
+        return ModelCard(
+            preparer.fingerprint, vocabulary.special_ids, vocabulary.named_tokens, temperature, self.info
+        )
 
 
 class Catalog:
     """The request preparers of the served model and of each named adapter.
 
-    Readers take no lock: a change swaps in a new dict, and a request keeps the entry that it found.
+    Readers take no lock: a change swaps in a new registry, and a request keeps the entry that it found.
     """
 
     def __init__(
@@ -46,50 +53,40 @@ class Catalog:
 
         `base` serves the base alone, or says why nothing can.
         """
-        self._served = served
-        self._base = base
+        alone, why_not = (None, base) if isinstance(base, str) else (Entry(base), "")
+        self._models = Registry(Entry(served), alone, why_not)
         self._read = read
         self._config = config
-        self._entries: dict[str, Entry] = {}
         self._versions = count(SERVED_VERSION + 1)
         self._changing = threading.Lock()
 
-    def names(self) -> list[str]:
-        return sorted(self._entries)
-
-    def fingerprints(self) -> dict[str, str]:
-        return {name: entry.preparer.fingerprint for name, entry in self._entries.items()}
-
-    def adapters(self) -> list[AdapterInfo]:
-        return sorted((entry.info for entry in self._entries.values()), key=lambda info: info.name)
-
-    @property
-    def base_fingerprint(self) -> str:
-        return "" if isinstance(self._base, str) else self._base.fingerprint
+    def cards(self) -> Registry[ModelCard]:
+        models = self._models
+        named = {name: entry.card() for name, entry in models.named.items()}
+        base = models.base.card() if models.base else None
+        return Registry(models.served.card(), base, models.why_no_base, named)
 
     def preparer(self, name: str) -> RequestPreparer:
-        if name == BASE:
-            if isinstance(self._base, str):
-                raise NotFoundError(f"the base cannot be asked for: {self._base}")
-            return self._base
-        return self._find(name).preparer if name else self._served
+        return self._models.find(name).preparer
 
     def load(self, name: str, source: str) -> AdapterInfo:
         if not values.ADAPTER_NAME.fullmatch(name):
             raise InvalidRequestError("name", f"must be {values.ADAPTER_NAME_RULE}")
         with self._changing:
-            limit = self._config.max_adapters
-            if name not in self._entries and len(self._entries) >= limit:
+            limit, named = self._config.max_adapters, self._models.named
+            if name not in named and len(named) >= limit:
                 raise NoRoomError(f"the server holds {limit} adapters, which is its limit; unload one first")
             entry = self._read(name, source, next(self._versions))
-            self._entries = {**self._entries, name: entry}
+            self._models = replace(self._models, named={**named, name: entry})
+        assert entry.info
         log.info("loaded the adapter %r from %r as version %d", name, source, entry.info.version)
         return entry.info
 
     def unload(self, name: str) -> None:
         with self._changing:
-            self._find(name)
-            self._entries = {other: entry for other, entry in self._entries.items() if other != name}
+            self._models.find_named(name)
+            named = {other: entry for other, entry in self._models.named.items() if other != name}
+            self._models = replace(self._models, named=named)
         log.info("unloaded the adapter %r", name)
 
     def allowed_source(self, source: str) -> str:
@@ -123,11 +120,11 @@ class Catalog:
             raise InvalidRequestError("source", f"{source!r} is not a folder in any --adapter-root")
         raise ForbiddenError(f"{source!r} is outside the places that --adapter-root allows")
 
-    def _find(self, name: str) -> Entry:
-        check_size("adapter", len(name.encode()), MAX_LABEL_BYTES, "bytes")
-        if (entry := self._entries.get(name)) is None:
-            known = ", ".join(self.names()) or "none"
-            if len(known) > _MAX_LISTED_CHARACTERS:
-                known = f"{len(self._entries)} adapters, which GetModelInfo lists"
-            raise NotFoundError(f"there is no adapter {name!r}; the server has {known}")
-        return entry
+
+@dataclass(frozen=True)
+class Deployment:
+    """A model that is ready to serve."""
+
+    catalog: Catalog
+    backend: Backend
+    info: ModelInfo

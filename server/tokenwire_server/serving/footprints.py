@@ -19,9 +19,12 @@ def text_bytes(data: bytes | bytearray) -> int:
     return len(data) * (4 if any(mark in data for mark in _EMOJI_MARKS) else 2)
 
 
-def prefills_bytes(inputs: int, tokens: int) -> int:
-    """The jobs of a call that generates nothing. A token has an id, and may have a segment or be a target."""
-    return inputs * _PREFILL_BYTES + tokens * 2 * _ID_BYTES
+def of_prefills(inputs: int, tokens: int, values: int) -> dict[str, int]:
+    """A call that generates nothing. A token has an id, and may have a segment or be a target."""
+    return {
+        "the inputs": inputs * _PREFILL_BYTES + tokens * 2 * _ID_BYTES,
+        "the reply": numbers_bytes(values),
+    }
 
 
 def numbers_bytes(count: int) -> int:
@@ -29,15 +32,12 @@ def numbers_bytes(count: int) -> int:
     return count * _NUMBER_BYTES
 
 
-def prompt_bytes(request: Request) -> int:
-    return len(request.prompt_ids) * _ID_BYTES
-
-
-def scored_prompt_bytes(request: Request) -> int:
-    """The prompt's logprobs. They are counted in advance, so that too many are refused before any work."""
-    if not request.output.prompt_logprobs:
-        return 0
-    return len(request.prompt_ids) * (1 + (request.output.top_logprobs or 0)) * _LOGPROB_BYTES
+def of_request(request: Request) -> dict[str, int]:
+    """The prompt's logprobs are counted in advance, so that too many are refused before any work."""
+    tokens, output = len(request.prompt_ids), request.output
+    logprobs = tokens * (1 + (output.top_logprobs or 0)) if output.prompt_logprobs else 0
+    # Both processes have the prompt's ids.
+    return {"the prompt": 2 * tokens * _ID_BYTES, "the prompt's logprobs": logprobs * _LOGPROB_BYTES}
 
 
 def chunk_bytes(chunk: Chunk) -> int:

@@ -9,7 +9,7 @@ from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import DeadlineError, InvalidRequestError, UnavailableError
 from tokenwire_server.api.images import Image, ImageReader, PromptImages
 from tokenwire_server.api.request import Input
-from tokenwire_server.serving.buffers import Hold
+from tokenwire_server.serving.buffers import Account
 
 
 def images_of(source: object) -> list[Image]:
@@ -21,7 +21,7 @@ class ImageWork:
     """One call's work on its images. `reader` is the reason instead, if the model takes none."""
 
     reader: ImageReader | str
-    hold: Hold = field(default_factory=Hold)
+    account: Account = field(default_factory=Account)
     cache_salt: str = ""
     deadline: float = math.inf
     is_over: Callable[[], bool] = lambda: False
@@ -36,7 +36,7 @@ class ImageWork:
             self._check()
             return replace(image, text=reader.describe(image, self.cache_salt))
 
-        with self.hold.borrowed(reader.decoding_bytes(images), "the images"):
+        with self.account.borrowed(reader.decoding_bytes(images), "the images"):
             return source.with_images(describe)
 
     def encoded(self, described: Input, prompt_ids: Sequence[int]) -> PromptImages | None:
@@ -52,8 +52,8 @@ class ImageWork:
         if not kept:
             return None
         reader = self._reader_of(kept)
-        self.hold.take(size, "the images")
-        with self.hold.borrowed(reader.decoding_bytes(kept), "the images"):
+        self.account.take(size, "the images")
+        with self.account.borrowed(reader.decoding_bytes(kept), "the images"):
             return reader.encode(kept, prompt_ids, self.cache_salt, self._check)
 
     def _reader_of(self, images: Sequence[Image]) -> ImageReader:

@@ -28,15 +28,31 @@ class State:
     adapters: Sequence[str] = ()
 
 
+class _Processes(Collector):
+    """Prometheus' `process_*` metrics, with the engine process's memory and CPU time added in."""
+
+    def __init__(self, engine_pid: int | None) -> None:
+        self._front = ProcessCollector(registry=None)
+        self._engine = ProcessCollector(pid=lambda: engine_pid, registry=None) if engine_pid else None
+
+    def collect(self) -> Iterator[Metric]:
+        theirs = {each.name: each.samples[0].value for each in self._engine.collect()} if self._engine else {}
+        for metric in self._front.collect():
+            if metric.name.endswith(("memory_bytes", "cpu_seconds")):
+                total = metric.samples[0].value + theirs.get(metric.name, 0)
+                metric.samples = [metric.samples[0]._replace(value=total)]
+            yield metric
+
+
 class Metrics(Collector):
-    def __init__(self, config: Config, state: Callable[[], State]) -> None:
+    def __init__(self, config: Config, state: Callable[[], State], engine_pid: int | None = None) -> None:
         self._config = config
         self._state = state
         self._adapter_calls: Tally[str] = Tally()
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         registry.register(self)
-        ProcessCollector(registry=registry)
+        registry.register(_Processes(engine_pid))
 
         def counter(name: str, about: str, *labels: str) -> Counter:
             return Counter(f"tokenwire_{name}", about, labels, registry=registry)
@@ -54,10 +70,9 @@ class Metrics(Collector):
         self._between_tokens = seconds("between_tokens", "From one token of a reply to the next.")
         self._reply = seconds("reply", "From arrival until the last token.")
 
-    def note_chunk(self, record: Record, chunk: Chunk) -> None:
-        """Count a chunk. The backend's thread calls this, so that a slow reader skews no latency."""
+    def note_chunk(self, record: Record, chunk: Chunk, now: float) -> None:
+        """Count a chunk as of `now`, when it was made, so that a slow reader skews no latency."""
         if chunk.token_ids:
-            now = time.monotonic()
             if record.last_token is None:
                 record.first_token = now
                 self._first_token.observe(now - record.arrival)

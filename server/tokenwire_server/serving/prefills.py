@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Generic, TypeVar
@@ -46,19 +47,48 @@ def collected(
     return found
 
 
-class _Countdown:
-    """Passes on the last chunk of a wave, and any error. The generate backend calls it on several threads."""
+class _Waves:
+    """Submits each wave of jobs when the one before it is done. Any of a backend's threads may call it."""
 
     def __init__(self) -> None:
-        self.deliver: Deliver = lambda _: None
-        self.pending = 0
         self._lock = threading.Lock()
+        self._waves: deque[list[PrefillJob]] = deque()
+        self._pending = 0
+        self._done: Deliver | None = None
+
+    def start(self, waves: Iterable[list[PrefillJob]], backend: Backend, done: Deliver) -> None:
+        self._waves, self._backend, self._done = deque(waves), backend, done
+        self._submit(self._next_wave())
+
+    def stop(self) -> Deliver | None:
+        """Submit no more. Only the first to call this gets `done`, so that a call ends once."""
+        with self._lock:
+            done, self._done = self._done, None
+            self._waves.clear()
+        return done
 
     def __call__(self, item: Chunk | RequestError) -> None:
         with self._lock:
-            self.pending -= 1
-            if not self.pending or isinstance(item, RequestError):
-                self.deliver(item)
+            self._pending -= 1
+            if isinstance(item, Chunk) and self._pending:
+                return
+            wave = self._next_wave() if isinstance(item, Chunk) and self._waves else []
+        # Outside the lock, because a backend may hold one of its own while it delivers.
+        if wave:
+            self._submit(wave)
+        elif done := self.stop():
+            done(item)
+
+    def _next_wave(self) -> list[PrefillJob]:
+        self._pending = len(wave := self._waves.popleft())
+        return wave
+
+    def _submit(self, wave: list[PrefillJob]) -> None:
+        try:
+            for job in wave:
+                self._backend.submit(job)
+        except RequestError as error:
+            self(error)
 
 
 class Prefills(Generic[_Result]):
@@ -78,41 +108,34 @@ class Prefills(Generic[_Result]):
         self._envelope, self._fingerprint, self._overridden = envelope, preparer.fingerprint, overridden
         self._finish, self._shares_prompt = finish, shares_prompt
         self._wave_size = preparer.execution.max_running
-        self._countdown = countdown = _Countdown()
+        self._waves = waves = _Waves()
+        self.on_start: Callable[[], None] = lambda: None
         self.value_count = value_count
         self.prompt_tokens = sum(len(each.encoded.token_ids) + len(each.encoder_ids) for each in inputs)
-        self.jobs = [
-            PrefillJob(_request(preparer, envelope, each), each.reader, countdown) for each in inputs
-        ]
+        self.jobs = [PrefillJob(_request(preparer, envelope, each), each.reader, waves) for each in inputs]
         # Inputs of like length go together, as they need the least padding.
         self._by_length = sorted(self.jobs, key=lambda job: len(job.request.prompt_ids))
 
-    @property
-    def has_started(self) -> bool:
-        return self._by_length[0].has_started
-
     def cancel(self) -> None:
+        self._waves.stop()
         for job in self.jobs:
             job.cancel()
 
-    def waves(self, backend: Backend, deliver: Deliver) -> Iterator[None]:
-        """Submit the next wave at each turn. `deliver` then gets a chunk once it is done, or an error."""
-        self._countdown.deliver = deliver
+    def run(self, backend: Backend, done: Deliver) -> None:
+        """Start the first wave. `done` gets a chunk once the last has ended, or the first error."""
         jobs = [*self._by_length]
+        jobs[0].on_start = self.on_start
         first = [[jobs.pop(0)]] if self._shares_prompt else []  # the others find its prompt in the cache
         size = self._wave_size
-        for wave in (*first, *(jobs[start : start + size] for start in range(0, len(jobs), size))):
-            self._countdown.pending = len(wave)
-            for job in wave:
-                backend.submit(job)
-            yield
+        rest = (jobs[start : start + size] for start in range(0, len(jobs), size))
+        self._waves.start([*first, *rest], backend, done)
 
     def wait(self, backend: Backend) -> Results[_Result]:
-        """Run them all, for a caller that has no event loop."""
+        """Run them all, for a caller that can block."""
         delivered: SimpleQueue[Chunk | RequestError] = SimpleQueue()
-        for _ in self.waves(backend, delivered.put):
-            if isinstance(item := delivered.get(), RequestError):
-                raise item
+        self.run(backend, delivered.put)
+        if isinstance(item := delivered.get(), RequestError):
+            raise item
         return self.results()
 
     def results(self) -> Results[_Result]:

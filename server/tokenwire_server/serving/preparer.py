@@ -28,7 +28,7 @@ from tokenwire_server.decoding.sampler import ending_ids
 from tokenwire_server.prompts.chat_options import ChatOptions
 from tokenwire_server.prompts.encoder import PromptEncoder, field_of
 from tokenwire_server.prompts.vocabulary import Vocabulary
-from tokenwire_server.serving.buffers import Hold
+from tokenwire_server.serving.buffers import Account
 from tokenwire_server.serving.images import ImageWork
 
 
@@ -74,8 +74,8 @@ class RequestPreparer:
         self.fingerprint = fingerprint
         self._check_tokens(self.default_sampling)
 
-    def tokenize(self, source: Input, hold: Hold | None = None, caller: str = "") -> Tokenized:
-        images = ImageWork(self._images, hold or Hold(), f"{caller}:")
+    def tokenize(self, source: Input, account: Account | None = None, caller: str = "") -> Tokenized:
+        images = ImageWork(self._images, account or Account(), f"{caller}:")
         return self._tokenized(self.prompts.encode(images.described(self.settled(source)[1])))
 
     def tokenize_bare(self, text: str) -> Tokenized:
@@ -90,9 +90,9 @@ class RequestPreparer:
         raw: RawRequest,
         deliver: Deliver,
         is_over: Callable[[], bool] = lambda: False,
-        hold: Hold | None = None,
+        account: Account | None = None,
     ) -> Job:
-        """`is_over` says whether the call has ended, which stops slow work. `hold` counts images."""
+        """`is_over` says whether the call has ended, which stops slow work. `account` counts images."""
         if time.monotonic() >= raw.deadline:
             raise DeadlineError
         requested, overridden = raw.options.without(self.fixed)
@@ -111,7 +111,7 @@ class RequestPreparer:
 
         source, prompt, overridden_in_chat = self.settled(raw.input)
         cache_salt = f"{raw.caller}:{raw.cache_salt}"
-        images = ImageWork(self._images, hold or Hold(), cache_salt, raw.deadline, is_over)
+        images = ImageWork(self._images, account or Account(), cache_salt, raw.deadline, is_over)
         prompt = images.described(prompt)
         untruncated = self.prompts.encode(prompt)
         prompt_ids = self._fit(

@@ -24,7 +24,7 @@ from tokenwire_server.models.checkpoint import load_plainly
 from tokenwire_server.models.layout import Layout, find_layout
 from tokenwire_server.models.source import Source
 from tokenwire_server.prompts.encoder import PromptEncoder
-from tokenwire_server.serving.service import Deployment
+from tokenwire_server.serving.catalog import Deployment
 from tokenwire_server.startup.check_pooling import PooledAnswers, ask_pooled, compare_pooled
 from tokenwire_server.startup.check_prompts import compare_prompts
 from tokenwire_server.startup.deployment import deploy

@@ -13,10 +13,9 @@ from tokenwire_server.config.resources import available_memory, compute_threads,
 from tokenwire_server.config.settings import MOST_DEFAULT_QUEUED, Config
 from tokenwire_server.engine.backend import Backend
 from tokenwire_server.engine.waiting import Submitted
-from tokenwire_server.serving.catalog import Catalog
+from tokenwire_server.serving.catalog import Catalog, Deployment
 from tokenwire_server.serving.pooling import prepare_pooling
 from tokenwire_server.serving.preparer import RequestPreparer
-from tokenwire_server.serving.service import Deployment
 from tokenwire_server.startup.adapter_loader import AdapterLoader
 from tokenwire_server.startup.selection import StartedBackend, start_backend
 

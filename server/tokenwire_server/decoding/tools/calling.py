@@ -11,7 +11,6 @@ from tokenwire_server.decoding.tools.enforcing import (
     bare_grammar,
     callable_tools,
     form_grammar,
-    needs_grammar,
 )
 from tokenwire_server.decoding.tools.other_syntaxes import BareSyntax, SavedSyntax
 from tokenwire_server.decoding.tools.reading import MALFORMED, FormSyntax, Syntax
@@ -75,7 +74,7 @@ class ToolCalling:
         return self._syntax
 
     def grammar(self, chat: Chat) -> Grammar | None:
-        if not needs_grammar(chat):
+        if not chat.needs_grammar:
             return None
         if chat.continue_final_message:
             raise InvalidRequestError(

@@ -16,10 +16,6 @@ from tokenwire_server.prompts.probe import TAG
 from tokenwire_server.prompts.thinking import Thinking
 
 
-def needs_grammar(chat: Chat) -> bool:
-    return chat.forces_call or any(tool.strict for tool in chat.offered_tools)
-
-
 def callable_tools(chat: Chat) -> Sequence[Tool]:
     return [
         tool for tool in chat.tools if isinstance(chat.tool_choice, ToolMode) or tool.name == chat.tool_choice

@@ -53,7 +53,7 @@ class InferenceServicer:
 
     async def GetModelInfo(self, call: GrpcCall) -> None:
         await call.read(pb.GetModelInfoRequest, lambda _: None)
-        response = messages.write_info(self._service.info(), self._service.catalog())
+        response = messages.write_info(self._service.info(), self._service.models())
         response.limits.MergeFrom(self._port_limits)
         await call.write(lambda: response)
 

@@ -2,8 +2,9 @@
 
 import math
 import time
-from collections.abc import Iterable
-from dataclasses import asdict
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from typing import Any, TypeVar
 
@@ -16,12 +17,13 @@ from tokenwire_server.api.conversation import Chat, Message, Role, Tool, ToolCal
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.images import Image
 from tokenwire_server.api.reply import Chunk, ModelInfo, Summary, Tokenized, TokenLogprob
-from tokenwire_server.serving.catalog import Catalog
 from tokenwire_server.serving.record import Record
+from tokenwire_server.serving.registry import ModelCard, Registry
 
 Response = TypeVar("Response", pb.GenerateResponse, pb.GenerateStreamResponse)
 
 _VERSION = version("tokenwire")
+_IDS_AT_ONCE = 2**14
 _ROLES: dict[int, Role] = {
     pb.ROLE_SYSTEM: "system",
     pb.ROLE_USER: "user",
@@ -55,10 +57,18 @@ def read_input(message: pb.GenerateRequest | pb.ScoreRequest | pb.TokenizeReques
         case "prompt":
             return message.prompt
         case "token_ids":
-            return core.TokenIds(message.token_ids.ids)
+            return read_token_ids(message.token_ids)
         case "chat":
             return read_chat(message.chat)
     raise InvalidRequestError("input", "set one of prompt, chat and token_ids")
+
+
+def read_token_ids(message: pb.TokenIds) -> core.TokenIds:
+    """Copied in slices, so that other threads get the GIL while millions of ids are read."""
+    ids = array("i")
+    for start in range(0, len(message.ids), _IDS_AT_ONCE):
+        ids.fromlist(message.ids[start : start + _IDS_AT_ONCE])
+    return core.TokenIds(ids)
 
 
 def read_chat(chat: pb.Chat) -> Chat:
@@ -107,7 +117,7 @@ def _read_constraint(message: pb.GenerateRequest) -> core.Constraint | None:
     kind: Any = message.WhichOneof("constraint")
     if kind is None:
         return None
-    return core.Constraint(kind, message.choices.values if kind == "choices" else [getattr(message, kind)])
+    return core.Constraint(kind, [*message.choices.values] if kind == "choices" else [getattr(message, kind)])
 
 
 def read_truncation(value: pb.Truncation) -> core.Truncation | None:
@@ -121,11 +131,10 @@ def deadline_after(seconds_left: float | None) -> float:
 
 
 def read_request(message: pb.GenerateRequest, record: Record, seconds_left: float | None) -> core.RawRequest:
-    truncation = read_truncation(message.truncation)
     return core.RawRequest(
         input=read_input(message),
         request_id=record.request_id,
-        options=core.Options(_set_fields(message.sampling), _set_fields(message.output), truncation),
+        options=_read_options(message),
         constraint=_read_constraint(message),
         adapter=message.adapter,
         cache_salt=message.cache_salt,
@@ -133,6 +142,18 @@ def read_request(message: pb.GenerateRequest, record: Record, seconds_left: floa
         arrival=record.arrival,
         deadline=deadline_after(seconds_left),
     )
+
+
+def _read_options(message: pb.GenerateRequest) -> core.Options:
+    """Options checks the sizes of protobuf's containers, and only then are they copied into Python's own."""
+    truncation = read_truncation(message.truncation)
+    options = core.Options(_set_fields(message.sampling), _set_fields(message.output), truncation)
+    copies = {
+        name: dict(value) if isinstance(value, Mapping) else [*value]
+        for name, value in options.sampling.items()
+        if isinstance(value, Mapping | Sequence)
+    }
+    return replace(options, sampling={**options.sampling, **copies}) if copies else options
 
 
 def _set_fields(message: ProtoMessage) -> dict[str, Any]:
@@ -185,8 +206,9 @@ def _same_fields(kind: type[ProtoMessage], source: object) -> dict[str, Any]:
     return {name: getattr(source, name) for name in kind.DESCRIPTOR.fields_by_name}
 
 
-def write_info(info: ModelInfo, catalog: Catalog) -> pb.GetModelInfoResponse:
-    execution, adapter_fingerprints = info.execution, catalog.fingerprints()
+def write_info(info: ModelInfo, models: Registry[ModelCard]) -> pb.GetModelInfoResponse:
+    execution = info.execution
+    adapter_fingerprints = {name: card.fingerprint for name, card in models.named.items()}
     response = pb.GetModelInfoResponse(
         model=info.model,
         model_type=info.model_type,
@@ -240,7 +262,7 @@ def write_info(info: ModelInfo, catalog: Catalog) -> pb.GetModelInfoResponse:
         default_truncation=f"TRUNCATION_{info.default_truncation.name}",
         fixed=info.fixed,
         task=f"TASK_{info.task.upper()}",
-        base_fingerprint=catalog.base_fingerprint,
+        base_fingerprint=models.base.fingerprint if models.base else "",
     )
     if pooling := info.pooling:
         for name in ("default_sampling", "default_output", "eos_token_ids"):

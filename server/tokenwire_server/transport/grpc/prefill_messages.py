@@ -6,7 +6,7 @@ from dataclasses import fields
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_server.api import prefill as core
 from tokenwire_server.api.errors import InvalidRequestError
-from tokenwire_server.api.request import Input, TokenIds
+from tokenwire_server.api.request import Input
 from tokenwire_server.transport.grpc import messages
 from tokenwire_server.transport.grpc.grpc_call import GrpcCall
 
@@ -47,7 +47,7 @@ def _read_candidate(field: str, candidate: pb.Candidate) -> core.Candidate:
         case "message":
             return messages.read_message(f"{field}.message", candidate.message)
         case "token_ids":
-            return TokenIds(candidate.token_ids.ids)
+            return messages.read_token_ids(candidate.token_ids)
     raise InvalidRequestError(field, "set one of text, message and token_ids")
 
 
@@ -61,7 +61,7 @@ def _read_input(field: str, entry: pb.ClassifyInput | pb.EmbedInput) -> Input | 
         case "text", _:
             return entry.text
         case "token_ids", _:
-            return TokenIds(entry.token_ids.ids)
+            return messages.read_token_ids(entry.token_ids)
         case "pair", pb.ClassifyInput(pair=pair):
             return core.TextPair(pair.first, pair.second)
         case "chat", pb.ClassifyInput(chat=chat):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tokenwire_server.api.errors import NotFoundError
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.config.settings import Config
-from tokenwire_server.serving.catalog import BASE
+from tokenwire_server.serving.registry import BASE
 from tokenwire_server.serving.service import Service
 
 # What Hugging Face's clients and examples send when they have only an address.
@@ -14,7 +14,7 @@ _PLACEHOLDERS = ("", "dummy", "tgi")
 
 @dataclass(frozen=True)
 class Model:
-    """A resolved model name. It holds no preparer, so a stalled reader cannot pin an adapter's weights."""
+    """A resolved model name."""
 
     name: str
     adapter: str
@@ -28,15 +28,15 @@ class Models:
         self._served_names = [*config.model_name, config.model]
 
     def names(self) -> list[str]:
-        return list(dict.fromkeys([*self._served_names, *self._service.catalog().names()]))
+        return list(dict.fromkeys([*self._served_names, *self._service.models().names()]))
 
     def find(self, name: str) -> Model:
-        catalog = self._service.catalog()
-        adapter = name if name == BASE or name in catalog.names() else ""
+        models = self._service.models()
+        adapter = name if name == BASE or name in models.named else ""
         if not adapter and name not in self._served_names:
             if name not in _PLACEHOLDERS:
                 known = ", ".join(self.names())
                 raise NotFoundError(f"there is no model {name[:MAX_LABEL_BYTES]!r}; the server has {known}")
             name = self._served_names[0]
-        preparer = catalog.preparer(adapter)
-        return Model(name, adapter, preparer.vocabulary.special_ids, preparer.default_sampling.temperature)
+        card = models.find(adapter)
+        return Model(name, adapter, card.special_ids, card.default_temperature)

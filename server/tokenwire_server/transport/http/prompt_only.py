@@ -13,14 +13,12 @@ async def prompt_only_stream(
     service: Service, raw: RawRequest, record: Record
 ) -> AsyncGenerator[Chunk, None]:
     """Yield the reply as one chunk. Every prefill gives a token, so one is asked for and left out."""
-    vocabulary = service.catalog().preparer(raw.adapter).vocabulary
-    skip_special_tokens = service.info().default_output.skip_special_tokens
     options = replace(raw.options, sampling={**raw.options.sampling, "max_new_tokens": 1})
     reply = await service.generate(replace(raw, options=options), record)
     assert reply.summary
     usage = replace(reply.summary.usage, completion_tokens=0, reasoning_tokens=0)
     yield Chunk(
-        text=await record.hold.convert(lambda: vocabulary.decode(reply.prompt_ids, skip_special_tokens)),
+        text=await service.decode(reply.prompt_ids, record),
         prompt_ids=reply.prompt_ids,
         prompt_logprobs=reply.prompt_logprobs,
         summary=replace(reply.summary, finish_reason=FinishReason.MAX_TOKENS, matched_stop="", usage=usage),

@@ -75,7 +75,7 @@ class TokenizerApi:
         await _reply(call, {"prompt": text})
 
     async def info(self, call: HttpCall, _: Record) -> None:
-        named = self._service.catalog().preparer("").vocabulary.named_tokens
+        named = self._service.models().served.named_tokens
         await call.reply({**named, "model_max_length": self._service.info().execution.context_tokens})
 
 

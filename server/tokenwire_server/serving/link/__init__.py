@@ -1,0 +1,1 @@
+"""The link between the server's two processes: the front end with the ports, and the engine process."""

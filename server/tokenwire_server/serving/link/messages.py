@@ -1,0 +1,167 @@
+"""What the front end and the engine process say to each other, as pickles on a private socket pair.
+
+The front end sends commands, each about one numbered call. The engine process sends messages, each a time
+and a list of events, so that all of a step's tokens cost one write.
+"""
+
+import pickle
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO, Literal, NamedTuple
+
+from tokenwire_server.api.errors import RequestError
+from tokenwire_server.api.prefill import PoolRequest, ScoreRequest
+from tokenwire_server.api.reply import Chunk, ModelInfo
+from tokenwire_server.api.request import Input, RawRequest
+from tokenwire_server.serving.registry import ModelCard, Registry
+
+HEADER = struct.Struct("<Q")  # the length of the pickle that follows
+
+Pool = Literal["tokenize", "compile", "images", "adapters"]
+
+
+def framed(value: object) -> bytes:
+    data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    return HEADER.pack(len(data)) + data
+
+
+def read_frame(stream: BinaryIO) -> Any:
+    """The next value. Raises EOFError once the other process has closed the link, or died."""
+    try:
+        (size,) = HEADER.unpack(stream.read(HEADER.size))
+        if len(data := stream.read(size)) == size:
+            return pickle.loads(data)
+    except (struct.error, ConnectionError):
+        pass
+    raise EOFError
+
+
+@dataclass(frozen=True, slots=True)
+class Tokenize:
+    source: Input
+    caller: str
+
+
+@dataclass(frozen=True, slots=True)
+class TokenizeBare:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Decode:
+    token_ids: Sequence[int]
+    skip_special_tokens: bool
+
+
+@dataclass(frozen=True, slots=True)
+class LoadAdapter:
+    name: str
+    source: str
+
+
+@dataclass(frozen=True, slots=True)
+class UnloadAdapter:
+    name: str
+
+
+Work = (
+    RawRequest | ScoreRequest | PoolRequest | Tokenize | TokenizeBare | Decode | LoadAdapter | UnloadAdapter
+)
+
+
+class Open(NamedTuple):
+    """Command: do a call's work on a thread pool, and send an Answer. A job is only prepared."""
+
+    work: bytes  # it stays pickled while it waits, in which form the front end has counted its memory
+    pool: Pool
+    party: str
+    adapter: str
+    request_id: str
+
+
+class Start:
+    """Command: submit the prepared job, whose memory the front end has now counted."""
+
+
+class Cancel:
+    """Command: the call has ended."""
+
+
+class Granted(NamedTuple):
+    """Command: the reply to a Take."""
+
+    refusal: RequestError | None
+
+
+class AskStatus:
+    """Command: send a Status."""
+
+
+Command = Open | Start | Cancel | Granted | AskStatus
+
+
+class Prepared(NamedTuple):
+    """The answer for a job: its prompt, and the memory to count before it starts, by what it is for."""
+
+    prompt_ids: Sequence[int]
+    prompt_tokens: int
+    sizes: dict[str, int]
+
+
+class Answer(NamedTuple):
+    """Event: the result of a call's work. It ends the call, unless it is a Prepared."""
+
+    value: Any
+
+
+class Began:
+    """Event: the model has begun on the call's job."""
+
+
+class Take(NamedTuple):
+    """Event: count this much more memory for the call, and say whether it was Granted."""
+
+    size: int
+    what: str
+
+
+class GiveBack(NamedTuple):
+    size: int
+
+
+class Serving(NamedTuple):
+    """Event of no call: the model is ready, or its adapters have changed."""
+
+    info: ModelInfo
+    models: Registry[ModelCard]
+
+
+class Logged(NamedTuple):
+    """Event of no call: text for stderr."""
+
+    text: str
+
+
+# Nearly every event is a chunk with only text, reasoning and token ids. A list of those pickles fastest.
+PlainChunk = list[Any]
+CallEvent = PlainChunk | Chunk | RequestError | Answer | Began | Take | GiveBack
+NO_CALL = 0
+
+
+def packed(chunk: Chunk) -> Chunk | PlainChunk:
+    if chunk.summary or chunk.logprobs or chunk.prompt_logprobs or chunk.tool_calls:
+        return chunk
+    return [chunk.text, chunk.reasoning, chunk.token_ids]
+
+
+def unpacked(chunk: PlainChunk) -> Chunk:
+    text, reasoning, token_ids = chunk
+    return Chunk(text, token_ids, reasoning=reasoning)
+
+
+def ends_call(event: CallEvent) -> bool:
+    """Whether it is the last of its call, which both ends then forget."""
+    if isinstance(event, Answer):
+        return not isinstance(event.value, Prepared)
+    return isinstance(event, RequestError) or (isinstance(event, Chunk) and event.summary is not None)

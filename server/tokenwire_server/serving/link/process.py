@@ -1,0 +1,35 @@
+"""Starts the engine process, and makes sure that nothing of it outlives the front end."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+ENGINE_MODULE = "tokenwire_server.engine_main"
+
+
+class EngineProcess:
+    """It leads a process group, which keeps a terminal's Ctrl-C from it and holds all that it starts."""
+
+    def __init__(self, module: str = ENGINE_MODULE) -> None:
+        self.connection, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                process_group=0,
+            )
+        self.pid: int | None = self._process.pid
+
+    def end(self) -> str:
+        """Kill what is left of the group, wait for the process, and say how it ended."""
+        if self._process.returncode is None:  # until it has been waited for, no other can have its id
+            with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies
+                os.killpg(self._process.pid, signal.SIGKILL)
+        if (status := self._process.wait()) >= 0:
+            return f"with status {status}"
+        hint = ", as when memory runs out" if -status == signal.SIGKILL else ""
+        return f"by signal {-status} ({signal.strsignal(-status)}){hint}"
