@@ -1,0 +1,216 @@
+"""The passes that one program makes over a row of scores, to filter it and to draw from it without a sort.
+
+A token's weight is exp((score - best) / temperature). A group is a run of adjacent columns, whose maximum is
+known. A pass reads only the live groups: those whose maximum may still be kept. The passes share tuples:
+
+    row: (scores, maxima, the list of live groups, best score, log2(e) / temperature)
+    cut: (least weight, last id that may have just that weight, mean log weight, least typicality)
+
+Weights are never negative, so their bits order as they do, and a search over bits ends on an exact value.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+TINY = tl.constexpr(2.0**-126)  # the least normal float32; a lower weight counts as 0
+_ONE = tl.constexpr(0x3F800000)  # the bits of the greatest weight
+_BOUND_BITS = tl.constexpr(16)  # 7 of the exponent and 9 of the fraction
+
+TOP_K, TOP_P, TYPICAL_P = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+
+class Shape(NamedTuple):
+    columns: int
+    size: int  # the vocabulary's size; the columns beyond it are padding
+    group: int  # columns in a group
+    groups: int  # rounded up to a power of 2
+    lanes: int  # columns that a program's threads load at once
+    block: int  # columns in each turn of a loop over the row
+    thresholds: int  # for each pass of a search
+
+
+@triton.jit
+def load_maxima(maxima: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    groups = tl.arange(0, SHAPE.groups)
+    return tl.load(
+        maxima + groups, groups < (SHAPE.columns + SHAPE.group - 1) // SHAPE.group, other=-float("inf")
+    )
+
+
+@triton.jit
+def _group_weights(row: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
+    _, maxima, _, best, scale = row
+    return tl.exp2((load_maxima(maxima, SHAPE) - best) * scale)
+
+
+@triton.jit
+def lower_bound(row: tl.tuple, limit: tl.tensor, FILTER: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
+    """A weight that the filter's edge is not below, from the groups' maxima alone.
+
+    For top-k, `limit` tokens reach that weight. For top-p, the tokens under it weigh at most `limit`.
+    """
+    bound = tl.full((), 0, tl.int32)
+    if SHAPE.size > SHAPE.block:  # a row of one block has nothing to skip
+        weights = _group_weights(row, SHAPE)
+        for step in range(_BOUND_BITS):
+            bits = bound | (1 << 29 >> step)
+            trial = bits.to(tl.float32, bitcast=True)
+            if FILTER == TOP_K:
+                holds = tl.sum((weights >= trial).to(tl.float32)) >= limit
+            else:
+                holds = tl.sum(tl.minimum(weights, trial)) * SHAPE.group <= limit
+            bound = tl.where(holds, bits, bound)
+    return tl.maximum(bound.to(tl.float32, bitcast=True), TINY)
+
+
+@triton.jit
+def list_live(row: tl.tuple, floor: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """List the groups that hold a weight of at least `floor`, in order, and return their count of columns."""
+    is_live = _group_weights(row, SHAPE) >= floor
+    ranks = tl.cumsum(is_live.to(tl.int32), 0)
+    tl.debug_barrier()  # other warps may still read the last list
+    tl.store(row[2] + ranks - 1, tl.arange(0, SHAPE.groups), is_live)
+    tl.debug_barrier()
+    return tl.max(ranks) * SHAPE.group
+
+
+@triton.jit
+def _read(
+    row: tl.tuple, length: tl.tensor, places: tl.tensor, cut: tl.tuple, SHAPE: tl.constexpr
+) -> tl.tuple:
+    """The ids, weights and log weights at these places in the live groups. Under the floor, a weight is 0."""
+    scores, _, live, best, scale = row
+    groups = tl.load(live + places // SHAPE.group, places < length, other=SHAPE.groups)
+    ids = groups * SHAPE.group + places % SHAPE.group
+    values = tl.load(scores + ids, ids < SHAPE.columns, other=-float("inf"))
+    if SHAPE.size < SHAPE.columns:  # as the load's mask, an odd size would rule out wide loads
+        values = tl.where(ids < SHAPE.size, values, -float("inf"))
+    logs = (values - best) * scale
+    weights = tl.exp2(logs)
+    kept = weights >= cut[0]  # false for NaN
+    if len(cut) > 1:
+        kept &= (weights > cut[0]) | (ids <= cut[1])
+    if len(cut) > 3:
+        kept &= _typicality(logs, cut[2]) >= cut[3]
+    return ids, tl.where(kept, weights, 0.0), tl.where(kept, logs, 0.0)
+
+
+@triton.jit
+def _typicality(logs: tl.tensor, mean_log: tl.tensor) -> tl.tensor:
+    """1 where the surprisal equals the entropy, and less the further it is."""
+    return tl.exp2(-tl.abs(logs - mean_log))
+
+
+@triton.jit
+def totals(row: tl.tuple, length: tl.tensor, cut: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
+    """The sum of the kept weights, and the mean of their logs under those weights."""
+    places = tl.arange(0, SHAPE.block)
+    sums = tl.full(places.shape, 0, tl.float32)
+    log_sums = sums
+    start = 0
+    while start < length:
+        _, weights, logs = _read(row, length, start + places, cut, SHAPE)
+        sums += weights
+        log_sums += weights * logs
+        start += SHAPE.block
+    total = tl.sum(sums)
+    return total, tl.sum(log_sums) / total
+
+
+@triton.jit
+def find_edge(
+    row: tl.tuple,
+    length: tl.tensor,
+    cut: tl.tuple,
+    wanted: tl.tensor,
+    FILTER: tl.constexpr,
+    SHAPE: tl.constexpr,
+) -> tl.tuple:
+    """The greatest key such that the tokens at or above it have the `wanted` mass, and the mass above it.
+
+    The key is the weight, or for typical-p the typicality. The mass is the weight, or for top-k 1. If all
+    the kept tokens fall short, the edge is their least key.
+
+    Each pass weighs the row against several thresholds, and keeps the interval between two of them. It also
+    shrinks the interval to the keys that are in it, which ends the search once they are all equal.
+    """
+    # The first two axes lie within a thread, so the loop over the row needs no exchange between threads.
+    places = (
+        tl.arange(0, SHAPE.block // SHAPE.lanes)[None, :, None] * SHAPE.lanes
+        + tl.arange(0, SHAPE.lanes)[None, None, :]
+    )
+    steps = tl.arange(1, SHAPE.thresholds + 1)
+    wanted = tl.maximum(wanted, TINY)
+    low = tl.full((), 0, tl.int32) if FILTER == TYPICAL_P else cut[0].to(tl.int32, bitcast=True)
+    high = tl.full((), _ONE, tl.int32)
+    above = tl.full((), 0, tl.float32)
+    while low < high:
+        thresholds = low + steps * ((high - low) // (SHAPE.thresholds + 1) + 1)
+        levels = thresholds.to(tl.float32, bitcast=True)[:, None, None]
+        sums = tl.full((SHAPE.thresholds, SHAPE.lanes), 0, tl.float32)
+        # Unsigned, the distance to a key beyond that end of the interval wraps around and is never least.
+        from_low = tl.full((1, SHAPE.lanes), _ONE, tl.uint32)
+        from_high = from_low
+        start = 0
+        while start < length:
+            _, masses, logs = _read(row, length, start + places, cut, SHAPE)
+            keys = tl.where(masses > 0, _typicality(logs, cut[2]), 0.0) if FILTER == TYPICAL_P else masses
+            reached = (keys >= levels).to(tl.float32)
+            sums += tl.sum(reached if FILTER == TOP_K else reached * masses, 1)
+            bits = keys.to(tl.int32, bitcast=True)
+            from_low = tl.minimum(from_low, tl.min((bits - low).to(tl.uint32), 1))
+            from_high = tl.minimum(from_high, tl.min((high - bits).to(tl.uint32), 1))
+            start += SHAPE.block
+        low += tl.min(tl.min(from_low, 1)).to(tl.int32)
+        high -= tl.min(tl.min(from_high, 1)).to(tl.int32)
+        mass = tl.sum(sums, 1)
+        enough = (mass >= wanted) | (thresholds <= low)
+        low = tl.maximum(low, tl.max(tl.where(enough, thresholds, 0)))
+        high = tl.min(tl.where(enough, high, tl.minimum(thresholds - 1, high)))
+        above = tl.max(tl.where(enough, above, tl.maximum(mass, above)))
+    return low.to(tl.float32, bitcast=True), above
+
+
+@triton.jit
+def _passing(masses: tl.tensor, labels: tl.tensor, target: tl.tensor) -> tl.tensor:
+    """The label at which the running sum passes `target`. Whatever the rounding, it is one with a mass."""
+    last = tl.max(tl.where(masses > 0, labels, 0))
+    return tl.min(tl.where((masses > 0) & (tl.cumsum(masses, 0) > target), labels, last))
+
+
+@triton.jit
+def _masses(
+    row: tl.tuple, length: tl.tensor, start: tl.tensor, cut: tl.tuple, TIES: tl.constexpr, SHAPE: tl.constexpr
+) -> tl.tuple:
+    ids, weights, _ = _read(row, length, start + tl.arange(0, SHAPE.block), cut, SHAPE)
+    return (weights == cut[0]).to(tl.float32) if TIES else weights, ids
+
+
+@triton.jit
+def locate(
+    row: tl.tuple,
+    length: tl.tensor,
+    cut: tl.tuple,
+    target: tl.tensor,
+    TIES: tl.constexpr,
+    SHAPE: tl.constexpr,
+) -> tl.tensor:
+    """The id at which the running sum of the kept weights passes the fraction `target` of their total.
+
+    With TIES, the id at which the count of weights that equal the floor passes `target`.
+    """
+    BLOCK: tl.constexpr = SHAPE.block
+    starts = tl.arange(0, SHAPE.group * SHAPE.groups // BLOCK) * BLOCK
+    sums = tl.full(starts.shape, 0, tl.float32)
+    start = 0
+    while start < length:
+        masses, ids = _masses(row, length, start, cut, TIES, SHAPE)
+        sums = tl.where(starts == start, tl.sum(masses), sums)
+        start += BLOCK
+    if not TIES:
+        target *= tl.sum(sums)
+    start = _passing(sums, starts, target)
+    masses, ids = _masses(row, length, tl.multiple_of(start, BLOCK), cut, TIES, SHAPE)
+    return _passing(masses, ids, target - tl.sum(tl.where(starts < start, sums, 0.0)))
