@@ -64,7 +64,7 @@ def test_steps_of_64_callers_who_keep_arriving_replay_a_graph(monkeypatch):
             prompt = draw.choices(range(4, 250), k=draw.randint(32, 512))
             jobs.append(make_job(prompt, max_new_tokens=draw.randint(64, 192), temperature=0)[0])
             engine.submit(jobs[-1])
-        tokens += sum(len(work.span.token_ids) for work in engine.step())
+        tokens += sum(work.length for work in engine.step())
     assert len(steps) == 400
     assert None not in steps
     assert sum(bucket.mixed for bucket in steps) > 120

@@ -1,8 +1,9 @@
-"""The engine makes a step's text while the device runs the next step, and no reply changes."""
+"""The engine queues a step before the last one's tokens are known, and no reply changes."""
 
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.devices import PATHS
-from tests.support.fake_model import FakeRunner, plain_answer
+from tests.support.fake_model import WINDOW, FakeRunner, plain_answer
 from tests.support.jobs import byte_vocabulary, make_job, make_request
 from tests.support.server import Server, wait_until
 from tokenwire_server.api.errors import InternalError
@@ -20,10 +21,11 @@ from tokenwire_server.api.reply import Chunk, FinishReason
 from tokenwire_server.api.request import Output
 from tokenwire_server.decoding.completion import Completion
 from tokenwire_server.decoding.job import Job
-from tokenwire_server.engine.batch import blocks_for
+from tokenwire_server.engine.batch import blocks_for, carried
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
+from tokenwire_server.engine.window_cache import WindowCache, window_quota
 
 CONTEXT = 64
 LETTERS = [i for i in range(byte_vocabulary().size) if byte_vocabulary().bytes_of(i) in (b"a", b"b", b"c")]
@@ -32,35 +34,43 @@ VOCABULARY = byte_vocabulary().ending_at([END])
 
 
 class Device:
-    """A runner that only queues a step. The step takes time on another thread, as on a GPU."""
+    """A runner that only queues its work. That runs in order on another thread, as on a GPU's stream."""
 
-    def __init__(self, block_count, fails=lambda number, batch: False, fails_to_queue=()):
-        self.events = []
-        self._model, self._queue = FakeRunner(block_count), ThreadPoolExecutor(1)
-        self._fails, self._fails_to_queue, self._steps = fails, fails_to_queue, 0
+    def __init__(self, block_count, window_count=0, fails=lambda number, batch: False, fails_to_queue=()):
+        self.events, self.batches = [], []
+        self._model, self._queue = FakeRunner(block_count, window_count), ThreadPoolExecutor(1)
+        self._fails, self._fails_to_queue, self._tokens = fails, fails_to_queue, {}
 
     def run(self, batch):
         assert batch.positions.max() < CONTEXT
-        self._steps += 1
-        if self._steps in self._fails_to_queue:
+        self.batches.append(batch)
+        if len(self.batches) in self._fails_to_queue:
             raise RuntimeError("injected")
         self.events.append("queue")
-        self._step = self._queue.submit(self._compute, self._steps, batch)
+        self._step = self._queue.submit(self._compute, len(self.batches), batch)
         return self
 
-    def sample(self, rows, inputs):
-        self.events.append("wait")
-        return self._step.result().sample(rows, inputs)
+    def sample(self, rows, edits):
+        def draw(step):
+            outputs = step.result().sample(rows, edits)()
+            self._tokens = {carried(row): output.token_id for row, output in zip(rows, outputs, strict=True)}
+            return outputs
+
+        drawn = self._queue.submit(draw, self._step)
+        return lambda: self.events.append("wait") or drawn.result()
 
     def fetch(self, start=0, end=None):
         return self._step.result().fetch(start, end)
 
     def _compute(self, number, batch):
         time.sleep(0.0002)
-        logits = self._model.run(batch)
-        if self._fails(number, batch):
+        token_ids = [
+            token_id if token_id >= 0 else self._tokens.get(token_id, 0) for token_id in batch.token_ids
+        ]
+        if self._fails(number, batch):  # it leaves wrong keys and values behind
+            self._model.run(replace(batch, token_ids=np.zeros_like(batch.token_ids)))
             raise MemoryError
-        return logits
+        return self._model.run(replace(batch, token_ids=np.array(token_ids)))
 
 
 class NeverTwice:
@@ -76,8 +86,9 @@ class NeverTwice:
         self._last = token_id
 
 
-def engine_on(device, overlap=True, blocks=8, max_running=4, step_tokens=32):
-    return Engine(device, Scheduler(KVCache(blocks), max_running, step_tokens), overlap=overlap)
+def engine_on(device, overlap=True, blocks=8, max_running=4, step_tokens=32, windows=0):
+    cache = KVCache(blocks, windows=WindowCache(windows, WINDOW, step_tokens) if windows else None)
+    return Engine(device, Scheduler(cache, max_running, step_tokens), overlap=overlap)
 
 
 def finish(engine):
@@ -89,11 +100,11 @@ def finish(engine):
 @pytest.mark.parametrize(
     ("overlap", "order"),
     [
-        (True, "queue wait  queue text send wait  queue text send wait  text send"),
+        (True, "queue  queue wait text send  queue wait text send  wait text send"),
         (False, "queue wait text send  queue wait text send  queue wait text send"),
     ],
 )
-def test_the_next_step_is_queued_before_the_last_ones_chunks_are_made(monkeypatch, overlap, order):
+def test_the_next_step_is_queued_before_the_last_ones_tokens_are_read(monkeypatch, overlap, order):
     device, add = Device(8), Completion.add
     monkeypatch.setattr(Completion, "add", lambda *given: device.events.append("text") or add(*given))
     engine = engine_on(device, overlap)
@@ -101,13 +112,24 @@ def test_the_next_step_is_queued_before_the_last_ones_chunks_are_made(monkeypatc
     engine.submit(Job(request, byte_vocabulary(), lambda _: device.events.append("send")))
     finish(engine)
     assert device.events == order.split()
+    assert [batch.token_ids.min() < 0 for batch in device.batches] == [False, overlap, overlap]
+
+
+def test_all_of_a_steps_tokens_are_delivered_in_one_message():
+    engine, messages = engine_on(Device(8)), []
+    engine.executor.one_message = lambda: nullcontext(messages.append([]))
+    for token_id in (4, 5, 6):
+        request = make_request([token_id], max_new_tokens=2, ignore_eos=True)
+        engine.submit(Job(request, byte_vocabulary(), lambda chunk: messages[-1].append(chunk)))
+    finish(engine)
+    assert [len(message) for message in messages if message] == [3, 3]
 
 
 requests = st.fixed_dictionaries(
     {
         "prompt": st.sampled_from([14, 30, 1, 58]).map(lambda length: [4] * length),
-        "grammar": st.sampled_from([None, "quick", "slow"]),
-        "scored": st.booleans(),
+        "grammar": st.sampled_from([None, None, "quick", "slow"]),
+        "scored": st.sampled_from([False, False, True]),
         "arrives": st.integers(0, 6),
         "cancelled_after": st.none() | st.none() | st.integers(1, 5),
         "sampling": st.fixed_dictionaries(
@@ -116,10 +138,10 @@ requests = st.fixed_dictionaries(
                 "temperature": st.sampled_from([0, 1]),
                 "stop": st.sampled_from([(), ("ab",), ("cac", "bb")]),
                 "stop_token_ids": st.sampled_from([(), (), LETTERS[:1]]),
-                "repetition_penalty": st.sampled_from([1, 1.02]),
-                "frequency_penalty": st.sampled_from([0, 0.1]),
-                "logit_bias": st.sampled_from([19.6, 0]).map(
-                    lambda end: dict.fromkeys(LETTERS, 20) | {END: end}
+                "repetition_penalty": st.sampled_from([1, 1, 1.02]),
+                "frequency_penalty": st.sampled_from([0, 0, 0.1]),
+                "logit_bias": st.sampled_from([19.6, 0, None]).map(
+                    lambda end: {} if end is None else dict.fromkeys(LETTERS, 20) | {END: end}
                 ),
             }
         ),
@@ -139,7 +161,7 @@ def job_for(request):
         if len(Chunk.join(delivered).token_ids) == request["cancelled_after"]:
             job.cancel()
 
-    output = Output(top_logprobs=1, prompt_logprobs=request["scored"])
+    output = Output(top_logprobs=1 if request["scored"] else None, prompt_logprobs=request["scored"])
     plain = make_request(request["prompt"], output, **request["sampling"])
     guide = request["grammar"] and NeverTwice(request["grammar"] == "slow")
     job = Job(replace(plain, room=CONTEXT - len(plain.prompt_ids)), VOCABULARY, deliver, guide=guide)
@@ -149,16 +171,21 @@ def job_for(request):
 def test_replies_equal_those_without_overlap():
     seen = Counter()
 
-    def replies(requests, overlap, spare_blocks, fail_every, **limits):
+    def replies(requests, overlap, spare_blocks, fail_every, slides=False, **limits):
         blocks = blocks_for(CONTEXT) + spare_blocks
-        device = Device(blocks, lambda number, batch: number % fail_every == 0 and len(batch.adapters) > 1)
-        engine, jobs = engine_on(device, overlap, blocks, **limits), [*map(job_for, requests)]
+        windows = window_quota(WINDOW, limits["step_tokens"]) + spare_blocks if slides else 0
+        device = Device(
+            blocks, windows, lambda number, batch: number % fail_every == 0 and len(batch.adapters) > 1
+        )
+        engine = engine_on(device, overlap, blocks, windows=windows, **limits)
+        jobs = [*map(job_for, requests)]
         for clock in range(7):
             for request, (job, _) in zip(requests, jobs, strict=True):
                 if request["arrives"] == clock:
                     engine.submit(job)
             engine.step()
         finish(engine)
+        seen["carried tokens"] += sum(batch.token_ids.min() < 0 for batch in device.batches)
         seen["preemptions"] += engine.scheduler.places.preemptions
         return [[*map(without_times, delivered)] for _, delivered in jobs]
 
@@ -170,13 +197,14 @@ def test_replies_equal_those_without_overlap():
         """A prompt's scores come in chunks that follow the steps."""
         return [e for c in chunks for e in c.prompt_logprobs], [c for c in chunks if not c.prompt_logprobs]
 
-    @settings(max_examples=60)
+    @settings(max_examples=100)
     @example([LONG, LONG], {"spare_blocks": 0, "fail_every": 5, "max_running": 2, "step_tokens": 40})
     @given(
         st.lists(requests, min_size=2, max_size=5),
         st.fixed_dictionaries(
             {
                 "spare_blocks": st.integers(0, 2),
+                "slides": st.booleans(),
                 "fail_every": st.sampled_from([5, 10**6]),
                 "max_running": st.sampled_from([4, 2, 1]),
                 "step_tokens": st.integers(8, 40),
@@ -192,7 +220,7 @@ def test_replies_equal_those_without_overlap():
 
     check()
     ends = {FinishReason[name] for name in ("EOS", "STOP", "MAX_TOKENS", "CONTEXT_FULL")}
-    assert set(+seen) == {*ends, "stop string", "cancelled", "preemptions"}
+    assert set(+seen) == {*ends, "stop string", "cancelled", "preemptions", "carried tokens"}
 
 
 @pytest.mark.parametrize(
@@ -207,6 +235,21 @@ def test_the_tokens_before_a_failed_step_are_sent_before_its_error(fault):
     assert isinstance(delivered[-1], InternalError)
 
 
+def test_a_request_that_resumed_from_a_step_in_flight_does_not_share_its_failure():
+    prompt, device = [4] * 20, Device(8, fails=lambda number, _: number == 1)
+    engine = engine_on(device)
+    (first, failed), (second, delivered) = (
+        make_job(prompt, max_new_tokens=3, temperature=0) for _ in range(2)
+    )
+    engine.submit(first)
+    engine.step()
+    engine.submit(second)
+    finish(engine)
+    assert 16 in device.batches[1].positions[device.batches[1].row_starts[:-1]]
+    assert [type(item) for item in failed] == [InternalError]
+    assert Chunk.join(delivered).token_ids == plain_answer(prompt, 3)
+
+
 def test_text_that_cannot_be_made_fails_its_own_request_alone():
     engine = engine_on(Device(8))
     jobs = [make_job([n], max_new_tokens=4, temperature=0, ignore_eos=True) for n in (4, 5)]
@@ -218,10 +261,10 @@ def test_text_that_cannot_be_made_fails_its_own_request_alone():
     assert Chunk.join(jobs[1][1]).token_ids == plain_answer([5], 4)
 
 
-def test_an_engine_that_dies_leaves_no_finished_reply_waiting():
+def test_an_engine_that_dies_leaves_no_reply_in_flight_waiting():
     engine = engine_on(Device(8))
     schedule, (job, delivered) = engine.scheduler.schedule, make_job([4], max_new_tokens=1)
-    engine.scheduler.schedule = lambda: schedule() or 1 / 0  # by then the job has left the scheduler
+    engine.scheduler.schedule = lambda: schedule() or 1 / 0  # by then its last token is in flight
     engine.submit(job)
     engine.start()
     wait_until(lambda: not engine.alive)

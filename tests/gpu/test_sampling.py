@@ -1,6 +1,8 @@
 """A batch sampled on the device against each of its rows on the host."""
 
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,13 +14,17 @@ from torch.overrides import TorchFunctionMode
 from tests.support.devices import DEVICE
 from tests.support.engines import backend_for
 from tests.support.jobs import make_job
+from tokenwire_server.api.reply import Chunk
 from tokenwire_server.api.request import Sampling
 from tokenwire_server.decoding import host_sampling
 from tokenwire_server.decoding.sampler_io import BELOW_ONE, SamplerInput
+from tokenwire_server.engine.batch import HostLogits
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
-from tokenwire_server.runners.torch.sampling import sample
+from tokenwire_server.models import gpu
+from tokenwire_server.runners.torch.kernels import sampling as kernels
+from tokenwire_server.runners.torch.sampling import output_of, sample
 
 SPARE_ROWS = 3
 GAPS = np.array([5])
@@ -52,8 +58,9 @@ def random_draw(random, logits, sampling):
     )
 
 
-def on_device(logits, draws):
-    return sample(torch.tensor(np.array(logits, np.float32), device=DEVICE), draws)
+def on_device(logits, draws, kernel=None):
+    table = sample(torch.tensor(np.array(logits, np.float32), device=DEVICE), draws, kernel)
+    return [*map(output_of, table.tolist(), draws)]
 
 
 def plain_draw(size, share=0.5, **sampling):
@@ -63,15 +70,28 @@ def plain_draw(size, share=0.5, **sampling):
     )
 
 
+BATCHES = st.integers(0, 2**32), st.lists(SAMPLINGS, min_size=1, max_size=6), st.sampled_from([300, 2100])
+
+
 @settings(max_examples=300)
-@given(st.integers(0, 2**32), st.lists(SAMPLINGS, min_size=1, max_size=6), st.sampled_from([300, 2100]))
+@given(*BATCHES)
 def test_each_row_picks_as_the_host_does(seed, samplings, size):
+    check_batch(seed, samplings, size, None)
+
+
+@settings(max_examples=15)
+@given(*BATCHES)
+def test_the_kernels_draw_from_edited_rows_as_the_host_does(seed, samplings, size):
+    check_batch(seed, samplings, size, kernels.draw)
+
+
+def check_batch(seed, samplings, size, kernel):
     random = np.random.default_rng(seed)
     logits = random.normal(0, 3, (len(samplings), size)).astype(np.float32)
     if seed % 2:  # 16-bit logits are full of ties
         logits = logits.round()
     draws = [random_draw(random, row, sampling) for row, sampling in zip(logits, samplings, strict=True)]
-    for row, draw, drawn in zip(logits, draws, on_device(logits, draws), strict=True):
+    for row, draw, drawn in zip(logits, draws, on_device(logits, draws, kernel), strict=True):
         assert (drawn.token_id, drawn.finite, drawn.possible) == (
             host_sampling.sample(row, draw).token_id,
             True,
@@ -113,20 +133,52 @@ class Waits(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def test_a_step_waits_for_the_device_once(checkpoints):
-    options = {
-        "temperature": 1,
-        "top_p": 0.9,
-        "typical_p": 0.9,
-        "repetition_penalty": 1.2,
-        "presence_penalty": 1,
-    }
-    counts = []
-    with backend_for(checkpoints["llama"], "--max-running", 2, "--max-context", 32) as backend:
-        engine = Engine(backend.backend.runner, Scheduler(KVCache(2), 1, 8))
-        engine.submit(make_job([5, 6, 7], max_new_tokens=3, logit_bias={9: 1}, **options)[0])
-        for _ in range(3):
-            with Waits() as waits:
-                assert engine.step()
-            counts.append(waits.count)
-    assert counts == [1, 1, 1]
+EDITED = {"repetition_penalty": 1.2, "presence_penalty": 1, "logit_bias": {9: 1}}
+
+
+@pytest.fixture(scope="module")
+def runner(checkpoints):
+    with backend_for(checkpoints["llama"], "--max-running", 4, "--max-context", 32) as backend:
+        yield backend.backend.runner
+
+
+@pytest.mark.parametrize("edits", [{}, EDITED], ids=["plain", "edited"])
+def test_a_step_waits_only_for_its_tokens_and_without_edits_uploads_once(runner, monkeypatch, edits):
+    uploads, downloads = [], []
+    for name, noted in (("upload", uploads), ("upload_into", uploads), ("download", downloads)):
+        monkeypatch.setattr(
+            gpu, name, partial(lambda f, noted, *a: noted.append(1) or f(*a), getattr(gpu, name), noted)
+        )
+    engine = Engine(runner, Scheduler(KVCache(2), 1, 8), overlap=True)
+    job, delivered = make_job([5, 6, 7], max_new_tokens=3, temperature=1, top_p=0.9, typical_p=0.9, **edits)
+    engine.submit(job)
+    with Waits() as waits:
+        assert len([*iter(engine.step, [])]) == 3
+    assert (waits.count, len(Chunk.join(delivered).token_ids)) == (0, 3)
+    assert len(downloads) == (6 if edits else 3)
+    assert edits or len(uploads) == 3
+
+
+@pytest.mark.parametrize("without", [None, "graphs", "kernel"])
+def test_steps_that_run_ahead_give_the_tokens_of_the_hosts_sampler(runner, monkeypatch, without):
+    """Plain and edited rows share steps, and each feeds the next step on the device."""
+    requests = [{"temperature": 0}, {"top_p": 0.9007}, {"top_k": 0, **EDITED}, {"min_new_tokens": 2}]
+
+    def replies(runner, overlap):
+        engine = Engine(runner, Scheduler(KVCache(4), 4, 8), overlap=overlap)
+        jobs = [
+            make_job([5, 6, 7 + n], **{"max_new_tokens": 3 + n, "temperature": 3} | request)
+            for n, request in enumerate(requests)
+        ]
+        for job, _ in jobs:
+            engine.submit(job)
+        while engine.step():
+            pass
+        return [Chunk.join(delivered).token_ids for _, delivered in jobs]
+
+    on_the_host = SimpleNamespace(run=lambda batch: HostLogits(runner.run(batch).fetch(), batch.draws))
+    expected = replies(on_the_host, overlap=False)
+    if without:
+        monkeypatch.setattr(runner if without == "graphs" else runner.sampler, without, None)
+    assert replies(runner, overlap=True) == expected
+    assert [*map(len, expected)] == [3, 4, 5, 6]

@@ -1,22 +1,15 @@
 """The sampling kernels against the host's sampler. Run as a module, this compiles them ahead of time."""
 
 import itertools
-import json
-import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 
-from tests.gpu import ahead_of_time
 from tests.support.devices import DEVICE
-from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.api.request import Sampling
 from tokenwire_server.decoding import host_sampling
-from tokenwire_server.decoding.sampler_io import BELOW_ONE, GREEDY_BELOW, SamplerInput
-from tokenwire_server.models import gpu
+from tokenwire_server.decoding.sampler_io import SamplerInput
 from tokenwire_server.runners.torch.kernels import sampling
 
 # No top-p is a round fraction, at which a run of ties would be cut by rounding alone.

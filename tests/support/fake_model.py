@@ -43,7 +43,7 @@ class FakeRunner:
                 cache[table[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = token_id
             seen.append([cache[by_row[row]].ravel()[: batch.positions[row] + 1] for row in batch.logit_rows])
         rows = [logits_after(whole, sliding[-WINDOW:]) for whole, sliding in zip(*seen, strict=True)]
-        return HostLogits(np.array(rows, np.float32))
+        return HostLogits(np.array(rows, np.float32).reshape(-1, byte_vocabulary().size), batch.draws)
 
 
 def stepped_by_hand(block_count, max_running, step_tokens, speculate=False, window_count=0):
@@ -55,7 +55,7 @@ def stepped_by_hand(block_count, max_running, step_tokens, speculate=False, wind
 def run_to_the_end(engine):
     steps = []
     while step := engine.step():
-        steps.append([len(work.span.token_ids) for work in step])
+        steps.append([work.length for work in step])
     return steps
 
 

@@ -85,7 +85,7 @@ def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25
         clock = 0
         while (step := engine.step()) or clock <= max(request["arrives"] for request in requests):
             for work in filter(lambda work: work.draft, step):
-                whole = work.sequence.computed == work.span.start + len(work.span.token_ids)
+                whole = work.sequence.computed == work.start + work.length
                 seen["right drafts" if whole else "wrong drafts"] += 1
             for request, (job, _) in zip(requests, jobs, strict=True):
                 if request["arrives"] == clock:

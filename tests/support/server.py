@@ -46,6 +46,7 @@ class Steps:
         self.failing = set()
         self.error = RuntimeError
         self.hold_at = None
+        self.before_holding = lambda: None
         self.held = threading.Event()
         self.released = threading.Event()
 
@@ -54,20 +55,13 @@ class Steps:
         if self.count in self.failing:
             raise self.error("secret detail of an injected fault")
         if self.hold_at is not None and self.count >= self.hold_at:
+            self.before_holding()
             released = self.released
             self.held.set()
             released.wait(PATIENCE)
 
     def wait_until_held(self):
         assert self.held.wait(PATIENCE)
-
-
-class _Queued:
-    """A step's logits, with a call to make before they are waited for."""
-
-    def __init__(self, logits, before):
-        self.fetch = logits.fetch
-        self.sample = lambda rows, inputs: before() or logits.sample(rows, inputs)
 
 
 class EngineThread:
@@ -177,9 +171,8 @@ class Server:
         steps.hold_at, steps.failing = hold_at, set(failing)
         if isinstance(self.backend, Engine):
             runner, run = self.backend.runner, self.backend.runner.run
+            steps.before_holding = self.backend.executor.finish  # a step in flight still gives its tokens
             runner.run = lambda batch: steps() or run(batch)
-            if self.backend.overlap:  # `run` only queues a step, which takes its time and fails later
-                runner.run = lambda batch: _Queued(run(batch), steps)
             undo = lambda: delattr(runner, "run")  # noqa: E731
         else:
             undo = self.backend._wrapper._model.register_forward_pre_hook(lambda *_: steps()).remove

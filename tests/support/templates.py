@@ -133,7 +133,7 @@ class Player:
         next_logits = self._following(script) if isinstance(script, str) else script
         while not job.over:
             logits = next_logits(chunks[-1].token_ids[0] if chunks else None)
-            chunks.append(job.accept(job.advance(sample(logits, job.next_input()))))
+            chunks.append(job.accept(job.advance(sample(logits, job.sampler.next_input()))))
         return Chunk.join(chunks)
 
     def _following(self, text):

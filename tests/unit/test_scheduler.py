@@ -19,7 +19,7 @@ from tests.support.server import wait_until
 from tokenwire_server.api.errors import InternalError
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.api.request import Output
-from tokenwire_server.engine.batch import Batch, HostLogits, blocks_for
+from tokenwire_server.engine.batch import HostLogits, blocks_for
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
@@ -78,7 +78,7 @@ def test_any_load_gives_the_plain_answers_and_leaks_nothing(
         step = engine.step()
         scheduler.audit()
         assert len(scheduler.places.running) <= max_running
-        assert sum(len(work.span.token_ids) for work in step) <= step_tokens
+        assert sum(work.length for work in step) <= step_tokens
         assert not any(work.sequence.job in over for work in step)
         if not step:
             assert [*scheduler.places.waiting, *scheduler.places.running] == []
@@ -146,7 +146,7 @@ def test_a_guess_that_spoils_its_step_costs_only_that_step():
 
     def spoiled_by_drafts(batch):
         drafts.append(len(batch.logit_rows) > 1)
-        return HostLogits(run(batch).fetch() * (np.nan if drafts[-1] else 1))
+        return HostLogits(run(batch).fetch() * (np.nan if drafts[-1] else 1), batch.draws)
 
     engine.runner.run = spoiled_by_drafts
     delivered = add(engine, [9] * 20, 10, logit_bias={9: 50})
@@ -169,7 +169,7 @@ def test_the_fake_model_notices_a_wrong_block(tables):
     engine = stepped_by_hand(4, 1, 64, window_count=7)
     add(engine, range(4, 24), 2)
     engine.step()
-    batch = Batch.of([work.span for work in engine.scheduler.schedule()])
+    batch = engine.scheduler.cache.batch.batch_of(engine.scheduler.schedule())
     right = engine.runner.run(batch).fetch()
     getattr(batch, tables)[0, 0] = 3
     assert not np.array_equal(engine.runner.run(batch).fetch(), right)

@@ -36,7 +36,7 @@ def test_a_32k_context_of_gemma_3_is_served_from_a_fifth_of_the_memory():
     scheduler.add(make_job(random_sequences([context])[0])[0])
     for _ in range(context // planned.step_tokens):
         [work] = scheduler.schedule()
-        scheduler.cache.commit(work.sequence, len(work.span.token_ids))
+        scheduler.cache.commit(work.sequence, work.length)
     assert (work.sequence.computed, scheduler.places.preemptions) == (context, 0)
 
 

@@ -1,5 +1,7 @@
 """Sampling in numpy, with transformers' logits processors in their order. The GPU sampler's reference."""
 
+from collections.abc import Mapping, Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,6 +9,8 @@ from tokenwire_server.api.request import Sampling
 from tokenwire_server.decoding.sampler_io import (
     BELOW_ONE,
     CHUNK,
+    GREEDY_BELOW,
+    Draws,
     Ids,
     Logits,
     SamplerInput,
@@ -16,6 +20,26 @@ from tokenwire_server.decoding.sampler_io import (
 
 _FIRST_FLOOR_FACTOR = 4
 _TYPICAL_REACHES = (1, 2, 4, 8, np.inf)  # in nats
+_CACHED_LOGITS = 2**16  # rows are taken about so many logits at a time, which stay in a core's cache
+
+
+def sample_rows(
+    logits: Logits, rows: Sequence[int], edits: Mapping[int, SamplerInput], draws: Draws | None
+) -> list[SamplerOutput]:
+    """`sample` for several rows. The greedy ones without edits are taken together."""
+    if not draws:
+        return [sample(logits[row], edits[row]) for row in rows]
+    is_greedy = (draws.settings[:, 0] < GREEDY_BELOW).tolist()
+    greedy = [row for row in rows if is_greedy[row] and row not in edits]
+    best: dict[int, SamplerOutput] = {}
+    for start in range(0, len(greedy), count := max(1, _CACHED_LOGITS // logits.shape[1])):
+        first, *_ = some = greedy[start : start + count]
+        values = logits[first : first + len(some)] if some[-1] - first < len(some) else logits[some]
+        if is_finite(values):
+            best.update(
+                zip(some, map(SamplerOutput, values[:, : draws.size].argmax(1).tolist()), strict=True)
+            )
+    return [best.get(row) or sample(logits[row], edits.get(row) or draws.input_of(row)) for row in rows]
 
 
 def sample(logits: Logits, inputs: SamplerInput) -> SamplerOutput:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from tokenwire_server.api.errors import DeadlineError, InternalError, NonFiniteLogitsError, RequestError
 from tokenwire_server.api.reply import Chunk, FinishReason, Summary, Timings, TokenLogprob, Usage
@@ -12,7 +12,7 @@ from tokenwire_server.decoding.completion import Completion, Trimmer
 from tokenwire_server.decoding.host_sampling import is_finite, logprobs_of
 from tokenwire_server.decoding.reply_parser import ReplyParser
 from tokenwire_server.decoding.sampler import Guide, Sampler
-from tokenwire_server.decoding.sampler_io import Logits, SamplerInput, SamplerOutput, TopLogprobs
+from tokenwire_server.decoding.sampler_io import Logits, SamplerOutput, TopLogprobs
 from tokenwire_server.decoding.thought import ThoughtGuide
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
@@ -28,8 +28,7 @@ def _is_out_of_memory(error: BaseException) -> bool:
     return by_torch or isinstance(error, MemoryError)
 
 
-@dataclass(frozen=True, slots=True)
-class SampledToken:
+class SampledToken(NamedTuple):
     token_id: int
     logprob: TokenLogprob | None
 
@@ -57,7 +56,15 @@ class Job:
         history = request.prompt_ids
         if decoder_start_id is not None:
             history = [decoder_start_id] if decoder_start_id in vocabulary else []
-        self._sampler = Sampler(request.sampling, request.seed, history, vocabulary, request.rules, guide)
+        self.sampler = Sampler(
+            request.sampling,
+            request.seed,
+            history,
+            vocabulary,
+            request.rules,
+            guide,
+            request.output.top_logprobs,
+        )
         self._completion = Completion(
             request, vocabulary, decoder_start_id is None, parser.markers if parser else ()
         )
@@ -70,31 +77,23 @@ class Job:
         self._trimmer = Trimmer() if request.output.strip else None
         self._first_token: float | None = None
         self.scored_prompt_tokens = 0
+        self.scoring_prompt = request.output.prompt_logprobs  # until the last of its tokens has been scored
+        self._token_limit = request.token_limit
 
     def _open(self, request: Request, deliver: Deliver) -> None:
         """Set up the life cycle, which is all that a job without a sampler needs."""
         self.request = request
         self._deliver = deliver
-        self._finish_reason: FinishReason | None = None
+        self.over = False  # whether nothing more needs to be computed
         self._cached_tokens = 0
         self._started: float | None = None
         self._ended = False
         self.on_start: Callable[[], None] = lambda: None
 
     @property
-    def over(self) -> bool:
-        """Whether nothing more needs to be computed."""
-        return self._ended or self._finish_reason is not None
-
-    @property
     def has_slow_masks(self) -> bool:
-        """Whether `next_input` should be called ahead, on another thread. It is quick afterwards."""
+        """Whether to call the sampler's `next_input` ahead, on another thread. It is quick afterwards."""
         return bool(self._guide and self._guide.is_slow)
-
-    @property
-    def scoring_prompt(self) -> bool:
-        request = self.request
-        return request.output.prompt_logprobs and self.scored_prompt_tokens < len(request.prompt_ids)
 
     @property
     def first_scored_row(self) -> int:
@@ -103,19 +102,15 @@ class Job:
 
     @property
     def tokens_left(self) -> int:
-        return self.request.token_limit - self._sampler.sampled
-
-    def ends_with(self, token: SampledToken) -> bool:
-        """Whether the token just sampled is known to be the last without its text, which a stop may need."""
-        return not self.tokens_left or token.token_id in self._sampler.ending_ids
+        return self._token_limit - self.sampler.sampled
 
     def cancel(self) -> None:
-        self._ended = True
+        self._ended = self.over = True
 
     def end_if_late(self) -> None:
         """End the job if its deadline has passed. The transport does too, but a busy event loop may lag."""
         if not self.over and time.monotonic() >= self.request.deadline:
-            self._ended = True
+            self._ended = self.over = True
             self._deliver(DeadlineError())
 
     def start(self, cached_tokens: int = 0) -> None:
@@ -138,17 +133,12 @@ class Job:
                 raise NonFiniteLogitsError
             entries.append(self._entry(token_id, *logprobs_of(row, token_id, top, size, gaps)))
         self.scored_prompt_tokens += len(entries)
+        self.scoring_prompt = self.scored_prompt_tokens < len(prompt_ids)
         return Chunk(prompt_logprobs=[self._completion.with_offset(e, in_prompt=True) for e in entries])
-
-    def next_input(self) -> SamplerInput:
-        """What to sample the next token with. Give the result to `advance`."""
-        inputs = self._sampler.next_input()
-        inputs.top_logprobs = self.request.output.top_logprobs
-        return inputs
 
     def advance(self, output: SamplerOutput) -> SampledToken:
         """Move the penalties and the grammar past a token. `accept` then adds it to the reply."""
-        token_id = self._sampler.advance(output)
+        token_id = self.sampler.advance(output)
         if self.request.output.top_logprobs is None:
             return SampledToken(token_id, None)
         return SampledToken(token_id, self._entry(token_id, output.logprob, output.top))
@@ -171,25 +161,25 @@ class Job:
                 reason = FinishReason.TOOL_CALL
         else:
             chunk = Chunk(text)
-        text, self._echo, self._finish_reason = self._echo + chunk.text, "", reason
+        text, self._echo = self._echo + chunk.text, ""
         chunk.text = self._trimmer.feed(text) if self._trimmer else text
         chunk.token_ids = [token.token_id]
         if token.logprob is not None:
             chunk.logprobs = [self._completion.with_offset(token.logprob)]
         if reason is not None:
-            chunk.summary = self._summary(reason)
+            chunk.summary, self.over = self._summary(reason), True
         return chunk
 
     def emit(self, chunk: Chunk) -> None:
         if not self._ended:
             if chunk.summary is not None:
-                self._ended = True
+                self._ended = self.over = True
             self._deliver(chunk)
 
     def fail(self, error: BaseException) -> None:
         if self._ended:
             return
-        self._ended = True
+        self._ended = self.over = True
         request_id = self.request.request_id
         if isinstance(error, RequestError):
             self._deliver(error.with_traceback(None))

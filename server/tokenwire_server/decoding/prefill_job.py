@@ -27,6 +27,7 @@ class PrefillJob(Job):
     """It hands its rows to a reader, and delivers one empty chunk when `values` is ready."""
 
     samples = False
+    scoring_prompt = True
 
     def __init__(self, request: Request, reader: Reader, deliver: Deliver) -> None:
         self._open(request, deliver)
@@ -34,10 +35,6 @@ class PrefillJob(Job):
         self._reader = reader
         self._next_row = reader.first_row
         self.values: Logits = np.empty(0, np.float32)
-
-    @property
-    def scoring_prompt(self) -> bool:
-        return True
 
     @property
     def first_scored_row(self) -> int:
@@ -63,5 +60,6 @@ class PrefillJob(Job):
         if not np.isfinite(values).all():
             raise NonFiniteLogitsError
         if not self._ended:
-            self.values, self._ended = values, True
+            self.values = values
+            self._ended = self.over = True
             self._deliver(Chunk())

@@ -9,10 +9,8 @@ from numpy.typing import NDArray
 
 from tokenwire_server.api.errors import NonFiniteLogitsError
 from tokenwire_server.api.request import Sampling, TokenRules
-from tokenwire_server.decoding.sampler_io import SamplerInput, SamplerOutput
+from tokenwire_server.decoding.sampler_io import NO_AMOUNTS, NO_IDS, SamplerInput, SamplerOutput, settings_of
 from tokenwire_server.prompts.vocabulary import Vocabulary
-
-_NO_IDS, _NO_AMOUNTS = np.empty(0, np.int64), np.empty(0, np.float32)
 
 
 class Guide(Protocol):
@@ -46,12 +44,17 @@ class Sampler:
         vocabulary: Vocabulary,
         rules: TokenRules,
         guide: Guide | None = None,
+        top_logprobs: int | None = None,
     ) -> None:
+        self.size = vocabulary.size
+        self.settings = settings_of(sampling, 0.0)
+        self._top_logprobs = top_logprobs
         self._sampling = sampling
         self._guide = guide
         self._vocabulary = vocabulary
         self._random = np.random.Generator(np.random.PCG64(seed % 2**64))
-        self._uniform = self._random.random()
+        # For the next token, and for the one after it, whose step may be queued before the next is known.
+        self.uniforms = self._random.random(), self._random.random()
         self.sampled = 0
         # As in transformers, a token is forced only straight after a lone start token.
         self._forced = rules.first if len(history) == 1 else None
@@ -60,13 +63,28 @@ class Sampler:
         self._seen = np.unique(np.array(history if sampling.repetition_penalty != 1 else (), np.int64))
         self._biased = np.array(list(sampling.logit_bias), np.int64)
         self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
-        self.ending_ids = ending_ids(sampling, vocabulary)
-        self._barred_early = np.append(self._barred, np.fromiter(self.ending_ids, np.int64))
+        self._barred_early = np.append(self._barred, np.fromiter(ending_ids(sampling, vocabulary), np.int64))
+        self._has_penalties = bool(
+            sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+        )
+        self._always_edits = bool(
+            self._has_penalties or sampling.logit_bias or self._barred.size or top_logprobs is not None
+        )
+
+    @property
+    def edits_logits(self) -> bool:
+        """Whether the next token needs `next_input`. If not, `settings` and a uniform are enough."""
+        return (
+            self._always_edits
+            or self._forced is not None
+            or self.sampled < self._sampling.min_new_tokens
+            or (self._guide is not None and self._guide.allowed() is not None)
+        )
 
     def next_input(self) -> SamplerInput:
         """The input for sampling the next token. It is idempotent, so a failed step can be repeated."""
         sampling = self._sampling
-        counted, deductions = _NO_IDS, _NO_AMOUNTS
+        counted, deductions = NO_IDS, NO_AMOUNTS
         if sampling.presence_penalty or sampling.frequency_penalty:
             counted = np.fromiter(self._counts, np.int64)
             counts = np.fromiter(self._counts.values(), np.float32)
@@ -82,8 +100,9 @@ class Sampler:
             barred=self._barred_early if self.sampled < sampling.min_new_tokens else self._barred,
             allowed=self._guide.allowed() if self._guide and self._forced is None else None,
             sampling=sampling,
-            uniform=self._uniform,
+            uniform=self.uniforms[0],
             forced=self._forced,
+            top_logprobs=self._top_logprobs,
         )
 
     def advance(self, output: SamplerOutput) -> int:
@@ -95,10 +114,11 @@ class Sampler:
             if not output.possible:
                 raise self._guide.dead_end()
             self._guide.advance(token_id)
-        if self._sampling.repetition_penalty != 1 and token_id not in self._counts:
-            self._seen = np.append(self._seen, token_id)
-        self._counts[token_id] += 1
+        if self._has_penalties:
+            if self._sampling.repetition_penalty != 1 and token_id not in self._counts:
+                self._seen = np.append(self._seen, token_id)
+            self._counts[token_id] += 1
         self.sampled += 1
         self._forced = None
-        self._uniform = self._random.random()
+        self.uniforms = self.uniforms[1], self._random.random()
         return token_id

@@ -1,6 +1,8 @@
 """The sampler's input and output as plain data, so that a runner can sample a whole batch on its device."""
 
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +18,18 @@ GREEDY_BELOW = 1e-5
 # A running sum is slow, so a long one is taken over chunks of this many, and then within one.
 CHUNK = 512
 BELOW_ONE = 1 - 2**-53
+NO_IDS, NO_AMOUNTS = np.empty(0, np.int64), np.empty(0, np.float32)
+# The columns of a row of settings: all that sampling needs once the logits have been edited.
+SETTINGS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "uniform")
+
+
+def settings_of(sampling: Sampling, uniform: float) -> list[float]:
+    return [*(getattr(sampling, name) for name in SETTINGS[:-1]), uniform]
+
+
+@lru_cache(maxsize=1024)
+def _sampling_of(temperature: float, top_k: float, top_p: float, min_p: float, typical_p: float) -> Sampling:
+    return Sampling(temperature=temperature, top_k=int(top_k), top_p=top_p, min_p=min_p, typical_p=typical_p)
 
 
 @dataclass(slots=True)
@@ -42,7 +56,19 @@ class SamplerInput:
 
 
 @dataclass(frozen=True, slots=True)
-class SamplerOutput:
+class Draws:
+    """How to sample each row of a step's logits, unless it turns out to need edits."""
+
+    size: int  # the vocabulary's
+    settings: NDArray[np.float64]  # [rows of logits, SETTINGS]
+
+    def input_of(self, row: int) -> SamplerInput:
+        *parameters, uniform = self.settings[row].tolist()
+        edits = NO_IDS, NO_IDS, NO_AMOUNTS, NO_IDS, NO_IDS, NO_AMOUNTS, NO_IDS
+        return SamplerInput(self.size, *edits, None, _sampling_of(*parameters), uniform, None)
+
+
+class SamplerOutput(NamedTuple):
     token_id: int
     finite: bool = True  # whether the logits were finite
     possible: bool = True  # whether the mask left any token

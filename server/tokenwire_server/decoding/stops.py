@@ -18,6 +18,8 @@ class StopScanner:
 
     def feed(self, text: str, shown: bool = True) -> str:
         """Take more text and return what may go out. Text that is not `shown` only takes part in matches."""
+        if not self._stops:
+            return text if shown else ""
         self._held += text
         self._shown += [shown] * len(text)
         return self._scan(min(map(self._open_match, self._stops), default=len(self._held)))

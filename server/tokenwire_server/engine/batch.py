@@ -1,15 +1,15 @@
 """The contract between the engine and a runner: a batch goes in and logits come out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tokenwire_server.api.images import PlacedImage
-from tokenwire_server.decoding.host_sampling import sample
-from tokenwire_server.decoding.sampler_io import Logits, SamplerInput, SamplerOutput
+from tokenwire_server.decoding.host_sampling import sample_rows
+from tokenwire_server.decoding.sampler_io import Draws, Logits, SamplerInput, SamplerOutput
 from tokenwire_server.engine.images import ImageRows, lay_out
 
 # Tokens in a block of the KV cache. Position p of a sequence lives in its block p // 16, at p % 16.
@@ -18,6 +18,11 @@ BLOCK_TOKENS = 16
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
+
+
+def carried(row: int) -> int:
+    """The id that stands for the token that the last step samples from this row of its logits."""
+    return -1 - row
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,58 +42,95 @@ class Span:
     images: Sequence[PlacedImage] = ()  # all of the sequence's
 
 
+class Spans(NamedTuple):
+    """The fields of several Spans, as columns."""
+
+    starts: Sequence[int]
+    lengths: Sequence[int]
+    logit_counts: Sequence[int]
+    adapters: Sequence[Any]
+    rope_offsets: Sequence[int]
+    state_slots: Sequence[Sequence[int]] | None  # None if the model has no recurrent state
+    images: Sequence[Sequence[PlacedImage]]
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """Spans laid end to end, one row for each token."""
 
-    token_ids: NDArray[np.int32]  # [rows]
+    token_ids: NDArray[np.int32]  # [rows]; only a runner that overlaps steps is given `carried` ones
     positions: NDArray[np.int32]  # [rows]
-    rope_positions: NDArray[
-        np.int32
-    ]  # [rows]; each position plus its span's rope offset, or as images move it
+    rope_positions: NDArray[np.int32]  # [rows]; the position plus the rope offset, or as images move it
     row_starts: NDArray[np.int32]  # [spans + 1]; span i is rows row_starts[i] to row_starts[i + 1]
-    block_tables: NDArray[np.int32]  # [spans, most blocks], padded with 0
+    block_tables: NDArray[np.int32]  # [spans, most blocks]; past a span's own, any block
     window_tables: NDArray[np.int32]  # the same for sliding layers
     state_slots: NDArray[np.int32]  # [spans, 2]
     logit_rows: NDArray[np.int32]  # ascending; may be empty
     adapters: Sequence[Any]  # [spans]
     images: ImageRows | None = None
+    draws: Draws | None = None  # so that a runner can sample in the same launch
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> Self:
-        token_ids: list[int] = []
-        positions: list[int] = []
-        rope_positions: list[int] = []
-        row_starts = [0]
-        logit_rows: list[int] = []
-        block_tables = np.zeros((len(spans), max(len(span.blocks) for span in spans)), np.int32)
-        window_tables = block_tables
+        block_tables = window_tables = _table([span.blocks for span in spans])
         if any(span.window_blocks for span in spans):
-            window_tables = np.zeros_like(block_tables)
-            for span, table in zip(spans, window_tables, strict=True):
-                table[: len(span.window_blocks)] = span.window_blocks
-        for span, table in zip(spans, block_tables, strict=True):
-            token_ids += span.token_ids
-            positions += range(span.start, span.start + len(span.token_ids))
-            rope_start = span.start + span.rope_offset
-            rope_positions += range(rope_start, rope_start + len(span.token_ids))
-            row_starts.append(len(token_ids))
-            logit_rows += range(len(token_ids) - span.logit_count, len(token_ids))
-            table[: len(span.blocks)] = span.blocks
-        ropes, images = np.array(rope_positions, np.int32), [span.images for span in spans]
-        image_rows = lay_out(images, row_starts, positions, ropes) if any(images) else None
+            window_tables = _table([span.window_blocks for span in spans], block_tables.shape[1])
+        columns = Spans(
+            [span.start for span in spans],
+            [len(span.token_ids) for span in spans],
+            [span.logit_count for span in spans],
+            [span.adapter for span in spans],
+            [span.rope_offset for span in spans],
+            [span.state_slots for span in spans],
+            [span.images for span in spans],
+        )
+        token_ids = [token_id for span in spans for token_id in span.token_ids]
+        return cls.laid_out(token_ids, columns, block_tables, window_tables)
+
+    @classmethod
+    def laid_out(
+        cls,
+        token_ids: Sequence[int],
+        spans: Spans,
+        block_tables: NDArray[np.int32],
+        window_tables: NDArray[np.int32],
+        draws: Draws | None = None,
+    ) -> Self:
+        starts, lengths, logit_counts = np.array([spans.starts, spans.lengths, spans.logit_counts], np.int32)
+        row_starts, rows = np.zeros(len(lengths) + 1, np.int32), np.arange(len(token_ids), dtype=np.int32)
+        lengths.cumsum(out=row_starts[1:])
+        positions = rows + (starts - row_starts[:-1]).repeat(lengths)
+        rope_positions = positions.copy()
+        if any(spans.rope_offsets):
+            rope_positions += np.repeat(spans.rope_offsets, lengths)
+        image_rows = None
+        if any(spans.images):
+            image_rows = lay_out(spans.images, row_starts.tolist(), positions.tolist(), rope_positions)
+        slots = (
+            np.array(spans.state_slots, np.int32)
+            if spans.state_slots
+            else np.zeros((len(starts), 2), np.int32)
+        )
         return cls(
             token_ids=np.array(token_ids, np.int32),
-            positions=np.array(positions, np.int32),
-            rope_positions=ropes,
-            row_starts=np.array(row_starts, np.int32),
+            positions=positions,
+            rope_positions=rope_positions,
+            row_starts=row_starts,
             block_tables=block_tables,
             window_tables=window_tables,
-            state_slots=np.array([span.state_slots for span in spans], np.int32),
-            logit_rows=np.array(logit_rows, np.int32),
-            adapters=[span.adapter for span in spans],
+            state_slots=slots,
+            logit_rows=rows[rows >= (row_starts[1:] - logit_counts).repeat(lengths)],
+            adapters=spans.adapters,
             images=image_rows,
+            draws=draws,
         )
+
+
+def _table(rows: Sequence[Sequence[int]], width: int = 0) -> NDArray[np.int32]:
+    table = np.zeros((len(rows), width or max(map(len, rows))), np.int32)
+    for blocks, row in zip(rows, table, strict=True):
+        row[: len(blocks)] = blocks
+    return table
 
 
 class StepLogits(Protocol):
@@ -97,8 +139,14 @@ class StepLogits(Protocol):
     They are valid until the runner's next step. On a device, a fault of the step may show only here.
     """
 
-    def sample(self, rows: Sequence[int], inputs: Sequence[SamplerInput]) -> list[SamplerOutput]:
-        """A token from each of these rows, which are ascending."""
+    def sample(
+        self, rows: Sequence[int], edits: Mapping[int, SamplerInput]
+    ) -> Callable[[], list[SamplerOutput]]:
+        """Queue the sampling of these rows, which are ascending, and return what waits for their tokens.
+
+        A row that has no entry in `edits` is sampled as the batch's `draws` say. The wait stays valid after
+        the runner's next step has been queued.
+        """
 
     def fetch(self, start: int = 0, end: int | None = None) -> Logits:
         """Rows of logits on the host, as [rows, vocabulary]."""
@@ -109,9 +157,13 @@ class HostLogits:
     """StepLogits in the host's memory."""
 
     values: Logits
+    draws: Draws | None = None
 
-    def sample(self, rows: Sequence[int], inputs: Sequence[SamplerInput]) -> list[SamplerOutput]:
-        return [sample(self.values[row], each) for row, each in zip(rows, inputs, strict=True)]
+    def sample(
+        self, rows: Sequence[int], edits: Mapping[int, SamplerInput]
+    ) -> Callable[[], list[SamplerOutput]]:
+        outputs = sample_rows(self.values, rows, edits, self.draws)
+        return lambda: outputs
 
     def fetch(self, start: int = 0, end: int | None = None) -> Logits:
         return self.values[start:end]

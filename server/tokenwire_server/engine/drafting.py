@@ -5,13 +5,13 @@ text that does not repeat itself costs no arithmetic, and one that starts to is 
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # The length of a match, and how often a guess from such a match is right until the text shows otherwise.
 _FIRST_CHANCES = {2: 0.2, 4: 0.4, 8: 0.7}
 _LEARNING_RATE = 0.2
 # No text repeats itself for ever.
-_BEST_CHANCE = 0.97
+BEST_CHANCE = 0.97
 MAX_DRAFT_TOKENS = 11
 # About how many rows of arithmetic take as long as reading the weights once. More cores only raise it.
 _ROWS_PER_READ = 4
@@ -33,12 +33,20 @@ class Drafter:
         self._chances = dict(_FIRST_CHANCES)
         self._search()
 
+    def follow(self, token_ids: Sequence[int]) -> None:
+        """Catch up with its sequence. After a long gap, only the last tokens score their guesses."""
+        if len(unscored := token_ids[len(self._text) : -1 - MAX_DRAFT_TOKENS]):
+            self._text += _spell(unscored)
+            self._search()
+        for token_id in token_ids[len(self._text) :]:
+            self.append(token_id)
+
     def append(self, token_id: int) -> None:
         self._text += _spell([token_id])
         if self._matched:
             right = self._text[self._source] == self._text[-1]
             self._chances[self._matched] += _LEARNING_RATE * (
-                right * _BEST_CHANCE - self._chances[self._matched]
+                right * BEST_CHANCE - self._chances[self._matched]
             )
         self._search()
 

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from tokenwire_server.engine.batch import BLOCK_TOKENS, blocks_for
 from tokenwire_server.engine.blocks import BlockPool
+from tokenwire_server.engine.persistent_batch import PersistentBatch
 from tokenwire_server.engine.sequence import Sequence
 from tokenwire_server.engine.state_cache import StateCache
 from tokenwire_server.engine.window_cache import WindowCache
@@ -26,6 +27,7 @@ class KVCache:
         self.pool = BlockPool(block_count)
         self.states = StateCache(state_count) if state_count else None
         self.windows = windows
+        self.batch = PersistentBatch(windows is not None)
         self._parts = [part for part in (self.states, windows) if part]
         self._rope_switch = rope_switch
 
@@ -33,6 +35,17 @@ class KVCache:
     def usage(self) -> float:
         """The fraction that sequences hold, of the pool of blocks that is the fullest."""
         return max(1 - owner.pool.free / owner.pool.size for owner in (self, self.windows) if owner)
+
+    def short_of_blocks(self, sequences: Collection[Sequence]) -> list[Sequence]:
+        """Those of the running sequences for which `reserve` has work, which is rare while they decode."""
+        windows, switch = self.windows, self._rope_switch
+        return [
+            sequence
+            for sequence in sequences
+            if len(sequence.tokens) > len(sequence.blocks) * BLOCK_TOKENS
+            or (windows and len(sequence.window_blocks) < len(sequence.blocks))
+            or (switch and len(sequence.tokens) > switch and not sequence.rope_offset)
+        ]
 
     def reserve(self, sequence: Sequence) -> bool:
         """Hold blocks for all of a sequence's tokens, or return false if there are too few.
@@ -45,7 +58,9 @@ class KVCache:
         if sequence.blocks:
             return self.extend(sequence, 0)
         self._resume(sequence)
-        if not (reserved := self.extend(sequence, 0)):
+        if reserved := self.extend(sequence, 0):
+            self.batch.add(sequence)
+        else:
             self.release(sequence)
         return reserved
 
@@ -55,12 +70,14 @@ class KVCache:
 
     def extend(self, sequence: Sequence, extra_tokens: int) -> bool:
         """Hold blocks for its tokens and this many more, or return false if there are too few."""
-        missing = blocks_for(len(sequence.tokens) + extra_tokens) - len(sequence.blocks)
-        if missing > 0:
+        known, known_in_window = len(sequence.blocks), len(sequence.window_blocks)
+        if (missing := blocks_for(len(sequence.tokens) + extra_tokens) - known) > 0:
             if (blocks := self.pool.acquire(missing)) is None:
                 return False
             sequence.blocks += blocks
-        return not self.windows or self.windows.extend(sequence)
+        extended = not self.windows or self.windows.extend(sequence)
+        self.batch.extend(sequence, known, known_in_window)
+        return extended
 
     def room_after(self, sequence: Sequence) -> int:
         """How many more tokens it can compute without a preemption or a change of rope."""
@@ -71,34 +88,39 @@ class KVCache:
             limit = min(limit, self._rope_switch)
         return limit - len(sequence.tokens)
 
-    def commit(self, sequence: Sequence, count: int) -> None:
-        """Count more of its tokens as computed, and offer the blocks that they filled for reuse."""
+    def commit(self, sequence: Sequence, count: int) -> list[bytes]:
+        """Count more of its tokens as computed, offer the blocks that they fill, and return their keys."""
         start, sequence.computed = sequence.computed, sequence.computed + count
-        filled = range(start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS)
+        filled, keys = range(start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS), []
         for index in filled:
-            self.pool.publish(sequence.blocks[index], sequence.prefix_key(index))
-        if unused := sequence.blocks[blocks_for(len(sequence.tokens)) :]:  # only wrong guesses reached them
-            self.pool.release(unused)
-            del sequence.blocks[-len(unused) :]
+            keys.append(sequence.prefix_key(index))
+            self.pool.publish(sequence.blocks[index], keys[-1])
+        if (len(sequence.blocks) - 1) * BLOCK_TOKENS >= len(sequence.tokens):  # only wrong guesses got so far
+            used = blocks_for(len(sequence.tokens))
+            self.pool.release(sequence.blocks[used:])
+            del sequence.blocks[used:]
         if self.states:
             self.states.commit(sequence)
         if self.windows:
             self.windows.commit(sequence, filled)
+        return keys
 
     def release(self, sequence: Sequence) -> None:
         """Give back all of its blocks. Full ones stay reusable until their room is needed."""
         self.pool.release(sequence.blocks)
+        self.batch.remove(sequence)
         sequence.blocks, sequence.computed, sequence.guesses.computed = [], 0, 0
         for part in self._parts:
             part.release(sequence)
 
     def distrust(self, sequence: Sequence) -> None:
         """Keep a failed sequence's blocks and snapshots, which may hold NaN, from being reused."""
-        for block in sequence.blocks:
-            self.pool.withdraw(block)
-        for part in self._parts:
-            for key in sequence.prefix_keys:
-                part.pool.forget(key)
+        self.forget(sequence.prefix_keys)
+
+    def forget(self, keys: Collection[bytes]) -> None:
+        for pool in (self.pool, *(part.pool for part in self._parts)):
+            for key in keys:
+                pool.forget(key)
 
     def audit(self, sequences: Collection[Sequence]) -> None:
         """Raise unless the books agree with the blocks that these sequences hold."""

@@ -3,6 +3,7 @@
 A party that is alone may have them all. It gives some up as soon as another would otherwise have far fewer.
 """
 
+import time
 from bisect import insort
 from collections import Counter
 from collections.abc import Iterator
@@ -33,19 +34,21 @@ class Places:
 
     def begin_step(self) -> None:
         """Drop the sequences that are over, and give each running one the blocks for its next tokens."""
+        now = time.monotonic()
         for sequence in (*self.running, *self.waiting):
-            sequence.job.end_if_late()
+            if sequence.job.request.deadline <= now:
+                sequence.job.end_if_late()
         self.waiting.drop(lambda sequence: sequence.job.over)
         for sequence in [sequence for sequence in self.running if sequence.job.over]:
             self._stop(sequence)
         self._closed_from = self._max_running + 1
         preempted = set[Sequence]()
-        for sequence in [*self.running]:
+        for sequence in self._cache.short_of_blocks(self.running):
             while sequence not in preempted and not self._cache.reserve(sequence):
                 blocks = self._blocks_by_party()
                 victim = max(self.running[1:], key=lambda s: (blocks[s.party], s.number))
                 preempted.add(victim)
-                self._preempt(victim)
+                self.preempt(victim)
 
     def next_in_line(self) -> Sequence | None:
         return self.waiting.head(self._held)
@@ -69,12 +72,17 @@ class Places:
                 self._closed_from = held
                 return False, preempted
             preempted.append(victim)
-            self._preempt(victim)
+            self.preempt(victim)
         self.waiting.take(sequence)
         insort(self.running, sequence, key=lambda running: running.number)
         self._held[sequence.party] += 1
         sequence.job.start(cached_tokens=sequence.computed)
         return True, preempted
+
+    def preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        self.waiting.put_back(sequence)
+        self.preemptions += 1
 
     # In both, the party that gives way still holds as much afterwards, so the two never trade back and forth.
     def _holding_more_places(self, held: int) -> Sequence | None:
@@ -92,11 +100,6 @@ class Places:
         for sequence in self.running:
             blocks[sequence.party] += len(sequence.blocks)
         return blocks
-
-    def _preempt(self, sequence: Sequence) -> None:
-        self._stop(sequence)
-        self.waiting.put_back(sequence)
-        self.preemptions += 1
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

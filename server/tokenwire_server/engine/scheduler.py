@@ -8,13 +8,13 @@ as computed only if the sampler then agrees.
 """
 
 from collections import Counter, abc
-from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from tokenwire_server.decoding.job import Job
-from tokenwire_server.engine.batch import Span
 from tokenwire_server.engine.draft_model import DraftModel
-from tokenwire_server.engine.drafting import MAX_DRAFT_TOKENS, Drafter, least_useful_chance
+from tokenwire_server.engine.drafting import BEST_CHANCE, MAX_DRAFT_TOKENS, Drafter, least_useful_chance
 from tokenwire_server.engine.kv_cache import KVCache
+from tokenwire_server.engine.persistent_batch import Work
 from tokenwire_server.engine.places import Places
 from tokenwire_server.engine.sequence import Sequence
 
@@ -22,33 +22,19 @@ from tokenwire_server.engine.sequence import Sequence
 MAX_SCORED_TOKENS = 128
 
 
-@dataclass(frozen=True, slots=True)
-class Work:
-    """One sequence's part of a step."""
-
-    sequence: Sequence
-    span: Span
-    draft: abc.Sequence[int] = ()  # the span ends with these
-
-    def with_draft(self, draft: abc.Sequence[int]) -> "Work":
-        if not draft:
-            return self
-        span = replace(self.span, token_ids=[*self.span.token_ids, *draft], logit_count=1 + len(draft))
-        return Work(self.sequence, span, draft)
-
-
 class _Budget:
     """One step's tokens, and who has been given how many."""
 
-    def __init__(self, tokens: int, cache: KVCache) -> None:
-        self.left, self._scorable, self._cache = tokens, MAX_SCORED_TOKENS, cache
-        self.given = Counter[Sequence]()
+    def __init__(self, tokens: int, cache: KVCache, decoding: list[Sequence]) -> None:
+        """Each of the `decoding` sequences gets its one token."""
+        self.given = dict.fromkeys(decoding[:tokens], 1)
+        self.left, self._scorable, self._cache = tokens - len(self.given), MAX_SCORED_TOKENS, cache
 
     def has_any_for(self, sequence: Sequence) -> bool:
         return bool(self.left and (self._scorable or not sequence.job.scoring_prompt))
 
     def give(self, sequence: Sequence, most: int) -> None:
-        job, start = sequence.job, sequence.computed + self.given[sequence]
+        job, start = sequence.job, sequence.computed + self.given.get(sequence, 0)
         unscored = max(0, job.first_scored_row - start) if job.scoring_prompt else most
         end = self._cache.span_end(sequence)
         count = min(end - start, most, self.left, unscored + self._scorable)
@@ -56,7 +42,7 @@ class _Budget:
             # It may go over the budget, or it would wait for as long as others decode.
             count = image.stop - start if image.stop <= end else max(0, image.start - start)
         if count:
-            self.given[sequence] += count
+            self.given[sequence] = self.given.get(sequence, 0) + count
             self.left = max(0, self.left - count)
             self._scorable = max(0, self._scorable - max(0, count - unscored))
 
@@ -85,27 +71,29 @@ class Scheduler:
         self.places.add(job)
 
     def schedule(self) -> list[Work]:
-        """The next step's work. It is empty only if no sequence is left, or all wait for their masks."""
+        """The next step's work. It is empty only if every sequence waits for a mask or for its last token."""
         self.places.begin_step()
-        budget, prefills = _Budget(self._step_tokens, self.cache), list[Sequence]()
+        decoding, prefills = list[Sequence](), list[Sequence]()
         for sequence in self.places.running:
-            if sequence.tokens_to_compute > 1 or sequence.job.scoring_prompt:
+            count = len(sequence.tokens) - sequence.computed
+            if count > 1 or sequence.job.scoring_prompt:
                 prefills.append(sequence)
-            elif not sequence.is_masking:
-                budget.give(sequence, 1)
+            elif count and not sequence.is_masking:
+                decoding.append(sequence)
+        budget = _Budget(self._step_tokens, self.cache, decoding)
         if prefills or self.places.waiting:
             self._share_out(budget, prefills)
         step = []
         for sequence, count in budget.given.items():
-            logit_count = int(count == sequence.tokens_to_compute)
+            start = sequence.computed
+            logit_count = 1 if start + count == len(sequence.tokens) else 0
             if sequence.job.scoring_prompt:
-                logit_count = min(count, max(0, sequence.computed + count - sequence.job.first_scored_row))
-            step.append(Work(sequence, sequence.span(count, logit_count)))
-        if self._speculate:
-            drafts = self._drafts(step, budget.left)
-            step = [work.with_draft(drafts.get(work.sequence, ())) for work in step]
+                logit_count = min(count, max(0, start + count - sequence.job.first_scored_row))
+            step.append(Work(sequence, start, count, logit_count))
+        if self._speculate and (drafts := self._drafts(step, budget.left)):
+            step = [work.with_draft(draft) if (draft := drafts.get(work.sequence)) else work for work in step]
         # Side by side, the rows of one adapter read its weights once.
-        return sorted(step, key=lambda work: work.sequence.adapter_version)
+        return sorted(step, key=attrgetter("sequence.adapter_version"))
 
     def audit(self) -> None:
         self.cache.audit((*self.places.running, *self.places.waiting))
@@ -125,7 +113,7 @@ class Scheduler:
             budget.give(sequence, most)
             return True
 
-        decoding = Counter(sequence.party for sequence in budget.given)
+        decoding = Counter([sequence.party for sequence in budget.given])
         head = places.next_in_line()
         for sequence in sorted([*prefills, *filter(None, [head])], key=lambda sequence: sequence.number):
             if serve(sequence, -(-budget.left // 2)):
@@ -139,16 +127,17 @@ class Scheduler:
         """A sequence's own text is asked first, as that is free, and then the draft model."""
         least_chance = least_useful_chance(self._step_tokens - budget)
         drafts, asked = dict[Sequence, list[int]](), dict[Sequence, int]()
-        for work in step:
-            sequence, span = work.sequence, work.span
+        for work in step if least_chance < BEST_CHANCE else ():  # in a larger step, no guess can pay
+            sequence = work.sequence
             if (
-                span.start + 1 != len(sequence.tokens)
+                work.start + 1 != len(sequence.tokens)
                 or sequence.job.scoring_prompt
                 or not sequence.may_draft
                 or sequence.job.has_slow_masks
             ):
                 continue
             sequence.drafter = sequence.drafter or Drafter(sequence.tokens)
+            sequence.drafter.follow(sequence.tokens)
             most = min(budget, self.cache.room_after(sequence), sequence.job.tokens_left - 1)
             count = len(draft := sequence.drafter.draft(most, least_chance))
             if self._draft_model and not draft:

@@ -1,14 +1,17 @@
 """A request's tokens as the scheduler and the KV cache see them."""
 
 from tokenwire_server.decoding.job import Job
-from tokenwire_server.engine.batch import BLOCK_TOKENS, Span
+from tokenwire_server.engine.batch import BLOCK_TOKENS
 from tokenwire_server.engine.blocks import block_key, root_key
 from tokenwire_server.engine.drafting import Drafter
 from tokenwire_server.engine.guesses import Guesses
 
 
 class Sequence:
-    """A prompt and its reply so far, of which the first `computed` tokens are in its blocks."""
+    """A prompt and its reply so far, of which the first `computed` tokens are in its blocks.
+
+    While a step runs ahead, the last token may be a `carried` one, which is negative.
+    """
 
     def __init__(self, job: Job, number: int) -> None:
         self.job = job
@@ -23,11 +26,13 @@ class Sequence:
         self.drafter: Drafter | None = None
         self.guesses = Guesses()
         self.may_draft = True
+        self.is_suspect = False  # whether it was in a step that failed while it ran ahead
         # Only the KVCache changes these.
         self.computed = 0
         self.blocks: list[int] = []
         self.prefix_keys: list[bytes] = []  # the root's, then those of its full blocks, as far as needed
         self.rope_offset = 0
+        self.row: int | None = None  # in the persistent batch
         # Only the WindowCache changes these.
         self.window_blocks: list[int] = []  # by position, as `blocks` are, and never more than those
         self.window_start = 0  # the blocks before this one have been given back
@@ -40,10 +45,20 @@ class Sequence:
     def tokens_to_compute(self) -> int:
         return len(self.tokens) - self.computed
 
+    @property
+    def awaits_token(self) -> bool:
+        return self.tokens[-1] < 0
+
     def append(self, token_id: int) -> None:
-        self.tokens.append(token_id)
-        if self.drafter:
-            self.drafter.append(token_id)
+        """Add a token, in place of the carried one if there is one."""
+        if self.tokens[-1] < 0:
+            self.tokens[-1] = token_id
+        else:
+            self.tokens.append(token_id)
+
+    def next_uniform(self) -> float:
+        """The random number for the token that follows all of its tokens."""
+        return self.job.sampler.uniforms[self.awaits_token] if self.job.samples else 0.0
 
     def prefix_key(self, index: int) -> bytes:
         """The prefix cache's key for its block `index`, which must be full."""
@@ -61,17 +76,3 @@ class Sequence:
         """The tokens that all see each other, if a span that stopped at this position would cut them."""
         runs = (run for image in self.images for run in image.bidirectional)
         return next((run for run in runs if run.start < position < run.stop), None)
-
-    def span(self, count: int, logit_count: int) -> Span:
-        """Its next `count` tokens, for a runner."""
-        return Span(
-            token_ids=self.tokens[self.computed : self.computed + count],
-            start=self.computed,
-            blocks=self.blocks,
-            logit_count=logit_count,
-            adapter=self.adapter_weights,
-            rope_offset=self.rope_offset,
-            state_slots=self.state_slots or (0, 1),
-            window_blocks=self.window_blocks,
-            images=self.images,
-        )

@@ -30,6 +30,27 @@ def upload(values: NDArray[Any], device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
+def upload_into(target: torch.Tensor, values: NDArray[Any]) -> None:
+    """`upload`, into a tensor that stays in place. The caller may change `values` at once."""
+    source = torch.from_numpy(values)
+    target.copy_(source.pin_memory() if target.device.type == "cuda" else source, non_blocking=True)
+
+
+def download(tensor: torch.Tensor) -> Callable[[], list[Any]]:
+    """Queue a copy to the host. The function returned waits for that copy, and for no later work."""
+    if tensor.device.type != "cuda":
+        return tensor.clone().tolist
+    copy, copied = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True), torch.cuda.Event()
+    copy.copy_(tensor, non_blocking=True)
+    copied.record(torch.cuda.current_stream(tensor.device))
+
+    def wait() -> list[Any]:
+        copied.synchronize()
+        return copy.tolist()
+
+    return wait
+
+
 def free_bytes(device: torch.device) -> int:
     """The device's free memory. torch's cached blocks count as used."""
     return torch.cuda.mem_get_info(device)[0]

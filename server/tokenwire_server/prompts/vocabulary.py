@@ -2,11 +2,12 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import shortened
@@ -30,13 +31,22 @@ def _decoder_of(tokenizer: Any) -> Callable[..., str]:
     return partial(tokenizer.decode, clean_up_tokenization_spaces=False)
 
 
+def _ids_of(tokens: Mapping[str, int], model_rows: int) -> NDArray[np.int64]:
+    ids = np.fromiter(tokens.values(), np.int64)
+    return ids[ids < model_rows]
+
+
+def size_of(tokenizer: Any, model_rows: int) -> int:
+    """The `size` that its Vocabulary will have."""
+    return int(_ids_of(tokenizer.get_vocab(), model_rows).max()) + 1
+
+
 class Vocabulary:
     def __init__(self, tokenizer: Any, model_rows: int) -> None:
         self._tokenizer = tokenizer
         self._decode = _decoder_of(tokenizer)
         tokens = tokenizer.get_vocab()
-        ids = np.fromiter(tokens.values(), np.int64)
-        ids = ids[ids < model_rows]
+        ids = _ids_of(tokens, model_rows)
         # Ids from `size` up, and those in `gaps`, are rows of the model that no token stands for.
         self.size = int(ids.max()) + 1
         self.gaps = np.setdiff1d(np.arange(self.size), ids)

@@ -48,7 +48,7 @@ class _JobSampler(LogitsProcessor):
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         if self._job.over:
             return scores
-        token = self._job.advance(sample(scores[0].float().cpu().numpy(), self._job.next_input()))
+        token = self._job.advance(sample(scores[0].float().cpu().numpy(), self._job.sampler.next_input()))
         self.pending.append(token)
         forced = torch.full_like(scores, -torch.inf)
         forced[0, token.token_id] = 0

@@ -5,11 +5,10 @@ from functools import partial
 from itertools import cycle, islice
 
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, Runner, StepLogits
+from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, StepLogits, carried
 from tokenwire_server.runners.torch.graph_inputs import Bucket
 from tokenwire_server.runners.torch.graphs import StepGraphs, decode_buckets, mixed_buckets
 from tokenwire_server.runners.torch.runner import TorchRunner
-from tokenwire_server.runners.torch.sampling import DeviceLogits
 from tokenwire_server.startup.capacity import Capacity
 from tokenwire_server.startup.comparison import STATE_SLOTS, Comparison, Part, RowError
 from tokenwire_server.startup.gpu_memory import run_largest_steps
@@ -46,7 +45,11 @@ def capture_graphs(
 
 
 def _compare(
-    comparison: Comparison, runner: Runner, graphs: StepGraphs, buckets: Sequence[Bucket], capacity: Capacity
+    comparison: Comparison,
+    runner: TorchRunner,
+    graphs: StepGraphs,
+    buckets: Sequence[Bucket],
+    capacity: Capacity,
 ) -> None:
     """Each graph gets a step of both sequences, or of the first if it is for steps without adapters."""
     blocks = capacity.window_count or capacity.block_count  # the smaller pool
@@ -58,9 +61,17 @@ def _compare(
         raise UnsupportedError("the cache is too small to check them")
 
     def run(bucket: Bucket, batch: Batch) -> StepLogits:
-        if (logits := graphs.replay(bucket, batch)) is None:
+        """The batch's last token is carried on the device, and its greedy tokens are checked too."""
+        sampler = runner.sampler
+        sampler.tokens[0], batch.token_ids[-1] = int(batch.token_ids[-1]), carried(0)
+        if (values := graphs.replay(bucket, batch)) is None:
             raise UnsupportedError(f"no graph of {bucket.tokens} tokens takes the adapter")
-        return DeviceLogits(logits)
+        logits = sampler.logits_of(values, None, is_drawn=True)
+        if sampler.kernel and values.isfinite().all():  # the comparison refuses other logits by name
+            best = values[:, : sampler.vocabulary_size].argmax(dim=1)
+            if not logits.tokens.equal(best):
+                raise UnsupportedError(f"the graph of {bucket.tokens} tokens samples other tokens")
+        return logits
 
     def errors(length: int) -> Iterator[RowError]:
         known = length - 2

@@ -82,7 +82,8 @@ def run_largest_steps(runner: TorchRunner, running: int, tokens: int, context: i
         )
 
     logits = runner.run(batch(MAX_SCORED_TOKENS))
-    logits.sample(range(running), [_costliest_input(logits.fetch(0, 1).shape[1])] * running)
+    size = runner.sampler.vocabulary_size or logits.fetch(0, 1).shape[1]
+    logits.sample(range(running), dict.fromkeys(range(running), _costliest_input(size)))()
 
 
 def _costliest_input(size: int) -> SamplerInput:

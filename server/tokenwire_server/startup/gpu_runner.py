@@ -16,6 +16,7 @@ from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.adapters.low_rank import BaseLayer, LowRank, Updates
 from tokenwire_server.models.checkpoint import Checkpoint
 from tokenwire_server.models.source import Source
+from tokenwire_server.prompts.vocabulary import size_of
 from tokenwire_server.runners.torch.adapters import AdapterRoom
 from tokenwire_server.runners.torch.patches.patch import FOUR_BIT
 from tokenwire_server.runners.torch.runner import TorchRunner
@@ -75,6 +76,9 @@ def _build_with_fallbacks(
             log.info("kernels beyond attention and adapters: %s", ", ".join(patches) or "none")
             if FOUR_BIT not in patches:
                 packed_tensor.dequantize(checkpoint.model)
+            if not (metadata := checkpoint.metadata).pooling:
+                with optional("sampling kernels"):
+                    runner.use_sampling_kernels(size_of(metadata.tokenizer, metadata.vocabulary_rows))
             capacity = allocate()
             undo.pop_all()
             features.append("Triton kernels")

@@ -173,7 +173,7 @@ def _start_batching(
     rope_switch = rope.recompute_after(checkpoint.model.config)
     cache = KVCache(capacity.block_count, rope_switch, capacity.state_count, windows)
     scheduler = Scheduler(cache, capacity.max_running, capacity.step_tokens, speculate, verified.draft_model)
-    # Without graphs the host is busy launching for most of a step, and holding text back would gain nothing.
+    # Without graphs the host is busy launching for most of a step, and running ahead would gain nothing.
     overlap = isinstance(runner, torch_runner.TorchRunner) and runner.graphs is not None
     engine = Engine(runner, scheduler, partial(gpu.check_usable, verified.gpus), overlap)
     engine.start()

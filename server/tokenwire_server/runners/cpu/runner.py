@@ -131,7 +131,7 @@ class NativeRunner:
             step.images = self._image_rows(batch.images)
         if not self._library.tokenwire_run(self._decoder, step):
             raise MemoryError(f"no memory for a step of {len(batch.token_ids)} tokens")
-        return HostLogits(self._logits[:wanted, : self._spec.head.outputs])
+        return HostLogits(self._logits[:wanted, : self._spec.head.outputs], batch.draws)
 
     def _image_rows(self, images: ImageRows) -> abi.ImageRows:
         count, depth, width = images.features.shape

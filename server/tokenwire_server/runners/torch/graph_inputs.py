@@ -1,8 +1,8 @@
-"""The buffers that CUDA graphs read a step from. They stay in place, and are refilled for each replay."""
+"""The buffer that CUDA graphs read a step from. It stays in place, and one upload refills it."""
 
+import math
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tokenwire_server.decoding.sampler_io import SETTINGS
 from tokenwire_server.engine.batch import Batch, Span, blocks_for
 from tokenwire_server.models import gpu
 from tokenwire_server.runners.torch.kernels import lora, recurrence
@@ -17,6 +18,7 @@ from tokenwire_server.runners.torch.kernels.pages import Pages
 from tokenwire_server.runners.torch.kernels.step import KernelStep, Tables, tiles_between
 
 _SPARE_ROWS = 2  # always of length 0, for the prefill tiles that are not in use to point at
+_ALIGNMENT = 16  # bytes; Triton compiles a kernel anew for a pointer that is less aligned
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,42 @@ class Bucket:
         return min(self.tokens, self.tokens // rows + self.sequences + 1)
 
 
+class _Arrays:
+    """Named arrays in one block of bytes, on the host and on the device alike."""
+
+    def __init__(self, shapes: dict[str, tuple[type, tuple[int, ...]]], device: torch.device) -> None:
+        self._places: dict[str, slice] = {}
+        end = 0
+        for name, (kind, shape) in shapes.items():
+            start = end + -end % _ALIGNMENT
+            self._places[name] = slice(start, end := start + np.dtype(kind).itemsize * math.prod(shape))
+        self._host, self._device = np.zeros(end, np.uint8), torch.zeros(end, dtype=torch.uint8, device=device)
+        self.host: dict[str, NDArray[Any]] = {}
+        self.device: dict[str, Tensor] = {}
+        for name, (kind, shape) in shapes.items():
+            self.host[name] = self._host[self._places[name]].view(kind).reshape(shape)
+            self.device[name] = (
+                self._device[self._places[name]].view(getattr(torch, kind.__name__)).view(shape)
+            )
+
+    def put(self, name: str, values: Any, length: int, padding: int = 0) -> None:
+        """Fill the first `length` rows on the host."""
+        array = self.host[name]
+        array[: len(values)] = values
+        array[len(values) : length] = padding
+
+    def upload(self, last: str, used: int) -> None:
+        """Copy all to the device, up to the first `used` values of the array `last`."""
+        end = self._places[last].start + used * self.host[last].itemsize
+        gpu.upload_into(self._device[:end], self._host[:end])
+
+
 class GraphInputs:
-    """Zeros are padding: a row of no length, and a tile or a span of no rows."""
+    """Zeros are padding: a row of no length, a tile or a span of no rows, and greedy settings.
+
+    The block tables come last and are packed to the step's own width, so that a short context uploads little.
+    The kernels therefore get them with a row stride of 1, and each row's owner as an offset.
+    """
 
     def __init__(
         self,
@@ -58,90 +94,93 @@ class GraphInputs:
         device: torch.device,
     ) -> None:
         tokens, sequences = largest.tokens, largest.sequences
-        ints, longs = (
-            partial(torch.zeros, dtype=dtype, device=device) for dtype in (torch.int32, torch.long)
-        )
-        self._device = device
-        self.token_ids, self.positions, self._logit_rows = longs(tokens), longs(tokens), longs(sequences)
-        self._lengths, self._owners = ints(tokens + _SPARE_ROWS), ints(tokens + _SPARE_ROWS)
-        self._row_numbers = torch.arange(len(self._lengths), dtype=torch.int32, device=device)
-        self._decoding_rows = ints(sequences)
-        self._block_tables = ints(sequences, blocks_for(context_tokens))
-        self._window_tables = torch.zeros_like(self._block_tables) if slides else self._block_tables
-        self._state_spans = ints(sequences, recurrence.SPAN_COLUMNS) if has_states else None
+        self._device, self._slides, self._has_states = device, slides, has_states
+        self._prefill_tiles = {rows: f"prefill tiles of {rows}" for rows in prefill_tile_rows}
         self._spare_row = tokens + 1  # a tile also reads the length of the row before its end
-        self._prefill_tiles = {rows: ints(largest.most_tiles(rows), 2) for rows in prefill_tile_rows}
-        self._body_tiles, self._head_tiles = longs(largest.most_tiles(lora.TILE_ROWS), 3), longs(sequences, 3)
+        self._row_numbers = torch.arange(tokens + _SPARE_ROWS, dtype=torch.int32, device=device)
+        shapes: dict[str, tuple[type, tuple[int, ...]]] = {
+            "token ids": (np.int64, (tokens,)),
+            "positions": (np.int64, (tokens,)),
+            "logit rows": (np.int64, (sequences,)),
+            "settings": (np.float64, (sequences, len(SETTINGS))),
+            **dict.fromkeys(["lengths", "owners", "window owners"], (np.int32, (tokens + _SPARE_ROWS,))),
+            "decoding rows": (np.int32, (sequences,)),
+            "state spans": (np.int32, (sequences, recurrence.SPAN_COLUMNS)),
+            **{name: (np.int32, (largest.most_tiles(rows), 2)) for rows, name in self._prefill_tiles.items()},
+            "body tiles": (np.int64, (largest.most_tiles(lora.TILE_ROWS), 3)),
+            "head tiles": (np.int64, (sequences, 3)),
+            "tables": (np.int32, ((1 + slides) * sequences * blocks_for(context_tokens),)),
+        }
+        self._arrays = _Arrays(shapes, device)
 
-    def static_step(self, bucket: Bucket, new_step: Callable[[Batch], KernelStep]) -> KernelStep:
-        """A step that reads these buffers. Of its own batch, only the numbers of rows and logits count."""
-        step = new_step(Batch.of([Span([0] * bucket.tokens, 0, [0], bucket.sequences)]))
-        owners, rows = (self._owners, self._decoding_rows) if bucket.mixed else (self._row_numbers,) * 2
-        pages = Pages(self._lengths, owners, self._block_tables)
-        step.tables[self._device] = Tables(
-            pages,
-            replace(pages, tables=self._window_tables),
-            rows[: bucket.decoding_rows],
-            {size: tiles[: bucket.most_tiles(size)] for size, tiles in self._prefill_tiles.items()},
-            self._adapter_tiles(bucket),
-            None if self._state_spans is None else self._state_spans[: bucket.sequences],
-        )
-        return step
+    def token_ids(self, bucket: Bucket) -> Tensor:
+        return self._arrays.device["token ids"][: bucket.tokens]
+
+    def positions(self, bucket: Bucket) -> Tensor:
+        return self._arrays.device["positions"][: bucket.tokens]
+
+    def settings(self, bucket: Bucket) -> Tensor:
+        return self._arrays.device["settings"][: bucket.sequences]
 
     def kept_rows(self, bucket: Bucket) -> Tensor:
         """The rows that get logits, which in a decode step are all."""
-        return (self._logit_rows if bucket.mixed else self._row_numbers)[: bucket.sequences]
+        return (self._arrays.device["logit rows"] if bucket.mixed else self._row_numbers)[: bucket.sequences]
+
+    def static_step(self, bucket: Bucket, new_step: Callable[[Batch], KernelStep]) -> KernelStep:
+        """A step that reads this buffer. Of its own batch, only the numbers of rows and logits count."""
+        step, on = (
+            new_step(Batch.of([Span([0] * bucket.tokens, 0, [0], bucket.sequences)])),
+            self._arrays.device,
+        )
+        tables, body = on["tables"][:, None], on["body tiles"][: bucket.most_tiles(lora.TILE_ROWS)]
+        step.tables[self._device] = Tables(
+            Pages(on["lengths"], on["owners"], tables),
+            Pages(on["lengths"], on["window owners" if self._slides else "owners"], tables),
+            (on["decoding rows"] if bucket.mixed else self._row_numbers)[: bucket.decoding_rows],
+            {rows: on[name][: bucket.most_tiles(rows)] for rows, name in self._prefill_tiles.items()},
+            # In a decode step the LM head sees every row, as the other layers do.
+            {False: body, True: on["head tiles"][: bucket.sequences] if bucket.mixed else body},
+            on["state spans"][: bucket.sequences] if self._has_states else None,
+        )
+        return step
 
     def clear(self) -> None:
         """Make every row padding, so that a step stores nothing."""
-        rows, tiles = (
-            (self._lengths, self._decoding_rows, self._logit_rows),
-            (self._body_tiles, self._head_tiles),
-        )
-        for buffer in (*rows, *tiles, self._state_spans):
-            if buffer is not None:
-                buffer.zero_()
-        for buffer in self._prefill_tiles.values():
-            buffer.fill_(self._spare_row)
+        for name, array in self._arrays.host.items():
+            array.fill(self._spare_row if name in self._prefill_tiles.values() else 0)
+        self._arrays.upload("tables", 0)
 
     def fill(self, bucket: Bucket, step: KernelStep) -> None:
-        batch, tokens = step.batch, bucket.tokens
-        self._fill(self.token_ids[:tokens], batch.token_ids)
-        self._fill(self.positions[:tokens], batch.rope_positions)
-        self._fill(self._lengths[:tokens], batch.positions + 1)
-        sequences, width = batch.block_tables.shape
-        self._fill(self._block_tables[:sequences, :width], batch.block_tables)
-        if self._window_tables is not self._block_tables:
-            self._fill(self._window_tables[:sequences, :width], batch.window_tables)
-        if self._state_spans is not None:
-            self._fill(self._state_spans[: bucket.sequences], recurrence.span_table(batch))
+        batch, tokens, put = step.batch, bucket.tokens, self._arrays.put
+        put("token ids", batch.token_ids, tokens)
+        put("positions", batch.rope_positions, tokens)
+        put("lengths", batch.positions + 1, tokens)
+        put("settings", batch.draws.settings if batch.draws else np.zeros((0, 1)), bucket.sequences)
+        if self._has_states:
+            put("state spans", recurrence.span_table(batch), bucket.sequences)
         if step.adapted_paths:
-            tiles = self._adapter_tiles(bucket)
-            for is_head in {False, bucket.mixed}:
-                self._fill(tiles[is_head], step.adapter_tiles(is_head, self._device))
+            put("body tiles", step.adapter_tiles(False, self._device), bucket.most_tiles(lora.TILE_ROWS))
         if bucket.mixed:
             self._fill_mixed(bucket, step)
+        tables, size = self._arrays.host["tables"], batch.block_tables.size
+        put("owners", owners := step.owners() * batch.block_tables.shape[1], tokens)
+        tables[:size] = batch.block_tables.ravel()
+        if self._slides:
+            put("window owners", owners + size, tokens)
+            tables[size : 2 * size] = batch.window_tables.ravel()
+        self._arrays.upload("tables", (1 + self._slides) * size)
 
     def _fill_mixed(self, bucket: Bucket, step: KernelStep) -> None:
-        batch, count = step.batch, len(step.batch.token_ids)
-        self._fill(self._owners[: bucket.tokens], step.owners())
-        self._fill(self._logit_rows[: bucket.sequences], batch.logit_rows)
+        batch, count, put = step.batch, len(step.batch.token_ids), self._arrays.put
+        put("logit rows", batch.logit_rows, bucket.sequences)
+        if step.adapted_paths:
+            put("head tiles", step.adapter_tiles(True, self._device), bucket.sequences)
         # Decoding any row gives its right output, so spare programs take the one with the least to read.
         cheapest = count if count < bucket.tokens else int(batch.positions.argmin())
-        self._fill(self._decoding_rows[: bucket.decoding_rows], step.decoding_rows(), cheapest)
-        for size, buffer in self._prefill_tiles.items():
+        put("decoding rows", step.decoding_rows(), bucket.decoding_rows, cheapest)
+        for rows, name in self._prefill_tiles.items():
             # The padding gets tiles too, or its output would be whatever the memory held.
             tiles = np.array(
-                [*step.prefill_tiles(size), *tiles_between(count, bucket.tokens, size)], np.int32
+                [*step.prefill_tiles(rows), *tiles_between(count, bucket.tokens, rows)], np.int32
             )
-            self._fill(buffer[: bucket.most_tiles(size)], tiles.reshape(-1, 2), self._spare_row)
-
-    def _adapter_tiles(self, bucket: Bucket) -> dict[bool, Tensor]:
-        """By whether they are the LM head's, which in a decode step sees every row."""
-        body = self._body_tiles[: bucket.most_tiles(lora.TILE_ROWS)]
-        return {False: body, True: self._head_tiles[: bucket.sequences] if bucket.mixed else body}
-
-    def _fill(self, buffer: Tensor, values: NDArray[Any], padding: int = 0) -> None:
-        padded = np.full(buffer.shape, padding, values.dtype)
-        padded[: len(values)] = values
-        buffer.copy_(gpu.upload(padded, self._device))
+            put(name, tiles.reshape(-1, 2), bucket.most_tiles(rows), self._spare_row)

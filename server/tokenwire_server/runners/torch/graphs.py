@@ -1,8 +1,8 @@
 """Steps as CUDA graphs, which spare the launch of each kernel from Python.
 
 A graph repeats its launches on the same memory. So a batch is padded to a captured bucket and copied into
-buffers that stay, and the logits come back in one that stays too. Decode steps have buckets of their own,
-whose graphs need no prefill kernel. Any other step is a mixed one.
+buffers that stay, and the logits and the sampled tokens come back in buffers that stay too. Decode steps
+have buckets of their own, whose graphs need no prefill kernel. Any other step is a mixed one.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -18,6 +18,7 @@ from tokenwire_server.runners.torch.adapters import PlacedAdapter
 from tokenwire_server.runners.torch.attention import PagedCache
 from tokenwire_server.runners.torch.graph_inputs import Bucket, GraphInputs
 from tokenwire_server.runners.torch.kernels.step import KernelStep
+from tokenwire_server.runners.torch.sampling import DeviceSampler
 
 # Beyond this, a step takes longer on the device than its launches take in Python.
 _MOST_SEQUENCES = 256
@@ -49,13 +50,14 @@ class StepGraphs:
         forward: Callable[[Tensor, Tensor, KernelStep, Tensor], Tensor],
         new_step: Callable[[Batch], KernelStep],
         cache: PagedCache,
-        device: torch.device,
+        sampler: DeviceSampler,
         largest: Bucket,
         context_tokens: int,
         adapters: Collection[PlacedAdapter | None],
     ) -> None:
         """`adapters` change every layer that any later one may, and hold None if a step may have none."""
-        self._forward, self._new_step, self._device = forward, new_step, device
+        self._forward, self._new_step, self._sampler = forward, new_step, sampler
+        self._device = device = sampler.tokens.device
         self._variants = {adapter is not None for adapter in adapters}
         self._adapted_paths = {path for adapter in filter(None, adapters) for path in adapter.updates}
         self._most_rank = max([_LEAST_RANK_ROOM, *(adapter.rank for adapter in filter(None, adapters))])
@@ -114,10 +116,7 @@ class StepGraphs:
         inputs, step = self._inputs, self._inputs.static_step(bucket, self._new_step)
         if adapted:
             step.adapted_paths, step.most_rank = self._adapted_paths, self._most_rank
-        logits = self._forward(
-            inputs.token_ids[: bucket.tokens],
-            inputs.positions[: bucket.tokens],
-            step,
-            inputs.kept_rows(bucket),
-        )
-        self._logits[: bucket.sequences].copy_(logits)
+        token_ids = self._sampler.with_carried(inputs.token_ids(bucket))
+        logits = self._logits[: bucket.sequences]
+        logits.copy_(self._forward(token_ids, inputs.positions(bucket), step, inputs.kept_rows(bucket)))
+        self._sampler.draw(logits, inputs.settings(bucket))

@@ -23,7 +23,7 @@ from tokenwire_server.runners.torch.long_rope import choose_frequencies_by_row, 
 from tokenwire_server.runners.torch.mixers import batch_mixers, recurrent_mixers
 from tokenwire_server.runners.torch.norms import fuse_norms
 from tokenwire_server.runners.torch.plain import PlainStep
-from tokenwire_server.runners.torch.sampling import DeviceLogits
+from tokenwire_server.runners.torch.sampling import DeviceSampler
 from tokenwire_server.runners.torch.states import StateStep
 
 if TYPE_CHECKING:
@@ -62,6 +62,7 @@ class TorchRunner:
         self._new_step: Callable[[Batch], Any] = PlainStep
         self.adapter_room = AdapterRoom()
         self.graphs: StepGraphs | None = None
+        self.sampler = DeviceSampler(self._device)
         self.allocate(1)
 
     @property
@@ -93,7 +94,7 @@ class TorchRunner:
         return self.adapter_room.place(updates, self._hooks.prepare)
 
     def use_plain_torch(self) -> None:
-        self._new_step, self.graphs = PlainStep, None
+        self._new_step, self.graphs, self.sampler = PlainStep, None, DeviceSampler(self._device)
 
     @torch.inference_mode()
     def use_kernels(self, context_tokens: int) -> None:
@@ -110,6 +111,15 @@ class TorchRunner:
         self_test(step.shapes, context_tokens)
         self._new_step = partial(KernelStep, layer_numbers=numbers)
 
+    @torch.inference_mode()
+    def use_sampling_kernels(self, vocabulary_size: int) -> None:
+        """Draw tokens with the kernels, after a self-test. Graphs captured afterwards include them."""
+        from tokenwire_server.runners.torch.kernels import sampling
+
+        logits = self._logits(Batch.of([Span([0], 0, [0], 1)]))
+        sampling.self_test(logits.shape[1], vocabulary_size, logits.device)
+        self.sampler.kernel, self.sampler.vocabulary_size = sampling.draw, vocabulary_size
+
     def patches(self) -> "list[Patch]":
         """The further kernels that the model can take, once it uses those for attention."""
         from tokenwire_server.runners.torch.patches.catalog import patches_for
@@ -125,8 +135,9 @@ class TorchRunner:
 
         if len(self.devices) > 1:
             raise UnsupportedError("the model is spread over several devices")
+        self.sampler.reserve(largest.tokens, self._device)
         return StepGraphs(
-            self._forward, self._new_step, self._cache, self._device, largest, context_tokens, adapters
+            self._forward, self._new_step, self._cache, self.sampler, largest, context_tokens, adapters
         )
 
     @torch.inference_mode()
@@ -136,18 +147,22 @@ class TorchRunner:
 
     @torch.inference_mode()
     def run(self, batch: Batch) -> StepLogits:
+        if self.graphs and not batch.images and (logits := self.graphs.run(batch)) is not None:
+            return self.sampler.logits_of(logits, batch.draws, is_drawn=True)
         logits = self._logits(batch)
-        return DeviceLogits(logits) if gpu.is_gpu(self._device) else HostLogits(logits.cpu().numpy())
+        if not gpu.is_gpu(self._device):
+            return HostLogits(logits.cpu().numpy(), batch.draws)
+        return self.sampler.logits_of(logits, batch.draws, is_drawn=False)
 
     def _logits(self, batch: Batch) -> Tensor:
         images, ropes = batch.images, batch.rope_positions
-        if self.graphs and not images and (logits := self.graphs.run(batch)) is not None:
-            return logits
         if images and images.rope_sections:
             ropes = np.vstack([ropes, images.rope_axes])
         token_ids, positions = (
             gpu.upload(values.astype(np.int64), self._device) for values in (batch.token_ids, ropes)
         )
+        if batch.token_ids.min() < 0:
+            token_ids = self.sampler.with_carried(token_ids)
         rows = batch.logit_rows.astype(np.int64) if len(batch.logit_rows) else np.zeros(1, np.int64)
         # accelerate would move a tensor to the first GPU, and the head may be on another.
         kept = rows.tolist() if len(self.devices) > 1 else gpu.upload(rows, self._device)

@@ -1,10 +1,11 @@
 """Samples a whole batch on the logits' device. decoding/host_sampling.py is the reference.
 
-Nothing here waits for the device but the one copy at the end. A row may be all NaN, and an index out of
-range is fatal on CUDA, so every index that comes from the logits is clamped.
+The kernels in kernels/sampling.py draw the tokens. Rows with penalties, grammars or logprobs are edited in
+torch first, and torch also draws where there are no kernels. Nothing here waits for the device. A row may be
+all NaN, and an index out of range is fatal on CUDA, so every index that comes from the logits is clamped.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +14,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tokenwire_server.decoding.sampler_io import BELOW_ONE, CHUNK, Ids, Logits, SamplerInput, SamplerOutput
+from tokenwire_server.decoding.sampler_io import (
+    BELOW_ONE,
+    CHUNK,
+    Draws,
+    Ids,
+    Logits,
+    SamplerInput,
+    SamplerOutput,
+    settings_of,
+)
 from tokenwire_server.models import gpu
+
+# The kernels' `draw`: scores, the vocabulary's size, settings, the tokens to write, and `check_finite`.
+Draw = Callable[[Tensor, int, Tensor, Tensor, bool], None]
 
 # Beyond this, selecting the best is no faster than sorting all.
 _MOST_SELECTED = 1024
@@ -25,27 +38,78 @@ class DeviceLogits:
     """StepLogits that stay on their device, since they are too large to fetch at every step."""
 
     values: Tensor
+    tokens: Tensor  # a token for each row, which the next step reads; -1 if its logits are not finite
+    draws: Draws | None = None
+    draw: Draw | None = None  # if given, `tokens` already follows `draws`
 
     @torch.inference_mode()
-    def sample(self, rows: Sequence[int], inputs: Sequence[SamplerInput]) -> list[SamplerOutput]:
-        logits = self.values
-        if not rows:
-            logits.sum().cpu()  # so that a fault shows in its own step
-            return []
-        if len(rows) < len(logits):
-            logits = logits.index_select(0, gpu.upload(np.array(rows, np.int64), logits.device))
-        return sample(logits, inputs)
+    def sample(
+        self, rows: Sequence[int], edits: Mapping[int, SamplerInput]
+    ) -> Callable[[], list[SamplerOutput]]:
+        if self.draws and not self.draw:
+            edits = {row: edits.get(row) or self.draws.input_of(row) for row in rows}
+        edited: Callable[[], list[Any]] = list
+        if edits:
+            at = gpu.upload(np.array([*edits], np.int64), self.values.device)
+            logits = self.values if len(edits) == len(self.values) else self.values.index_select(0, at)
+            table = sample(logits, [*edits.values()], self.draw)
+            self.tokens.index_copy_(0, at, table[:, 0].long())
+            edited = gpu.download(table)
+        drawn = gpu.download(self.tokens)  # even if it is empty, so that a fault shows in its own step
+
+        def wait() -> list[SamplerOutput]:
+            tokens, read = drawn(), dict(zip(edits, map(output_of, edited(), edits.values()), strict=True))
+            return [read.get(row) or SamplerOutput(tokens[row], tokens[row] >= 0) for row in rows]
+
+        return wait
 
     def fetch(self, start: int = 0, end: int | None = None) -> Logits:
         return self.values[start:end].cpu().numpy()
 
 
-def sample(logits: Tensor, inputs: Sequence[SamplerInput]) -> list[SamplerOutput]:
-    """Sample a token from each row of float32 logits."""
+class DeviceSampler:
+    """A runner's sampled tokens. They stay on the device for the next step, in a tensor that graphs read."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.tokens = torch.zeros(1, dtype=torch.long, device=device)
+        self.kernel: Draw | None = None
+        self.vocabulary_size = 0
+
+    def reserve(self, rows: int, device: torch.device) -> None:
+        """Make room for a step's tokens. Graphs need it for the largest step before they are captured."""
+        if rows > len(self.tokens) or device != self.tokens.device:
+            self.tokens = torch.zeros(rows, dtype=torch.long, device=device)
+
+    def with_carried(self, token_ids: Tensor) -> Tensor:
+        """Put the last step's tokens in place of the `carried` ids. A row that has failed there gets a 0."""
+        sampled = self.tokens.index_select(0, (-1 - token_ids).clamp_(min=0)).clamp_(min=0)
+        return torch.where(token_ids < 0, sampled, token_ids)
+
+    def draw(self, logits: Tensor, settings: Tensor) -> None:
+        if self.kernel:
+            self.kernel(logits, self.vocabulary_size, settings, self.tokens[: len(logits)], True)
+
+    def logits_of(self, logits: Tensor, draws: Draws | None, is_drawn: bool) -> DeviceLogits:
+        """`is_drawn` says that a graph has already called `draw`."""
+        self.reserve(len(logits), logits.device)
+        if draws and self.kernel and len(logits):
+            if draws.size != self.vocabulary_size:
+                raise ValueError(f"the kernels draw from {self.vocabulary_size} tokens, not {draws.size}")
+            if not is_drawn:
+                self.draw(logits.contiguous(), gpu.upload(draws.settings, logits.device))
+        return DeviceLogits(logits, self.tokens[: len(logits)], draws, self.kernel)
+
+
+def sample(logits: Tensor, inputs: Sequence[SamplerInput], draw: Draw | None = None) -> Tensor:
+    """Sample a token from each row of float32 logits. `output_of` reads a row of the result."""
     scores = _adjusted(logits, inputs)
     best, token_ids = scores.max(dim=1, keepdim=True)
-    if not all(each.greedy for each in inputs):
-        weights = _weights(scores, best, inputs)
+    is_greedy = all(each.greedy for each in inputs)
+    if draw and not is_greedy:
+        settings = np.array([settings_of(each.sampling, each.uniform) for each in inputs], np.float64)
+        draw(scores, inputs[0].size, gpu.upload(settings, logits.device), token_ids[:, 0], False)
+    elif not is_greedy:
+        weights = _weights(scores[:, : inputs[0].size], best, inputs)
         drawn = _locate(weights, _column(inputs, lambda each: each.uniform, logits))
         token_ids = torch.where(_column(inputs, lambda each: each.greedy, logits) > 0, token_ids, drawn)
     if any(each.forced is not None for each in inputs):
@@ -54,8 +118,7 @@ def sample(logits: Tensor, inputs: Sequence[SamplerInput]) -> list[SamplerOutput
     columns = [token_ids, logits.isfinite().all(dim=1, keepdim=True), best > -torch.inf]
     if any(each.top_logprobs is not None for each in inputs):
         columns += _logprobs(logits, token_ids, inputs)
-    table = torch.cat([column.double() for column in columns], dim=1).cpu().tolist()
-    return [_read(row, each) for row, each in zip(table, inputs, strict=True)]
+    return torch.cat([column.double() for column in columns], dim=1)
 
 
 def _column(inputs: Sequence[SamplerInput], value: Callable[[SamplerInput], float], beside: Tensor) -> Tensor:
@@ -63,8 +126,10 @@ def _column(inputs: Sequence[SamplerInput], value: Callable[[SamplerInput], floa
 
 
 def _adjusted(logits: Tensor, inputs: Sequence[SamplerInput]) -> Tensor:
-    size = inputs[0].size
-    scores = logits[:, :size].clone(memory_format=torch.contiguous_format)
+    """The edited logits, with -inf for padding. They keep their width, for which the kernels are compiled."""
+    size, width = inputs[0].size, logits.shape[1]
+    scores = logits.clone(memory_format=torch.contiguous_format)
+    scores[:, size:] = -torch.inf
     flat = scores.view(-1)
 
     def joined(parts: Sequence[Any]) -> Tensor:
@@ -72,13 +137,13 @@ def _adjusted(logits: Tensor, inputs: Sequence[SamplerInput]) -> Tensor:
 
     def flat_indices(parts: Sequence[Ids]) -> Tensor | None:
         wanted = any(ids.size for ids in parts)
-        return joined([ids + row * size for row, ids in enumerate(parts)]) if wanted else None
+        return joined([ids + row * width for row, ids in enumerate(parts)]) if wanted else None
 
     if (at := flat_indices([each.biased for each in inputs])) is not None:
         flat.index_add_(0, at, joined([each.biases for each in inputs]))
     if (at := flat_indices([each.repeated for each in inputs])) is not None:
         penalties = _column(inputs, lambda each: each.sampling.repetition_penalty, logits).float()
-        seen, penalty = flat.index_select(0, at), penalties.view(-1).index_select(0, at // size)
+        seen, penalty = flat.index_select(0, at), penalties.view(-1).index_select(0, at // width)
         flat.index_copy_(0, at, torch.where(seen < 0, seen * penalty, seen / penalty))
     if (at := flat_indices([each.counted for each in inputs])) is not None:
         flat.index_add_(0, at, joined([each.deductions for each in inputs]), alpha=-1)
@@ -86,7 +151,8 @@ def _adjusted(logits: Tensor, inputs: Sequence[SamplerInput]) -> Tensor:
         flat.index_fill_(0, at, -torch.inf)
     if guided := {row: each.allowed for row, each in enumerate(inputs) if each.allowed is not None}:
         rows, allowed = joined([list(guided)]), joined([mask[None] for mask in guided.values()])
-        scores.index_copy_(0, rows, scores.index_select(0, rows).masked_fill_(~allowed, -torch.inf))
+        real = scores[:, :size]
+        real.index_copy_(0, rows, real.index_select(0, rows).masked_fill_(~allowed, -torch.inf))
     return scores
 
 
@@ -172,7 +238,7 @@ def _logprobs(logits: Tensor, token_ids: Tensor, inputs: Sequence[SamplerInput])
     return [own, top.indices, top.values]
 
 
-def _read(row: list[float], each: SamplerInput) -> SamplerOutput:
+def output_of(row: list[float], each: SamplerInput) -> SamplerOutput:
     token_id, finite, possible, *rest = row
     logprob, *top = rest or [0.0]
     pairs = zip(map(int, top[: len(top) // 2]), top[len(top) // 2 :], strict=True)

@@ -136,7 +136,7 @@ class EngineHost:
             log.exception("loading failed")
             return self._outbox.put(m.NO_CALL, StartupError(f"loading failed with {error!r:.200}"))
         if isinstance(backend := self.deployment.backend, Engine):
-            backend.one_message = self._outbox.one_message
+            backend.executor.one_message = self._outbox.one_message
         self._announce()
         while not self._closed.wait(_TRIM_SECONDS):  # or memory use would stay at the peak of a burst
             return_freed_memory()

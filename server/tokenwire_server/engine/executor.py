@@ -1,0 +1,219 @@
+"""Takes a step through the runner and the samplers, and delivers its tokens.
+
+With `overlap`, a step is only queued on the device, and is finished once the next has been queued behind it.
+Its tokens reach that next step on the device, so the device never waits for the host.
+"""
+
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tokenwire_server.api.errors import RequestError
+from tokenwire_server.decoding.host_sampling import sample
+from tokenwire_server.decoding.sampler_io import SamplerInput, SamplerOutput
+from tokenwire_server.engine.batch import Runner, StepLogits, carried
+from tokenwire_server.engine.persistent_batch import Work
+from tokenwire_server.engine.scheduler import Scheduler
+from tokenwire_server.engine.sequence import Sequence
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class _Queued:
+    """A step that the runner has been given."""
+
+    logits: StepLogits
+    wait: Callable[[], list[SamplerOutput]]
+    # The work that still counts: with the end of its logits, and the row that it samples from, if any.
+    parts: list[tuple[Work, int, int | None]]
+    published: dict[Sequence, list[bytes]] = field(default_factory=dict)  # before the step had succeeded
+
+
+class Executor:
+    def __init__(
+        self,
+        runner: Runner,
+        scheduler: Scheduler,
+        check_devices: Callable[[], None],
+        note_progress: Callable[[], None],
+        make_mask: Callable[[Sequence], None],
+    ) -> None:
+        self._runner, self._cache, self._places = runner, scheduler.cache, scheduler.places
+        self._check_devices, self._note_progress, self._make_mask = check_devices, note_progress, make_mask
+        # Entered around all of a step's deliveries, so that they can travel together.
+        self.one_message: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._ahead: _Queued | None = None
+
+    def execute(self, step: list[Work], overlap: bool) -> None:
+        """Run a step. If it fails, its requests are retried one by one, so that only the cause fails."""
+        try:
+            logits = self._runner.run(self._cache.batch.batch_of(step))
+            self.finish()  # grammars and penalties must see the last step's tokens before these are drawn
+            queued = self._sample(step, logits)
+            outputs = None if overlap and not any(map(_needs_the_host, step)) else queued.wait()
+        except Exception as error:
+            self._check_devices()
+            self.finish()
+            if len(step) == 1:
+                return self._fail(step[0].sequence, error)
+            log.warning("a step failed with %s; retrying its requests one by one", type(error).__name__)
+        else:
+            if outputs is None:
+                return self._run_ahead(queued)
+            return self._deliver(queued, outputs, is_committed=False)
+        # Outside the handler, whose traceback would keep the failed step's memory.
+        for work in filter(_counts, step):
+            self._note_progress()
+            self.execute([work], overlap=False)
+        return None
+
+    def finish(self) -> bool:
+        """Wait for the step that runs ahead, and deliver its tokens. False if there is none."""
+        queued, self._ahead = self._ahead, None
+        if not queued:
+            return False
+        try:
+            outputs = queued.wait()
+        except Exception as error:
+            self._check_devices()
+            self._take_back(queued, error)
+        else:
+            self._deliver(queued, outputs, is_committed=True)
+        return True
+
+    def _sample(self, step: list[Work], logits: StepLogits) -> _Queued:
+        """Queue the sampling. Grammars work out their masks here, while a device still computes."""
+        parts: list[tuple[Work, int, int | None]] = []
+        rows, edits, end = list[int](), dict[int, SamplerInput](), 0
+        for work in step:
+            sequence, start, length, logit_count, draft = work
+            job, end = sequence.job, end + logit_count
+            if not _counts(work):
+                continue
+            if not (logit_count and job.samples and start + length >= len(sequence.tokens)):
+                parts.append((work, end, None))
+                continue
+            row = end - 1 - len(draft)
+            try:
+                if job.sampler.edits_logits:
+                    edits[row] = job.sampler.next_input()
+            except Exception as error:
+                self._fail(sequence, error)
+                continue
+            rows.append(row)
+            parts.append((work, end, row))
+        return _Queued(logits, logits.sample(rows, edits), parts)
+
+    def _run_ahead(self, queued: _Queued) -> None:
+        """Count the step as computed, so that the next can be scheduled while it runs."""
+        commit = self._cache.commit
+        for work, _, row in queued.parts:
+            sequence, job = work.sequence, work.sequence.job
+            if row is not None and job.tokens_left > 1:  # a last token is never fed back
+                sequence.tokens.append(carried(row))
+                sequence.is_masking = job.has_slow_masks
+            if keys := commit(sequence, work.length):
+                queued.published[sequence] = keys
+        self._ahead = queued
+
+    def _deliver(self, queued: _Queued, outputs: list[SamplerOutput], is_committed: bool) -> None:
+        drawn, masking = iter(outputs), list[Sequence]()
+        with self.one_message():
+            for work, end, row in queued.parts:
+                sequence, job = work.sequence, work.sequence.job
+                output = None if row is None else next(drawn)
+                if job.over:
+                    continue
+                try:
+                    if not is_committed:
+                        self._advance(work, queued.logits, end, output)
+                        sequence.is_masking = job.has_slow_masks
+                    elif output:
+                        _take(sequence, output)
+                except Exception as error:
+                    self._fail(sequence, error)
+                    if not isinstance(error, RequestError):
+                        self._withdraw(queued.published.get(sequence, []))
+                if sequence.is_masking and not job.over:
+                    masking.append(sequence)
+        for sequence in masking:  # only now, or a mask's error could overtake the text before it
+            self._make_mask(sequence)
+
+    def _advance(self, work: Work, logits: StepLogits, end: int, output: SamplerOutput | None) -> None:
+        """Score, take and commit all that a step has for a sequence. Its logits stop at row `end`."""
+        sequence, job, unconfirmed = work.sequence, work.sequence.job, [*work.draft]
+        if unconfirmed and not np.isfinite(logits.fetch(end - work.logit_count, end)[:, 0]).all():
+            # A wrong guess that overflows can spoil the rows before it, so the next step goes without.
+            sequence.may_draft = False
+            return
+        if job.scoring_prompt and work.logit_count:
+            position = work.start + work.length - work.logit_count
+            if (
+                scores := job.score_prompt(logits.fetch(end - work.logit_count, end), position)
+            ).prompt_logprobs:
+                job.emit(scores)
+        while output:
+            token_id = _take(sequence, output)
+            sequence.is_suspect = False
+            # The sampler chooses as it would without a draft. A right guess only makes the next row valid.
+            if job.over or not unconfirmed or token_id != unconfirmed[0]:
+                break
+            row = end - len(unconfirmed)
+            output = sample(logits.fetch(row, row + 1)[0], job.sampler.next_input())
+            del unconfirmed[0]
+        self._cache.commit(sequence, work.length - len(unconfirmed))
+
+    def _take_back(self, queued: _Queued, error: Exception) -> None:
+        """A step that ran ahead has failed, and the next has overwritten the recurrent states that it read.
+
+        Its sequences are therefore computed again as if preempted, and without overlap until they recover.
+        """
+        if len(queued.parts) == 1:
+            self._fail(queued.parts[0][0].sequence, error)
+        else:
+            log.warning("a step failed with %s; computing its requests again", type(error).__name__)
+        self._withdraw([key for keys in queued.published.values() for key in keys])
+        for work, _, _ in queued.parts:
+            sequence = work.sequence
+            if sequence.awaits_token:
+                del sequence.tokens[-1]
+                sequence.is_masking = False
+            sequence.is_suspect = True
+            if _counts(work):
+                self._places.preempt(sequence)
+
+    def _withdraw(self, keys: list[bytes]) -> None:
+        """Keep a bad step's blocks from being reused, and from whoever has already resumed from them."""
+        self._cache.forget(keys)
+        spoiled = set(keys)
+        for sequence in [*self._places.running] if keys else ():
+            if not (sequence.job.over or spoiled.isdisjoint(sequence.prefix_keys)):
+                self._cache.distrust(sequence)
+                self._places.preempt(sequence)
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        if not isinstance(error, RequestError):  # a grammar's dead end says nothing against the cache
+            self._cache.distrust(sequence)
+        sequence.job.fail(error)
+
+
+def _counts(work: Work) -> bool:
+    """False if the step before this work's has ended its sequence, or taken it back."""
+    return not work.sequence.job.over and bool(work.sequence.blocks)
+
+
+def _needs_the_host(work: Work) -> bool:
+    """Whether its step must end before the next is queued, which overwrites the logits."""
+    return work.sequence.job.scoring_prompt or work.sequence.is_suspect or bool(work.draft)
+
+
+def _take(sequence: Sequence, output: SamplerOutput) -> int:
+    job = sequence.job
+    token = job.advance(output)
+    sequence.append(token.token_id)
+    job.emit(job.accept(token))
+    return token.token_id
