@@ -1,5 +1,6 @@
 """Sampling in numpy, with transformers' logits processors in their order. The GPU sampler's reference."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -91,7 +92,7 @@ def _processed(logits: Logits, inputs: SamplerInput) -> Logits:
 
 def is_finite(logits: Logits) -> bool:
     # NaN spreads to both, and neither needs a temporary array.
-    return bool(np.isfinite(logits.max()) and np.isfinite(logits.min()))
+    return math.isfinite(logits.max()) and math.isfinite(logits.min())
 
 
 def candidates(scores: Logits, sampling: Sampling) -> tuple[NDArray[np.intp], Logits]:

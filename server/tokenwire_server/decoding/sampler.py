@@ -60,7 +60,7 @@ class Sampler:
         self._forced = rules.first if len(history) == 1 else None
         self._barred = np.array([*vocabulary.gaps, *(i for i in rules.never if i in vocabulary)], np.int64)
         self._counts: Counter[int] = Counter()
-        self._seen = np.unique(np.array(history if sampling.repetition_penalty != 1 else (), np.int64))
+        self._seen = NO_IDS if sampling.repetition_penalty == 1 else np.unique(np.array(history, np.int64))
         self._biased = np.array(list(sampling.logit_bias), np.int64)
         self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
         self._barred_early = np.append(self._barred, np.fromiter(ending_ids(sampling, vocabulary), np.int64))

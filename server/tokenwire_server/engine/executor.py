@@ -129,11 +129,17 @@ class Executor:
                 if job.over:
                     continue
                 try:
+                    if job.scoring_prompt:
+                        _score(work, queued.logits, end)
+                    if work.draft:
+                        self._verify(work, queued.logits, end, output)
+                    else:
+                        if output:
+                            _take(sequence, output)
+                        if not is_committed:
+                            self._cache.commit(sequence, work.length)
                     if not is_committed:
-                        self._advance(work, queued.logits, end, output)
                         sequence.is_masking = job.has_slow_masks
-                    elif output:
-                        _take(sequence, output)
                 except Exception as error:
                     self._fail(sequence, error)
                     if not isinstance(error, RequestError):
@@ -143,29 +149,19 @@ class Executor:
         for sequence in masking:  # only now, or a mask's error could overtake the text before it
             self._make_mask(sequence)
 
-    def _advance(self, work: Work, logits: StepLogits, end: int, output: SamplerOutput | None) -> None:
-        """Score, take and commit all that a step has for a sequence. Its logits stop at row `end`."""
-        sequence, job, unconfirmed = work.sequence, work.sequence.job, [*work.draft]
-        if unconfirmed and not np.isfinite(logits.fetch(end - work.logit_count, end)[:, 0]).all():
+    def _verify(self, work: Work, logits: StepLogits, end: int, output: SamplerOutput | None) -> None:
+        """Take tokens for as long as the draft has guessed them. Its logits stop at row `end`."""
+        sequence, job, rows = work.sequence, work.sequence.job, logits.fetch(end - work.logit_count, end)
+        if not np.isfinite(rows[:, 0]).all():
             # A wrong guess that overflows can spoil the rows before it, so the next step goes without.
             sequence.may_draft = False
             return
-        if job.scoring_prompt and work.logit_count:
-            position = work.start + work.length - work.logit_count
-            if (
-                scores := job.score_prompt(logits.fetch(end - work.logit_count, end), position)
-            ).prompt_logprobs:
-                job.emit(scores)
-        while output:
-            token_id = _take(sequence, output)
-            sequence.is_suspect = False
-            # The sampler chooses as it would without a draft. A right guess only makes the next row valid.
-            if job.over or not unconfirmed or token_id != unconfirmed[0]:
-                break
-            row = end - len(unconfirmed)
-            output = sample(logits.fetch(row, row + 1)[0], job.sampler.next_input())
-            del unconfirmed[0]
-        self._cache.commit(sequence, work.length - len(unconfirmed))
+        right = 0
+        # The sampler chooses as it would without a draft. A right guess only makes the next row valid.
+        while output and _take(sequence, output) in work.draft[right : right + 1] and not job.over:
+            right += 1
+            output = sample(rows[right], job.sampler.next_input())
+        self._cache.commit(sequence, 1 + right)
 
     def _take_back(self, queued: _Queued, error: Exception) -> None:
         """A step that ran ahead has failed, and the next has overwritten the recurrent states that it read.
@@ -209,6 +205,14 @@ def _counts(work: Work) -> bool:
 def _needs_the_host(work: Work) -> bool:
     """Whether its step must end before the next is queued, which overwrites the logits."""
     return work.sequence.job.scoring_prompt or work.sequence.is_suspect or bool(work.draft)
+
+
+def _score(work: Work, logits: StepLogits, end: int) -> None:
+    if count := work.logit_count:
+        job = work.sequence.job
+        chunk = job.score_prompt(logits.fetch(end - count, end), work.start + work.length - count)
+        if chunk.prompt_logprobs:
+            job.emit(chunk)
 
 
 def _take(sequence: Sequence, output: SamplerOutput) -> int:
