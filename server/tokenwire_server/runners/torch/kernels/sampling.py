@@ -5,6 +5,7 @@ reads only the groups that can hold a kept token. decoding/host_sampling.py is t
 """
 
 import math
+from dataclasses import replace
 
 import torch
 import triton
@@ -36,7 +37,7 @@ _MOST_GROUPS = 4096  # a program holds all of a row's maxima in registers
 _TILE = 4096  # columns for each program that finds maxima
 _WARPS = 16
 _LANES = _WARPS * 32 * 4  # a thread loads 4 columns at once
-_DEPTH = 4  # loads that a thread has in flight
+_DEPTH = 4  # such loads that a thread has in flight
 _THRESHOLDS = 8  # for each pass of a search; more would cost more instructions than the passes they save
 
 _GREEDY_BELOW = tl.constexpr(GREEDY_BELOW)
@@ -78,14 +79,14 @@ def _sample(row: tl.tuple, settings: tl.tensor, SHAPE: tl.constexpr) -> tl.tenso
     floor, last = tl.full((), TINY, tl.float32), tl.full((), SHAPE.size, tl.int32)
     has_top_k = (top_k > 0) & (top_k < SHAPE.size)
     if has_top_k:
-        floor = lower_bound(row, top_k, TOP_K, SHAPE)
+        floor = lower_bound(row, top_k, 0.0, TOP_K, SHAPE)
     length = list_live(row, floor, SHAPE)
     if has_top_k:
         floor = find_edge(row, length, (floor,), top_k, TOP_K, SHAPE)[0]
     if top_p < 1:
         total = totals(row, length, (floor,), SHAPE)[0]
         wanted = (top_p * total).to(tl.float32)
-        floor = tl.maximum(floor, lower_bound(row, total - wanted, TOP_P, SHAPE))
+        floor = tl.maximum(floor, lower_bound(row, wanted, total - wanted, TOP_P, SHAPE))
         length = list_live(row, floor, SHAPE)
         floor, above = find_edge(row, length, (floor,), wanted, TOP_P, SHAPE)
         # Of the tokens that tie at the edge, the lowest ids stay, until there is enough.
@@ -93,14 +94,14 @@ def _sample(row: tl.tuple, settings: tl.tensor, SHAPE: tl.constexpr) -> tl.tenso
     if min_p > floor:
         floor, last = min_p, tl.full((), SHAPE.size, tl.int32)
         length = list_live(row, floor, SHAPE)
-    mean_log = tl.full((), 0, tl.float32)
-    least_typical = mean_log
+    mean_gap = tl.full((), 0, tl.float32)
+    least_typical = mean_gap
     if typical_p < 1:
-        total, mean_log = totals(row, length, (floor, last), SHAPE)
+        total, mean_gap = totals(row, length, (floor, last), SHAPE)
         wanted = (typical_p * total).to(tl.float32)
-        least_typical = find_edge(row, length, (floor, last, mean_log), wanted, TYPICAL_P, SHAPE)[0]
+        least_typical = find_edge(row, length, (floor, last, mean_gap), wanted, TYPICAL_P, SHAPE)[0]
     uniform = tl.load(settings + 5).to(tl.float32)
-    return locate(row, length, (floor, last, mean_log, least_typical), uniform, False, SHAPE)
+    return locate(row, length, (floor, last, mean_gap, least_typical), uniform, False, SHAPE)
 
 
 @triton.jit(do_not_specialize=["settings", "tokens", "check_finite"])
@@ -129,7 +130,8 @@ def _draw(
         group = tl.min(tl.where(group_maxima == best, tl.arange(0, SHAPE.groups), SHAPE.groups))
         ids = group * SHAPE.group + tl.arange(0, SHAPE.group)
         values = tl.load(scores + ids, ids < SHAPE.size, other=-float("inf"))
-        token = tl.min(tl.where(values == best, ids, SHAPE.size - 1))
+        token = tl.min(tl.where(values == best, ids, SHAPE.size))
+    token = tl.minimum(token, SHAPE.size - 1)
     tl.store(tokens + row, tl.where((check_finite != 0) & (best == float("inf")), -1, token))
 
 
@@ -154,32 +156,40 @@ def draw(scores: Tensor, size: int, settings: Tensor, tokens: Tensor, check_fini
         GROUPS=groups,
         TILE_GROUPS=tile // group,
     )
+    # Unaligned rows need an address for each column, and the full depth would spill registers.
+    depth = _DEPTH // 2 if columns % 16 else _DEPTH
     live = torch.empty_like(maxima, dtype=torch.int32)
     launching.launch(
         _draw,
         (rows,),
         *(scores, maxima, live, settings, tokens, scores.stride(0), int(check_finite)),
-        SHAPE=Shape(columns, size, group, groups, lanes, min(padded, _DEPTH * lanes), _THRESHOLDS),
+        SHAPE=Shape(columns, size, group, groups, lanes, min(padded, depth * lanes), _THRESHOLDS),
         num_warps=_WARPS,
     )
 
 
 def self_test(columns: int, size: int, device: torch.device) -> None:
     """Raise UnsupportedError unless each filter keeps what the host's sampler keeps."""
-    # Whole numbers, so that there are ties, and no rounding decides what is kept.
-    scores = (3 * random_tensors(torch.device("cpu"))(4, columns)).round()
-    scores[:, size:] = 100
-    scores[3, -1] = torch.nan
-    samplings = [Sampling(temperature=2, top_k=20, top_p=0.8), Sampling(top_k=0, min_p=0.001, typical_p=0.7)]
-    expected, table = [int(scores[0, :size].argmax())], [[0.0] * 6]
-    for row, each in zip(scores[1:3, :size].numpy(), samplings, strict=True):
-        ids, weights = host_sampling.candidates(row, each)
-        pick = len(ids) * 2 // 3
+    # Whole numbers tie, as 16-bit logits do. The temperature is high, so each filter drops most of the mass.
+    scores = (3 * random_tensors(torch.device("cpu"))(columns)).round()
+    scores[size:] = 100
+    plain = Sampling(temperature=4, top_k=0)
+    expected, table = [-1, int(scores[:size].argmax())], [[0.0] * 6] * 2
+    for each in (
+        replace(plain, top_k=8),
+        replace(plain, top_p=0.1013),
+        replace(plain, min_p=0.4),
+        replace(plain, typical_p=0.1013),
+    ):
+        ids, weights = host_sampling.candidates(scores[:size].numpy(), each)
+        # Aim at the middle of a heavy token, which rounding cannot miss.
+        pick = len(ids) // 2 + int(weights[len(ids) // 2 :].argmax())
         uniform = float((weights[:pick].sum() + weights[pick] / 2) / weights.sum())
         expected.append(int(ids[pick]))
         table.append([each.temperature, each.top_k, each.top_p, each.min_p, each.typical_p, uniform])
-    settings = torch.tensor([*table, table[1]], dtype=torch.float64, device=device)
-    tokens = torch.empty(len(scores), dtype=torch.int64, device=device)
-    draw(scores.to(device), size, settings, tokens, True)
-    if (drawn := tokens.tolist()) != [*expected, -1]:
-        raise UnsupportedError(f"the sampling kernels drew {drawn} in place of {[*expected, -1]}")
+    scores = scores.repeat(len(table), 1)
+    scores[0, -1] = torch.nan
+    tokens = torch.empty(len(table), dtype=torch.int64, device=device)
+    draw(scores.to(device), size, torch.tensor(table, dtype=torch.float64, device=device), tokens, True)
+    if (drawn := tokens.tolist()) != expected:
+        raise UnsupportedError(f"the sampling kernels drew {drawn}, and the host {expected}")

@@ -1,10 +1,10 @@
 """The passes that one program makes over a row of scores, to filter it and to draw from it without a sort.
 
-A token's weight is exp((score - best) / temperature). A group is a run of adjacent columns, whose maximum is
-known. A pass reads only the live groups: those whose maximum may still be kept. The passes share tuples:
+A token's gap is its score less the best score, and its weight is exp(gap / temperature). A group is a run of
+adjacent columns. A pass reads only the live groups, whose maxima may still be kept. The passes share tuples:
 
     row: (scores, maxima, the list of live groups, best score, log2(e) / temperature)
-    cut: (least weight, last id that may have just that weight, mean log weight, least typicality)
+    cut: (least weight, last id that may have just that weight, mean gap, least typicality), or a prefix of it
 
 Weights are never negative, so their bits order as they do, and a search over bits ends on an exact value.
 """
@@ -46,10 +46,13 @@ def _group_weights(row: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def lower_bound(row: tl.tuple, limit: tl.tensor, FILTER: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
+def lower_bound(
+    row: tl.tuple, wanted: tl.tensor, spare: tl.tensor, FILTER: tl.constexpr, SHAPE: tl.constexpr
+) -> tl.tensor:
     """A weight that the filter's edge is not below, from the groups' maxima alone.
 
-    For top-k, `limit` tokens reach that weight. For top-p, the tokens under it weigh at most `limit`.
+    The maxima at or above it have the `wanted` mass. For top-p, it is also enough if the tokens under it
+    cannot weigh more than `spare`, which gives a bound where the maxima are too small a share of the total.
     """
     bound = tl.full((), 0, tl.int32)
     if SHAPE.size > SHAPE.block:  # a row of one block has nothing to skip
@@ -58,11 +61,12 @@ def lower_bound(row: tl.tuple, limit: tl.tensor, FILTER: tl.constexpr, SHAPE: tl
             bits = bound | (1 << 29 >> step)
             trial = bits.to(tl.float32, bitcast=True)
             if FILTER == TOP_K:
-                holds = tl.sum((weights >= trial).to(tl.float32)) >= limit
+                holds = tl.sum((weights >= trial).to(tl.float32)) >= wanted
             else:
-                holds = tl.sum(tl.minimum(weights, trial)) * SHAPE.group <= limit
+                holds = tl.sum(tl.where(weights >= trial, weights, 0.0)) >= wanted
+                holds |= tl.sum(tl.minimum(weights, trial)) * SHAPE.group <= spare
             bound = tl.where(holds, bits, bound)
-    return tl.maximum(bound.to(tl.float32, bitcast=True), TINY)
+    return tl.maximum(tl.minimum(bound, _ONE).to(tl.float32, bitcast=True), TINY)
 
 
 @triton.jit
@@ -77,46 +81,53 @@ def list_live(row: tl.tuple, floor: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def _ids(row: tl.tuple, length: tl.tensor, places: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """The ids at these places in the live groups. Past their end, an id lies beyond the row."""
+    groups = tl.load(row[2] + places // SHAPE.group, places < length, other=SHAPE.groups)
+    return groups * SHAPE.group + places % SHAPE.group
+
+
+@triton.jit
 def _read(
     row: tl.tuple, length: tl.tensor, places: tl.tensor, cut: tl.tuple, SHAPE: tl.constexpr
 ) -> tl.tuple:
-    """The ids, weights and log weights at these places in the live groups. Under the floor, a weight is 0."""
-    scores, _, live, best, scale = row
-    groups = tl.load(live + places // SHAPE.group, places < length, other=SHAPE.groups)
-    ids = groups * SHAPE.group + places % SHAPE.group
+    """The weights at these places in the live groups, and their gaps. Both are 0 for a token that is cut."""
+    scores, _, _, best, scale = row
+    ids = _ids(row, length, places, SHAPE)
     values = tl.load(scores + ids, ids < SHAPE.columns, other=-float("inf"))
     if SHAPE.size < SHAPE.columns:  # as the load's mask, an odd size would rule out wide loads
         values = tl.where(ids < SHAPE.size, values, -float("inf"))
-    logs = (values - best) * scale
-    weights = tl.exp2(logs)
+    gaps = values - best
+    weights = tl.exp2(gaps * scale)
     kept = weights >= cut[0]  # false for NaN
     if len(cut) > 1:
         kept &= (weights > cut[0]) | (ids <= cut[1])
     if len(cut) > 3:
-        kept &= _typicality(logs, cut[2]) >= cut[3]
-    return ids, tl.where(kept, weights, 0.0), tl.where(kept, logs, 0.0)
+        kept &= _typicality(row, gaps, cut[2]) >= cut[3]
+    return tl.where(kept, weights, 0.0), tl.where(kept, gaps, 0.0)
 
 
 @triton.jit
-def _typicality(logs: tl.tensor, mean_log: tl.tensor) -> tl.tensor:
+def _typicality(row: tl.tuple, gaps: tl.tensor, mean_gap: tl.tensor) -> tl.tensor:
     """1 where the surprisal equals the entropy, and less the further it is."""
-    return tl.exp2(-tl.abs(logs - mean_log))
+    # No sum follows a product, or the compiler could fuse them in one pass and round them apart in another.
+    return tl.exp2(-tl.abs(gaps - mean_gap) * row[4])
 
 
 @triton.jit
 def totals(row: tl.tuple, length: tl.tensor, cut: tl.tuple, SHAPE: tl.constexpr) -> tl.tuple:
-    """The sum of the kept weights, and the mean of their logs under those weights."""
+    """The sum of the kept weights, and the mean of their gaps under those weights."""
     places = tl.arange(0, SHAPE.block)
     sums = tl.full(places.shape, 0, tl.float32)
-    log_sums = sums
+    gap_sums = sums
     start = 0
     while start < length:
-        _, weights, logs = _read(row, length, start + places, cut, SHAPE)
+        weights, gaps = _read(row, length, start + places, cut, SHAPE)
         sums += weights
-        log_sums += weights * logs
+        gap_sums += weights * gaps
         start += SHAPE.block
     total = tl.sum(sums)
-    return total, tl.sum(log_sums) / total
+    return total, tl.sum(gap_sums) / total
 
 
 @triton.jit
@@ -136,35 +147,35 @@ def find_edge(
     Each pass weighs the row against several thresholds, and keeps the interval between two of them. It also
     shrinks the interval to the keys that are in it, which ends the search once they are all equal.
     """
-    # The first two axes lie within a thread, so the loop over the row needs no exchange between threads.
-    places = (
-        tl.arange(0, SHAPE.block // SHAPE.lanes)[None, :, None] * SHAPE.lanes
-        + tl.arange(0, SHAPE.lanes)[None, None, :]
-    )
-    steps = tl.arange(1, SHAPE.thresholds + 1)
+    PARTS: tl.constexpr = SHAPE.block // SHAPE.lanes
+    lanes, steps = tl.arange(0, SHAPE.lanes), tl.arange(1, SHAPE.thresholds + 1)
     wanted = tl.maximum(wanted, TINY)
     low = tl.full((), 0, tl.int32) if FILTER == TYPICAL_P else cut[0].to(tl.int32, bitcast=True)
     high = tl.full((), _ONE, tl.int32)
     above = tl.full((), 0, tl.float32)
     while low < high:
         thresholds = low + steps * ((high - low) // (SHAPE.thresholds + 1) + 1)
-        levels = thresholds.to(tl.float32, bitcast=True)[:, None, None]
+        levels = thresholds.to(tl.float32, bitcast=True)[:, None]
+        # A thread sums its own lanes, so the loop over the row needs no exchange between threads.
         sums = tl.full((SHAPE.thresholds, SHAPE.lanes), 0, tl.float32)
         # Unsigned, the distance to a key beyond that end of the interval wraps around and is never least.
-        from_low = tl.full((1, SHAPE.lanes), _ONE, tl.uint32)
+        from_low = tl.full((SHAPE.lanes,), _ONE, tl.uint32)
         from_high = from_low
         start = 0
         while start < length:
-            _, masses, logs = _read(row, length, start + places, cut, SHAPE)
-            keys = tl.where(masses > 0, _typicality(logs, cut[2]), 0.0) if FILTER == TYPICAL_P else masses
-            reached = (keys >= levels).to(tl.float32)
-            sums += tl.sum(reached if FILTER == TOP_K else reached * masses, 1)
-            bits = keys.to(tl.int32, bitcast=True)
-            from_low = tl.minimum(from_low, tl.min((bits - low).to(tl.uint32), 1))
-            from_high = tl.minimum(from_high, tl.min((high - bits).to(tl.uint32), 1))
+            for part in tl.static_range(PARTS):
+                weights, gaps = _read(row, length, start + part * SHAPE.lanes + lanes, cut, SHAPE)
+                keys = weights
+                if FILTER == TYPICAL_P:
+                    keys = tl.where(weights > 0, _typicality(row, gaps, cut[2]), 0.0)
+                reached = (tl.reshape(keys, (1, SHAPE.lanes)) >= levels).to(tl.float32)
+                sums += reached if FILTER == TOP_K else reached * tl.reshape(weights, (1, SHAPE.lanes))
+                bits = keys.to(tl.int32, bitcast=True)
+                from_low = tl.minimum(from_low, (bits - low).to(tl.uint32))
+                from_high = tl.minimum(from_high, (high - bits).to(tl.uint32))
             start += SHAPE.block
-        low += tl.min(tl.min(from_low, 1)).to(tl.int32)
-        high -= tl.min(tl.min(from_high, 1)).to(tl.int32)
+        low += tl.min(from_low).to(tl.int32)
+        high -= tl.min(from_high).to(tl.int32)
         mass = tl.sum(sums, 1)
         enough = (mass >= wanted) | (thresholds <= low)
         low = tl.maximum(low, tl.max(tl.where(enough, thresholds, 0)))
@@ -174,18 +185,19 @@ def find_edge(
 
 
 @triton.jit
-def _passing(masses: tl.tensor, labels: tl.tensor, target: tl.tensor) -> tl.tensor:
-    """The label at which the running sum passes `target`. Whatever the rounding, it is one with a mass."""
-    last = tl.max(tl.where(masses > 0, labels, 0))
-    return tl.min(tl.where((masses > 0) & (tl.cumsum(masses, 0) > target), labels, last))
+def _passing(masses: tl.tensor, target: tl.tensor) -> tl.tensor:
+    """The index at which the running sum passes `target`. Whatever the rounding, it is one with a mass."""
+    indices = tl.arange(0, masses.shape[0])
+    last = tl.max(tl.where(masses > 0, indices, 0))
+    return tl.min(tl.where((masses > 0) & (tl.cumsum(masses, 0) > target), indices, last))
 
 
 @triton.jit
 def _masses(
-    row: tl.tuple, length: tl.tensor, start: tl.tensor, cut: tl.tuple, TIES: tl.constexpr, SHAPE: tl.constexpr
-) -> tl.tuple:
-    ids, weights, _ = _read(row, length, start + tl.arange(0, SHAPE.block), cut, SHAPE)
-    return (weights == cut[0]).to(tl.float32) if TIES else weights, ids
+    row: tl.tuple, length: tl.tensor, block: tl.tensor, cut: tl.tuple, TIES: tl.constexpr, SHAPE: tl.constexpr
+) -> tl.tensor:
+    weights, _ = _read(row, length, block * SHAPE.block + tl.arange(0, SHAPE.block), cut, SHAPE)
+    return (weights == cut[0]).to(tl.float32) if TIES else weights
 
 
 @triton.jit
@@ -201,16 +213,15 @@ def locate(
 
     With TIES, the id at which the count of weights that equal the floor passes `target`.
     """
-    BLOCK: tl.constexpr = SHAPE.block
-    starts = tl.arange(0, SHAPE.group * SHAPE.groups // BLOCK) * BLOCK
-    sums = tl.full(starts.shape, 0, tl.float32)
-    start = 0
-    while start < length:
-        masses, ids = _masses(row, length, start, cut, TIES, SHAPE)
-        sums = tl.where(starts == start, tl.sum(masses), sums)
-        start += BLOCK
+    blocks = tl.arange(0, SHAPE.groups * SHAPE.group // SHAPE.block)
+    sums = tl.full(blocks.shape, 0, tl.float32)
+    block = 0
+    while block * SHAPE.block < length:
+        sums = tl.where(blocks == block, tl.sum(_masses(row, length, block, cut, TIES, SHAPE)), sums)
+        block += 1
     if not TIES:
         target *= tl.sum(sums)
-    start = _passing(sums, starts, target)
-    masses, ids = _masses(row, length, tl.multiple_of(start, BLOCK), cut, TIES, SHAPE)
-    return _passing(masses, ids, target - tl.sum(tl.where(starts < start, sums, 0.0)))
+    block = _passing(sums, target)
+    target -= tl.sum(tl.where(blocks < block, sums, 0.0))
+    place = _passing(_masses(row, length, block, cut, TIES, SHAPE), target)
+    return _ids(row, length, block * SHAPE.block + place, SHAPE)
