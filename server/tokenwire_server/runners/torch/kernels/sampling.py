@@ -25,7 +25,6 @@ from tokenwire_server.runners.torch.kernels.sampling_passes import (
     Shape,
     find_edge,
     list_live,
-    load_maxima,
     locate,
     lower_bound,
     totals,
@@ -35,8 +34,8 @@ from tokenwire_server.runners.torch.kernels.tolerance import random_tensors
 _LEAST_GROUP = 32  # columns: one cache line
 _MOST_GROUPS = 4096  # a program holds all of a row's maxima in registers
 _TILE = 4096  # columns for each program that finds maxima
-_WARPS = 16
-_LANES = _WARPS * 32 * 4  # a thread loads 4 columns at once
+_WARP_LANES = 32 * 4  # a thread loads 4 columns at once
+_LANES = 16 * _WARP_LANES
 _DEPTH = 4  # such loads that a thread has in flight
 _THRESHOLDS = 8  # for each pass of a search; more would cost more instructions than the passes they save
 
@@ -119,7 +118,7 @@ def _draw(
     scores += row * stride
     maxima += row * SHAPE.groups
     settings += row * 6
-    group_maxima = load_maxima(maxima, SHAPE)
+    group_maxima = tl.load(maxima + tl.arange(0, SHAPE.groups))
     best = tl.max(group_maxima)
     temperature = tl.load(settings)
     # Without a finite best score there are no weights, and the row is taken as greedy.
@@ -142,13 +141,13 @@ def draw(scores: Tensor, size: int, settings: Tensor, tokens: Tensor, check_fini
     [0, 1). With `check_finite`, a row with a NaN or an infinity in any column gets -1.
     """
     rows, columns = scores.shape
-    padded = max(triton.next_power_of_2(columns), _LEAST_GROUP)
+    padded = max(triton.next_power_of_2(columns), _WARP_LANES)
     group = max(_LEAST_GROUP, padded // _MOST_GROUPS)
     groups, tile, lanes = padded // group, min(padded, _TILE), min(padded, _LANES)
     maxima = scores.new_empty(rows, groups)
     launching.launch(
         _group_maxima,
-        (triton.cdiv(columns, tile), rows),
+        (padded // tile, rows),
         *(scores, maxima, scores.stride(0), int(check_finite)),
         COLUMNS=columns,
         SIZE=size,
@@ -164,7 +163,7 @@ def draw(scores: Tensor, size: int, settings: Tensor, tokens: Tensor, check_fini
         (rows,),
         *(scores, maxima, live, settings, tokens, scores.stride(0), int(check_finite)),
         SHAPE=Shape(columns, size, group, groups, lanes, min(padded, depth * lanes), _THRESHOLDS),
-        num_warps=_WARPS,
+        num_warps=lanes // _WARP_LANES,
     )
 
 

@@ -32,17 +32,9 @@ class Shape(NamedTuple):
 
 
 @triton.jit
-def load_maxima(maxima: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    groups = tl.arange(0, SHAPE.groups)
-    return tl.load(
-        maxima + groups, groups < (SHAPE.columns + SHAPE.group - 1) // SHAPE.group, other=-float("inf")
-    )
-
-
-@triton.jit
 def _group_weights(row: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
     _, maxima, _, best, scale = row
-    return tl.exp2((load_maxima(maxima, SHAPE) - best) * scale)
+    return tl.exp2((tl.load(maxima + tl.arange(0, SHAPE.groups)) - best) * scale)
 
 
 @triton.jit
