@@ -1,7 +1,8 @@
 """The sampler's state for one request: its penalties, its grammar and its own random numbers."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import repeat
 from typing import Protocol
 
 import numpy as np
@@ -9,8 +10,17 @@ from numpy.typing import NDArray
 
 from tokenwire_server.api.errors import NonFiniteLogitsError
 from tokenwire_server.api.request import Sampling, TokenRules
-from tokenwire_server.decoding.sampler_io import NO_AMOUNTS, NO_IDS, SamplerInput, SamplerOutput, settings_of
+from tokenwire_server.decoding.sampler_io import (
+    GREEDY_BELOW,
+    NO_AMOUNTS,
+    NO_IDS,
+    SamplerInput,
+    SamplerOutput,
+    settings_of,
+)
 from tokenwire_server.prompts.vocabulary import Vocabulary
+
+_UNIFORMS_AT_ONCE = 64
 
 
 class Guide(Protocol):
@@ -28,6 +38,13 @@ class Guide(Protocol):
 
 def ending_ids(sampling: Sampling, vocabulary: Vocabulary) -> frozenset[int]:
     return frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else vocabulary.end_ids)
+
+
+def _uniforms(seed: int) -> Iterator[float]:
+    """The seed's random numbers. They are made in bulk, since a call costs as much as dozens of them."""
+    generator = np.random.Generator(np.random.PCG64(seed % 2**64))
+    while True:
+        yield from generator.random(_UNIFORMS_AT_ONCE).tolist()
 
 
 class Sampler:
@@ -52,9 +69,9 @@ class Sampler:
         self._sampling = sampling
         self._guide = guide
         self._vocabulary = vocabulary
-        self._random = np.random.Generator(np.random.PCG64(seed % 2**64))
+        self._random = repeat(0.0) if sampling.temperature < GREEDY_BELOW else _uniforms(seed)
         # For the next token, and for the one after it, whose step may be queued before the next is known.
-        self.uniforms = self._random.random(), self._random.random()
+        self.uniforms = next(self._random), next(self._random)
         self.sampled = 0
         # As in transformers, a token is forced only straight after a lone start token.
         self._forced = rules.first if len(history) == 1 else None
@@ -80,6 +97,11 @@ class Sampler:
             or self.sampled < self._sampling.min_new_tokens
             or (self._guide is not None and self._guide.allowed() is not None)
         )
+
+    @property
+    def takes_the_best(self) -> bool:
+        """Whether every token from now on is just the best of its logits, whatever came before it."""
+        return self._sampling.temperature < GREEDY_BELOW and self._guide is None and not self.edits_logits
 
     def next_input(self) -> SamplerInput:
         """The input for sampling the next token. It is idempotent, so a failed step can be repeated."""
@@ -120,5 +142,5 @@ class Sampler:
             self._counts[token_id] += 1
         self.sampled += 1
         self._forced = None
-        self.uniforms = self.uniforms[1], self._random.random()
+        self.uniforms = self.uniforms[1], next(self._random)
         return token_id

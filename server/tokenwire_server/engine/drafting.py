@@ -35,28 +35,26 @@ class Drafter:
 
     def follow(self, token_ids: Sequence[int]) -> None:
         """Catch up with its sequence. After a long gap, only the last tokens score their guesses."""
-        if len(unscored := token_ids[len(self._text) : -1 - MAX_DRAFT_TOKENS]):
-            self._text += _spell(unscored)
+        if len(token_ids) - len(self._text) > 1 + MAX_DRAFT_TOKENS:
+            self._text += _spell(token_ids[len(self._text) : -1 - MAX_DRAFT_TOKENS])
             self._search()
         for token_id in token_ids[len(self._text) :]:
             self.append(token_id)
 
     def append(self, token_id: int) -> None:
-        self._text += _spell([token_id])
-        if self._matched:
-            right = self._text[self._source] == self._text[-1]
-            self._chances[self._matched] += _LEARNING_RATE * (
-                right * BEST_CHANCE - self._chances[self._matched]
-            )
+        self._text += (letter := chr(token_id % sys.maxunicode))
+        if matched := self._matched:
+            right = self._text[self._source] == letter
+            self._chances[matched] += _LEARNING_RATE * (right * BEST_CHANCE - self._chances[matched])
         self._search()
 
     def draft(self, most: int, least_chance: float) -> list[int]:
         """The next tokens, for as long as the chance that all are right stays above `least_chance`."""
         draft: list[int] = []
-        chance = 1.0
-        while self._matched and len(draft) < min(most, MAX_DRAFT_TOKENS):
-            chance *= self._chances[max(size for size in self._chances if size <= self._matched + len(draft))]
-            if chance <= least_chance:
+        chance, size = 1.0, self._matched
+        for length in range(size, size + min(most, MAX_DRAFT_TOKENS)) if size else ():
+            size = length if length in self._chances else size  # the match grows with the draft
+            if (chance := chance * self._chances[size]) <= least_chance:
                 break
             # A match near the end runs on into the draft itself.
             draft.append(ord(self._text[self._source + len(draft) % (len(self._text) - self._source)]))

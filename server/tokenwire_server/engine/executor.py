@@ -5,11 +5,10 @@ Its tokens reach that next step on the device, so the device never waits for the
 """
 
 import logging
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-
-import numpy as np
 
 from tokenwire_server.api.errors import RequestError
 from tokenwire_server.decoding.host_sampling import sample
@@ -27,6 +26,7 @@ class _Queued:
     """A step that the runner has been given."""
 
     logits: StepLogits
+    rows: list[int]  # those that are being sampled
     wait: Callable[[], list[SamplerOutput]]
     # The work that still counts: with the end of its logits, and the row that it samples from, if any.
     parts: list[tuple[Work, int, int | None]]
@@ -66,7 +66,7 @@ class Executor:
                 return self._run_ahead(queued)
             return self._deliver(queued, outputs, is_committed=False)
         # Outside the handler, whose traceback would keep the failed step's memory.
-        for work in filter(_counts, step):
+        for work in filter(_is_running, step):
             self._note_progress()
             self.execute([work], overlap=False)
         return None
@@ -92,7 +92,7 @@ class Executor:
         for work in step:
             sequence, start, length, logit_count, draft = work
             job, end = sequence.job, end + logit_count
-            if not _counts(work):
+            if not _is_running(work):
                 continue
             if not (logit_count and job.samples and start + length >= len(sequence.tokens)):
                 parts.append((work, end, None))
@@ -105,8 +105,10 @@ class Executor:
                 self._fail(sequence, error)
                 continue
             rows.append(row)
+            if draft and job.sampler.takes_the_best:  # so the draft's rows need not wait for each other
+                rows += range(row + 1, end)
             parts.append((work, end, row))
-        return _Queued(logits, logits.sample(rows, edits), parts)
+        return _Queued(logits, rows, logits.sample(rows, edits), parts)
 
     def _run_ahead(self, queued: _Queued) -> None:
         """Count the step as computed, so that the next can be scheduled while it runs."""
@@ -121,21 +123,20 @@ class Executor:
         self._ahead = queued
 
     def _deliver(self, queued: _Queued, outputs: list[SamplerOutput], is_committed: bool) -> None:
-        drawn, masking = iter(outputs), list[Sequence]()
+        drawn, masking = dict(zip(queued.rows, outputs, strict=True)), list[Sequence]()
         with self.one_message():
             for work, end, row in queued.parts:
                 sequence, job = work.sequence, work.sequence.job
-                output = None if row is None else next(drawn)
                 if job.over:
                     continue
                 try:
                     if job.scoring_prompt:
                         _score(work, queued.logits, end)
                     if work.draft:
-                        self._verify(work, queued.logits, end, output)
+                        self._verify(work, queued.logits, end, drawn)
                     else:
-                        if output:
-                            _take(sequence, output)
+                        if row is not None:
+                            _take(sequence, drawn[row])
                         if not is_committed:
                             self._cache.commit(sequence, work.length)
                     if not is_committed:
@@ -149,19 +150,20 @@ class Executor:
         for sequence in masking:  # only now, or a mask's error could overtake the text before it
             self._make_mask(sequence)
 
-    def _verify(self, work: Work, logits: StepLogits, end: int, output: SamplerOutput | None) -> None:
+    def _verify(self, work: Work, logits: StepLogits, end: int, drawn: dict[int, SamplerOutput]) -> None:
         """Take tokens for as long as the draft has guessed them. Its logits stop at row `end`."""
-        sequence, job, rows = work.sequence, work.sequence.job, logits.fetch(end - work.logit_count, end)
-        if not np.isfinite(rows[:, 0]).all():
+        sequence, job, start = work.sequence, work.sequence.job, end - work.logit_count
+        rows = logits.fetch(start, end)
+        if not math.isfinite(sum(rows[:, 0].tolist())):
             # A wrong guess that overflows can spoil the rows before it, so the next step goes without.
             sequence.may_draft = False
             return
-        right = 0
         # The sampler chooses as it would without a draft. A right guess only makes the next row valid.
-        while output and _take(sequence, output) in work.draft[right : right + 1] and not job.over:
-            right += 1
-            output = sample(rows[right], job.sampler.next_input())
-        self._cache.commit(sequence, 1 + right)
+        for index, guess in enumerate([*work.draft, None]):
+            output = drawn.get(start + index) or sample(rows[index], job.sampler.next_input())
+            if _take(sequence, output) != guess or job.over:
+                break
+        self._cache.commit(sequence, 1 + index)
 
     def _take_back(self, queued: _Queued, error: Exception) -> None:
         """A step that ran ahead has failed, and the next has overwritten the recurrent states that it read.
@@ -179,7 +181,7 @@ class Executor:
                 del sequence.tokens[-1]
                 sequence.is_masking = False
             sequence.is_suspect = True
-            if _counts(work):
+            if _is_running(work):
                 self._places.preempt(sequence)
 
     def _withdraw(self, keys: list[bytes]) -> None:
@@ -197,7 +199,7 @@ class Executor:
         sequence.job.fail(error)
 
 
-def _counts(work: Work) -> bool:
+def _is_running(work: Work) -> bool:
     """False if the step before this work's has ended its sequence, or taken it back."""
     return not work.sequence.job.over and bool(work.sequence.blocks)
 
