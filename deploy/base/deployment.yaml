@@ -96,9 +96,9 @@ spec:
           secret:
             secretName: tokenwire-keys
         # Outlives a container's restart. A shared claim here would spare new pods the download too.
+        # It has no sizeLimit, since a larger model would get the pod evicted in mid-download.
         - name: model-cache
-          emptyDir:
-            sizeLimit: 50Gi
+          emptyDir: {}
         - name: tmp
           emptyDir:
             sizeLimit: 1Gi

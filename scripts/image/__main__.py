@@ -34,8 +34,8 @@ def _require(holds: object, claim: str) -> None:
 
 
 def _serve(root: Path, stage: Stage) -> None:
-    """Start the entry point with no arguments, call it on every port, and stop it."""
-    server = subprocess.Popen(sandbox.serving(root, stage.settings, stage.entrypoint))
+    """Start the entry point without keys, call it on every port, and stop it."""
+    server = subprocess.Popen(sandbox.serving(root, stage.settings, [*stage.entrypoint, "--allow-anonymous"]))
     try:
         process_id = _first_process(server, stage.settings.user)
 

@@ -20,6 +20,7 @@ from tokenwire_server.serving.log_stream import DROPPED_LINES
 from tokenwire_server.serving.reporter import Reporter
 from tokenwire_server.serving.service import Service
 from tokenwire_server.transport.calls import Calls
+from tokenwire_server.transport.exposure import check_exposure
 from tokenwire_server.transport.grpc.server import GrpcServer
 from tokenwire_server.transport.http.server import HttpServer
 from tokenwire_server.transport.keys import Keys
@@ -45,20 +46,11 @@ def _sample_command(address: str, config: Config, task: str) -> str:
     return shlex.join([str(client), "generate", *flags, "Tell me about lighthouses."])
 
 
-def _warn_if_exposed(config: Config) -> None:
-    for address in filter(None, [config.listen, config.http_listen]):
-        if address.startswith(("127.", "[::1]:", "localhost:")):
-            continue
-        if not (config.api_key_file or config.tls_client_ca):
-            log.warning("whoever can reach %s can use the model; see --api-key-file", address)
-        if not config.tls_cert:
-            log.warning("prompts and keys reach %s in plaintext; see --tls-cert", address)
-
-
 class App:
     """One server: its ports, its service and its backend watchdog. Build and run it on the event loop."""
 
     def __init__(self, config: Config, process: EngineProcess) -> None:
+        check_exposure(config)
         self._config = config
         self._process = process
         self._service = service = Service(config, process.pid)
@@ -89,7 +81,6 @@ class App:
             if address:
                 log.info("%s on %s", kind, address)
         log.info("listening on %s, loading %s", self.address, self._config.model)
-        _warn_if_exposed(self._config)
         serving = asyncio.create_task(self._serve())
         stopping = asyncio.create_task(self.stopping.wait())
         try:

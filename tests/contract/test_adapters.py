@@ -30,7 +30,9 @@ def flags_for(fine_tunes, *names):
     ],
 )
 def test_adapters_and_the_served_model_share_a_batch(fine_tunes, path, base, names):
-    with Server(fine_tunes[base].folder, *PATHS[path], *flags_for(fine_tunes, *names)) as server:
+    with Server(
+        fine_tunes[base].folder, *PATHS[path], "--serve-base", *flags_for(fine_tunes, *names)
+    ) as server:
         info = server.client.info()
         assert list(info.adapters) == sorted(names)
         fingerprints = {"": info.fingerprint, **info.adapter_fingerprints}

@@ -56,13 +56,16 @@ def test_grpcurl_streams_through_reflection(smol):
     assert "".join(message.get("text", "") for message in messages).startswith(" Paris")
     assert len(messages) > 1
     assert "summary" in messages[-1]
+    described = run("grpcurl", "-plaintext", smol.address, "describe")
+    assert (described.returncode, "grpc.reflection.v1.ServerReflection is a" in described.stdout) == (0, True)
     refused = run("grpcurl", "-plaintext", "-d", '{"prompt": ""}', *call)
     assert "google.rpc.BadRequest" in refused.stderr
 
 
 @pytest.mark.parametrize("flag", ["--listen", "--health-listen", "--http-listen"])
 def test_a_taken_port_is_one_line(smol, flag):
-    result = run(BIN / "tokenwire-server", "--model", SMOL, "--listen", "127.0.0.1:0", flag, smol.address)
+    ports = {"--listen": "127.0.0.1:0", flag: smol.address}
+    result = run(BIN / "tokenwire-server", "--model", SMOL, *(f"{flag}={at}" for flag, at in ports.items()))
     assert result.returncode == 1
     assert result.stderr.splitlines() == [
         f"tokenwire-server: cannot listen on {smol.address}: it is in use, or not this machine's"

@@ -116,7 +116,7 @@ def test_lora_on_the_tower_applies_to_its_own_requests(models, tmp_path, name, p
         }
         assert old.keys() != tensors.keys()
         save_file(old, file)
-    with Server(tmp_path, f"--adapter=a={tmp_path}", *PATHS[path]) as server:
+    with Server(tmp_path, f"--adapter=a={tmp_path}", "--serve-base", *PATHS[path]) as server:
         (tmp_path / "adapter_model.safetensors").unlink()
         for adapter, answer in [("", adapted), ("@base", answers[0]), ("a", adapted)]:
             answer.check(ask(server.client, CHATS[0], adapter=adapter))
@@ -129,7 +129,7 @@ def test_a_lora_that_is_only_on_the_tower_shares_no_image_with_its_base(models, 
     model.save_pretrained(tmp_path)
     adapted = ImageReference.of("qwen3_vl", base, model).about(CHATS[0])
     assert adapted.logprobs != pytest.approx(answers[0].logprobs, abs=1e-2)
-    with Server(tmp_path, f"--adapter=a={tmp_path}", *PATHS[path]) as server:
+    with Server(tmp_path, f"--adapter=a={tmp_path}", "--serve-base", *PATHS[path]) as server:
         for adapter, answer in [("@base", answers[0]), ("", adapted), ("a", adapted)]:
             answer.check(ask(server.client, CHATS[0], adapter=adapter))
             answers[3].check(ask(server.client, CHATS[3], adapter=adapter))

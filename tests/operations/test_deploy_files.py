@@ -94,7 +94,7 @@ def test_the_listeners_of_the_image_and_the_manifests_answer_on_ipv4_and_ipv6(ch
     for name in ("listen", "health_listen", "http_listen"):
         assert IMAGE.settings.variables[f"TOKENWIRE_{name.upper()}"] == mounted[name]
         flags += [f"--{name.replace('_', '-')}", re.sub(r"\d+$", "0", mounted[name])]
-    with Server(checkpoints["scripted"], *flags) as server:
+    with Server(checkpoints["scripted"], *flags, "--allow-anonymous") as server:
         for host in ("127.0.0.1", "[::1]"):
             addresses = (server.address, server.health_address, server.http_address)
             *grpc_addresses, http_address = (f"{host}:{address.rpartition(':')[2]}" for address in addresses)
@@ -147,6 +147,9 @@ def test_with_the_images_settings_no_compiler_and_no_ipv6_a_mounted_model_is_ser
 
     server = ServerProcess(None, tmp_path / "log")
     environment = os.environ | {name: str(value) for name, value in variables.items()}
+    closed = run(BIN / "tokenwire-server", env=environment)
+    assert (closed.returncode, "--allow-anonymous" in closed.stderr) == (1, True)
+    environment["TOKENWIRE_ALLOW_ANONYMOUS"] = "true"
     with server.log_path.open("w") as log:  # with no argument at all, as a platform starts it
         server.process = subprocess.Popen([BIN / "tokenwire-server"], stderr=log, env=environment)
     try:

@@ -3,6 +3,7 @@
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
 
 from tests.http.clients import CHAT, HELLO, call, serve
 from tokenwire.v1 import inference_pb2 as pb
@@ -49,3 +50,25 @@ def test_an_unknown_key_is_named_to_its_caller_and_not_in_the_log(server, logged
 def test_an_error_does_not_repeat_a_long_number(server):
     message = call(server, CHAT, {"messages": HELLO, "top_k": int("9" * 400)}).message
     assert message == f"top_k: must be from 0 to 2147483647, got {'9' * 18}...{'9' * 18}"
+
+
+@pytest.mark.parametrize("version", ["v1", "v1alpha"])
+def test_reflection_answers_under_both_of_its_names(server, version):
+    name = f"grpc.reflection.{version}.ServerReflection"
+    requests = [
+        ServerReflectionRequest(list_services=""),
+        ServerReflectionRequest(file_containing_symbol=name),
+    ]
+    ask = server.channel.stream_stream(
+        f"/{name}/ServerReflectionInfo",
+        ServerReflectionRequest.SerializeToString,
+        ServerReflectionResponse.FromString,
+    )
+    listed, described = ask(iter(requests))
+    assert {name, "tokenwire.v1.InferenceService"} < {
+        each.name for each in listed.list_services_response.service
+    }
+    assert (
+        f"grpc.reflection.{version}.ServerReflectionRequest".encode()
+        in described.file_descriptor_response.file_descriptor_proto[0]
+    )

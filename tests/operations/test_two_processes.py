@@ -97,3 +97,20 @@ def test_a_frozen_engine_process_fails_liveness_and_a_signal_to_both_still_drain
         assert client.generate(prompt_for("json")).text == '{"a":1}'
         assert server.process.wait(PATIENCE) == 0
         wait_until(lambda: not any(map(is_running, processes)))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_ending_the_server_during_the_kernel_build_ends_the_compiler(checkpoints, tmp_path, number):
+    compiler = tmp_path / "slow-c++"
+    stall = f"touch {tmp_path}/begun; sleep {2 * PATIENCE}"
+    compiler.write_text(f'#!/bin/sh\ncase "$*" in *library.cpp*) {stall} ;; esac\nexec c++ "$@"\n')
+    compiler.chmod(0o755)
+    variables = {"CXX": compiler, "TOKENWIRE_KERNEL_CACHE": tmp_path}
+    with server_process(
+        checkpoints["scripted"], "--device", "cpu", until="listening on", **variables
+    ) as server:
+        front = psutil.Process(server.process.pid)
+        wait_until((tmp_path / "begun").exists)
+        processes = front.children(recursive=True)
+        server.process.send_signal(number)
+        wait_until(lambda: not any(map(is_running, processes)))

@@ -62,7 +62,8 @@ class ServerProcess:
 
 @contextmanager
 def server_process(model, *flags, command=BIN / "tokenwire-server", until="ready after", **variables):
-    arguments = list(map(str, [command, "--model", model, "--listen", "127.0.0.1:0", *flags]))
+    arguments = list(map(str, [command, "--model", model, *flags]))
+    variables["TOKENWIRE_LISTEN"] = "127.0.0.1:0"
     with tempfile.TemporaryDirectory() as folder:
         log_path = Path(folder) / "log"
         with log_path.open("w") as log:

@@ -87,7 +87,7 @@ class EngineThread:
 
 class Server:
     def __init__(self, model, *flags, deploy=deploy, wait=True, **connection):
-        config = read_config(["--model", str(model), "--listen", "127.0.0.1:0", *map(str, flags)], {})
+        config = read_config(["--model", str(model), *map(str, flags)], {"TOKENWIRE_LISTEN": "127.0.0.1:0"})
         started = Future()
         self.ended = Future()
         self._engine = EngineThread(deploy)
@@ -101,7 +101,7 @@ class Server:
             try:
                 self.ended.set_result(asyncio.run(run()))
             except BaseException as error:
-                self.ended.set_exception(error)
+                (self.ended if started.done() else started).set_exception(error)
             finally:
                 self._engine.end()
 

@@ -39,7 +39,9 @@ def test_a_decoder_with_a_lora_and_a_named_one(checkpoints, tmp_path, base, path
     tokenizer.save_pretrained(tmp_path / "served")
     texts = [*TEXTS, f"It ends in the pad token.{EOS}"]
     inputs = [*map(tokenizer, texts), tokenizer(*TEXTS[:2]), tokenizer.apply_chat_template(CONVERSATION)]
-    with serve(tmp_path / "served", "--adapter", f"other={tmp_path / 'other'}", *PATHS[path]) as server:
+    with serve(
+        tmp_path / "served", "--adapter", f"other={tmp_path / 'other'}", "--serve-base", *PATHS[path]
+    ) as server:
         info = server.client.info()
         assert (info.task, info.labels) == ("classify", ("LABEL_0", "LABEL_1", "LABEL_2"))
         assert (info.backend, info.runner) == (("padded", "") if path == "generate" else ("batching", path))

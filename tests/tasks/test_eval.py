@@ -95,7 +95,7 @@ def test_each_checkpoint_has_the_trainers_loss(base, tmp_path, form):
     print("worst relative distance:", max(abs(losses[name] / loss - 1) for name, loss in expected.items()))
     assert losses == pytest.approx(expected, rel=1e-4)
     assert (report["best"], report["comparison"]["next"]) == ("run", "run/checkpoint-3")
-    with Server(tmp_path / "run" / "checkpoint-6") as server:
+    with Server(tmp_path / "run" / "checkpoint-6", "--serve-base") as server:
         report = json.loads(evaluate(server, rows, tmp_path, "--json", "--loss-only").stdout)
     losses = {model["name"]: model["loss"]["value"] for model in report["models"]}
     assert losses == pytest.approx({"@base": expected["@base"], "@model": expected["run"]}, rel=1e-4)

@@ -54,7 +54,7 @@ def test_sizes(text, size):
 )
 def test_a_bad_flag_is_named(flags, cause):
     with pytest.raises(StartupError, match=cause):
-        read_config(["--model", "m", *flags.split()], {})
+        read_config(flags.split(), {"TOKENWIRE_MODEL": "m"})
 
 
 def test_a_bad_variable_is_named():
@@ -80,3 +80,10 @@ def test_a_trainers_folder_gives_an_adapter_for_each_checkpoint(tmp_path):
     (run / "adapter_config.json").touch()
     assert adapters(f"a={run}") == {"a": str(run)}
     assert [*adapters(str(run))] == ["lr_1e-4/checkpoint-20", "lr_1e-4/checkpoint-100", "lr_1e-4"]
+
+
+@pytest.mark.parametrize("flag", ["--model", "--config", "--revision"])
+def test_a_flag_that_is_given_twice_does_not_lose_a_value(flag):
+    with pytest.raises(StartupError, match=f"{flag} is given twice, with different values"):
+        read_config([flag, "one", f"{flag}=two"], {})
+    assert read_config(["--model", "one", "--model", "one"], {}).model == "one"

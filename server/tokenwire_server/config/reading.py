@@ -20,6 +20,8 @@ _OPERATOR_ONLY_SETTINGS = {
     "trust_remote_code",
     "admin_key_file",
     "adapter_root",
+    "allow_anonymous",
+    "allow_origin",
     "listen",
     "http_listen",
     "health_listen",
@@ -30,6 +32,15 @@ _OPERATOR_ONLY_SETTINGS = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise StartupError(f"{message} (see --help)")
+
+
+class _Once(argparse.Action):
+    """Stores a flag's value. By default argparse would let a second one win in silence."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option_string: str | None = None) -> None:
+        if getattr(namespace, self.dest, value) != value:
+            parser.error(f"{option_string} is given twice, with different values")
+        setattr(namespace, self.dest, value)
 
 
 def _flag(name: str) -> str:
@@ -50,7 +61,9 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=version("tokenwire"))
-    parser.add_argument("--config", metavar="FILE", help="a TOML file of settings, defaults and fixed values")
+    parser.add_argument(
+        "--config", action=_Once, metavar="FILE", help="a TOML file of settings, defaults and fixed values"
+    )
     # Users will try these flags. If they were undefined, argparse would print the key in its error.
     parser.add_argument("--api-key", "--admin-key", type=_refuse_key, help=argparse.SUPPRESS)
     for name, setting in SETTINGS.items():
@@ -60,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
         default = getattr(Config, name)
         parser.add_argument(
             _flag(name),
-            action="append" if setting.repeats else "store",
+            action="append" if setting.repeats else _Once,
             metavar=setting.metavar,
             help=setting.about + (f" (default: {default})" if default else ""),
         )

@@ -85,6 +85,7 @@ class Config:
         "an adapter that requests can choose, or a Trainer's FOLDER of checkpoints; repeatable",
         repeats=True,
     )
+    serve_base: bool = _switch("where --model is an adapter, let callers go without it by asking for @base")
     admin_key_file: Sequence[str] = _path((), values.key_file, "FILE", "keys that switch on AdapterService")
     adapter_root: Sequence[str] = _path(
         (), str, "PLACE", "a folder, or hub:OWNER, that AdapterService may read; repeatable", repeats=True
@@ -126,6 +127,10 @@ class Config:
         None, values.address, "HOST:PORT", "a plaintext port for probes alone"
     )
     api_key_file: Sequence[str] = _path((), values.key_file, "FILE", "keys, of which inference needs one")
+    allow_anonymous: bool = _switch("listen beyond loopback without keys or client certificates")
+    allow_origin: Sequence[str] = _setting(
+        (), values.origin, "ORIGIN", "a web origin that may call the HTTP port; repeatable", repeats=True
+    )
     tls_cert: str | None = _path(None, values.file_name, "FILE", "a PEM certificate chain; switches on TLS")
     tls_key: str | None = _path(None, values.file_name, "FILE", "its PEM private key")
     tls_client_ca: str | None = _path(
@@ -186,6 +191,7 @@ class Config:
             "--adapter-root needs --admin-key-file": self.adapter_root and not self.admin_key_file,
             "--tls-cert and --tls-key need each other": bool(self.tls_cert) != bool(self.tls_key),
             "--tls-client-ca needs --tls-cert": self.tls_client_ca and not self.tls_cert,
+            "--allow-origin needs --http-listen": self.allow_origin and not self.http_listen,
             "--vllm-metrics needs --http-listen": self.vllm_metrics and not self.http_listen,
             "a key is in both --api-key-file and --admin-key-file": (
                 set(self.api_key_file) & set(self.admin_key_file)

@@ -82,6 +82,13 @@ def url(text: str) -> str:
     return text
 
 
+def origin(text: str) -> str:
+    """A web origin as a browser writes it: in lower case, and without the scheme's own port."""
+    if not re.fullmatch(r"[a-z][a-z0-9+.-]*://(\[[0-9a-f:.]+\]|[\w.-]+)(:\d{1,5})?/?", text := text.lower()):
+        raise ValueError("must be an origin without a path, such as https://app.example")
+    return text.removesuffix("/").removesuffix(":443" if text.startswith("https:") else ":80")
+
+
 def file_name(text: str) -> str:
     """A file name. An empty one, as from an unset shell variable, must not count as an absent flag."""
     if not text:

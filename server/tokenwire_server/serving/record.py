@@ -38,8 +38,16 @@ class Record:
         """Who takes turns with the others: the key, or on a server without keys the connection."""
         return self.caller or self.peer
 
+    @property
+    def tenant(self) -> str:
+        """Whose buffers and prefix cache it uses: its key's, or without keys its host's.
+
+        Connections are free, so they tell nobody apart. It holds no colon, which parts it from a cache salt.
+        """
+        return self.caller or self.peer.rpartition(":")[0].removeprefix("::ffff:").replace(":", "-")
+
     def envelope(self, adapter: str, cache_salt: str, deadline: float = math.inf) -> Envelope:
-        return Envelope(self.request_id, adapter, cache_salt, self.caller, self.party, self.arrival, deadline)
+        return Envelope(self.request_id, adapter, cache_salt, self.tenant, self.party, self.arrival, deadline)
 
     def metadata(self) -> dict[str, str | int | float]:
         """The fields that are known, under their names in the log line and the span."""

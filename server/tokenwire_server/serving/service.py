@@ -53,7 +53,7 @@ class Service:
         return self._serving().models
 
     async def tokenize(self, source: Input, adapter: str, record: Record) -> Tokenized:
-        work = messages.Tokenize(source, record.caller)
+        work = messages.Tokenize(source, record.tenant)
         return await self._tokenized(work, _pool_for(source), adapter, record)
 
     async def tokenize_bare(self, text: str, adapter: str, record: Record) -> Tokenized:

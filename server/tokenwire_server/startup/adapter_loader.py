@@ -74,6 +74,8 @@ class AdapterLoader:
         metadata = self._metadata
         if not metadata.layout.adapter:
             return self.served
+        if not self._config.serve_base:
+            return "the served model is an adapter, and the server runs without --serve-base"
         if changes := [*metadata.changed_base, *metadata.replaced_head]:
             return f"the served adapter has changed it ({changes[0]})"
         if metadata.pooling:

@@ -25,11 +25,6 @@ _TRACE_HEADERS = ("traceparent", "tracestate")
 _POLL_SECONDS = 0.01
 
 
-def owner_of(record: Record) -> str:
-    """Whose share a call counts against: its key's, or without keys its host's, as connections are free."""
-    return record.caller or record.peer.rpartition(":")[0]
-
-
 class Calls:
     """The open calls of all ports."""
 
@@ -54,7 +49,7 @@ class Calls:
         try:
             identify = self._keys.admin_caller if admin else self._keys.inference_caller
             record.caller = identify(headers.get("authorization", ""))
-            with record.hold.open(self._buffers, owner_of(record)):
+            with record.hold.open(self._buffers, record.tenant):
                 yield record
         except RequestError as error:
             record.status = error.status

@@ -72,7 +72,7 @@ def _chosen_models(info: tokenwire.ModelInfo, patterns: Sequence[str]) -> list[M
     if info.base_model and info.base_fingerprint:
         models.insert(0, Model(_BASE, _BASE, info.base_fingerprint))
     elif info.base_model:
-        terminal.note("the base is left out, as the server cannot run it without its adapter")
+        terminal.note("the base is left out, as the server does not offer it; see its --serve-base")
     names = [name for name in info.adapters if any(fnmatchcase(name, each) for each in patterns or ["*"])]
     # By number, so that checkpoint-50 comes before checkpoint-100.
     names.sort(key=lambda name: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name))

@@ -138,7 +138,7 @@ def read_request(message: pb.GenerateRequest, record: Record, seconds_left: floa
         constraint=_read_constraint(message),
         adapter=message.adapter,
         cache_salt=message.cache_salt,
-        caller=record.caller,
+        caller=record.tenant,
         arrival=record.arrival,
         deadline=deadline_after(seconds_left),
     )

@@ -4,7 +4,6 @@ import asyncio
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from tokenwire.v1 import adapters_pb2, inference_pb2
 from tokenwire_server.api import limits
@@ -16,6 +15,7 @@ from tokenwire_server.transport.grpc.adapters import AdapterServicer
 from tokenwire_server.transport.grpc.grpc_call import handlers
 from tokenwire_server.transport.grpc.health import HealthServicer
 from tokenwire_server.transport.grpc.inference import InferenceServicer
+from tokenwire_server.transport.grpc.reflection import add_reflection
 from tokenwire_server.transport.tls import Certificates
 
 _INFERENCE = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"]
@@ -84,12 +84,12 @@ class GrpcServer:
             max_connection_calls=config.max_connection_calls,
         )
         server.add_generic_rpc_handlers([handlers(_INFERENCE, InferenceServicer(service, shown), calls)])
-        names = [_INFERENCE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        names = [_INFERENCE.full_name, health.SERVICE_NAME]
         if config.admin_key_file:
             servicer = AdapterServicer(service, config)
             server.add_generic_rpc_handlers([handlers(_ADAPTERS, servicer, calls, admin=True)])
             names.append(_ADAPTERS.full_name)
-        reflection.enable_server_reflection(names, server)
+        add_reflection(server, names)
         self.address = _listen(server, config.listen, certificates)
 
         self.health_address = ""

@@ -17,7 +17,7 @@ from tokenwire_server.api.errors import (
 )
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.serving.record import Record
-from tokenwire_server.transport.calls import Calls, owner_of
+from tokenwire_server.transport.calls import Calls
 from tokenwire_server.transport.http.bodies import Json
 from tokenwire_server.transport.http.connections import connection_of
 from tokenwire_server.transport.http.http_call import HttpCall
@@ -45,7 +45,7 @@ class Endpoint:
         try:
             with (
                 self.calls.open(self.method, request.headers, peer, request_id) as record,
-                connection_of(scope).kept_for(owner_of(record)),
+                connection_of(scope).kept_for(record.tenant),
             ):
                 if sent_id not in ("", request_id):
                     raise InvalidRequestError(

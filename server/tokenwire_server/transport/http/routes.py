@@ -19,6 +19,7 @@ from tokenwire_server.transport.http.hugging_face.info import describe_endpoint
 from tokenwire_server.transport.http.hugging_face.routes import HuggingFaceApi
 from tokenwire_server.transport.http.models import Models
 from tokenwire_server.transport.http.openai.routes import OpenAiApi
+from tokenwire_server.transport.http.origins import origin_middleware
 from tokenwire_server.transport.http.pooling.routes import PoolingApi
 from tokenwire_server.transport.http.replies import Replies
 from tokenwire_server.transport.http.responses.routes import ResponsesApi
@@ -68,6 +69,7 @@ def application(service: Service, calls: Calls, config: Config) -> Starlette:
         routes.append(Route(path, endpoint, methods=[verb]))
     app = Starlette(
         routes=[*routes, Route("/metrics", metrics), Route("/health", health)],
+        middleware=origin_middleware(config),
         exception_handlers={HTTPException: _no_route},
     )
     # Behind a proxy that terminates TLS, a redirect would send the caller and its key to a plaintext URL.
