@@ -2,6 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BENCH_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 LARGER_MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+AGAINST ?= 28c066f
 PEERS ?= $(HOME)/.cache/tokenwire/peers
 VERSIONS ?= oldest newest
 # The rest of the contract suite builds models of its own.
@@ -25,7 +26,7 @@ TS_MISSING := $(call missing,npm)
 .PHONY: help run test test-families test-hybrid test-kernels soak lint format bench bench-paths bench-adapters bench-memory clean
 .PHONY: test-clients test-gpu test-gpu-kernels test-image test-versions bench-gpu gpu-kit gpu-check test-gpu-check
 .PHONY: test-tasks bench-embed
-.PHONY: stubs stubs-python check-stubs check-breaking baseline example-go example-ts
+.PHONY: bench-engine stubs stubs-python check-stubs check-breaking baseline example-go example-ts
 
 help: ## list these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-17s %s\n", $$1, $$2 }' Makefile
@@ -129,6 +130,9 @@ bench-adapters: .venv/.server ## measure a batch over 8 adapters beside the base
 
 bench-embed: .venv/.server .build/references/.ready ## measure Embed with 32 callers beside sentence-transformers
 	PYTHONPATH=$(CURDIR)/.build/references $(BIN)/python -m benchmarks.embedding $(ARGS)
+
+bench-engine: .venv/.dev ## measure the Python around a model, beside the commit AGAINST and on a simulated device
+	$(BIN)/python -m benchmarks.engine --model "$(BENCH_MODEL)" --against "$(AGAINST)" $(ARGS)
 
 bench-memory: .venv/.server ## measure start-up and peak memory for a random 8B QLoRA; needs 6 GB of disk
 	$(BIN)/python -m benchmarks.memory $(ARGS)

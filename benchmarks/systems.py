@@ -26,6 +26,7 @@ from tokenwire._load.figures import Timeline
 Burst = Callable[[list[list[int]], int], list[Timeline]]
 
 GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
+SERVER = (sys.executable, "-m", "tokenwire_server")
 _START_SECONDS = 1800
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -84,15 +85,16 @@ def grpc_burst(address: str, adapters: Sequence[str] = ("",), **sampling: Any) -
 
 
 @contextmanager
-def tokenwire_server(model: str, *flags: str, show_log: bool = False) -> Iterator[System]:
+def tokenwire_server(
+    model: str, *flags: str, show_log: bool = False, command: Sequence[str] = SERVER
+) -> Iterator[System]:
     address = f"127.0.0.1:{free_port()}"
 
     def ready() -> bool:
         with tokenwire.Client(address) as client:
             return client.health()
 
-    command = [sys.executable, "-m", "tokenwire_server", "--model", model, "--listen", address, *flags]
-    with _serving(command, ready, show_log) as process:
+    with _serving([*command, "--model", model, "--listen", address, *flags], ready, show_log) as process:
         yield System(grpc_burst(address), *process, address)
 
 

@@ -1,0 +1,1 @@
+"""The cost of the Python around a model: beside an earlier commit, and on a simulated device."""
