@@ -231,7 +231,7 @@ def test_forced_and_suppressed_tokens_apply_as_in_transformers(tmp_path):
 def test_a_shift_of_all_logits_is_no_difference(checkpoints, monkeypatch):
     run = selection.torch_runner.TorchRunner.run
     monkeypatch.setattr(
-        selection.torch_runner.TorchRunner, "run", lambda *args: HostLogits(run(*args).fetch() + 5)
+        selection.torch_runner.TorchRunner, "run", lambda *args: HostLogits(run(*args).fetch() + 5, args[1].draws)
     )
     with Server(checkpoints["gpt2"]) as server:
         assert server.client.info().runner == "torch"
@@ -246,7 +246,7 @@ def test_only_experts_excuse_a_stray_row_in_a_model_without_a_spec(
     def with_a_stray_row(runner, batch):
         logits, positions = run(runner, batch).fetch().copy(), batch.positions[batch.logit_rows]
         logits[(positions == 5) | (positions == 255)] *= -1  # in a chunk, and the row that is decoded
-        return HostLogits(logits)
+        return HostLogits(logits, batch.draws)
 
     save_random(tmp_path, model_type)
     monkeypatch.setattr(selection.torch_runner.TorchRunner, "run", with_a_stray_row)
