@@ -53,3 +53,13 @@ def load_processor(sources: Sequence[Source], tokenizer: Any, model_config: Any)
     return type(stock.__name__, (stock,), members)(
         **{k: v for k, v in settings.items() if k in known} | parts
     )
+
+
+def largest_copy(image_processor: Any, width: int, height: int) -> int:
+    """The pixels of a picture's largest copy. Some processors enlarge a narrow one without a bound."""
+    short, long = sorted((width, height))
+    if getattr(image_processor, "do_pad", False) and hasattr(image_processor, "pad_to_square"):
+        return long * long
+    size = getattr(image_processor, "size", None) or {}
+    edge = 0 if size.get("longest_edge") else size.get("shortest_edge") or 0
+    return max(width * height, edge * edge * long // short)

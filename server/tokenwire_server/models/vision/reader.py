@@ -19,7 +19,7 @@ from tokenwire_server.models.vision import files
 from tokenwire_server.models.vision.adapters import TowerAdapter
 from tokenwire_server.models.vision.cache import ImageCache
 from tokenwire_server.models.vision.features import Features, run_tower, token_bytes
-from tokenwire_server.models.vision.processor import load_processor, read_ahead
+from tokenwire_server.models.vision.processor import largest_copy, load_processor, read_ahead
 from tokenwire_server.models.vision.tower import Tower
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,12 @@ class TowerReader:
                 self._tower = self._adapter.applied_to(base) if self._adapter else base
 
     def decoding_bytes(self, images: Sequence[Image]) -> int:
-        return files.decoding_bytes(images)
+        headers = files.read_headers(images)  # first, so that no file over a limit loads a tower
+        self._load_for_request()
+        # `generate` takes the processor's output for all images at once.
+        return files.decoding_bytes(
+            headers, partial(largest_copy, self._processor.image_processor), together=not self._is_batched
+        )
 
     def describe(self, image: Image, cache_salt: str) -> ImageText:
         digest = self._identity + hashlib.sha256(image.data).digest()
@@ -69,6 +74,7 @@ class TowerReader:
         self, images: Sequence[Image], prompt_ids: Sequence[int], cache_salt: str, check: Callable[[], None]
     ) -> PromptImages:
         if not self._is_batched:
+            check()
             return PromptImages(inputs=self._stock_inputs(images, prompt_ids), tower=self._tower)
         positions = np.flatnonzero(np.asarray(prompt_ids) == self._token_id).astype(np.int32)
         placed = []
@@ -108,13 +114,16 @@ class TowerReader:
         device, dtype = self._tower.device, self._tower.dtype
         return {name: t.to(device, dtype if t.is_floating_point() else None) for name, t in inputs.items()}
 
-    def _processed(self, images: Sequence[Image]) -> dict[str, Tensor]:
-        pictures = [files.decode(image) for image in images]  # first, so that no damaged file loads a tower
+    def _load_for_request(self) -> None:
         try:
             self.load()
         except LoadError as error:
             log.error("%s", error)
             raise WrongTaskError("the model cannot take images; the server's log has the cause") from None
+
+    def _processed(self, images: Sequence[Image]) -> dict[str, Tensor]:
+        self._load_for_request()
+        pictures = [files.decode(image) for image in images]
         options = {"add_special_tokens": False, "padding": False, "return_tensors": "pt"}
         try:
             return dict(self._processor(text=[self._placeholder * len(images)], images=[pictures], **options))
