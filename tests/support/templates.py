@@ -104,7 +104,9 @@ class Player:
         self.tokenizer = tokenizer = tokenizer or tokenizer_with(source)
         self.vocabulary = vocabulary = vocabulary_of(tokenizer).ending_at(end_ids(tokenizer))
         config, context = Config("m", **settings), 2**16
-        template = ChatTemplate(tokenizer, source, {}, None, None, vocabulary.end_texts)
+        template = ChatTemplate(
+            tokenizer, source, tokenizer.special_tokens_map, None, None, vocabulary.end_texts
+        )
         prompts = PromptEncoder(tokenizer, vocabulary, template, config, context)
         self.thinking = template.thinking
         self.preparer = RequestPreparer(

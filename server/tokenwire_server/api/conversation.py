@@ -1,7 +1,7 @@
 """A chat request: its messages, its tools and their calls."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, Literal, Self
@@ -57,14 +57,21 @@ class Message:
     tool_name: str = ""  # the tool that this message is a result of; `Chat.checked` fills it in
     reasoning: str = ""
     name: str = ""
-    parts: Sequence[str | Image] = ()  # in place of `content`, and only if there is an image among them
+    parts: Sequence[str | Image] = ()  # in place of `content`, if there are several or an image
+
+    @property
+    def text(self) -> str:
+        """The content as one string, in which text parts are a line each."""
+        return self.content or "\n".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def images(self) -> list[Image]:
+        return [part for part in self.parts if isinstance(part, Image)]
 
     def with_parts(self, parts: Sequence[str | Image]) -> Self:
-        """The message with this content. Texts alone become one, a line each."""
-        texts = [part for part in parts if isinstance(part, str)]
-        if len(texts) == len(parts):
-            return replace(self, content="\n".join(texts))
-        return replace(self, content="", parts=parts)
+        """The message with this content. Several texts stay apart, since each template joins them its way."""
+        message = replace(self, content="", parts=parts)
+        return message if len(parts) > 1 or message.images else replace(self, content=message.text, parts=())
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +85,7 @@ class Chat:
     reasoning_effort: str = ""
     template_kwargs_json: str = ""
     continue_final_message: bool | None = None
+    configured_variables: Mapping[str, Any] | None = None  # the config file's, which are not a caller's text
     is_finished: bool = False  # rendered as in training, with no prompt for a reply
 
     @property
@@ -97,7 +105,7 @@ class Chat:
         return bool(self.offered_tools) or any(message.tool_calls for message in self.messages)
 
     def images(self) -> list[Image]:
-        return [part for message in self.messages for part in message.parts if isinstance(part, Image)]
+        return [image for message in self.messages for image in message.images]
 
     def with_images(self, edit: Callable[[Image], Image]) -> Self:
         messages = [
@@ -121,20 +129,21 @@ class Chat:
 
     def edited(self, edit: Callable[[str], str], edit_reply: Callable[[str], str] | None = None) -> Self:
         """A copy with `edit` applied to each free-text string, or `edit_reply` to the assistant's own."""
-        edit_reply = edit_reply or edit
-        messages = [
-            Message(
+
+        def edited_message(message: Message) -> Message:
+            edit_said = edit_reply if edit_reply and message.role == "assistant" else edit
+            return Message(
                 message.role,
-                (edit_reply if message.role == "assistant" else edit)(message.content),
+                edit_said(message.content),
                 [ToolCall(edit(c.id), c.name, edit(c.arguments_json)) for c in message.tool_calls],
                 edit(message.tool_call_id),
                 message.tool_name,
-                edit_reply(message.reasoning),
+                edit_said(message.reasoning),
                 edit(message.name),
-                [edit(part) if isinstance(part, str) else part for part in message.parts],
+                [edit_said(part) if isinstance(part, str) else part for part in message.parts],
             )
-            for message in self.messages
-        ]
+
+        messages = [*map(edited_message, self.messages)]
         tools = [
             Tool(tool.name, edit(tool.description), edit(tool.parameters_json_schema), tool.strict)
             for tool in self.tools
@@ -206,9 +215,8 @@ def _checked_messages(messages: Sequence[Message]) -> list[Message]:
     for index, message in enumerate(messages):
         field = f"chat.messages[{index}]"
         check_size(f"{field}.name", len(message.name.encode()), MAX_LABEL_BYTES, "bytes")
-        if message.parts and message.role != "user":
-            image = next(part for part in message.parts if isinstance(part, Image))
-            raise InvalidRequestError(image.field, "is an image, which only a user's message can have")
+        if message.role != "user" and (images := message.images):
+            raise InvalidRequestError(images[0].field, "is an image, which only a user's message can have")
         if message.reasoning and message.role != "assistant":
             raise InvalidRequestError(f"{field}.reasoning", "only the assistant thinks")
         if message.tool_calls:

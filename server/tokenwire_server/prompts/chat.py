@@ -6,15 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from inspect import signature
-from itertools import takewhile
-from typing import Any
+from typing import Any, get_args
 
-from tokenwire_server.api.conversation import Chat, Message, Tool, ToolCall
+from tokenwire_server.api.conversation import Chat, Message, Role, Tool, ToolCall
 from tokenwire_server.api.errors import InvalidRequestError
-from tokenwire_server.api.images import Image
 from tokenwire_server.config.settings import PROMPT_PLACEHOLDER
+from tokenwire_server.prompts import system_turns
 from tokenwire_server.prompts.call_form import ID, NAME, find_call_form, shows_tools
 from tokenwire_server.prompts.markers import Markers
+from tokenwire_server.prompts.parts import describe_part, joins_parts, needs_parts
 from tokenwire_server.prompts.probe import ANSWER, Probe
 from tokenwire_server.prompts.thinking import find_thinking
 
@@ -41,11 +41,14 @@ class ChatTemplate:
         system_prompt: str | None,
         tool_source: str | None = None,
         end_texts: Collection[str] = (),
+        image_source: str | None = None,
     ) -> None:
         self._tokenizer = tokenizer
         self._source = source
         self._tool_source = tool_source or source
-        self._special_tokens = special_tokens
+        self._image_source = image_source
+        self.sources = {text for text in (source, tool_source, image_source) if text}
+        self.special_tokens = special_tokens
         self._system_prompt = system_prompt
         self.exists = source is not None
         self.end_token = str(special_tokens.get("eos_token") or "")  # what a trainer ends a raw text with
@@ -53,9 +56,13 @@ class ChatTemplate:
         parameters = signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
         self._reserved = {*parameters, *special_tokens, "messages", "conversations", "self"}
         self._wanting_parts: set[str] = set()
-        self._wanting_parts.update(
-            [text for text in {source, tool_source} if text and self._needs_parts(text)]
-        )
+        self._wanting_parts = {text for text in self.sources if needs_parts(partial(self._run, text))}
+        self._joining_parts = {
+            (text, role)
+            for text in self.sources
+            for role in get_args(Role)
+            if joins_parts(partial(self._run, text), role)
+        }
 
         self.thinking = find_thinking(Probe(partial(self._run, source)))
         with_tools = Probe(partial(self._run, self._tool_source))
@@ -83,17 +90,17 @@ class ChatTemplate:
         return prompt
 
     def render(self, chat: Chat, wrapper: str | None = None) -> Rendered:
-        """Render the chat. `wrapper` is the --prompt-template to put around each message."""
+        """Render the chat. `wrapper` is the --prompt-template to put around a user's message."""
         if not self.exists:
             if images := chat.images():
                 raise InvalidRequestError(images[0].field, "the model has no chat template to show it in")
             if chat.involves_tools:
                 raise InvalidRequestError("chat.tools", "the model has no chat template to show them in")
-            return self._render(chat, wrapper, _fold_system)
-        if self._system_prompt or any(message.role == "system" for message in chat.messages):
-            with suppress(InvalidRequestError):
-                return self._render(chat, wrapper, list)
-        return self._render(chat, wrapper, _fold_system)
+        elif self._system_prompt or any(message.role == "system" for message in chat.messages):
+            for arrange in (list, system_turns.merged):
+                with suppress(InvalidRequestError):
+                    return self._render(chat, wrapper, arrange, self._system_prompt)
+        return self._render(chat, wrapper, system_turns.folded, self._system_prompt)
 
     def sample(self, with_tools: bool = False) -> str:
         """Rendered sample chats with each role that the template takes, to show its control tokens."""
@@ -103,42 +110,59 @@ class ChatTemplate:
         if with_tools:
             round_trip = [user, Message("assistant", "", [call]), Message("tool", "x")]
             chats.append(Chat(round_trip, [Tool(NAME, "x")]).checked(max_bytes=2**10))
-        texts = []
+        # A template may make a token of any role's name, and the model may know these two.
+        probe = Probe(partial(self._run, self._source))
+        texts = [probe.prompt({"role": role, "content": "x"}) for role in ("tool", "developer") if with_tools]
         for chat in chats:
             with suppress(Exception):  # a request with such a chat will get the error
-                texts.append(self.render(chat).text)
+                texts.append(self._render(chat, None, list, None).text)
         return "\n".join(texts)
 
     def _render(
-        self, chat: Chat, wrapper: str | None, arrange: Callable[[Sequence[Message]], list[Message]]
+        self,
+        chat: Chat,
+        wrapper: str | None,
+        arrange: Callable[[Sequence[Message]], list[Message]],
+        system_prompt: str | None,
     ) -> Rendered:
-        def apply(source: Chat, system_prompt: str | None) -> str:
+        def apply(source: Chat, opening: str | None) -> str:
             messages = source.messages
             if wrapper:
                 messages = [
-                    replace(m, content=wrapper.replace(PROMPT_PLACEHOLDER, m.content)) for m in messages
+                    replace(m, content=wrapper.replace(PROMPT_PLACEHOLDER, m.content))
+                    if m.role == "user"
+                    else m
+                    for m in messages
                 ]
-            return self._apply(replace(source, messages=arrange(_opened_with(system_prompt, messages))))
+            return self._apply(replace(source, messages=arrange(system_turns.opened_with(opening, messages))))
 
         # Where our own replies can have text beside a call, the template keeps it or drops it as it likes.
         form = self.call_form
         markers = Markers(bool(form and (not form.stands_alone or self.thinking.answer_opening)))
-        probe = markers.probe(chat)
-        system_marker = markers.new("chat.messages", "a system message") if self._system_prompt else ""
-        frame = apply(probe, system_marker + (self._system_prompt or ""))
+        marked_prompt = system_prompt and markers.new("chat.messages", "a system message") + system_prompt
+        frame = apply(markers.probe(chat), marked_prompt)
         markers.check_all_in(frame)
-        return Rendered(apply(chat, self._system_prompt), frame)
+        return Rendered(apply(chat, system_prompt), frame)
 
     def _apply(self, chat: Chat) -> str:
         opens_reply = not (chat.continue_final_message or chat.is_finished)
         if not self.exists:
-            lines = [f"{message.role.capitalize()}: {message.content}" for message in chat.messages]
+            lines = [f"{message.role.capitalize()}: {message.text}" for message in chat.messages]
             return "\n".join([*lines, "Assistant:"] if opens_reply else lines)
         variables = self._variables(chat)
+        source = self._tool_source if chat.involves_tools else self._source
+        if self._image_source and chat.images():
+            source = self._image_source
+        messages = [
+            m.with_parts([m.text])
+            if m.parts and not (m.images or (source, m.role) in self._joining_parts)
+            else m
+            for m in chat.messages
+        ]
         try:
             text = self._run(
-                self._tool_source if chat.involves_tools else self._source,
-                [_describe_message(message, self._reasoning_key(message)) for message in chat.messages],
+                source,
+                [_describe_message(message, self._reasoning_key(message)) for message in messages],
                 tools=[describe_tool(tool) for tool in chat.offered_tools] or None,
                 add_generation_prompt=opens_reply,
                 continue_final_message=bool(chat.continue_final_message),
@@ -158,6 +182,7 @@ class ChatTemplate:
 
     def _variables(self, chat: Chat) -> dict[str, Any]:
         variables: dict[str, Any] = json.loads(chat.template_kwargs_json or "{}")
+        variables |= chat.configured_variables or {}
         if chat.thinking is not None:
             variables |= self.thinking.switch.get(chat.thinking, {})
         if chat.reasoning_effort:
@@ -165,7 +190,7 @@ class ChatTemplate:
         return variables
 
     def _reasoning_key(self, message: Message) -> str | None:
-        crowded = message.content and message.tool_calls and not self._takes_all_three
+        crowded = message.text and message.tool_calls and not self._takes_all_three
         return None if crowded else self.thinking.message_key
 
     def _run(self, source: str | None, messages: list[dict[str, Any]], /, **options: Any) -> str:
@@ -173,25 +198,13 @@ class ChatTemplate:
             return ""
         if source in self._wanting_parts:
             messages = [
-                m | {"content": [_describe_part(m["content"])]} if isinstance(m["content"], str) else m
+                m | {"content": [describe_part(m["content"])]} if isinstance(m["content"], str) else m
                 for m in messages
             ]
         text: str = self._tokenizer.apply_chat_template(
-            messages, chat_template=source, tokenize=False, **self._special_tokens, **options
+            messages, chat_template=source, tokenize=False, **self.special_tokens, **options
         )
         return text
-
-    def _needs_parts(self, source: str) -> bool:
-        """Whether the template shows content only as a list of parts, as some multimodal ones do."""
-
-        def shows(content: Any) -> bool:
-            with suppress(Exception):  # a request will get the error
-                return ANSWER in self._run(
-                    source, [{"role": "user", "content": content}], add_generation_prompt=True
-                )
-            return False
-
-        return not shows(ANSWER) and shows([{"type": "text", "text": ANSWER}])
 
 
 def describe_tool(tool: Tool) -> dict[str, Any]:
@@ -201,12 +214,8 @@ def describe_tool(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def _describe_part(part: str | Image) -> dict[str, str]:
-    return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
-
-
 def _describe_message(message: Message, reasoning_key: str | None) -> dict[str, Any]:
-    content = [*map(_describe_part, message.parts)] or message.content
+    content = [*map(describe_part, message.parts)] or message.content
     described: dict[str, Any] = {"role": message.role, "content": content}
     if message.name:
         described["name"] = message.name
@@ -224,27 +233,3 @@ def _describe_message(message: Message, reasoning_key: str | None) -> dict[str, 
             for call in message.tool_calls
         ]
     return described
-
-
-def _opened_with(system_prompt: str | None, messages: Sequence[Message]) -> Sequence[Message]:
-    if not system_prompt:
-        return messages
-    # One system message, because many templates take no second.
-    leading = list(takewhile(lambda message: message.role == "system", messages))
-    text = "\n\n".join([system_prompt, *(message.content for message in leading)])
-    return [Message("system", text), *messages[len(leading) :]]
-
-
-def _fold_system(messages: Sequence[Message]) -> list[Message]:
-    """Move all system text to the start of the first user turn."""
-    system = [message.content for message in messages if message.role == "system"]
-    rest = [message for message in messages if message.role != "system"]
-    if not system:
-        return rest
-    for index, message in enumerate(rest):
-        if message.role == "user":
-            text = "\n\n".join(filter(None, [*system, message.content]))
-            parts = [f"{text}\n\n", *message.parts] if text else message.parts
-            rest[index] = replace(message, parts=parts) if message.parts else replace(message, content=text)
-            return rest
-    return [Message("user", "\n\n".join(system)), *rest]

@@ -43,17 +43,21 @@ class ChatOptions:
             if (not value.items() <= variables.items() if name == _VARIABLES else value != values[name])
         ]
         last = chat.messages[-1] if chat.messages else None
-        can_continue = bool(last and last.role == "assistant" and last.content and not last.tool_calls)
+        can_continue = bool(last and last.role == "assistant" and last.text and not last.tool_calls)
         if chat.continue_final_message and values["continue_final_message"] and not can_continue:
             raise InvalidRequestError(
                 "chat.continue_final_message",
                 "the last message must be the assistant's, with text and no calls",
             )
+        configured = self._defaults.get(_VARIABLES, {}) | self._fixed.get(_VARIABLES, {})
+        configured = {name: value for name, value in variables.items() if (name, value) in configured.items()}
+        callers = {name: value for name, value in variables.items() if name not in configured}
         settled = replace(
             chat,
             thinking=values.get("thinking"),
             reasoning_effort=values.get("reasoning_effort", "") if values.get("thinking") else "",
-            template_kwargs_json=write_json(variables) if variables else "",
+            template_kwargs_json=write_json(callers) if callers else "",
+            configured_variables=configured,
             continue_final_message=can_continue and values.get("continue_final_message"),
         )
         return settled, overridden

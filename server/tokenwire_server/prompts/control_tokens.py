@@ -5,6 +5,7 @@ pieces, so the tokenizer never sees the token whole. transformers' own switch fo
 by the older versions that we support.
 """
 
+import re
 import secrets
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -13,12 +14,14 @@ from functools import partial
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import MAX_TYPED_CONTROL_TOKENS, check_size, write_json
-from tokenwire_server.prompts.chat import Rendered
+from tokenwire_server.prompts.chat import ChatTemplate, Rendered
 from tokenwire_server.prompts.defusing import Defuser
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
 # A piece is tokenized after this, so that it does not get the space that starts a text.
 _ANCHOR = "\n"
+# The tokenizer's names for the tokens that start and end a text, an image, a video or a sound.
+_FRAMING = re.compile(r"([be]o[siav]|.*(image|video|audio|vision).*)_token")
 
 
 def _new_mark() -> str:
@@ -32,25 +35,36 @@ def encode_continuation(encode: Callable[[str], list[int]], text: str) -> list[i
     return anchored[len(anchor) :] if anchored[: len(anchor)] == anchor else encode(text)
 
 
+def control_ids(
+    vocabulary: Vocabulary, template: ChatTemplate, encode: Callable[[str], list[int]], with_tools: bool
+) -> frozenset[int]:
+    """The tokens that the template writes, the end tokens, and those that stand for an image or a sound.
+
+    Any other special token is a word of the fine-tune's own, such as <EMAIL>, and training saw it whole.
+    """
+    # The source shows the branches that no sample takes, and the samples show tokens that it puts together.
+    sources = (source.replace('\\"', '"') for source in template.sources)
+    named = (str(text) for name, text in template.special_tokens.items() if _FRAMING.fullmatch(name))
+    special = vocabulary.special_in("\n".join([*sources, *named, template.sample(with_tools=True)]))
+    added = vocabulary.added_ids.intersection(encode(template.sample(with_tools)))
+    return added.union(special.values(), vocabulary.end_ids & (vocabulary.special_ids | vocabulary.added_ids))
+
+
 class ControlTokens:
     def __init__(
         self,
         vocabulary: Vocabulary,
         unknown_id: int | None,
         encode: Callable[[str], list[int]],
-        sample_chat: str,
+        ids: Collection[int],
         reply_ids: Collection[int],
     ) -> None:
-        """Control tokens are the special ones, and the added tokens that occur in `sample_chat`.
-
-        The assistant's own messages keep the `reply_ids`, so that the template can take a thought out of one.
-        """
+        """The assistant's messages keep the `reply_ids`, so that the template can take a thought out."""
         self._reply_ids = reply_ids
         self._encode = encode
         self._unknown_id = unknown_id
-        ids = vocabulary.special_ids | vocabulary.added_ids.intersection(encode(sample_chat))
         texts = {i: vocabulary.bytes_of(i).decode(errors="replace").strip() for i in ids if i in vocabulary}
-        # A lone character that was named as a pad token is ordinary text.
+        # A lone character that was named as an end token is ordinary text.
         self._texts = {token_id: text for token_id, text in texts.items() if len(text) > 1}
         # Arguments and schemas are JSON, where a token such as Gemma's <|"|> has an escape.
         self._spellings = {

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from tokenwire_server.api.conversation import Chat, Message
@@ -11,8 +11,9 @@ from tokenwire_server.api.limits import check_size
 from tokenwire_server.api.request import Input, TokenIds, Truncation
 from tokenwire_server.config.settings import PROMPT_PLACEHOLDER, Config
 from tokenwire_server.prompts import images
-from tokenwire_server.prompts.chat import ChatTemplate
-from tokenwire_server.prompts.control_tokens import ControlTokens, encode_continuation
+from tokenwire_server.prompts.answered import render_answered
+from tokenwire_server.prompts.chat import ChatTemplate, Rendered
+from tokenwire_server.prompts.control_tokens import ControlTokens, control_ids, encode_continuation
 from tokenwire_server.prompts.texts import TextEncoder
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
@@ -48,12 +49,13 @@ class PromptEncoder:
         # A call's tag is a control token only in a chat with tools. Elsewhere people type it on purpose.
         reply_ids = set(encode_bare(template.reply_tags)) - set(encode_bare(template.turn_frame()))
         reply_ids -= vocabulary.end_ids
-        self._control_tokens = {
-            tools: ControlTokens(
-                vocabulary, tokenizer.unk_token_id, encode_bare, template.sample(tools), reply_ids
-            )
+        self._control_ids = {
+            tools: control_ids(vocabulary, template, encode_bare, tools).union(self._opening, self._closing)
             for tools in (False, True)
         }
+        self._control_tokens = lru_cache(8)(
+            partial(ControlTokens, vocabulary, tokenizer.unk_token_id, encode_bare, reply_ids=reply_ids)
+        )
         self.encode_continuation = partial(encode_continuation, encode_bare)
 
     def checked(self, source: Input) -> Input:
@@ -94,13 +96,15 @@ class PromptEncoder:
             if not (open_ended or text.endswith(self.template.end_token)):
                 text += self.template.end_token
             return self._unclosed(self._with_one_opening(self._encode(text, framed=True)), open_ended)
-        chat = Chat([Message("user", self._wrapped(source))]) if isinstance(source, str) else source
+        chat = Chat([Message("user", source)]) if isinstance(source, str) else source
         earlier, last = chat.messages, Message("assistant", reply) if isinstance(reply, str) else reply
         if chat.continue_final_message:
             *earlier, begun = earlier
-            last = replace(begun, content=begun.content + last.content)
+            *parts, end = begun.parts or [begun.content]
+            last = begun.with_parts([*parts, f"{end}{last.text}"])
         whole = replace(chat, messages=[*earlier, last], continue_final_message=open_ended, is_finished=True)
-        token_ids = self._encode_chat(whole)
+        wrapper = self._wrapper if isinstance(source, str) else None
+        token_ids = self._encode_chat(whole, wrapper, answered=not chat.continue_final_message)
         if self.template.exists:
             return token_ids
         ending = [] if open_ended else self._encode(self.template.end_token, framed=False)
@@ -161,11 +165,16 @@ class PromptEncoder:
             return self._encode_chat(Chat([Message("user", prompt)]), self._wrapper)
         return self._with_one_opening(self._encode(self._wrapped(prompt), framed=True))
 
-    def _encode_chat(self, chat: Chat, wrapper: str | None = None) -> list[int]:
-        # Only the caller's text is marked. The deployment's own text may use control tokens on purpose.
+    def _encode_chat(self, chat: Chat, wrapper: str | None = None, answered: bool = False) -> list[int]:
         pictures = chat.images()
-        token_ids = self._control_tokens[chat.involves_tools].encode(
-            chat, lambda marked: images.expanded(self.template.render(marked, wrapper), pictures)
+
+        def render(marked: Chat) -> Rendered:
+            return images.expanded(self.template.render(marked, wrapper), pictures)
+
+        # Only the caller's text is marked. The deployment's own text may use control tokens on purpose.
+        ids = self._control_ids[chat.involves_tools] | images.token_ids_of(pictures, self._vocabulary)
+        token_ids = self._control_tokens(ids).encode(
+            chat, partial(render_answered, render) if answered else render
         )
         images.check_tokens(token_ids, pictures)
         if self.template.exists:  # it writes its own special tokens

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.images import Image, ImageText
 from tokenwire_server.prompts.chat import Rendered
+from tokenwire_server.prompts.vocabulary import Vocabulary
 
 _TYPED = "has text that would become an image's token"
 
@@ -23,6 +24,12 @@ def expanded(rendered: Rendered, images: Sequence[Image]) -> Rendered:
         return pieces[0] + "".join(t.expansion + piece for t, piece in zip(texts, pieces[1:], strict=True))
 
     return Rendered(joined(text), joined(frame))
+
+
+def token_ids_of(images: Sequence[Image], vocabulary: Vocabulary) -> set[int]:
+    """The special tokens that the processor writes for these images, which the template may not name."""
+    written = "".join(text.expansion for text in _texts(images))
+    return set(vocabulary.special_in(written).values()) if written else set()
 
 
 def check_tokens(token_ids: list[int], images: Sequence[Image]) -> None:

@@ -6,6 +6,8 @@ from dataclasses import replace
 from tokenwire_server.api.conversation import Chat, Message
 from tokenwire_server.api.errors import InvalidRequestError
 
+MARKER = re.compile(r"tokenwire\d+marker")
+
 
 class Markers:
     """Unique strings that stand in for a chat's texts. Real text could occur in the template by chance."""
@@ -25,21 +27,27 @@ class Markers:
         return replace(chat, tools=tools, messages=[self._probe_message(m) for m in chat.messages])
 
     def check_all_in(self, text: str) -> None:
-        shown = set(re.findall(r"tokenwire\d+marker", text))
+        shown = set(MARKER.findall(text))
         for marker, (field, meaning) in self._meanings.items():
             if marker not in shown:
                 raise InvalidRequestError(field, f"the model's chat template would leave out {meaning}")
 
     def _probe_message(self, message: Message) -> Message:
-        message = replace(message, reasoning=message.reasoning and "x")
-        if message.parts:
-            meaning = "the text beside an image"
-            parts = [self.new("chat.messages", meaning) if isinstance(p, str) else p for p in message.parts]
-            return replace(message, parts=parts)
-        if not message.tool_calls:
-            return replace(message, content=self.new("chat.messages", f"a {message.role} message"))
-        calls = [replace(call, name=self.new("chat.messages", "a tool call")) for call in message.tool_calls]
-        text = message.content.strip() and (
-            "x" if self._may_drop_preamble else self.new("chat.messages", "the text beside a tool call")
+        def stand_in(text: str) -> str:
+            if not message.tool_calls:
+                meaning = "the text beside an image" if has_images else f"a {message.role} message"
+                return self.new("chat.messages", meaning)
+            return text.strip() and (
+                "x" if self._may_drop_preamble else self.new("chat.messages", "the text beside a tool call")
+            )
+
+        has_images = bool(message.images)
+        return replace(
+            message,
+            reasoning=message.reasoning and "x",
+            tool_calls=[
+                replace(c, name=self.new("chat.messages", "a tool call")) for c in message.tool_calls
+            ],
+            content="" if message.parts else stand_in(message.content),
+            parts=[stand_in(part) if isinstance(part, str) else part for part in message.parts],
         )
-        return replace(message, content=text, tool_calls=calls)

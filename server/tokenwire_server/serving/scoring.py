@@ -114,10 +114,12 @@ def _checked_message(
     if not isinstance(prompt, Chat):
         raise InvalidRequestError("", "is a message, which only a chat can be answered with")
     [message] = Chat([message]).checked(preparer.prompts.max_bytes).messages
+    only_text = prompt.continue_final_message or preparer.decoder_start_id is not None
     if not (message.tool_calls or message.reasoning or message.name):
-        return message.content
-    if prompt.continue_final_message or preparer.decoder_start_id is not None:
+        if only_text or not message.parts:
+            return message.text
+    elif only_text:
         raise InvalidRequestError("", "can only be text here, with no thinking, name or tool calls")
-    if open_ended and (message.tool_calls or not message.content):
+    if open_ended and (message.tool_calls or not message.text):
         raise InvalidRequestError("", "needs text and no tool calls to be open-ended")
     return message
