@@ -90,7 +90,7 @@ class ReplyFormat:
     def _phase_after(self, chat: Chat | None, prompt_ids: Sequence[int]) -> Phase:
         opening, closing = self._thinking.tags
         if chat and chat.continue_final_message:
-            written = chat.messages[-1].content
+            written = chat.messages[-1].text
             return Phase.THOUGHT if written.rfind(opening) > written.rfind(closing) else Phase.ANSWER
         tail = self._vocabulary.decode(prompt_ids[-_TAIL_TOKENS:]).rstrip()
         if tail.endswith(opening):

@@ -111,11 +111,12 @@ def _names_the_tool(syntax: Syntax, sample: str, end_token: str) -> bool:
 
 def _as_plain_turn(message: Message, alone: bool) -> Message:
     if message.role == "tool":
-        return Message("user", message.content)
+        return Message("user", message.content, parts=message.parts)
     calls = [
         call.arguments_json
         if alone
         else f'{{"name": {json.dumps(call.name)}, "arguments": {call.arguments_json}}}'
         for call in message.tool_calls
     ]
-    return replace(message, content="\n".join(filter(None, [message.content, *calls])), tool_calls=())
+    text = "\n".join(filter(None, [message.text, *calls]))
+    return replace(message, content=text, tool_calls=(), parts=()) if calls else message

@@ -78,7 +78,7 @@ class _CallOutput(_Item):
     name: str = ""  # its tool; ignored, since its call names it too
 
     def as_message(self, field: str) -> Message:
-        return Message("tool", _text_of(self.output), tool_call_id=self.call_id)
+        return Message("tool", "", tool_call_id=self.call_id).with_parts([part.text for part in self.output])
 
 
 _AnyItem = _Message | _Reasoning | _Call | _CallOutput
@@ -125,14 +125,15 @@ class _Turn:
     def takes(self, piece: Message) -> bool:
         last = self.pieces[-1]
         # Text ends a turn, unless it has calls: nothing may come between those and their results.
-        goes_on = bool(self.calls or piece.tool_calls) or not last.content
+        goes_on = bool(self.calls or piece.tool_calls) or not last.text
         return last.role == piece.role == "assistant" and goes_on
 
     def as_message(self) -> Message:
         first = self.pieces[0]
-        content = "".join(piece.content for piece in self.pieces)
+        said = [piece for piece in self.pieces if piece.content or piece.parts]
+        parts = said[0].parts if len(said) == 1 else ()
+        content = "" if parts else "".join(piece.text for piece in said)
         reasoning = "".join(piece.reasoning for piece in self.pieces)
-        parts = [part for piece in self.pieces for part in piece.parts]
         return Message(first.role, content, self.calls, first.tool_call_id, reasoning=reasoning, parts=parts)
 
 
