@@ -42,6 +42,7 @@ class GenerationMetadata:
 
     chat_template: str | None
     tool_template: str | None  # some models have another for chats with tools
+    image_template: str | None  # the processor's, for chats with images
     response_template: dict[str, Any] | None
     special_tokens: dict[str, Any]  # the template's bos_token, eos_token and so on
     end_ids: set[int]
@@ -94,6 +95,7 @@ def read_generation_metadata(
     return GenerationMetadata(
         chat_template=templates.get("default"),
         tool_template=templates.get("tool_use"),
+        image_template=_processor_template(template_source) if template_source else None,
         response_template=next(filter(None, response_templates), None),
         special_tokens=dict(tokenizer.special_tokens_map),
         end_ids={token_id for token_id in end_ids if token_id is not None},
@@ -110,13 +112,22 @@ def read_generation_metadata(
     )
 
 
+def _processor_template(source: Source) -> str | None:
+    """The template in a processor's own file. The tokenizer beside it often has one for text alone."""
+    config = source.json("config.json")
+    if config and not config.keys() & {"vision_config", "audio_config"}:
+        return None  # a text model has no processor, so a failing hub must not stop it for this file
+    template = source.json("chat_template.json").get("chat_template")
+    return template if isinstance(template, str) else None
+
+
 def _chat_templates(source: Source) -> dict[str, str]:
     """The source's chat templates by name. If there are any, one is called "default"."""
     if (default := source.read("chat_template.jinja")) is not None:
         files = {"default": default, "tool_use": source.read("additional_chat_templates/tool_use.jinja")}
         texts = {name: decoded(contents) for name, contents in files.items() if contents is not None}
         return texts if texts["default"] else {}
-    template = source.json("tokenizer_config.json").get("chat_template")
+    template = _processor_template(source) or source.json("tokenizer_config.json").get("chat_template")
     template = template or source.json("chat_template.json").get("chat_template")
     if not isinstance(template, list):
         return {"default": template} if template else {}

@@ -207,6 +207,7 @@ class AdapterLoader:
             config.system_prompt,
             tool_source,
             vocabulary.end_texts,
+            None if config.chat_template else generation.image_template,
         )
         prompts = PromptEncoder(tokenizer, vocabulary, template, config, execution.context_tokens)
         try:

@@ -23,8 +23,9 @@ def compare_prompts(encoder: PromptEncoder, metadata: ModelMetadata, config: Con
     if not encoder.template.exists:
         return "there is no chat template to compare with", True
     tokenizer, origins = metadata.tokenizer, metadata.generation.origins
-    # Where the tokenizer came with a template, transformers chooses it without our help.
+    # Where the tokenizer came with a template, and no processor did, transformers chooses it by itself.
     is_tokenizers = tokenizer.chat_template and origins.chat_template == origins.tokenizer
+    is_tokenizers = is_tokenizers and not metadata.generation.image_template
     template = config.chat_template or (None if is_tokenizers else metadata.generation.chat_template)
     skipped = []
     for title, messages in _CHATS.items():
