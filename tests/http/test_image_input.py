@@ -19,7 +19,7 @@ import tokenwire
 from tests.http.clients import HELLO, openai_client, serve
 from tests.support.images import ImageReference, ask, picture, save_image_model, user
 from tests.support.processes import BIN, run
-from tests.support.server import PATIENCE, Server
+from tests.support.server import PATIENCE, Server, wait_until
 from tokenwire import InvalidRequestError, TokenwireError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_server.api.errors import StartupError
@@ -98,6 +98,7 @@ REFUSALS = {
     "is animated": [user(ANIMATED)],
     "has 81000000 pixels, and the limit": [user(claiming(9000, 9000))],
     "has too many pixels": [user(claiming(60000, 60000))],
+    "has 24000000 pixels on one side, and the limit is 16384": [user(claiming(1, 24_000_000))],
     "processor refused it": [user(picture(0, 600, 2))],
     "only a user's message": [{"role": "system", "content": [PICTURE]}, *HELLO],
 }
@@ -119,6 +120,7 @@ def test_a_bad_image_is_refused_by_name(server, problem):
         ([PICTURE] * 65, "has 65 images"),
         ([claiming(8000, 8000)] * 5, "pixels in all of its images"),
         ([claiming(8000, 8000)], "the images would take more than"),
+        ([claiming(2500, 2000)], "the images would take more than"),
         ([PICTURE] * 64, "the context of 1024"),
     ],
 )
@@ -184,6 +186,59 @@ def test_text_is_served_while_the_tower_runs_and_an_image_is_encoded_once(server
     assert len(runs) == 1
     ask(server.client, [user(picture(6))], cache_salt="another")
     assert len(runs) == 2
+
+
+def test_tokenize_stops_reading_images_at_its_deadline(server, monkeypatch):
+    read, released, decode = [], threading.Event(), reader.files.decode
+
+    def held(image):
+        read.append(image.data)
+        released.wait(PATIENCE)
+        return decode(image)
+
+    monkeypatch.setattr(reader.files, "decode", held)
+    with pytest.raises(tokenwire.DeadlineExceededError):
+        server.client.tokenize(messages=[user(picture(7), picture(8), picture(9))], timeout=1)
+    wait_until(lambda: not server.open_calls)
+    server.client.tokenize("Hi")  # the engine process has now been told that the call is over
+    released.set()
+    server.client.tokenize(messages=[user(picture(10))])  # on the same thread, so after the first has ended
+    assert read[-1] == picture(10)
+    assert picture(8) not in read
+
+
+@pytest.mark.parametrize("tokenizers_file", ["tokenizer_config.json", "chat_template.jinja"])
+def test_the_processors_template_goes_before_a_tokenizers_for_text_alone(
+    folder, server, tmp_path, tokenizers_file
+):
+    copy = shutil.copytree(folder, tmp_path / "model")
+    jinja, config = copy / "chat_template.jinja", copy / "tokenizer_config.json"
+    (copy / "chat_template.json").write_text(json.dumps({"chat_template": jinja.read_text()}))
+    text_only = "{{ messages[0].content }}"
+    if tokenizers_file == jinja.name:
+        jinja.write_text(text_only)
+    else:
+        jinja.unlink()
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"chat_template": text_only}))
+    with Server(copy, "--backend", "generate") as other:
+        assert other.client.tokenize(messages=CHAT) == server.client.tokenize(messages=CHAT)
+        text = other.client.tokenize(messages=HELLO).rendered_prompt
+    stock = server.client.tokenize(messages=HELLO).rendered_prompt
+    assert text == (HELLO[0]["content"] if tokenizers_file == jinja.name else stock)
+
+
+def test_text_parts_reach_the_template_apart_from_every_api(folder, server):
+    expected = server.client.tokenize(messages=[{"role": "user", "content": "ab"}])
+    assert server.client.tokenize(messages=[user("a", "b")]) == expected
+    client, options = openai_client(server), {"model": str(folder)}
+    chat, items = (
+        [user(*({"type": kind, "text": text} for text in "ab"))] for kind in ("text", "input_text")
+    )
+    counts = {
+        client.chat.completions.create(messages=chat, max_tokens=1, **options).usage.prompt_tokens,
+        client.responses.create(input=items, max_output_tokens=1, **options).usage.input_tokens,
+    }
+    assert counts == {len(expected.token_ids)}
 
 
 def test_the_cache_drops_the_least_recently_used():

@@ -74,8 +74,14 @@ class RequestPreparer:
         self.fingerprint = fingerprint
         self._check_tokens(self.default_sampling)
 
-    def tokenize(self, source: Input, account: Account | None = None, caller: str = "") -> Tokenized:
-        images = ImageWork(self._images, account or Account(), f"{caller}:")
+    def tokenize(
+        self,
+        source: Input,
+        account: Account | None = None,
+        caller: str = "",
+        is_over: Callable[[], bool] = lambda: False,
+    ) -> Tokenized:
+        images = ImageWork(self._images, account or Account(), f"{caller}:", is_over=is_over)
         return self._tokenized(self.prompts.encode(images.described(self.settled(source)[1])))
 
     def tokenize_bare(self, text: str) -> Tokenized:

@@ -185,7 +185,7 @@ class EngineHost:
             case PoolRequest():
                 return _prepared(call, prepare_pooling(preparer, work, call.is_over))
             case m.Tokenize(source, caller):
-                return preparer.tokenize(source, call, caller)
+                return preparer.tokenize(source, call, caller, call.is_over)
             case m.TokenizeBare(text):
                 return preparer.tokenize_bare(text)
             case m.Decode(token_ids, skip_special_tokens):
