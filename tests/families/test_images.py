@@ -53,7 +53,7 @@ def test_a_runner_matches_through_prefix_hits_chunks_and_preemption(models, name
 
         def preempting():
             if next(steps) % 7 == 0 and len(scheduler.places.running) > 1:
-                scheduler.places._preempt(scheduler.places.running[-1])
+                scheduler.places.preempt(scheduler.places.running[-1])
             return schedule()
 
         scheduler.schedule = preempting
