@@ -7,8 +7,10 @@ from functools import partial
 import pytest
 
 import tokenwire
+from tests.support.devices import PATHS
 from tests.support.reference import STORY
-from tests.support.server import wait_until
+from tests.support.server import Server, wait_until
+from tests.support.templates import SYSTEM_IN_LAST_TURN
 from tests.support.tokenizers import EOS
 
 QUESTION = [{"role": "user", "content": STORY}]
@@ -40,6 +42,15 @@ def test_a_chats_candidates_end_their_turn_and_share_their_prompt(tiny, tiny_ref
     assert result.summary.cached_prompt_tokens == 16 * shared_blocks * (len(texts) - 1)
     assert result.summary.fingerprint == tiny.client.info().fingerprint
     tiny.settle()
+
+
+def test_a_candidate_follows_the_prompt_that_generate_would_send(tiny, tiny_reference, path):
+    turns = [("system", "Rules"), ("user", "Q1"), ("assistant", "A1"), ("user", "Q2")]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    with Server(tiny.client.info().model, *PATHS[path], "--chat-template", SYSTEM_IN_LAST_TURN) as server:
+        [score] = server.client.score(messages=messages, candidates=["yes"]).scores
+    prompt = "[INST]Q1[/INST]A1</s>[INST]Rules\n\nQ2[/INST]"
+    check(score, tiny_reference, tiny_reference.encode(prompt), tiny_reference.encode(f"{prompt}yes{EOS}"))
 
 
 def test_raw_prompts_open_ends_and_token_ids(tiny, tiny_reference):

@@ -4,7 +4,7 @@ from functools import cache
 
 import pytest
 
-from tests.support.templates import TEMPLATES, Player, source_of
+from tests.support.templates import SYSTEM_IN_LAST_TURN, TEMPLATES, Player, source_of
 from tokenwire_server.api.conversation import Chat, Message, Tool, ToolCall
 
 RELEASED = [name for name in TEMPLATES if not name.endswith("_training")]
@@ -14,14 +14,6 @@ HISTORY = [
     Message("assistant", "A1"),
     Message("user", "Q2"),
 ]
-
-# Our own, in the form of Mistral 7B v0.3's and Nemo's, which TRL lacks.
-SYSTEM_IN_LAST_TURN = (
-    "{{ bos_token }}{% for m in messages if m.role != 'system' %}"
-    "{% if m.role == 'assistant' %}{{ m.content }}</s>{% else %}[INST]"
-    "{{ messages[0].content + '\\n\\n' if loop.last and messages[0].role == 'system' }}{{ m.content }}[/INST]"
-    "{% endif %}{% endfor %}"
-)
 
 
 @cache

@@ -64,6 +64,13 @@ STAND_INS = {
         "[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}",
     ),
 }
+# Ours too, in the form of Mistral 7B v0.3's and Nemo's, which TRL lacks.
+SYSTEM_IN_LAST_TURN = (
+    "{{ bos_token }}{% for m in messages if m.role != 'system' %}"
+    "{% if m.role == 'assistant' %}{{ m.content }}</s>{% else %}[INST]"
+    "{{ messages[0].content + '\\n\\n' if loop.last and messages[0].role == 'system' }}{{ m.content }}[/INST]"
+    "{% endif %}{% endfor %}"
+)
 
 
 def source_of(name):

@@ -231,7 +231,9 @@ def test_forced_and_suppressed_tokens_apply_as_in_transformers(tmp_path):
 def test_a_shift_of_all_logits_is_no_difference(checkpoints, monkeypatch):
     run = selection.torch_runner.TorchRunner.run
     monkeypatch.setattr(
-        selection.torch_runner.TorchRunner, "run", lambda *args: HostLogits(run(*args).fetch() + 5, args[1].draws)
+        selection.torch_runner.TorchRunner,
+        "run",
+        lambda *args: HostLogits(run(*args).fetch() + 5, args[1].draws),
     )
     with Server(checkpoints["gpt2"]) as server:
         assert server.client.info().runner == "torch"
