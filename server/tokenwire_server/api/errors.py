@@ -7,18 +7,22 @@ from contextlib import contextmanager
 _MAX_CAUSE_CHARACTERS = 600
 
 
-class RequestError(Exception):
-    """An error that ends one request. Its message is safe to send to the caller."""
-
-    status: str  # the name of a gRPC status, which the log and the metrics use for HTTP too
+class _PortableError(Exception):
+    """An error that can go from the engine process to the front end."""
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle it without `__init__`, whose arguments differ from `args` in most subclasses."""
         return _rebuilt, (type(self), self.args), self.__dict__
 
 
-def _rebuilt(kind: type[RequestError], args: tuple[object, ...]) -> RequestError:
+def _rebuilt(kind: type[_PortableError], args: tuple[object, ...]) -> _PortableError:
     return kind.__new__(kind, *args)
+
+
+class RequestError(_PortableError):
+    """An error that ends one request. Its message is safe to send to the caller."""
+
+    status: str  # the name of a gRPC status, which the log and the metrics use for HTTP too
 
 
 class InvalidRequestError(RequestError):
@@ -135,7 +139,7 @@ class DeviceLostError(Exception):
     """A GPU has failed, and this process cannot use it again."""
 
 
-class StartupError(Exception):
+class StartupError(_PortableError):
     """The server cannot start, or cannot go on. Its message is one line for the operator."""
 
 

@@ -131,7 +131,7 @@ class EngineHost:
         try:
             self.deployment = deploy(config)
         except StartupError as error:
-            return self._outbox.put(m.NO_CALL, StartupError(str(error)))
+            return self._outbox.put(m.NO_CALL, error)
         except BaseException as error:
             log.exception("loading failed")
             return self._outbox.put(m.NO_CALL, StartupError(f"loading failed with {error!r:.200}"))
