@@ -11,7 +11,15 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.devices import PATHS
 from tests.support.server import Server
+from tokenwire_server.api.errors import LoadError
+from tokenwire_server.config.settings import Config
+from tokenwire_server.models import checkpoint
+from tokenwire_server.models.adapters import files
+from tokenwire_server.models.adapters.renaming import fit_adapter
 from tokenwire_server.models.mapped_weights import unmap_weights
+from tokenwire_server.models.source import Source
+from tokenwire_server.startup import adapter_loader
+from tokenwire_server.startup.deployment import deploy
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
 
@@ -83,6 +91,54 @@ def test_an_adapter_that_is_loaded_later_meets_the_base_as_it_was(fine_tunes, tm
         server.client.load_adapter("later", str(later))
         chat = [{"role": "user", "content": "Hi"}]
         assert server.client.tokenize(messages=chat, adapter="later").rendered_prompt == "the base's: Hi"
+
+
+def doubled(adapter, target):
+    tensors = load_file(adapter / "adapter_model.safetensors")
+    save_file({name: 2 * tensor for name, tensor in tensors.items()}, target)
+    return target
+
+
+@pytest.mark.parametrize("change", ["cut", "renamed over"])
+def test_an_adapter_that_changes_while_it_loads_is_served_as_it_was_read(
+    fine_tunes, tmp_path, monkeypatch, change
+):
+    folder = shutil.copytree(fine_tunes["lora"].folder, tmp_path / "root/adapter")
+    weights, other = folder / "adapter_model.safetensors", doubled(folder, tmp_path / "other")
+    (tmp_path / "keys").write_text("an-admin-key")
+    flags = ["--admin-key-file", tmp_path / "keys", "--adapter-root", folder.parent, f"--adapter=a={folder}"]
+
+    def fit_and_change(*arguments):
+        weights.write_bytes(b"") if change == "cut" else other.replace(weights)
+        return fit_adapter(*arguments)
+
+    with Server(fine_tunes["llama"].folder, *flags, *PATHS["torch"], admin_key="an-admin-key") as server:
+        monkeypatch.setattr(adapter_loader, "fit_adapter", fit_and_change)
+        server.client.load_adapter("b", str(folder))
+        assert answer(server.client, adapter="a") == answer(server.client, adapter="b")
+        assert len(set(server.client.info().adapter_fingerprints.values())) == 1
+
+
+def test_an_adapter_that_is_written_while_it_is_read_is_refused(fine_tunes, tmp_path, monkeypatch):
+    folder = shutil.copytree(fine_tunes["lora"].folder, tmp_path / "adapter")
+    weights, other = folder / "adapter_model.safetensors", doubled(folder, tmp_path / "other")
+    monkeypatch.setattr(files, "check_size", lambda *_: weights.write_bytes(other.read_bytes()))
+    with pytest.raises(LoadError, match="changed while it was being loaded"):
+        files.open_adapter(Source(str(folder)))
+
+
+@pytest.mark.parametrize("name", ["base/model.safetensors", "served/adapter_model.safetensors"])
+def test_weights_that_are_replaced_during_the_start_end_it(fine_tunes, tmp_path, monkeypatch, name):
+    base = shutil.copytree(fine_tunes["llama"].folder, tmp_path / "base")
+    served = shutil.copytree(fine_tunes["lora"].folder, tmp_path / "served")
+
+    def replace_and_fit(*arguments):
+        shutil.copy(tmp_path / name, tmp_path / "new").replace(tmp_path / name)
+        return fit_adapter(*arguments)
+
+    monkeypatch.setattr(checkpoint, "fit_adapter", replace_and_fit)
+    with pytest.raises(LoadError, match=f"{name} changed while it was being loaded"):
+        deploy(Config(str(served), base_model=str(base), backend="generate"))
 
 
 def peak_bytes():

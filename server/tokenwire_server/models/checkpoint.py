@@ -31,7 +31,7 @@ from tokenwire_server.models.adapters.low_rank import Updates
 from tokenwire_server.models.adapters.renaming import fit_adapter
 from tokenwire_server.models.allocation import weights_allocated_apart
 from tokenwire_server.models.architecture import model_class
-from tokenwire_server.models.fingerprint import adapted_fingerprint, model_fingerprint
+from tokenwire_server.models.fingerprint import adapted_fingerprint, loaded_fingerprint, saved_fingerprint
 from tokenwire_server.models.footprint import check_fits_in_memory, weight_bytes
 from tokenwire_server.models.layout import Layout, find_layout
 from tokenwire_server.models.load_report import check_tensors, without_other_heads
@@ -43,6 +43,7 @@ from tokenwire_server.models.pooling.task import find_task
 from tokenwire_server.models.quantizing import Quantizer
 from tokenwire_server.models.rope import keep_context_at_switch
 from tokenwire_server.models.source import ADAPTER_CONFIG, COMPILED, WEIGHT_FILES, Source
+from tokenwire_server.models.weight_files import FileStamps
 
 log = logging.getLogger(__name__)
 
@@ -62,9 +63,12 @@ class ModelMetadata:
     vocabulary_rows: int
     decoder_start_id: int | None  # encoder-decoder models only
     changed_base: list[str]  # how the served adapter has made the base unfit for other adapters
-    base_fingerprint: str
+    stamps: FileStamps
+    saved_fingerprint: str  # of the base's files
+    base_fingerprint: str  # of the base as it was loaded
     fingerprint: str  # with the served adapter
-    tower_only: AdapterFiles | None = None  # the served adapter, if text passes through none of it
+    on_towers: AdapterFiles | None = None  # the part of the served adapter that text does not pass through
+    is_tower_only: bool = False  # that part is all of it
     # Only for a model that classifies or embeds.
     pooling: Pooling | None = None
     head_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of a classifier's head
@@ -117,6 +121,7 @@ def load_plainly(
     layout: Layout, config: Config, native_quantizer: Quantizer | None = None
 ) -> tuple[Any, ModelMetadata, AdapterFiles | None]:
     """Load the model and its adapter as transformers and peft run them. --check uses it as its reference."""
+    stamps = FileStamps.of(layout.weights, layout.adapter)
     task = find_task(layout, config.task)
     adapter = open_adapter(layout.adapter, task) if layout.adapter else None
     with without_adapter(layout.weights) as weights:
@@ -153,7 +158,8 @@ def load_plainly(
     model.generation_config = GenerationConfig(decoder_start_token_id=start_id)
     keep_context_at_switch(model)
 
-    fingerprint = model_fingerprint(layout.weights, config.quantize)
+    saved = saved_fingerprint(layout.weights)
+    fingerprint = loaded_fingerprint(saved, config.quantize, model.dtype)
     tree = ModuleTree.of(model)
     changed_base = []
     as_saved, adapter = adapter, adapter and fit_adapter(adapter, tree)
@@ -177,9 +183,12 @@ def load_plainly(
         vocabulary_rows=model.config.get_text_config(decoder=True).vocab_size,
         decoder_start_id=start_id,
         changed_base=changed_base,
+        stamps=stamps,
+        saved_fingerprint=saved,
         base_fingerprint=fingerprint,
         fingerprint=adapted_fingerprint(fingerprint, as_saved) if as_saved else fingerprint,
-        tower_only=None if adapter else as_saved,
+        on_towers=as_saved and as_saved.only(tree.is_left_out),
+        is_tower_only=bool(as_saved and not adapter),
         pooling=pooling,
         head_shapes=head_shapes,
         replaced_head=frozenset(head_shapes).intersection(adapter.shapes if adapter else ()),

@@ -1,89 +1,115 @@
-"""Fingerprints of saved weights, by which a caller tells one version of a model from the next.
+"""Fingerprints, by which a caller tells one version of a model from the next.
 
-They come from the files' contents and from --quantize, so replicas agree whatever their paths, devices and
-runners. A model is sampled, since hashing all of a large one would hold up the start. An adapter is hashed
-whole.
+A fingerprint is "SAMPLED-WHOLE". WHOLE covers every byte of the weights and each setting that decides an
+answer. SAMPLED is what result files of version 1 hold, by which they resume, so its rule cannot change. Both
+come from contents alone, so replicas agree whatever their paths, devices and runners.
 """
 
 import hashlib
 import json
-import os
-import re
-from collections.abc import Iterator
-from pathlib import Path
-from typing import BinaryIO
+from collections.abc import Iterable, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
 
 from tokenwire_server.models.adapters.files import AdapterFiles
-from tokenwire_server.models.source import WEIGHT_FILES, Source
+from tokenwire_server.models.source import Source
+from tokenwire_server.models.weight_files import tensor_digests, weight_files
 
-# Result files store fingerprints. A change to what is hashed would make them refuse to resume.
-_SAMPLE_BYTES = 1024
-_SAMPLES_PER_TENSOR = 16
-_SAMPLES_PER_PICKLE = 16_384
-# Training of new tokens changes only their rows, so every row of an embedding table is sampled.
-_EMBEDDING = re.compile(r"embed|\bwte\b|\bshared\.weight")
-_ROW_SAMPLE_BYTES = 32
-# The rest of an adapter's config holds paths, and lists in no fixed order.
-_SCALE_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora")
 _DIGITS = 32
+_SCALE_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora")
+# Keys of saved configs that say where or by what they were saved.
+_PROVENANCE = frozenset(
+    [
+        *("_name_or_path", "_commit_hash", "_from_model_config", "transformers_version", "__version__"),
+        *("base_model_name_or_path", "revision", "peft_version", "auto_mapping"),
+    ]
+)
+_SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
+_MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
-def model_fingerprint(source: Source, quantize: str = "auto") -> str:
-    """The fingerprint of a model that has been loaded. Empty if its own code keeps the weights elsewhere."""
-    parts: list[str] = []
-    for path in _weight_files(source):
-        with path.open("rb") as file:
-            parts += _tensor_digests(file) if path.suffix == ".safetensors" else [_pickle_digest(file)]
-    if not parts:
+def saved_fingerprint(source: Source) -> str:
+    """The fingerprint of a model's weights, config and code. Empty if that code keeps them elsewhere."""
+    paths, config = weight_files(source), source.json("config.json")
+    if not paths:
         return ""
-    saved = _combined(*sorted(parts))  # sorted, so that sharding does not matter
-    return saved if quantize == "auto" else _combined(saved, quantize)
+    sampled, whole = tensor_digests(paths)
+    classes = [name for name in (config.get("auto_map") or {}).values() if isinstance(name, str)]
+    modules = sorted({paths[0].parent / f"{name.partition('.')[0]}.py" for name in classes})
+    code = [path.read_bytes() for path in modules if path.is_file()]
+    return with_settings(f"{_combined(*sampled)}-{_combined(*whole)}", without_provenance(config), code)
+
+
+def loaded_fingerprint(saved: str, quantize: str, dtype: object) -> str:
+    """The fingerprint of saved weights as --quantize and --dtype have rounded them."""
+    if saved and quantize != "auto":
+        sampled, _, whole = saved.partition("-")
+        saved = f"{_combined(sampled, quantize)}-{whole}"
+    return with_settings(saved, quantize, str(dtype))
 
 
 def adapted_fingerprint(base: str, adapter: AdapterFiles) -> str:
     """The fingerprint of an adapter together with its base, since its answers depend on both."""
-    with adapter.weights.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    sampled, _, whole = base.partition("-")
     scale = json.dumps([adapter.settings.get(name) or None for name in _SCALE_SETTINGS], sort_keys=True)
-    return _combined(base, digest, scale)
+    # peft saves its sets as lists in no fixed order, and each version adds settings that are off.
+    settings = {
+        name: sorted(value) if isinstance(value, list) and isinstance(value[0], str) else value
+        for name, value in without_provenance(adapter.settings).items()
+        if value
+    }
+    return with_settings(f"{_combined(sampled, adapter.digest, scale)}-{whole}", adapter.digest, settings)
 
 
-def _weight_files(source: Source) -> list[Path]:
-    own_name = source.json("config.json").get("transformers_weights")
-    first = source.file(own_name) if own_name else source.file(*WEIGHT_FILES)
-    if first is None:
-        return []
-    if first.suffix != ".json":
-        return [first]
-    return [first.parent / name for name in {*json.loads(first.read_bytes())["weight_map"].values()}]
+def with_settings(fingerprint: str, *settings: object) -> str:
+    """A fingerprint that also covers these values: JSON's types, sets, bytes and dataclasses."""
+    sampled, _, whole = fingerprint.partition("-")
+    return fingerprint and f"{sampled}-{_combined(whole, json.dumps(_plain(settings), sort_keys=True))}"
 
 
-def _tensor_digests(file: BinaryIO) -> Iterator[str]:
-    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-    header.pop("__metadata__", None)
-    data_start = file.tell()
-    # In the file's order, so that a cold disk reads ahead.
-    for name, tensor in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        start, end = (data_start + offset for offset in tensor["data_offsets"])
-        shape = tensor["shape"]
-        if len(shape) == 2 and _EMBEDDING.search(name):
-            digest = _sampled(file, start, end, shape[0], _ROW_SAMPLE_BYTES)
-        else:
-            digest = _sampled(file, start, end, _SAMPLES_PER_TENSOR, _SAMPLE_BYTES)
-        yield f"{name} {tensor['dtype']} {shape} {digest}"
+def without_provenance(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A saved config, less what differs when the same model is saved again elsewhere."""
+    return {
+        name: without_provenance(value) if isinstance(value, dict) else value
+        for name, value in config.items()
+        if name not in _PROVENANCE and value is not None
+    }
 
 
-def _pickle_digest(file: BinaryIO) -> str:
-    return _sampled(file, 0, os.fstat(file.fileno()).st_size, _SAMPLES_PER_PICKLE, _SAMPLE_BYTES)
+def tokenizer_digest(tokenizer: Any) -> bytes:
+    if hasattr(tokenizer, "backend_tokenizer"):
+        # Truncation and padding come first, and are whatever the last call set.
+        rules = tokenizer.backend_tokenizer.to_str().partition('"added_tokens"')[2]
+    else:
+        rules = json.dumps(tokenizer.get_vocab(), sort_keys=True)
+    return hashlib.sha256(rules.encode()).digest()
 
 
-def _sampled(file: BinaryIO, start: int, end: int, samples: int, sample_bytes: int) -> str:
-    """A digest of the start of each of `samples` equal parts of a range. A short range is read whole."""
-    digest = hashlib.sha256()
-    stride = max((end - start) // max(samples, 1), sample_bytes)
-    for offset in range(start, end, stride):
-        digest.update(os.pread(file.fileno(), min(sample_bytes, end - offset), offset))
-    return digest.hexdigest()
+def sentence_modules(sources: Iterable[Source]) -> list[object]:
+    """The settings and weights that sentence-transformers has saved beside a transformer."""
+    parts: list[object] = []
+    for source in dict.fromkeys(sources):
+        if listed := source.read_spare("modules.json"):
+            parts += [listed, *(without_provenance(source.json(name)) for name in _SENTENCE_SETTINGS)]
+            for folder in filter(None, (module["path"] for module in json.loads(listed))):
+                read = (source.read_spare(f"{folder}/{name}") for name in _MODULE_WEIGHTS)
+                parts += [source.read_spare(f"{folder}/config.json"), next(filter(None, read), None)]
+    return parts
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    if is_dataclass(value):
+        return _plain({field.name: getattr(value, field.name) for field in fields(value)})
+    if isinstance(value, Mapping):
+        return {str(name): _plain(each) for name, each in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    # A function's text has its address. The files that it was made from are hashed instead.
+    return "function" if callable(value) else repr(value)
 
 
 def _combined(*parts: str) -> str:

@@ -96,6 +96,10 @@ class Source:
             self._contents[name] = path.read_bytes() if path else None
         return self._contents[name]
 
+    def read_spare(self, name: str) -> bytes | None:
+        """Like `read`, for a file that `spare_file` may do without."""
+        return self.read(name) if self.folder or self.spare_file(name) else None
+
     def json(self, name: str) -> dict[str, Any]:
         """The object in a JSON file, or an empty one if there is no such file."""
         contents = self.read(name)

@@ -1,7 +1,7 @@
 """Loads named adapters, and builds the request preparer of each and of the served model."""
 
-import hashlib
 import logging
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -17,11 +17,11 @@ from tokenwire_server.api.request import Adapter
 from tokenwire_server.config.settings import PLAIN_CHAT, Config
 from tokenwire_server.decoding.constraints.guide import GrammarCompiler
 from tokenwire_server.decoding.reply_format import ReplyFormat
-from tokenwire_server.models.adapters.files import check_architecture, open_adapter
+from tokenwire_server.models.adapters.files import check_architecture, check_size, open_adapter
 from tokenwire_server.models.adapters.low_rank import Updates
 from tokenwire_server.models.adapters.renaming import fit_adapter
 from tokenwire_server.models.adapters.shared import ADVICE, read_shared
-from tokenwire_server.models.fingerprint import adapted_fingerprint
+from tokenwire_server.models.fingerprint import adapted_fingerprint, tokenizer_digest
 from tokenwire_server.models.metadata import GenerationMetadata, find_tokenizer, read_generation_metadata
 from tokenwire_server.models.source import Source
 from tokenwire_server.prompts.chat import ChatTemplate
@@ -29,6 +29,7 @@ from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.prompts.vocabulary import Vocabulary
 from tokenwire_server.serving.catalog import SERVED_VERSION, Entry
 from tokenwire_server.serving.preparer import RequestPreparer
+from tokenwire_server.startup.fingerprints import served_fingerprint
 from tokenwire_server.startup.images import ImageReaders
 from tokenwire_server.startup.pooling import read_pooled_adapter
 from tokenwire_server.startup.sampling_report import SamplingReport
@@ -55,16 +56,17 @@ class AdapterLoader:
     def served(self) -> RequestPreparer:
         weights, layout = self._started.served_adapter, self._metadata.layout
         on_tower = None
-        if self._metadata.tower_only:
-            self._images.check_tower_only(self._metadata.tower_only)
-        if layout.adapter and self._images.takes_images:
-            on_tower = self._images.read_adapter(open_adapter(layout.adapter))
+        if files := self._metadata.on_towers:
+            if self._metadata.is_tower_only:
+                self._images.check_tower_only(files)
+            on_tower = self._images.read_adapter(files)
         self._log_parts(self._config.model, self._metadata.generation)
         return self._preparer(
             self._metadata.tokenizer,
             self._metadata.generation,
             Adapter(SERVED_VERSION, weights) if weights else None,
             self._metadata.fingerprint,
+            layout.sources,
             self._images.reader(layout.sources, self._metadata.tokenizer, on_tower),
             self._metadata.pooling,
         )
@@ -86,14 +88,14 @@ class AdapterLoader:
                 sources = metadata.layout.base_sources
                 generation = read_generation_metadata(sources, tokenizer, metadata.generation_config, rule)
                 images = self._images.reader(sources, tokenizer, None)
-                return self._preparer(tokenizer, generation, None, metadata.base_fingerprint, images)
+                return self._preparer(tokenizer, generation, None, metadata.base_fingerprint, sources, images)
         except LoadError as error:  # it is no reason not to serve the adapter
             log.warning("the base cannot be asked for: %s", error)
             return "its own files cannot serve a request; the server's log has the cause"
 
     def read_adapter(self, name: str, location: str, version: int) -> Entry:
         """Load a named adapter. For its requests it replaces the served adapter, on the same base."""
-        metadata, host = self._metadata, self._started.host
+        metadata, host, max_bytes = self._metadata, self._started.host, self._config.max_adapter_bytes
         if metadata.changed_base:
             raise LoadError(
                 f"the served adapter has changed the base ({metadata.changed_base[0]}), "
@@ -102,8 +104,7 @@ class AdapterLoader:
         with explained(f"cannot load {location!r}"):
             source = Source.find(location)
             pooling = metadata.pooling
-            files = open_adapter(source, pooling.task if pooling else "generate")
-            self._check_size(files.weights.stat().st_size, "on disk")
+            files = open_adapter(source, pooling.task if pooling else "generate", max_bytes)
             check_architecture(files, metadata.layout.weights)
             fitted = fit_adapter(files, metadata.tree)
             updates: Updates = {}
@@ -117,7 +118,7 @@ class AdapterLoader:
             size = sum(update.size_bytes for update in updates.values())
             on_tower = self._images.read_adapter(files)
             size += on_tower.size_bytes if on_tower else 0
-            self._check_size(size, "in memory")
+            check_size(size, max_bytes, "in memory")
             fingerprint = adapted_fingerprint(metadata.base_fingerprint, files)
 
             layout = replace(metadata.layout, adapter=source, base_tokenizer=self._base_tokenizer)
@@ -129,7 +130,9 @@ class AdapterLoader:
             tokenizer = self._shared(tokenizer)
             images = self._images.reader(layout.sources, tokenizer, on_tower)
             adapter = Adapter(version, prepare()) if fitted else None
-            preparer = self._preparer(tokenizer, generation, adapter, fingerprint, images, pooling)
+            preparer = self._preparer(
+                tokenizer, generation, adapter, fingerprint, layout.sources, images, pooling
+            )
         rank = max((update.rank for update in updates.values()), default=on_tower.rank if on_tower else 0)
         return Entry(preparer, AdapterInfo(name, location, version, rank, size))
 
@@ -161,8 +164,7 @@ class AdapterLoader:
         """An equal tokenizer that is already loaded, or this one. Most adapters bring the same large one."""
         if not hasattr(tokenizer, "backend_tokenizer"):
             return tokenizer
-        rules = hashlib.sha256(tokenizer.backend_tokenizer.to_str().encode()).digest()
-        return self._tokenizers.setdefault((rules, tokenizer.bos_token), tokenizer)
+        return self._tokenizers.setdefault((tokenizer_digest(tokenizer), tokenizer.bos_token), tokenizer)
 
     def _log_parts(self, subject: str, generation: GenerationMetadata) -> None:
         origins = generation.origins
@@ -181,16 +183,13 @@ class AdapterLoader:
         if skipped := generation.not_applied:
             log.warning("generation_config sets %s, which tokenwire does not apply", ", ".join(skipped))
 
-    def _check_size(self, size: int, where: str) -> None:
-        if size > (limit := self._config.max_adapter_bytes):
-            raise LoadError(f"the adapter has {size} bytes {where}, and --max-adapter-bytes is {limit}")
-
     def _preparer(
         self,
         tokenizer: Any,
         generation: GenerationMetadata,
         adapter: Adapter | None,
-        fingerprint: str,
+        weights_fingerprint: str,
+        sources: Sequence[Source],
         images: ImageReader | str,
         pooling: Pooling | None = None,
     ) -> RequestPreparer:
@@ -210,6 +209,9 @@ class AdapterLoader:
             None if config.chat_template else generation.image_template,
         )
         prompts = PromptEncoder(tokenizer, vocabulary, template, config, execution.context_tokens)
+        fingerprint = served_fingerprint(
+            weights_fingerprint, config, metadata, sources, tokenizer, generation, pooling
+        )
         try:
             if config.chat_template or config.prompt_as_chat:
                 template.render(Chat([Message("user", "Hello")]))

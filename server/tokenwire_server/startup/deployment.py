@@ -31,6 +31,7 @@ def deploy(config: Config) -> Deployment:
     gc.collect()  # frees the stock model, if the native runner has replaced it
     return_freed_memory()
     try:
+        started.metadata.stamps.check_unchanged()
         loader = AdapterLoader(started, config)
         catalog = Catalog(loader.served, loader.read_adapter, config, loader.base())
         for name, source in config.adapter:
@@ -93,7 +94,7 @@ def _info(started: StartedBackend, preparer: RequestPreparer, config: Config) ->
         supports_tools=preparer.reply_format.tools.supported,
         execution=started.execution,
         base_model=metadata.layout.weights.location if metadata.layout.adapter else "",
-        fingerprint=metadata.fingerprint,
+        fingerprint=preparer.fingerprint,
         quantization=metadata.quantization,
         default_sampling=preparer.default_sampling,
         default_output=preparer.default_output,

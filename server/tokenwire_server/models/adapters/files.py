@@ -1,23 +1,27 @@
 """Reads a saved adapter's config and tensors."""
 
+import hashlib
 import inspect
+import io
 import json
 import logging
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import safetensors.torch
 import torch
 from huggingface_hub import try_to_load_from_cache
-from safetensors.torch import load_file
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.pooling import Task
 from tokenwire_server.models.quantization import bitsandbytes
 from tokenwire_server.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, COMPILED, Source
+from tokenwire_server.models.weight_files import changed_error
 
 log = logging.getLogger(__name__)
 
@@ -44,31 +48,28 @@ _PLAIN_SETTINGS = frozenset(
 
 @dataclass(frozen=True)
 class AdapterFiles:
-    """A saved adapter: its config, and the file with its tensors."""
+    """A saved adapter: its config and its tensors, as they were when their files were read."""
 
     source: Source
     settings: dict[str, Any]  # adapter_config.json; fitting it clears what is only about towers
     config: Any  # the same, as peft reads it
     weights: Path
+    digest: str  # of the very bytes that `saved` was parsed from
+    saved: Mapping[str, torch.Tensor] = field(repr=False, compare=False)
     names: Mapping[str, str] | None = None  # each tensor that is used, with its name in the loaded model
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """The adapter's tensors, named after the base's layer or parameter that each belongs to."""
-        tensors = {
-            name.replace(COMPILED, "").removeprefix(PEFT_PREFIX): tensor
-            for name, tensor in self._read().items()
-        }
+        tensors = {_unprefixed(name): tensor for name, tensor in self.saved.items()}
         return tensors if self.names is None else {name: tensors[saved] for saved, name in self.names.items()}
 
     def is_as_saved(self) -> bool:
         """Whether no tensor is renamed or left out."""
-        return {name.removeprefix(PEFT_PREFIX) for name in self._read()} == self.shapes.keys()
+        return {name.removeprefix(PEFT_PREFIX) for name in self.saved} == self.shapes.keys()
 
-    def _read(self) -> dict[str, torch.Tensor]:
-        if self.weights.name.endswith(".safetensors"):
-            # Not mapped: a file that is cut while it is read would kill a running server with SIGBUS.
-            return load_file(self.weights, backend="pread")
-        return dict(torch.load(self.weights, map_location="cpu", weights_only=True))
+    def only(self, is_kept: Callable[[str], bool]) -> Self:
+        """An adapter that is not yet fitted, with some of its tensors, so that the others can be freed."""
+        return replace(self, saved={n: tensor for n, tensor in self.saved.items() if is_kept(_unprefixed(n))})
 
     @cached_property
     def shapes(self) -> dict[str, torch.Size]:
@@ -86,8 +87,12 @@ class AdapterFiles:
         ]
 
 
-def open_adapter(source: Source, task: Task = "generate") -> AdapterFiles:
-    """Read an adapter's config, and refuse one that the installed peft cannot run as it was trained."""
+def _unprefixed(name: str) -> str:
+    return name.replace(COMPILED, "").removeprefix(PEFT_PREFIX)
+
+
+def open_adapter(source: Source, task: Task = "generate", max_bytes: int | None = None) -> AdapterFiles:
+    """Read an adapter, and refuse one that the installed peft cannot run as it was trained."""
     with suppress(ModuleNotFoundError):  # an adapter does not need it
         bitsandbytes()
     from peft import PEFT_TYPE_TO_CONFIG_MAPPING
@@ -111,7 +116,29 @@ def open_adapter(source: Source, task: Task = "generate") -> AdapterFiles:
     if weights is None:
         raise LoadError(f"{source.location!r} has no {ADAPTER_WEIGHT_FILES[0]}")
     config = kind(**{name: value for name, value in settings.items() if name in known})
-    return AdapterFiles(source, settings, config, weights)
+    data = _read_once(weights, max_bytes)
+    if weights.name.endswith(".safetensors"):
+        saved = safetensors.torch.load(data)
+    else:
+        saved = dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
+    return AdapterFiles(source, settings, config, weights, hashlib.sha256(data).hexdigest(), saved)
+
+
+def _read_once(path: Path, max_bytes: int | None) -> bytes:
+    """The file's bytes. safetensors would map it, and a mapped file that is cut kills with SIGBUS."""
+    with path.open("rb") as file:
+        before = os.fstat(file.fileno())
+        check_size(before.st_size, max_bytes, "on disk")
+        data = file.read(before.st_size)
+        after = os.fstat(file.fileno())
+    if (len(data), before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
+        raise changed_error(path)
+    return data
+
+
+def check_size(size: int, limit: int | None, where: str) -> None:
+    if limit is not None and size > limit:
+        raise LoadError(f"the adapter has {size} bytes {where}, and --max-adapter-bytes is {limit}")
 
 
 def check_architecture(adapter: AdapterFiles, base: Source) -> None:

@@ -29,12 +29,12 @@ class TowerAdapter:
     """The tensors of an adapter that text does not pass through, by their saved names."""
 
     tensors: dict[str, Tensor]
-    files: AdapterFiles  # for its settings; they may be gone from the disk
+    files: AdapterFiles  # for its settings
 
     @classmethod
     def read(cls, files: AdapterFiles, tree: ModuleTree) -> Self | None:
-        tensors = {name: tensor for name, tensor in files.tensors().items() if tree.is_left_out(name)}
-        return cls(tensors, files) if tensors else None
+        files = files.only(tree.is_left_out)
+        return cls(files.tensors(), files) if files.saved else None
 
     @property
     def size_bytes(self) -> int:

@@ -17,12 +17,14 @@ from tokenwire_server.models.source import Source
 _FILES = ("processor_config.json", "preprocessor_config.json")
 
 
-def read_ahead(sources: Sequence[Source]) -> None:
-    """Read the folders' settings now, since their files may be gone by the first image."""
+def read_ahead(sources: Sequence[Source]) -> list[bytes]:
+    """Read the saved settings now, since their files may be gone by the first image."""
+    found = []
     for source in sources:
-        for name in _FILES if source.folder else ():
+        for name in _FILES:
             with suppress(OSError):  # it is no reason not to serve text, and an image will report it
-                source.read(name)
+                found.append(source.read_spare(name))
+    return list(filter(None, found))
 
 
 def load_processor(sources: Sequence[Source], tokenizer: Any, model_config: Any) -> Any:

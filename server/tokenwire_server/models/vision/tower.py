@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,9 +14,10 @@ from tokenwire_server.config.settings import Config
 from tokenwire_server.models import packed_tensor, placement, quantization
 from tokenwire_server.models.architecture import model_class
 from tokenwire_server.models.checkpoint import ModelMetadata, load_options, without_adapter
-from tokenwire_server.models.fingerprint import model_fingerprint
+from tokenwire_server.models.fingerprint import saved_fingerprint
 from tokenwire_server.models.mapped_weights import unmap_weights
 from tokenwire_server.models.towers import without_decoder
+from tokenwire_server.models.weight_files import FileStamps
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +42,11 @@ class Tower:
             return self._model
 
     def _load(self) -> Any:
-        saved, config = self._metadata.layout.weights, self._config
-        if model_fingerprint(saved, config.quantize) != self._metadata.base_fingerprint:
+        # A new Source, which reads config.json again.
+        saved, config = replace(self._metadata.layout.weights), self._config
+        stamps = FileStamps.of(saved)
+        is_touched = not stamps.stamps.items() <= self._metadata.stamps.stamps.items()
+        if is_touched and saved_fingerprint(saved) != self._metadata.saved_fingerprint:
             raise LoadError("the model's files have changed since start-up, which --images on allows")
         with without_adapter(saved) as source:
             model_config = AutoConfig.from_pretrained(
@@ -67,5 +72,6 @@ class Tower:
         placement.convert(model, self._dtype)
         quantization.compute_in_model_dtype(model)
         unmap_weights(model)
+        stamps.check_unchanged()
         log.info("loaded the vision tower: %.0f MiB", sum(p.nbytes for p in model.parameters()) / 2**20)
         return model.eval().requires_grad_(False)

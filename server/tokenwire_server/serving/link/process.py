@@ -8,6 +8,10 @@ import sys
 from contextlib import suppress
 
 ENGINE_MODULE = "tokenwire_server.engine_main"
+_USUAL_CAUSES: dict[int, str] = {
+    signal.SIGKILL: ", as when memory runs out",
+    signal.SIGBUS: ", as when a model's file is overwritten while it loads",
+}
 
 
 class EngineProcess:
@@ -31,5 +35,4 @@ class EngineProcess:
                 os.killpg(self._process.pid, signal.SIGKILL)
         if (status := self._process.wait()) >= 0:
             return f"with status {status}"
-        hint = ", as when memory runs out" if -status == signal.SIGKILL else ""
-        return f"by signal {-status} ({signal.strsignal(-status)}){hint}"
+        return f"by signal {-status} ({signal.strsignal(-status)}){_USUAL_CAUSES.get(-status, '')}"

@@ -1,0 +1,46 @@
+"""The fingerprint that callers see: that of the weights, and of the settings that they are served with."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tokenwire_server.api.pooling import Pooling
+from tokenwire_server.config.settings import Config
+from tokenwire_server.models import fingerprint
+from tokenwire_server.models.checkpoint import ModelMetadata
+from tokenwire_server.models.metadata import GenerationMetadata
+from tokenwire_server.models.source import Source
+from tokenwire_server.models.vision import processor
+
+# The server's settings that change the answer to an unchanged request.
+_DECIDING = (
+    "system_prompt",
+    "chat_template",
+    "prompt_template",
+    "prompt_as_chat",
+    "strip",
+    "defaults",
+    "fixed",
+)
+
+
+def served_fingerprint(
+    weights: str,
+    config: Config,
+    metadata: ModelMetadata,
+    sources: Sequence[Source],
+    tokenizer: Any,
+    generation: GenerationMetadata,
+    pooling: Pooling | None,
+) -> str:
+    """The fingerprint of the served model, its base or a named adapter. `sources` has its saved files."""
+    has_tower = bool(metadata.layout.weights.json("config.json").get("vision_config"))
+    return fingerprint.with_settings(
+        weights,
+        fingerprint.tokenizer_digest(tokenizer),
+        vars(generation) | {"origins": None, "settings": fingerprint.without_provenance(generation.settings)},
+        {name: getattr(config, name) for name in _DECIDING},
+        pooling,
+        # A named adapter may pool with the served one's modules.
+        pooling and fingerprint.sentence_modules([*sources, *metadata.layout.sources]),
+        has_tower and processor.read_ahead(sources),
+    )
