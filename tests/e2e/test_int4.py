@@ -155,6 +155,26 @@ def test_a_missing_tensor_is_named(tmp_path):
         load_checkpoint(Config(model=str(tmp_path)))
 
 
+def test_act_order_without_its_order_is_refused(tmp_path):
+    save_4_bit(tmp_path, "gptq", act_order=True)
+    edit_quantization(tmp_path, desc_act=True)
+    tensors = load_file(tmp_path / "model.safetensors")
+    save_file({n: t for n, t in tensors.items() if "g_idx" not in n}, tmp_path / "model.safetensors")
+    with pytest.raises(StartupError, match="lacks its g_idx"):
+        load_checkpoint(Config(model=str(tmp_path)))
+
+
+def test_w4a16_with_a_note_of_sparsity_is_read_if_it_is_stored_dense(tmp_path, monkeypatch):
+    dense = save_w4a16(tmp_path, pytest.importorskip("compressed_tensors"))
+    monkeypatch.setattr(formats, "find_spec", lambda package: None)
+    edit_quantization(tmp_path, sparsity_config={"format": "dense", "global_sparsity": 0.14})
+    with Server(tmp_path, *PATHS["native"]) as server:
+        answers_of(dense, tmp_path).check(server.client.generate)
+    edit_quantization(tmp_path, sparsity_config={"format": "sparse-24-bitmask"})
+    with pytest.raises(StartupError, match="pip install compressed-tensors"):
+        load_checkpoint(Config(model=str(tmp_path)))
+
+
 def test_a_width_that_int4_cannot_hold_is_named(tmp_path):
     save_random(tmp_path, "llama", intermediate_size=100)
     with pytest.raises(StartupError, match="multiples of 8, and one is 100"):

@@ -12,7 +12,7 @@ from huggingface_hub import constants, snapshot_download
 from safetensors.torch import load_file
 from tokenizers.processors import TemplateProcessing
 
-from tests.support.fine_tunes import CASES
+from tests.support.fine_tunes import CASES, load, peft
 from tests.support.server import Server
 from tests.support.tokenizers import byte_level, sentencepiece
 from tokenwire_server.api.errors import StartupError
@@ -35,10 +35,23 @@ def assert_serves(fine_tune, *arguments):
         fine_tune.check(server.client.generate)
 
 
-def test_a_model_and_its_adapter_in_one_folder(fine_tunes, adapter):
-    shutil.copytree(fine_tunes["llama"].folder, adapter, dirs_exist_ok=True)
-    record_base(adapter, "/gone")
+def test_a_merged_model_saved_over_its_adapter_has_it_once(fine_tunes, adapter):
+    merged = peft.PeftModel.from_pretrained(load(fine_tunes["llama"].folder), adapter).merge_and_unload()
+    merged.save_pretrained(adapter)
     assert_serves(fine_tunes["lora"], adapter)
+
+
+@pytest.mark.parametrize("recorded", ["/gone", "../checkpoint-500", None])
+def test_a_model_that_may_or_may_not_have_its_adapter_merged_is_refused(fine_tunes, adapter, recorded):
+    shutil.copytree(fine_tunes["llama"].folder, adapter, dirs_exist_ok=True)
+    record_base(adapter, recorded)
+    with pytest.raises(StartupError, match=r"remove adapter_config\.json; if not, .* --base-model"):
+        Server(adapter)
+    assert_serves(fine_tunes["lora"], adapter, "--base-model", adapter)
+
+
+def test_an_adapter_in_the_folder_of_a_given_base_is_left_out(fine_tunes, adapter):
+    shutil.copytree(fine_tunes["llama"].folder, adapter, dirs_exist_ok=True)
     assert_serves(fine_tunes["dora"], fine_tunes["dora"].folder, "--base-model", adapter)
 
 
@@ -91,7 +104,9 @@ def test_the_folder_above_an_adapter_counts_if_it_fits_the_base(
         (adapter.parent / "tokenizer.json").write_text("{}")
     (adapter.parent / "chat_template.jinja").write_text("tuned")
     (adapter.parent / "generation_config.json").write_text('{"eos_token_id": 77}')
-    found = checkpoint.load_checkpoint(Config(model=str(adapter), device="cpu")).metadata.generation
+    found = checkpoint.load_checkpoint(
+        Config(str(adapter), base_model=str(base), device="cpu")
+    ).metadata.generation
     fits = above not in ("unrelated", "broken")
     assert (77 in found.end_ids, caplog.text.count("the folder above the adapter")) == (fits, not fits)
     assert (found.chat_template == "tuned") == (fits and not holds_base)

@@ -148,6 +148,8 @@ def test_a_gguf_file_beside_the_weights_does_no_harm(fine_tunes, model):
             "gptq, which needs `pip install gptqmodel`",
         ),
         ({"quantization": {"group_size": 64, "bits": 4}}, "in the MLX format"),
+        ({"quantization_config": {"quant_method": "modelopt"}}, "in ModelOpt's format"),
+        ({"quantization_config": {"quant_algo": "FP8"}}, "in ModelOpt's format"),
         ({"quantization_config": {"quant_method": "aqlm"}}, "which is quantized with aqlm"),
     ],
 )
@@ -155,6 +157,29 @@ def test_a_quantization_that_cannot_be_loaded_is_named(model, monkeypatch, confi
     monkeypatch.setattr(formats, "find_spec", lambda package: package == "optimum")
     edit_config(model, **config)
     assert message in refusal(model)
+
+
+def test_scales_that_nothing_reads_are_never_called_leftovers(model):
+    edit_tensors(model, lambda saved: saved | {"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)})
+    assert "up_proj.weight_scale, of a quantization that transformers cannot read" in refusal(model)
+    (model / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    assert "in ModelOpt's format" in refusal(model)
+
+
+def test_an_mlx_lm_adapter_is_named(model, tmp_path):
+    (adapter := tmp_path / "adapters").mkdir()
+    settings = {"model": str(model), "fine_tune_type": "lora", "lora_parameters": {"rank": 8}}
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    for message in (refusal(adapter), refusal(model, f"--adapter=a={adapter}", "--backend", "generate")):
+        assert "is an mlx-lm adapter" in message
+        assert "mlx_lm.fuse" in message
+
+
+def test_an_adapter_whose_base_came_from_a_random_svd_is_refused(fine_tunes, tmp_path):
+    folder = shutil.copytree(fine_tunes["pissa"].folder, tmp_path / "adapter")
+    path = folder / "adapter_config.json"
+    path.write_text(path.read_text().replace('"pissa"', '"pissa_niter_4"'))
+    assert "pissa_niter_4 changed the base in a way that peft cannot repeat" in refusal(folder)
 
 
 @pytest.mark.parametrize("kind", ["linear", "dynamic"])

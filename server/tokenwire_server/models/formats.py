@@ -40,9 +40,28 @@ def hint_from_name(name: str) -> str:
     return f"; tokenwire does not read GGUF, so {ADVICE}" if "gguf" in name.lower() else ""
 
 
-def check_quantization(name: str, config: dict[str, Any]) -> None:
+def check_adapter(name: str, settings: dict[str, Any]) -> None:
+    """Refuse an adapter_config.json that peft did not write."""
+    if "peft_type" in settings:
+        return
+    if settings.keys() & {"lora_parameters", "fine_tune_type", "lora_layers"}:
+        raise LoadError(
+            f"{name!r} is an mlx-lm adapter, which tokenwire does not read; merge it with mlx_lm.fuse, "
+            "dequantizing its base, and serve that model"
+        )
+    raise LoadError(f"the adapter {name!r} names no peft_type; save it with peft")
+
+
+def check_quantization(name: str, config: dict[str, Any], folder: Path | None) -> None:
     """Refuse a config.json whose quantization transformers cannot load with the installed packages."""
-    method = (config.get("quantization_config") or {}).get("quant_method")
+    settings = config.get("quantization_config") or {}
+    method = settings.get("quant_method")
+    # Older versions of ModelOpt describe the format only in a file of their own.
+    described_apart = not method and folder and (folder / "hf_quant_config.json").exists()
+    if described_apart or (str(method).startswith("modelopt") if method else "quant_algo" in settings):
+        raise LoadError(
+            f"{name!r} is quantized in ModelOpt's format, which tokenwire does not read; {ADVICE}"
+        )
     if not method and isinstance(mlx := config.get("quantization"), dict) and "bits" in mlx:
         raise LoadError(f"{name!r} is quantized in the MLX format, which tokenwire does not read; {ADVICE}")
     if not is_readable(config) and (lacking := lacking_packages(str(method))):

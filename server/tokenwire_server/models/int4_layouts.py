@@ -59,7 +59,9 @@ def _is_w4a16(settings: dict[str, Any]) -> bool:
         and (weights.get("num_bits"), weights.get("type")) == (4, "int")
         and weights.get("strategy") in ("group", "channel")
         and not any(map(groups[0].get, ("input_activations", "output_activations")))
-        and not any(map(settings.get, ("kv_cache_scheme", "transform_config", "sparsity_config")))
+        and not any(map(settings.get, ("kv_cache_scheme", "transform_config")))
+        # llm-compressor notes a sparsity that it has measured even if it stores every weight.
+        and (settings.get("sparsity_config") or {"format": "dense"}).get("format") == "dense"
     )
 
 
@@ -98,7 +100,10 @@ def _read_gptq(saved: dict[str, Tensor], settings: dict[str, Any]) -> _Unpacked:
     # The first version stores each zero less one, and a zero of 0 borrows from its neighbour in the word.
     zeros = unpack_nibbles(saved["qzeros"] + 0x11111111 * (_format(settings) == "gptq")).T
     codes = unpack_nibbles(saved["qweight"].T)
-    return _Unpacked(codes, zeros, saved["scales"].T, settings.get("group_size", 128), saved.get("g_idx"))
+    size = settings.get("group_size", 128)
+    is_reordered = settings.get("desc_act") and not settings.get("static_groups") and size > 0
+    groups = saved["g_idx"] if is_reordered else saved.get("g_idx")
+    return _Unpacked(codes, zeros, saved["scales"].T, size, groups)
 
 
 def _read_awq(saved: dict[str, Tensor], settings: dict[str, Any]) -> _Unpacked:
@@ -116,7 +121,9 @@ def _read_w4a16(saved: dict[str, Tensor], settings: dict[str, Any]) -> _Unpacked
     if not scheme.get("symmetric", True):
         zeros = unpack_nibbles(saved["weight_zero_point"].T).T[:outputs]
     codes = unpack_nibbles(saved["weight_packed"])[:, :inputs]
-    return _Unpacked(codes, zeros, scales, scheme.get("group_size"), saved.get("weight_g_idx"))
+    is_reordered = scheme.get("actorder") in (True, "group", "dynamic")
+    groups = saved["weight_g_idx"] if is_reordered else saved.get("weight_g_idx")
+    return _Unpacked(codes, zeros, scales, scheme.get("group_size"), groups)
 
 
 def _packed(parts: _Unpacked, groups: Tensor) -> Int4 | None:

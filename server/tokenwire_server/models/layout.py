@@ -71,10 +71,8 @@ def find_layout(config: Config) -> Layout:
         trusted = (model,) if config.trust_remote_code else ()
         return Layout(model, None, [*_trainer_sources(model), *filter(None, [given_base])], trusted)
 
-    # As in transformers, only a folder is its own base. On the hub, weights beside it are often merged.
-    base = given_base or (model if model.folder and model.has_model() else _recorded_base(model))
-    if base == model:
-        log.warning("%s holds a model and an adapter; if they were merged, remove the adapter", config.model)
+    formats.check_adapter(model.location, model.json(ADAPTER_CONFIG))
+    base = given_base or _recorded_base(model)
     _check_is_model(base)
     return Layout(base, model, _trainer_sources(base), (base, model) if config.trust_remote_code else ())
 
@@ -90,6 +88,27 @@ def _with_parents(source: Source, find_parents: Callable[[Path], list[Path]]) ->
 
 
 def _recorded_base(adapter: Source) -> Source:
+    """The base that peft would load. Weights beside the adapter may have it merged into them already."""
+    try:
+        base = _find_recorded(adapter)
+    except LoadError as error:
+        if adapter.folder and adapter.has_model():
+            raise _may_be_merged(adapter, "its recorded base cannot be found") from error
+        raise
+    is_itself = base.folder.samefile(adapter.folder) if base.folder and adapter.folder else base == adapter
+    if is_itself and adapter.has_model():
+        raise _may_be_merged(adapter, "it records that model as its base")
+    return base
+
+
+def _may_be_merged(adapter: Source, problem: str) -> LoadError:
+    return LoadError(
+        f"{adapter.location!r} holds a model and an adapter, and {problem}. If the adapter is merged into "
+        f"that model, remove {ADAPTER_CONFIG}; if not, give the same place as --base-model"
+    )
+
+
+def _find_recorded(adapter: Source) -> Source:
     settings = adapter.json(ADAPTER_CONFIG)
     name = settings.get("base_model_name_or_path")
     if not name:
@@ -109,7 +128,7 @@ def _check_is_model(source: Source) -> None:
     if source.folder and not source.has_model() and (foreign := formats.of_folder(source.folder)):
         raise LoadError(foreign)
     if source.file("config.json"):
-        formats.check_quantization(source.location, source.json("config.json"))
+        formats.check_quantization(source.location, source.json("config.json"), source.folder)
         return
     inner = (
         sorted({path.parent.name for path in source.folder.glob("*/*config.json")}) if source.folder else []

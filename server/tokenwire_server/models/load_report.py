@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.pooling import Task
+from tokenwire_server.models.formats import ADVICE
 from tokenwire_server.models.int4 import Int4Weight
 from tokenwire_server.models.module_tree import ModuleTree
 from tokenwire_server.models.source import ADAPTER_CONFIG
@@ -22,6 +23,7 @@ _HARMLESS = re.compile(
         ]
     )
 )
+_SCALE = re.compile(r"\.(weight_scale\w*|input_scale|scales|absmax|SCB)$")
 
 
 def check_tensors(name: str, model: Any, report: Mapping[str, Collection[str]]) -> None:
@@ -29,6 +31,11 @@ def check_tensors(name: str, model: Any, report: Mapping[str, Collection[str]]) 
     saved_as = (model.config.architectures or [""])[0]
     missing, unexpected = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
     tree, config = ModuleTree.of(model), model.config.get_text_config(decoder=True)
+    if scales := [t for t in unexpected if _SCALE.search(t) and not _is_spare(t, tree, config)]:
+        raise LoadError(
+            f"{name!r} has scales, such as {scales[0]}, of a quantization that transformers cannot read from "
+            f"its config.json; {ADVICE}"
+        )
     if missing and saved_as.endswith("Model") and all(t.startswith(f"{tree.head}.") for t in missing):
         raise LoadError(
             f"{name!r} was saved as a {saved_as}, without a head, as embedding models are; try --task embed"
@@ -48,9 +55,7 @@ def check_tensors(name: str, model: Any, report: Mapping[str, Collection[str]]) 
     quantized = (path for path, weight in model.named_parameters() if isinstance(weight, Int4Weight))
     zero_biases = {path.removesuffix("weight") + "bias" for path in quantized}
     unexpected = [tensor for tensor in unexpected if tensor not in zero_biases]
-    if unused := [
-        t for t in unexpected if not (_HARMLESS.search(t) or tree.is_left_out(t) or _drafts(t, config))
-    ]:
+    if unused := [tensor for tensor in unexpected if not _is_spare(tensor, tree, config)]:
         raise LoadError(
             f"{name!r} has {len(unused)} tensors that {type(model).__name__} does not use, such as "
             f"{unused[0]}; correct its config.json, or remove them if they are leftovers"
@@ -83,6 +88,10 @@ def without_other_heads(
             if part_of(tensor) in parts or not (replaces_head or part_of(tensor) == "pooler")
         ],
     }
+
+
+def _is_spare(tensor: str, tree: ModuleTree, config: Any) -> bool:
+    return bool(_HARMLESS.search(tensor)) or tree.is_left_out(tensor) or _drafts(tensor, config)
 
 
 def _drafts(tensor: str, config: Any) -> bool:

@@ -19,6 +19,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.pooling import Task
+from tokenwire_server.models import formats
 from tokenwire_server.models.quantization import bitsandbytes
 from tokenwire_server.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, COMPILED, Source
 from tokenwire_server.models.weight_files import changed_error
@@ -34,6 +35,8 @@ TASK_TYPES: dict[str, Task] = {
 }
 # Initialisers that leave the base as it is. PiSSA, OLoRA, LoftQ and their kin rewrite it on loading.
 _HARMLESS_INITIALISERS = (True, False, "gaussian", "eva", "orthogonal")
+# These rewrote the base from training data or with a random SVD, neither of which is saved.
+_UNREPEATABLE_INITIALISERS = ("lora_ga", "corda", "pissa_niter_")
 # LoRA settings that our own code implements, or that matter in training only.
 _PLAIN_SETTINGS = frozenset(
     [
@@ -101,6 +104,7 @@ def open_adapter(source: Source, task: Task = "generate", max_bytes: int | None 
     settings = {name: v for name, v in source.json(ADAPTER_CONFIG).items() if not name.startswith("unsloth_")}
     if not settings:
         raise LoadError(f"{source.location!r} has no {ADAPTER_CONFIG}, so it is not a saved adapter")
+    formats.check_adapter(source.location, settings)
     kind: Any = PEFT_TYPE_TO_CONFIG_MAPPING.get(settings.get("peft_type", ""))
     if kind is None:
         raise LoadError(f"the installed peft does not know the peft_type {settings.get('peft_type')!r}")
@@ -110,8 +114,11 @@ def open_adapter(source: Source, task: Task = "generate", max_bytes: int | None 
         raise LoadError(f"{ADAPTER_CONFIG} sets {', '.join(unknown)}, which the installed peft does not know")
     if (trained_for := settings.get("task_type")) and TASK_TYPES.get(trained_for) != task:
         raise LoadError(f"the adapter was trained for {trained_for}, and the server's task is to {task}")
-    if settings.get("init_lora_weights") == "lora_ga":
-        raise LoadError("LoRA-GA changed the base in a way that peft cannot repeat; convert it to plain LoRA")
+    if (initialiser := str(settings.get("init_lora_weights"))).startswith(_UNREPEATABLE_INITIALISERS):
+        raise LoadError(
+            f"the initialiser {initialiser} changed the base in a way that peft cannot repeat; convert it to "
+            "plain LoRA, by saving it with path_initial_model_for_weight_conversion"
+        )
     weights = source.file(*ADAPTER_WEIGHT_FILES)
     if weights is None:
         raise LoadError(f"{source.location!r} has no {ADAPTER_WEIGHT_FILES[0]}")
