@@ -1,5 +1,7 @@
 """The devices and the dtype that a model gets, on cards that the tests describe."""
 
+import logging
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -96,16 +98,28 @@ def test_a_32b_model_is_spread_only_if_one_card_cannot_hold_its_cache(
     cards((9, 0), (9, 0))
     monkeypatch.setattr(gpu, "free_bytes", lambda device: free)
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", note_options)
-    with pytest.raises(StartupError, match=f"{expected} torch.bfloat16"):
+    with pytest.raises(StartupError, match=f"{expected} auto"):
         load_checkpoint(Config(str(tmp_path), **settings))
 
 
 @pytest.mark.parametrize("saved", [torch.float32, torch.float16, torch.bfloat16])
-def test_bfloat16_depends_on_the_chosen_cards(cards, saved):
+def test_no_card_changes_the_type_that_is_loaded(cards, saved):
     cards((7, 5), (8, 0))
-    chosen = [placement.load_dtype("auto", saved, devices) for devices in ("cuda", "cuda:1", "auto")]
-    assert chosen == ["auto", torch.bfloat16, "auto"]
+    assert {placement.load_dtype("auto", saved, devices) for devices in ("cuda", "cuda:1", "auto")} == {
+        "auto"
+    }
     assert placement.load_dtype("float32", saved, "cuda:1") == torch.float32
+
+
+@pytest.mark.parametrize("saved", ["float32", "float16"])
+@pytest.mark.parametrize("path", [("--runner", "torch"), ("--backend", "generate")], ids=str)
+def test_a_model_is_served_as_saved(tmp_path, caplog, saved, path):
+    caplog.set_level(logging.INFO)
+    random_model("llama").to(getattr(torch, saved)).save_pretrained(tmp_path)
+    byte_level().save_pretrained(tmp_path)
+    with backend_for(tmp_path, *path, "--gpu-kernels", "off", "--max-context", 32) as backend:
+        assert backend.started.execution.dtype == saved
+    assert ("float16 is faster" in caplog.text) == (saved == "float32")
 
 
 @pytest.mark.parametrize(
@@ -144,7 +158,7 @@ def test_nf4_is_advised_only_where_it_would_help():
         return str(refusal.value)
 
     dense = random_model("llama")
-    assert error_for(dense).endswith(", or --quantize nf4")
+    assert error_for(dense).endswith(", or --dtype bfloat16, or --quantize nf4")
     assert error_for(random_family_model("qwen3_moe", num_experts=32)).endswith("in 16 bits on a GPU")
     dense.config.quantization_config = {"load_in_4bit": True}
     assert "nf4" not in error_for(dense)

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.resources import available_memory, return_freed_memory
-from tokenwire_server.models import mxfp4
+from tokenwire_server.models import mxfp4, placement
 from tokenwire_server.models.quantization import UNPACKED_KIND
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def weight_bytes(loader: Any, model_config: Any, dtype: torch.dtype | str, quant
     except Exception:  # loading it for real gives the better message
         log.debug("cannot size the model", exc_info=True)
         return None
-    plain = dtype.itemsize if isinstance(dtype, torch.dtype) else getattr(model_config.dtype, "itemsize", 2)
+    plain = placement.value_bytes(model_config, dtype)
     if quantization == mxfp4.KIND:  # it covers the stacks of experts, and nothing else
         return sum(
             p.numel() * (mxfp4.BYTES_PER_WEIGHT if p.ndim == 3 else plain) for p in skeleton.parameters()

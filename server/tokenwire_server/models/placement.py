@@ -72,26 +72,33 @@ def cache_bytes(model_config: Any, dtype: torch.dtype | str, tokens: int | None)
     except Exception:  # as where these sizes differ between layers
         log.debug("cannot size the KV cache", exc_info=True)
         return math.inf
-    return values * (dtype.itemsize if isinstance(dtype, torch.dtype) else 2)
+    return values * value_bytes(model_config, dtype)
+
+
+def value_bytes(model_config: Any, dtype: torch.dtype | str) -> int:
+    """The size of a number in a model that is loaded with this `load_dtype`."""
+    return dtype.itemsize if isinstance(dtype, torch.dtype) else getattr(model_config.dtype, "itemsize", 2)
 
 
 def load_dtype(dtype: str, saved: torch.dtype | None, devices: str) -> torch.dtype | str:
-    """The dtype to load with. "auto" is bfloat16 if each chosen GPU has it, and elsewhere as saved.
-
-    float16 arithmetic can overflow; see `avoid_float16`.
-    """
+    """The dtype to load with. "auto" is as saved, since rounding to a faster type changes answers."""
     if dtype != "auto":
         named: torch.dtype = getattr(torch, dtype)
         return named
-    if devices in ("cpu", "mps"):
-        return torch.float32 if (saved, devices) == (torch.float16, "mps") else "auto"
-    names = [f"cuda:{n}" for n in range(torch.cuda.device_count())] if devices == "auto" else [devices]
-    return torch.bfloat16 if all(gpu.is_ampere_or_newer(torch.device(name)) for name in names) else "auto"
+    return torch.float32 if (saved, devices) == (torch.float16, "mps") else "auto"
+
+
+def log_faster_dtype(model: Any, dtype: str) -> None:
+    if dtype == "auto" and model.dtype == torch.float32 and gpu.is_gpu(model.device):
+        faster = "bfloat16" if all(map(gpu.is_ampere_or_newer, devices_of(model))) else "float16"
+        log.info(
+            "computing in float32, as saved; --dtype %s is faster and smaller, but rounds answers", faster
+        )
 
 
 def avoid_float16(model: Any, dtype: str) -> None:
-    """Widen float16 weights before torch computes with them. The native runner widens them as it goes."""
-    if dtype == "auto" and model.dtype == torch.float16:
+    """Widen float16 weights before torch computes with them on a CPU. The native runner does as it goes."""
+    if dtype == "auto" and model.dtype == torch.float16 and not gpu.is_gpu(model.device):
         convert(model, torch.float32)
 
 
@@ -115,11 +122,12 @@ def nf4_advice(model: Any) -> str:
     """The end of an error about GPU memory: what `--quantize nf4` would do for this model."""
     if getattr(model.config, "quantization_config", None):
         return ""
+    halving = ", or --dtype bfloat16" if model.dtype == torch.float32 else ""
     # bitsandbytes quantizes linear layers, and transformers holds a layer's experts in one tensor instead.
     stacked = sum(p.numel() for name, p in model.named_parameters() if p.ndim == 3 and ".experts." in name)
     if 2 * stacked > sum(parameter.numel() for parameter in model.parameters()):
-        return ". --quantize nf4 would save little, as it leaves experts in 16 bits on a GPU"
-    return ", or --quantize nf4"
+        return f"{halving}. --quantize nf4 would save little, as it leaves experts in 16 bits on a GPU"
+    return f"{halving}, or --quantize nf4"
 
 
 def devices_of(model: Any) -> set[torch.device]:

@@ -1,4 +1,4 @@
-"""What `--dtype auto` computes in on a card older than Ampere, whose tensor cores take only float16."""
+"""What `--dtype auto` computes in on a GPU, where float16 may overflow and old cards have no bfloat16."""
 
 import logging
 from contextlib import ExitStack
@@ -18,17 +18,18 @@ _SAFE_PEAK = torch.finfo(torch.float16).max / 4
 
 
 def use_float16_if_safe(checkpoint: Checkpoint, dtype: str) -> None:
-    """Convert a 16-bit model to float16 if its activations leave room, and else keep it out of float16."""
+    """Use float16 where it was saved or a card has no bfloat16, unless activations come near its limit."""
     model = checkpoint.model
     is_old = not all(map(gpu.is_ampere_or_newer, placement.devices_of(model)))
-    if dtype != "auto" or not is_old or model.dtype.itemsize != 2:
+    if dtype != "auto" or not (model.dtype == torch.float16 or (is_old and model.dtype == torch.bfloat16)):
         return
     peak = _largest_activation(checkpoint)
     if peak <= _SAFE_PEAK:
         placement.convert(model, torch.float16)
-        log.info("computing in float16, for the tensor cores; the largest activation seen is %.0f", peak)
+        log.info("computing in float16; the largest activation seen is %.0f", peak)
     else:
-        placement.avoid_float16(model, dtype)
+        if model.dtype == torch.float16:
+            placement.convert(model, torch.float32)
         log.warning(
             "computing in %s, without tensor cores: an activation of %.0f is too large for float16",
             placement.dtype_name(model.dtype),
