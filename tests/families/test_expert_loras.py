@@ -62,12 +62,11 @@ def test_as_the_model_it_takes_its_bases_path_and_shares_the_base(loras, name):
         check_together(server, tunes)
 
 
-def test_a_context_that_no_cache_can_hold_still_runs_on_generate(loras, monkeypatch):
+def test_a_context_that_no_cache_can_hold_is_refused(loras, monkeypatch):
     monkeypatch.setattr(capacity, "available_memory", lambda: 2**19)
     tune = loras("qwen3_moe")["whole"]
-    with Server(tune.folder, "--max-context=1024") as server:
-        assert server.client.info().backend == "generate"
-        tune.check(server.client.generate)
+    with pytest.raises(StartupError, match="change --kv-cache-bytes or --max-context"):
+        Server(tune.folder, "--max-context=1024")
 
 
 def test_a_parameter_that_only_peft_can_change_is_served_as_the_model_alone(families, tmp_path):

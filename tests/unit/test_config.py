@@ -78,7 +78,7 @@ def test_a_trainers_folder_gives_an_adapter_for_each_checkpoint(tmp_path):
 
     assert adapters(f"a={run}") == {f"a/checkpoint-{n}": str(run / f"checkpoint-{n}") for n in (20, 100)}
     (run / "adapter_config.json").touch()
-    assert adapters(f"a={run}") == {"a": str(run)}
+    assert adapters(f"a={run}") == {"a": str(run)} | {f"a/{path.name}": str(path) for path in run.glob("*0")}
     assert [*adapters(str(run))] == ["lr_1e-4/checkpoint-20", "lr_1e-4/checkpoint-100", "lr_1e-4"]
 
 

@@ -87,8 +87,7 @@ def test_too_few_states_lower_the_batch_size_or_are_refused(caplog):
 
 
 @pytest.mark.parametrize("name", ["lfm2", "phi4_mini"])
-def test_a_context_that_no_cache_can_hold_still_runs_on_generate(families, monkeypatch, name):
+def test_a_context_that_no_cache_can_hold_is_refused(families, monkeypatch, name):
     monkeypatch.setattr(capacity, "available_memory", lambda: 2**19)
-    with Server(families[name].folder, "--max-context", 1024) as server:
-        info = server.client.info()
-    assert (info.backend, "a context of 1024 needs" in info.backend_reason) == ("generate", True)
+    with pytest.raises(StartupError, match="a context of 1024 needs"):
+        Server(families[name].folder, "--max-context", 1024)

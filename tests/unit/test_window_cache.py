@@ -12,12 +12,13 @@ from tests.support.loads import CONTEXT, check_same_bits
 from tests.support.reference import STORY, Reference
 from tests.support.runners import native_runner, random_sequences
 from tests.support.server import Server
+from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import CacheLayout, blocks_for
 from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
 from tokenwire_server.engine.window_cache import WindowCache, window_quota
-from tokenwire_server.startup.capacity import CacheTooSmallError, plan_capacity
+from tokenwire_server.startup.capacity import plan_capacity
 
 GEMMA3_PATTERN = {
     "num_hidden_layers": 6,
@@ -60,7 +61,7 @@ def test_the_size_that_a_refusal_names_is_enough():
             Config("m", kv_cache_bytes=size, max_context=8192), CacheLayout(10, 50, 512), 8192
         )
 
-    with pytest.raises(CacheTooSmallError, match="needs 7570;"):
+    with pytest.raises(StartupError, match="needs 7570;"):
         plan(7569)
     assert plan(7570).context_tokens == 8192
 

@@ -1,14 +1,11 @@
 """Expands an --adapter that is a Trainer's output folder into an adapter for each of its checkpoints."""
 
-import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.values import ADAPTER_NAME, ADAPTER_NAME_RULE
-
-log = logging.getLogger(__name__)
 
 _CHECKPOINT = re.compile(r"checkpoint-([0-9]+)")
 
@@ -27,9 +24,6 @@ def _expanded(name: str, source: str) -> Iterator[tuple[str, str]]:
     )
     checkpoints = sorted(found, key=lambda path: int(path.name.rpartition("-")[2]))
     has_own = (folder / "adapter_config.json").is_file()
-    if name and has_own and checkpoints:  # as in the release before checkpoints could be served
-        log.info("--adapter %s serves only the adapter at the top; without a name, its checkpoints too", name)
-        checkpoints = []
     # A run's folder often has a name such as "lr=1e-4", which a request could not use.
     name = name or re.sub(r"[^A-Za-z0-9._-]", "_", folder.resolve().name)
     named = [(f"{name}/{path.name}", str(path)) for path in checkpoints]

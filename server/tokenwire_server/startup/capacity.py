@@ -28,10 +28,6 @@ _LEAST_RUNNING = 8  # the default cache grows to hold the states of this many
 _GPU_FRACTION = 0.85
 
 
-class CacheTooSmallError(StartupError):
-    """The cache cannot hold one request of the longest context."""
-
-
 @dataclass(frozen=True)
 class Capacity:
     max_running: int
@@ -88,7 +84,7 @@ def plan_capacity(config: Config, layout: CacheLayout, context: int, gpu_room: i
         problem = f"a KV cache of {size} bytes holds {held} tokens, and a context of {context} needs"
         needed = context_bytes + state_bytes
         if config.max_context or not held:
-            raise CacheTooSmallError(f"{problem} {needed}; change --kv-cache-bytes or --max-context")
+            raise StartupError(f"{problem} {needed}; change --kv-cache-bytes or --max-context")
         log.warning("%s %d; serving a context of %d", problem, needed, held)
     return Capacity(max_running, step_tokens, block_count, min(context, held), state_count, window_count)
 
@@ -118,7 +114,7 @@ def _plan_states(
     room = size - min(size // 2, context_bytes)
     state_count = min(room // layout.state_bytes, _USUAL_SLOTS * max_running)
     if state_count < SLOTS_PER_SEQUENCE:
-        raise CacheTooSmallError(
+        raise StartupError(
             f"a cache of {size} bytes has no room for {SLOTS_PER_SEQUENCE} recurrent states "
             f"of {layout.state_bytes} bytes; change --kv-cache-bytes"
         )

@@ -25,7 +25,7 @@ from tokenwire_server.models.mapped_weights import unmap_weights
 from tokenwire_server.runners.cpu import quantizer
 from tokenwire_server.runners.generate import GenerateBackend, ModelWrapper
 from tokenwire_server.runners.torch import runner as torch_runner
-from tokenwire_server.startup.capacity import CacheTooSmallError, log_capacity
+from tokenwire_server.startup.capacity import log_capacity
 from tokenwire_server.startup.gpu_dtype import use_float16_if_safe
 from tokenwire_server.startup.gpu_runner import build_on_gpu
 from tokenwire_server.startup.pooling import check_settings, start_padded
@@ -62,6 +62,7 @@ def start_backend(config: Config) -> StartedBackend:
     refusals: list[str] = []
     runners = [name for name in _RUNNERS if config.backend != "generate" and config.runner in ("auto", name)]
     checkpoint = load_checkpoint(config, quantizer.quantize if "native" in runners else None)
+    placement.log_faster_dtype(checkpoint.model, config.dtype)
     if pooling := checkpoint.metadata.pooling:
         check_settings(config, pooling.task)
     if runners and (cause := _why_not_batching(checkpoint)):
@@ -78,10 +79,6 @@ def start_backend(config: Config) -> StartedBackend:
             check(checkpoint.model)
             touched = True
             verified = verify(checkpoint, config)
-        except CacheTooSmallError as error:
-            if config.needs_batching or not _may_do_without_cache(checkpoint):
-                raise
-            refusals.append(f"not the {name} runner, because {error}")
         except StartupError:
             raise
         except Exception as error:  # an unusual model breaks a runner in its own way
@@ -119,16 +116,6 @@ def _why_not_batching(checkpoint: Checkpoint) -> str | None:
     if rope.changes_within(config, context) and not rope.recompute_after(config):
         return "the model's rope changes with length (a lower --max-context avoids that)"
     return checkpoint.needs_peft
-
-
-def _may_do_without_cache(checkpoint: Checkpoint) -> bool:
-    """Whether to fall back to `generate`, which reserves no cache. Released configs for these count on it."""
-    config = checkpoint.model.config
-    layer_types = getattr(config.get_text_config(decoder=True), "layer_types", None) or ()
-    recurrent = bool({"linear_attention", "conv"}.intersection(layer_types))
-    has_experts = any(path.endswith(".experts") for path, _ in checkpoint.model.named_modules())
-    adapted_mixture = has_experts and bool(checkpoint.updates)
-    return recurrent or adapted_mixture or rope.changes_within(config, checkpoint.metadata.context_tokens)
 
 
 def _build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
