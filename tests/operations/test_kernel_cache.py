@@ -47,6 +47,14 @@ def test_without_a_compiler_a_damaged_library_is_refused(small_library, monkeypa
         build.library_path(())
 
 
+def test_a_full_disk_is_named(small_library, monkeypatch):
+    small_library.unlink()
+    lines = "ld: final link failed: No space left on device", "collect2: error: ld returned 1 exit status"
+    monkeypatch.setenv("CXX", f"""sh -c 'echo "{lines[0]}" >&2; echo "{lines[1]}" >&2; exit 1'""")
+    with pytest.raises(UnsupportedError, match=f"the disk of {small_library.parent} or of .* is full"):
+        build.library_path(())
+
+
 def test_a_server_whose_kernels_are_cut_in_half_serves_on_the_native_runner(
     checkpoints, tmp_path, monkeypatch
 ):

@@ -1,7 +1,9 @@
 """Loading from a hub that fails or is gated. The hub is a mock on loopback."""
 
+import errno
 import hashlib
 import json
+import os
 import shutil
 import socket
 import threading
@@ -9,9 +11,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import HfApi, constants
+from huggingface_hub import HfApi, constants, file_download
 from huggingface_hub.utils import _http
 
+from tests.support.fine_tunes import load
 from tests.support.server import Server
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.models.source import Source
@@ -86,6 +89,24 @@ def hub(checkpoints, tmp_path, monkeypatch):
 def assert_serves(fine_tune, model):
     with Server(model, "--backend", "generate") as server:
         fine_tune.check(server.client.generate)
+
+
+def test_a_full_disk_is_named_with_the_file_that_did_not_fit(hub, fine_tunes, tmp_path, monkeypatch):
+    whole, hub.folder = hub.folder, tmp_path / "sharded"
+    shutil.copytree(whole, hub.folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    load(whole).save_pretrained(hub.folder, max_shard_size="200KB")
+    last, get = max(hub.folder.glob("*.safetensors")).name, file_download.http_get
+
+    def get_until_full(url, *arguments, **options):
+        if url.endswith(last):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return get(url, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(file_download, "http_get", get_until_full)
+        with pytest.raises(LoadError, match=f"{last} of '{MODEL}': the disk of {tmp_path}/cache is full"):
+            Server(MODEL)
+    assert_serves(fine_tunes["llama"], MODEL)
 
 
 @pytest.mark.parametrize("is_mirror", [False, True])

@@ -1,6 +1,8 @@
 """The errors whose text is written for a caller or an operator. Any other exception is a bug."""
 
+import errno
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -150,6 +152,11 @@ class ListenError(StartupError):
 
 class LoadError(StartupError):
     """A checkpoint or an adapter cannot be loaded. It ends start-up, or the call that asked for the load."""
+
+
+def tells_of_full_disk(message: object) -> bool:
+    """It goes by the text, since a compiler or a library in Rust passes on no errno."""
+    return any(os.strerror(number) in str(message) for number in (errno.ENOSPC, errno.EDQUOT))
 
 
 @contextmanager

@@ -42,8 +42,8 @@ from tokenwire_server.models.pooling.decoders import as_decoder
 from tokenwire_server.models.pooling.task import find_task
 from tokenwire_server.models.quantizing import Quantizer
 from tokenwire_server.models.rope import keep_context_at_switch
-from tokenwire_server.models.source import ADAPTER_CONFIG, COMPILED, WEIGHT_FILES, Source
-from tokenwire_server.models.weight_files import FileStamps
+from tokenwire_server.models.source import ADAPTER_CONFIG, COMPILED, Source
+from tokenwire_server.models.weight_files import FileStamps, download_weights
 
 log = logging.getLogger(__name__)
 
@@ -210,12 +210,14 @@ def without_adapter(source: Source) -> Iterator[Source]:
         yield Source(view)
 
 
-def load_options(source: Source, quantize: str, model_config: Any, on_cpu: bool) -> dict[str, Any]:
+def load_options(
+    source: Source, quantize: str, model_config: Any, on_cpu: bool, keeps_fp8: bool = False
+) -> dict[str, Any]:
     """The arguments with which `from_pretrained` reads these weights, and reports on their tensors."""
     return {
         "key_mapping": {re.escape(COMPILED): ""},
         "output_loading_info": True,
-        **quantization.load_options(quantize, model_config, on_cpu),
+        **quantization.load_options(quantize, model_config, on_cpu, keeps_fp8),
         **source.options,
     }
 
@@ -236,6 +238,7 @@ def _load_weights(
     # sdpa drops the attention softcap.
     softcapped = getattr(model_config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     saved_kind = quantization.loaded_kind(model_config, devices == "cpu")
+    formats.check_hub_kernels(config.model, saved_kind, config.trust_remote_code)
     kind = saved_kind or config.quantize.removeprefix("auto")
     # Weights that change type are all copied as they load, and others stay mapped from their files.
     copies = not isinstance(dtype, str) and model_config.dtype not in (None, dtype)
@@ -248,17 +251,21 @@ def _load_weights(
         kind = ""
     if quantizes_after_loading and devices != "cpu":  # the cards first hold all of it unquantized
         kind = ""
+    # transformers' FP8 kernels are code from the hub.
+    keeps_fp8 = config.trust_remote_code and placement.has_fp8(devices)
+    if kind in quantization.FP8_KINDS and not keeps_fp8:
+        log.warning(
+            "the FP8 weights are dequantized; keeping them takes an Ada or newer GPU and --trust-remote-code"
+        )
+        kind = ""
     if devices == "cpu":
         held_as = "" if copies and quantizes_after_loading else kind
-        check_fits_in_memory(weight_bytes(loader, model_config, dtype, held_as), kind)
+        check_fits_in_memory(weight_bytes(loader, model_config, dtype, held_as), saved_kind or kind)
     elif devices == "auto":
         cache = config.kv_cache_bytes or placement.cache_bytes(model_config, dtype, config.max_context)
         if placement.fits_one_gpu(weight_bytes(loader, model_config, dtype, kind), cache):
             devices = "cuda:0"
-    # After a failed request, transformers would go on to the next kind of weights file.
-    if source.hub and not (source.file(*WEIGHT_FILES) or hasattr(model_config, "transformers_weights")):
-        lack = f"{source.location!r} has no {WEIGHT_FILES[0]}" + " in the local cache" * source.cache_only
-        raise LoadError(lack + formats.hint_from_name(source.location))
+    download_weights(source)
     # cuDNN's attention makes a plan for each new length, and every step has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
     failure = f"cannot load {config.model!r}" + f", which is quantized with {saved_kind}" * bool(saved_kind)
@@ -272,12 +279,13 @@ def _load_weights(
             device_map=devices,
             attn_implementation="eager" if softcapped else None,
             trust_remote_code=config.trust_remote_code,
-            **labelled | load_options(source, flag, model_config, devices == "cpu"),
+            **labelled | load_options(source, flag, model_config, devices == "cpu", keeps_fp8),
         )
     if task != "generate":
         report = without_other_heads(model, report, task, adapter.shapes if adapter else ())
     check_tensors(config.model, model, report)
     placement.check_not_offloaded(model)
+    quantization.restore_skipped_layers(model)
     quantization.unpack(model)
     if not isinstance(dtype, str):  # transformers leaves a quantized checkpoint's other tensors as saved
         placement.convert(model, dtype)

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.resources import available_memory, return_freed_memory
 from tokenwire_server.models import mxfp4, placement
-from tokenwire_server.models.quantization import UNPACKED_KIND
+from tokenwire_server.models.quantization import FP8_KINDS, UNPACKED_KIND
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,9 @@ def weight_bytes(loader: Any, model_config: Any, dtype: torch.dtype | str, quant
         return sum(
             p.numel() * (mxfp4.BYTES_PER_WEIGHT if p.ndim == 3 else plain) for p in skeleton.parameters()
         )
-    layer_bytes = {"": plain, UNPACKED_KIND: plain, "int8": 1}.get(quantization, 0.5)
+    layer_bytes = ({"": plain, UNPACKED_KIND: plain} | dict.fromkeys(("int8", *FP8_KINDS), 1)).get(
+        quantization, 0.5
+    )
     head = skeleton.get_output_embeddings()
     layers = [m for m in skeleton.modules() if isinstance(m, torch.nn.Linear | Conv1D) and m is not head]
     in_layers = sum(weight.numel() for weight in {layer.weight for layer in layers})

@@ -20,6 +20,7 @@ _PACKAGES = {
     "awq": ("gptqmodel",),
     "compressed-tensors": ("compressed-tensors",),
 }
+_HUB_KERNEL_METHODS = ("eetq", "fbgemm_fp8", "metal", "nvfp4")
 
 
 def of_file(path: Path) -> str | None:
@@ -68,6 +69,14 @@ def check_quantization(name: str, config: dict[str, Any], folder: Path | None) -
         raise LoadError(
             f"{name!r} is quantized with {method}, which needs `pip install {' '.join(lacking)}` for all but "
             f"plain 4-bit weights of a model without experts; or {ADVICE}"
+        )
+
+
+def check_hub_kernels(name: str, method: str, trust_remote_code: bool) -> None:
+    if method in _HUB_KERNEL_METHODS and not trust_remote_code:
+        raise LoadError(
+            f"{name!r} is quantized with {method}, whose kernels transformers fetches from the hub and runs; "
+            f"give --trust-remote-code, or {ADVICE}"
         )
 
 

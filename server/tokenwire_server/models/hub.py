@@ -26,7 +26,7 @@ from huggingface_hub.errors import (
 )
 from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
-from tokenwire_server.api.errors import LoadError
+from tokenwire_server.api.errors import LoadError, tells_of_full_disk
 
 log = logging.getLogger(__name__)
 
@@ -94,9 +94,13 @@ class HubRepository:
         # The client would retry a failing hub for half a minute, even for a 404 that the cache has recorded.
         if self.cache_only or (self._cached(name) is not None and (self._commit or self.is_unavailable())):
             return self._cached_file(name)
+        is_new = self._cached(name) is None
         try:
             # It retries what may pass, and falls back to a cached copy.
-            return Path(hf_hub_download(self._name, name, revision=self.revision))
+            path = Path(hf_hub_download(self._name, name, revision=self.revision))
+            if is_new and path.suffix in (".safetensors", ".bin"):  # a log has no progress bars
+                log.info("downloaded %s of %r: %.0f MiB", name, self._name, path.stat().st_size / 2**20)
+            return path
         except Exception as error:
             failure = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else None
             failure = failure or error
@@ -105,6 +109,11 @@ class HubRepository:
         # Some errors, such as a proxy's, skip that fallback. The cache also records the 404s it has seen.
         if self._cached(name) is not None:
             return self._cached_file(name)
+        if tells_of_full_disk(failure):
+            raise LoadError(
+                f"cannot download {name} of {self._name!r}: the disk of {constants.HF_HUB_CACHE} is full; "
+                "free some space, or set HF_HOME"
+            )
         if type(failure) is RepositoryNotFoundError:
             raise NoSuchModelError(f"{self._name!r} is not a folder, and {_cause(failure)}")
         raise LoadError(

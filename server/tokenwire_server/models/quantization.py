@@ -2,21 +2,23 @@
 
 import logging
 import math
-import sys
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
+from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
 from torch import Tensor
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, FineGrainedFP8Config
 from transformers.pytorch_utils import Conv1D
 
 from tokenwire_server.api.errors import LoadError
+from tokenwire_server.config.process import without_hub_kernels
 from tokenwire_server.models import formats, int4, int4_layouts, mxfp4, packed_loading
 from tokenwire_server.models.packed_tensor import PackedTensor
 
 UNPACKED_KIND = "compressed-tensors"  # transformers has no kernels for it, and holds its weights dense
+FP8_KINDS = ("fp8", "mxfp8")
 _TESTED_BITSANDBYTES = "0.51.0"
 # Attributes of Linear4bit that have no public counterpart.
 _PRIVATE_SETTINGS = {
@@ -34,14 +36,8 @@ def bitsandbytes() -> Any:
     logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
     # On a CPU with AVX-512 its import would download a kernel from the hub and run it.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    kernels = sys.modules.get("kernels")
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    try:
+    with without_hub_kernels():
         import bitsandbytes
-    finally:
-        del sys.modules["kernels"]
-        if kernels is not None:
-            sys.modules["kernels"] = kernels
     return bitsandbytes
 
 
@@ -63,13 +59,15 @@ def loaded_kind(model_config: Any, on_cpu: bool = True) -> str:
     return int4.KIND if on_cpu or saved == UNPACKED_KIND or formats.lacking_packages(saved) else saved
 
 
-def load_options(quantize: str, model_config: Any, on_cpu: bool = True) -> dict[str, Any]:
+def load_options(quantize: str, model_config: Any, on_cpu: bool, keeps_fp8: bool) -> dict[str, Any]:
     """The arguments of `from_pretrained` for --quantize, or for the way the weights were saved."""
     saved = loaded_kind(model_config, on_cpu)
     if saved and quantize not in ("auto", saved):
         raise LoadError(f"--quantize {quantize} cannot apply to weights that were saved as {saved}")
     if saved == int4.KIND or (saved == mxfp4.KIND and model_config.model_type == "gpt_oss"):
         return packed_loading.load_options(model_config)
+    if saved in FP8_KINDS and not keeps_fp8:
+        return {"quantization_config": FineGrainedFP8Config(dequantize=True)}
     if not saved and quantize == "auto":
         return {}
     bitsandbytes()
@@ -81,6 +79,26 @@ def load_options(quantize: str, model_config: Any, on_cpu: bool = True) -> dict[
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
     )
     return {"quantization_config": four_bits}
+
+
+def restore_skipped_layers(model: Any) -> None:
+    """Make plain layers of those that bitsandbytes' checkpoint holds without scales.
+
+    transformers goes by `llm_int8_skip_modules`, which misses a layer that has been renamed since.
+    """
+    for path, layer in list(model.named_modules()):
+        if not is_quantized(layer) or type(layer.weight) is not torch.nn.Parameter:
+            continue
+        is_conv = layer.source_cls is Conv1D
+        outputs, inputs = layer.out_features, layer.in_features
+        with torch.device("meta"):
+            plain = Conv1D(outputs, inputs) if is_conv else torch.nn.Linear(inputs, outputs)
+        if not layer.weight.is_floating_point() or layer.weight.shape != plain.weight.shape:
+            raise LoadError(f"{path} is saved as quantized codes, without their scales")
+        plain.weight, plain.bias = layer.weight, layer.bias
+        if hook := getattr(layer, "_hf_hook", None):  # it moves tensors between GPUs
+            add_hook_to_module(plain, hook)
+        model.set_submodule(path, plain)
 
 
 def unpack(model: Any) -> None:

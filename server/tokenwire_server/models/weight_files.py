@@ -14,6 +14,7 @@ from typing import Self
 import xxhash
 
 from tokenwire_server.api.errors import LoadError
+from tokenwire_server.models import formats
 from tokenwire_server.models.source import ADAPTER_WEIGHT_FILES, WEIGHT_FILES, Source
 
 _CHUNK_BYTES = 2**20  # stays in the CPU's cache between the read and the hash
@@ -25,13 +26,30 @@ _EMBEDDING = re.compile(r"embed|\bwte\b|\bshared\.weight")
 
 
 def weight_files(source: Source) -> list[Path]:
-    own_name = source.json("config.json").get("transformers_weights")
-    first = source.file(own_name) if own_name else source.file(*WEIGHT_FILES)
+    first = _first_file(source)
     if first is None:
         return []
-    if first.suffix != ".json":
-        return [first]
-    return [first.parent / name for name in {*json.loads(first.read_bytes())["weight_map"].values()}]
+    return [first.parent / name for name in _shards(first)] or [first]
+
+
+def download_weights(source: Source) -> None:
+    """Fetch a hub model's weights. transformers would report a failed download as a file that is absent."""
+    if not source.hub:
+        return
+    if not (first := _first_file(source)):
+        lack = f"{source.location!r} has no {WEIGHT_FILES[0]}" + " in the local cache" * source.cache_only
+        raise LoadError(lack + formats.hint_from_name(source.location))
+    with ThreadPoolExecutor(_READERS) as pool:
+        list(pool.map(source.file, _shards(first)))
+
+
+def _first_file(source: Source) -> Path | None:
+    own_name = source.json("config.json").get("transformers_weights")
+    return source.file(own_name) if own_name else source.file(*WEIGHT_FILES)
+
+
+def _shards(index: Path) -> set[str]:
+    return set(json.loads(index.read_bytes())["weight_map"].values()) if index.suffix == ".json" else set()
 
 
 @dataclass(frozen=True)

@@ -67,6 +67,7 @@ class Tower:
             raise LoadError(f"it lacks {len(missing)} of its tower's tensors, such as {missing[0]}")
         if not hasattr(model.base_model, "get_image_features"):
             raise LoadError(f"{stock.__name__} does not run its tower apart from its decoder")
+        quantization.restore_skipped_layers(model)
         quantization.unpack(model)
         packed_tensor.dequantize(model)
         placement.convert(model, self._dtype)

@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.api.errors import UnsupportedError, tells_of_full_disk
 from tokenwire_server.config.resources import compute_threads
 
 log = logging.getLogger(__name__)
@@ -132,6 +132,13 @@ def _compile(flags: Sequence[str], cache: Path, key: str) -> Path:
             built = Path(folder) / f"{key}.so"
             command = [*compiler, *flags, str(_SOURCES / "library.cpp"), "-o", str(built)]
             result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+            if result.returncode and tells_of_full_disk(
+                result.stderr
+            ):  # its line with "error" may not say so
+                raise UnsupportedError(
+                    f"it cannot be built, as the disk of {cache} or of {tempfile.gettempdir()} is full; "
+                    "free some space, or set TOKENWIRE_KERNEL_CACHE or TMPDIR"
+                )
             if result.returncode:
                 cause = next((line for line in result.stderr.splitlines() if "error" in line), "no message")
                 raise UnsupportedError(f"{compiler[0]} could not build it: {cause}")
