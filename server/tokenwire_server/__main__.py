@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from typing import NoReturn
 
 from tokenwire_server.api.errors import StartupError
-from tokenwire_server.config.process import log_to_stderr, set_up_process
+from tokenwire_server.config.process import forbid_hub_kernels, log_to_stderr, set_up_process
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.config.settings import Config
 from tokenwire_server.serving.link.process import ENGINE_MODULE, EngineProcess
@@ -58,6 +58,8 @@ def main(engine_module: str = ENGINE_MODULE) -> NoReturn:
         if not all(map(find_spec, ("torch", "transformers", "grpc_reflection", "psutil", "llguidance"))):
             raise StartupError("only the client is installed; install tokenwire with its [server] extra")
         if config.check:
+            if not config.trust_remote_code:
+                forbid_hub_kernels()
             from tokenwire_server.startup.check import run_check
 
             if isinstance(sys.stdout, io.TextIOWrapper):  # a folder's name may not fit the terminal

@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable
 
-from tokenwire_server.config.process import set_up_process
+from tokenwire_server.config.process import forbid_hub_kernels, set_up_process
 from tokenwire_server.config.settings import Config
 from tokenwire_server.serving.catalog import Deployment
 from tokenwire_server.serving.link.host import EngineHost
@@ -20,6 +20,8 @@ def load(config: Config) -> Deployment:
 
     A full collection would walk all of torch and transformers, and hold up the start and every stream.
     """
+    if not config.trust_remote_code:
+        forbid_hub_kernels()
     gc.disable()
     try:
         from tokenwire_server.startup.deployment import deploy
