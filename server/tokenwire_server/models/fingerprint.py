@@ -13,7 +13,7 @@ from typing import Any
 
 from tokenwire_server.models.adapters.files import AdapterFiles
 from tokenwire_server.models.source import Source
-from tokenwire_server.models.weight_files import tensor_digests, weight_files
+from tokenwire_server.models.weight_files import module_weights, tensor_digests, weight_files
 
 _DIGITS = 32
 _SCALE_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora")
@@ -25,7 +25,6 @@ _PROVENANCE = frozenset(
     ]
 )
 _SENTENCE_SETTINGS = ("sentence_bert_config.json", "config_sentence_transformers.json")
-_MODULE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
 def saved_fingerprint(source: Source) -> str:
@@ -72,7 +71,7 @@ def without_provenance(config: Mapping[str, Any]) -> dict[str, Any]:
     return {
         name: without_provenance(value) if isinstance(value, dict) else value
         for name, value in config.items()
-        if name not in _PROVENANCE and value is not None
+        if name not in _PROVENANCE
     }
 
 
@@ -92,8 +91,7 @@ def sentence_modules(sources: Iterable[Source]) -> list[object]:
         if listed := source.read_spare("modules.json"):
             parts += [listed, *(without_provenance(source.json(name)) for name in _SENTENCE_SETTINGS)]
             for folder in filter(None, (module["path"] for module in json.loads(listed))):
-                read = (source.read_spare(f"{folder}/{name}") for name in _MODULE_WEIGHTS)
-                parts += [source.read_spare(f"{folder}/config.json"), next(filter(None, read), None)]
+                parts += [source.read_spare(f"{folder}/config.json"), module_weights(source, folder)]
     return parts
 
 

@@ -1,6 +1,7 @@
 """A model's weight files: which they are, whether they have changed, and digests of their tensors."""
 
 import hashlib
+import io
 import json
 import os
 import re
@@ -11,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import safetensors.torch
+import torch
 import xxhash
 
 from tokenwire_server.api.errors import LoadError
@@ -50,6 +53,21 @@ def _first_file(source: Source) -> Path | None:
 
 def _shards(index: Path) -> set[str]:
     return set(json.loads(index.read_bytes())["weight_map"].values()) if index.suffix == ".json" else set()
+
+
+def module_weights(source: Source, folder: str) -> tuple[str, bytes] | None:
+    """The name and the bytes of a sentence-transformers module's weights file, which is read only once."""
+    for name in (f"{folder}/model.safetensors", f"{folder}/pytorch_model.bin"):
+        if (data := source.read_spare(name)) is not None:
+            return name, data
+    return None
+
+
+def parse_tensors(name: str, data: bytes) -> dict[str, torch.Tensor]:
+    """The tensors in a file's bytes. Given its path, safetensors would map it and risk SIGBUS."""
+    if name.endswith(".safetensors"):
+        return safetensors.torch.load(data)
+    return dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
 
 
 @dataclass(frozen=True)

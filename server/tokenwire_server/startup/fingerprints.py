@@ -34,12 +34,14 @@ def served_fingerprint(
 ) -> str:
     """The fingerprint of the served model, its base or a named adapter. `sources` has its saved files."""
     has_tower = bool(metadata.layout.weights.json("config.json").get("vision_config"))
+    settings = {name: value for name, value in generation.settings.items() if value is not None}
     return fingerprint.with_settings(
         weights,
         fingerprint.tokenizer_digest(tokenizer),
-        vars(generation) | {"origins": None, "settings": fingerprint.without_provenance(generation.settings)},
+        vars(generation) | {"origins": None, "settings": fingerprint.without_provenance(settings)},
         {name: getattr(config, name) for name in _DECIDING},
         pooling,
+        pooling and metadata.context_tokens,  # where its inputs are cut
         # A named adapter may pool with the served one's modules.
         pooling and fingerprint.sentence_modules([*sources, *metadata.layout.sources]),
         has_tower and processor.read_ahead(sources),

@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import io
 import json
 import logging
 import os
@@ -13,7 +12,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-import safetensors.torch
 import torch
 from huggingface_hub import try_to_load_from_cache
 
@@ -22,7 +20,7 @@ from tokenwire_server.api.pooling import Task
 from tokenwire_server.models import formats
 from tokenwire_server.models.quantization import bitsandbytes
 from tokenwire_server.models.source import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, COMPILED, Source
-from tokenwire_server.models.weight_files import changed_error
+from tokenwire_server.models.weight_files import changed_error, parse_tensors
 
 log = logging.getLogger(__name__)
 
@@ -124,15 +122,11 @@ def open_adapter(source: Source, task: Task = "generate", max_bytes: int | None 
         raise LoadError(f"{source.location!r} has no {ADAPTER_WEIGHT_FILES[0]}")
     config = kind(**{name: value for name, value in settings.items() if name in known})
     data = _read_once(weights, max_bytes)
-    if weights.name.endswith(".safetensors"):
-        saved = safetensors.torch.load(data)
-    else:
-        saved = dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
+    saved = parse_tensors(weights.name, data)
     return AdapterFiles(source, settings, config, weights, hashlib.sha256(data).hexdigest(), saved)
 
 
 def _read_once(path: Path, max_bytes: int | None) -> bytes:
-    """The file's bytes. safetensors would map it, and a mapped file that is cut kills with SIGBUS."""
     with path.open("rb") as file:
         before = os.fstat(file.fileno())
         check_size(before.st_size, max_bytes, "on disk")
