@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.pooling import POOLING_MODES, Pooling, Vector, normalized
 from tokenwire_server.models.layout import Layout
 from tokenwire_server.models.source import Source
+from tokenwire_server.models.weight_files import module_weights, parse_tensors
 
 SETTINGS = "config_sentence_transformers.json"
 _MODULES = "modules.json"
@@ -110,10 +110,9 @@ def _followed_by(pooling: Pooling, source: Source, kind: str, folder: str) -> Po
 
 
 def _dense(source: Source, folder: str, settings: dict[str, Any], inputs: int) -> Callable[[Vector], Vector]:
-    path = source.file(f"{folder}/model.safetensors", f"{folder}/pytorch_model.bin")
-    if path is None:
+    if (saved := module_weights(source, folder)) is None:
         raise LoadError(f"{source.location!r} has no weights in {folder}")
-    tensors = load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
+    tensors = parse_tensors(*saved)
     linear = torch.nn.Linear(inputs, settings["out_features"], settings.get("bias", True))
     linear.load_state_dict({name.removeprefix("linear."): tensor for name, tensor in tensors.items()})
     name = settings.get("activation_function", "torch.nn.Tanh")
