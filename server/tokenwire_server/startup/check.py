@@ -115,6 +115,8 @@ def _compare(
     with explained(f"transformers and peft cannot load {config.model!r}"):
         model, metadata, adapter = load_plainly(layout, config)
     placement.avoid_float16(model, config.dtype)
+    if info.execution.dtype == "float32":  # a GPU widens float16 only if it might overflow
+        placement.convert(model, torch.float32)
     experts: AbstractContextManager[Any] = nullcontext()
     if info.execution.runner == "native":
         experts = NativeExperts(model, config.quantize.removeprefix("auto"), widen=False)
