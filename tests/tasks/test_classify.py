@@ -1,12 +1,20 @@
 """Classify on tiny decoders and encoders, against transformers and peft."""
 
 import shlex
+import threading
 from functools import partial
 
 import peft
 import pytest
 import torch
-from transformers import AutoModelForMaskedLM, AutoModelForSequenceClassification, AutoTokenizer, XLNetConfig
+from transformers import (
+    AutoModelForMaskedLM,
+    AutoModelForMultipleChoice,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    AutoTokenizer,
+    XLNetConfig,
+)
 
 import tokenwire
 from tests.http.clients import CHAT, HELLO, call, serve
@@ -14,7 +22,7 @@ from tests.support.devices import PATHS
 from tests.support.metrics import scrape
 from tests.support.processes import run
 from tests.support.scripted import HYBRID
-from tests.support.server import Server, at_once, wait_until
+from tests.support.server import PATIENCE, Server, at_once, wait_until
 from tests.support.tokenizers import EOS, byte_level
 from tests.tasks.tiny_models import TEXTS, encoder_tokenizer, random_weights, save_classifier_lora, scores_of
 from tokenwire_server.api.errors import StartupError
@@ -22,6 +30,7 @@ from tokenwire_server.api.request import Request
 from tokenwire_server.app import _sample_command
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.startup.check import run_check
+from tokenwire_server.startup.check_pooling import ask_pooled
 
 CONVERSATION = [*HELLO, {"role": "assistant", "content": "Good morning."}]
 close = partial(pytest.approx, abs=5e-4)
@@ -117,6 +126,41 @@ def test_a_lora_without_a_head_keeps_its_bases(tmp_path, model_type):
                 assert found.scores == close(scores_of(model, byte_level()(text)))
 
 
+@pytest.mark.parametrize("model_type", ["bert", "llama"])
+def test_a_named_adapter_has_its_own_labels_and_activation(tmp_path, model_type):
+    base = tmp_path / "base"
+    names = {"id2label": dict(enumerate("abc"))}
+    random_weights(AutoModelForSequenceClassification, model_type, **names).save_pretrained(base)
+    byte_level().save_pretrained(base)
+    own = {"id2label": dict(enumerate("xyz")), "problem_type": "multi_label_classification"}
+    tags, plain = (
+        save_classifier_lora(tmp_path / "tags", base, 0, **own),
+        save_classifier_lora(tmp_path / "plain", base, 1),
+    )
+    tags.config.save_pretrained(tmp_path / "tags")
+    expected = {
+        "tags": (list("xyz"), torch.tensor(scores_of(tags, byte_level()("Hi"))).sigmoid()),
+        "plain": (list("abc"), torch.tensor(scores_of(plain, byte_level()("Hi"))).softmax(0)),
+    }
+    for served, named in (("plain", "tags"), ("tags", "plain")):
+        with serve(tmp_path / served, "--adapter", tmp_path / named) as server:
+            result = server.client.classify(["Hi"], adapter=named)
+            reply = call(server, "/classify", {"input": "Hi", "model": named}).json
+        labels, probabilities = expected[named]
+        assert list(result.labels) == reply["labels"] == labels
+        assert result.classifications[0].label == labels[probabilities.argmax()]
+        assert result.classifications[0].probabilities == close(probabilities.tolist())
+
+
+@pytest.mark.parametrize("loader", [AutoModelForTokenClassification, AutoModelForMultipleChoice])
+def test_another_kind_of_head_is_not_served_as_a_classifiers(tmp_path, loader):
+    model = random_weights(loader, "bert", num_labels=1)
+    model.save_pretrained(tmp_path)
+    encoder_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match=f"saved as a {type(model).__name__}, whose head does not label"):
+        Server(tmp_path, "--task", "classify")
+
+
 def test_a_head_that_reads_padding_gets_none(tmp_path):
     config = XLNetConfig(vocab_size=260, d_model=32, n_layer=1, n_head=2, d_inner=64, initializer_range=0.3)
     model = AutoModelForSequenceClassification.from_config(config)
@@ -155,6 +199,29 @@ def test_an_encoder_with_loras_truncates_as_its_tokenizer_does(encoder):
                 encoded = tokenizer(*texts, truncation=True, max_length=256)
                 assert found.scores == close(scores_of(model, encoded))
                 assert found.token_count + found.truncated_tokens == len(tokenizer(*texts)["input_ids"])
+
+
+def test_an_adapter_loads_in_the_middle_of_anothers_pass(encoder):
+    server, models, root = encoder
+    entered, loaded = threading.Event(), threading.Event()
+
+    def hold(*_):
+        entered.set()
+        assert loaded.wait(PATIENCE)
+
+    def load():
+        assert entered.wait(PATIENCE)
+        try:
+            server.catalog.load("c", str(root / "a"))
+        finally:
+            loaded.set()
+
+    with server.backend.model.model.base_model.register_forward_pre_hook(hold):
+        during, _ = at_once(partial(server.client.classify, ["Hi"], adapter="b"), load)
+    [pooled] = ask_pooled(server._engine.host.deployment, "c", ["Hi"]).results
+    server.catalog.unload("c")
+    expected = [scores_of(model, encoder_tokenizer()("Hi")) for model in models]
+    assert (pooled.values, during.classifications[0].scores) == (close(expected[0]), close(expected[1]))
 
 
 def test_callers_share_passes_take_turns_and_are_counted(encoder, monkeypatch):
@@ -216,8 +283,8 @@ def test_an_input_that_breaks_a_pass_fails_only_its_own_call(encoder, monkeypatc
     [
         ([], "inputs", "is empty"),
         (["a"] * 2049, "inputs", "the limit is 2048"),
-        (["a", ""], "inputs[1]", "is an empty text"),
-        ([("a", "")], "inputs[0]", "has an empty text"),
+        ([("a", "b"), ("a" * 300, "b")], "inputs[1].pair.first", "has 303 tokens, and the model takes 256"),
+        ([("a" * 200, "b" * 99)], "inputs[0]", "has 302 tokens, 203 of them without the pair's second text"),
         (["a" * 300], "inputs[0]", "has 302 tokens, and the model takes 256"),
         (["a" * 2**19], "inputs[0]", "bytes, and the limit is 262144"),
         ([[999]], "inputs[0]", "not in the model's vocabulary"),
@@ -240,6 +307,9 @@ def test_bad_input_is_named(encoder, inputs, field, problem):
         ("/classify", {}, "input: is required"),
         ("/classify", {"input": ["a", 1]}, "input[1]: must be a string, a list of two"),
         ("/classify", {"input": ["a", "a" * 300]}, "input[1]: has 302 tokens"),
+        ("/classify", {"input": [["a" * 300, "b"]]}, "input[0][0]: has 303 tokens"),
+        ("/v1/embeddings", {"input": [[9906, 1917]]}, "check_embedding_ctx_length=False"),
+        ("/v1/embeddings", {"input": [5, 6]}, "input: must be text"),
         ("/classify", {"input": "a", "top_k": 1}, "top_k: is not supported"),
         ("/v1/rerank", {"query": "a", "documents": ["b"]}, "has 3 labels, and a reranker one"),
         ("/v1/embeddings", {"input": "a"}, "call Classify"),

@@ -161,6 +161,34 @@ def test_what_would_change_the_vectors_stops_the_start(tmp_path):
     folder = saved(build(tmp_path, "bert", Pooling(32), LayerNorm(32)), tmp_path / "model")
     with pytest.raises(StartupError, match="with a LayerNorm module, which is not supported"):
         Server(folder)
-    (folder / "sentence_bert_config.json").write_text(json.dumps({"modality_config": {"message": {}}}))
-    with pytest.raises(StartupError, match="a chat template around each text"):
-        Server(folder)
+    for name, settings, cause in [
+        ("bert", {"tokenizer_args": {"do_lower_case": False}}, "do_lower_case in its transformer's"),
+        ("bert", {"config_kwargs": {"is_causal": False}}, "is_causal in its transformer's config_kwargs"),
+        ("bert", {"transformer_task": "fill-mask"}, "a transformer for fill-mask"),
+        ("roberta", {"tokenizer_name_or_path": "other"}, "the setting tokenizer_name_or_path"),
+    ]:
+        (folder / "sentence_bert_config.json").unlink(missing_ok=True)
+        (folder / f"sentence_{name}_config.json").write_text(json.dumps(settings))
+        with pytest.raises(StartupError, match=cause):
+            Server(folder)
+
+
+def test_a_length_in_tokenizer_args_holds_and_an_empty_text_has_a_vector(tmp_path):
+    folder = saved(build(tmp_path, "bert", Pooling(32)), tmp_path / "model")
+    settings = {"max_seq_length": 200, "tokenizer_args": {"model_max_length": 9}}
+    (folder / "sentence_bert_config.json").write_text(json.dumps(settings))
+    with Server(folder) as server:
+        assert_equal(server, SentenceTransformer(str(folder), device="cpu"), [*TEXTS, ""])
+
+
+def test_a_chat_template_goes_around_each_text(tmp_path):
+    random_weights(AutoModel, "llama").save_pretrained(tmp_path / "base")
+    tokenizer = byte_level()
+    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(PAD_ID)
+    tokenizer.save_pretrained(tmp_path / "base")
+    modules = [Transformer(str(tmp_path / "base")), Pooling(32, include_prompt=False)]
+    model = SentenceTransformer(modules=modules, device="cpu", prompts=PROMPTS).eval()
+    assert "message" in model[0].modality_config
+    with Server(saved(model, tmp_path / "model")) as server:
+        assert_equal(server, model, [*TEXTS, "too long " * 40])
+        assert_equal(server, model, prompt_name="query")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,17 @@ def normalized(vector: Vector) -> Vector:
 
 
 @dataclass(frozen=True)
+class TextTemplate:
+    """A chat template that sentence-transformers puts around each text, or around a query and a document."""
+
+    source: str = ""
+    is_required: bool = False  # a folder of sentence-transformers says so, and any other says nothing
+    as_parts: bool = False  # whether a message's content is a list of parts
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    takes: Sequence[int] = ()  # the numbers of texts that it shows: 1, 2 or both
+
+
+@dataclass(frozen=True)
 class Pooling:
     """The part of a classifier or an embedder that follows its last layer."""
 
@@ -39,6 +50,8 @@ class Pooling:
     modes: Sequence[str] = ()
     steps: Sequence[Callable[[Vector], Vector]] = ()  # applied in turn to the pooled vector
     lowers_case: bool = False  # of the texts, before they are tokenized
+    template: TextTemplate | None = None
+    reads_logits: bool = False  # a causal reranker's steps take next-token logits, not hidden states
 
     labels: Sequence[str] = ()
     activation: Literal["softmax", "sigmoid", "none"] = "none"  # from scores to probabilities
@@ -49,3 +62,7 @@ class Pooling:
     default_prompt: str = ""  # its name
     pools_prompt: bool = True
     is_normalized: bool = False
+
+    @property
+    def takes_only_pairs(self) -> bool:
+        return bool(self.template and self.template.is_required and 1 not in self.template.takes)

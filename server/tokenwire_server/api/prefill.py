@@ -81,6 +81,8 @@ class Pooled:
     truncated_tokens: int
     label: str = ""
     probabilities: Sequence[float] = ()
+    labels: Sequence[str] = ()  # of the adapter that answered
+    relevance: float = 0.0  # a reranker's score after its activation
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,11 +3,17 @@
 The tokenizer's own truncation is a setting of the shared object, so threads would overwrite each other's.
 """
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
+from tokenwire_server.api.errors import ContextLengthError, InvalidRequestError, LoadError
+from tokenwire_server.api.pooling import Pooling, TextTemplate
 from tokenwire_server.api.request import Truncation
+
+_PAIR_ROLES = ("query", "document")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +29,9 @@ class TextEncoder:
 
     def encode(self, texts: Sequence[str], budget: int, mode: Truncation, protected: int = 0) -> Encoded:
         """One text or two. The first `protected` tokens stay, so the result may exceed the budget."""
-        output = self._tokenizer(*texts, return_special_tokens_mask=True, verbose=False)
+        # As a batch: alone, a pair whose second text is empty would be taken for a single text.
+        batch = self._tokenizer(*([text] for text in texts), return_special_tokens_mask=True, verbose=False)
+        output = {name: rows[0] for name, rows in batch.items()}
         token_ids, type_ids = output["input_ids"], output.get("token_type_ids", ())
         if len(token_ids) <= budget or mode is Truncation.REFUSE:
             return Encoded(token_ids, type_ids)
@@ -38,6 +46,66 @@ class TextEncoder:
             cut.update(part[size:] if mode is Truncation.KEEP_START else part[: max(0, len(part) - size)])
         kept = [[each for n, each in enumerate(ids) if n not in cut] for ids in (token_ids, type_ids)]
         return Encoded(kept[0], kept[1], len(cut))
+
+    def encode_in(
+        self, template: TextTemplate, prompt: str, texts: Sequence[str], budget: int, mode: Truncation
+    ) -> Encoded:
+        """One text or two in a chat template. A cut keeps the template's end, which the model reads last."""
+        if len(texts) not in template.takes:
+            kinds = ["one text", "a pair of texts"]
+            raise InvalidRequestError(
+                "", f"is {kinds[len(texts) - 1]}, which the model's template leaves out"
+            )
+
+        def ids_of(contents: Sequence[str]) -> list[int]:
+            text = self._render(template, prompt, contents)
+            return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+        token_ids = ids_of(texts)
+        if len(token_ids) <= budget or mode is Truncation.REFUSE:
+            return Encoded(token_ids)
+        if mode is Truncation.KEEP_END:
+            raise ContextLengthError("", "is too long, and must keep its template's start, so use KEEP_START")
+        one, other = (ids_of([filler] * len(texts))[::-1] for filler in ("0", "1 2 3 4"))
+        ending = len([*takewhile(lambda ids: ids[0] == ids[1], zip(one, other, strict=False))])
+        kept = token_ids[: max(budget - ending, 1)] + token_ids[len(token_ids) - ending :]
+        return Encoded(kept, truncated_tokens=len(token_ids) - len(kept))
+
+    def with_template(self, pooling: Pooling, source: str | None) -> Pooling:
+        """The pooling with `source` as its template, or with none if its texts are to stay bare."""
+        if (template := pooling.template) is None:
+            return pooling
+        template = replace(template, source=source or "")
+        if template.is_required:
+            if takes := [count for count in (1, 2) if source and self._shows(template, count)]:
+                return replace(pooling, template=replace(template, takes=takes))
+            raise LoadError("the model was saved with a chat template around its texts, and none shows them")
+        # A reward model's template may write any role, so a reranker's is known by naming these.
+        if all(re.search(f"['\"]{role}['\"]", template.source) for role in _PAIR_ROLES):
+            for form in (template, replace(template, as_parts=True)):
+                if self._shows(form, 2):
+                    return replace(pooling, template=replace(form, takes=[2]))
+        return replace(pooling, template=None)
+
+    def _shows(self, template: TextTemplate, count: int) -> bool:
+        texts = ["first probe", "second probe"][:count]
+        try:
+            rendered = self._render(template, "", texts)
+        except Exception:  # a template refuses a role in its own way
+            return False
+        return all(text in rendered for text in texts)
+
+    def _render(self, template: TextTemplate, prompt: str, texts: Sequence[str]) -> str:
+        turns = [("system", prompt)] if prompt else []
+        turns += zip(_PAIR_ROLES if len(texts) == 2 else ["user"], texts, strict=True)
+        messages = [
+            {"role": role, "content": [{"type": "text", "text": text}] if template.as_parts else text}
+            for role, text in turns
+        ]
+        text: str = self._tokenizer.apply_chat_template(
+            messages, chat_template=template.source, tokenize=False, **template.variables
+        )
+        return text
 
     def prompt_length(self, prompt: str) -> int:
         """How many of a text's tokens belong to the prompt before it, counting any start token."""

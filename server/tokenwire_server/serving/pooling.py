@@ -1,6 +1,6 @@
 """Prepares a Classify or an Embed call: a prefill of each input, whose hidden states are pooled."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,12 +8,12 @@ import numpy as np
 
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import ContextLengthError, InvalidRequestError
-from tokenwire_server.api.limits import check_range, shortened
+from tokenwire_server.api.limits import check_range, check_size, shortened
 from tokenwire_server.api.pooling import Pooling, Vector, normalized
 from tokenwire_server.api.prefill import Pooled, PoolRequest, TextPair
 from tokenwire_server.api.request import Input, Options, TokenIds, Truncation
 from tokenwire_server.decoding.readers import PoolingReader
-from tokenwire_server.prompts.texts import Encoded
+from tokenwire_server.prompts.texts import Encoded, TextEncoder
 from tokenwire_server.serving.prefills import Prefill, Prefills, collected
 from tokenwire_server.serving.preparer import RequestPreparer
 
@@ -42,6 +42,24 @@ def prepare_pooling(
     return Prefills(preparer, request.envelope, inputs, finish, value_count, [*encoder.overridden])
 
 
+def sample_input(pooling: Pooling, text: str) -> str | TextPair:
+    """The text in a form that the model takes."""
+    return TextPair("Why?", text) if pooling.takes_only_pairs else text
+
+
+def encode_texts(
+    encoder: TextEncoder, pooling: Pooling, prompt: str, texts: Sequence[str], budget: int, mode: Truncation
+) -> Encoded:
+    if (template := pooling.template) and (template.is_required or len(texts) in template.takes):
+        return encoder.encode_in(template, prompt, texts, budget, mode)
+    texts = [prompt + texts[0], *texts[1:]]
+    if pooling.lowers_case:
+        texts = [text.lower() for text in texts]
+    # Only a cut needs the prompt's length.
+    protected = 0 if mode is Truncation.REFUSE else encoder.prompt_length(prompt)
+    return encoder.encode(texts, budget, mode, protected)
+
+
 class _InputEncoder:
     """Tokenizes the inputs of one request, and fits each to the context."""
 
@@ -66,15 +84,10 @@ class _InputEncoder:
         try:
             encoded = self._encode(source)
         except InvalidRequestError as error:
-            inner = f".{error.field}" if error.field.startswith("chat") else ""
+            inner = f".{error.field}" if error.field.startswith(("chat", "pair")) else ""
             raise type(error)(field + inner, error.problem) from None
         if (length := len(encoded.token_ids)) > self._context:
-            problem = (
-                f"has {length} tokens, and the model takes {self._context}; shorten it or set truncation"
-            )
-            if encoded.truncated_tokens:
-                problem = f"cannot be cut below {length} tokens, and the model takes {self._context}"
-            raise ContextLengthError(field, problem)
+            raise self._too_long(field, source, encoded)
         if (pad_id := self._pooling.pad_id) is not None:  # no token of a decoder depends on a later one
             length = next((n + 1 for n in reversed(range(length)) if encoded.token_ids[n] != pad_id), 1)
             encoded = replace(
@@ -85,6 +98,19 @@ class _InputEncoder:
             raise InvalidRequestError(field, "has no token beyond those of its prompt")
         return Prefill(encoded, PoolingReader(self._pooling, length, skipped))
 
+    def _too_long(self, field: str, source: Input | TextPair, encoded: Encoded) -> ContextLengthError:
+        length, limit = len(encoded.token_ids), f"and the model takes {self._context}"
+        if encoded.truncated_tokens:
+            return ContextLengthError(field, f"cannot be cut below {length} tokens, {limit}")
+        size = f"{length} tokens"
+        if isinstance(source, TextPair):
+            first = len(self._encode(replace(source, second="")).token_ids)
+            if first >= self._context:
+                field, size = f"{field}.pair.first", f"{first} tokens"
+            else:
+                size += f", {first} of them without the pair's second text"
+        return ContextLengthError(field, f"has {size}, {limit}; shorten it or set truncation")
+
     def _encode(self, source: Input | TextPair) -> Encoded:
         prompts = self._preparer.prompts
         if isinstance(source, TokenIds) and self._names_prompt:
@@ -92,13 +118,11 @@ class _InputEncoder:
         if isinstance(source, Chat | TokenIds):
             return self._encode_whole(source)
         texts = [source] if isinstance(source, str) else [source.first, source.second]
-        for text in texts:
-            if not prompts.checked(text):
-                raise InvalidRequestError("", "is an empty text" if len(texts) == 1 else "has an empty text")
-        texts[0] = self._prompt + texts[0]
-        if self._pooling.lowers_case:
-            texts = [text.lower() for text in texts]
-        encoded = prompts.texts.encode(texts, self._context, self._truncation, self._prompt_length)
+        for name, text in zip(["pair.first", ""][-len(texts) :], texts, strict=True):
+            check_size(name, len(text.encode()), prompts.max_bytes, "bytes", ContextLengthError)
+        encoded = encode_texts(
+            prompts.texts, self._pooling, self._prompt, texts, self._context, self._truncation
+        )
         if not encoded.token_ids:
             raise InvalidRequestError("", "is empty: it has 0 tokens, and at least 1 is needed")
         self._preparer.vocabulary.check("", encoded.token_ids)
@@ -123,7 +147,13 @@ def _classified(pooling: Pooling, result: Pooled) -> Pooled:
     scores = result.values.astype(np.float64)
     totals = np.logaddexp.reduce(scores) if pooling.activation == "softmax" else np.logaddexp(0, scores)
     probabilities = [] if pooling.activation == "none" else np.exp(scores - totals).tolist()
-    return replace(result, label=pooling.labels[int(scores.argmax())], probabilities=probabilities)
+    return replace(
+        result,
+        label=pooling.labels[int(scores.argmax())],
+        probabilities=probabilities,
+        labels=pooling.labels,
+        relevance=float(scores[0] if pooling.ranks_by_raw_score else np.exp(-np.logaddexp(0, -scores[0]))),
+    )
 
 
 def _cut(pooling: Pooling, dimensions: int | None, result: Pooled) -> Pooled:

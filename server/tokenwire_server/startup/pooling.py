@@ -49,7 +49,7 @@ def start_padded(
     placement.avoid_float16(model, config.dtype)
     packed_tensor.dequantize(model)
     unmap_weights(model)
-    padded = PaddedModel(model, has_own_head=not metadata.pooling.modes)
+    padded = PaddedModel(model, metadata.pooling)
     dtype = placement.dtype_name(model.dtype)
     rope_changes = rope.changes_within(model.config, metadata.context_tokens)  # with a batch's longest input
     pads = not rope_changes and _takes_padding(padded, metadata, _PADDING_TOLERANCES[dtype])
@@ -93,7 +93,9 @@ def read_pooled_adapter(
     """A fitted, named adapter's updates, what gives them the host's form, and its pooling."""
     pooling, prefix = metadata.pooling, metadata.path_prefix
     assert pooling
-    layers = {path.removeprefix(prefix): layer for path, layer in host.layers().items() if path != "lm_head"}
+    layers = {path.removeprefix(prefix): layer for path, layer in host.layers().items()}
+    if not pooling.reads_logits:
+        layers.pop("lm_head", None)  # the identity matrix of a decoder that gives its hidden states
     found = read_shared(heads.without_head(adapter, metadata.head_shapes), layers)
     updates = {prefix + path: update for path, update in found.items()}
     head = {name: tensor for name, tensor in adapter.tensors().items() if name in metadata.head_shapes}
@@ -109,9 +111,30 @@ def read_pooled_adapter(
         if (own.width, own.prompts) != (pooling.width, pooling.prompts):
             raise LoadError(f"the adapter has other dimensions or prompts than the served model; {ADVICE}")
         pooling = own
-    elif head and pooling.modes:
+    elif pooling.task == "classify":
+        pooling = _own_classifier(adapter, metadata, host)
+    if head and pooling.modes:
         pooling = replace(pooling, steps=[heads.linear_head(head["score.weight"])])
     elif head:
         assert isinstance(host, PaddedModel)
         return updates, partial(host.prepare, updates, head), pooling
     return updates, partial(host.prepare, updates), pooling
+
+
+def _own_classifier(adapter: AdapterFiles, metadata: ModelMetadata, host: AdapterHost) -> Pooling:
+    """A named adapter's labels, activation and prompts, which are those that it would have as --model."""
+    served = metadata.pooling
+    assert served
+    own = heads.read_classifier(replace(metadata.layout, adapter=adapter.source), served.width)
+    if own.reads_logits != served.reads_logits:
+        raise LoadError(f"the adapter has another kind of head than the served model; {ADVICE}")
+    if own.reads_logits:
+        return own
+    pad_id = adapter.source.json("config.json").get("pad_token_id")
+    if isinstance(host, PaddedModel) and not served.modes and pad_id not in (None, host.pad_id):
+        raise LoadError(
+            f"the adapter's pad_token_id is {pad_id}, and the served model's {host.pad_id}; {ADVICE}"
+        )
+    if not served.modes or pad_id is None:
+        pad_id = served.pad_id
+    return replace(own, modes=served.modes, steps=served.steps, pad_id=pad_id)

@@ -24,6 +24,8 @@ _LOGIT_SETTINGS = {"final_logit_softcapping": None, "logits_scaling": 1.0, "logi
 
 def as_decoder(model: Any, pooling: Pooling, updates: Updates | None) -> tuple[Any, Pooling, str] | None:
     """The language model, its pooling and the prefix that its paths gain. None if the model is no decoder."""
+    if pooling.reads_logits:  # it is a language model already
+        return None
     base, config = model.base_model, model.config
     flags = [module.is_causal for module in base.modules() if hasattr(module, "is_causal")]
     if not (flags and all(flags) and getattr(config, "is_causal", True)) or config.is_encoder_decoder:

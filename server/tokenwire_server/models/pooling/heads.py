@@ -10,10 +10,11 @@ import numpy as np
 from torch import Tensor
 
 from tokenwire_server.api.errors import LoadError
-from tokenwire_server.api.pooling import Pooling, Task, Vector
+from tokenwire_server.api.pooling import Pooling, Task, TextTemplate, Vector
 from tokenwire_server.models.adapters.files import AdapterFiles
 from tokenwire_server.models.layout import Layout
 from tokenwire_server.models.pooling import sentence_folder
+from tokenwire_server.models.pooling.task import head_task
 
 # The last layer of each kind of head that peft saves.
 _OUTPUT_WEIGHTS = (".score.weight", ".classifier.weight", ".out_proj.weight", ".logits_proj.weight")
@@ -25,11 +26,6 @@ def fit_config_to_adapter(config: Any, adapter: AdapterFiles, tokenizer: Any) ->
     if counts and counts[-1] != config.num_labels:
         config.num_labels = counts[-1]
     saved = adapter.source.json("config.json")
-    if labels := saved.get("id2label"):
-        if len(labels) != config.num_labels:
-            raise LoadError(f"config.json names {len(labels)} labels, and the head has {config.num_labels}")
-        config.id2label = {int(index): label for index, label in labels.items()}
-    config.problem_type = saved.get("problem_type") or config.problem_type
     text = config.get_text_config()
     stated = (saved.get("pad_token_id"), getattr(text, "pad_token_id", None), tokenizer.pad_token_id)
     text.pad_token_id = next((token_id for token_id in stated if token_id is not None), None)
@@ -61,7 +57,7 @@ def keeping_base_head(adapter: AdapterFiles, head: Collection[str]) -> AdapterFi
 def read_pooling(task: Task, model: Any, layout: Layout) -> Pooling:
     config, source = model.config, sentence_folder.sentence_source(layout)
     if task == "classify":
-        return _classifier(config, layout)
+        return read_classifier(layout, config.num_labels)
     if config.is_encoder_decoder:
         raise LoadError(f"a {config.model_type} model has a decoder beside its encoder, and cannot embed")
     hidden_size = config.get_text_config().hidden_size
@@ -73,31 +69,44 @@ def read_pooling(task: Task, model: Any, layout: Layout) -> Pooling:
     return Pooling("embed", hidden_size, ["lasttoken" if is_language_model else "mean"])
 
 
-def _classifier(config: Any, layout: Layout) -> Pooling:
-    settings: dict[str, Any] = {}
-    if source := sentence_folder.sentence_source(layout):
-        settings = source.json(sentence_folder.SETTINGS)
-        if sentence_folder.later_modules(source) or settings.get("default_prompt_name"):
-            raise LoadError(f"{source.location!r} is a cross-encoder with more than a classifier's own head")
+def read_classifier(layout: Layout, outputs: int) -> Pooling:
+    """The labels and activations that the adapter's files give a head of that size, or else the base's."""
+    is_causal = head_task(layout, "classify") == "generate"
+    outputs = 1 if is_causal else outputs
+    base = layout.weights.json("config.json")
+    own = layout.adapter.json("config.json") if layout.adapter else {}
+    saved = base | {name: value for name, value in own.items() if value is not None}
+    names = saved.get("id2label") or {}
+    if len(names) != outputs:
+        if own.get("id2label") and not is_causal:
+            raise LoadError(f"config.json names {len(names)} labels, and the head has {outputs}")
+        names = {}
     # As in transformers' pipeline.
     activation: Literal["softmax", "sigmoid", "none"] = "softmax"
-    if config.problem_type == "regression":
+    if saved.get("problem_type") == "regression":
         activation = "none"
-    elif config.problem_type == "multi_label_classification" or config.num_labels == 1:
+    elif saved.get("problem_type") == "multi_label_classification" or outputs == 1:
         activation = "sigmoid"
-    ranks_with = (
-        settings.get("activation_fn")
-        or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
-        or getattr(config, "sbert_ce_default_activation_function", None)
-    )
-    return Pooling(
+    source = sentence_folder.sentence_source(layout)
+    ranks_with = str(
+        (source and source.json(sentence_folder.SETTINGS).get("activation_fn"))
+        or (saved.get("sentence_transformers") or {}).get("activation_fn")
+        or saved.get("sbert_ce_default_activation_function")
+        or ("Identity" if activation == "none" else "Sigmoid")
+    ).rpartition(".")[2]
+    if outputs == 1 and ranks_with not in ("Identity", "Sigmoid"):
+        raise LoadError(
+            f"the model is a cross-encoder with the activation {ranks_with}, which is not supported"
+        )
+    pooling = Pooling(
         task="classify",
-        width=config.num_labels,
-        lowers_case=bool(source and sentence_folder.lowers_case(source)),
-        labels=[str(config.id2label[index]) for index in range(config.num_labels)],
+        width=outputs,
+        template=TextTemplate(),
+        labels=[str(names.get(str(index), f"LABEL_{index}")) for index in range(outputs)],
         activation=activation,
-        ranks_by_raw_score=activation == "none" or str(ranks_with).endswith(".Identity"),
+        ranks_by_raw_score=ranks_with == "Identity",
     )
+    return sentence_folder.read_cross_encoder(source, pooling, is_causal) if source else pooling
 
 
 def linear_head(weight: Tensor) -> Callable[[Vector], Vector]:

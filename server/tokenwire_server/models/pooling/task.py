@@ -1,13 +1,17 @@
 """Reads from a model's folders whether it generates, classifies or embeds."""
 
+import re
 from typing import cast
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.pooling import Task
 from tokenwire_server.models.adapters.files import TASK_TYPES
 from tokenwire_server.models.layout import Layout
-from tokenwire_server.models.pooling.sentence_folder import SETTINGS, sentence_source
+from tokenwire_server.models.pooling.sentence_folder import SETTINGS, sentence_source, transformer_settings
 from tokenwire_server.models.source import ADAPTER_CONFIG
+
+# Their heads can have a sequence classifier's names and shapes, and would load as one.
+_OTHER_HEAD = re.compile(r"\w*For(?!Sequence)\w*(Classification|QuestionAnswering|MultipleChoice)\w*")
 
 
 def find_task(layout: Layout, asked: str) -> Task:
@@ -16,15 +20,40 @@ def find_task(layout: Layout, asked: str) -> Task:
     name = (layout.adapter or layout.weights).location
     if asked == "generate" and found == "embed" and not layout.adapter:
         raise LoadError(f"{name!r} is a sentence-transformers embedding model, which does not generate text")
+    if asked == "classify" and found != "classify" and (other := _OTHER_HEAD.search(_saved_as(layout))):
+        raise LoadError(f"{name!r} was saved as a {other[0]}, whose head does not label a whole text")
     return found if asked == "auto" else cast(Task, asked)
 
 
+def head_task(layout: Layout, task: Task) -> Task:
+    """The task whose transformers class holds the model. A causal reranker is a language model."""
+    source = sentence_source(layout) if task == "classify" and _adapter_task(layout) != "classify" else None
+    is_causal = source and transformer_settings(source).get("transformer_task") == "text-generation"
+    return "generate" if is_causal else task
+
+
 def _saved_task(layout: Layout) -> Task:
-    if layout.adapter and (task := TASK_TYPES.get(str(layout.adapter.json(ADAPTER_CONFIG).get("task_type")))):
-        return task
-    saved_as = str(layout.weights.json("config.json").get("architectures"))
-    if "ForSequenceClassification" in saved_as:
+    source = sentence_source(layout)
+    if (
+        source
+        and source.json(SETTINGS).get("model_type") == "CrossEncoder"
+        and _adapter_task(layout) != "embed"
+    ):
         return "classify"
-    if source := sentence_source(layout):
-        return "classify" if source.json(SETTINGS).get("model_type") == "CrossEncoder" else "embed"
-    return "generate"
+    if task := _adapter_task(layout):
+        return task
+    if "ForSequenceClassification" in _saved_as(layout):
+        return "classify"
+    return "embed" if source else "generate"
+
+
+def _adapter_task(layout: Layout) -> Task | None:
+    return (
+        TASK_TYPES.get(str(layout.adapter.json(ADAPTER_CONFIG).get("task_type"))) if layout.adapter else None
+    )
+
+
+def _saved_as(layout: Layout) -> str:
+    """The class that an adapter without a task type records, or else the base's."""
+    recorded = (layout.adapter.json(ADAPTER_CONFIG).get("auto_mapping") if layout.adapter else None) or {}
+    return str(recorded.get("base_model_class") or layout.weights.json("config.json").get("architectures"))

@@ -177,6 +177,7 @@ class PaddedBackend:
                 if self.model.has_own_head:
                     job.finish(output)
                 else:
-                    job.score_prompt(output[: len(job.request.prompt_ids)], 0)
+                    length = len(job.request.prompt_ids)
+                    job.score_prompt(output[:length], max(length - len(output), 0))
             except Exception as error:
                 job.fail(error)

@@ -34,11 +34,9 @@ class InferenceServicer:
 
     async def Classify(self, call: GrpcCall) -> None:
         request = await call.read(pb.ClassifyRequest, partial(prefill_messages.read_classify, call))
-        pooling = self._service.info().pooling
         results = await self._service.pool("classify", request, call.record)
-        assert pooling
-        build = partial(prefill_messages.write_classifications, results, pooling.labels)
-        await call.write(build, numbers_bytes(len(results.items) * pooling.width))
+        size = numbers_bytes(sum(len(each.values) for each in results.items))
+        await call.write(partial(prefill_messages.write_classifications, results), size)
 
     async def Embed(self, call: GrpcCall) -> None:
         request = await call.read(pb.EmbedRequest, partial(prefill_messages.read_embed, call))

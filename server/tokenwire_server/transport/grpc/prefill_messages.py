@@ -85,8 +85,8 @@ def write_scores(results: core.Results[core.CandidateScore]) -> pb.ScoreResponse
     return response
 
 
-def write_classifications(results: core.Results[core.Pooled], labels: Sequence[str]) -> pb.ClassifyResponse:
-    response = pb.ClassifyResponse(labels=labels, summary=_write_summary(results.summary))
+def write_classifications(results: core.Results[core.Pooled]) -> pb.ClassifyResponse:
+    response = pb.ClassifyResponse(labels=results.items[0].labels, summary=_write_summary(results.summary))
     for each in results.items:
         response.classifications.add(
             label=each.label,

@@ -41,8 +41,8 @@ def _as_inputs(value: Any, takes_pairs: bool) -> Inputs:
                 return TextPair(first, second)
             case _ if _is_ids(entry):
                 return TokenIds(entry)
-        kinds = "a string, a list of two strings" if takes_pairs else "a string"
-        raise InvalidRequestError(f"input[{index}]", f"must be {kinds} or a list of token ids")
+        kinds = "a string, a list of two strings or a list of token ids" if takes_pairs else "a string"
+        raise InvalidRequestError(f"input[{index}]", f"must be {kinds}")
 
     return [as_input(index, entry) for index, entry in enumerate(entries)]
 
@@ -54,7 +54,15 @@ class EmbeddingsBody(PoolingBody):
     prompt_name: str | None = None  # an extension
 
     def inputs(self) -> Inputs:
-        return _as_inputs(self.input, takes_pairs=False)
+        inputs = _as_inputs(self.input, takes_pairs=False)
+        # Nothing shows whose ids they are, and clients of OpenAI send tiktoken's.
+        if any(isinstance(each, TokenIds) for each in inputs):
+            raise InvalidRequestError(
+                "input",
+                "must be text: token ids from another tokenizer would stand for other words. In LangChain, "
+                "set check_embedding_ctx_length=False; gRPC's Embed takes this model's own ids",
+            )
+        return inputs
 
 
 class ClassifyBody(PoolingBody):

@@ -1,10 +1,11 @@
 """The handlers of OpenAI's /v1/embeddings, vLLM's /classify, and /v1/rerank as Cohere and Jina have it."""
 
 import base64
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 
-from tokenwire_server.api.errors import WrongTaskError
+from tokenwire_server.api.errors import InvalidRequestError, WrongTaskError
 from tokenwire_server.api.pooling import Task, check_task
 from tokenwire_server.api.prefill import Pooled, PoolRequest
 from tokenwire_server.serving.record import Record
@@ -47,15 +48,13 @@ class PoolingApi:
 
     async def classify(self, call: HttpCall, record: Record) -> None:
         body = await call.body(read_classify)
-        pooling = self._service.info().pooling
-        labels = pooling.labels if pooling else ()
 
         def entry(index: int, result: Pooled) -> Json:
             return {
                 "index": index,
                 "label": result.label,
                 "probs": result.probabilities,
-                "num_classes": len(labels),
+                "num_classes": len(result.labels),
                 "scores": result.values.tolist(),
             }
 
@@ -66,7 +65,7 @@ class PoolingApi:
             body,
             "classify",
             names,
-            lambda results: _listed(entry, results) | {"labels": labels},
+            lambda results: _listed(entry, results) | {"labels": results[0].labels},
         )
 
     async def rerank(self, call: HttpCall, record: Record) -> None:
@@ -84,9 +83,8 @@ class PoolingApi:
             return {"results": [entry(index, results[index]) for index in order[: body.top_n]]}
 
         def entry(index: int, result: Pooled) -> Json:
-            score = float(result.values[0]) if pooling.ranks_by_raw_score else result.probabilities[0]
             document = {"document": {"text": body.documents[index]}} if body.return_documents else {}
-            return {"index": index, "relevance_score": score, **document}
+            return {"index": index, "relevance_score": result.relevance, **document}
 
         await self._answer(call, record, body, "classify", {"inputs": "documents"}, ranked)
 
@@ -104,7 +102,7 @@ class PoolingApi:
         request = PoolRequest(record.envelope(model.adapter, body.cache_salt), inputs, body.truncation)
         if isinstance(body, EmbeddingsBody):
             request = replace(request, prompt_name=body.prompt_name, dimensions=body.dimensions)
-        with FieldNames(field_names).in_errors():
+        with FieldNames(field_names).in_errors(), _naming_first_text(isinstance(body, RerankBody)):
             results = await self._service.pool(task, request, record)
         summary = results.summary
         notes = {"overridden": summary.overridden, "truncated_prompt_tokens": summary.truncated_prompt_tokens}
@@ -117,6 +115,18 @@ class PoolingApi:
                 "tokenwire": notes | ({"ignored_fields": call.ignored_fields} if call.ignored_fields else {}),
             }
         )
+
+
+@contextmanager
+def _naming_first_text(is_query: bool) -> Iterator[None]:
+    """Re-raise an error about the first text of a pair under that text's name in the body."""
+    try:
+        yield
+    except InvalidRequestError as error:
+        pair, found, _ = error.field.partition(".pair.first")
+        if not found:
+            raise
+        raise type(error)("query" if is_query else f"{pair}[0]", error.problem) from None
 
 
 def _listed(entry: Callable[[int, Pooled], Json], results: list[Pooled]) -> Json:
