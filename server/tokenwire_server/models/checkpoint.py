@@ -39,7 +39,7 @@ from tokenwire_server.models.metadata import GenerationMetadata, find_tokenizer,
 from tokenwire_server.models.module_tree import ModuleTree
 from tokenwire_server.models.pooling import heads
 from tokenwire_server.models.pooling.decoders import as_decoder
-from tokenwire_server.models.pooling.task import find_task
+from tokenwire_server.models.pooling.task import find_task, head_task
 from tokenwire_server.models.quantizing import Quantizer
 from tokenwire_server.models.rope import keep_context_at_switch
 from tokenwire_server.models.source import ADAPTER_CONFIG, COMPILED, Source
@@ -123,12 +123,13 @@ def load_plainly(
     """Load the model and its adapter as transformers and peft run them. --check uses it as its reference."""
     stamps = FileStamps.of(layout.weights, layout.adapter)
     task = find_task(layout, config.task)
-    adapter = open_adapter(layout.adapter, task) if layout.adapter else None
+    head = head_task(layout, task)
+    adapter = open_adapter(layout.adapter, head) if layout.adapter else None
     with without_adapter(layout.weights) as weights:
         model_config = AutoConfig.from_pretrained(
             weights.location, trust_remote_code=config.trust_remote_code, **weights.options
         )
-        loader = model_class(layout.weights.location, model_config, config.trust_remote_code, task)
+        loader = model_class(layout.weights.location, model_config, config.trust_remote_code, head)
         tokenizer = find_tokenizer(layout.sources, config.trust_remote_code)
         if tokenizer is None:
             raise LoadError(
@@ -139,13 +140,13 @@ def load_plainly(
             check_architecture(adapter, layout.weights)
             if adapter.beyond_plain_lora():  # peft may rewrite quantized layers, and knows bitsandbytes' only
                 native_quantizer = None
-            if task == "classify":
+            if head == "classify":
                 heads.fit_config_to_adapter(model_config, adapter, tokenizer)
-        model = _load_weights(weights, loader, model_config, config, native_quantizer, task, adapter)
+        model = _load_weights(weights, loader, model_config, config, native_quantizer, head, adapter)
 
     generation = model.generation_config.to_dict() if task == "generate" else {}
     start_id, pooling = None, None
-    head_shapes = heads.head_shapes(model) if task == "classify" else {}
+    head_shapes = heads.head_shapes(model) if head == "classify" else {}
     if task != "generate":
         if adapter and adapter.config.is_prompt_learning:
             raise LoadError(f"an adapter with virtual tokens can only generate, not {task}")

@@ -104,7 +104,8 @@ class AdapterLoader:
         with explained(f"cannot load {location!r}"):
             source = Source.find(location)
             pooling = metadata.pooling
-            files = open_adapter(source, pooling.task if pooling else "generate", max_bytes)
+            task = pooling.task if pooling and not pooling.reads_logits else "generate"
+            files = open_adapter(source, task, max_bytes)
             check_architecture(files, metadata.layout.weights)
             fitted = fit_adapter(files, metadata.tree)
             updates: Updates = {}
@@ -227,7 +228,7 @@ class AdapterLoader:
                 metadata.decoder_start_id,
                 adapter,
                 fingerprint,
-                pooling,
+                pooling and prompts.texts.with_template(pooling, source),
                 images,
             )
         except InvalidRequestError as error:

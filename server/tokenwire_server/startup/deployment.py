@@ -14,7 +14,7 @@ from tokenwire_server.config.settings import MOST_DEFAULT_QUEUED, Config
 from tokenwire_server.engine.backend import Backend
 from tokenwire_server.engine.waiting import Submitted
 from tokenwire_server.serving.catalog import Catalog, Deployment
-from tokenwire_server.serving.pooling import prepare_pooling
+from tokenwire_server.serving.pooling import prepare_pooling, sample_input
 from tokenwire_server.serving.preparer import RequestPreparer
 from tokenwire_server.startup.adapter_loader import AdapterLoader
 from tokenwire_server.startup.selection import StartedBackend, start_backend
@@ -67,7 +67,8 @@ def _warm_up(backend: Backend, preparer: RequestPreparer) -> None:
     """The first request pays for lazy imports and buffers, and shows a model that cannot answer at all."""
     try:
         if preparer.pooling:
-            request = PoolRequest(Envelope("warm-up"), ["Hi"], Truncation.KEEP_START, prompt_name="")
+            inputs = [sample_input(preparer.pooling, "Hi")]
+            request = PoolRequest(Envelope("warm-up"), inputs, Truncation.KEEP_START, prompt_name="")
             prepare_pooling(preparer, request).wait(backend)
         else:
             Submitted(backend, preparer.warm_up_job).reply()

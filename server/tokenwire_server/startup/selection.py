@@ -110,7 +110,8 @@ def _load_again(config: Config) -> Checkpoint:
 def _why_not_batching(checkpoint: Checkpoint) -> str | None:
     if checkpoint.model.config.is_encoder_decoder:
         return "the model has an encoder"
-    if checkpoint.metadata.pooling and not getattr(checkpoint.model, "gives_hidden_states", False):
+    pooling = checkpoint.metadata.pooling
+    if pooling and not (pooling.reads_logits or getattr(checkpoint.model, "gives_hidden_states", False)):
         return checkpoint.needs_peft or "the model is not a plain decoder"
     config, context = checkpoint.model.config, checkpoint.metadata.context_tokens
     if rope.changes_within(config, context) and not rope.recompute_after(config):
