@@ -39,7 +39,6 @@ _FINISH_REASONS = {
     pb.FINISH_REASON_TOOL_CALL: FinishReason.TOOL_CALL,
 }
 _TASKS = {
-    pb.TASK_UNSPECIFIED: "generate",
     pb.TASK_GENERATE: "generate",
     pb.TASK_CLASSIFY: "classify",
     pb.TASK_EMBED: "embed",

@@ -182,17 +182,16 @@ class Limits:
     max_choices: int
     max_tools: int
     max_nesting: int
-    # An older server does not report these, and they are 0.
-    max_request_bytes: int = 0
-    max_request_fields: int = 0
-    max_buffer_bytes: int = 0
-    max_connections: int = 0
-    max_header_seconds: int = 0
-    max_body_seconds: int = 0
-    max_integer_digits: int = 0
-    max_connection_calls: int = 0
-    max_inputs: int = 0
-    max_input_tokens: int = 0
+    max_request_bytes: int
+    max_request_fields: int
+    max_buffer_bytes: int
+    max_connections: int
+    max_header_seconds: int
+    max_body_seconds: int
+    max_integer_digits: int
+    max_connection_calls: int
+    max_inputs: int
+    max_input_tokens: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -229,7 +228,7 @@ class ModelInfo:
     supports_tools: bool = False
     fingerprint: str = ""
     adapter_fingerprints: Mapping[str, str] = field(default_factory=dict)
-    task: TaskName | None = "generate"
+    task: TaskName | None
     base_fingerprint: str = ""
     labels: tuple[str, ...] = ()
     embedding_dimensions: int = 0

@@ -57,7 +57,9 @@ class FakeServer(inference_pb2_grpc.InferenceServiceServicer):
             pb.GenerateStreamResponse(text=" 🦙", token_ids=[11]),
             last_chunk(),
         ]
-        self.info = pb.GetModelInfoResponse(model="tiny", has_chat_template=True)
+        self.info = pb.GetModelInfoResponse(
+            model="tiny", has_chat_template=True, task=pb.TASK_GENERATE, limits={"max_running": 1}
+        )
         self.health = health.HealthServicer()
         self.requests = []
         self.calls = []

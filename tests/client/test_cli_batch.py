@@ -3,6 +3,7 @@
 import json
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 from google.rpc.error_details_pb2 import BadRequest, RetryInfo
@@ -136,6 +137,39 @@ def test_weights_that_change_during_a_run_or_after_it_are_never_mixed(cli, serve
     assert (cli(*batch)[0], answers(out)) == (0, ANSWERS)
 
 
+@pytest.mark.parametrize(
+    "harm", [Path.unlink, lambda out: out.write_text(""), lambda out: out.with_name("copy").replace(out)]
+)
+def test_an_output_that_is_taken_away_fails_the_run(cli, server, batch, out, harm):
+    out.with_name("copy").write_text("{}")
+    server.before = lambda prompt, _: prompt == "f" and harm(out)
+    assert cli(*batch)[::2] == (1, f"tokenwire: {out} was removed, replaced or edited during the run\n")
+
+
+def test_each_row_has_its_own_seed_which_the_flag_decides(cli, server, tmp_path):
+    for name, seed in (("a", "1"), ("b", "2"), ("c", "1")):
+        flags = ["--seed", seed, "--concurrency", "1"]
+        assert cli("batch", "-", "-o", tmp_path / name, *flags, piped=b"Hi\nHi\nHi\n")[0] == 0
+    seeds = [request.sampling.seed for request in server.requests]
+    assert (len(set(seeds)), seeds[:3]) == (6, seeds[6:])
+
+
+def test_an_instruction_is_sent_with_its_input(cli, server, out):
+    rows = b"instruction,input\nadd,1 2\ngreet,\n"
+    assert (
+        cli("batch", "-", "-o", out, "--prompt-column", "instruction", "--keep", "input", piped=rows)[0] == 0
+    )
+    assert answers(out) == ["ADD\n1 2", "GREET"]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_stdout_is_named(start):
+    with Path("/dev/full").open("wb") as full:
+        process = start("info", stdout=full)
+    assert process.communicate()[1] == b"tokenwire: cannot write stdout: No space left on device\n"
+    assert process.returncode == 1
+
+
 def test_only_the_weights_that_gave_results_must_stay(cli, server, out):
     def batch():
         rows = b'{"prompt": "a"}\n{"prompt": "b", "adapter": "own"}'
@@ -181,13 +215,14 @@ def test_a_flag_that_the_server_refuses_is_told_once(cli, server, batch, out):
     assert (status, stderr.count("\n"), answers(out)) == (1, 1, [])
 
 
-def test_a_gold_reply_is_warned_of_or_held_out(cli, server, tmp_path, out):
+def test_a_gold_reply_is_refused_or_held_out(cli, server, tmp_path, out):
     gold = {"role": "assistant", "content": "Paris"}
     piped = json.dumps({"chat": [{"role": "user", "content": "Capital?"}, gold]}).encode()
     status, _, stderr = cli("batch", "-", "-o", tmp_path / "shown", "--prompt-column", "Chat", piped=piped)
-    assert (status, stderr.count("\n"), "give --hold-out" in stderr) == (0, 1, True)
+    assert (status, stderr.count("\n"), "give --hold-out" in stderr) == (2, 1, True)
+    assert not (tmp_path / "shown").exists()
     assert cli("batch", "-", "-o", out, "--prompt-column", "chat", "--hold-out", piped=piped) == (0, "", "")
-    assert [len(request.chat.messages) for request in server.requests] == [2, 1]
+    assert [len(request.chat.messages) for request in server.requests] == [1]
     assert results(out)[0]["held_out"] == gold
     assert json.loads(out.read_text().splitlines()[0])["settings"].keys() >= {"hold_out", "prompt_column"}
 

@@ -1,11 +1,14 @@
 """The file of results: a stored format."""
 
+import hashlib
 import json
+import resource
 
 import pytest
 
 from tokenwire._cli.batch.output import open_results
 from tokenwire._cli.batch.rows import Row
+from tokenwire._cli.failures import WriteError
 
 ROWS = [Row(2), Row(3), Row(5)]
 RESULTS = [{"line": 2, "text": "é\n"}, {"line": 3, "error": {}}, {"line": 5, "text": ""}]
@@ -48,7 +51,7 @@ def test_version_1_resumes_and_its_fields_are_still_written(cli, server, tmp_pat
     flags = ["--keep", "label", "--temperature", "0", "--stop", "END", "--json"]
     server.info.fingerprint = server.chunks[-1].summary.fingerprint = "new"
     status, stdout, stderr = cli("batch", "-", "-o", out, *flags, piped=INPUT_OF_VERSION_1)
-    assert stderr.count("the earlier results have no fingerprint") == 1
+    assert stderr.count("an earlier release began this run") == 1
     assert (status, json.loads(stdout)) == (1, {"rows": 3, "failed": 1, "resumed": 2})
     old, new = json.loads(VERSION_1.splitlines()[1]), json.loads(out.read_text().removeprefix(VERSION_1))
     assert (new["id"], new["kept"], len(server.requests)) == ("c", {"label": "z"}, 1)
@@ -74,7 +77,7 @@ def test_a_kill_or_a_power_loss_at_any_byte_loses_and_doubles_nothing(out, monke
         (lambda _: "\0" * 100 + "a disk image", {}, "not a file of"),
         (lambda _: "notes", {}, "not a file of"),
         (lambda _: '{"prompt": "Hi"}\n', {}, "not a file of"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), {}, "format version 2"),
+        (lambda text: text.replace('"version": 2', '"version": 3'), {}, "format version 3"),
         (lambda text: text.replace('{"line": 3, "error": {}}\n', ""), {}, "its line 3 is not"),
         (lambda text: text + "my note", {}, "its line 5 is not"),
     ],
@@ -87,13 +90,49 @@ def test_a_file_of_something_else_is_left_alone(out, edit, other, message):
     assert out.read_text() == text
 
 
-def test_a_released_run_that_left_out_a_repeated_header_resumes_without_it(out):
-    whole = out.read_text()
-    out.write_text("".join(whole.splitlines(keepends=True)[:2]))
-    with open_results(
-        out, "abc", {"seed": 1}, [*ROWS[:2], Row(4, repeats_header=True), ROWS[2]], accept
-    ) as results:
-        assert (results.done, results.rows) == (1, ROWS)
+GOLD = {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]}
+
+
+@pytest.mark.parametrize(
+    ("piped", "settings", "flags", "lines"),
+    [
+        (b"prompt\na\nPrompt\nb\n", {"input_format": "csv"}, [], [2, 4]),
+        (
+            b"prompt,thinking\na,1 + 1\nb,2 + 2\n",
+            {"input_format": "csv", "keep": ["thinking"]},
+            ["--keep", "thinking"],
+            [2, 3],
+        ),
+        (f"{json.dumps(GOLD)}\n".encode() * 2, {"input_format": "jsonl"}, [], [1, 2]),
+    ],
+)
+def test_version_1_goes_on_as_it_began_under_a_new_fingerprint(
+    cli, server, tmp_path, piped, settings, flags, lines
+):
+    header = {"format": "tokenwire-batch", "version": 1, "rows": 2}
+    header |= {"input_sha256": hashlib.sha256(piped).hexdigest()}
+    header |= {"settings": {"model": "tiny", "prompts": "chat", **settings}}
+    first = {"line": lines[0], "text": "Hi", "summary": {"fingerprint": "sampled"}}
+    (out := tmp_path / "out").write_text(stored := f"{json.dumps(header)}\n{json.dumps(first)}\n")
+
+    def resume(fingerprint):
+        server.info.fingerprint = server.chunks[-1].summary.fingerprint = fingerprint
+        return cli("batch", "-", "-o", out, *flags, piped=piped)[0]
+
+    assert (resume("retrained-whole"), resume("sampled-whole"), resume("sampled-other")) == (2, 0, 2)
+    assert json.loads(out.read_text().removeprefix(stored))["line"] == lines[1]
+
+
+def test_a_write_that_fails_names_the_file_and_the_run_resumes(out):
+    whole, limits = out.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    out.unlink()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole) - 5, limits[1]))
+    try:
+        with pytest.raises(WriteError, match=f"^cannot write {out}: File too large$"):
+            finish(out)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (finish(out), out.read_bytes()) == ((3, 1), whole)
 
 
 def test_a_name_that_promises_another_format_gets_a_warning(tmp_path, capsys):

@@ -7,7 +7,7 @@ import pytest
 
 from tokenwire._cli.evaluation import intervals
 from tokenwire._cli.evaluation.examples import DataColumns, read_examples
-from tokenwire._cli.evaluation.measuring import Measure
+from tokenwire._cli.evaluation.measuring import Measure, equals
 
 USER, REPLY = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}
 RAW, CHAT = ({"prompt": "Hi"}, " Yo"), ({"messages": [USER]}, REPLY)
@@ -47,6 +47,27 @@ def read(tmp_path):
 )
 def test_trls_forms(read, row, expected):
     assert read(row) == [expected]
+
+
+def test_alpacas_input_system_and_history_are_part_of_the_prompt(read, capsys):
+    row = {"instruction": "Add", "input": "1 2", "output": "3"}
+    assert (
+        read(row) == read(row, prompt="instruction", completion="output") == [({"prompt": "Add\n1 2"}, "3")]
+    )
+    assert read("instruction,input,output\nHi,, Yo\n", "data.csv") == [RAW]
+    messages = [{"role": "system", "content": "S"}, USER, REPLY, USER | {"content": "Add\n1 2"}]
+    [example] = read(row | {"system": "S", "history": [["Hi", "Yo"]]})
+    assert example == ({"messages": messages}, REPLY | {"content": "3"})
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("gold", "matches"),
+    [({"a": 1.0, "b": None, "c": [{"d": None}]}, True), ({"a": 1, "b": 0, "c": [{}]}, False)],
+)
+def test_what_arrow_pads_a_gold_call_with_does_not_count(gold, matches):
+    made = {"content": "", "tool_calls": [{"name": "f", "arguments_json": '{"a": 1, "c": [{}]}'}]}
+    assert equals(made, {"tool_calls": [{"function": {"name": "f", "arguments": gold}}]}, []) is matches
 
 
 def test_csv_keeps_a_completions_leading_space_and_names_what_it_leaves(read, capsys):

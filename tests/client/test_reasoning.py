@@ -80,12 +80,11 @@ def test_chat_leaves_a_fixed_choice_alone_and_its_json_has_the_reasoning(cli, se
     assert not server.requests[0].HasField("output")
 
 
-def test_batch_applies_a_thinking_column_unless_it_is_kept(cli, server, tmp_path):
-    assert cli("batch", "-", "-o", tmp_path / "a", piped=b"prompt,thinking\nHi,no\n")[0] == 0
-    status, _, stderr = cli(
-        "batch", "-", "-o", tmp_path / "b", "--keep", "thinking", piped=b"prompt,thinking\nHi,2 + 2\n"
+def test_batch_applies_a_thinking_column_that_is_kept_too(cli, server, tmp_path):
+    assert (
+        cli("batch", "-", "-o", tmp_path / "a", "--keep", "thinking", piped=b"prompt,thinking\nHi,no\n")[0]
+        == 0
     )
-    result = json.loads((tmp_path / "b").read_text().splitlines()[1])
-    assert (status, result["kept"], result["reasoning"]) == (0, {"thinking": "2 + 2"}, THOUGHT)
-    assert "it is not sent as an option" in stderr
-    assert [request.chat.HasField("thinking") for request in server.requests] == [True, False]
+    result = json.loads((tmp_path / "a").read_text().splitlines()[1])
+    assert (result["kept"], result["reasoning"]) == ({"thinking": False}, THOUGHT)
+    assert server.requests[0].chat.HasField("thinking")

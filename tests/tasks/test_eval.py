@@ -14,6 +14,7 @@ from tests.support.checkpoints import SMOL, random_model
 from tests.support.processes import BIN, run
 from tests.support.scripted import prompt_for
 from tests.support.server import Server
+from tests.support.tokenizers import EOS
 from tokenwire._cli.evaluation.measuring import as_text
 
 THINGS = ["sky", "grass", "old door", "sea at noon", "fox", "night train", "lemon", "wet slate roof"]
@@ -105,7 +106,7 @@ def test_matches_the_table_and_a_row_that_is_too_long(checkpoints, fine_tunes, t
     with Server(checkpoints["scripted"]) as server:
         rows = [
             {"prompt": prompt_for("json"), "completion": gold}
-            for gold in ('{"a":1}', ' {"a":1}\n', "{}", '{"a"')
+            for gold in ('{"a":1}', f' {{"a":1}}\n{EOS}', "{}", '{"a"')
         ]
         [model] = json.loads(evaluate(server, rows, tmp_path, "--json").stdout)["models"]
     assert model["exact_match"] == pytest.approx({"value": 0.5, "low": 0.150, "high": 0.850}, abs=1e-3)

@@ -45,12 +45,12 @@ def causal_reranker(base, false_id):
     return CrossEncoder(modules=modules, device="cpu", prompts={"q": "Judge."}, default_prompt_name="q")
 
 
-def assert_ranks_as(server, model, **fields):
+def assert_ranks_as(server, reference, **fields):
     body = {"query": QUERY, "documents": DOCUMENTS, "truncation": "keep_start", **fields}
     ours = {
         each["index"]: each["relevance_score"] for each in call(server, "/v1/rerank", body).json["results"]
     }
-    expected = model.predict([(QUERY, document) for document in DOCUMENTS], batch_size=1)
+    expected = reference.predict([(QUERY, document) for document in DOCUMENTS], batch_size=1)
     assert ours == pytest.approx(dict(enumerate(expected.tolist())), abs=1e-4)
 
 

@@ -1,6 +1,8 @@
 """Exit statuses, and the line that explains a failed call."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tokenwire import OverloadedError, TokenwireError, UnavailableError
 
@@ -12,6 +14,20 @@ PIPE_CLOSED = 141
 
 # A server that is loading is UNAVAILABLE too; only gRPC's wording shows that nothing answered.
 _NO_CONNECTION = re.compile("failed to connect|errors resolving|DNS resolution failed", re.IGNORECASE)
+
+
+class WriteError(OSError):
+    """Output did not reach its place. The message names that place and the cause."""
+
+
+@contextmanager
+def writing(place: object) -> Iterator[None]:
+    try:
+        yield
+    except (BrokenPipeError, WriteError):
+        raise
+    except OSError as error:
+        raise WriteError(f"cannot write {place}: {error.strerror}") from None
 
 
 def describe(error: TokenwireError, address: str) -> str:

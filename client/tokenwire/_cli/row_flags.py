@@ -30,4 +30,4 @@ def add_calling_arguments(group: argparse._ArgumentGroup) -> None:
 
 
 def chosen_concurrency(args: argparse.Namespace, max_running: int) -> int:
-    return args.concurrency or min(max(max_running, 1), _MAX_CONCURRENCY)
+    return args.concurrency or min(max_running, _MAX_CONCURRENCY)

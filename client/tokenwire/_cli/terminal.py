@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from tokenwire._cli.failures import writing
+
 # Characters are escaped one by one, so an escape code that is split between chunks cannot get through.
 _CONTROLS = (*range(0x20), *range(0x7F, 0xA0))
 _VISIBLE_CONTROLS = {code: f"\\x{code:02x}" for code in _CONTROLS if chr(code) not in "\n\t"}
@@ -29,8 +31,9 @@ def visible(text: str) -> str:
 
 
 def write(text: str) -> None:
-    sys.stdout.write(visible(text) if sys.stdout.isatty() else text)
-    sys.stdout.flush()
+    with writing("stdout"):
+        sys.stdout.write(visible(text) if sys.stdout.isatty() else text)
+        sys.stdout.flush()
 
 
 @contextmanager

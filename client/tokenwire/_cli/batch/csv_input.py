@@ -6,7 +6,6 @@ import re
 import reprlib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from itertools import islice, zip_longest
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
@@ -92,7 +91,7 @@ def csv_rows(text: str, columns: Columns) -> Iterator[Row]:
             yield _row(line, header.names, cells, columns)
         elif len(names) == 1:
             terminal.note(f"line {line} looks like the header, and is read as a row")
-            yield replace(_row(line, header.names, cells, columns), repeats_header=True)
+            yield _row(line, header.names, cells, columns)
 
 
 def _find_header(text: str, columns: Columns) -> _Header | None:
@@ -123,7 +122,7 @@ def _row(line: int, names: list[str], cells: list[str], columns: Columns) -> Row
 
 def _value(name: str, cell: str, columns: Columns) -> Any:
     """Parses a cell by its option's type, so that a `stop` of 1 stays text."""
-    if name in ("id", "prompt", "system") or not columns.applies(name):
+    if name in ("id", "prompt", "system", "input") or not columns.applies(name):
         return cell
     types = get_args(GenerateOptions.__annotations__.get(name))
     word = cell.strip().lower()

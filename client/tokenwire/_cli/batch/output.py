@@ -1,6 +1,6 @@
 """The output file of `tokenwire batch`. It is also the checkpoint, so no second file can disagree with it.
 
-docs/cli.md describes the format. Every later release has to open version 1.
+docs/cli.md describes the format. Every later release has to open versions 1 and 2.
 """
 
 import json
@@ -13,30 +13,50 @@ from typing import Any, BinaryIO
 
 from tokenwire._cli import terminal
 from tokenwire._cli.batch.rows import Row
+from tokenwire._cli.failures import WriteError, writing
 from tokenwire._cli.json_output import json_line
 
 # Sees each result that is already in the file, and raises ValueError to refuse the file.
 Check = Callable[[Row, Mapping[str, Any]], None]
 
 _FORMAT = "tokenwire-batch"
-_VERSION = 1
+_VERSION = 2
 _HEADER_START = f'{{"format": "{_FORMAT}", '.encode()
 _RESULT_START = b'{"line": '
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".ods", ".parquet")
 
 
+class OutputLostError(WriteError):
+    """The output's name no longer leads to the results that were written."""
+
+
 class Results:
     """An open output file. `done` counts the `rows` that have a result, and `failed` the errors."""
 
-    def __init__(self, file: BinaryIO, rows: Sequence[Row]) -> None:
-        self._file = file
+    def __init__(self, path: Path, file: BinaryIO, rows: Sequence[Row]) -> None:
+        self._path, self._file = path, file
         self.rows = rows
-        self.done = self.failed = 0
+        self.done = self.failed = self._size = 0
 
     def append(self, result: Mapping[str, Any]) -> None:
-        self._file.write(json_line(result).encode())
-        self._file.flush()
+        self.write(json_line(result).encode())
         self.count(result)
+
+    def keep(self, size: int) -> None:
+        """Drops all but the file's first `size` bytes."""
+        with writing(self._path):
+            self._size = self._file.truncate(size)
+
+    def write(self, data: bytes) -> None:
+        self._size += len(data)
+        with writing(self._path):
+            while data:  # unbuffered, or a write that failed would fail again as the file is closed
+                data = data[os.write(self._file.fileno(), data) :]
+            # A file that has lost its name takes writes without an error, and they vanish with it.
+            ours = os.fstat(self._file.fileno())
+            is_in_place = self._path.exists() and os.path.samestat(ours, self._path.stat())
+        if not is_in_place or ours.st_size != self._size:
+            raise OutputLostError(f"{self._path} was removed, replaced or edited during the run")
 
     def count(self, result: Mapping[str, Any]) -> None:
         self.done += 1
@@ -51,11 +71,13 @@ def open_results(
         raise ValueError(f"-o needs a regular file, from which a run can resume, and {path} is not one")
     header = {"format": _FORMAT, "version": _VERSION, "rows": len(rows), "input_sha256": input_sha256}
     header_line = json_line(header | {"settings": settings}).encode()
-    with path.open("a+b") as file:
+    with writing(path):
+        opened = path.open("a+b")
+    with opened as file:
         _lock(file, path)
-        results = Results(file, rows)
+        results = Results(path, file, rows)
         try:
-            file.truncate(_read_back(file, json.loads(header_line), results, check))
+            results.keep(_read_back(file, json.loads(header_line), results, check))
         except ValueError as error:
             raise ValueError(f"{path} {error}; it is unchanged, so give another -o, or remove it") from None
         if path.suffix.lower() in _TABLE_SUFFIXES:
@@ -63,10 +85,10 @@ def open_results(
                 f"{path} will hold JSON Lines, not {path.suffix[1:].upper()}; .jsonl is a better name"
             )
         if not results.done:
-            file.write(header_line)
-            file.flush()
+            results.write(header_line)
         yield results
-        os.fsync(file.fileno())
+        with writing(path):
+            os.fsync(file.fileno())
 
 
 def _lock(file: BinaryIO, path: Path) -> None:
@@ -89,16 +111,16 @@ def _read_back(file: BinaryIO, header: dict[str, Any], results: Results, check: 
     if not first_line.endswith(b"\n"):
         return 0
     stored = _parse(first_line)
-    if stored.get("version") != _VERSION:
-        raise ValueError(f"has format version {stored.get('version')}, and this release reads {_VERSION}")
+    if stored.get("version") not in range(1, _VERSION + 1):
+        raise ValueError(
+            f"has format version {stored.get('version')}, and this release reads 1 to {_VERSION}"
+        )
     end = 0  # a header with no results may be overwritten
     for number, line in enumerate(file, 2):
         if not line.endswith(b"\n") and _is_start_of(line, _RESULT_START):
             break  # a partial line, from a run that was killed
         if not results.done:
             _check_same_run(stored, header)
-            if stored.get("rows") != len(results.rows):  # the run goes on with the rows that it began with
-                results.rows = [row for row in results.rows if not row.repeats_header]
         result, rows = _parse(line), results.rows
         if results.done == len(rows) or result.get("line") != rows[results.done].line:
             raise ValueError(f"was edited or damaged: its line {number} is not the next row's result")

@@ -1,6 +1,7 @@
 """A batch row, its allowed fields, and how it combines with the flags into a request."""
 
 import difflib
+import hashlib
 import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
@@ -12,30 +13,16 @@ from tokenwire._options import CONSTRAINTS, chat_option
 
 INPUT_NAMES = ("prompt", "messages", "token_ids")
 KNOWN_NAMES = ("id", "system", *INPUT_NAMES, *GenerateOptions.__annotations__)
-# With --keep these are data and not options, as they were before the options existed. A data set may well
-# have a `thinking` column, and a run that keeps it must resume as it began.
-DATA_IF_KEPT = (
-    "thinking",
-    "reasoning_effort",
-    "chat_template_kwargs",
-    "continue_final_message",
-    "separate_reasoning",
-    "max_reasoning_tokens",
-    "typical_p",
-)
+INSTRUCTION = "instruction"  # Alpaca's prompt, which its `input` goes with
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """One input row. `line` is where it starts in the file, and `problem` says why it could not be read.
-
-    `repeats_header` marks a prompt that equals the header of a one-column CSV. Release 0.1.0 left those out.
-    """
+    """One input row. `line` is where it starts in the file, and `problem` says why it could not be read."""
 
     line: int
     fields: Mapping[str, Any] = field(default_factory=dict)
     problem: str | None = None
-    repeats_header: bool = False
 
 
 def lines_of(text: str) -> Iterator[str]:
@@ -48,12 +35,22 @@ def normal_name(name: str) -> str:
     return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
 
 
+def with_input(instruction: Any, own_input: Any) -> Any:
+    """An Alpaca row's prompt, joined as LLaMA-Factory joins it."""
+    if own_input in (None, ""):
+        return instruction
+    if not (isinstance(instruction, str) and isinstance(own_input, str)):
+        raise ValueError("an instruction and its input must both be text")
+    return f"{instruction}\n{own_input}"
+
+
 @dataclass(frozen=True)
 class Columns:
     """The columns or keys that the flags name, in addition to the known ones."""
 
     kept: Collection[str] = ()
     prompt: str | None = None
+    copied_only: Collection[str] = ()  # names that lose their known meaning if they are kept
     header_advice: ClassVar[str] = "add one, name the column with --prompt-column, or give --format lines"
     # Whether a space that starts a CSV cell is data, unless the header's cells have one too.
     keeps_spaces: ClassVar[bool] = False
@@ -63,14 +60,17 @@ class Columns:
         return (self.prompt,) if self.prompt else INPUT_NAMES
 
     def allows(self, name: str) -> bool:
-        return name in KNOWN_NAMES or name in self.kept or name == self.prompt
+        return self._knows(name) or name in self.kept or name == self.prompt
 
     def applies(self, name: str) -> bool:
         """Whether the name has its known meaning for the request, and is not only copied."""
         if name == self.prompt:
             return name in INPUT_NAMES
-        may_be_data = name in DATA_IF_KEPT or (self.prompt and name in INPUT_NAMES)
-        return name in KNOWN_NAMES and not (may_be_data and name in self.kept)
+        may_be_data = name in self.copied_only or (self.prompt and name in INPUT_NAMES)
+        return self._knows(name) and not (may_be_data and name in self.kept)
+
+    def _knows(self, name: str) -> bool:
+        return name in KNOWN_NAMES or (name, self.prompt) == ("input", INSTRUCTION)
 
     def check(self, names: list[str], kind: str) -> None:
         for index, name in enumerate(names):
@@ -100,7 +100,7 @@ class Defaults:
             raise ValueError(row.problem)
         given = {name: value for name, value in row.fields.items() if value is not None}
         own = {name: value for name, value in given.items() if self.columns.applies(name)}
-        for name in ("id", *INPUT_NAMES):
+        for name in ("id", "input", *INPUT_NAMES):
             own.pop(name, None)
         if isinstance(biases := own.get("logit_bias"), dict):  # JSON's keys are always text
             own["logit_bias"] = {int(key) if key.isdecimal() else key: bias for key, bias in biases.items()}
@@ -110,7 +110,10 @@ class Defaults:
         system = own.pop("system", None)
         # A reply has one constraint, so a row's replaces the flag's of any kind.
         replaced = CONSTRAINTS if own.keys() & CONSTRAINTS else ()
-        options = {name: value for name, value in self.options.items() if name not in replaced} | own
+        options = {name: value for name, value in self.options.items() if name not in replaced}
+        if "seed" in options:  # one seed for all would give repeated rows the same reply
+            options["seed"] = _row_seed(options["seed"], row.line)
+        options |= own
         return self._input(source, system, chat_option(options)) | options
 
     def option(self, row: Row, name: str) -> Any:
@@ -147,6 +150,8 @@ class Defaults:
         value = row.fields[names[0]]
         if names[0] in ("messages", "token_ids"):
             return {names[0]: value}
+        if self.columns.applies("input"):
+            value = with_input(value, row.fields.get("input"))
         match value:
             case [dict(), *_]:  # as in TRL's conversational data sets
                 return {"messages": value}
@@ -168,3 +173,8 @@ class Defaults:
             what = "a system message" if start else option
             raise ValueError(f"{what} needs a chat, so it cannot go with --raw or token_ids")
         return source
+
+
+def _row_seed(seed: int, line: int) -> int:
+    """Hashed, so that runs with neighbouring seeds share none. JSON's readers keep 48 bits exact."""
+    return int.from_bytes(hashlib.sha256(f"{seed} {line}".encode()).digest()[:6], "big")

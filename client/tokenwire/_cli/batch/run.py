@@ -10,11 +10,12 @@ from typing import Any
 
 import tokenwire
 from tokenwire._cli import failures, terminal
+from tokenwire._cli.batch import version_1
 from tokenwire._cli.batch.calls import Caller, RowError
+from tokenwire._cli.batch.fingerprints import Fingerprints, ServerChangedError
 from tokenwire._cli.batch.input import BatchInput, read_batch
-from tokenwire._cli.batch.output import open_results
-from tokenwire._cli.batch.rows import DATA_IF_KEPT, Columns, Defaults, Row, normal_name
-from tokenwire._cli.batch.weights import Weights, WeightsChangedError
+from tokenwire._cli.batch.output import OutputLostError, open_results
+from tokenwire._cli.batch.rows import Columns, Defaults, Row, normal_name
 from tokenwire._cli.json_output import write_json
 from tokenwire._cli.option_flags import read_options
 from tokenwire._cli.progress import progress_bar
@@ -29,32 +30,41 @@ _Result = dict[str, Any]
 def run_batch(client: "tokenwire.Client", args: argparse.Namespace) -> int:
     options = {name: value for name, value in read_options(args).items() if value is not None}
     kept = tuple(sorted(set(map(normal_name, args.keep))))
-    columns = Columns(kept, args.prompt_column and normal_name(args.prompt_column))
+    begun_rows = version_1.row_count(args.output)
+    copied_only = version_1.COPIED_ONLY if begun_rows else ()
+    columns = Columns(kept, args.prompt_column and normal_name(args.prompt_column), copied_only)
     source = read_batch(args.input, args.format, args.encoding, columns)
     _check_rows(source, columns)
     info = client.info()
     as_chat = not args.raw and (args.chat or args.system is not None or info.has_chat_template)
     defaults = Defaults(as_chat, args.raw, args.system, options, columns, args.hold_out)
-    _check_final_replies(source.rows, defaults)
+    if begun_rows:
+        rows = version_1.rows_of(source.rows, begun_rows)
+    else:
+        _check_final_replies(rows := source.rows, defaults)
     concurrency = chosen_concurrency(args, info.limits.max_running)
     settings = _settings(info.model, source.format, args.encoding, defaults)
-    weights = Weights(info)
+    fingerprints = Fingerprints(info)
 
     def adapter_of(row: Row) -> str:
         return str(defaults.option(row, "adapter") or "")
 
     def check_stored(row: Row, result: Mapping[str, Any]) -> None:
-        weights.check_stored(adapter_of(row), result)
+        fingerprints.check_stored(adapter_of(row), result)
 
-    with open_results(args.output, source.sha256, settings, source.rows, check_stored) as results:
-        rows = results.rows
+    with open_results(args.output, source.sha256, settings, rows, check_stored) as results:
         resumed = results.done
         if resumed:
             terminal.note(f"{args.output} already has {resumed} of {len(rows)} rows")
+        if begun_rows and resumed < len(rows):
+            terminal.note(
+                "an earlier release began this run, so not every change since then can be seen: "
+                "its defaults differed, and it recorded less of the server"
+            )
 
         def record(result: _Result) -> None:
             if summary := result.get("summary"):
-                weights.check_new(adapter_of(rows[results.done]), summary.fingerprint)
+                fingerprints.check_new(adapter_of(rows[results.done]), summary.fingerprint)
             results.append(result)
             if error := result.get("error"):
                 terminal.note(f"line {result['line']}: {error['message']}")
@@ -72,7 +82,12 @@ def run_batch(client: "tokenwire.Client", args: argparse.Namespace) -> int:
         except tokenwire.TokenwireError as error:
             terminal.note(f"{failures.describe(error, args.address)}; {how_to_resume()}")
             return failures.FAILED
-        except WeightsChangedError as error:
+        except OutputLostError:
+            raise
+        except failures.WriteError as error:
+            terminal.note(f"{error}; {how_to_resume()}")
+            return failures.FAILED
+        except ServerChangedError as error:
             terminal.note(f"{args.output} {error}; the run stops at {results.done} of {len(rows)} rows")
             return failures.FAILED
         except KeyboardInterrupt:
@@ -96,20 +111,17 @@ def _check_rows(source: BatchInput, columns: Columns) -> None:
         raise ValueError(f"no row can be read as {source.format}; line {rows[0].line}: {rows[0].problem}")
     if absent := [name for name in columns.kept if not any(name in row.fields for row in rows)]:
         raise ValueError(f"--keep {absent[0]}: the input has no column or key of that name")
-    for name in columns.kept:
-        if name in DATA_IF_KEPT:
-            terminal.note(f"--keep {name} copies it to the results, and it is not sent as an option")
 
 
 def _check_final_replies(rows: Sequence[Row], defaults: Defaults) -> None:
-    """Warns of rows that show the model their answer, and refuses a --hold-out that would do nothing."""
+    """Refuses rows that would show the model their answer, and a --hold-out that would do nothing."""
     lines = [row.line for row in rows if defaults.final_reply(row)]
     if defaults.hold_out and not lines:
         raise ValueError("--hold-out: no row ends with an assistant message")
     if lines and not defaults.hold_out:
-        terminal.note(
-            f"{len(lines)} of {len(rows)} rows, from line {lines[0]}, end with an assistant message, which "
-            "the model will see; if that is the expected reply, give --hold-out"
+        raise ValueError(
+            f"{len(lines)} of {len(rows)} rows, from line {lines[0]}, end with an assistant message; give "
+            "--hold-out if that is the expected reply, or --continue-final-message to go on from it"
         )
 
 

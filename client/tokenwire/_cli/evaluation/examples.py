@@ -9,10 +9,11 @@ from typing import Any, ClassVar
 
 from tokenwire._cli import terminal
 from tokenwire._cli.batch.input import read_batch
-from tokenwire._cli.batch.rows import Columns, Row
+from tokenwire._cli.batch.rows import INSTRUCTION, Columns, Row, with_input
 from tokenwire._prefills import score_request
 
 _CHAT_OPTIONS = ("tools", "chat_template_kwargs")
+_ALPACA_CONTEXT = ("input", "system", "history")
 _MESSAGES_START = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]""")
 
 
@@ -33,7 +34,7 @@ class DataColumns(Columns):
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        return (self.prompt,) if self.prompt else ("prompt", "messages")
+        return (self.prompt,) if self.prompt else ("prompt", "messages", INSTRUCTION)
 
     def allows(self, name: str) -> bool:
         return True
@@ -64,7 +65,7 @@ def read_examples(
         except (TypeError, ValueError) as error:
             cause = str(error).replace("candidates[0]", "the reply")
             raise ValueError(f"cannot read {name}: line {row.line}: {cause}") from None
-        used.update(names)
+        used.update(names, _ALPACA_CONTEXT if names[0] == INSTRUCTION else ())
     if unused := {key: None for row in found.rows for key in row.fields if key not in used}:
         terminal.note(f"not used: {reprlib.repr([*unused])[1:-1]}")
     if early:
@@ -88,6 +89,10 @@ def _names_in(row: Row, columns: DataColumns) -> list[str]:
         raise ValueError(row.problem)
     present = {name for name, value in row.fields.items() if value is not None}
     prompt, completion = columns.prompt or "prompt", columns.completion
+    if not (columns.prompt or {"prompt", "messages"} & row.fields.keys()) and INSTRUCTION in row.fields:
+        prompt = INSTRUCTION
+    if (prompt, completion) == (INSTRUCTION, "completion") and completion not in row.fields:
+        completion = "output"
     if {prompt, completion} <= present:
         return [prompt, completion]
     if (whole := columns.prompt or "messages") in present and completion not in row.fields:
@@ -109,13 +114,16 @@ def _example(row: Row, names: list[str], as_chat: bool, early: list[int]) -> Exa
         if row.fields.get(name) and name not in names:
             raise ValueError(f"eval reads only text; to do without its {name}, remove that column")
     prompt, *rest = (_text_or_messages(name, row.fields[name]) for name in names)
+    earlier = _alpaca_context(row) if names[0] == INSTRUCTION else []
+    if names[0] == INSTRUCTION:
+        prompt = with_input(prompt, row.fields.get("input"))
     options = {name: _parsed(name, value) for name in _CHAT_OPTIONS if (value := row.fields.get(name))}
     if isinstance(prompt, str):
         if not rest:
             raise ValueError(f"{names[0]} is not a list of messages, and the row has no completion beside it")
         if not prompt.strip():
             raise ValueError(f"its {names[0]} is blank")
-        if isinstance(rest[0], str) and not (as_chat or options):
+        if isinstance(rest[0], str) and not (as_chat or options or earlier):
             return Example(row.line, {"prompt": prompt}, rest[0])
         prompt = [{"role": "user", "content": prompt}]
     replies = rest[0] if rest else prompt
@@ -129,7 +137,18 @@ def _example(row: Row, names: list[str], as_chat: bool, early: list[int]) -> Exa
         raise ValueError("no message comes before its reply")
     if sum(message.get("role") == "assistant" for message in replies) > 1:
         early.append(row.line)
-    return Example(row.line, {"messages": messages, **options}, gold)
+    return Example(row.line, {"messages": [*earlier, *messages], **options}, gold)
+
+
+def _alpaca_context(row: Row) -> list[dict[str, Any]]:
+    """The messages before an Alpaca row's instruction, from LLaMA-Factory's `system` and `history`."""
+    turns = [("system", system)] if (system := row.fields.get("system")) else []
+    history = _parsed("history", row.fields.get("history") or [])
+    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        raise ValueError("history must be a list of [instruction, reply] pairs")
+    for question, answer in history:
+        turns += [("user", question), ("assistant", answer)]
+    return [{"role": role, "content": content} for role, content in turns]
 
 
 def _text_or_messages(name: str, value: Any) -> str | list[dict[str, Any]]:

@@ -10,7 +10,7 @@ from typing import Any
 from unicodedata import normalize
 
 import tokenwire
-from tokenwire import InvalidRequestError, Reply
+from tokenwire import InvalidRequestError
 from tokenwire._cli.evaluation.examples import Example
 from tokenwire._cli.retries import Retries
 from tokenwire._cli.summary_notes import overridden_note
@@ -41,8 +41,9 @@ class Measure:
 class Measurer:
     """Fills `measures` for each model, and `refused` with the cause for each example that one refuses."""
 
-    def __init__(self, args: argparse.Namespace, thinks: bool) -> None:
-        self._args, self._thinks = args, thinks
+    def __init__(self, args: argparse.Namespace, info: tokenwire.ModelInfo) -> None:
+        self._args, self._thinks, self._end_ids = args, info.supports_thinking, info.eos_token_ids
+        self._token_texts: dict[int, str] = {}
         self._client = tokenwire.AsyncClient(args.address, **args.client_settings)
         self._retries = Retries(args.wait)
         self.measures: dict[Model, dict[int, Measure]] = {}  # by line
@@ -94,8 +95,17 @@ class Measurer:
         is_cut = reply.summary.finish_reason in ("max_tokens", "context_full")
         if is_cut and limit is None:
             self._retries.note_once("a reply was cut by its limit, and counts as wrong; see --max-new-tokens")
-        matches = not is_cut and _equals(reply, example.gold)
+        # An adapter may have its own end token, which is the last of a raw completion's.
+        end_ids = {*self._end_ids, *(() if is_chat else score.token_ids[-1:])}.intersection(score.token_ids)
+        ends = [await self._text_of(token_id) for token_id in end_ids]
+        matches = not is_cut and equals(reply.message, example.gold, ends)
         return Measure(-score.logprob, score.token_count, as_text(reply.message), matches)
+
+    async def _text_of(self, token_id: int) -> str:
+        if token_id not in self._token_texts:
+            found = await self._retries.call(lambda: self._client.tokenize(token_ids=[token_id]))
+            self._token_texts[token_id] = found.rendered_prompt.strip()
+        return self._token_texts[token_id]
 
     def _check(self, model: Model, fingerprint: str, overridden: Sequence[str]) -> None:
         if fingerprint != model.fingerprint:
@@ -115,10 +125,24 @@ def as_text(message: str | dict[str, Any]) -> str:
 def _call_text(call: dict[str, Any]) -> str:
     arguments = call.get("arguments_json") or call.get("arguments") or {}
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    return f"{call['name']}({json.dumps(arguments, ensure_ascii=False, sort_keys=True)})"
+    return f"{call['name']}({json.dumps(_unpadded(arguments), ensure_ascii=False, sort_keys=True)})"
 
 
-def _equals(reply: Reply, gold: str | dict[str, Any]) -> bool:
-    """Whether the answers are the same. Thinking, outer whitespace and the form of accents do not count."""
-    ours, theirs = (as_text(each).rpartition(_THOUGHT_END)[2].strip() for each in (reply.message, gold))
-    return normalize("NFC", ours) == normalize("NFC", theirs)
+def _unpadded(value: Any) -> Any:
+    """Arguments without what Arrow does to them: null for other rows' keys, and 1.0 for 1 among floats."""
+    if isinstance(value, dict):
+        return {key: _unpadded(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [*map(_unpadded, value)]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def equals(reply: dict[str, Any], gold: str | dict[str, Any], ends: Sequence[str]) -> bool:
+    """Whether the answers are the same. Thinking, outer whitespace and the form of accents do not count.
+
+    Nor does one of `ends` after the gold reply: data sets often hold the end token's text, and replies never.
+    """
+    ours, theirs = (
+        normalize("NFC", as_text(each).rpartition(_THOUGHT_END)[2].strip()) for each in (reply, gold)
+    )
+    return any(ours == theirs.removesuffix(end).rstrip() for end in ("", *ends))

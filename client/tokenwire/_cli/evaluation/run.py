@@ -28,13 +28,11 @@ def run_evaluation(client: "tokenwire.Client", args: argparse.Namespace) -> int:
     )
     examples = read_examples(args.input, args.format, args.encoding, columns, args.chat)
     info = client.info()
-    if not info.limits.max_inputs:
-        raise ValueError("this server has no Score call, which eval needs; upgrade it")
     if info.task != "generate":
         raise ValueError(f"eval needs a model that generates text, and this one's task is to {info.task}")
     models = _chosen_models(info, args.adapter)
     concurrency = chosen_concurrency(args, info.limits.max_running)
-    measurer = Measurer(args, info.supports_thinking)
+    measurer = Measurer(args, info)
     try:
         with progress_bar() as progress:
             bar = progress.add_task("", total=len(models) * len(examples))
