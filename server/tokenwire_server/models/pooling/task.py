@@ -54,6 +54,7 @@ def _adapter_task(layout: Layout) -> Task | None:
 
 
 def _saved_as(layout: Layout) -> str:
-    """The class that an adapter without a task type records, or else the base's."""
+    """The class with a head that an adapter without a task type records, or else the base's."""
     recorded = (layout.adapter.json(ADAPTER_CONFIG).get("auto_mapping") if layout.adapter else None) or {}
-    return str(recorded.get("base_model_class") or layout.weights.json("config.json").get("architectures"))
+    name = str(recorded.get("base_model_class"))
+    return name if "For" in name else str(layout.weights.json("config.json").get("architectures"))
