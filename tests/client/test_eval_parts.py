@@ -55,6 +55,7 @@ def test_alpacas_input_system_and_history_are_part_of_the_prompt(read, capsys):
         read(row) == read(row, prompt="instruction", completion="output") == [({"prompt": "Add\n1 2"}, "3")]
     )
     assert read("instruction,input,output\nHi,, Yo\n", "data.csv") == [RAW]
+    assert read({"instruction": "", "input": "Hi", "output": " Yo"}) == [RAW]
     messages = [{"role": "system", "content": "S"}, USER, REPLY, USER | {"content": "Add\n1 2"}]
     [example] = read(row | {"system": "S", "history": [["Hi", "Yo"]]})
     assert example == ({"messages": messages}, REPLY | {"content": "3"})

@@ -41,7 +41,7 @@ def with_input(instruction: Any, own_input: Any) -> Any:
         return instruction
     if not (isinstance(instruction, str) and isinstance(own_input, str)):
         raise ValueError("an instruction and its input must both be text")
-    return f"{instruction}\n{own_input}"
+    return f"{instruction}\n{own_input}" if instruction else own_input
 
 
 @dataclass(frozen=True)
