@@ -69,12 +69,10 @@ def test_chat_dims_the_thinking_and_sends_it_back(server):
             for shown in ("Let me see\\x1b[2J\r\n", "Yes.", "(2 of reasoning)"):
                 terminal.expect(shown)
     assert b"\x1b[2mLet me\x1b[0m" in terminal.received
-    assert server.requests[1].output.separate_reasoning
     assert server.requests[1].chat.messages[1] == ANSWER
 
 
-def test_chat_leaves_a_fixed_choice_alone_and_its_json_has_the_reasoning(cli, server):
-    server.info.fixed.append("output.separate_reasoning")
+def test_chat_leaves_the_choice_to_the_server_and_its_json_has_the_reasoning(cli, server):
     status, stdout, stderr = cli("chat", "--json", piped=b"Hi")
     assert (status, json.loads(stdout)["reasoning"], stderr) == (0, THOUGHT, "")
     assert not server.requests[0].HasField("output")

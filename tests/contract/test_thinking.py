@@ -18,8 +18,7 @@ def thinker(tmp_path_factory):
     return save_reciter(tmp_path_factory.mktemp("thinker"), tokenizer, [Turn(prompt, f"{THOUGHT}Wet.", "")])
 
 
-def test_a_thought_is_separated_bounded_and_followed_by_a_constraint(thinker, path, caplog):
-    caplog.set_level("INFO", "tokenwire_server")
+def test_a_thought_is_separated_bounded_and_followed_by_a_constraint(thinker, path):
     # The native runner has no GPT-2, and a job does the same under either runner.
     with Server(thinker, *PATHS["torch" if path == "native" else path]) as server:
 
@@ -28,11 +27,7 @@ def test_a_thought_is_separated_bounded_and_followed_by_a_constraint(thinker, pa
             thought, text = "".join(c.reasoning for c in chunks), "".join(c.text for c in chunks)
             return thought, text, chunks[-1].summary.usage.reasoning_tokens
 
-        assert reply() == ("", f"{THOUGHT}Wet.", 13)
-        assert reply(separate_reasoning=True) == ("They ask.", "Wet.", 13)
-        assert reply(separate_reasoning=True, choices=["Dry."])[:2] == ("They ask.", "Dry.")
-        assert reply(separate_reasoning=True, max_reasoning_tokens=5, choices=["Dry."])[:2] == (
-            "They",
-            "Dry.",
-        )
-    assert "set separate_reasoning" in caplog.text
+        assert reply(separate_reasoning=False) == ("", f"{THOUGHT}Wet.", 13)
+        assert reply() == reply(stop=["ask", "\n"]) == ("They ask.", "Wet.", 13)
+        assert reply(choices=["Dry."])[:2] == ("They ask.", "Dry.")
+        assert reply(max_reasoning_tokens=5, choices=["Dry."])[:2] == ("They", "Dry.")

@@ -39,9 +39,9 @@ def server(folder):
 @pytest.mark.parametrize(
     ("options", "reasoning", "content"),
     [
-        ({}, None, f"{OPEN}They ask about rain.{CLOSE}{ANSWER}"),
-        ({"separate_reasoning": True}, "They ask about rain.", ANSWER),
-        ({"separate_reasoning": True, "max_reasoning_tokens": 2}, "They ask", ANSWER),
+        ({"separate_reasoning": False}, None, f"{OPEN}They ask about rain.{CLOSE}{ANSWER}"),
+        ({}, "They ask about rain.", ANSWER),
+        ({"max_reasoning_tokens": 2}, "They ask", ANSWER),
         ({"reasoning_effort": "none"}, None, ANSWER),
         ({"chat_template_kwargs": {"enable_thinking": False}}, None, ANSWER),
     ],
@@ -101,11 +101,9 @@ def test_a_response_that_ends_while_thinking_has_no_message(server):
     assert (response["status"], items) == ("incomplete", [("reasoning", "incomplete")])
 
 
-def test_hugging_faces_routes_keep_the_thinking_that_a_deployment_separates(folder):
-    (folder / "separate.toml").write_text("[defaults]\nseparate_reasoning = true")
+def test_hugging_faces_routes_keep_the_thinking(server):
     body = prompted("/generate", HELLO, details=True, do_sample=False)
-    with serve(folder, "--config", folder / "separate.toml") as server:
-        reply, events = call(server, "/generate", body).json, call(server, "/generate_stream", body).events
+    reply, events = call(server, "/generate", body).json, call(server, "/generate_stream", body).events
     assert reply["generated_text"] == events[-1]["generated_text"] == ANSWER
     assert (
         reply["details"]["reasoning"]

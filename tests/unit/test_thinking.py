@@ -11,7 +11,7 @@ from tests.support.templates import Player, source_of
 from tests.support.tool_loop import QUESTION, calls_of
 from tokenwire_server.api.conversation import Chat, Message, Tool, ToolCall, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
-from tokenwire_server.api.request import Constraint
+from tokenwire_server.api.request import Constraint, Options, RawRequest
 from tokenwire_server.config.tables import read_table
 
 ASKED = [Message(**QUESTION)]
@@ -19,13 +19,13 @@ ASKED = [Message(**QUESTION)]
 FRAMES = {
     "qwen3": "<think>\n{}\n</think>\n\n",
     "qwen3_thinking_2507": "{}\n</think>\n\n",
+    "qwen3_5_think": "{}\n</think>\n\n",
     "deepseek_r1_distill_v2": "<think>\n{}\n</think>\n\n",
     "glm4moe": "\n<think>{}</think>\n",
     "gemma4": "<|channel>thought\n{}\n<channel|>",
     "mistral_large_4": "[THINK]{}[/THINK]",
     "gptoss": "<|channel|>analysis<|message|>{}<|end|><|start|>assistant<|channel|>final<|message|>",
 }
-SPECIAL = ["gemma4", "mistral_large_4", "gptoss"]
 WET_OR_DRY = Constraint("choices", ["Wet.", "Dry."])
 
 
@@ -43,17 +43,53 @@ def parts(reply):
 
 
 @pytest.mark.parametrize("name", FRAMES)
-def test_a_thought_is_separated_on_request_or_where_its_tags_would_vanish(name):
+def test_a_thought_is_separated_unless_the_caller_declines(name):
     player = player_of(name)
-    reply = player.reply(Chat(ASKED), written(name), separate_reasoning=True)
+    reply = player.reply(Chat(ASKED), written(name))
     assert parts(reply) == ("They ask.", "Wet.")
     assert len("They ask.") < reply.summary.usage.reasoning_tokens <= len(player.ids(written(name, "")))
-    assert parts(player.reply(Chat(ASKED), written(name))) == (
-        parts(reply) if name in SPECIAL else ("", written(name))
-    )
-    assert parts(player.reply(Chat(ASKED), written(name), skip_special_tokens=False)) == ("", written(name))
+    assert parts(player.reply(Chat(ASKED), written(name), skip_special_tokens=False)) == parts(reply)
+    raw = player.reply(Chat(ASKED), written(name), skip_special_tokens=False, separate_reasoning=False)
+    assert parts(raw) == ("", written(name))
     together = player.reply(Chat(ASKED), written(name), separate_reasoning=False)
     assert together.text.endswith(f"{player.thinking.tags[1]}{player.thinking.gap}Wet.")
+
+
+def test_a_fine_tune_that_thinks_under_a_plain_template_is_separated_in_a_chat_only():
+    player, text = player_of("smollm2"), written("qwen3")
+    reply = player.reply(Chat(ASKED), text)
+    assert (*parts(reply), reply.summary.usage.reasoning_tokens) == ("They ask.", "Wet.", len(text) - 6)
+    assert parts(player.reply("Rain?", text)) == ("", text)
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen3"])
+def test_a_free_thought_leaves_the_sampler_on_its_quickest_path(name):
+    job = player_of(name).preparer.prepare(RawRequest(Chat(ASKED), "test", Options()), None)
+    assert job.sampler.takes_the_best
+
+
+@pytest.mark.parametrize("name", FRAMES)
+@pytest.mark.parametrize("stop", ["ask", "\n", "\n\n", "a", "<", "."])
+def test_a_stop_string_applies_to_the_answer(name, stop):
+    reply = player_of(name).reply(Chat(ASKED), written(name, f"Wet{stop}Dry"), sampling={"stop": [stop]})
+    assert (*parts(reply), reply.summary.matched_stop) == ("They ask.", "Wet", stop)
+
+
+@pytest.mark.parametrize(
+    ("text", "stop", "options", "expected"),
+    [
+        (written("qwen3"), "Wet", {}, ("They ask.", "", "Wet")),
+        (written("qwen3"), "</think>", {}, ("They ask.\n", "", "</think>")),
+        (written("qwen3"), "ask", {"separate_reasoning": False}, ("", "<think>\nThey ", "ask")),
+        ("<think>\nThey </th", "<", {}, ("They </th", "", "")),
+        ("<think>\nThey <<|im_start|>x", "<|im_start|>", {}, ("They <", "", "<|im_start|>")),
+        ("<thin air", "in", {}, ("", "<th", "in")),
+        ("<thin", "in", {}, ("", "<th", "in")),
+    ],
+)
+def test_stops_at_the_edges_of_a_thought(text, stop, options, expected):
+    reply = player_of("qwen3").reply(Chat(ASKED), text, sampling={"stop": [stop]}, **options)
+    assert (*parts(reply), reply.summary.matched_stop) == expected
 
 
 def test_tags_in_the_middle_of_an_answer_are_text_and_a_cut_thought_is_reasoning():
@@ -68,10 +104,7 @@ def test_tags_in_the_middle_of_an_answer_are_text_and_a_cut_thought_is_reasoning
 @pytest.mark.parametrize("name", FRAMES)
 def test_a_constraint_waits_for_a_separated_thought_only(name):
     reply = player_of(name).reply
-    assert parts(reply(Chat(ASKED), written(name), WET_OR_DRY, separate_reasoning=True)) == (
-        "They ask.",
-        "Wet.",
-    )
+    assert parts(reply(Chat(ASKED), written(name), WET_OR_DRY)) == ("They ask.", "Wet.")
     together = reply(Chat(ASKED), written(name), WET_OR_DRY, separate_reasoning=False)
     assert (together.reasoning, together.text in WET_OR_DRY.texts) == ("", True)
 
@@ -119,7 +152,7 @@ def test_a_thought_that_the_prompt_opens_can_start_with_a_call(separate):
 
 def test_a_required_call_has_no_text_beside_it():
     chat = Chat(ASKED, [Tool("a")], ToolMode.REQUIRED)
-    reply = player_of("qwen3_thinking_2507").reply(chat, "Let me think.")
+    reply = player_of("qwen3_thinking_2507").reply(chat, "Let me think.", separate_reasoning=False)
     assert (parts(reply), calls_of(reply)) == (("", ""), [("a", {})])
 
 

@@ -16,14 +16,19 @@ class Completion:
     """
 
     def __init__(
-        self, request: Request, vocabulary: Vocabulary, continues_prompt: bool, shown: Collection[int] = ()
+        self,
+        request: Request,
+        vocabulary: Vocabulary,
+        continues_prompt: bool,
+        shown: Collection[int] = (),
+        stops: StopScanner | None = None,
     ) -> None:
         """`shown` holds the special tokens that stay in the text even with skip_special_tokens."""
         self._skipped = vocabulary.special_ids.difference(shown) if request.output.skip_special_tokens else ()
         self._request = request
         self._vocabulary = vocabulary
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._stops = StopScanner(request.sampling.stop)
+        self._stops = stops or StopScanner(request.sampling.stop)
         self._starts_text = self._at_text_start = not continues_prompt
         self._scored_characters = 0
         self.length = 0

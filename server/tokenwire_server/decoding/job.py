@@ -56,6 +56,10 @@ class Job:
         history = request.prompt_ids
         if decoder_start_id is not None:
             history = [decoder_start_id] if decoder_start_id in vocabulary else []
+        self._thought = guide if isinstance(guide, ThoughtGuide) else None
+        # A guide that only counts follows the text, since any guide keeps the sampler off its quickest path.
+        self._counter = self._thought if parser and self._thought and not self._thought.steers else None
+        guide = None if self._counter else guide
         self.sampler = Sampler(
             request.sampling,
             request.seed,
@@ -65,12 +69,10 @@ class Job:
             guide,
             request.output.top_logprobs,
         )
-        self._completion = Completion(
-            request, vocabulary, decoder_start_id is None, parser.markers if parser else ()
-        )
+        shown, stops = (parser.markers, parser.stop_scanner(request.sampling.stop)) if parser else ((), None)
+        self._completion = Completion(request, vocabulary, decoder_start_id is None, shown, stops)
         self._parser = parser
         self._guide = guide
-        self._thought = guide if isinstance(guide, ThoughtGuide) else None
         self._echo = ""
         if request.output.echo_prompt:
             self._echo = vocabulary.decode(request.prompt_ids, request.output.skip_special_tokens)
@@ -159,6 +161,10 @@ class Job:
                 parser.has_read_a_call and reason in (FinishReason.EOS, FinishReason.STOP)
             ):
                 reason = FinishReason.TOOL_CALL
+            if self._counter:
+                self._counter.advance(token.token_id)
+            if parser.is_done:
+                self._parser = None
         else:
             chunk = Chunk(text)
         text, self._echo = self._echo + chunk.text, ""

@@ -38,8 +38,6 @@ class ReplyFormat:
         self._tokens = ThoughtTokens(thinking, vocabulary, prompts.encode_continuation)
         self._markers = vocabulary.special_in("\n".join([*thinking.tags, thinking.answer_opening]))
         self.supports_thinking = thinking.supported
-        # Without its tags, a thought would run into the answer.
-        self.separates_by_default = thinking.supported and bool(self._markers)
 
     def plan(
         self,

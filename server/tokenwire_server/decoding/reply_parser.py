@@ -7,7 +7,7 @@ so that whatever turns out to be no call can go to the content whole.
 import json
 import secrets
 import string
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from tokenwire_server.api.conversation import Chat, ToolCall
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import read_json, write_json
 from tokenwire_server.api.reply import Chunk
+from tokenwire_server.decoding.stops import AnswerStopScanner, Preamble, StopScanner
 from tokenwire_server.decoding.thought import Phase
 from tokenwire_server.decoding.tools.reading import MALFORMED, SPACE, Region, Syntax
 from tokenwire_server.decoding.tools.strings import StringGuard
@@ -38,6 +39,20 @@ class Reading:
     hide_markers: bool  # whether those that frame nothing are left out of the text
     chat: Chat | None = None
     syntax: Syntax | None = None  # of the chat's calls, if it offers tools
+
+    @property
+    def finds_only_a_thought(self) -> bool:
+        """Whether an answer is plain text, with no call, marker or framing in it."""
+        return not (self.syntax or self.markers or self.thinking.answer_opening)
+
+    def preamble(self) -> Preamble:
+        """The patterns of a separated thought, and of what then opens the answer."""
+        opening, closing = map(regex.escape, self.thinking.tags)
+        gap = "".join(f"{letter}?" for letter in self.thinking.gap)
+        if answer := regex.escape(self.thinking.answer_opening.strip()):
+            # gpt-oss has a second channel for text, and may name a format in either.
+            answer = SPACE + answer.replace("final", r"(?:final|commentary)(?:\ ?<\|constrain\|>\w+)?")
+        return Preamble(SPACE + opening + SPACE, SPACE + closing + gap, answer, self.phase is Phase.THOUGHT)
 
     def response_template(self) -> dict[str, Any]:
         fields: dict[str, Any] = {"content": {**_RAW}}
@@ -70,21 +85,17 @@ class Reading:
             start = rf"\A{_OPEN_THOUGHT}" if self.phase is Phase.THOUGHT else rf"\A(?={SPACE}{opening})"
             return {"open_pattern": start, "close_pattern": f"(?<={closing})"}
         space = "" if self.chat and self.chat.continue_final_message else SPACE
-        starts = [
-            rf"\A{_OPEN_THOUGHT}{space}" if self.phase is Phase.THOUGHT else rf"\A{SPACE}{opening}{SPACE}"
-        ]
+        preamble = self.preamble()
+        starts = [rf"\A{_OPEN_THOUGHT}{space}" if preamble.starts_in_thought else rf"\A{preamble.opening}"]
         if self.thinking.answer_opening:  # channels come in any order
             starts.append(f"(?<={closing}){SPACE}{opening}")
-        gap = "".join(f"{letter}?" for letter in self.thinking.gap)
-        return {"open_pattern": "|".join(starts), "close_pattern": SPACE + closing + gap}
+        return {"open_pattern": "|".join(starts), "close_pattern": preamble.closing}
 
     def _framing(self) -> list[str]:
         """Patterns for what only frames the answer."""
         closing, patterns = regex.escape(self.thinking.tags[1]), []
-        if (answer := self.thinking.answer_opening.strip()) and (self.separate or self.hide_markers):
-            # gpt-oss has a second channel for text, and may name a format in either.
-            spelled = regex.escape(answer).replace("final", r"(?:final|commentary)(?:\ ?<\|constrain\|>\w+)?")
-            patterns.append(rf"(?<=\A|{closing}){SPACE}{spelled}")
+        if (answer := self.preamble().answer_opening) and (self.separate or self.hide_markers):
+            patterns.append(rf"(?<=\A|{closing}){answer}")
             patterns += [closing] * self.hide_markers
         return patterns
 
@@ -110,6 +121,15 @@ class ReplyParser:
         self._in_call = False
         self.markers = reading.markers.values()
         self.has_read_a_call = False
+        self.is_done = False  # whether it holds nothing back, and would pass all further text on as it is
+
+    def stop_scanner(self, stops: Sequence[str]) -> StopScanner:
+        """Stops apply to the answer, unless one holds the tag that ends a thought and so is meant for it."""
+        reading = self._reading
+        is_apart = reading.separate and reading.phase is not Phase.ANSWER
+        if stops and is_apart and not any(reading.thinking.tags[1] in stop for stop in stops):
+            return AnswerStopScanner(stops, reading.preamble())
+        return StopScanner(stops)
 
     @property
     def satisfied(self) -> bool:
@@ -134,6 +154,7 @@ class ReplyParser:
                     chunk.reasoning += event["text"]
                 case "thinking" | "content", "region_chunk":
                     chunk.text += event["text"]
+                    self.is_done = event["field"] == "content" and self._reading.finds_only_a_thought
                 case "tool_calls", "region_open":
                     self._in_call = True
                 case "tool_calls", "region_close":

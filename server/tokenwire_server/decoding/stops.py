@@ -1,7 +1,10 @@
 """Matches stop strings in streamed text."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import compress
+
+import regex
 
 
 class StopScanner:
@@ -45,4 +48,64 @@ class StopScanner:
     def _release(self, count: int) -> str:
         text = "".join(compress(self._held[:count], self._shown))
         self._held, self._shown = self._held[count:], self._shown[count:]
+        return text
+
+
+@dataclass(frozen=True)
+class Preamble:
+    """What may come before a reply's answer, as the reply parser's patterns."""
+
+    opening: str  # of a thought
+    closing: str
+    answer_opening: str  # in a reply made of channels; otherwise ""
+    starts_in_thought: bool
+
+
+class AnswerStopScanner(StopScanner):
+    """Lets a separated thought and its framing pass, and looks for stop strings from the answer on.
+
+    Stops are cut before the reply parser sees the text, so this cannot ask the parser where the answer is.
+    """
+
+    def __init__(self, stops: Sequence[str], preamble: Preamble) -> None:
+        super().__init__(stops)
+        self._start = regex.compile(f"(?P<thought>{preamble.opening})|{preamble.answer_opening or '(?!)'}")
+        self._closing = regex.compile(preamble.closing)
+        self._has_channels = bool(preamble.answer_opening)
+        self._in_thought, self._in_answer = preamble.starts_in_thought, False
+        self._undecided = ""
+
+    def feed(self, text: str, shown: bool = True) -> str:
+        if self._in_answer:
+            return super().feed(text, shown)
+        if not shown:  # a special token that a stop names ends a thought too, as a stop token does
+            held = self._pass_preamble(is_final=True) if self._undecided else ""
+            return held if self.matched is not None else held + super().feed(text, shown)
+        self._undecided += text
+        return self._pass_preamble(is_final=False)
+
+    def flush(self) -> str:
+        held = "" if self._in_answer or self.matched is not None else self._pass_preamble(is_final=True)
+        return held + super().flush()
+
+    def _pass_preamble(self, is_final: bool) -> str:
+        passed = ""
+        while not self._in_answer:
+            find = self._closing.search if self._in_thought else self._start.match
+            found = find(self._undecided, partial=not is_final)
+            if found and not is_final and found.end() == len(self._undecided):  # the match may still grow
+                return passed + self._take(found.start())
+            if found:
+                passed += self._take(found.end())
+                opens = not self._in_thought and found["thought"] is not None
+                self._in_answer = not (opens or (self._in_thought and self._has_channels))
+                self._in_thought = opens
+            elif self._in_thought:
+                return passed + self._take(len(self._undecided))
+            else:
+                self._in_answer = True
+        return passed + super().feed(self._take(len(self._undecided)))
+
+    def _take(self, count: int) -> str:
+        text, self._undecided = self._undecided[:count], self._undecided[count:]
         return text

@@ -67,6 +67,7 @@ class ThoughtGuide:
         self._forced: deque[int] = deque()
         self._thought = 0  # tokens between the tags
         self.reasoning_tokens = 0
+        self.steers = bool(answer) or budget is not None  # whether it can ever mask a token
         self._close_if_spent()
 
     @property
