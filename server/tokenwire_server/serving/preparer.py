@@ -63,7 +63,7 @@ class RequestPreparer:
             config.fixed.sampling
         )
         self._configured_output = {**config.defaults.output, **config.fixed.output}
-        usual_output = Output(separate_reasoning=reply_format.separates_by_default, strip=config.strip)
+        usual_output = Output(separate_reasoning=True, strip=config.strip)
         self.default_output = replace(usual_output, **self._configured_output)
         self.default_truncation = config.fixed.truncation or config.defaults.truncation or Truncation.REFUSE
         self.execution = execution
@@ -105,8 +105,7 @@ class RequestPreparer:
         sampling = self.default_sampling.overlaid(requested.sampling)
         self._check_tokens(sampling)
         output = replace(self.default_output, **requested.output)
-        # A raw completion, or text with its special tokens, is taken apart only on request.
-        is_raw = not isinstance(raw.input, Chat) or not output.skip_special_tokens
+        is_raw = not isinstance(raw.input, Chat)  # a raw completion is taken apart only on request
         if is_raw and "separate_reasoning" not in {**self._configured_output, **requested.output}:
             output = replace(output, separate_reasoning=False)
         truncation = requested.truncation or self.default_truncation

@@ -55,11 +55,6 @@ def deploy(config: Config) -> Deployment:
         execution.context_tokens,
         execution.reason,
     )
-    if not info.pooling and info.supports_thinking and not info.default_output.separate_reasoning:
-        log.info(
-            "this model's thinking stays in a reply's text; to get it apart, set separate_reasoning "
-            "in the request or in the config file's [defaults]"
-        )
     return Deployment(catalog, started.backend, info)
 
 

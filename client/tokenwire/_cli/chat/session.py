@@ -31,9 +31,6 @@ def run_chat(client: "tokenwire.Client", args: argparse.Namespace, options: dict
         raise ValueError(f"{info.model} has no chat template; use `tokenwire generate`")
     if info.default_output.echo_prompt:
         options = options | {"echo_prompt": False}
-    decided = args.separate_reasoning is not None or "output.separate_reasoning" in info.fixed
-    if info.supports_thinking and not decided:
-        options = options | {"separate_reasoning": True}
     chat = _Chat(client, args, options)
     if not is_interactive():
         turns = piped_turns()
