@@ -46,6 +46,12 @@ class Pairs:
         """What encloses a string and no other value, if anything does."""
         return self.around_text[1].removesuffix(self.around_other[1])
 
+    @property
+    def tags(self) -> list[str]:
+        """The tags of an argument. A value that holds one has run on past its own end."""
+        texts = (self.around_text[1], self.joint, self.around_text[0])
+        return [*dict.fromkeys(tag for text in texts for tag in re.findall(r"<[^<>\s]{2,}>?", text))]
+
 
 @dataclass(frozen=True)
 class CallForm:
@@ -62,6 +68,7 @@ class CallForm:
     sorts_keys: bool = False
     sample: str = ""  # the template's call with SAMPLE_ARGUMENTS
     plain_sample: str = ""  # and one with two words, which any reader of this form can take
+    inner_closing: str = ""  # if its models leave out the outer tags; the last opening is then the inner one
 
     @property
     def arguments_key(self) -> str | None:
@@ -120,17 +127,17 @@ def find_call_form(probe: Probe, thinking: Thinking, end_texts: Collection[str])
 
 
 def _with_habits(form: CallForm) -> CallForm:
-    """Add what two families write that their templates do not."""
+    """Add what three families write that their templates do not."""
     [opening], [head] = form.openings, form.heads
     if opening.strip() == "to=functions.":  # gpt-oss also names the tool after the channel
         channels = ("<|channel|>commentary", "<|channel|>analysis")
-        starts = (f"{NAME} ", f"{NAME}{channels[0]} ")
-        heads = [
-            f"{start}{kind}<|message|>" for start in starts for kind in ("<|constrain|>json", "json", "")
-        ]
+        kinds = ("<|constrain|>json", "json", "code", "")
+        heads = [f"{NAME}{channel} {kind}<|message|>" for channel in ("", *channels) for kind in kinds]
         return replace(form, openings=(opening, *(name + opening for name in channels)), heads=(head, *heads))
     if form.arguments_key and form.stands_alone:  # Llama 3
         return replace(form, openings=(opening, "<|python_tag|>" + opening))
+    if opening.split()[1:] == ["<function="] and form.closing.split()[:1] == ["</function>"]:  # Qwen3-Coder
+        return replace(form, openings=(opening, "<function="), inner_closing="</function>")
     return form
 
 
