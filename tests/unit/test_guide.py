@@ -47,6 +47,21 @@ def test_overlapping_alternatives_are_taken_if_the_caller_says_so():
     assert schema_takes(schema, 1)
 
 
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        (
+            {"properties": {f"p{n}": {"type": "string"} for n in range(500)}},
+            "500 optional properties has; make",
+        ),
+        ({"type": "string", "allOf": [{"pattern": f"{x}.{{40}}$"} for x in "abcd"]}, "too complex to match"),
+    ],
+)
+def test_a_limit_of_llguidances_is_told_by_its_cause(schema, cause):
+    with pytest.raises(InvalidRequestError, match=f"cannot be enforced: it.*{cause}"):
+        schema_takes(schema, {"p0": "a"})
+
+
 def test_an_empty_choice_is_a_choice():
     assert [takes(compiled("choices", "", "ab"), text) for text in ("", "a", "ab")] == [True, False, True]
 

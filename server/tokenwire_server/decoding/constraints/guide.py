@@ -1,5 +1,6 @@
 """Compiles grammars, and computes the token mask for each step of a constrained reply."""
 
+import re
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -23,6 +24,17 @@ _REWORDINGS = {
     "NoExtensionBias": DEAD_END,
     "Enable 'coerce_one_of' option": 'Add "x-guidance": {"coerce_one_of": true}',
 }
+# llguidance reports its limits in its parser's terms. These are their causes, by a pattern of its message.
+_LIMITS = {
+    r"Current row has \d+ items|Too many items \(limit": (
+        "it has too many ways to go on at one point, as an object with about 500 optional properties has; "
+        "make some of them required, or group them in inner objects"
+    ),
+    "schema too large|grammar size .* too big": "it is too large once references and repeats are expanded",
+    "lexer config.* too big|too many (states:|expressions)|fuel exhausted|lexer_fuel|if regex is empty": (
+        "its patterns, lengths or choices are too complex to match; use fewer or simpler ones"
+    ),
+}
 # All streams wait for a mask that is made between steps, so masks that take longer than this are made aside.
 # These are CPU seconds, so a busy machine does not inflate them.
 QUICK_SECONDS, _QUICK_RESERVE_SECONDS = 0.0005, 0.02
@@ -32,6 +44,7 @@ MASK_RESERVE_SECONDS = 1.0
 
 
 def _refusal(field: str, problem: str) -> InvalidRequestError:
+    problem = next((cause for limit, cause in _LIMITS.items() if re.search(limit, problem)), problem)
     for theirs, ours in _REWORDINGS.items():
         problem = problem.replace(theirs, ours)
     return InvalidRequestError(field, f"cannot be enforced: {problem.strip()[:_MAX_QUOTED]}")
