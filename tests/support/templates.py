@@ -145,6 +145,19 @@ class Player:
             chunks.append(job.accept(job.advance(sample(logits, job.sampler.next_input()))))
         return Chunk.join(chunks)
 
+    def insisting_on(self, token_ids):
+        """A script that writes these tokens, and skips one that is masked."""
+        left = list(token_ids)
+
+        def next_logits(written):
+            del left[: left[:2].index(written) + 1 if written in left[:2] else 0]
+            logits = np.zeros(self.vocabulary.size, np.float32)
+            logits[list(self.vocabulary.end_ids)] = 1
+            logits[left[1:2]], logits[left[:1]] = 2, 3
+            return logits
+
+        return next_logits
+
     def _following(self, text):
         left = self.ids(text)
 

@@ -1,6 +1,7 @@
 """Calls in each kind of form: what a grammar lets a model write is read back, and fits its schema."""
 
 import json
+import re
 from copy import copy
 from dataclasses import replace
 from functools import cache
@@ -19,6 +20,7 @@ from tokenwire_server.api.conversation import Chat, Message, Tool, ToolCall, Too
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.api.request import Output
+from tokenwire_server.decoding.tools.barring import pattern_without
 
 # One of each way to write arguments, and to tell a call from text.
 FORMS = [
@@ -180,6 +182,17 @@ def test_any_split_into_chunks_is_read_as_the_whole(name, value, sizes, separate
             '<|channel|>commentary to=functions.f <|constrain|>json<|message|>{"count":2}',
             {"count": 2},
         ),
+        ("gptoss", '<|channel|>analysis to=functions.f code<|message|>{"count":2}', {"count": 2}),
+        ("gptoss", ' to=functions.f<|channel|>analysis code<|message|>{"count":2}', {"count": 2}),
+        *(
+            (
+                "qwen3_coder",
+                f"<function=f>\n<parameter=count>\n2\n</parameter>\n</function>{end}",
+                {"count": 2},
+            )
+            for end in ("", "\n</tool_call>")
+        ),
+        ("qwen3_coder", "<function=f>\n</function>\n", {}),
         ("llama3_1", '<|python_tag|>{"type": "function", "name": "f", "parameters": {}}', {}),
         ("llama3_1", '<|python_tag|> {"name": "f", "parameters": {}}', {}),
     ],
@@ -199,11 +212,185 @@ def test_models_own_habits_are_read(name, written, arguments):
         ("olmo3_instruct", "<function_calls>f(a=1e999)</function_calls>"),
         ("gemma4", '<|tool_call>call:f{a:<|"|>x<|"|> b:<|"|>y<|"|>}<tool_call|>'),
         ("mistral_medium_3_5", '[TOOL_CALLS]f[ARGS]{"a": 1'),
+        ("qwen3", '<tool_call>{"name": "f", "arguments": {"a": 1, "a": 2}}</tool_call>'),
+        ("qwen3_coder", "<function=launch>\n</function>\n</tool_call> Done."),
+        (
+            "qwen3_coder",
+            "<tool_call>\n<function=f>\n<parameter=free>\nx\n"
+            "<parameter=count>\n2\n</parameter>\n</function>\n</tool_call>",
+        ),
     ],
 )
 def test_a_malformed_call_stays_text(name, written):
     reply = player_of(name).reply(offering(SCHEMA), f"So. {written}")
     assert (reply.text, reply.tool_calls) == (f"So. {written}", [])
+
+
+def test_a_call_without_its_outer_tags_is_read_among_text_and_held_to_a_strict_schema():
+    player, call = player_of("qwen3_coder"), "<function=f>\n<parameter=a>\n%s\n</parameter>\n</function>"
+    chat = offering({"properties": {"a": {"const": 1}}})
+    reply = player.reply(chat, f"I use <function=f> now.\n{call % 1}\n{call % 2}\nDone.")
+    assert (reply.text, calls_of(reply)) == (
+        "I use <function=f> now.\nDone.",
+        [("f", {"a": n}) for n in (1, 2)],
+    )
+    strict = replace(chat, tools=[replace(tool, strict=True) for tool in chat.tools])
+    assert calls_of(player.reply(strict, f"So. {call % 1}")) == [("f", {"a": 1})]
+    assert ("f", {"a": 2}) not in calls_of(player.reply(strict, f"So. {call % 2}"))
+
+
+@pytest.mark.parametrize("tool", ["to_json", "run_code"])
+def test_a_name_may_end_like_gpt_osss_content_types(tool):
+    chat = Chat([Message(**QUESTION)], [Tool(tool, "x")])
+    reply = player_of("gptoss").reply(chat, f"<|channel|>commentary to=functions.{tool}<|message|>{{}}")
+    assert calls_of(reply) == [(tool, {})]
+
+
+ONE_VALUE = {
+    "gemma4_v10": "<|tool_call>call:f{v:%s}<tool_call|>",
+    "olmo3_instruct": "<function_calls>f(v=%s)</function_calls>",
+    "lfm2_2_5": "<|tool_call_start|>[f(v=%s)]<|tool_call_end|>",
+    "lfm2_2_5_v4": "<|tool_call_start|>[f(v=%s)]<|tool_call_end|>",
+    "qwen3_coder": "<tool_call>\n<function=f>\n<parameter=v>\n%s\n</parameter>\n</function>\n</tool_call>",
+    "glm4_7": "</think><tool_call>f<arg_key>v</arg_key><arg_value>%s</arg_value></tool_call>",
+}
+STRING, EITHER = {"type": "string"}, {"type": ["string", "number"]}
+STRINGS = {"type": "array", "items": STRING}
+
+
+def value_read(name, schema, written, **options):
+    properties = {"v": schema | {"description": "x"}}
+    chat = offering({"properties": properties, "required": ["v"]}, **options)
+    player = player_of(name)
+    frame = ONE_VALUE[name]
+    before, after = (player.ids(text) for text in frame.split("%s"))
+    wanted = [*before, *(token for letter in written for token in player.ids(letter)), *after]
+    [(_, arguments)] = calls_of(player.reply(chat, player.insisting_on(wanted)))
+    return arguments["v"]
+
+
+@pytest.mark.parametrize("name", ["gemma4_v10", "olmo3_instruct", "qwen3_coder"])
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        *((STRING, text, text) for text in ("1.10", "1e5", "007", "1.2.3", "-0", "true")),
+        (EITHER, "1.10", "1.10"),
+        (EITHER, "1e5", "1e5"),
+        (EITHER, "1.5", 1.5),
+        (EITHER, "7", 7),
+        ({"anyOf": [{"type": "number"}, {"type": "string", "enum": ["auto"]}]}, "1.10", 1.1),
+        ({"type": "number"}, "1.10", 1.1),
+    ],
+)
+def test_a_number_keeps_its_spelling_where_a_string_may_stand(name, schema, written, value):
+    assert value_read(name, schema, written) == value
+
+
+@pytest.mark.parametrize(
+    ("name", "schema", "written", "value"),
+    [
+        ("qwen3_coder", {"oneOf": [{"type": "boolean"}, {"type": "null"}]}, "True", True),
+        ("qwen3_coder", {"oneOf": [STRING, {"type": "null"}]}, "a b", "a b"),
+        ("qwen3_coder", {"oneOf": [{"const": "a"}, {"const": "b"}]}, "b", "b"),
+        ("qwen3_coder", STRING | {"maxLength": 5000}, "<b>", "<b>"),
+        ("glm4_7", STRING | {"minLength": 50, "maxLength": 500}, "<b>" * 20, "<b>" * 20),
+        ("lfm2_2_5", STRING, "'it's a=b=='", "it's a=b=="),
+        ("qwen3_coder", STRINGS, '["<b>", "</param", "<<"]', ["<b>", "</param", "<<"]),
+        ("qwen3_coder", {"type": "object"}, '{"a b": [{"<": "é"}, 1]}', {"a b": [{"<": "é"}, 1]}),
+        *(
+            (name, *row)
+            for name in ("lfm2_2_5", "lfm2_2_5_v4", "olmo3_instruct")
+            for row in [
+                (STRINGS, "['a', \"it's\", 'b\\nc']", ["a", "it's", "b\nc"]),
+                ({"type": "object"}, "{'a b': True, \"c\": [null]}", {"a b": True, "c": [None]}),
+                ({"type": "object", "properties": {"a": STRING}}, '{"a": "x"}', {"a": "x"}),
+            ]
+        ),
+    ],
+)
+def test_a_forced_call_may_have_the_models_own_spelling(name, schema, written, value):
+    assert value_read(name, schema, written, tool_choice=ToolMode.REQUIRED) == value
+
+
+def test_a_one_of_whose_branches_overlap_is_refused():
+    with pytest.raises(InvalidRequestError, match="oneOf cannot be enforced"):
+        value_read("qwen3_coder", {"oneOf": [STRING, {"const": "a"}]}, "a", tool_choice="f")
+
+
+@pytest.mark.parametrize(
+    ("name", "tag"),
+    [
+        ("qwen3_coder", "</parameter>"),
+        ("qwen3_coder", "<parameter="),
+        ("glm4_7", "<arg_value>"),
+        ("olmo3_instruct", ")</function_calls>"),
+    ],
+)
+@pytest.mark.parametrize(
+    ("schema", "written"),
+    [
+        (STRINGS, '["a%sb"]'),
+        ({"type": "array"}, '[[{"k": "a%sb"}]]'),
+        ({"type": "object"}, '{"a%sb": 1}'),
+        ({"type": "array", "prefixItems": [{"type": "string", "pattern": "^a"}]}, '["a%sb"]'),
+        (
+            {
+                "oneOf": [
+                    {"type": "object", "properties": {"k": {"const": k}, "s": STRING}, "required": ["k"]}
+                    for k in "xy"
+                ]
+            },
+            '{"k": "x", "s": "a%sb"}',
+        ),
+    ],
+    ids=["list", "anything", "key", "pattern", "union"],
+)
+def test_the_grammar_bars_a_forms_tags_at_any_depth(name, tag, schema, written):
+    value = value_read(name, schema, written % tag, tool_choice=ToolMode.REQUIRED)
+    assert value == json.loads(written % tag[:-1])
+
+
+@settings(max_examples=300)
+@given(st.lists(st.sampled_from(["<", "</", "</p", "<p", "[/", "a", "p", "=", ">", "]", "\n"]), max_size=6))
+def test_the_barring_pattern_matches_just_the_texts_without_a_tag(pieces):
+    text, tags = "".join(pieces), ["</p>", "<p=", "<pa>", "[/p]"]
+    assert bool(re.fullmatch(pattern_without(tags), text)) == all(tag not in text for tag in tags)
+
+
+def holder(key, **more):
+    return {"type": "object", "properties": {key: STRING}, "required": [key], **more}
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "lfm2_2_5_v4"])
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"type": "object", "allOf": [holder("a"), holder("b")]}, {"a": "x", "b": "y"}),
+        (holder("a", anyOf=[{"required": ["a"]}, holder("b")]), {"a": "x"}),
+        (holder("a", additionalProperties={"type": "integer"}), {"a": "x", "b": 1}),
+        ({"type": "object", "required": ["a"], "minProperties": 1}, {"a": [{}]}),
+        ({"type": "object", "patternProperties": {"^a": STRING}}, {"ab": "x"}),
+        ({"type": "array", "items": {"type": "string", "format": "date"}}, ["2024-01-02"]),
+        ({"type": "array", "items": {"type": "string", "maxLength": 300}}, ['"é\n\\']),
+        ({"type": "array", "items": {"allOf": [STRING, {"minLength": 1}]}}, ["x"]),
+        ({"type": "array", "items": {"type": "string", "minLength": 50}}, ["x" * 50]),
+        ({"type": "array", "items": {"type": "string", "pattern": "^.{80,}$"}}, ["x" * 80]),
+        ({"type": "array", "prefixItems": [True]}, ["x", {"a": None}]),
+    ],
+)
+def test_barring_tags_keeps_a_schemas_other_values(name, schema, value):
+    written = json.dumps(value, ensure_ascii=False)
+    assert value_read(name, schema, written, tool_choice="f") == value
+
+
+@pytest.mark.parametrize("name", [*FORMS, "inkling"])
+@pytest.mark.parametrize("token", [" " * 16, "\n", "word "])
+def test_text_is_not_held_back_for_long(name, token):
+    """What the parser holds back, it searches again with each token."""
+    player, chat = player_of(name), offering({}).checked(2**10)
+    parser = player.preparer.reply_format.plan(chat, [], Output(separate_reasoning=True), None, None).parser
+    sent = "".join(parser.feed(token).text for _ in range(300))
+    assert len(token) * 300 - len(sent) < 100
 
 
 def test_a_malformed_call_of_llamas_is_text_without_its_special_token():
@@ -270,6 +457,7 @@ def test_references_cannot_expand_without_bound(definitions, cause):
         ({"properties": {"a": {"$ref": "#/properties/a"}}}, "so many references"),
         ({"properties": {"a>": {}}}, "the parameter name 'a>'"),
         ({"properties": {"a": {"const": "</parameter>"}}}, "a string that holds </parameter>"),
+        ({"properties": {"a": {"const": ["</parameter>"]}}}, "a string that holds </parameter>"),
         ({"properties": {"a": {"type": "string", "pattern": "(?=a)"}}}, "cannot be enforced"),
         ({"properties": {"a": {"type": "string", "max_length": 3}}}, "did you mean 'maxLength'"),
     ],

@@ -32,7 +32,7 @@ def checked_schema(field: str, schema: Any) -> Any:
 
 def closed_schema(schema: dict[str, Any]) -> dict[str, Any]:
     """The schema, changed in place so that an object which lists its properties takes no others."""
-    nodes = list(_subschemas(schema))
+    nodes = list(subschemas(schema))
     objects = [node for node in nodes if isinstance(node.get("properties"), dict) and node["properties"]]
     # Where an object's properties come from several places, each would rule out the others'.
     if any("allOf" in node for node in nodes) or any(node.keys() & _MORE_PROPERTIES for node in objects):
@@ -44,17 +44,17 @@ def closed_schema(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
+def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
     if isinstance(schema, list):
         for item in schema:
-            yield from _subschemas(item)
+            yield from subschemas(item)
     elif isinstance(schema, dict):
         yield schema
         for key, value in schema.items():
             if key in _SCHEMAS:
-                yield from _subschemas(value)
+                yield from subschemas(value)
             elif key in _SCHEMAS_BY_NAME and isinstance(value, dict):
-                yield from _subschemas(list(value.values()))
+                yield from subschemas(list(value.values()))
 
 
 def _checked_value(field: str, key: str, value: Any) -> Any:

@@ -10,12 +10,14 @@ from llguidance import regex_to_lark
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import write_json
 from tokenwire_server.decoding.constraints.grammar import literal
+from tokenwire_server.decoding.tools.barring import check_constant, pattern_without, without_tags
 from tokenwire_server.decoding.tools.options import Inexpressible, Option, options_of
-from tokenwire_server.decoding.tools.rules import ANY_TEXT, FIELD, Rules
+from tokenwire_server.decoding.tools.rules import FIELD, Rules
 from tokenwire_server.decoding.tools.values import branches
 from tokenwire_server.prompts.call_form import Pairs
 
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,127}/"
+_ANY_STRING = {"type": "string"}
 _ESCAPE = r"|\\[\\'\x22nrt]"
 _OUTER_REFERENCE = re.compile(r'"\$ref": "#(?!/\$defs/|/definitions/)')
 _SPELLINGS = {"true": '"true" | "True"', "false": '"false" | "False"', "null": '"null" | "None"'}
@@ -35,7 +37,11 @@ class ArgumentRules:
     """For one tool. A value that the template's spelling cannot be held to falls back to JSON."""
 
     def __init__(self, rules: Rules, pairs: Pairs, closing_tag: str, root: dict[str, Any]) -> None:
-        self._rules, self._pairs, self._closing_tag, self._root = rules, pairs, closing_tag, root
+        self._rules, self._pairs, self._root = rules, pairs, root
+        # No string may hold these, at any depth: the reader would end the value or the call there.
+        self._tags = [*pairs.tags, *filter(None, [pairs.quote and closing_tag])]
+        # A model that writes Python calls writes Python lists too, whatever its template does.
+        self._nested_quote = pairs.nested_quote or ("'" if len(pairs.quote) == 1 else "")
         self._nested: dict[int, str] = {}  # rules by the identity of their schema, which allows recursion
 
     def arguments(self) -> tuple[str | None, bool]:
@@ -85,12 +91,10 @@ class ArgumentRules:
         before, after = map(rules.text, pairs.around_other)
         try:
             options = self._options(schema)
-            texts = [
-                self._string(option, *pairs.around_text) for option in options if option["type"] == "string"
-            ]
+            strings = [option for option in options if option["type"] == "string"]
+            texts = [self._string(option, *pairs.around_text, pairs.escapes) for option in strings]
             others = self._others([option for option in options if option["type"] != "string"])
             if len(pairs.quote) == 1 and (pairs.escapes or pairs.quote == "'"):  # Python has both quotes
-                strings = [option for option in options if option["type"] == "string"]
                 texts = texts if pairs.quote == "'" else []
                 others += [self._json({"anyOf": strings})] if strings else []
         except Inexpressible:
@@ -115,7 +119,7 @@ class ArgumentRules:
                     else [True, False]
                 )
                 own += [self._rules.rule(_SPELLINGS[json.dumps(value)]) for value in values]
-            elif option["type"] in ("object", "array") and self._pairs.nested_quote:
+            elif option["type"] in ("object", "array") and self._nested_quote:
                 try:
                     own.append(self._container(option))
                 except Inexpressible:
@@ -127,6 +131,9 @@ class ArgumentRules:
     def _container(self, option: Option) -> str:
         rules, comma = self._rules, '"," " "?'
         if option["type"] == "object":
+            is_mixed = option.get("properties") and isinstance(option.get("additionalProperties"), dict)
+            if is_mixed and not self._pairs.nested_quote:  # the template's JSON can have both kinds of key
+                raise Inexpressible("listed and free keys")
             members, may_be_empty = self._members(option, comma, self._member)
             return rules.rule(f'"{{" {members or ""}{"?" * bool(members and may_be_empty)} "}}"')
         least, most = option.get("minItems", 0), option.get("maxItems", "")
@@ -139,18 +146,23 @@ class ArgumentRules:
     def _member(self, key: str | None, schema: Any) -> str:
         if key is not None and not key.replace("-", "_").isidentifier():
             raise Inexpressible("an unusual key")
-        quote = "" if self._pairs.bare_keys else self._rules.text(self._pairs.nested_quote)
-        spelled = _ANY_KEY if key is None else literal(key)
-        return self._rules.rule(f'{quote} {spelled} {quote} ":" " "? {self._value(schema)}')
+        if self._pairs.bare_keys:
+            spelled = _ANY_KEY if key is None else literal(key)
+        elif key is None:
+            spelled = self._value(_ANY_STRING)
+        else:
+            quotes = ("'", '"') if self._nested_quote == "'" else (self._nested_quote,)
+            spelled = self._rules.one_of(self._rules.text(quote + key + quote) for quote in quotes)
+        return self._rules.rule(f'{spelled} ":" " "? {self._value(schema)}')
 
     def _value(self, schema: Any) -> str:
         """A value inside a list or an object."""
         if id(schema) not in self._nested:
             name = self._nested[id(schema)] = self._rules.reserve()
             try:
-                options, quote = self._options(schema), self._pairs.nested_quote
+                options, quote = self._options(schema), self._nested_quote
                 strings = [option for option in options if option["type"] == "string"]
-                values = [self._string(option, quote, quote) for option in strings]
+                values = [self._string(option, quote, quote, True) for option in strings]
                 values += [self._json({"anyOf": strings})] if strings and quote == "'" else []
                 values += self._others([option for option in options if option["type"] != "string"])
             except Inexpressible:
@@ -158,27 +170,22 @@ class ArgumentRules:
             self._rules.define(name, " | ".join(values) or self._json(schema))
         return self._nested[id(schema)]
 
-    def _string(self, option: Option, before: str, after: str) -> str:
-        rules, limits = self._rules, list(_limits(option))
-        if after in ("'", '"'):
-            if (
-                after == self._pairs.quote and not self._pairs.escapes
-            ):  # a quote ends it where a call could go on
-                free = rf"/([^{after}]|{after}+[^{after},)\s])*/"
-            else:
+    def _string(self, option: Option, before: str, after: str, escapes: bool) -> str:
+        rules, limits, is_quoted = self._rules, list(_limits(option)), after in ("'", '"')
+        tags = self._tags if is_quoted else [after.strip(), *self._tags]
+        check_constant(option.get("const", ""), tags)
+        barred = [f"/{pattern_without(tags)}/"] if tags and "const" not in option else []
+        if is_quoted:
+            if escapes:
                 free = rf"/([^{after}\\\x00-\x1f]{'' if limits else _ESCAPE})*/"
-            text = rules.terminal(f"({' & '.join([*limits, free])}) {literal(after)}")
+            else:  # a quote ends it where a call could go on, and after "=" it would start another argument
+                free = rf"/([^{after}=]|=+[^{after}=]|{after}+[^{after}=,)\s])*=*/"
+            text = rules.terminal(f"({' & '.join([*limits, free, *barred])}) {literal(after)}")
             return f"{rules.text(before)} {text}"
         # One terminal holds the text and the start of what ends it, or the text would run on into that.
-        end = after.strip()
-        if "const" in option and (end in option["const"] or (self._closing_tag or end) in option["const"]):
-            raise Inexpressible(f"a string that holds {end}")
         pieces = rules.pieces(after.rstrip())
         first = "" if rules.is_special(pieces[0]) else pieces[0]
-        stop = f"{ANY_TEXT} {literal(end)} " + ("/(?s:.+)/" if first == after.rstrip() else ANY_TEXT)
-        if self._pairs.quote:
-            stop += f" | {ANY_TEXT} {literal(self._closing_tag)} {ANY_TEXT}"
-        body = f"(({' & '.join(limits) or ANY_TEXT}) {literal(first) if first else ''}) & ~({stop})"
+        body = f"({' & '.join([*limits, *barred])}) {literal(first) if first else ''}"
         if first:
             text = rules.terminal(body)
         else:  # a terminal cannot match nothing
@@ -188,12 +195,16 @@ class ArgumentRules:
 
     def _json(self, schema: Any) -> str:
         """The schema becomes a root of its own, so it takes along what it refers to."""
-        if not isinstance(schema, dict) or "$ref" not in write_json(schema):
+        whole = schema = {} if schema is True else schema
+        if not isinstance(schema, dict):
             return self._rules.json(schema)
-        shared = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
-        if _OUTER_REFERENCE.search(write_json(whole := shared | schema)):
-            whole = _rebased(schema) | {"$defs": {"root": _rebased(self._root)}}
-        return self._rules.json(whole)
+        if "$ref" in write_json(schema):
+            shared = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
+            if _OUTER_REFERENCE.search(write_json(whole := shared | schema)):
+                whole = _rebased(schema) | {"$defs": {"root": _rebased(self._root)}}
+        return self._rules.json(
+            without_tags(json.loads(write_json(whole)), self._tags) if self._tags else whole
+        )
 
 
 def _rebased(schema: Any) -> Any:

@@ -68,7 +68,7 @@ class ToolCalling:
     def syntax(self, chat: Chat) -> Syntax:
         if self._is_bare(chat):
             tools = callable_tools(chat)
-            return BareSyntax(tools[0].name if len(tools) == 1 else None, self._template.thinking.tags[1])
+            return BareSyntax(tools[0].name if len(tools) == 1 else None, self._template.thinking)
         if not self._syntax:
             raise InvalidRequestError(FIELD, f"the model can only be forced to call one: {self._problem}")
         return self._syntax

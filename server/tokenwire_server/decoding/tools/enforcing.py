@@ -51,7 +51,12 @@ def form_grammar(chat: Chat, form: CallForm, thinking: Thinking, rules: Rules) -
 
 
 def _text_then_opening(form: CallForm, rules: Rules) -> str:
-    opening, text = form.openings[0].lstrip(), rules.terminal(ANY_TEXT)
+    openings = form.openings if form.inner_closing else form.openings[:1]
+    return rules.one_of(_text_then(opening.lstrip(), form, rules) for opening in openings)
+
+
+def _text_then(opening: str, form: CallForm, rules: Rules) -> str:
+    text = rules.terminal(ANY_TEXT)
     tag = found[0] if (found := re.match(TAG, opening)) else form.lead(opening)
     # A lazy rule ends at the first opening tag. Even a special one can be spelt out, as a call.
     ways = [rules.rule(f"{text} {literal(tag)}", "[lazy]")]

@@ -17,10 +17,10 @@ _KEYWORDS: dict[str, dict[str, Any]] = {
     "array": {"items": dict | bool, "minItems": int, "maxItems": int},
     "object": {"properties": dict, "required": list, "additionalProperties": dict | bool},
 }
-_KNOWN = {"type", "const", "enum", "$ref", "anyOf", "allOf"}.union(*_KEYWORDS.values())
+_KNOWN = {"type", "const", "enum", "$ref", "anyOf", "oneOf", "allOf"}.union(*_KEYWORDS.values())
 # The standard's other keywords that restrict a value. Any key beyond those is a comment.
 _UNKNOWN = """
-    oneOf not if prefixItems additionalItems contains uniqueItems unevaluatedItems unevaluatedProperties
+    not if prefixItems additionalItems contains uniqueItems unevaluatedItems unevaluatedProperties
     patternProperties propertyNames minProperties maxProperties dependencies dependentRequired
     dependentSchemas $dynamicRef $recursiveRef
 """
@@ -49,9 +49,28 @@ def options_of(schema: Any, root: dict[str, Any], spend: Callable[[int], None]) 
             waiting.append(schema)
         elif "anyOf" in schema:
             waiting += [_merged(schema, inner) for inner in _listed(schema.pop("anyOf"))]
+        elif "oneOf" in schema:
+            inners = _listed(schema.pop("oneOf"))
+            options += _apart([options_of(_merged(schema, inner), root, spend) for inner in inners])
         else:
             options += _by_type(schema)
     raise Inexpressible("so many references")
+
+
+def _apart(branches: list[list[Option]]) -> list[Option]:
+    """The options of a oneOf, if types or constants show that no value fits two of its branches."""
+    claims: dict[
+        str, list[tuple[int, Any]]
+    ] = {}  # by type: a branch, and its constant or None for all values
+    for index, branch in enumerate(branches):
+        for option in branch:
+            constant = None if option["type"] in ("array", "object") else option.get("const")
+            claims.setdefault(option["type"].replace("integer", "number"), []).append((index, constant))
+    for claimed in map(set, claims.values()):
+        constants = {constant for _, constant in claimed}
+        if len({index for index, _ in claimed}) > 1 and (None in constants or len(constants) < len(claimed)):
+            raise Inexpressible("oneOf")
+    return [option for branch in branches for option in branch]
 
 
 def _restrictions(schema: Any) -> dict[str, Any]:

@@ -18,6 +18,7 @@ Schemas = Mapping[str, dict[str, Any]]  # by the tool's name
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError)
 # Bounded, since a pattern that may still match holds text back and is tried again with each token.
 SPACE = r"\s{0,8}"
+_UNQUOTED = r" ?(?P<value>[-+]?\d[\w.+-]*+|[Tt]rue|[Ff]alse)"  # what a model writes for a string by mistake
 _KEY = r"(?P<key>[^\s<>=,(){}\"'][^\n<>=]{0,255}?)"
 
 
@@ -44,9 +45,35 @@ def _loosely(*texts: str) -> str:
 
     def pattern(text: str) -> str:
         spaced = r"\s{0,64}".join(regex.escape(word) for word in regex.split(r"\s+", text))
-        return str(spaced.replace(NAME, r"(?P<name>[\w.-]{1,128})").replace(ID, r"[\w-]{1,64}"))
+        # A name takes all its letters, or that of to_json would end before a head's "json".
+        return str(spaced.replace(NAME, r"(?P<name>[\w.-]{1,128}+)").replace(ID, r"[\w-]{1,64}"))
 
     return f"(?:{'|'.join(map(pattern, texts))})"
+
+
+def _anything_but(tag: str) -> str:
+    """A look-ahead for what is not `tag`. Unlike a negative one, it waits while the tag may still come."""
+    ways = (f"{regex.escape(tag[:at])}[^{regex.escape(tag[at])}]" for at in range(len(tag)))
+    return rf"(?=\s{{0,64}}+(?:{'|'.join(ways)}))"
+
+
+def at_answer_start(thinking: Thinking) -> str:
+    """A look-behind for the start of the reply or the end of a thought.
+
+    It lists fixed texts: with a repeat in it, `regex` reports partial matches that never end.
+    """
+    closing, gap = thinking.tags[1], thinking.gap
+    ends = (regex.escape(closing + gap[:count]) for count in range(len(gap) + 1))
+    return rf"(?<=\A|{'|'.join(ends)})"
+
+
+def _each_once(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(value := dict(members)) < len(members):
+        raise ValueError("a key is given twice")
+    return value
+
+
+_JSON = json.JSONDecoder(object_pairs_hook=_each_once)
 
 
 def last_tag(form: CallForm) -> str:
@@ -66,7 +93,7 @@ class FormSyntax:
         aside = form.lead(form.openings[-1]) if form.arguments_key and form.openings[1:] else ""
         self.region = Region(self._opening(thinking), closing, self._trailer(), letter, aside)
         self._heads = _loosely(*form.heads)
-        self._ending = rf"\s*{_loosely(form.closing.strip())}\s*\Z"
+        self._ending = rf"\s*{_loosely(*filter(None, [form.inner_closing]), form.closing.strip())}\s*\Z"
         self._separator = "(?!)" if form.separator is None else rf"\s*{_loosely(form.separator.lstrip())}"
 
     def read(self, text: str, schemas: Schemas, end_token: str = "") -> list[Call]:
@@ -87,13 +114,16 @@ class FormSyntax:
     def _opening(self, thinking: Thinking) -> str:
         form = self._form
         leads = _loosely(*map(form.lead, form.openings))
+        if form.inner_closing and form.pairs:  # without the outer tag, it takes a whole head to start a call
+            heads = _loosely(*form.heads, form.pairs.bare_head + form.inner_closing)
+            return f"{SPACE}(?:{_loosely(form.openings[0])}|{_loosely(form.openings[-1])}(?={heads}))"
         if not form.stands_alone:
             return SPACE + leads
-        start = rf"(?<=\A|{regex.escape(thinking.tags[1])}{SPACE}){SPACE}{leads}"
+        start = f"{at_answer_start(thinking)}{SPACE}{leads}"
         if form.arguments_key:
             return rf'{start}(?={SPACE}\[?\{{{SPACE}"(?:name|type|{form.arguments_key})")'
-        heads = (*form.heads, *([form.pairs.bare_head.rstrip()] if form.pairs else []))
-        return f"{start}(?={_loosely(*heads)})"
+        heads = _loosely(*form.heads, *([form.pairs.bare_head.rstrip()] if form.pairs else []))
+        return f"{start}(?={heads})"
 
     def _closing(self) -> str | None:
         form = self._form
@@ -107,7 +137,11 @@ class FormSyntax:
         bare_call = _loosely(*form.openings, form.separator or form.openings[0]) + _loosely(
             form.pairs.bare_head
         )
-        return rf"(?<=(?:{_loosely(after_value)}|{bare_call})\s{{0,64}}{_loosely(form.closing.strip())})"
+        arguments_end = rf"(?:{_loosely(after_value)}|{bare_call})\s{{0,64}}"
+        whole = f"(?<={arguments_end}{_loosely(form.closing.strip())})"
+        if not form.inner_closing:
+            return whole
+        return f"{whole}|(?<={arguments_end}{_loosely(form.inner_closing)}){_anything_but(last_tag(form))}"
 
     def _trailer(self) -> str | None:
         closing, tag = self._form.closing, last_tag(self._form)
@@ -119,13 +153,13 @@ class FormSyntax:
         form = self._form
         for lead in map(form.lead, form.openings):
             text = text.removeprefix(lead)
-        value = json.loads(text.removesuffix(last_tag(form)))
+        value = _JSON.decode(text.removesuffix(last_tag(form)))
         listed = isinstance(value, list) and "[" in form.openings[0].removeprefix(form.lead(form.openings[0]))
         return [(call["name"], call[form.arguments_key]) for call in (value if listed else [value])]
 
     def _read_json(self, cursor: "_Cursor") -> Call:
         name = cursor.need(self._heads + r"\s*")["name"]
-        arguments, cursor.at = json.JSONDecoder().raw_decode(cursor.text, cursor.at)
+        arguments, cursor.at = _JSON.raw_decode(cursor.text, cursor.at)
         return name, arguments
 
     def _read_pairs(self, cursor: "_Cursor", pairs: Pairs, schemas: Schemas) -> Call:
@@ -142,9 +176,11 @@ class FormSyntax:
                 raise ValueError("an argument is given twice")
             parameter = Parameter(found["key"], schemas[name])
             if pairs.quote:
-                value = parameter.from_value(_read_quoted(cursor, pairs, f"{joint}{key}|{end}"))
+                value = _read_quoted(cursor, pairs, f"{joint}{key}|{end}", parameter, schemas)
             else:
                 text = cursor.need(f"(?P<value>.*?){_tightly(pairs.around_text[1].rstrip())}")["value"]
+                if any(tag in text for tag in pairs.tags):
+                    raise ValueError("a value has lost its end")
                 is_text = infixes[0] != infixes[1] and found["text"] is not None
                 value = parameter.from_value(text) if is_text else parameter.from_text(text)
             arguments[found["key"]] = value
@@ -158,7 +194,9 @@ def _tightly(text: str) -> str:
     return f"(?:{before})?{_loosely(core)}(?:{after})?"
 
 
-def _read_quoted(cursor: "_Cursor", pairs: Pairs, follower: str) -> Any:
+def _read_quoted(
+    cursor: "_Cursor", pairs: Pairs, follower: str, parameter: Parameter, schemas: Schemas
+) -> Any:
     quote = pairs.quote
     # Without escapes, only what follows can tell the last quote from one in the text.
     if (
@@ -166,9 +204,15 @@ def _read_quoted(cursor: "_Cursor", pairs: Pairs, follower: str) -> Any:
         and not pairs.escapes
         and (found := cursor.take(f"{quote}(?P<value>.*?){quote}(?={follower})"))
     ):
+        keys = regex.findall(rf"[,(] ?([\w.-]+)={quote}", found["value"])
+        if any(Parameter(key, schema).may_be_given for key in set(keys) for schema in schemas.values()):
+            raise ValueError("a string has lost its last quote")
+        return parameter.from_value(found["value"])
+    if parameter.is_text and (found := cursor.take(rf"{_UNQUOTED}(?={follower})")):
         return found["value"]
-    value, cursor.at = read_literal(cursor.text, cursor.at, quote)
-    return value
+    start = cursor.at
+    value, cursor.at = read_literal(cursor.text, start, quote)
+    return parameter.from_value(value, cursor.text[start : cursor.at].strip())
 
 
 class _Cursor:

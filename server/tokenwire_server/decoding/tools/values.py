@@ -11,6 +11,7 @@ from tokenwire_server.api.limits import write_json
 
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array", dict: "object"}
+_STRING_LIMITS = {"enum", "const", "pattern", "format", "minLength", "maxLength"}
 _STRING = r"""(?P<string>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 _OTHER = r"(?P<mark>[][{}:,])|(?P<key>[^][{}:,\s\"'][^][{}:,\n]*?(?<!\s)(?=\s*:))|(?P<word>[-+.\w]+)"
 
@@ -22,6 +23,8 @@ def read_literal(text: str, start: int, quote: str = "") -> tuple[Any, int]:
     while token := token_at(text, start):
         kind, start = token.lastgroup, token.end()
         piece = token[kind or 0]
+        if (kind != "raw" and quote in piece) if raw else (kind == "key" and {*piece} & {*"'\""}):
+            break  # the quotes do not pair up
         if kind in ("raw", "key", "string"):
             piece = json.dumps(_unquoted(piece) if kind == "string" else piece)
         if kind != "mark" and pieces and pieces[-1] not in ("[", "{", ":", ","):
@@ -74,6 +77,7 @@ class Parameter:
     def __init__(self, key: str, root: dict[str, Any]) -> None:
         tables = (branch.get("properties") for branch in branches(root, root))
         schemas = [table.get(key) for table in tables if isinstance(table, dict)]
+        self.may_be_given = not schemas or any(schema is not None for schema in schemas)
         parts = [
             part
             for schema in schemas or [root.get("additionalProperties")]
@@ -83,6 +87,10 @@ class Parameter:
         self._listed += [part["const"] for part in parts if "const" in part]
         self.types = {name for part in parts for name in _as_list(part.get("type")) if isinstance(name, str)}
         self.types |= {*map(type_of, self._listed), *("null" for part in parts if part.get("nullable"))}
+        self.is_text = self.types - {"null"} == {"string"}
+        self._takes_any_text = any(
+            "string" in _as_list(part.get("type")) and not part.keys() & _STRING_LIMITS for part in parts
+        )
 
     def from_text(self, text: str) -> Any:
         """The value of text that a form writes alike for every type."""
@@ -90,18 +98,20 @@ class Parameter:
             with suppress(ValueError, SyntaxError):
                 value, end = read_literal(text, 0)
                 if not text[end:].strip() and not isinstance(value, str) and self._takes(value):
-                    return value
+                    return self.from_value(value, text)
         return text
 
-    def from_value(self, value: Any) -> Any:
-        """A value that the model has given a type. Quotes that the schema disagrees with are put right."""
-        if self._takes(value):
-            return value
+    def from_value(self, value: Any, written: str = "") -> Any:
+        """A value that the model has given a type. Quotes that the schema disagrees with are put right.
+
+        Where a string may stand, a number that would lose its spelling, as 1.10 does, stays as `written`.
+        """
         if isinstance(value, str):
-            return self.from_text(value)
-        return (
-            write_json(value) if "string" in self.types and type_of(value) in ("integer", "number") else value
-        )
+            return value if self._takes(value) else self.from_text(value)
+        if "string" not in self.types or type_of(value) not in ("integer", "number"):
+            return value
+        loses_spelling = self._takes_any_text and write_json(value) != written
+        return value if self._takes(value) and not loses_spelling else written
 
     def _takes(self, value: Any) -> bool:
         kind, types = type_of(value), self.types
