@@ -19,6 +19,10 @@ def is_ampere_or_newer(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
 def selected(device: torch.device) -> AbstractContextManager[Any]:
     """Make it the thread's current device, which Triton and CUDA graphs use wherever their tensors are."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()

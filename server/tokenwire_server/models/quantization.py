@@ -181,7 +181,9 @@ def four_bit_parts(packed: Tensor, state: Any) -> Quantized:
 def dense_weight(module: Any) -> Tensor:
     """Any linear layer's weights as float32 [outputs, inputs]. On the CPU, as a card may have no room."""
     weight: Tensor
-    if _is_4bit(module):
+    if hasattr(module, "read_repacked"):  # a kernel has shuffled the codes in place
+        weight = module.read_repacked()
+    elif _is_4bit(module):
         state = module.weight.quant_state
         weight = torch.ops.bitsandbytes.dequantize_4bit(
             module.weight.data,

@@ -22,6 +22,12 @@ class Scoring:
     window: int | None = None
     softcap: float | None = None
     sinks: Tensor | None = None
+    batch_invariant: bool = False  # whether a position's bits must be the same in any step
+
+
+def is_batch_invariant(module: torch.nn.Module) -> bool:
+    """Whether the patch for 4-bit models has marked this decoder or attention module."""
+    return getattr(module, "batch_invariant", False)
 
 
 class Step(Protocol):
@@ -125,7 +131,7 @@ def _paged_attention(
     query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     cache = tokenwire.next_layer(key, value, attention_mask.window)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    scoring = Scoring(scale, attention_mask.window, softcap, s_aux)
+    scoring = Scoring(scale, attention_mask.window, softcap, s_aux, is_batch_invariant(module))
     return tokenwire.step.attend(query, key, value, cache, scoring)[None], None
 
 
