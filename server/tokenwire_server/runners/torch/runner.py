@@ -108,7 +108,8 @@ class TorchRunner:
         step = ShapeRecorder(Batch.of([Span([0], 0, [0], 1)]), numbers)
         zero = torch.zeros(1, dtype=torch.long, device=self._device)
         self._forward(zero, zero, step, zero)
-        self_test(step.shapes, context_tokens)
+        self._self_test = partial(self_test, step.shapes, context_tokens)
+        self._self_test()
         self._new_step = partial(KernelStep, layer_numbers=numbers)
 
     @torch.inference_mode()
@@ -124,7 +125,7 @@ class TorchRunner:
         """The further kernels that the model can take, once it uses those for attention."""
         from tokenwire_server.runners.torch.patches.catalog import patches_for
 
-        return patches_for(self._model, self._hooks)
+        return patches_for(self._model, self._hooks, self._self_test)
 
     @torch.inference_mode()
     def new_graphs(
