@@ -10,7 +10,9 @@ from tokenwire_server.models.adapters.low_rank import LowRank
 from tokenwire_server.models.spec import Activation
 from tokenwire_server.runners.torch.adapters import PlacedAdapter
 from tokenwire_server.runners.torch.attention import Scoring
-from tokenwire_server.runners.torch.kernels import activation, experts, four_bit, recurrence, rope
+from tokenwire_server.runners.torch.kernels import activation, experts, recurrence, rope
+from tokenwire_server.runners.torch.kernels.four_bit import FourBit, repack
+from tokenwire_server.runners.torch.kernels.product import Product
 from tokenwire_server.runners.torch.kernels.residual import Residual, RmsNorm
 from tokenwire_server.runners.torch.kernels.step import KernelStep
 
@@ -21,10 +23,10 @@ def step_of(adapter=None):
     return KernelStep(Batch.of([Span([0], 0, [0], 1, adapter), Span([0, 0], 0, [1], 1)]), {"layer": 0})
 
 
-def attention(heads, kv_heads, head, dtype, value=None, softcap=None, sinks=False):
+def attention(heads, kv_heads, head, dtype, value=None, softcap=None, sinks=False, invariant=False):
     sizes = ((heads, head), (kv_heads, head), (kv_heads, value or head))
     query, *cache = (torch.empty(ROWS, *size, dtype=dtype) for size in sizes)
-    scoring = Scoring(0.1, 4096, softcap, torch.empty(heads, dtype=dtype) if sinks else None)
+    scoring = Scoring(0.1, 4096, softcap, torch.empty(heads, dtype=dtype) if sinks else None, invariant)
     step_of().attend(query, *cache, cache, scoring)
 
 
@@ -48,15 +50,19 @@ def fused_layer(width, inner, heads, kv_heads, head, dtype, gemma=False, pairs=N
     rope.rotate_and_write(*parts, *parts[1:], step_of().tables_on(hidden.device).pages, rotation)
 
 
-def four_bit_linear(outputs, inputs, kind, dtype):
+def product(outputs, inputs, kind, dtype, rows=None):
+    """At those numbers of rows, or else in each tiling."""
     codes = torch.empty(outputs, inputs // 2, dtype=torch.uint8)
-    if kind == "nf4":
-        weight = four_bit.FourBit(codes, torch.empty(outputs, inputs // 64), values=torch.empty(16))
+    if kind == "dense":
+        weight = torch.empty(outputs, inputs, dtype=dtype)
+    elif kind == "nf4":
+        weight = repack(FourBit(codes, torch.empty(outputs, inputs // 64), values=torch.empty(16)), dtype)
     else:
         scales = torch.empty(outputs, inputs // 32, dtype=torch.bfloat16)
-        weight = four_bit.FourBit(codes, scales, zeros=scales)
-    for tiling in four_bit.TILINGS:
-        four_bit.linear(weight, None, tiling, torch.empty(ROWS, inputs, dtype=dtype))
+        weight = repack(FourBit(codes, scales, zeros=scales), dtype)
+    layer = Product(weight, None)
+    for count in rows or layer.tilings:
+        layer(torch.empty(count, inputs, dtype=dtype))
 
 
 def grouped_linear(outputs, inputs, dtype, transposed=False):
@@ -77,6 +83,7 @@ def recurrent_mixer(channels, heads, key, value, delta_rule, dtype):
 # Each takes the dtype that stands beside it.
 LAUNCHERS = {
     "Llama 3.1 8B's attention": (partial(attention, 32, 8, 128), torch.bfloat16),
+    "Llama 3.1 8B's invariant attention": (partial(attention, 32, 8, 128, invariant=True), torch.bfloat16),
     "Gemma 2 9B's attention": (partial(attention, 16, 8, 256, softcap=50.0), torch.bfloat16),
     "SmolLM2 135M's attention": (partial(attention, 9, 3, 64), torch.float16),
     "Gemma 2 2B's attention": (partial(attention, 8, 4, 256, softcap=50.0), torch.float32),
@@ -89,8 +96,12 @@ LAUNCHERS = {
     "Llama 3.1 8B's layer": (partial(fused_layer, 4096, 14336, 32, 8, 128), torch.bfloat16),
     "Gemma 3 27B's layer": (partial(fused_layer, 5376, 21504, 32, 16, 128, gemma=True), torch.bfloat16),
     "GLM-4 9B's layer": (partial(fused_layer, 4096, 13696, 32, 2, 128, pairs=32), torch.float16),
-    "Llama 3.1 8B in nf4": (partial(four_bit_linear, 4096, 14336, "nf4"), torch.bfloat16),
-    "Llama 3.1 8B in int4": (partial(four_bit_linear, 6144, 4096, "int4"), torch.bfloat16),
+    "Llama 3.1 8B in nf4": (partial(product, 4096, 14336, "nf4"), torch.bfloat16),
+    "Llama 3.1 8B in int4": (partial(product, 6144, 4096, "int4", rows=[1, 64]), torch.bfloat16),
+    "SmolLM2 135M in nf4": (partial(product, 960, 576, "nf4", rows=[1]), torch.float16),
+    "SmolLM2 135M in int4": (partial(product, 576, 1536, "int4", rows=[1]), torch.float16),
+    "SmolLM2 135M in nf4 and float32": (partial(product, 576, 1536, "nf4", rows=[1]), torch.float32),
+    "an LM head": (partial(product, 32000, 4096, "dense", rows=[1, 256]), torch.bfloat16),
     "Qwen3 30B's experts": (partial(grouped_linear, 1536, 2048), torch.bfloat16),
     "gpt-oss's experts": (partial(grouped_linear, 5760, 2880, transposed=True), torch.bfloat16),
     "Qwen3.5's gated delta": (partial(recurrent_mixer, 8192, 32, 128, 128, True), torch.float32),

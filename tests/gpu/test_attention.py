@@ -54,10 +54,17 @@ def test_attention_and_the_cache_equal_plain_torch(name, spans, dtype):
     compare(spans[-2:] if shape[0] * shape[2] >= 4096 else spans, shape, dtype, **options)
 
 
+@pytest.mark.parametrize("name", ["gemma", "gpt-oss", "deepseek"])
+def test_batch_invariant_attention_equals_plain_torch(name):
+    shape, options = SHAPES[name]
+    compare([(0, 1), (300, 1), (250, 21)], shape, torch.float16, batch_invariant=True, **options)
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
 @pytest.mark.parametrize(("window", "programs"), [(None, 1), (None, 2048), (4096, 2048), (1, 1)])
-def test_a_long_context_is_split(monkeypatch, window, programs):
+def test_a_long_context_is_split(monkeypatch, window, programs, batch_invariant):
     monkeypatch.setattr(attention, "_PROGRAMS", programs)
-    compare([(4200, 1), (3, 1)], (2, 1, 64), torch.float32, window=window)
+    compare([(4200, 1), (3, 1)], (2, 1, 64), torch.float32, window=window, batch_invariant=batch_invariant)
 
 
 @pytest.mark.parametrize("spoiled", [0, 1], ids=["key", "value"])

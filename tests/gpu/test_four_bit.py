@@ -1,4 +1,4 @@
-"""The 4-bit kernel against dequantized weights, its choice by timing, and 4-bit models in the engine."""
+"""The product kernel and its PTX against dequantized weights, repacking and its undoing, and 4-bit models."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,20 +8,24 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.functional import linear
 
-from tests.gpu.test_attention import TOLERANCES
 from tests.gpu.test_engine import AT_FULL_SPEED
-from tests.support.devices import DEVICE
+from tests.support.devices import DEVICE, REAL_GPU
 from tests.support.engines import backend_for
 from tests.support.int4 import save_4_bit
 from tests.support.reference import Reference
+from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models import int4
 from tokenwire_server.models.quantization import bitsandbytes, compute_in_model_dtype, dense_weight
-from tokenwire_server.runners.torch.kernels import four_bit as kernel
-from tokenwire_server.runners.torch.patches import four_bit, projections, timing
+from tokenwire_server.runners.torch.kernels import four_bit as layout
+from tokenwire_server.runners.torch.kernels.product import HOPPER_TILINGS, TILINGS, Product
+from tokenwire_server.runners.torch.patches import four_bit, products, projections
+
+pytestmark = pytest.mark.usefixtures("tensor_cores")
 
 SMALL = ("--max-running", 1, "--max-context", 20)
 OUTPUTS = 70
-SECONDS = timing.Stopwatch.seconds  # before a simulated GPU replaces it
+TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
+HALVES = [torch.float16, torch.bfloat16]
 
 
 def bnb_layer(inputs, dtype=torch.float32, **options):
@@ -42,69 +46,139 @@ def int4_layer(inputs, dtype, block=None, ordered=False):
     return layer
 
 
+# Each with the inputs that are repacked together in 16 bits.
 LAYERS = {
-    "nf4, double quantized": lambda dtype: bnb_layer(320, dtype),
-    "nf4, blocks across rows": lambda dtype: bnb_layer(80, dtype, compress_statistics=False),
-    "fp4 in bfloat16 storage": lambda dtype: bnb_layer(
-        128, dtype, quant_type="fp4", quant_storage=torch.bfloat16
+    "nf4, in two splits": (lambda dtype: bnb_layer(1152, dtype), 128),
+    "nf4, of no whole tiles": (lambda dtype: bnb_layer(320, dtype), 64),
+    "nf4, blocks across rows": (lambda dtype: bnb_layer(80, dtype, compress_statistics=False), 0),
+    "fp4 in bfloat16 storage": (
+        lambda dtype: bnb_layer(128, dtype, quant_type="fp4", quant_storage=torch.bfloat16),
+        128,
     ),
-    "int4": lambda dtype: int4_layer(288, dtype),
-    "int4, blocks of 8": lambda dtype: int4_layer(72, dtype),
-    "int4, blocks of 128, act-order": lambda dtype: int4_layer(384, dtype, 128, ordered=True),
-    "int4, a block a row": lambda dtype: int4_layer(288, dtype, 288),
+    "int4": (lambda dtype: int4_layer(256, dtype), 128),
+    "int4, blocks of 8": (lambda dtype: int4_layer(72, dtype), 0),
+    "int4, blocks of 128, act-order": (lambda dtype: int4_layer(384, dtype, 128, ordered=True), 128),
+    "int4, a block a row": (lambda dtype: int4_layer(288, dtype, 288), 32),
 }
+
+
+def made(name, dtype):
+    torch.manual_seed(0)
+    return LAYERS[name][0](dtype)
+
+
+def product_of(module, dtype, bias=None):
+    return Product(layout.repack(four_bit.saved_weight(module), dtype), bias)
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("name", LAYERS)
 def test_each_tiling_equals_the_dequantized_weights(name, dtype):
-    torch.manual_seed(0)
-    module = LAYERS[name](dtype)
-    layer = four_bit.layer_of(module)
-    for tiling in kernel.TILINGS:
+    module = made(name, dtype)
+    weight, product = dense_weight(module), product_of(module, dtype, module.bias)
+    assert product.weight.group == (0 if dtype == torch.float32 else LAYERS[name][1])
+    for tiling in product.tilings.values():
         x = torch.randn(1, tiling.rows + 3, module.in_features).to(DEVICE, dtype)
-        expected = linear(x.float().cpu(), dense_weight(module), module.bias.float().cpu())
-        torch.testing.assert_close(
-            layer.run(tiling, x).float().cpu(), expected, rtol=0, atol=TOLERANCES[dtype]
-        )
+        expected = linear(x.float().cpu(), weight, module.bias.float().cpu())
+        actual = product.run(tiling, x).float().cpu()
+        torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCES[dtype])
 
 
-def test_joining_nf4_layers_frees_their_own_codes_and_scales():
-    layers = [four_bit.layer_of(bnb_layer(64)) for _ in range(2)]
-    old = [
-        StorageWeakRef(part.untyped_storage()) for part in (layers[0].weight.codes, layers[0].weight.scales)
-    ]
-    assert projections._joined_four_bit(layers, None).weight.shape == (2 * OUTPUTS, 64)
-    assert [storage.expired() for storage in old] == [True, True]
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("name", ["nf4, of no whole tiles", "fp4 in bfloat16 storage", "int4"])
+def test_the_ptx_gives_each_weight_as_its_value_times_its_scale_in_16_bits(name, dtype):
+    module = made(name, dtype)
+    saved, exact = four_bit.saved_weight(module), dense_weight(module)
+    if saved.values is None:
+        values = int4.Int4(saved.codes, torch.ones_like(saved.scales), saved.zeros).dense()
+    else:
+        values = saved.values[torch.stack([saved.bytes >> 4, saved.bytes & 15], dim=-1).flatten(1).int()]
+    expected = values.to(dtype) * saved.scales.to(dtype).repeat_interleave(saved.block, dim=1)
+    actual = product_of(module, dtype)(torch.eye(module.in_features, device=DEVICE, dtype=dtype)).T
+    assert torch.equal(actual, expected)
+    # Three roundings, each of half a unit in the last place.
+    torch.testing.assert_close(actual.float().cpu(), exact, rtol=1.5 * torch.finfo(dtype).eps, atol=1e-7)
 
 
-def test_each_bucket_takes_what_was_the_fastest_there(monkeypatch):
-    """The times are made up: bitsandbytes wins up to 4 rows and from 512 on."""
-    module, calls = bnb_layer(64), []
-    stock, ours = module.forward, kernel.linear
-    module.forward = lambda x: calls.append(("bitsandbytes", len(x))) or stock(x)
-    monkeypatch.setattr(kernel, "linear", lambda *a: calls.append((a[2].rows, len(a[3]))) or ours(*a))
+@pytest.mark.parametrize("kind", ["nf4", "int4", "dense"])
+def test_a_row_has_the_same_bits_in_any_tiling_and_place(kind):
+    """The outputs cancel, so that a difference in float32 shows in float16."""
+    torch.manual_seed(0)
+    dtype, half = torch.float16, 1024
+    if kind == "dense":
+        weight = torch.randn(OUTPUTS, half).to(DEVICE, dtype).repeat(1, 2)
+    else:
+        saved = four_bit.saved_weight((bnb_layer if kind == "nf4" else int4_layer)(half, dtype))
+        zeros = None if saved.zeros is None else saved.zeros.repeat(1, 2)
+        twice = replace(saved, codes=saved.bytes.repeat(1, 2), scales=saved.scales.repeat(1, 2), zeros=zeros)
+        weight = layout.repack(twice, dtype)
+    x = 100 * torch.randn(5, half).to(DEVICE, dtype)
+    x, product = torch.cat([x, -x], dim=1), Product(weight, None, programs=8)
+    product_in_one_split = Product(weight, None, programs=1)
+    alone = torch.cat([product(row[None]) for row in x])
+    assert product.splits == 4
+    assert not torch.equal(product_in_one_split(x), alone)
+    for tiling in {*product.tilings.values(), *(() if REAL_GPU else HOPPER_TILINGS.values())}:
+        rows = torch.arange(tiling.rows + 2) % len(x)
+        assert torch.equal(product.run(tiling, x[rows]), alone[rows]), tiling
 
-    def seconds(_, work):
-        work()
-        winner, rows = calls[-1]
-        return (0 if not 4 < rows < 512 else 2) if winner == "bitsandbytes" else 1 / winner
 
-    monkeypatch.setattr(timing.Stopwatch, "seconds", seconds)
+def test_the_rule_takes_a_tiling_by_the_rows_alone():
+    product = Product(torch.empty(6144, 4096, device="meta"), None)
+    assert [product.tiling_for(rows).rows for rows in (1, 16, 17, 32, 33, 256)] == [16, 16, 32, 32, 64, 64]
+    assert [product.tiling_for(rows).spread for rows in (256, 257)] == [True, False]
+    assert product.tilings is TILINGS
+    assert product.splits == 4
+
+
+@pytest.mark.parametrize("name", [name for name, (_, group) in LAYERS.items() if group])
+def test_repacking_holds_no_second_copy_keeps_the_weights_readable_and_is_undone(name, monkeypatch):
+    monkeypatch.setattr(layout, "_SLICE_BYTES", 4000)
+    monkeypatch.setattr(products.ProductTests, "check", lambda *_: None)
+    module = made(name, torch.float16)
+    codes, weight = four_bit.saved_weight(module).bytes, dense_weight(module)
+    before, x = codes.clone(), torch.randn(2, module.in_features).to(DEVICE, torch.float16)
+    stock = module(x)
     with ExitStack() as undo:
-        four_bit.install([module], torch.float32, undo)
-        calls.clear()
-        for rows in (1, 4, 5, 17, 256, 257, 1500):
-            x = torch.randn(rows, 64).to(DEVICE)
-            torch.testing.assert_close(module(x), stock(x), rtol=0, atol=1e-4)
-    assert [winner for winner, _ in calls] == [*["bitsandbytes"] * 2, 16, 32, 128, *["bitsandbytes"] * 2]
+        four_bit.install([module], torch.float16, undo)
+        assert module.forward.weight.bytes.data_ptr() == codes.data_ptr()
+        assert not torch.equal(codes, before)
+        torch.testing.assert_close(dense_weight(module), weight, rtol=1e-6, atol=0)
+    assert torch.equal(codes, before)
+    assert torch.equal(module(x), stock)
 
 
-def test_the_stopwatch_times_replays_of_a_graph_and_takes_the_shortest(monkeypatch):
-    counter, clock, calls = torch.zeros(1).to(DEVICE), iter([0, 5, 10, 12, 20, 29]), []
-    monkeypatch.setattr(timing, "perf_counter", lambda: next(clock))
-    assert SECONDS(timing.Stopwatch(counter.device), lambda: calls.append(counter.add_(1))) == 2
-    assert len(calls) <= 2 < 4 <= counter.item()
+def test_the_self_test_finds_codes_in_a_wrong_order_and_the_layer_is_left_as_it_was(monkeypatch):
+    module, shuffled = bnb_layer(128, torch.float16), layout._shuffled
+    monkeypatch.setattr(layout, "_shuffled", lambda weight, way: shuffled(weight, lambda s: way(s.flip(0))))
+    weight = dense_weight(module)
+    with pytest.raises(UnsupportedError, match="the 4-bit kernels differ"), ExitStack() as undo:
+        four_bit.install([module], torch.float16, undo)
+    assert torch.equal(dense_weight(module), weight)
+
+
+def test_the_self_test_warns_of_a_tiling_that_is_right_but_for_the_last_bits(monkeypatch, caplog):
+    with ExitStack() as undo:
+        four_bit.install([bnb_layer(64)], torch.float32, undo)
+        assert not caplog.text
+        run = Product.run
+        monkeypatch.setattr(Product, "run", lambda *given: run(*given) * (1 if given[1].spread else 1.00001))
+        four_bit.install([bnb_layer(64)], torch.float32, undo)
+    assert caplog.text.count("gives a row other bits") == 1
+
+
+@pytest.mark.parametrize("make", [bnb_layer, int4_layer])
+def test_joined_layers_free_their_own_codes_and_scales_and_can_still_be_undone(make, monkeypatch):
+    monkeypatch.setattr(products.ProductTests, "check", lambda *_: None)
+    modules = [make(128, torch.bfloat16) for _ in range(2)]
+    weights, x = list(map(dense_weight, modules)), torch.randn(2, 128).to(DEVICE, torch.bfloat16)
+    with ExitStack() as undo:
+        four_bit.install(modules, torch.bfloat16, undo)
+        apart, first = torch.cat([module(x) for module in modules], dim=1), modules[0].forward.weight
+        old = [StorageWeakRef(part.untyped_storage()) for part in (first.codes, first.scales)]
+        assert torch.equal(projections._joined(modules)(x), apart)
+        assert [storage.expired() for storage in old] == [True, True]
+    assert all(map(torch.equal, map(dense_weight, modules), weights))
 
 
 @pytest.fixture(scope="module")
@@ -119,9 +193,12 @@ def packed_layers(backend):
 
 
 def wrong_kernel(patch):
-    right = kernel.linear
-    patch.setattr(timing.Stopwatch, "seconds", lambda *_: 1.0)  # so that it is chosen on a real card too
-    patch.setattr(kernel, "linear", lambda *given: 1.01 * right(*given))
+    right = Product.run
+
+    def wrong(product, *given):
+        return right(product, *given) * (1.01 if isinstance(product.weight, layout.FourBit) else 1)
+
+    patch.setattr(Product, "run", wrong)
 
 
 def test_int4_stays_packed_and_is_never_dequantized_in_a_step(gptq, monkeypatch):
@@ -143,7 +220,7 @@ def test_int4_is_dequantized_once_if_its_kernel_is_wrong(gptq, monkeypatch):
 
 
 def test_nf4_stays_with_bitsandbytes_if_the_kernel_is_wrong(checkpoints, monkeypatch):
-    flags = (*SMALL, "--quantize", "nf4", "--cuda-graphs", "off")
+    flags = (*SMALL, "--quantize", "nf4", "--cuda-graphs", "off", "--dtype", "float16")  # which is repacked
     with backend_for(checkpoints["llama"], *flags) as backend:
         assert "no 4-bit kernel" not in backend.reason
         on_the_kernel = backend.submit([5, 6], max_new_tokens=4)()

@@ -85,14 +85,15 @@ def test_the_fused_layers_take_at_most_400(patched):
     assert counts.total() <= 400, counts
 
 
-def test_an_adapter_adds_launches_only_for_its_own_layers(patched):
-    layers = {path: layer for path, layer in patched.layers().items() if path.endswith(("q_proj", "v_proj"))}
+@pytest.mark.parametrize(("endings", "products"), [(("q_proj", "v_proj"), 1), ("_proj", 4)])
+def test_an_adapter_adds_two_launches_for_each_product_that_it_changes(patched, endings, products):
+    layers = {path: layer for path, layer in patched.layers().items() if path.endswith(endings)}
     shapes = {path: layer.shape for path, layer in layers.items()}
     adapter = patched.prepare(
         {p: LowRank(torch.ones(2, i), torch.ones(o, 2)) for p, (o, i) in shapes.items()}
     )
     added = launches_of(patched, adapter) - launches_of(patched)
-    assert added == {"_shrink": 2 * LAYERS, "_expand": 2 * LAYERS}
+    assert added == {"_shrink": products * LAYERS, "_expand": products * LAYERS}
 
 
 @pytest.mark.parametrize(("may_load_more", "layers"), [(False, 3), (True, 15)])

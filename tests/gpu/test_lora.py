@@ -1,5 +1,7 @@
 """The mixed-adapter kernels against plain torch."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 
@@ -24,7 +26,7 @@ def adapter(inputs, outputs, rank, path="layer", gain=False, shift=False):
 
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 @pytest.mark.parametrize("is_head", [False, True], ids=["body", "head"])
-@pytest.mark.parametrize("shape", [(64, 32), (2100, 203)], ids=str)
+@pytest.mark.parametrize("shape", [(64, 32), (2100, 303)], ids=str)
 def test_each_row_gets_its_own_adapter(shape, is_head, dtype):
     torch.manual_seed(0)
     shared = adapter(*shape, rank=16)
@@ -55,16 +57,41 @@ def test_padding_tiles_get_no_programs_and_few_programs_do_all_the_work(monkeypa
     grids, launch = [], launching.launch
     monkeypatch.setattr(lora, "_PROGRAMS", programs)
     monkeypatch.setattr(launching, "launch", lambda *a, **k: (grids.append(a[1]), launch(*a, **k)))
-    spans = [Span([0] * rows, 0, [0, 1], 0, adapter(300, 130, rank=4)) for rows in (20, 1)]
+    spans = [Span([0] * rows, 0, [0, 1], 0, adapter(300, 530, rank=4)) for rows in (20, 1)]
     batch, device = Batch.of(spans), torch.device(DEVICE)
     tiles = torch.zeros(64, 3, dtype=torch.long)
     tiles[:3] = torch.from_numpy(KernelStep(batch, LAYERS).adapter_tiles(False, device))
-    x, actual = torch.randn(21, 300).to(device), torch.randn(21, 200).to(device)
+    x, actual = torch.randn(21, 300).to(device), torch.randn(21, 600).to(device)
     expected = actual.clone()
-    PlainStep(batch).adapt("layer", False, x, expected[:, 50:180])
-    lora.apply(x, actual[:, 50:180], tiles.to(device), LAYERS["layer"], 4, None)
+    PlainStep(batch).adapt("layer", False, x, expected[:, 50:580])
+    lora.apply(x, actual[:, 50:580], tiles.to(device), LAYERS["layer"], 4, None)
     torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCES[torch.float32])
-    assert grids == [(programs, 1)] * 2
+    assert grids == [(programs, 1, 1)] * 2
+
+
+def test_joined_layers_share_two_launches_and_get_the_bits_that_they_get_apart(monkeypatch):
+    """The second adapter leaves the middle layer alone."""
+    torch.manual_seed(0)
+    widths, names, launch = {"q": 300, "k": 40, "v": 24}, [], launching.launch
+    adapters = [
+        PlacedAdapter({path: adapter(200, widths[path], rank).updates["layer"] for path in paths})
+        for rank, paths in ((20, "qkv"), (3, "qv"))
+    ]
+    batch = Batch.of([Span([0] * rows, 0, [0, 1], 0, a) for rows, a in zip((18, 1), adapters, strict=True)])
+    x, before = (torch.randn(19, width).to(DEVICE) for width in (200, sum(widths.values())))
+
+    def adapted(step, manner=nullcontext):
+        result = before.clone()
+        with manner():
+            for path, output in zip(widths, result.split(list(widths.values()), dim=1), strict=True):
+                step.adapt(path, False, x, output)
+        return result
+
+    apart = adapted(step := KernelStep(batch, {"v": 0, "q": 1, "k": 2}))
+    torch.testing.assert_close(apart, adapted(PlainStep(batch)), rtol=0, atol=TOLERANCES[torch.float32])
+    monkeypatch.setattr(launching, "launch", lambda *a, **k: (names.append(a[0].__name__), launch(*a, **k)))
+    assert torch.equal(adapted(step, lora.joined), apart)
+    assert names == ["_shrink", "_expand"]
 
 
 def test_a_layer_that_sees_other_rows_than_the_batchs_is_refused():

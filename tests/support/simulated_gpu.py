@@ -5,18 +5,21 @@ As with a real graph, a replay runs none of the model's Python and touches only 
 
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
+import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
+from tests.support import ptx
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models import gpu
 from tokenwire_server.runners.cpu import runner as native
 from tokenwire_server.runners.torch.kernels import attention, launching
-from tokenwire_server.runners.torch.patches import timing
 from tokenwire_server.startup import capacity
 
 FREE_BYTES = 2**28
@@ -86,8 +89,37 @@ def _quicken_the_interpreter(patch):
     patch.setattr(interpreter.InterpretedFunction, "__call__", quick_call)
 
 
+def _inline_asm(builder, text, constraints, values, types, is_pure, pack):
+    """Each call of the PTX takes `pack` neighbouring elements of each operand, in one register."""
+    shape, kinds = values[0].data.shape if values else (1,), [kind.scalar for kind in types]
+    operands = [np.ascontiguousarray(value.data).view(f"u{value.data.itemsize * pack}") for value in values]
+    results = ptx.run(text, constraints, operands)
+    handles = [
+        interpreter.TensorHandle(bits.view(interpreter._get_np_dtype(kind)).reshape(shape), kind)
+        for bits, kind in zip(results, kinds, strict=True)
+    ]
+    return SimpleNamespace(get_result=handles.__getitem__)
+
+
+def _dot_in_steps(builder, a, b, total, *_):
+    def widened(operand):
+        data = ptx.from_bfloat16(operand.data) if operand.dtype == tl.bfloat16 else operand.data
+        return data.astype(np.float64)
+
+    left, right, result = widened(a), widened(b), total.data
+    for at in range(0, len(right), 16):
+        result = (result + left[:, at : at + 16] @ right[at : at + 16]).astype(np.float32)
+    return interpreter.TensorHandle(result, total.dtype.scalar)
+
+
+def multiply_like_tensor_cores(patch):
+    """Have `tl.dot` round its sum after each 16 inputs, and take bfloat16. numpy's order varies."""
+    patch.setattr(interpreter.InterpreterBuilder, "create_dot", _dot_in_steps)
+
+
 def simulate(patch):
     _quicken_the_interpreter(patch)
+    patch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", _inline_asm)
     # It runs programs one by one.
     patch.setattr(attention, "_PROGRAMS", 1)
     patch.setattr(capacity, "_STEP_TOKENS_GPU", 48)
@@ -95,7 +127,5 @@ def simulate(patch):
     patch.setattr(gpu, "is_gpu", lambda device: True)
     patch.setattr(gpu, "free_bytes", lambda device: FREE_BYTES)
     patch.setattr(gpu, "GraphRecorder", GraphRecorder)
-    # Times mean nothing here. With all equal, the first candidate wins, which is a Triton kernel.
-    patch.setattr(timing.Stopwatch, "seconds", lambda self, work: 1.0)
     patch.setattr(torch.cuda, "synchronize", lambda device: None)
     patch.setattr(native, "check_supported", _not_on_a_cpu)

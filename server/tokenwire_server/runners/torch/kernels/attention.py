@@ -1,7 +1,10 @@
 """Paged attention.
 
 Prefill and decode share one inner loop, FlashAttention's online softmax. Decode is flash-decoding: each row's
-context is split over several programs, and a second kernel merges their outputs by log-sum-exp.
+context is split over several programs, and a second kernel merges the splits in order.
+
+Batch-invariant attention always has the most splits, and prefill then goes through them too. The keys'
+positions alone then decide the order of each sum, whichever kernel a row is in.
 
 Inputs are [rows, heads, head size] and caches [slots, KV heads, head size], all contiguous. The query heads
 that share a KV head (GQA) are rows of one tile, so that each key is read once for all of them.
@@ -17,71 +20,26 @@ from torch import Tensor
 
 from tokenwire_server.runners.torch.attention import Scoring
 from tokenwire_server.runners.torch.kernels import launching
-from tokenwire_server.runners.torch.kernels.pages import Pages, slots_at
+from tokenwire_server.runners.torch.kernels.online_softmax import (
+    NO_SCORE,
+    attend,
+    merged,
+    normalized,
+    nothing,
+    used_splits,
+)
+from tokenwire_server.runners.torch.kernels.pages import Pages
 
 LARGEST_HEAD = 512
 # A decode row's context is split until there are about this many programs: several for each SM.
 _PROGRAMS = 2048
 _MAX_SPLITS = 32
 _MIN_SPLITS = 4  # or one long context would hold up a whole batch of short ones
-_MIN_SPLIT_KEYS = tl.constexpr(128)
+_MERGED_AT_ONCE = tl.constexpr(8)  # splits whose loads are in flight together
 # With two tiles each of keys and values in flight, a program fits a small GPU's 99 KiB of shared memory.
 _KEY_TILE_BYTES = 16 * 2**10
 _MIN_TILE = 16  # the smallest that tl.dot accepts
 _NO_WINDOW = 2**30
-
-
-@triton.jit
-def _attend(
-    queries: tl.tensor,
-    lengths: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    table: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    scale: tl.tensor,
-    window: tl.tensor,
-    SOFTCAP: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    HEAD_TILE: tl.constexpr,
-    VALUE: tl.constexpr,
-    VALUE_TILE: tl.constexpr,
-    QUERY_TILE: tl.constexpr,
-    KEY_TILE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Online softmax attention over positions `first` to `end`: each query's output and its log-sum-exp."""
-    columns, value_columns = tl.arange(0, HEAD_TILE)[None, :], tl.arange(0, VALUE_TILE)[None, :]
-    row_max = tl.full([QUERY_TILE], -1e30, tl.float32)  # finite, since a query may see no key of a tile
-    row_sum = tl.zeros([QUERY_TILE], tl.float32)
-    acc = tl.zeros([QUERY_TILE, VALUE_TILE], tl.float32)
-    for start in range(first, end, KEY_TILE):
-        positions = start + tl.arange(0, KEY_TILE)
-        written = positions < end  # later slots are uninitialized
-        heads = (slots_at(table, positions, written) * KV_HEADS + tl.program_id(1))[:, None]
-        key = tl.load(keys + heads * HEAD + columns, written[:, None] & (columns < HEAD), other=0.0)
-        scores = tl.dot(queries, tl.trans(key), input_precision="ieee") * scale
-        if SOFTCAP > 0:
-            scores = (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1) * SOFTCAP
-        distance = lengths[:, None] - positions[None, :]
-        scores = tl.where(written[None, :] & (distance > 0) & (distance <= window), scores, -float("inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        weights = tl.exp(scores - new_max[:, None])
-        rescale = tl.exp(row_max - new_max)
-        mask = written[:, None] & (value_columns < VALUE)
-        value = tl.load(values + heads * VALUE + value_columns, mask, other=0.0)
-        acc = acc * rescale[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
-        row_sum = row_sum * rescale + tl.sum(weights, 1)
-        row_max = new_max
-    row_sum = tl.where(row_sum == 0, 1.0, row_sum)  # the tile's padding rows
-    return acc / row_sum[:, None], row_max + tl.log(row_sum)
-
-
-@triton.jit
-def _beside_sink(lse: tl.tensor, sink: tl.tensor) -> tl.tensor:
-    """The share of the attention that a sink leaves to the keys."""
-    return tl.sigmoid(tl.maximum(lse - sink.to(tl.float32), -80.0))  # padding's would overflow
 
 
 @triton.jit
@@ -106,6 +64,7 @@ def _prefill(
     table_width: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
+    SPLITS: tl.constexpr,
     SOFTCAP: tl.constexpr,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -115,39 +74,33 @@ def _prefill(
     VALUE_TILE: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
+    INVARIANT: tl.constexpr,
 ) -> None:
     first_row = tl.load(tiles + 2 * tl.program_id(0))
     end_row = tl.load(tiles + 2 * tl.program_id(0) + 1)
     tile_rows, columns = tl.arange(0, QUERY_TILE), tl.arange(0, HEAD_TILE)
-    rows = first_row + tile_rows // GROUP
-    heads = (rows * KV_HEADS + tl.program_id(1)) * GROUP + tile_rows % GROUP
-    offsets = heads[:, None] * HEAD + columns[None, :]
+    rows, row_heads = first_row + tile_rows // GROUP, tl.program_id(1) * GROUP + tile_rows % GROUP
+    heads = rows * KV_HEADS * GROUP + row_heads
     mask = (rows < end_row)[:, None] & (columns < HEAD)[None, :]
-    queries = tl.load(query + offsets, mask, other=0.0)
+    queries = tl.load(query + heads[:, None] * HEAD + columns[None, :], mask, other=0.0)
     query_lengths = tl.load(lengths + rows, rows < end_row, other=0)
     table = tables + tl.load(owners + first_row) * table_width
     first, end = tl.maximum(tl.load(lengths + first_row) - window, 0), tl.load(lengths + end_row - 1)
-    acc, lse = _attend(
-        queries, query_lengths, keys, values, table, first, end, scale, window,
-        SOFTCAP, KV_HEADS, HEAD, HEAD_TILE, VALUE, VALUE_TILE, QUERY_TILE, KEY_TILE,
-    )  # fmt: skip
-    if sinks is not None:
-        acc *= _beside_sink(lse, tl.load(sinks + tl.program_id(1) * GROUP + tile_rows % GROUP))[:, None]
-    _store_heads(output, heads, acc, rows < end_row, VALUE)
+    total = nothing(QUERY_TILE, VALUE_TILE)
+    for split in range(used_splits(end, SPLITS) if INVARIANT else 1):
+        part = attend(
+            queries, query_lengths, keys, values, table, first, end, split, SPLITS, scale, window,
+            SOFTCAP, KV_HEADS, HEAD, VALUE, VALUE_TILE, KEY_TILE, INVARIANT,
+        )  # fmt: skip
+        total = merged(total, part) if INVARIANT else part
+    _store_heads(output, heads, normalized(total, sinks, row_heads), rows < end_row, VALUE)
 
 
-@triton.jit
-def _split(length: tl.tensor, window: tl.tensor, splits: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A decode row's first visible position, and the number of keys in each flash-decoding split."""
-    first = tl.maximum(length - window, 0)
-    return first, tl.maximum(tl.cdiv(length - first, splits * _MIN_SPLIT_KEYS), 1) * _MIN_SPLIT_KEYS
-
-
-@triton.jit(do_not_specialize=["table_width", "window"])
+@triton.jit(do_not_specialize=["table_width", "window", "splits"])
 def _decode(
     query: tl.tensor,
     split_outputs: tl.tensor,
-    split_lse: tl.tensor,
+    split_sums: tl.tensor,
     rows: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -157,6 +110,7 @@ def _decode(
     table_width: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
+    splits: tl.tensor,
     SOFTCAP: tl.constexpr,
     GROUP: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -166,61 +120,56 @@ def _decode(
     VALUE_TILE: tl.constexpr,
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
+    INVARIANT: tl.constexpr,
 ) -> None:
     row = tl.load(rows + tl.program_id(0))
     length = tl.load(lengths + row)
-    first, split_keys = _split(length, window, tl.num_programs(2))
-    first += tl.program_id(2) * split_keys
-    if first < length:
+    used = used_splits(length, splits)
+    if tl.program_id(2) < used:
         tile_rows, columns = tl.arange(0, QUERY_TILE), tl.arange(0, HEAD_TILE)
-        heads = tl.program_id(1) * GROUP + tile_rows
-        mask = (tile_rows < GROUP)[:, None] & (columns < HEAD)[None, :]
+        heads, real = tl.program_id(1) * GROUP + tile_rows, tile_rows < GROUP
         offsets = (row * KV_HEADS * GROUP + heads)[:, None] * HEAD + columns[None, :]
-        queries = tl.load(query + offsets, mask, other=0.0)
+        queries = tl.load(query + offsets, real[:, None] & (columns < HEAD)[None, :], other=0.0)
         table = tables + tl.load(owners + row) * table_width
-        query_lengths, end = tl.zeros([QUERY_TILE], tl.int32) + length, tl.minimum(first + split_keys, length)
-        acc, lse = _attend(
-            queries, query_lengths, keys, values, table, first, end, scale, window,
-            SOFTCAP, KV_HEADS, HEAD, HEAD_TILE, VALUE, VALUE_TILE, QUERY_TILE, KEY_TILE,
-        )  # fmt: skip
-        split_index = (tl.program_id(0) * KV_HEADS * GROUP + heads) * tl.num_programs(2) + tl.program_id(2)
-        _store_heads(split_outputs, split_index, acc, tile_rows < GROUP, VALUE)
-        tl.store(split_lse + split_index, lse, tile_rows < GROUP)
+        query_lengths, first = tl.zeros([QUERY_TILE], tl.int32) + length, tl.maximum(length - window, 0)
+        for turn in range(tl.cdiv(used - tl.program_id(2), tl.num_programs(2)) if INVARIANT else 1):
+            split = turn * tl.num_programs(2) + tl.program_id(2)
+            acc, row_max, row_sum = attend(
+                queries, query_lengths, keys, values, table, first, length, split, splits, scale, window,
+                SOFTCAP, KV_HEADS, HEAD, VALUE, VALUE_TILE, KEY_TILE, INVARIANT,
+            )  # fmt: skip
+            at = (tl.program_id(0) * KV_HEADS * GROUP + heads) * splits + split
+            _store_heads(split_outputs, at, acc, real, VALUE)
+            tl.store(split_sums + 2 * at, row_max, real)
+            tl.store(split_sums + 2 * at + 1, row_sum, real)
 
 
-@triton.jit(do_not_specialize=["window", "splits"])
+@triton.jit(do_not_specialize=["splits"])
 def _merge(
     output: tl.tensor,
     sinks: tl.tensor,
     split_outputs: tl.tensor,
-    split_lse: tl.tensor,
+    split_sums: tl.tensor,
     rows: tl.tensor,
     lengths: tl.tensor,
-    window: tl.tensor,
     splits: tl.tensor,
     VALUE: tl.constexpr,
     VALUE_TILE: tl.constexpr,
-    SPLIT_TILE: tl.constexpr,
 ) -> None:
-    """Combine the splits' outputs, each weighted by the softmax of their log-sum-exps."""
     row = tl.load(rows + tl.program_id(0))
-    length = tl.load(lengths + row)
-    first, split_keys = _split(length, window, splits)
-    split_ids, columns = tl.arange(0, SPLIT_TILE), tl.arange(0, VALUE_TILE)
-    used = first + split_ids * split_keys < length
-    split_index = (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * splits + split_ids
-    lses = tl.load(split_lse + split_index, used, other=-1e30)
-    largest = tl.max(lses, 0)
-    weights = tl.exp(lses - largest)
-    total = tl.sum(weights, 0)
-    mask = used[:, None] & (columns < VALUE)[None, :]
-    acc = tl.load(split_outputs + split_index[:, None] * VALUE + columns[None, :], mask, other=0.0)
-    merged = tl.sum(acc * weights[:, None], 0) / total
-    if sinks is not None:
-        merged *= _beside_sink(largest + tl.log(total), tl.load(sinks + tl.program_id(1)))
-    tl.store(
-        output + (row * tl.num_programs(1) + tl.program_id(1)) * VALUE + columns, merged, columns < VALUE
-    )
+    used = used_splits(tl.load(lengths + row), splits)
+    head, columns = tl.program_id(1) + tl.arange(0, 1), tl.arange(0, VALUE_TILE)[None, :]
+    total = nothing(1, VALUE_TILE)
+    for first in range(0, used, _MERGED_AT_ONCE):
+        for offset in tl.static_range(_MERGED_AT_ONCE):
+            split = first + offset + tl.arange(0, 1)
+            at, real = (tl.program_id(0) * tl.num_programs(1) + head) * splits + split, split < used
+            acc = tl.load(
+                split_outputs + at[:, None] * VALUE + columns, real[:, None] & (columns < VALUE), 0.0
+            )
+            row_max = tl.load(split_sums + 2 * at, real, other=NO_SCORE)
+            total = merged(total, (acc, row_max, tl.load(split_sums + 2 * at + 1, real, other=0.0)))
+    _store_heads(output, row * tl.num_programs(1) + head, normalized(total, sinks, head), head >= 0, VALUE)
 
 
 def _tile_for(size: int) -> int:
@@ -239,6 +188,7 @@ def _shape(query: Tensor, values: Tensor, scoring: Scoring) -> dict[str, Any]:
         "VALUE": values.shape[2],
         "VALUE_TILE": value_tile,
         "KEY_TILE": max(key_tile, _MIN_TILE),
+        "INVARIANT": scoring.batch_invariant,
         "num_warps": 4 if max(head_tile, value_tile) <= 128 else 8,
         "num_stages": 2 if key_tile >= _MIN_TILE else 1,
     }
@@ -262,13 +212,15 @@ def prefill(
     A tile is the first and the end row of up to `rows_in_a_tile` rows of one sequence.
     """
     shape = _shape(query, values, scoring)
-    if shape["HEAD_TILE"] >= 64:  # beside a full tile of queries, more keys spill registers on Ampere
+    # Beside a full tile of queries, more keys spill registers on Ampere. Equal bits need decode's tile.
+    if shape["HEAD_TILE"] >= 64 and not scoring.batch_invariant:
         shape["KEY_TILE"] = min(shape["KEY_TILE"], 32)
     launching.launch(
         _prefill,
         (len(tiles), keys.shape[1]),
         *(query, output, scoring.sinks, tiles, keys, values, *pages.arguments()),
         *(float(scoring.scale), scoring.window or _NO_WINDOW),
+        SPLITS=_MAX_SPLITS if scoring.batch_invariant else 1,
         QUERY_TILE=_query_tile(query, keys),
         **shape,
     )
@@ -282,23 +234,23 @@ def decode(
     The grid depends on the number of rows and not on their lengths, so that a CUDA graph can capture it.
     """
     count, heads, (_, kv_heads, value_size) = len(rows), query.shape[1], values.shape
-    splits = min(max(_PROGRAMS // (count * kv_heads), _MIN_SPLITS), _MAX_SPLITS)
+    programs = min(max(_PROGRAMS // (count * kv_heads), _MIN_SPLITS), _MAX_SPLITS)
+    splits = _MAX_SPLITS if scoring.batch_invariant else programs
     split_outputs = query.new_empty(count, heads, splits, value_size, dtype=torch.float32)
-    split_lse = split_outputs.new_empty(count, heads, splits)
-    window = scoring.window or _NO_WINDOW
+    split_sums = split_outputs.new_empty(count, heads, splits, 2)
     launching.launch(
         _decode,
-        (count, kv_heads, splits),
-        *(query, split_outputs, split_lse, rows, keys, values, *pages.arguments()),
-        *(float(scoring.scale), window),
+        (count, kv_heads, programs),
+        *(query, split_outputs, split_sums, rows, keys, values, *pages.arguments()),
+        *(float(scoring.scale), scoring.window or _NO_WINDOW, splits),
         QUERY_TILE=_tile_for(heads // kv_heads),
         **_shape(query, values, scoring),
     )
     launching.launch(
         _merge,
         (count, heads),
-        *(output, scoring.sinks, split_outputs, split_lse, rows, pages.lengths, window, splits),
+        *(output, scoring.sinks, split_outputs, split_sums, rows, pages.lengths, splits),
         VALUE=value_size,
         VALUE_TILE=_tile_for(value_size),
-        SPLIT_TILE=_MAX_SPLITS,
+        num_warps=triton.cdiv(_tile_for(value_size), 128),
     )

@@ -1,8 +1,8 @@
 """Batched multi-LoRA: a shrink and an expand kernel add each row's adapter to a linear layer's output.
 
-That is two launches however many adapters there are. The kernels find an adapter's weights through a pointer
-table, so adapters of any rank load and unload without being copied into a stacked tensor, and a CUDA graph
-that was captured before an adapter was loaded can serve it.
+That is two launches however many adapters there are, and for up to three layers that share their input. The
+kernels find an adapter's weights through a pointer table, so adapters of any rank load and unload without
+being copied into a stacked tensor, and a CUDA graph can serve an adapter that was loaded after its capture.
 
 A graph's table has room for a tile a row, and most of it is padding. So the grid is bounded, and each program
 takes pieces of work in turn until it comes to the padding.
@@ -10,7 +10,10 @@ takes pieces of work in turn until it comes to the padding.
 On a stack of experts each row has an expert of its own, so a program takes one row of its tile (BGMV).
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,10 +27,12 @@ from tokenwire_server.runners.torch.kernels import launching
 
 TILE_ROWS = 16
 _ROWS, _RANKS = tl.constexpr(TILE_ROWS), tl.constexpr(16)
-# Split-K, since one row is too little work to fill a GPU. The partial sums are added in a fixed order.
+# Split-K, since one row is too little work to fill a GPU. The layer's width alone decides the splits,
+# so a row's result does not depend on its batch.
 _MAX_SPLITS = tl.constexpr(16)
-_INPUT_TILE, _OUTPUT_TILE = tl.constexpr(128), tl.constexpr(64)
+_INPUT_TILE, _OUTPUT_TILE = tl.constexpr(128), tl.constexpr(256)
 _PROGRAMS = 1024  # several for each SM
+_MOST_LAYERS = 3  # in one launch
 _RANK, _DOWN, _UP, _GAIN, _SHIFT, _ENTRY = map(tl.constexpr, range(6))
 
 
@@ -64,17 +69,31 @@ def _tile(
 
 
 @triton.jit
+def _own(first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
+    """Of an argument for each layer, this program's."""
+    return tl.where(tl.program_id(2) == 0, first, tl.where(tl.program_id(2) == 1, second, third))
+
+
+@triton.jit
+def _parts_of(rows: tl.tensor, splits: tl.tensor, max_rank: tl.tensor, SPLITS: tl.constexpr) -> tl.tensor:
+    """Offsets into the partial sums, which are [rows, layers, splits, rank]."""
+    return ((rows * tl.num_programs(2) + tl.program_id(2)) * SPLITS + splits) * max_rank
+
+
+@triton.jit
 def _floats(address: tl.tensor) -> tl.tensor:
     return tl.multiple_of(address.to(tl.pointer_type(tl.float32)), 16)
 
 
-@triton.jit(do_not_specialize=["tile_count", "layer", "tokens"])
+@triton.jit(do_not_specialize=["tile_count", "layer_0", "layer_1", "layer_2", "tokens"])
 def _shrink(
     x: tl.tensor,
     parts: tl.tensor,
     tiles: tl.tensor,
     tile_count: tl.tensor,
-    layer: tl.tensor,
+    layer_0: tl.tensor,
+    layer_1: tl.tensor,
+    layer_2: tl.tensor,
     max_rank: tl.tensor,
     experts: tl.tensor,
     tokens: tl.tensor,
@@ -84,10 +103,10 @@ def _shrink(
     SPLIT_INPUTS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    work = tl.program_id(0)
+    work, layer = tl.program_id(0), _own(layer_0, layer_1, layer_2)
     while _is_used(tiles, work // SPLITS, tile_count):
         rows, real, entry, rank, expert = _tile(tiles + 3 * (work // SPLITS), layer, experts, tokens, STACKED)
-        part = (rows * SPLITS + work % SPLITS) * max_rank
+        part = _parts_of(rows, work % SPLITS, max_rank, SPLITS)
         down = _floats(tl.load(entry + _DOWN, rank > 0, other=0)) + expert * rank * INPUTS
         for first_rank in range(0, rank, _RANKS):
             ranks = first_rank + tl.arange(0, _RANKS)
@@ -104,49 +123,83 @@ def _shrink(
         work += tl.num_programs(0)
 
 
-@triton.jit(do_not_specialize=["tile_count", "layer", "tokens"])
+@triton.jit(do_not_specialize=["tile_count", "layer_0", "layer_1", "layer_2", "tokens"])
 def _expand(
-    y: tl.tensor,
+    y_0: tl.tensor,
+    y_1: tl.tensor,
+    y_2: tl.tensor,
+    width_0: tl.tensor,
+    width_1: tl.tensor,
+    width_2: tl.tensor,
     y_stride: tl.tensor,
     parts: tl.tensor,
     tiles: tl.tensor,
     tile_count: tl.tensor,
-    layer: tl.tensor,
+    layer_0: tl.tensor,
+    layer_1: tl.tensor,
+    layer_2: tl.tensor,
     max_rank: tl.tensor,
     experts: tl.tensor,
     tokens: tl.tensor,
     STACKED: tl.constexpr,
     SPLITS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    strips: tl.constexpr = (OUTPUTS + _OUTPUT_TILE - 1) // _OUTPUT_TILE
-    work = tl.program_id(0)
+    y, width, layer = _own(y_0, y_1, y_2), _own(width_0, width_1, width_2), _own(layer_0, layer_1, layer_2)
+    work, strips = tl.program_id(0), tl.cdiv(width, _OUTPUT_TILE)
     while _is_used(tiles, work // strips, tile_count):
         rows, real, entry, rank, expert = _tile(tiles + 3 * (work // strips), layer, experts, tokens, STACKED)
         if rank > 0:
             columns = work % strips * _OUTPUT_TILE + tl.arange(0, _OUTPUT_TILE)
-            up = _floats(tl.load(entry + _UP)) + expert * OUTPUTS * rank
+            up = _floats(tl.load(entry + _UP)) + expert * width * rank
             splits = tl.arange(0, _MAX_SPLITS)[:, None, None]
-            part = parts + (rows[None, :, None] * SPLITS + splits) * max_rank
+            part = parts + _parts_of(rows[None, :, None], splits, max_rank, SPLITS)
             written = (splits < SPLITS) & real[None, :, None]
             update = tl.zeros([_ROWS, _OUTPUT_TILE], tl.float32)
             for first_rank in range(0, rank, _RANKS):
                 ranks = (first_rank + tl.arange(0, _RANKS))[None, :]
                 low = tl.sum(tl.load(part + ranks[None, :, :], written, other=0.0), 0)
-                mask = (columns < OUTPUTS)[:, None] & (ranks < rank)
+                mask = (columns < width)[:, None] & (ranks < rank)
                 weights = tl.load(up + columns[:, None] * rank + ranks, mask, other=0.0)
                 update += tl.dot(low, tl.trans(weights), input_precision=PRECISION)
             outputs = y + rows[:, None].to(tl.int64) * y_stride + columns[None, :]
-            mask = real[:, None] & (columns < OUTPUTS)[None, :]
+            mask = real[:, None] & (columns < width)[None, :]
             result = tl.load(outputs, mask, other=0.0).to(tl.float32) + update
             gain, shift = tl.load(entry + _GAIN), tl.load(entry + _SHIFT)
             if gain != 0:
-                result *= tl.load(_floats(gain) + columns, columns < OUTPUTS)[None, :]
+                result *= tl.load(_floats(gain) + columns, columns < width)[None, :]
             if shift != 0:
-                result += tl.load(_floats(shift) + columns, columns < OUTPUTS)[None, :]
+                result += tl.load(_floats(shift) + columns, columns < width)[None, :]
             tl.store(outputs, result, mask)
         work += tl.num_programs(0)
+
+
+class _Call(NamedTuple):
+    x: Tensor
+    y: Tensor
+    tiles: Tensor
+    layer: int
+    max_rank: int
+    experts: Tensor | None
+
+
+_postponed = ContextVar[list[_Call] | None]("postponed", default=None)
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """Make the calls of `apply` within it share two launches, which come at its end.
+
+    They must be for at most three layers of one step, with the same input and column ranges of one output.
+    """
+    calls: list[_Call] = []
+    token = _postponed.set(calls)
+    try:
+        yield
+    finally:
+        _postponed.reset(token)
+    if calls:
+        _launch(calls)
 
 
 def apply(x: Tensor, y: Tensor, tiles: Tensor, layer: int, max_rank: int, experts: Tensor | None) -> None:
@@ -155,25 +208,28 @@ def apply(x: Tensor, y: Tensor, tiles: Tensor, layer: int, max_rank: int, expert
     A tile is a first row, an end row and the address of their adapter's `directory`. Tiles of zeros may
     follow. On a stack, `experts` is [top k, tokens] with a row for each, and the tiles are of the tokens.
     """
-    max_rank = triton.cdiv(max_rank, _RANKS.value) * _RANKS.value
-    inputs, outputs = x.shape[1], y.shape[1]
+    call = _Call(x, y, tiles, layer, max_rank, experts)
+    if (calls := _postponed.get()) is None:
+        _launch([call])
+    else:
+        calls.append(call)
+
+
+def _launch(calls: Sequence[_Call]) -> None:
+    x, y, tiles, _, max_rank, experts = calls[0]
+    filled = [*calls, *[calls[0]] * (_MOST_LAYERS - len(calls))]  # one compiled kernel serves any count
+    ys, widths = [call.y for call in filled], [call.y.shape[1] for call in filled]
+    max_rank, inputs = triton.cdiv(max_rank, _RANKS.value) * _RANKS.value, x.shape[1]
     split_inputs = triton.cdiv(inputs, _MAX_SPLITS.value * _INPUT_TILE.value) * _INPUT_TILE.value
     splits = triton.cdiv(inputs, split_inputs)
-    parts = x.new_empty(len(x), splits, max_rank, dtype=torch.float32)
+    parts = x.new_empty(len(x), len(calls), splits, max_rank, dtype=torch.float32)
     routing = (tiles, 0) if experts is None else (experts, experts.shape[1])  # unread without a stack
-    shared = (parts, tiles, len(tiles), layer, max_rank, *routing)
+    shared = (parts, tiles, len(tiles), *(call.layer for call in filled), max_rank, *routing)
     per_tile = 1 if experts is None else len(experts) * TILE_ROWS
     precision = "ieee" if y.dtype == torch.float32 else "tf32"  # tf32 is as precise as a 16-bit output
     options = {"STACKED": experts is not None, "SPLITS": splits, "PRECISION": precision}
-    launching.launch(
-        _shrink,
-        (min(len(tiles) * splits, _PROGRAMS), per_tile),
-        x,
-        *shared,
-        INPUTS=inputs,
-        SPLIT_INPUTS=split_inputs,
-        **options,
-    )
-    grid = (min(len(tiles) * triton.cdiv(outputs, _OUTPUT_TILE.value), _PROGRAMS), per_tile)
+    grid = (min(len(tiles) * splits, _PROGRAMS), per_tile, len(calls))
+    launching.launch(_shrink, grid, x, *shared, INPUTS=inputs, SPLIT_INPUTS=split_inputs, **options)
+    grid = (min(len(tiles) * triton.cdiv(max(widths), _OUTPUT_TILE.value), _PROGRAMS), per_tile, len(calls))
     # No pipelining: the loop mostly runs once, and prefetching the partial sums would fill shared memory.
-    launching.launch(_expand, grid, y, y.stride(0), *shared, OUTPUTS=outputs, num_stages=1, **options)
+    launching.launch(_expand, grid, *ys, *widths, y.stride(0), *shared, num_stages=1, **options)

@@ -68,15 +68,19 @@ class ShapeRecorder(KernelStep):
         )
 
 
-def self_test(shapes: Iterable[AttentionShape | LinearShape], context: int) -> None:
+def self_test(
+    shapes: Iterable[AttentionShape | LinearShape], context: int, batch_invariant: bool = False
+) -> None:
+    """With `batch_invariant`, it tests what that changes, which is attention alone."""
     longest = min(context, _LONGEST)
     chunk = min(_CHUNK, longest)
     for shape in shapes:
-        if isinstance(shape, LinearShape):
-            check_close("adapter", *_adapt_both_ways(shape))
-        else:
+        if isinstance(shape, AttentionShape):
+            scoring = replace(shape.scoring, batch_invariant=batch_invariant)
             spans = [(0, 1), (min(2, longest - 1), 1), (longest - 1, 1), (0, chunk), (longest - chunk, chunk)]
-            check_close("attention", *_attend_both_ways(shape, spans))
+            check_close("attention", *_attend_both_ways(replace(shape, scoring=scoring), spans))
+        elif not batch_invariant:
+            check_close("adapter", *_adapt_both_ways(shape))
 
 
 def random_step(shape: AttentionShape, spans: Sequence[tuple[int, int]]) -> tuple[Batch, list[Tensor], Layer]:

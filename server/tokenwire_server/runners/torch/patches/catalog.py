@@ -1,5 +1,6 @@
 """Which patches a model can take."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -10,16 +11,18 @@ from tokenwire_server.models.adapters.experts import stack_shapes
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.families import describe
 from tokenwire_server.runners.torch.mixers import batched_mixers
-from tokenwire_server.runners.torch.patches import experts, four_bit, layers, recurrence
+from tokenwire_server.runners.torch.patches import experts, four_bit, invariance, layers, recurrence
 from tokenwire_server.runners.torch.patches.patch import FOUR_BIT, Patch
 
 
-def patches_for(model: Any, hooks: AdapterHooks) -> list[Patch]:
-    """In the order of installing: fused layers join the 4-bit layers that they find."""
+def patches_for(model: Any, hooks: AdapterHooks, test_attention: Callable[..., None]) -> list[Patch]:
+    """In the order of installing: fused layers join the products that they find."""
     patches, decoding = [], {*model.get_decoder().modules(), model.get_output_embeddings()}
     modules = [module for module in model.modules() if module in decoding]  # a vision tower never runs
     if linears := list(filter(four_bit.is_four_bit, modules)):
         patches.append(Patch(FOUR_BIT, partial(four_bit.install, linears, model.dtype)))
+        install = partial(invariance.install, modules, model.dtype, test_attention)
+        patches.append(Patch("batch-invariant kernels", install))
     if stacked := list(filter(stack_shapes, modules)):
         patches.append(Patch("expert kernel", partial(experts.install, stacked)))
     if mixers := batched_mixers(model):

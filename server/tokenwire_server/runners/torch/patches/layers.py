@@ -12,9 +12,9 @@ from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.spec import Attention, Experts, FeedForward, Layer, Mixer, Mlp, ModelSpec, Norm
 from tokenwire_server.runners.torch.attention import Pass
 from tokenwire_server.runners.torch.kernels.residual import Residual
-from tokenwire_server.runners.torch.patches.four_bit import FourBitLinear, choose_tilings
 from tokenwire_server.runners.torch.patches.operations import FusedAttention, FusedMlp, read_norm
 from tokenwire_server.runners.torch.patches.patch import override
+from tokenwire_server.runners.torch.patches.products import ProductTests
 
 
 class FusedLayer:
@@ -49,12 +49,11 @@ class FusedLayer:
 
 def install(model: Any, spec: ModelSpec, hooks: AdapterHooks, undo: ExitStack) -> None:
     tests: dict[Any, Callable[..., None]] = {}  # one for each kernel that will be compiled
-    joined = []
+    product_tests = ProductTests("joined product", model.dtype)
     for part, fused in _fused_operations(model, spec, hooks):
         override(undo, model.get_submodule(_module_path(part)), "forward", fused)
         tests[fused.kind] = fused.self_test
-        joined.append(fused.projections.product)
-    choose_tilings([product for product in joined if isinstance(product, FourBitLinear)], model.dtype)
+        fused.projections.self_test(product_tests)
 
     paths = [_layer_path(layer) for layer in spec.layers]
     next_norms = [layer.sublayers[0].input_norm for layer in spec.layers[1:]]

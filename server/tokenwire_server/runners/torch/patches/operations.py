@@ -9,7 +9,7 @@ from torch import Tensor
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.spec import Activation, Attention, Linear, Mlp, Norm
 from tokenwire_server.models.tensors import weight_at
-from tokenwire_server.runners.torch.attention import CausalMask, Pass, Scoring
+from tokenwire_server.runners.torch.attention import CausalMask, Pass, Scoring, is_batch_invariant
 from tokenwire_server.runners.torch.kernels import activation, self_test
 from tokenwire_server.runners.torch.kernels.residual import RmsNorm
 from tokenwire_server.runners.torch.kernels.rope import Rotation
@@ -38,7 +38,9 @@ class FusedAttention:
         self._spec, self._output = spec, model.get_submodule(spec.output.path)
         self.projections = Projections(model, hooks, [spec.query, spec.kv.key, spec.kv.value])
         sinks = weight_at(model, spec.sinks.path) if spec.sinks else None
-        self._scoring = Scoring(spec.scale, None, spec.softcap, sinks)
+        self._scoring = Scoring(
+            spec.scale, None, spec.softcap, sinks, is_batch_invariant(model.get_decoder())
+        )
         pairs, interleaved = (len(spec.rope.frequencies), spec.rope.interleaved) if spec.rope else (0, False)
         norms = (read_norm(model, spec.query_norm), read_norm(model, spec.kv.key_norm))
         self._rotation = Rotation(*norms, pairs, interleaved)

@@ -11,7 +11,11 @@ from torch.nn.functional import linear
 
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.spec import Linear
-from tokenwire_server.runners.torch.patches.four_bit import FourBitLinear
+from tokenwire_server.runners.torch.kernels import lora
+from tokenwire_server.runners.torch.kernels.four_bit import FourBit
+from tokenwire_server.runners.torch.kernels.product import Product
+from tokenwire_server.runners.torch.patches.invariance import is_dense
+from tokenwire_server.runners.torch.patches.products import ProductTests
 
 
 class Projections:
@@ -29,11 +33,18 @@ class Projections:
     def __call__(self, x: Tensor) -> list[Tensor]:
         if self.product:
             outputs = dict(zip(self._modules, self.product(x).split(self._widths, dim=1), strict=True))
-            for path, output in outputs.items():
-                self._hooks.adapt_output(path, x, output)
+            with lora.joined():
+                for path, output in outputs.items():
+                    self._hooks.adapt_output(path, x, output)
         else:
             outputs = {path: module(x) for path, module in self._modules.items()}
         return [outputs[part.path][:, part.rows()] for part in self._linears]
+
+    def self_test(self, tests: ProductTests) -> None:
+        """The joined product against its parts, which have been tested already."""
+        product, modules = self.product, self._modules.values()
+        if isinstance(product, Product) and tests.is_new(product.weight, product.bias):
+            tests.check(product, lambda x: torch.cat([module.forward(x) for module in modules], dim=1))
 
 
 def _joined(modules: Sequence[Any]) -> Callable[[Tensor], Tensor] | None:
@@ -41,34 +52,31 @@ def _joined(modules: Sequence[Any]) -> Callable[[Tensor], Tensor] | None:
     if len(biases) not in (0, len(modules)):
         return None
     bias = torch.cat(biases) if biases else None
-    if all(isinstance(module.forward, FourBitLinear) for module in modules):
-        return _joined_four_bit([module.forward for module in modules], bias)
-    if all(type(m) is torch.nn.Linear and type(m.weight) is torch.nn.Parameter for m in modules):
-        return partial(linear, weight=_gather([module.weight for module in modules]), bias=bias)
+    weights = [module.forward.weight for module in modules if isinstance(module.forward, Product)]
+    if all(map(is_dense, modules)):
+        weight = _gather([module.weight for module in modules])
+        return Product(weight, bias) if weights else partial(linear, weight=weight, bias=bias)
+    four_bit = [weight for weight in weights if isinstance(weight, FourBit)]
+    if len(four_bit) == len(modules) and (joined := _joined_four_bit(four_bit)):
+        return Product(joined, bias)
     return None
 
 
-def _joined_four_bit(layers: Sequence[FourBitLinear], bias: Tensor | None) -> FourBitLinear | None:
-    first, weights = layers[0].weight, [layer.weight for layer in layers]
+def _joined_four_bit(weights: Sequence[FourBit]) -> FourBit | None:
+    first = weights[0]
     if not all(
-        weight.scales.shape[1] == first.scales.shape[1]
+        (weight.block, weight.group) == (first.block, first.group)
         and _same(weight.values, first.values)
         and _same(weight.order, first.order)
         for weight in weights
     ):
         return None
-    joined = replace(
+    return replace(
         first,
         codes=_gather([weight.codes for weight in weights]),
         scales=_gather([weight.scales for weight in weights]),
         zeros=None if first.zeros is None else _gather([weight.zeros for weight in weights]),
     )
-
-    def one_by_one(x: Tensor) -> Tensor:
-        return torch.cat([layer(x) for layer in layers], dim=-1)
-
-    modules = [module for layer in layers for module in layer.modules]
-    return FourBitLinear(joined, bias, modules, layers[0].stock and one_by_one)
 
 
 def _same(one: Tensor | None, other: Tensor | None) -> bool:
