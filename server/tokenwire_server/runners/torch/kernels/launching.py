@@ -4,6 +4,9 @@ from typing import Any
 
 from tokenwire_server.models import gpu
 
+# As `maxnreg`. Without one, ptxas may spill a few bytes to fit more programs on an SM.
+ALL_REGISTERS = 255
+
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     """Launch a kernel on the device of its first argument."""

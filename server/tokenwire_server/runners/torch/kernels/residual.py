@@ -85,6 +85,7 @@ class Residual:
             WIDTH_TILE=width_tile,
             ROW_TILE=row_tile,
             num_warps=8,
+            maxnreg=launching.ALL_REGISTERS,
         )
         return total, normed
 
