@@ -45,7 +45,9 @@ def compile_launches(work: Callable[[], Any], capability: int) -> list[Compiled]
 
 def _compile(capability: int, kernel: Any, arguments: tuple[Any, ...], given: Any) -> Compiled:
     constants = dict(given)
-    options = {name: constants.pop(name) for name in ("num_warps", "num_stages") if name in constants}
+    options = {
+        name: constants.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in constants
+    }
     signature = dict(zip(kernel.arg_names, map(mangle_type, arguments), strict=False))
     # As at a real launch.
     aligned = {
@@ -57,12 +59,14 @@ def _compile(capability: int, kernel: Any, arguments: tuple[Any, ...], given: An
     signature = {name: "i32" if kind == "constexpr" else kind for name, kind in signature.items()}
     source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned)
     compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options | {"enable_fp_fusion": True})
+    ptx = compiled.asm["ptx"]
     with tempfile.NamedTemporaryFile() as binary:
         binary.write(compiled.asm["cubin"])
         binary.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "--dump-sass", binary.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", binary.name]
+        command += ["--dump-sass"] if "mma" in ptx else []
         listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    ptx, loop = compiled.asm["ptx"], _main_loop(listing)
+    loop = _main_loop(listing)
     weights = constants.get("OUTPUT_TILE", 0) * constants.get("INPUT_TILE", 0)
     return Compiled(
         kernel.__name__,

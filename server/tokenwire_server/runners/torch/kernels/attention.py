@@ -222,6 +222,7 @@ def prefill(
         *(float(scoring.scale), scoring.window or _NO_WINDOW),
         SPLITS=_MAX_SPLITS if scoring.batch_invariant else 1,
         QUERY_TILE=_query_tile(query, keys),
+        maxnreg=launching.ALL_REGISTERS,
         **shape,
     )
 
@@ -238,13 +239,16 @@ def decode(
     splits = _MAX_SPLITS if scoring.batch_invariant else programs
     split_outputs = query.new_empty(count, heads, splits, value_size, dtype=torch.float32)
     split_sums = split_outputs.new_empty(count, heads, splits, 2)
+    shape = _shape(query, values, scoring)
+    if shape["HEAD_TILE"] == 64 and query.itemsize == 2 and not scoring.batch_invariant:
+        shape["maxnreg"] = 80  # ptxas would aim for 64, and spill
     launching.launch(
         _decode,
         (count, kv_heads, programs),
         *(query, split_outputs, split_sums, rows, keys, values, *pages.arguments()),
         *(float(scoring.scale), scoring.window or _NO_WINDOW, splits),
         QUERY_TILE=_tile_for(heads // kv_heads),
-        **_shape(query, values, scoring),
+        **shape,
     )
     launching.launch(
         _merge,

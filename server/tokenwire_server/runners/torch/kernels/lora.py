@@ -30,7 +30,7 @@ _ROWS, _RANKS = tl.constexpr(TILE_ROWS), tl.constexpr(16)
 # Split-K, since one row is too little work to fill a GPU. The layer's width alone decides the splits,
 # so a row's result does not depend on its batch.
 _MAX_SPLITS = tl.constexpr(16)
-_INPUT_TILE, _OUTPUT_TILE = tl.constexpr(128), tl.constexpr(256)
+_INPUT_TILE, _OUTPUT_TILE = tl.constexpr(128), tl.constexpr(128)
 _PROGRAMS = 1024  # several for each SM
 _MOST_LAYERS = 3  # in one launch
 _RANK, _DOWN, _UP, _GAIN, _SHIFT, _ENTRY = map(tl.constexpr, range(6))

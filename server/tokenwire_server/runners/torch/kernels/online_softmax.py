@@ -61,8 +61,9 @@ def attend(
     acc, row_max, row_sum = nothing(queries.shape[0], VALUE_TILE)
     first_tile = _tiles_before(first // KEY_TILE, split, splits, tiles)
     for tile in range(first_tile, _tiles_before(tl.cdiv(end, KEY_TILE), split, splits, tiles)):
-        skipped = tile // tiles * (splits - 1) + split  # the other splits' segments before it
-        positions = (tile + skipped * tiles) * KEY_TILE + tl.arange(0, KEY_TILE)
+        turn = tile // tiles
+        start = ((turn * splits + split) * tiles + (tile - turn * tiles)) * KEY_TILE
+        positions = start + tl.arange(0, KEY_TILE)
         written = (positions >= first) & (positions < end)  # other slots are given away or uninitialized
         heads = (slots_at(table, positions, written) * KV_HEADS + tl.program_id(1))[:, None]
         key = tl.load(keys + heads * HEAD + columns, written[:, None] & (columns < HEAD), other=0.0)
