@@ -14,6 +14,7 @@ from tokenwire_server.runners.torch.plain import PlainStep
 
 # The interpreter's tl.dot is wrong in bfloat16.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, **({torch.bfloat16: 3e-2} if REAL_GPU else {})}
+MERGED_AT_ONCE = attention._MERGED_AT_ONCE  # before a simulated GPU lowers it
 # Each is the tokens that are cached and those that are new.
 DECODING = [(0, 1), (15, 1), (16, 1), (127, 1), (128, 1), (300, 1)]
 PREFILLS = [(0, 2), (0, 37), (150, 21), (40, 1)]
@@ -64,7 +65,8 @@ def test_batch_invariant_attention_equals_plain_torch(name):
 @pytest.mark.parametrize(("window", "programs"), [(None, 1), (None, 2048), (4096, 2048), (1, 1)])
 def test_a_long_context_is_split(monkeypatch, window, programs, batch_invariant):
     monkeypatch.setattr(attention, "_PROGRAMS", programs)
-    compare([(4200, 1), (3, 1)], (2, 1, 64), torch.float32, window=window, batch_invariant=batch_invariant)
+    monkeypatch.setattr(attention, "_MERGED_AT_ONCE", MERGED_AT_ONCE)
+    compare([(4200, 1), (300, 1)], (2, 1, 64), torch.float32, window=window, batch_invariant=batch_invariant)
 
 
 @pytest.mark.parametrize("spoiled", [0, 1], ids=["key", "value"])

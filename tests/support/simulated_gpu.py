@@ -122,6 +122,7 @@ def simulate(patch):
     patch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", _inline_asm)
     # It runs programs one by one.
     patch.setattr(attention, "_PROGRAMS", 1)
+    patch.setattr(attention, "_MERGED_AT_ONCE", tl.constexpr(1))
     patch.setattr(capacity, "_STEP_TOKENS_GPU", 48)
     patch.setattr(capacity, "_RUNNING_GPU", 8)
     patch.setattr(gpu, "is_gpu", lambda device: True)
