@@ -1,5 +1,7 @@
 """The product kernel and its PTX against dequantized weights, repacking and its undoing, and 4-bit models."""
 
+import subprocess
+import sys
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -179,6 +181,15 @@ def test_joined_layers_free_their_own_codes_and_scales_and_can_still_be_undone(m
         assert torch.equal(projections._joined(modules)(x), apart)
         assert [storage.expired() for storage in old] == [True, True]
     assert all(map(torch.equal, map(dense_weight, modules), weights))
+
+
+def test_the_sweep_checks_and_times_each_kind_of_product():
+    command = [sys.executable, "-m", "benchmarks.gpu.four_bit_sweep", "--device", DEVICE, "--tiny"]
+    lines = subprocess.check_output(command, text=True).splitlines()
+    times = {
+        cells[1]: float(cells[2]) for line in lines if (cells := line.split(" | "))[0] == "| 8" and cells[3:]
+    }
+    assert all(times[kind] > 0 for kind in ("nf4", "int4", "dense", "LoRA", "cuBLAS", "bitsandbytes"))
 
 
 @pytest.fixture(scope="module")

@@ -56,11 +56,10 @@ def _restore(weight: FourBit) -> None:
 
 def _dense(module: Any, weight: FourBit) -> Tensor:
     """The weights as they were saved, for a DoRA that is loaded while serving. A card may have no room."""
-    codes = saved_codes(replace(weight, codes=weight.bytes.cpu()))
+    codes = saved_codes(weight)
     if is_quantized(module):
         parts = four_bit_parts(codes, module.weight.quant_state)
     else:
         parts = replace(module.weight.packed, codes=codes)
-    return replace(
-        parts, **{name: part.cpu() for name, part in vars(parts).items() if part is not None}
-    ).dense()
+    on_the_host = {name: part.cpu() for name, part in vars(parts).items() if part is not None}
+    return replace(parts, **on_the_host).dense()
