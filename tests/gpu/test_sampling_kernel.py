@@ -5,14 +5,15 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import asdict
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from tests.gpu import ahead_of_time
-from tests.gpu.test_compiling import LEAST_SHARED_BYTES
+from benchmarks.gpu.compiled import compile_launches
+from tests.gpu.test_compiling import SHARED_BYTES
 from tests.support.devices import DEVICE
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.api.request import Sampling
@@ -184,11 +185,11 @@ def test_the_kernels_compile_without_spills(capability, columns, size, tmp_path)
     reports = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
     found = [(report["kernel"], report["target"], report["spilled_bytes"]) for report in reports]
     assert found == [("_group_maxima", capability, 0), ("_draw", capability, 0)]
-    assert max(report["shared_bytes"] for report in reports) <= LEAST_SHARED_BYTES
+    assert max(report["shared_bytes"] for report in reports) <= SHARED_BYTES["89"]
 
 
 if __name__ == "__main__":
     capability, columns, size = map(int, sys.argv[1:])
     rest = torch.empty(2, 6, dtype=torch.float64), torch.empty(2, dtype=torch.int64), True
-    for launch in ahead_of_time.launches_of(partial(sampling.draw, torch.empty(2, columns), size, *rest)):
-        print(json.dumps(ahead_of_time.compile_launch(capability, *launch)))
+    for report in compile_launches(partial(sampling.draw, torch.empty(2, columns), size, *rest), capability):
+        print(json.dumps(asdict(report)))
