@@ -1,12 +1,17 @@
 """What a caller and the log are told."""
 
+from unittest import mock
+
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
 
+import tokenwire
 from tests.http.clients import CHAT, HELLO, call, serve
 from tokenwire.v1 import inference_pb2 as pb
+from tokenwire_server.serving.metrics import Metrics
+from tokenwire_server.serving.preparer import RequestPreparer
 
 
 @pytest.fixture(scope="module")
@@ -72,3 +77,19 @@ def test_reflection_answers_under_both_of_its_names(server, version):
         f"grpc.reflection.{version}.ServerReflectionRequest".encode()
         in described.file_descriptor_response.file_descriptor_proto[0]
     )
+
+
+class Panic(BaseException):
+    """As a Rust library raises."""
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [(RequestPreparer, "prepare", Panic), (Metrics, "note_chunk", RuntimeError)],
+    ids=["engine process", "front end"],
+)
+def test_a_fault_on_either_side_of_the_link_fails_its_call_alone(server, caplog, owner, name, error):
+    with mock.patch.object(owner, name, side_effect=error), pytest.raises(tokenwire.InternalError):
+        server.client.generate("a", request_id="unlucky")
+    assert "request 'unlucky' failed" in caplog.text
+    assert server.client.generate("a", max_new_tokens=1).token_ids

@@ -68,11 +68,13 @@ class _Waves:
         return done
 
     def __call__(self, item: Chunk | RequestError) -> None:
-        with self._lock:
-            self._pending -= 1
-            if isinstance(item, Chunk) and self._pending:
-                return
-            wave = self._next_wave() if isinstance(item, Chunk) and self._waves else []
+        wave: list[PrefillJob] = []
+        if isinstance(item, Chunk):  # a failed job stays pending, so that its wave can never pass for done
+            with self._lock:
+                self._pending -= 1
+                if self._pending:
+                    return
+                wave = self._next_wave() if self._waves else []
         # Outside the lock, because a backend may hold one of its own while it delivers.
         if wave:
             self._submit(wave)

@@ -1,6 +1,7 @@
 """The service behind every transport: admits a call, hands it to the engine process and streams it."""
 
 import asyncio
+import logging
 import pickle
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import AbstractContextManager, aclosing, closing, suppress
@@ -9,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from tokenwire_server.api.conversation import Chat
-from tokenwire_server.api.errors import RequestError, UnavailableError
+from tokenwire_server.api.errors import InternalError, RequestError, UnavailableError
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.api.pooling import Task, check_task
 from tokenwire_server.api.prefill import CandidateScore, Pooled, PoolRequest, Results, ScoreRequest
@@ -25,6 +26,8 @@ from tokenwire_server.serving.mailbox import Mailbox
 from tokenwire_server.serving.metrics import Metrics, State
 from tokenwire_server.serving.record import Record
 from tokenwire_server.serving.registry import ModelCard, Registry
+
+log = logging.getLogger(__name__)
 
 
 def _pool_for(source: Input, compiles: bool = False) -> messages.Pool:
@@ -185,12 +188,18 @@ class Service:
     def _receive(
         self, mailbox: Mailbox, record: Record, item: Chunk | messages.Answer | RequestError, sent: float
     ) -> None:
-        if isinstance(item, Chunk):
-            self.metrics.note_chunk(record, item, sent)
-            if refusal := record.hold.try_take(footprints.delivered_bytes(item), "the reply"):
-                mailbox.put(refusal)
-                mailbox.close()
-        mailbox.put(item)
+        """The link calls this, and would close for all calls if it raised."""
+        refusal: RequestError | None = None
+        try:
+            if isinstance(item, Chunk):
+                self.metrics.note_chunk(record, item, sent)
+                refusal = record.hold.try_take(footprints.delivered_bytes(item), "the reply")
+        except Exception:
+            log.exception("request %r failed", request_id := record.request_id[:MAX_LABEL_BYTES])
+            refusal = InternalError(request_id)
+        mailbox.put(refusal or item)
+        if refusal:
+            mailbox.close()
 
     def _check(self, task: Task, adapter: str, record: Record) -> None:
         check_task(self.info().task, task)

@@ -4,7 +4,7 @@ import logging
 import pickle
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
@@ -130,17 +130,16 @@ class EngineHost:
     def _load(self, deploy: Callable[[Config], Deployment], config: Config) -> None:
         try:
             self.deployment = deploy(config)
+            if isinstance(backend := self.deployment.backend, Engine):
+                backend.executor.one_message = self._outbox.one_message
+            self._announce()
         except StartupError as error:
-            return self._outbox.put(m.NO_CALL, error)
+            self._outbox.put(m.NO_CALL, error)
         except BaseException as error:
             log.exception("loading failed")
-            return self._outbox.put(m.NO_CALL, StartupError(f"loading failed with {error!r:.200}"))
-        if isinstance(backend := self.deployment.backend, Engine):
-            backend.executor.one_message = self._outbox.one_message
-        self._announce()
+            self._outbox.put(m.NO_CALL, StartupError(f"loading failed with {error!r:.200}"))
         while not self._closed.wait(_TRIM_SECONDS):  # or memory use would stay at the peak of a burst
             return_freed_memory()
-        return None
 
     def _announce(self) -> None:
         info = self.deployment.info
@@ -240,7 +239,8 @@ def _guarded(call: _Call, work: Callable[[], None]) -> None:
     except RequestError as error:
         call.send(error)
         forget_frames(error)
-    except Exception:
-        if not call.is_over():
-            log.exception("request %r failed", call.request_id)
+    except CancelledError:  # the call has ended, and its grammar's compile has stopped
+        pass
+    except BaseException:  # a panic in a Rust library is no Exception
+        log.exception("request %r failed", call.request_id)
         call.send(InternalError(call.request_id))
