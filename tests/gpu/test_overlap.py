@@ -36,16 +36,17 @@ VOCABULARY = byte_vocabulary().ending_at([END])
 class Device:
     """A runner that only queues its work. That runs in order on another thread, as on a GPU's stream."""
 
-    def __init__(self, block_count, window_count=0, fails=lambda number, batch: False, fails_to_queue=()):
+    def __init__(self, block_count, window_count=0, fails=lambda number, batch: False, spoiled=(), lost=()):
+        """A step that `fails` is not queued, a `spoiled` one gives NaN, and a `lost` one raises later."""
         self.events, self.batches = [], []
         self._model, self._queue = FakeRunner(block_count, window_count), ThreadPoolExecutor(1)
-        self._fails, self._fails_to_queue, self._tokens = fails, fails_to_queue, {}
+        self._fails, self._spoiled, self._lost, self._tokens = fails, spoiled, lost, {}
 
     def run(self, batch):
         assert batch.positions.max() < CONTEXT
         self.batches.append(batch)
-        if len(self.batches) in self._fails_to_queue:
-            raise RuntimeError("injected")
+        if self._fails(len(self.batches), batch):
+            raise MemoryError
         self.events.append("queue")
         self._step = self._queue.submit(self._compute, len(self.batches), batch)
         return self
@@ -67,9 +68,11 @@ class Device:
         token_ids = [
             token_id if token_id >= 0 else self._tokens.get(token_id, 0) for token_id in batch.token_ids
         ]
-        if self._fails(number, batch):  # it leaves wrong keys and values behind
-            self._model.run(replace(batch, token_ids=np.zeros_like(batch.token_ids)))
-            raise MemoryError
+        if number in self._lost:
+            raise RuntimeError("injected")
+        if number in self._spoiled:  # it leaves wrong keys and values behind
+            logits = self._model.run(replace(batch, token_ids=np.zeros_like(batch.token_ids)))
+            return replace(logits, values=logits.values * np.nan)
         return self._model.run(replace(batch, token_ids=np.array(token_ids)))
 
 
@@ -224,7 +227,7 @@ def test_replies_equal_those_without_overlap():
 
 
 @pytest.mark.parametrize(
-    "fault", [{"fails_to_queue": [3]}, {"fails": lambda number, _: number == 3}], ids=["queue", "device"]
+    "fault", [{"fails": lambda number, _: number == 3}, {"spoiled": [3]}], ids=["queue", "NaN"]
 )
 def test_the_tokens_before_a_failed_step_are_sent_before_its_error(fault):
     engine = engine_on(Device(8, **fault))
@@ -236,7 +239,7 @@ def test_the_tokens_before_a_failed_step_are_sent_before_its_error(fault):
 
 
 def test_a_request_that_resumed_from_a_step_in_flight_does_not_share_its_failure():
-    prompt, device = [4] * 20, Device(8, fails=lambda number, _: number == 1)
+    prompt, device = [4] * 20, Device(8, spoiled=[1])
     engine = engine_on(device)
     (first, failed), (second, delivered) = (
         make_job(prompt, max_new_tokens=3, temperature=0) for _ in range(2)
@@ -261,10 +264,8 @@ def test_text_that_cannot_be_made_fails_its_own_request_alone():
     assert Chunk.join(jobs[1][1]).token_ids == plain_answer([5], 4)
 
 
-def test_an_engine_that_dies_leaves_no_reply_in_flight_waiting():
-    engine = engine_on(Device(8))
-    schedule, (job, delivered) = engine.scheduler.schedule, make_job([4], max_new_tokens=1)
-    engine.scheduler.schedule = lambda: schedule() or 1 / 0  # by then its last token is in flight
+def test_a_step_that_fails_on_the_device_ends_the_engine_and_leaves_no_reply_waiting():
+    engine, (job, delivered) = engine_on(Device(8, lost=[1])), make_job([4], max_new_tokens=3)
     engine.submit(job)
     engine.start()
     wait_until(lambda: not engine.alive)

@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
 
 from tokenwire_server.api.errors import RequestError
 from tokenwire_server.decoding.host_sampling import sample
@@ -19,6 +21,8 @@ from tokenwire_server.engine.scheduler import Scheduler
 from tokenwire_server.engine.sequence import Sequence
 
 log = logging.getLogger(__name__)
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(slots=True)
@@ -50,40 +54,42 @@ class Executor:
 
     def execute(self, step: list[Work], overlap: bool) -> None:
         """Run a step. If it fails, its requests are retried one by one, so that only the cause fails."""
-        try:
-            logits = self._runner.run(self._cache.batch.batch_of(step))
-            self.finish()  # grammars and penalties must see the last step's tokens before these are drawn
-            queued = self._sample(step, logits)
-            outputs = None if overlap and not any(map(_needs_the_host, step)) else queued.wait()
-        except Exception as error:
-            self._check_devices()
-            self.finish()
-            if len(step) == 1:
-                return self._fail(step[0].sequence, error)
-            log.warning("a step failed with %s; retrying its requests one by one", type(error).__name__)
-        else:
-            if outputs is None:
-                return self._run_ahead(queued)
-            return self._deliver(queued, outputs, is_committed=False)
-        # Outside the handler, whose traceback would keep the failed step's memory.
-        for work in filter(_is_running, step):
-            self._note_progress()
-            self.execute([work], overlap=False)
-        return None
+        logits = self._attempt(step, lambda: self._runner.run(self._cache.batch.batch_of(step)))
+        self.finish()  # grammars and penalties must see the last step's tokens before these are drawn
+        queued = logits and self._attempt(step, partial(self._sample, step, logits))
+        if queued and overlap and not any(map(_needs_the_host, step)):
+            self._run_ahead(queued)
+        elif queued and (outputs := self._attempt(step, queued.wait)) is not None:
+            self._deliver(queued, outputs, is_committed=False)
+        elif len(step) > 1:
+            del logits, queued  # the retries may need their memory
+            for work in filter(_is_running, step):
+                self._note_progress()
+                self.execute([work], overlap=False)
 
     def finish(self) -> bool:
-        """Wait for the step that runs ahead, and deliver its tokens. False if there is none."""
+        """Wait for the step that runs ahead, and deliver its tokens. False if there is none.
+
+        A failure here ends the engine. CUDA runs out of memory as work is queued, and an error that shows
+        only later has spoiled the device.
+        """
         queued, self._ahead = self._ahead, None
-        if not queued:
-            return False
+        if queued:
+            self._deliver(queued, queued.wait(), is_committed=True)
+        return queued is not None
+
+    def _attempt(self, step: list[Work], part: Callable[[], _Result]) -> _Result | None:
+        """None if this part of the step fails. A request that is alone in the step is then the cause."""
         try:
-            outputs = queued.wait()
+            return part()
         except Exception as error:
             self._check_devices()
-            self._take_back(queued, error)
-        else:
-            self._deliver(queued, outputs, is_committed=True)
-        return True
+            if len(step) > 1:
+                log.warning("a step failed with %s; retrying its requests one by one", type(error).__name__)
+            else:
+                self.finish()  # its earlier tokens go out before its error
+                self._fail(step[0].sequence, error)
+            return None
 
     def _sample(self, step: list[Work], logits: StepLogits) -> _Queued:
         """Queue the sampling. Grammars work out their masks here, while a device still computes."""
@@ -165,27 +171,8 @@ class Executor:
                 break
         self._cache.commit(sequence, 1 + index)
 
-    def _take_back(self, queued: _Queued, error: Exception) -> None:
-        """A step that ran ahead has failed, and the next has overwritten the recurrent states that it read.
-
-        Its sequences are therefore computed again as if preempted, and without overlap until they recover.
-        """
-        if len(queued.parts) == 1:
-            self._fail(queued.parts[0][0].sequence, error)
-        else:
-            log.warning("a step failed with %s; computing its requests again", type(error).__name__)
-        self._withdraw([key for keys in queued.published.values() for key in keys])
-        for work, _, _ in queued.parts:
-            sequence = work.sequence
-            if sequence.awaits_token:
-                del sequence.tokens[-1]
-                sequence.is_masking = False
-            sequence.is_suspect = True
-            if _is_running(work):
-                self._places.preempt(sequence)
-
     def _withdraw(self, keys: list[bytes]) -> None:
-        """Keep a bad step's blocks from being reused, and from whoever has already resumed from them."""
+        """Keep blocks that may hold NaN from being reused, and from whoever has already resumed from them."""
         self._cache.forget(keys)
         spoiled = set(keys)
         for sequence in [*self._places.running] if keys else ():
@@ -200,13 +187,13 @@ class Executor:
 
 
 def _is_running(work: Work) -> bool:
-    """False if the step before this work's has ended its sequence, or taken it back."""
+    """False if the step before this work's has ended its sequence, or withdrawn its blocks."""
     return not work.sequence.job.over and bool(work.sequence.blocks)
 
 
 def _needs_the_host(work: Work) -> bool:
     """Whether its step must end before the next is queued, which overwrites the logits."""
-    return work.sequence.job.scoring_prompt or work.sequence.is_suspect or bool(work.draft)
+    return work.sequence.job.scoring_prompt or bool(work.draft)
 
 
 def _score(work: Work, logits: StepLogits, end: int) -> None:

@@ -26,7 +26,6 @@ class Sequence:
         self.drafter: Drafter | None = None
         self.guesses = Guesses()
         self.may_draft = True
-        self.is_suspect = False  # whether its last step failed while it ran ahead
         # Only the KVCache changes these.
         self.computed = 0
         self.blocks: list[int] = []
@@ -51,7 +50,6 @@ class Sequence:
 
     def append(self, token_id: int) -> None:
         """Add a token, in place of the carried one if there is one."""
-        self.is_suspect = False
         if self.tokens[-1] < 0:
             self.tokens[-1] = token_id
         else:

@@ -32,6 +32,9 @@ if TYPE_CHECKING:
     from tokenwire_server.runners.torch.patches.patch import Patch
 
 
+_SPARE_TOKENS = 4096  # a step goes over its budget rather than end inside an image
+
+
 def check_supported(model: Any) -> None:
     # Hybrids say that they are not compatible on account of the mixers, which we replace.
     if not recurrent_mixers(model) and not model.is_backend_compatible():
@@ -136,7 +139,9 @@ class TorchRunner:
 
         if len(self.devices) > 1:
             raise UnsupportedError("the model is spread over several devices")
-        self.sampler.reserve(largest.tokens, self._device)
+        self.sampler.is_captured = False
+        self.sampler.reserve(largest.tokens + _SPARE_TOKENS, self._device)
+        self.sampler.is_captured = True
         return StepGraphs(
             self._forward, self._new_step, self._cache, self.sampler, largest, context_tokens, adapters
         )

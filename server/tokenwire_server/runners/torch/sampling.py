@@ -74,10 +74,15 @@ class DeviceSampler:
         self.tokens = torch.zeros(1, dtype=torch.long, device=device)
         self.kernel: Draw | None = None
         self.vocabulary_size = 0
+        self.is_captured = False  # whether graphs have the address of `tokens`
 
     def reserve(self, rows: int, device: torch.device) -> None:
         """Make room for a step's tokens. Graphs need it for the largest step before they are captured."""
         if rows > len(self.tokens) or device != self.tokens.device:
+            if self.is_captured:
+                raise ValueError(
+                    f"a step has {rows} rows of logits, and the graphs {len(self.tokens)} tokens"
+                )
             self.tokens = torch.zeros(rows, dtype=torch.long, device=device)
 
     def with_carried(self, token_ids: Tensor) -> Tensor:
