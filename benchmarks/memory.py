@@ -1,7 +1,6 @@
 """Start-up and peak memory of a server with a random QLoRA of Llama 3.1 8B's shape. Linux only."""
 
 import argparse
-import json
 import re
 import tempfile
 import time
@@ -10,31 +9,24 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoTokenizer, BitsAndBytesConfig, LlamaConfig
+from transformers import AutoTokenizer, LlamaConfig
 
 import tokenwire
 from benchmarks.processes import processes_of
 from benchmarks.random_adapter import projection_shapes, save_random_adapter
+from benchmarks.random_weights import mark_as_nf4, nf4_parts, noise
 from benchmarks.results import markdown
 from benchmarks.systems import tokenwire_server
-from tokenwire_server.models.quantization import bitsandbytes
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _HIDDEN, _VOCABULARY = 4096, 128256
 _CACHE_BYTES = 2**28
 
 
-def _noise(*shape: int) -> torch.Tensor:
-    return torch.empty(shape, dtype=torch.bfloat16).normal_(std=0.02)
-
-
 @cache
 def _nf4(shape: tuple[int, ...]) -> dict[str, torch.Tensor]:
     """Quantizing is slow, so layers of one shape get the same values. Each is stored separately."""
-    codes, state = bitsandbytes().functional.quantize_4bit(
-        _noise(*shape), quant_type="nf4", compress_statistics=True
-    )
-    return {"weight": codes, **{f"weight.{name}": part for name, part in state.as_dict(packed=True).items()}}
+    return nf4_parts(noise(*shape))
 
 
 def save_random_base(folder: Path, layers: int) -> None:
@@ -50,7 +42,7 @@ def save_random_base(folder: Path, layers: int) -> None:
     )
     config.save_pretrained(folder)
     ones = torch.ones(_HIDDEN, dtype=torch.bfloat16)
-    tensors = {name: _noise(_VOCABULARY, _HIDDEN) for name in ("model.embed_tokens.weight", "lm_head.weight")}
+    tensors = {name: noise(_VOCABULARY, _HIDDEN) for name in ("model.embed_tokens.weight", "lm_head.weight")}
     norms = [
         f"model.layers.{n}.{name}_layernorm" for n in range(layers) for name in ("input", "post_attention")
     ]
@@ -58,14 +50,7 @@ def save_random_base(folder: Path, layers: int) -> None:
     for path, shape in projection_shapes(str(folder)).items():
         tensors |= {f"{path}.{name}": part.clone() for name, part in _nf4(shape).items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-
-    quantization = BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
-    )
-    settings = json.loads((folder / "config.json").read_text()) | {
-        "quantization_config": quantization.to_dict()
-    }
-    (folder / "config.json").write_text(json.dumps(settings))
+    mark_as_nf4(folder)
     AutoTokenizer.from_pretrained(_TOKENIZER).save_pretrained(folder)
 
 
