@@ -11,11 +11,11 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from itertools import count, pairwise
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, Self
 
@@ -35,9 +35,9 @@ class LoadError(Exception):
 @dataclass(frozen=True)
 class Load:
     callers: int
-    seconds: float  # the window's length
+    seconds: float  # the window, which lasts until each process has timed a gap between tokens
     settle_seconds: float = 0.5  # from the last caller's first token to the window
-    ramp_seconds: float = 60  # the longest wait for that token
+    ramp_seconds: float = 60  # the longest wait for that token, or for a process
     prompt_tokens: int = 128
     new_tokens: int = 128  # the mean; replies have from half to one and a half times as many
     sampling: Mapping[str, float] = field(default_factory=lambda: {"temperature": 0})  # of SamplingParams
@@ -47,7 +47,8 @@ class Load:
 
     def calls(self, caller: int) -> Iterator[Call]:
         """The first reply is cut short at random, as if the load had been running for long."""
-        draw, spread = random.Random(f"{self} {caller}"), self.new_tokens // 2
+        name = f"{self.seed} {self.callers} {self.prompt_tokens} {self.sampling} {caller}"
+        draw, spread = random.Random(name), self.new_tokens // 2
         adapter = self.adapters[caller % len(self.adapters)]
         for number in count():
             length = draw.randint(self.new_tokens - spread, self.new_tokens + spread)
@@ -96,11 +97,11 @@ def steady_load(
         time.sleep(load.settle_seconds)
         with watch or nullcontext():
             before, begin = [_cpu_seconds(worker) for worker in workers.values()], time.perf_counter()
-            if failed := wait(list(workers), load.seconds):
-                _gather([pipe for pipe in workers if pipe in failed], 0, "go on")
+            _tell(workers)
+            _gather(workers, load.seconds + load.ramp_seconds, "get a reply's next token")
+            time.sleep(max(0, begin + load.seconds - time.perf_counter()))
             end, after = time.perf_counter(), [_cpu_seconds(worker) for worker in workers.values()]
-        for pipe in workers:
-            pipe.send(None)
+        _tell(workers)
         timelines = [line for lines in _gather(workers, load.ramp_seconds, "stop") for line in lines]
     busiest = max(b - a for a, b in zip(before, after, strict=True))
     return SteadyFigures.of(timelines, begin, end, busiest / (end - begin))
@@ -123,7 +124,12 @@ def _cpu_seconds(process: psutil.Process) -> float:
     return sum(process.cpu_times()[:2])
 
 
-def _gather(pipes: Sequence[Connection] | Mapping[Connection, Any], seconds: float, aim: str) -> list[Any]:
+def _tell(pipes: Iterable[Connection]) -> None:
+    for pipe in pipes:
+        pipe.send(None)
+
+
+def _gather(pipes: Iterable[Connection], seconds: float, aim: str) -> list[Any]:
     """One answer from each worker."""
     answers, deadline = [], time.monotonic() + seconds
     for pipe in pipes:
@@ -146,15 +152,17 @@ def work() -> None:
         asyncio.run(_run_callers(pipe, *pipe.recv()))
     except* Exception as errors:
         pipe.send(LoadError(f"a call failed: {errors.exceptions[0]}"))
-        pipe.poll(None)  # stay, so that the parent reads the cause and not a closed pipe
+        while True:  # until the parent has read the cause, and ends this process
+            pipe.recv()
 
 
 async def _run_callers(pipe: Connection, address: str, load: Load, callers: range) -> None:
+    """Answers once each caller has a token, once a gap falls in the window, and with the timelines."""
     timelines: list[Timeline] = []
-    without_token, stop = set(callers), asyncio.Event()
-    asyncio.get_running_loop().add_reader(pipe, stop.set)
+    without_token, owes_gap = set(callers), False
 
     async def keep_calling(caller: int, stream: Stream) -> None:
+        nonlocal owes_gap
         for call in load.calls(caller):
             timelines.append(timeline := Timeline())
             async for tokens in stream(call):
@@ -163,12 +171,26 @@ async def _run_callers(pipe: Connection, address: str, load: Load, callers: rang
                     without_token.remove(caller)
                     if not without_token:
                         pipe.send(None)
+                elif owes_gap and tokens and len(timeline.tokens) > 1:
+                    owes_gap = False
+                    pipe.send(None)
             if len(timeline.tokens) != call.new_tokens:
                 raise LoadError(f"it gave {len(timeline.tokens)} of {call.new_tokens} tokens")
 
     async with open_streams(address, len(callers)) as streams, asyncio.TaskGroup() as group:
         tasks = [group.create_task(keep_calling(*pair)) for pair in zip(callers, streams, strict=True)]
-        await stop.wait()
+        await _order(pipe)
+        owes_gap = True
+        await _order(pipe)
         for task in tasks:
             task.cancel()
     pipe.send(timelines)
+
+
+async def _order(pipe: Connection) -> None:
+    """Waits for the parent's next message. If the parent has died, this raises and so ends the load."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(pipe, readable.set)
+    await readable.wait()
+    loop.remove_reader(pipe)
+    pipe.recv()

@@ -42,7 +42,7 @@ async def _generate_stream(stub: Any, call: Call) -> AsyncIterator[int]:
     sampling = pb.SamplingParams(max_new_tokens=call.new_tokens, ignore_eos=True, **call.sampling)
     prompt = pb.TokenIds(ids=call.prompt)
     reply = stub.GenerateStream(pb.GenerateRequest(token_ids=prompt, sampling=sampling, adapter=call.adapter))
-    while (message := await reply.read()) is not grpc.aio.EOF:  # type: ignore[attr-defined]
+    while (message := await reply.read()) is not grpc.aio.EOF:
         yield len(message.token_ids)
 
 

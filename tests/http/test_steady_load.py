@@ -10,7 +10,7 @@ import pytest
 from benchmarks.steady_load import Load, LoadError, SteadyFigures, steady_load
 from tokenwire._load.figures import Percentiles, Timeline
 
-LOAD = Load(3, seconds=0.5, settle_seconds=0, prompt_tokens=8, new_tokens=8, token_ids=range(10, 200))
+LOAD = Load(3, seconds=0.2, settle_seconds=0, prompt_tokens=8, new_tokens=8, token_ids=range(10, 200))
 
 
 @pytest.fixture(params=["grpc", "http"])
@@ -30,7 +30,7 @@ def test_callers_in_several_processes_get_their_tokens(address):
         during.extend(load_processes())
         yield
 
-    load = replace(LOAD, seconds=1, adapters=("", "team/tuned"), sampling={"temperature": 1, "top_p": 0.9})
+    load = replace(LOAD, adapters=("", "team/tuned"), sampling={"temperature": 1, "top_p": 0.9})
     assert steady_load(address, load, watch(), processes=2).tokens
     assert len(during) == 2
     assert not load_processes()
