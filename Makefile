@@ -7,6 +7,8 @@ PEERS ?= $(HOME)/.cache/tokenwire/peers
 VERSIONS ?= oldest newest
 # The rest of the contract suite builds models of its own.
 HYBRID_TESTS := tests/contract $(patsubst %,--ignore tests/contract/test_%.py,adapters fine_tunes parity rope_scaling)
+# The Python of a GPU host, for test-gpu-kit.
+HOST_PYTHON ?= python3.12
 # More flags for the server, pytest or the benchmark.
 ARGS ?=
 
@@ -24,7 +26,7 @@ GO_MISSING := $(call missing,protoc-gen-go protoc-gen-go-grpc)
 TS_MISSING := $(call missing,npm)
 
 .PHONY: help run test test-families test-hybrid test-kernels soak lint format bench bench-paths bench-adapters bench-memory clean
-.PHONY: test-clients test-gpu test-gpu-kernels test-image test-versions bench-gpu gpu-kit gpu-check test-gpu-check
+.PHONY: test-clients test-gpu test-gpu-kernels test-image test-versions gpu-kit gpu-check test-gpu-check test-gpu-kit
 .PHONY: test-tasks bench-embed
 .PHONY: bench-engine stubs stubs-python check-stubs check-breaking baseline example-go example-ts
 
@@ -55,17 +57,22 @@ test-kernels: ## check the NEON and AVX-512 kernels under emulation; see tests/k
 test-gpu-kernels: .venv/.dev ## check the GPU path without a GPU: interpreted, and compiled ahead of time
 	TEST_GPU=simulated OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile tests/gpu $(ARGS)
 
+# -v names each test as it ends, so that a run that is cut short still shows what failed.
 test-gpu: ## run the GPU tests and the contract suite on CUDA
-	TEST_GPU=cuda PYTHON=$(PYTHON) scripts/gpu_python -m pytest tests/gpu tests/contract $(ARGS)
+	TEST_GPU=cuda OMP_NUM_THREADS=1 PYTHON=$(PYTHON) scripts/gpu_python -m pytest -v --numprocesses 6 --dist loadfile \
+		tests/contract tests/gpu --ignore tests/gpu/test_compiling.py $(ARGS)
 
-gpu-kit: ## download the wheels that a GPU host without a network lacks, into .build/gpu-kit
+gpu-check: ## on a GPU, measure an 8B QLoRA and its bfloat16 model beside vLLM, within 9 minutes
+	PYTHON=$(PYTHON) scripts/gpu_python -m benchmarks.gpu $(ARGS)
+
+gpu-kit: ## pack what a GPU host without a network lacks, vLLM included, into .build/gpu-kit
 	$(PYTHON) -m scripts.gpu_check.kit $(ARGS)
 
-gpu-check: ## on a GPU, start an 8B model, run the tests and measure, within 20 minutes
-	PYTHON=$(PYTHON) scripts/gpu_python -m scripts.gpu_check $(ARGS)
+test-gpu-check: .venv/.dev ## rehearse gpu-check and test-gpu on the CPU, with a GPU host's packages and no vLLM
+	$(BIN)/python -m scripts.gpu_check.rehearsal
 
-test-gpu-check: .venv/.dev ## rehearse gpu-check on the CPU, with a GPU host's packages and the kit alone
-	$(BIN)/python -m scripts.gpu_check.rehearsal $(ARGS)
+test-gpu-kit: .build/gpu-host/.ready ## after gpu-kit, rehearse it with a GPU host's versions, and run vLLM on a null driver
+	.build/gpu-host/bin/python -m scripts.gpu_check.kit_rehearsal
 
 test-versions: $(VERSIONS:%=.build/%/.ready) ## run the contract and GPU tests on the oldest and the newest dependencies
 	for versions in $(VERSIONS); do \
@@ -137,9 +144,6 @@ bench-engine: .venv/.dev ## measure the Python around a model, beside the commit
 bench-memory: .venv/.server ## measure start-up and peak memory for a random 8B QLoRA; needs 6 GB of disk
 	$(BIN)/python -m benchmarks.memory $(ARGS)
 
-bench-gpu: ## measure the server on a GPU, and its engine beside generate and transformers' batching
-	PYTHON=$(PYTHON) scripts/gpu_python -m benchmarks.gpu $(ARGS)
-
 clean: ## remove the environments and build products
 	rm -rf .venv .build build dist *.egg-info $(GO)/gen $(TS)/src/gen $(TS)/dist $(TS)/node_modules
 
@@ -188,6 +192,13 @@ $(PEERS)/models/%/tokenizer.json: | .venv/.bench
 	scripts/install_torch $(@D) cpu
 	$(@D)/bin/pip install -q 'pip>=25.1'
 	$(@D)/bin/pip install -q --group clients
+	@touch $@
+
+# What the kit brings is removed, in case that a host's package pulled it in.
+.build/gpu-host/.ready: $(wildcard scripts/gpu_check/*.txt)
+	$(HOST_PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install -q -r scripts/gpu_check/host.txt -r scripts/gpu_check/peer_host.txt
+	$(@D)/bin/pip uninstall -qq --yes -r scripts/gpu_check/site.txt -r scripts/gpu_check/peer.txt
 	@touch $@
 
 .build/oldest/.ready .build/newest/.ready: pyproject.toml

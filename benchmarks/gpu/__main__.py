@@ -1,67 +1,49 @@
-"""Measures the server on a GPU, on random weights. It prints as it goes, and a fallback is a failure."""
+"""Measures the server on a GPU beside vLLM, within a time limit. See docs/gpu-benchmark.md."""
 
-import argparse
-import os
+import signal
 import sys
-import tempfile
-import traceback
-from pathlib import Path
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from importlib.metadata import version
 
-import torch
-import transformers
-
-from benchmarks.gpu.models import SHAPES, SavedModel
-from benchmarks.gpu.peers import peers
-from benchmarks.gpu.run import Run, alone
-from benchmarks.gpu.serving import serving, start
-from benchmarks.gpu.step_profile import profile
-
-_PARTS = {"start": start, "serving": serving, "profile": profile, "peers": peers}
+from benchmarks.gpu.options import read_options, shape_of
+from benchmarks.gpu.run import Run
+from benchmarks.gpu.serving import serving
 
 
-def _read_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=["serving", "profile", "peers"])
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["llama-3.1-8b"])
-    parser.add_argument("--models", type=Path, help="a folder that keeps the random models for later runs")
-    parser.add_argument("--device", default="cuda:0")
-    parser.add_argument("--tiny", action="store_true", help="two narrow layers, to try this script")
-    parser.add_argument("--vllm", action="store_true", help="add vLLM to the peers")
-    parser.add_argument("--streams", type=int, nargs="+", default=[1, 8, 64])
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--prompt-tokens", type=int, default=128)
-    parser.add_argument("--new-tokens", type=int, default=128)
-    options = parser.parse_args()
-    if options.device != "cpu" and not torch.cuda.is_available():
-        parser.error("torch finds no GPU; to try the script without one, give --device cpu --tiny")
-    return options
+@dataclass(frozen=True)
+class Part:
+    measure: Callable[[Run], None]
+    seconds: float  # what the earlier parts leave for it
 
 
-def _measure(run: Run) -> None:
-    if not run.model.is_whole:
-        alone(run.model.save, run.shape, run.options.device, run.options.tiny)
-    for part in run.options.parts:
-        try:
-            _PARTS[part](run)
-        except (Exception, SystemExit) as error:
-            traceback.print_exc()
-            run.fail(f"{part} raised {error!r:.200}")
+def _profile(run: Run) -> None:
+    run.make_model()
+    for name in ["nf4"] if shape_of(run.options).is_nf4 else ["nf4", "bfloat16"]:
+        with run.attempt(f"the profile of {name}"):
+            run.python("-m", "benchmarks.gpu.step_profile", name, *sys.argv[1:])
+
+
+_PARTS = {"serving": Part(serving, 300), "profile": Part(_profile, 120)}
 
 
 def main() -> None:
-    options = _read_options()
-    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-    os.environ["PYTHONUNBUFFERED"] = "1"  # for the processes that it starts
-    device = "a CPU" if options.device == "cpu" else alone(torch.cuda.get_device_name, options.device)
-    size = ", at a tiny size that says nothing of speed" if options.tiny else ""
-    print(f"On {device}, with torch {torch.__version__} and transformers {transformers.__version__}{size}.")
-    failures: list[str] = []
-    for shape in options.shapes:
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = (options.models or Path(scratch)) / (shape + "-tiny" * options.tiny)
-            _measure(Run(shape, SavedModel(folder), options, failures))
-    if failures:
-        sys.exit("\n".join(["These failed:", *failures]))
+    options = read_options(parts=_PARTS)
+    run = Run(options, time.monotonic() + options.limit)
+    options.out.mkdir(parents=True, exist_ok=True)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))  # so that the servers are ended too
+    size = ", cut to a size that says nothing of speed" if options.tiny else ""
+    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "bitsandbytes"))
+    run.say(f"The shape of {options.shape}{size}, with {packages}.")
+    for index, name in enumerate(options.parts):
+        kept = sum(_PARTS[later].seconds for later in options.parts[index + 1 :])
+        with run.attempt(name):
+            _PARTS[name].measure(replace(run, deadline=run.deadline - kept))
+    run.say(f"It took {options.limit - run.seconds_left:.0f} s. The figures and logs are in {options.out}.")
+    if run.failures:
+        run.say("\n".join(["These failed:", *run.failures]))
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,88 +1,62 @@
-"""Random weights in the shapes of real models."""
+"""Writes random weights, a tokenizer and LoRAs in the shape of a real model, without building that model."""
 
-from dataclasses import dataclass
+import json
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from benchmarks.gpu.options import read_options, saved_model, shape_of
+from benchmarks.gpu.shapes import CONTEXT, LORA_RANK, SavedModel, Shape
 from benchmarks.random_adapter import save_random_adapter
+from benchmarks.random_weights import mark_as_nf4, nf4_parts, noise
 
-_COMMON = {"intermediate_size": 14336, "num_key_value_heads": 8, "bos_token_id": 0, "eos_token_id": 1}
-SHAPES: dict[str, dict[str, Any]] = {
-    "llama-3.1-8b": {
-        "model_type": "llama",
-        "vocab_size": 128256,
-        "hidden_size": 4096,
-        "num_hidden_layers": 32,
-        "num_attention_heads": 32,
-        "head_dim": 128,
-    },
-    "gemma-2-9b": {
-        "model_type": "gemma2",
-        "vocab_size": 256000,
-        "hidden_size": 3584,
-        "num_hidden_layers": 42,
-        "num_attention_heads": 16,
-        "head_dim": 256,
-    },
-}
-_TINY = {
-    "vocab_size": 1024,
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "head_dim": 16,
-}
-CONTEXT = 8192
-TOKEN_IDS = range(2, 1000)  # ordinary tokens, at every size
-_LORA_RANK = 16
-_WEIGHT_BYTES = "weight_bytes"  # written last
+_WRITERS = 8
 
 
-@dataclass(frozen=True)
-class SavedModel:
-    """A folder with a random model and a LoRA for it. Both are kept, since saving takes a minute."""
-
-    root: Path
-
-    @property
-    def folder(self) -> Path:
-        return self.root / "model"
-
-    @property
-    def lora(self) -> Path:
-        return self.root / "lora"
-
-    @property
-    def weight_bytes(self) -> int:
-        """What one token reads."""
-        return int((self.root / _WEIGHT_BYTES).read_text())
-
-    @property
-    def is_whole(self) -> bool:
-        return (self.root / _WEIGHT_BYTES).exists()
-
-    def save(self, shape: str, device: str, tiny: bool) -> None:
-        weight_bytes = _save_random_model(self.folder, shape, device, tiny)
-        save_random_adapter(self.lora, str(self.folder), _LORA_RANK)
-        (self.root / _WEIGHT_BYTES).write_text(str(weight_bytes))
-
-
-def _save_random_model(folder: Path, name: str, device: str, tiny: bool) -> int:
-    """Returns the bytes of weights that one token reads."""
-    settings: dict[str, Any] = _COMMON | SHAPES[name] | (_TINY if tiny else {})
-    config = AutoConfig.for_model(**settings, max_position_embeddings=CONTEXT)
+def save(model: SavedModel, shape: Shape, device: str) -> None:
+    sizes = asdict(shape)
+    is_nf4 = sizes.pop("is_nf4")
+    config = LlamaConfig(**sizes, max_position_embeddings=CONTEXT, bos_token_id=0, eos_token_id=1)
+    config.update({"architectures": ["LlamaForCausalLM"], "dtype": torch.bfloat16})
+    config.save_pretrained(model.folder)
+    _tokenizer(config.vocab_size).save_pretrained(model.folder)
     torch.manual_seed(0)
-    with torch.device(device):
-        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.generation_config.eos_token_id = None  # so that every engine goes to the limit
-    model.save_pretrained(folder, max_shard_size="4GB")
-    _tokenizer(config.vocab_size).save_pretrained(folder)
-    looked_up = 0 if config.tie_word_embeddings else model.get_input_embeddings().weight.nbytes
-    return int(sum(parameter.nbytes for parameter in model.parameters()) - looked_up)
+    _save_weights(model.folder, config, device, is_nf4)
+    for folder in model.loras.values():
+        save_random_adapter(folder, str(model.folder), LORA_RANK)
+    if is_nf4:
+        mark_as_nf4(model.folder)
+    model.stamp.touch()
+
+
+def _save_weights(folder: Path, config: LlamaConfig, device: str, is_nf4: bool) -> None:
+    """A file for each layer. The device draws the next layer while threads write the earlier ones."""
+    with torch.device("meta"):
+        skeleton = LlamaForCausalLM(config)
+    layers = defaultdict[str, dict[str, torch.Size]](dict)
+    for name, parameter in skeleton.named_parameters():
+        layers["-".join(name.split(".")[:3])][name.removesuffix(".weight")] = parameter.shape
+
+    def parts(path: str, size: torch.Size) -> dict[str, torch.Tensor]:
+        weight = torch.ones(size, dtype=torch.bfloat16) if len(size) == 1 else noise(*size, device=device)
+        return nf4_parts(weight) if is_nf4 and path.endswith("_proj") else {"weight": weight}
+
+    files: dict[str, str] = {}
+    writes = []
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        for layer, sizes in layers.items():
+            tensors = {f"{p}.{name}": part for p in sizes for name, part in parts(p, sizes[p]).items()}
+            files |= dict.fromkeys(tensors, file := f"{layer}.safetensors")
+            writes.append(pool.submit(save_file, tensors, folder / file, {"format": "pt"}))
+    for write in writes:
+        write.result()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
 def _tokenizer(size: int) -> PreTrainedTokenizerFast:
@@ -92,3 +66,8 @@ def _tokenizer(size: int) -> PreTrainedTokenizerFast:
     core = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+
+
+if __name__ == "__main__":
+    options = read_options()
+    save(saved_model(options), shape_of(options), options.device)

@@ -1,111 +1,111 @@
-"""A real server through gRPC, under callers who each send a new request when their last one ends."""
+"""Measures each server under the same steady loads, the loads that have a target first."""
 
-import asyncio
-import random
-import statistics
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
-from itertools import pairwise
-from typing import Any
+import json
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 
-import tokenwire
-from benchmarks.gpu.models import TOKEN_IDS
-from benchmarks.gpu.run import QUANTIZATIONS, Run, alone
-from benchmarks.gpu.timing import copied_bytes_per_second
-from benchmarks.results import Results, streams_column
-from benchmarks.systems import GREEDY, tokenwire_server
-from tokenwire._load.driver import at_concurrency, timed_stream
-from tokenwire._load.figures import Timeline
+from benchmarks.gpu import servers
+from benchmarks.gpu.card import Card, idle_share
+from benchmarks.gpu.options import OURS_BFLOAT16, OURS_NF4, PEER_BFLOAT16, PEER_NF4, saved_model, shape_of
+from benchmarks.gpu.run import CheckError, Run
+from benchmarks.gpu.servers import Server
+from benchmarks.gpu.shapes import CONTEXT
+from benchmarks.gpu.summary import GREEDY, Figure, summary
+from benchmarks.steady_load import Load, steady_load
 
-_LOADS: dict[str, dict[str, Any]] = {
-    "": {},
-    ", top-p": {"temperature": 1, "top_k": 0, "top_p": 0.9},
-    ", LoRA": {"adapter": "lora"},
-}
-
-
-def start(run: Run) -> None:
-    """Start in bfloat16 with the server's log shown, and serve one round of the largest load."""
-    with _server(run, "bfloat16", show_log=True) as address:
-        timelines = _load(run, address, max(run.options.streams), 1, random.Random(0))
-        print(f"{len(timelines)} callers each got their tokens.")
+# The servers of a wave start side by side, since vLLM compiles for minutes and mostly on the host. They are
+# then measured one at a time, while the others idle. An 80 GB card holds three of 8B, or one of 70B.
+_WAVES = ((OURS_NF4, PEER_NF4, PEER_BFLOAT16), (OURS_BFLOAT16,))
+_NF4_WAVES = ((OURS_NF4,), (PEER_NF4,))
+# What the time limit keeps for a later wave to start, and for a server's greedy loads.
+_START_SECONDS, _GREEDY_SECONDS = 60, 25
+_TOP_P = {"temperature": 1, "top_k": 0, "top_p": 0.9}
+_LONG_CALLERS = 4
 
 
 def serving(run: Run) -> None:
-    steps, rates = Results(f"ms between tokens, {run.shape}"), Results(f"tokens/s, {run.shape}")
-    first_tokens = Results(f"ms to the first token, {run.shape}")
-    draw = random.Random(0)
-    for name in QUANTIZATIONS:
-        with _server(run, name, f"--adapter=lora={run.model.lora}") as address:
-            for load, request in _LOADS.items():
-                for callers in run.options.streams:
-                    # The first round is a burst, and in the last the callers leave.
-                    timelines = _load(run, address, callers, run.options.rounds + 2, draw, **request)
-                    figures = steady_figures(timelines)
-                    for table, figure in zip((steps, rates, first_tokens), figures, strict=True):
-                        table.add(name + load, streams_column(callers), figure)
-    print("", steps.table(), rates.table(), first_tokens.table(), *_targets(run, steps), sep="\n\n")
+    run.make_model()
+    card = None
+    if run.options.device == "cuda":
+        with run.attempt("reading the card"):
+            card = Card()
+            run.say(f"On {card.name}.")
+    planned = _NF4_WAVES if shape_of(run.options).is_nf4 else _WAVES
+    waves = [chosen for wave in planned if (chosen := [n for n in wave if n in run.options.servers])]
+    figures: list[Figure] = []
+    try:
+        for index, wave in enumerate(waves):
+            later = waves[index + 1 :]
+            deadline, servers_later = run.deadline - _START_SECONDS * len(later), sum(map(len, later))
+            with ExitStack() as stack:
+                stacks = {name: stack.enter_context(ExitStack()) for name in wave}
+                ready = _start(run, stacks, deadline - _GREEDY_SECONDS * (len(wave) + servers_later))
+                for number, server in enumerate(ready):
+                    now = time.monotonic()
+                    share = (deadline - now) / (len(ready) - number + servers_later)
+                    with stacks[server.name], run.attempt(server.name):
+                        _measure(replace(run, deadline=now + share), server, card, figures)
+    finally:
+        run.say(summary(figures))
 
 
-def steady_figures(timelines: Sequence[Timeline]) -> tuple[float, float, float]:
-    """The mean ms between tokens, tokens a second, and the median ms to a first token.
-
-    They cover the time from the first call's end to the last call's start, when callers keep arriving.
-    """
-    begin, end = min(line.tokens[-1] for line in timelines), max(line.sent for line in timelines)
-    gaps = [b - a for line in timelines for a, b in pairwise(line.tokens) if begin < b <= end]
-    tokens = sum(begin < arrival <= end for line in timelines for arrival in line.tokens)
-    waits = [line.first_token_seconds for line in timelines if line.sent >= begin]
-    return 1000 * statistics.mean(gaps), tokens / (end - begin), 1000 * statistics.median(waits)
-
-
-@contextmanager
-def _server(run: Run, name: str, *flags: str, show_log: bool = False) -> Iterator[str]:
-    flags += ("--runner=torch", f"--device={run.options.device}", "--dtype=bfloat16")
-    flags += (f"--quantize={QUANTIZATIONS[name]}", f"--max-running={max(run.options.streams)}")
-    with tokenwire_server(str(run.model.folder), *flags, show_log=show_log) as server:
-        with tokenwire.Client(server.address) as client:
-            run.check_path(name, client.info().backend_reason)
-        print(f"{name} was ready after {server.start_seconds:.0f} s.")
-        yield server.address
+def _start(run: Run, stacks: dict[str, ExitStack], deadline: float) -> list[Server]:
+    """The servers that got ready. None is still starting, which would disturb a measurement."""
+    started, ready = [], []
+    for name, stack in stacks.items():
+        with run.attempt(f"starting {name}"):
+            started.append(servers.start(name, run, stack))
+    starting = list(started)
+    while starting:
+        time.sleep(0.2)
+        for server in list(starting):
+            try:
+                if not server.is_ready(deadline):
+                    continue
+                ready.append(server)
+            except Exception as error:
+                run.fail(f"starting {server.name}: {error}")
+                stacks[server.name].close()
+            starting.remove(server)
+    return sorted(ready, key=started.index)
 
 
-def _load(
-    run: Run, address: str, callers: int, rounds: int, draw: random.Random, **request: Any
-) -> list[Timeline]:
-    """Replies differ in length, so that prefills fall among other callers' decode steps."""
-    mean = run.options.new_tokens
-    lengths = [draw.randint(mean - mean // 2, mean + mean // 2) for _ in range(callers * rounds)]
-    prompts = [draw.choices(TOKEN_IDS, k=run.options.prompt_tokens) for _ in lengths]
-
-    async def send() -> list[Timeline]:
-        async with tokenwire.AsyncClient(address) as client:
-            await client.health()  # connects
-            call = partial(timed_stream, client, **GREEDY | request)
-            calls = [
-                partial(call, token_ids=p, max_new_tokens=n) for p, n in zip(prompts, lengths, strict=True)
-            ]
-            return await at_concurrency(calls, callers)
-
-    timelines = asyncio.run(send())
-    for line, length in zip(timelines, lengths, strict=True):
-        if line.error or len(line.tokens) != length:
-            raise RuntimeError(f"a call gave {len(line.tokens)} of {length} tokens, and status {line.error}")
-    return timelines
+def _loads(run: Run) -> list[tuple[str, Load]]:
+    options = run.options
+    base = Load(1, options.seconds, adapters=tuple(saved_model(options).loras))
+    long_prompt = CONTEXT - base.new_tokens * 3 // 2
+    if options.tiny:
+        base, long_prompt = replace(base, settle_seconds=0, prompt_tokens=16, new_tokens=8), 64
+    return [
+        *((GREEDY, replace(base, callers=callers)) for callers in options.streams),
+        *(("top-p", replace(base, callers=callers, sampling=_TOP_P)) for callers in options.streams),
+        ("long", replace(base, callers=min(_LONG_CALLERS, max(options.streams)), prompt_tokens=long_prompt)),
+    ]
 
 
-def _targets(run: Run, steps: Results) -> Iterator[str]:
-    if (one := streams_column(1)) in steps.columns:
-        step, most = steps.median("bfloat16", one), streams_column(max(run.options.streams))
-        bandwidth = alone(copied_bytes_per_second, run.options.device) / 1e9
-        fraction = run.model.weight_bytes / 1e9 / (step / 1000) / bandwidth
-        yield f"One stream reads the weights at {fraction:.0%} of a copy's {bandwidth:.0f} GB/s. Target: 80%."
-        ratio = steps.median("bfloat16", most) / step
-        yield f"A step at {most} takes {ratio:.2f}x as long. Target: 1.5x at 64."
-    worst = max(
-        steps.median(f"nf4{load}", column) / steps.median(f"bfloat16{load}", column)
-        for load in _LOADS
-        for column in steps.columns
-    )
-    yield f"At its worst load, nf4 takes {worst:.2f}x as long as bfloat16. Target: under 1x."
+def _measure(run: Run, server: Server, card: Card | None, figures: list[Figure]) -> None:
+    loads = _loads(run)
+    # vLLM moves an adapter to the card, and compiles its sampling kernels, on first use.
+    warm_up = replace(loads[0][1], callers=min(64, max(run.options.streams)), sampling=_TOP_P, seed=1)
+    with run.attempt(f"{server.name}, warming up"):
+        steady_load(server.address, replace(warm_up, seconds=0, ramp_seconds=run.seconds_left / 2))
+    for index, (kind, load) in enumerate(loads):
+        if server.has_ended:
+            raise CheckError(f"it ended under load\n{server.end_of_log()}")
+        if (spare := run.seconds_left - load.settle_seconds - load.seconds) < 1:
+            raise CheckError(f"no time was left for {_names(loads[index:])}")
+        with run.attempt(f"{server.name}, {_names([(kind, load)])}"):
+            samples: list[int] = []
+            watch = card.sampled(samples) if card else None
+            measured = steady_load(server.address, replace(load, ramp_seconds=spare), watch)
+            figure = Figure.of(server.name, server.version, kind, load.callers, measured, idle_share(samples))
+            figures.append(figure)
+            setting = {"card": card and card.name, "model": saved_model(run.options).root.name}
+            run.append("figures.jsonl", json.dumps(setting | asdict(figure)))
+            run.say(str(figure))
+
+
+def _names(loads: Sequence[tuple[str, Load]]) -> str:
+    return ", ".join(f"{kind} at {load.callers}" for kind, load in loads)

@@ -1,51 +1,53 @@
 """Where one step's time goes on the device: a decode step at each load, and one with a prefill."""
 
+import argparse
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from benchmarks.gpu.run import QUANTIZATIONS, Run, alone
+from benchmarks.gpu.options import read_options, saved_model, shape_of
+from benchmarks.gpu.servers import fell_back
 from benchmarks.results import markdown, streams_column
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import Batch, Span, blocks_for
 from tokenwire_server.startup.selection import start_backend
 
+_PROMPT_TOKENS, _POSITION = 128, 192  # the middle of a reply under the steady loads
 _SHOWN_KERNELS = 12
 _NAME_WIDTH = 90
 
 
-def profile(run: Run) -> None:
-    for name in QUANTIZATIONS:
-        run.failures.extend(alone(_profile_alone, Run(run.shape, run.model, run.options, []), name))
-
-
-def _profile_alone(run: Run, name: str) -> list[str]:
-    device, most = run.options.device, max(run.options.streams)
+def profile(name: str, options: argparse.Namespace) -> list[str]:
+    """Prints a table for each step of the base model in `name`, nf4 or bfloat16. Returns the failures."""
     config = Config(
-        str(run.model.folder), runner="torch", device=device, quantize=QUANTIZATIONS[name], max_running=most
+        str(saved_model(options).folder),
+        runner="torch",
+        device=options.device,
+        quantize="nf4" if name == "nf4" and not shape_of(options).is_nf4 else "auto",
+        max_running=max(options.streams),
     )
     started = start_backend(config)
     started.backend.close()  # this thread runs the steps
-    run.check_path(name, started.execution.reason)
+    reason = started.execution.reason
+    failures = [f"{name} fell back: {reason}"] if fell_back(reason, options.device) else []
     runner: Any = started.host
-    for title, batch in _batches(run):
+    for title, batch in _batches(sorted(options.streams)):
         with torch.inference_mode():
             if runner.graphs and runner.graphs.run(batch) is None:
-                run.fail(f"{name} has no graph for {title}")
-        print(f"\n{_table(f'{name}, {title}', runner, batch, device)}\n")
-    return run.failures
+                failures.append(f"{name} has no graph for {title}")
+        print(f"\n{_table(f'{name}, {title}', runner, batch, options.device)}\n")
+    return failures
 
 
-def _batches(run: Run) -> Iterator[tuple[str, Batch]]:
-    prompt, most = run.options.prompt_tokens, max(run.options.streams)
-    position = prompt + run.options.new_tokens // 2
-    width = blocks_for(position + 1)
-    decoding = [Span([2], position, range(n * width, (n + 1) * width), 1) for n in range(most)]
-    for streams in run.options.streams:
+def _batches(loads: list[int]) -> Iterator[tuple[str, Batch]]:
+    most, width = loads[-1], blocks_for(_POSITION + 1)
+    decoding = [Span([2], _POSITION, range(n * width, (n + 1) * width), 1) for n in range(most)]
+    for streams in loads:
         yield streams_column(streams), Batch.of(decoding[:streams])
-    prefill = Span([2] * prompt, 0, decoding[-1].blocks, 1)
+    prefill = Span([2] * _PROMPT_TOKENS, 0, decoding[-1].blocks, 1)
     yield f"{streams_column(most)}, one in prefill", Batch.of([*decoding[:-1], prefill])
 
 
@@ -67,3 +69,7 @@ def _table(title: str, runner: Any, batch: Batch, device: str) -> str:
     return markdown(
         [(title, "launches", "ms"), *((name, str(n), f"{us / 1000:.3f}") for name, n, us in rows)]
     )
+
+
+if __name__ == "__main__":
+    sys.exit("\n".join(profile(sys.argv[1], read_options(sys.argv[2:]))) or None)

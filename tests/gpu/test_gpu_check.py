@@ -1,42 +1,160 @@
-"""The script for a GPU host reports what went wrong, and passes nothing that proves little."""
+"""The check for a GPU host keeps its figures, says what went wrong, and passes nothing that proves little."""
 
+import json
 import os
 import subprocess
 import sys
-from argparse import Namespace
+import time
 
 import psutil
 import pytest
 
-from benchmarks.gpu.run import Run
-from benchmarks.gpu.serving import steady_figures
+from benchmarks.gpu import servers, serving
+from benchmarks.gpu.card import idle_share
+from benchmarks.gpu.options import SERVERS, read_options, saved_model
+from benchmarks.gpu.run import CheckError, Run
+from benchmarks.gpu.shapes import SHAPES
+from benchmarks.gpu.summary import Figure, summary
+from benchmarks.steady_load import LoadError, SteadyFigures
 from scripts.gpu_check.kit import ROOT
-from scripts.gpu_check.stages import Stage, run_stages
-from tests.support.server import wait_until
-from tokenwire._load.figures import Timeline
+from tests.support.server import PATIENCE, wait_until
+from tokenwire._load.figures import Percentiles
 
 
-def python(code, **variables):
-    return Stage([sys.executable, "-c", code], variables)
+def new_run(folder, *flags, seconds=PATIENCE):
+    return Run(read_options([f"--out={folder}", f"--models={folder}", *flags]), time.monotonic() + seconds)
 
 
-def test_each_result_is_written_before_the_next_stage_and_a_failure_stops_nothing(tmp_path):
-    reader = python("import os; print(open(os.environ['FILE']).read())", FILE=str(tmp_path / "summary.txt"))
-    outcomes = run_stages({"bad": python("exit('the cause')"), "next": reader}, tmp_path)
-    assert outcomes == {"bad": "FAILED with status 1", "next": "passed"}
-    assert (tmp_path / "bad.log").read_text() == "the cause\n"
-    assert (tmp_path / "next.log").read_text().startswith("bad: FAILED with status 1")
+class Bench:
+    """Stands in for the servers and the load, on a clock that only they advance."""
+
+    def __init__(self, folder, monkeypatch):
+        self.folder, self.now = folder, 0
+        self.start_seconds, self.load_seconds = dict.fromkeys(SERVERS, 50), 4
+        self.failing, self.processes, self.loads = None, {}, []
+        bench = self
+
+        class Server(servers.Server):
+            def _command(self):
+                self.address = self.name
+                return ["sleep", "600"], {}
+
+            def _probe(self):
+                bench.processes[self.name] = self._process
+                if bench.now >= self._started + bench.start_seconds[self.name]:
+                    self.version = "1.2"
+
+        for module in ("run", "servers", "serving"):
+            monkeypatch.setattr(f"benchmarks.gpu.{module}.time", self)
+        monkeypatch.setattr(servers, "start", Server)
+        monkeypatch.setattr(serving, "steady_load", self.steady_load)
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds
+
+    def steady_load(self, address, load, watch=None):
+        self.now += self.load_seconds
+        self.loads.append((address, load, len(self.figures())))
+        if (address, load.callers) == self.failing:
+            raise LoadError("the cause")
+        return SteadyFigures(3, 300, None, Percentiles(0.01, 0.02), 0.01, 0.1)
+
+    def figures(self):
+        path = self.folder / "figures.jsonl"
+        lines = path.read_text().splitlines() if path.exists() else []
+        return [(row["server"], row["load"], row["callers"]) for row in map(json.loads, lines)]
+
+    def run(self, *flags):
+        options = new_run(self.folder, "--device=cpu", *flags).options
+        saved_model(options).root.mkdir()
+        saved_model(options).stamp.touch()
+        serving.serving(run := Run(options, options.limit))
+        assert self.now <= options.limit < 9 * 60
+        assert all(process.poll() is not None for process in self.processes.values())
+        return run.failures
 
 
-def test_a_stage_that_hangs_is_stopped_and_uses_up_the_time(tmp_path):
-    stages = {"hangs": python("import time; time.sleep(600)"), "late": python("")}
-    outcomes = run_stages(stages, tmp_path, total_seconds=0.5)
-    assert outcomes == {"hangs": "FAILED: it ran out of time", "late": "FAILED: no time was left"}
+@pytest.fixture
+def bench(tmp_path, monkeypatch):
+    return Bench(tmp_path, monkeypatch)
 
 
-def test_a_process_that_a_stage_leaves_is_ended(tmp_path):
-    run_stages({"leaves": python("import subprocess as s; print(s.Popen(['sleep', '600']).pid)")}, tmp_path)
-    left = int((tmp_path / "leaves.log").read_text())
+def test_each_server_gets_the_same_loads_and_each_figure_is_written_before_the_next(bench):
+    assert bench.run() == []
+    loads = [
+        [list(map(next, map(load.calls, range(8)))) for to, load, _ in bench.loads if to == name]
+        for name in SERVERS
+    ]
+    assert loads == loads[:1] * 4
+    assert {call.adapter for call in loads[0][1]} == {f"lora-{n}" for n in range(8)}
+    assert [written for _, load, written in bench.loads if load.seconds] == list(range(4 * 9))
+
+
+def test_a_load_that_fails_loses_no_other_figure(bench):
+    bench.failing = ("vllm-nf4", 256)
+    assert bench.run() == [f"vllm-nf4, {kind} at 256: LoadError('the cause')" for kind in ("greedy", "top-p")]
+    assert len(bench.figures()) == 4 * 9 - 2
+
+
+def test_a_server_that_never_starts_leaves_time_for_the_targets_of_the_others(bench):
+    bench.start_seconds["vllm-bfloat16"] = 10_000
+    assert bench.run()[0].startswith("starting vllm-bfloat16: it was not ready")
+    assert {(name, "greedy", n) for name in SERVERS[:3] for n in (1, 8, 64, 256)} <= set(bench.figures())
+
+
+def test_when_time_is_short_the_loads_with_the_first_target_are_kept(bench):
+    bench.start_seconds["vllm-nf4"], bench.load_seconds = 330, 8
+    failures = bench.run()
+    assert len(failures) == 4
+    assert all("no time was left for" in failure and "long at 4" in failure for failure in failures)
+    assert {(name, "greedy", n) for name in SERVERS for n in (8, 64)} <= set(bench.figures())
+
+
+def test_a_70b_is_served_in_nf4_alone_and_its_cache_fits_beside_its_weights(bench):
+    assert bench.run("--shape=llama-3.1-70b") == []
+    assert {name for name, *_ in bench.figures()} == {"tokenwire-nf4", "vllm-nf4"}
+    assert [shape.kv_cache_bytes / 2**30 for shape in SHAPES.values()] == [8, 20]
+
+
+def test_a_peer_that_ends_is_reported_with_its_log(tmp_path, monkeypatch):
+    (tmp_path / "vllm").write_text('#!/bin/sh\necho "the cause, with statistics off: $VLLM_NO_USAGE_STATS"\n')
+    (tmp_path / "vllm").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr(Run, "make_model", lambda run: None)
+    serving.serving(run := new_run(tmp_path, "--device=cpu", "--servers=vllm-nf4", seconds=2 * PATIENCE))
+    assert run.failures[0].startswith("starting vllm-nf4: it ended")
+    assert "the cause, with statistics off: 1" in (tmp_path / "report.txt").read_text()
+
+
+def test_the_summary_gives_each_target_with_the_peers_version():
+    rates = {"tokenwire-nf4": 900, "vllm-nf4": 400, "tokenwire-bfloat16": 950, "vllm-bfloat16": 1000}
+    figures = [Figure(name, "1.2", "greedy", 8, rate, 1, 1, 1, 0.25, 0) for name, rate in rates.items()]
+    assert summary(figures).strip().splitlines()[-4:] == [
+        "| tokenwire-nf4 | vllm-nf4 1.2 | greedy | 8 | 2.25x | 2x: met |",
+        "| tokenwire-nf4 | tokenwire-bfloat16 1.2 | greedy | 8 | 0.95x | 1x: MISSED |",
+        "| tokenwire-bfloat16 | vllm-bfloat16 1.2 | greedy | 8 | 0.95x | 0.97x: MISSED |",
+        "| tokenwire-nf4 | vllm-bfloat16 1.2 | greedy | 8 | 0.90x |  |",
+    ]
+
+
+def test_the_idle_share_leaves_out_the_samples_that_predate_the_load():
+    assert (idle_share([0, 10, 70, 80]), idle_share([])) == (0.25, None)
+
+
+def test_a_command_that_hangs_is_stopped(tmp_path):
+    with pytest.raises(CheckError, match="it ran out of time"):
+        new_run(tmp_path, seconds=0.1).python("-c", "import time; time.sleep(600)")
+
+
+def test_a_command_that_fails_leaves_its_output_and_no_process(tmp_path):
+    with pytest.raises(CheckError, match="status 3"):
+        new_run(tmp_path).python(
+            "-c", "import subprocess as s; print(s.Popen(['sleep', '600']).pid); exit(3)"
+        )
+    left = int((tmp_path / "report.txt").read_text())
 
     def has_ended():
         try:
@@ -82,11 +200,4 @@ def test_a_skip_or_a_fallback_fails_the_contract_suite(tmp_path, name, body, pro
     ],
 )
 def test_a_fallback_fails_the_benchmark(path, fails):
-    run = Run("shape", None, Namespace(device="cuda:0"), [])
-    run.check_path("nf4", f"batching on the torch runner with {path}")
-    assert bool(run.failures) == fails
-
-
-def test_steady_figures_leave_out_the_first_burst_and_the_last_callers():
-    burst, steady, last = Timeline(0, [7, 8, 10]), Timeline(10, [11, 13, 15]), Timeline(15, [16, 99])
-    assert steady_figures([burst, steady, last]) == (2000, 3 / 5, 1000)
+    assert servers.fell_back(f"batching on the torch runner with {path}", "cuda") == fails
