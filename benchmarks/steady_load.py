@@ -35,7 +35,7 @@ class LoadError(Exception):
 @dataclass(frozen=True)
 class Load:
     callers: int
-    seconds: float  # the window, which lasts until each process has timed a gap between tokens
+    seconds: float  # the window, which goes on to each process's next token, and so never ends within a stall
     settle_seconds: float = 0.5  # from the last caller's first token to the window
     ramp_seconds: float = 60  # the longest wait for that token, or for a process
     prompt_tokens: int = 128
@@ -97,9 +97,9 @@ def steady_load(
         time.sleep(load.settle_seconds)
         with watch or nullcontext():
             before, begin = [_cpu_seconds(worker) for worker in workers.values()], time.perf_counter()
+            time.sleep(load.seconds)
             _tell(workers)
-            _gather(workers, load.seconds + load.ramp_seconds, "get a reply's next token")
-            time.sleep(max(0, begin + load.seconds - time.perf_counter()))
+            _gather(workers, load.ramp_seconds, "get a reply's next token")
             end, after = time.perf_counter(), [_cpu_seconds(worker) for worker in workers.values()]
         _tell(workers)
         timelines = [line for lines in _gather(workers, load.ramp_seconds, "stop") for line in lines]
@@ -157,7 +157,7 @@ def work() -> None:
 
 
 async def _run_callers(pipe: Connection, address: str, load: Load, callers: range) -> None:
-    """Answers once each caller has a token, once a gap falls in the window, and with the timelines."""
+    """Answers when each caller has a token, when the window may end, and then with the timelines."""
     timelines: list[Timeline] = []
     without_token, owes_gap = set(callers), False
 

@@ -67,6 +67,10 @@ class Server:
     def has_ended(self) -> bool:
         return self._process.poll() is not None
 
+    def compilations(self) -> int:
+        """How many kernels it has compiled since it got ready. Only vLLM does that, and logs each."""
+        return self._log.read_bytes().count(b"JIT compilation during inference")
+
     def end_of_log(self) -> str:
         return self._log.read_text(errors="replace")[-_SHOWN_LOG_CHARACTERS:]
 
@@ -107,6 +111,7 @@ class Vllm(Server):
             f"--kv-cache-memory-bytes={self._shape.kv_cache_bytes}",
             "--gpu-memory-utilization=0.1",  # with the flag above, only the share that must be free at start
             "--disable-uvicorn-access-log",
+            "--jit-monitor-verbose",  # logs each late compilation, and not only a kernel's first
             *("--enable-lora", f"--max-loras={LORAS}", f"--max-lora-rank={LORA_RANK}", "--lora-modules"),
             *(f"{name}={folder}" for name, folder in self._model.loras.items()),
         ], _VLLM_VARIABLES

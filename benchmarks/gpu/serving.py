@@ -2,8 +2,8 @@
 
 import json
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 
 from benchmarks.gpu import servers
@@ -23,6 +23,7 @@ _NF4_WAVES = ((OURS_NF4,), (PEER_NF4,))
 _START_SECONDS, _GREEDY_SECONDS = 60, 25
 _TOP_P = {"temperature": 1, "top_k": 0, "top_p": 0.9}
 _LONG_CALLERS = 4
+_TRIES = 3
 
 
 def serving(run: Run) -> None:
@@ -88,23 +89,47 @@ def _loads(run: Run) -> list[tuple[str, Load]]:
 def _measure(run: Run, server: Server, card: Card | None, figures: list[Figure]) -> None:
     loads = _loads(run)
     # vLLM moves an adapter to the card, and compiles its sampling kernels, on first use.
-    warm_up = replace(loads[0][1], callers=min(64, max(run.options.streams)), sampling=_TOP_P, seed=1)
+    warm_up = replace(loads[0][1], callers=min(64, max(run.options.streams)), sampling=_TOP_P, seed=-1)
     with run.attempt(f"{server.name}, warming up"):
         steady_load(server.address, replace(warm_up, seconds=0, ramp_seconds=run.seconds_left / 2))
     for index, (kind, load) in enumerate(loads):
         if server.has_ended:
             raise CheckError(f"it ended under load\n{server.end_of_log()}")
-        if (spare := run.seconds_left - load.settle_seconds - load.seconds) < 1:
+        if _spare_seconds(run, load) < 1:
             raise CheckError(f"no time was left for {_names(loads[index:])}")
         with run.attempt(f"{server.name}, {_names([(kind, load)])}"):
-            samples: list[int] = []
-            watch = card.sampled(samples) if card else None
-            measured = steady_load(server.address, replace(load, ramp_seconds=spare), watch)
-            figure = Figure.of(server.name, server.version, kind, load.callers, measured, idle_share(samples))
+            figure = _figure(run, server, card, kind, load)
             figures.append(figure)
             setting = {"card": card and card.name, "model": saved_model(run.options).root.name}
             run.append("figures.jsonl", json.dumps(setting | asdict(figure)))
             run.say(str(figure))
+
+
+def _figure(run: Run, server: Server, card: Card | None, kind: str, load: Load) -> Figure:
+    """A window in which the server compiled a kernel is no steady state, and is measured again."""
+    samples: list[int] = []
+    compilations: list[int] = []
+
+    @contextmanager
+    def watch() -> Iterator[None]:
+        samples.clear()
+        with card.sampled(samples) if card else nullcontext():
+            before = server.compilations()
+            yield
+        compilations.append(server.compilations() - before)
+
+    for seed in range(_TRIES):
+        this_try = replace(load, seed=seed, ramp_seconds=_spare_seconds(run, load))
+        measured = steady_load(server.address, this_try, watch())
+        if not compilations[-1] or _spare_seconds(run, load) < 1:
+            break
+    if compilations[-1]:
+        run.fail(f"{server.name} compiled kernels during {_names([(kind, load)])}, so that figure is too low")
+    return Figure.of(server.name, server.version, kind, load.callers, measured, idle_share(samples))
+
+
+def _spare_seconds(run: Run, load: Load) -> float:
+    return run.seconds_left - load.settle_seconds - load.seconds
 
 
 def _names(loads: Sequence[tuple[str, Load]]) -> str:

@@ -9,7 +9,7 @@ from benchmarks.results import markdown
 from benchmarks.steady_load import SteadyFigures
 
 GREEDY = "greedy"
-_LEVEL = 0.97  # a window of seconds cannot tell less than 3% from noise
+_LEVEL = 0.97  # what "level with" means
 # A server, the one that it is compared with, and the least ratio of their tokens a second, by callers.
 _TARGETS: tuple[tuple[str, str, dict[int, float]], ...] = (
     (OURS_NF4, PEER_NF4, {8: 2, 64: 2}),

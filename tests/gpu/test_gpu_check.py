@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 
 import psutil
 import pytest
@@ -31,7 +32,7 @@ class Bench:
     def __init__(self, folder, monkeypatch):
         self.folder, self.now = folder, 0
         self.start_seconds, self.load_seconds = dict.fromkeys(SERVERS, 50), 4
-        self.failing, self.processes, self.loads = None, {}, []
+        self.failing, self.compiling, self.processes, self.loads = None, {}, {}, []
         bench = self
 
         class Server(servers.Server):
@@ -58,6 +59,9 @@ class Bench:
     def steady_load(self, address, load, watch=None):
         self.now += self.load_seconds
         self.loads.append((address, load, len(self.figures())))
+        with watch or nullcontext(), (self.folder / f"{address}.log").open("a") as log:
+            if load.seed in self.compiling.get((address, load.prompt_tokens), ()):
+                print("Triton kernel JIT compilation during inference: _lora_shrink_kernel", file=log)
         if (address, load.callers) == self.failing:
             raise LoadError("the cause")
         return SteadyFigures(3, 300, None, Percentiles(0.01, 0.02), 0.01, 0.1)
@@ -97,6 +101,14 @@ def test_a_load_that_fails_loses_no_other_figure(bench):
     bench.failing = ("vllm-nf4", 256)
     assert bench.run() == [f"vllm-nf4, {kind} at 256: LoadError('the cause')" for kind in ("greedy", "top-p")]
     assert len(bench.figures()) == 4 * 9 - 2
+
+
+def test_a_window_with_a_compilation_is_measured_again(bench):
+    bench.compiling = {("vllm-nf4", 8000): [0], ("vllm-bfloat16", 8000): [0, 1, 2]}
+    assert bench.run() == ["vllm-bfloat16 compiled kernels during long at 4, so that figure is too low"]
+    tries = [name for name, load, _ in bench.loads if load.prompt_tokens == 8000]
+    assert [tries.count(name) for name in SERVERS] == [1, 2, 1, 3]
+    assert len(bench.figures()) == 4 * 9
 
 
 def test_a_server_that_never_starts_leaves_time_for_the_targets_of_the_others(bench):
