@@ -72,10 +72,10 @@ class Host:
         folders = (f"--out={self._scratch / 'results'}", f"--models={self._scratch / 'models'}")
         self.run([*_TINY_BENCHMARK, *folders, *flags], variables)
 
-    def rehearse_on_the_cpu(self) -> None:
+    def rehearse_on_the_cpu(self, *gpu_test_flags: str) -> None:
         self.benchmark("--device=cpu", "--servers", OURS_NF4, OURS_BFLOAT16, "--parts", "serving", "profile")
         self.run([*_PYTEST, "tests/contract", "-k", _CONTRACT_TESTS], {"TEST_GPU": ""})
-        self.run([*_PYTEST, "tests/gpu", "-k", _GPU_TESTS], {"TEST_GPU": "simulated"})
+        self.run([*_PYTEST, "tests/gpu", "-k", _GPU_TESTS, *gpu_test_flags], {"TEST_GPU": "simulated"})
 
 
 def main() -> None:
