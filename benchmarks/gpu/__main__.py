@@ -25,7 +25,12 @@ def _profile(run: Run) -> None:
             run.python("-m", "benchmarks.gpu.step_profile", name, *sys.argv[1:])
 
 
-_PARTS = {"serving": Part(serving, 300), "profile": Part(_profile, 120)}
+def _sweep(run: Run) -> None:
+    size = ["--tiny"] if run.options.tiny else []
+    run.python("-m", "benchmarks.gpu.four_bit_sweep", f"--device={run.options.device}", *size)
+
+
+_PARTS = {"serving": Part(serving, 300), "sweep": Part(_sweep, 45), "profile": Part(_profile, 120)}
 
 
 def main() -> None:

@@ -19,7 +19,7 @@ def read_options(
     arguments: Sequence[str] | None = None, parts: Collection[str] | None = None
 ) -> argparse.Namespace:
     parser = argparse.ArgumentParser("gpu-check", description="See docs/gpu-benchmark.md.")
-    parser.add_argument("--parts", nargs="+", choices=parts, default=["serving"])
+    parser.add_argument("--parts", nargs="+", choices=parts, default=["serving", "sweep"])
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=SERVERS)
     parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b")
     parser.add_argument("--out", type=Path, default=_BUILD / "gpu-results", help="for the figures and logs")
