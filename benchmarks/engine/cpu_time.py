@@ -14,7 +14,10 @@ from benchmarks.steady_load import Load, steady_load
 from benchmarks.systems import SERVER, tokenwire_server
 
 _STREAMS = 256
-_SAMPLINGS = {"greedy": {"temperature": 0}, "sampled": {"temperature": 0.7, "top_k": 50}}
+_SAMPLINGS: dict[str, dict[str, float]] = {
+    "greedy": {"temperature": 0},
+    "sampled": {"temperature": 0.7, "top_k": 50},
+}
 ENGINE, ALL = "the engine's process, µs", "all processes, µs"
 
 

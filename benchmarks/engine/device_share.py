@@ -17,7 +17,10 @@ from benchmarks.steady_load import Load, steady_load
 from benchmarks.systems import tokenwire_server
 
 _CALLERS = (64, 256)
-_SAMPLINGS = {"greedy": {"temperature": 0}, "top-p": {"temperature": 1, "top_k": 0, "top_p": 0.9}}
+_SAMPLINGS: dict[str, dict[str, float]] = {
+    "greedy": {"temperature": 0},
+    "top-p": {"temperature": 1, "top_k": 0, "top_p": 0.9},
+}
 _SERVE = f"from tokenwire_server.__main__ import main; main({simulated_engine.__name__!r})"
 
 

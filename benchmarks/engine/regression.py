@@ -40,7 +40,11 @@ def _both(options: argparse.Namespace, *flags: str) -> Iterator[dict[str, tuple[
 
 
 def _over_grpc(address: str, adapter: str, question: str, sampling: dict[str, Any], scored: bool) -> object:
-    request = {"adapter": adapter, "max_new_tokens": _NEW_TOKENS, "top_logprobs": 3 if scored else None}
+    request: dict[str, Any] = {
+        "adapter": adapter,
+        "max_new_tokens": _NEW_TOKENS,
+        "top_logprobs": 3 if scored else None,
+    }
     with tokenwire.Client(address) as client:
         chunks = [*client.stream(messages=[{"role": "user", "content": question}], **request | sampling)]
     tokens = [(chunk.token_ids, chunk.logprobs) for chunk in chunks]
