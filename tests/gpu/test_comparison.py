@@ -81,6 +81,7 @@ def test_one_routing_flip_keeps_the_graphs_and_a_wrong_graph_loses_them(tmp_path
         logits = replay(graphs, bucket, batch)
         if bucket.tokens == 1 and batch.positions[0] in wrong:
             spoiled.append(batch)
+            graphs._sampler.draw(-logits, logits.new_zeros(1, 6).double())
             return -logits
         return logits
 

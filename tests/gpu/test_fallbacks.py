@@ -1,6 +1,7 @@
 """Each fault costs only the speed-up that has it: the graphs, then the kernels, then batching."""
 
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from tokenwire_server.runners.torch.attention import Scoring
 from tokenwire_server.runners.torch.graph_inputs import GraphInputs
 from tokenwire_server.runners.torch.kernels import attention, launching, lora, pages, rope, self_test, step
 from tokenwire_server.runners.torch.runner import TorchRunner
+from tokenwire_server.runners.torch.sampling import DeviceSampler
 from tokenwire_server.startup import gpu_graphs
 
 SMALL = ("--max-running", 2, "--max-context", 40)
@@ -40,6 +42,19 @@ def failing_capture(patch):
 
 def graph_that_does_nothing(patch):
     patch.setattr(gpu.GraphRecorder, "record", lambda self, work: lambda: None)
+
+
+def graph_that_draws_nothing(patch):
+    patch.setattr(DeviceSampler, "draw", lambda *_: None)
+    patch.setattr(DeviceSampler, "logits_of", without_the_kernel(DeviceSampler.logits_of))
+
+
+def without_the_kernel(logits_of):
+    return lambda *given, **named: replace(logits_of(*given, **named), draw=None)
+
+
+def graph_that_carries_no_token(patch):
+    patch.setattr(DeviceSampler, "with_carried", lambda self, token_ids: token_ids.clamp(min=0))
 
 
 def graph_that_stores_no_keys(patch):
@@ -119,6 +134,8 @@ def nothing_attends(patch):
     [
         (failing_capture, KERNELS, "no CUDA graphs, because it raised RuntimeError('operation not permitted"),
         (graph_that_does_nothing, KERNELS, f"no CUDA graphs, {DIFFERS}"),
+        (graph_that_draws_nothing, KERNELS, "no CUDA graphs, because the graph of 1 tokens does not draw"),
+        (graph_that_carries_no_token, KERNELS, f"no CUDA graphs, {DIFFERS}"),
         (graph_that_stores_no_keys, KERNELS, f"no CUDA graphs, {DIFFERS}"),
         (model_that_waits_for_the_device, KERNELS, "no CUDA graphs, because it raised RuntimeError"),
         (failing_mixed_capture, GRAPHS, "no CUDA graphs for mixed steps, because it raised OutOfMemoryError"),

@@ -60,6 +60,8 @@ def _compare(
     if longest < _SHORTEST_TEXT or 0 < capacity.state_count < STATE_SLOTS:
         raise UnsupportedError("the cache is too small to check them")
 
+    drawing_wrongly: list[Bucket] = []
+
     def run(bucket: Bucket, batch: Batch) -> StepLogits:
         """The batch's last token is carried on the device, and its greedy tokens are checked too."""
         sampler = runner.sampler
@@ -67,10 +69,8 @@ def _compare(
         if (values := graphs.replay(bucket, batch)) is None:
             raise UnsupportedError(f"no graph of {bucket.tokens} tokens takes the adapter")
         logits = sampler.logits_of(values, None, is_drawn=True)
-        if sampler.kernel and values.isfinite().all():  # the comparison refuses other logits by name
-            best = values[:, : sampler.vocabulary_size].argmax(dim=1)
-            if not logits.tokens.equal(best):
-                raise UnsupportedError(f"the graph of {bucket.tokens} tokens samples other tokens")
+        if sampler.kernel and not logits.tokens.equal(values[:, : sampler.vocabulary_size].argmax(dim=1)):
+            drawing_wrongly.append(bucket)
         return logits
 
     def errors(length: int) -> Iterator[RowError]:
@@ -87,6 +87,8 @@ def _compare(
             yield from comparison.step(partial(run, buckets[0]), parts, turn, "stored")
 
     comparison.judge(errors, longest)
+    if drawing_wrongly:
+        raise UnsupportedError(f"the graph of {drawing_wrongly[0].tokens} tokens does not draw the best one")
 
 
 def _parts(bucket: Bucket, tokens: int, sequences: Sequence[int], known: int, has_states: bool) -> list[Part]:
