@@ -51,6 +51,10 @@ class GenerateOptions(TemplateOptions, total=False):
     logit_bias: Mapping[int, float] | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
+    no_repeat_ngram_size: int | None
+    num_beams: int | None
+    length_penalty: float | None
+    early_stopping: bool | None
 
     top_logprobs: int | None
     prompt_logprobs: bool | None

@@ -148,6 +148,10 @@ class SamplingParams:
     stop_token_ids: tuple[int, ...]
     max_reasoning_tokens: int | None = None
     typical_p: float | None = None
+    no_repeat_ngram_size: int | None = None
+    num_beams: int | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,10 @@ SAMPLING = {
     "stop_token_ids": (5, 6),
     "max_reasoning_tokens": 0,
     "typical_p": 0.8,
+    "no_repeat_ngram_size": 3,
+    "num_beams": 4,
+    "length_penalty": -0.5,
+    "early_stopping": True,
 }
 OUTPUT = {
     "top_logprobs": 0,

@@ -55,7 +55,7 @@ def test_a_pydantic_model_reads_its_reply(tiny):
         ok: bool
         stars: int = pydantic.Field(ge=1, le=5)
 
-    reply = tiny.client.generate("Hi", json_schema=Verdict, seed=0, max_new_tokens=250)
+    reply = tiny.client.generate("Hi", json_schema=Verdict, temperature=0.7, seed=0, max_new_tokens=250)
     assert Verdict.model_validate_json(reply.text).stars in range(1, 6)
 
 

@@ -19,12 +19,7 @@ def test_model_info(scripted, checkpoints, path):
     assert bool(info.instruction_set) == (path == "native")
     assert (info.context_tokens, info.dtype, len(info.eos_token_ids)) == (CONTEXT, "float32", 3)
     defaults = info.default_sampling
-    assert (defaults.max_new_tokens, defaults.temperature, defaults.top_k, defaults.top_p) == (
-        512,
-        0.7,
-        50,
-        1,
-    )
+    assert (defaults.max_new_tokens, defaults.temperature, defaults.top_k, defaults.top_p) == (None, 0, 50, 1)
     assert (info.limits.max_queued, info.limits.max_prompt_logprobs) == (256, CONTEXT)
 
 
@@ -36,12 +31,11 @@ def test_nothing_has_stepped_down(tiny, path):
     )
 
 
-def test_generation_config_sets_defaults_and_leaks_no_further(checkpoints, tiny_reference, path, tmp_path):
+def test_generation_config_sets_defaults_that_a_request_can_undo(checkpoints, tiny_reference, path, tmp_path):
     folder = shutil.copytree(checkpoints[TINY], tmp_path / "model")
     plain = tiny_reference.answer({"prompt": "Hello"})
     settings = {"do_sample": False, "max_new_tokens": 12, "repetition_penalty": 1.9}
-    leaks = {"num_beams": 3, "begin_suppress_tokens": plain.token_ids}
-    (folder / "generation_config.json").write_text(json.dumps(settings | leaks))
+    (folder / "generation_config.json").write_text(json.dumps(settings))
     with Server(folder, *PATHS[path]) as server:
         assert server.client.info().default_sampling.temperature == 0
         penalised = tiny_reference.answer({"prompt": "Hello"}, repetition_penalty=1.9)

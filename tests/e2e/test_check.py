@@ -1,16 +1,17 @@
 """--check passes on a sound setup and fails on a damaged one."""
 
 import gc
-import json
-import re
 import shutil
 import weakref
 
 import pytest
 from safetensors.torch import load_file, save_file
 
+from tests.support.checkpoints import with_settings
+from tests.support.checks import run_check
 from tests.support.processes import BIN, run
 from tokenwire_server.config.reading import read_config
+from tokenwire_server.models import metadata
 from tokenwire_server.models.adapters import shared
 from tokenwire_server.models.families.llama_like import Mistral
 from tokenwire_server.prompts.encoder import PromptEncoder
@@ -29,11 +30,11 @@ def scaled_copy(adapter, tmp_path, factor):
 
 @pytest.fixture
 def checked(capsys):
-    def run_check(folder, *flags):
-        passed = check.run_check(read_config(["--check", "--model", str(folder), *map(str, flags)], {}))
+    def check_folder(folder, *flags, run=run_check):
+        passed = run(read_config(["--check", "--model", str(folder), *map(str, flags)], {}))
         return passed, capsys.readouterr().out
 
-    return run_check
+    return check_folder
 
 
 @pytest.mark.parametrize(
@@ -111,7 +112,8 @@ def test_the_servers_model_is_gone_before_the_reference_loads(checked, fine_tune
 
 def test_the_command_exits_non_zero_for_an_adapter_that_was_saved_empty(fine_tunes, tmp_path):
     folder = scaled_copy(fine_tunes["lora"].folder, tmp_path, 0)
-    result = run(BIN / "tokenwire-server", "--check", "--model", folder)
+    (tmp_path / "c.toml").write_text("[defaults]\nmax_new_tokens = 6")
+    result = run(BIN / "tokenwire-server", "--check", "--model", folder, "--config", tmp_path / "c.toml")
     assert result.returncode == 1
     assert "FAIL  the adapter: changes nothing" in result.stdout
     assert "ok    tokens: 64 of 64 agree" in result.stdout
@@ -127,11 +129,8 @@ def test_a_prompt_that_differs_from_apply_chat_templates_fails(checked, checkpoi
     assert "FAIL  chat prompts: with one turn, from token 1 the server has ['<s>', '<|turn|>'" in report
 
 
-def test_settings_and_chats_that_are_not_compared_are_listed(checked, checkpoints, tmp_path):
+def test_chats_that_are_not_compared_are_listed(checked, checkpoints, tmp_path):
     folder = shutil.copytree(checkpoints["llama"], tmp_path / "model")
-    applied_or_off = {"do_sample": True, "top_p": 0.9, "use_cache": False, "typical_p": 1.0, "min_length": 0}
-    settings = {"num_beams": 4, "presence_penalty": 1.5, "bad_words_ids": [[7], [8, 9]]}
-    (folder / "generation_config.json").write_text(json.dumps(applied_or_off | settings))
     (folder / "chat_template.jinja").write_text(
         "{% for m in messages if m.role != 'system' %}{{ m.content }}\n{% endfor %}"
     )
@@ -141,8 +140,33 @@ def test_settings_and_chats_that_are_not_compared_are_listed(checked, checkpoint
         "2 of 3 equal apply_chat_template's, token for token; it refuses or drops text with a system"
         in report
     )
-    assert set(re.findall("note  generation setting not applied: (.*)", report)) == {
-        "num_beams = 4",
-        "presence_penalty = 1.5",
-        "bad_words_ids of several tokens = [[8, 9]]",
-    }
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [{"num_beams": 3}, {"no_repeat_ngram_size": 1}, {"max_length": 30}, {"forced_eos_token_id": 1}],
+    ids=str,
+)
+def test_a_generation_setting_that_the_server_loses_fails(
+    checked, checkpoints, tmp_path, monkeypatch, setting
+):
+    kept = {"do_sample": True, "max_length": 60, "stop_strings": ["never"]}
+    folder = with_settings(checkpoints["llama"], tmp_path / "model", **kept | setting)
+    (tmp_path / "prompts").write_text("Hello")
+    (tmp_path / "c.toml").write_text("[fixed]\nrepetition_penalty = 1.05\ntemperature = 0")
+    flags = [
+        "--backend",
+        "generate",
+        "--check-prompts",
+        tmp_path / "prompts",
+        "--config",
+        tmp_path / "c.toml",
+    ]
+    passed, report = checked(folder, *flags, run=check.run_check)
+    assert passed, report
+    assert "ok    whole replies: 1 of 1 equal generate's" in report
+    read = metadata.read_settings
+    monkeypatch.setattr(metadata, "read_settings", lambda _: read(kept))
+    passed, report = checked(folder, *flags, run=check.run_check)
+    assert (passed, report.count("FAIL ")) == (False, 1)
+    assert "FAIL  whole replies: to prompt 1, after" in report

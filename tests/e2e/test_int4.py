@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import save_random
+from tests.support.checks import run_check
 from tests.support.devices import PATHS
 from tests.support.fine_tunes import CASES, FineTune, load, peft
 from tests.support.int4 import edit_quantization, save_4_bit, save_w4a16
@@ -17,7 +18,6 @@ from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.models import formats, int4
 from tokenwire_server.models.checkpoint import load_checkpoint
-from tokenwire_server.startup.check import run_check
 
 
 def answers_of(model, folder):

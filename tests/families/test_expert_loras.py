@@ -6,6 +6,7 @@ import pytest
 from transformers import BitsAndBytesConfig
 
 from tests.families.test_native_families import round_experts
+from tests.support.checks import run_check
 from tests.support.expert_loras import (
     MIXERS,
     SETTINGS,
@@ -22,7 +23,6 @@ from tests.support.server import Server
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.startup import capacity
-from tokenwire_server.startup.check import run_check
 
 MIXTURES = [
     *("qwen3_moe", "qwen3_5_moe", "gemma4_moe", "gpt_oss", "glm4_moe", "granite4_hybrid", "nemotron_h"),

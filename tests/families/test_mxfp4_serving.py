@@ -5,6 +5,7 @@ from functools import cache, partial
 import pytest
 import torch
 
+from tests.support.checks import run_check
 from tests.support.families import CASES
 from tests.support.fine_tunes import ATTENTION, FineTune, peft
 from tests.support.loads import CONTEXT, check_same_bits
@@ -17,7 +18,6 @@ from tokenwire_server.api.request import Adapter
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.models import packed_tensor
 from tokenwire_server.models.mxfp4 import Mxfp4Stack
-from tokenwire_server.startup.check import run_check
 
 STACK = "model.layers.1.mlp.experts.down_proj"
 LORAS = {

@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers import BitsAndBytesConfig
 
+from tests.support.checks import run_check
 from tests.support.families import CASES, batched_adapters, load_as_saved, random_family_model
 from tests.support.family_configs import FAMILIES, FULL, LINEAR, SHORT_CONTEXT, SLIDING, longrope, rope, yarn
 from tests.support.family_table import NATIVE
@@ -29,7 +30,6 @@ from tokenwire_server.models.placement import convert
 from tokenwire_server.models.quantization import bitsandbytes
 from tokenwire_server.models.quantizing import quantize_layers
 from tokenwire_server.models.rope import recompute_after
-from tokenwire_server.startup.check import run_check
 
 ODD = {"hidden_size": 90, "intermediate_size": 203, "num_attention_heads": 6, "num_key_value_heads": 3}
 # What a family needs beside ODD for its heads to be whole.

@@ -66,7 +66,18 @@ def on_device(logits, draws, kernel=None):
 def plain_draw(size, share=0.5, **sampling):
     ids, amounts = np.empty(0, np.int64), np.empty(0, np.float32)
     return SamplerInput(
-        size, ids, ids, amounts, ids, ids, amounts, ids, None, Sampling(**sampling), share, None
+        size,
+        ids,
+        ids,
+        amounts,
+        ids,
+        ids,
+        amounts,
+        ids,
+        None,
+        Sampling(**{"temperature": 0.7} | sampling),
+        share,
+        None,
     )
 
 

@@ -108,11 +108,13 @@ def test_a_flat_row_of_a_real_vocabulary(top_k):
 def test_the_ends_of_what_a_filter_keeps_of_ten_ties(size, options, first, last):
     scores = np.full((2, size), -200.0)
     scores[:, 100:200:10] = 0
-    assert drawn(scores, size, [Sampling(**{"top_k": 0} | options)] * 2, [0, BELOW_ONE]) == [first, last]
+    assert drawn(
+        scores, size, [Sampling(**{"temperature": 0.7, "top_k": 0} | options)] * 2, [0, BELOW_ONE]
+    ) == [first, last]
 
 
 def test_top_p_cuts_a_row_of_equal_scores_by_id():
-    samplings = [Sampling(top_k=0, top_p=top_p) for top_p in (0, 0.75001)]
+    samplings = [Sampling(temperature=0.7, top_k=0, top_p=top_p) for top_p in (0, 0.75001)]
     assert drawn(np.zeros((2, 20_000)), 20_000, samplings, [BELOW_ONE] * 2) == [0, 15_000]
 
 

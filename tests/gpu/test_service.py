@@ -20,7 +20,7 @@ def test_a_mixed_batch_equals_the_generate_backend(checkpoints):
     replies = {}
     for path, flags in PATHS.items():
         with Server(checkpoints["llama"], *flags, "--gpu-kernels", "off") as server:
-            ask = partial(server.client.generate, "Hello", seed=3, max_new_tokens=12)
+            ask = partial(server.client.generate, "Hello", temperature=0.7, seed=3, max_new_tokens=12)
             replies[path], _ = server.together([partial(ask, **request) for request in REQUESTS])
 
     def entries(reply):

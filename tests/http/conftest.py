@@ -37,9 +37,14 @@ def requests(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def llama(checkpoints, fine_tunes):
+def llama(checkpoints, fine_tunes, tmp_path_factory):
+    """It samples, so that two routes give equal replies only if both pass on the seed and the filters."""
+    config = tmp_path_factory.mktemp("llama") / "config.toml"
+    config.write_text("[defaults]\ntemperature = 0.7")
     adapter = f"team/tuned={fine_tunes['lora'].folder}"
-    with serve(checkpoints["llama"], "--model-name", "tiny", "--adapter", adapter) as server:
+    with serve(
+        checkpoints["llama"], "--model-name", "tiny", "--adapter", adapter, "--config", config
+    ) as server:
         yield server
 
 

@@ -133,7 +133,7 @@ ROOT_FAULTS = [
     ({"inputs": [{"role": "tool", "content": "a"}]}, "inputs[0].tool_call_id: names no"),
     ({"messages": HELLO, "parameters": {}}, "inputs: is not supported"),
     ({"options": {"use_gpu": True}}, "options.use_gpu: is not supported"),
-    (parameters(num_beams=4), "parameters.num_beams: is not supported"),
+    (parameters(num_beams=4), "parameters.num_beams: must be 1: beam search needs"),
     (parameters(max_length=20), "parameters.max_length: is not supported"),
     (parameters(truncation=True), "parameters.truncation: must be one of refuse, keep_start, keep_end"),
     (parameters(top_p=2), "parameters.top_p: must be from 0 to 1"),

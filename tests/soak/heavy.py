@@ -79,7 +79,8 @@ class Heavy:
         return self._draw.choices(range(10, 250), k=length)
 
     def _generate(self, prompt_tokens, new_tokens=64, timeout=None, **fields):
-        sampling = {"max_new_tokens": new_tokens, "ignore_eos": not fields.keys() & {"regex", "lark_grammar"}}
+        is_free = not fields.keys() & {"regex", "lark_grammar"}
+        sampling = {"max_new_tokens": new_tokens, "temperature": 0.7, "ignore_eos": is_free}
         request = pb.GenerateRequest(token_ids={"ids": self._ids(prompt_tokens)}, sampling=sampling, **fields)
         return self._stub.Generate(request, timeout=timeout, **self._signed)
 

@@ -1,5 +1,7 @@
 """Tiny random models, saved as people save theirs."""
 
+import json
+import shutil
 import zlib
 from functools import partial
 
@@ -49,6 +51,13 @@ def save_random(folder, model_type, dtype=torch.float32, shard_size="1GB", **set
     byte_level().save_pretrained(folder)
 
 
+def with_settings(source, folder, **settings):
+    """A copy of a checkpoint with this generation_config.json."""
+    shutil.copytree(source, folder)
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    return folder
+
+
 def save_resized(folder):
     tokenizer = byte_level()
     tokenizer.add_tokens(["<tool>", "</tool>"])
@@ -67,6 +76,11 @@ GEMMA2 = {
     "attn_logit_softcapping": 5.0,
     "final_logit_softcapping": 30.0,
 }
+BART = {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in {"layers": 2, "attention_heads": 4, "ffn_dim": 128}.items()
+}
 RECIPES = {
     "llama": partial(save_random, model_type="llama"),
     "hybrid": partial(save_random, model_type="qwen3_5_text", head_dim=16, **scripted.HYBRID),
@@ -75,6 +89,7 @@ RECIPES = {
     "qwen3": partial(save_random, model_type="qwen3", head_dim=32, dtype=torch.bfloat16),
     "mistral": partial(save_random, model_type="mistral", sliding_window=32, shard_size="100KB"),
     "gpt2": partial(save_random, model_type="gpt2"),
+    "bart": partial(save_random, model_type="bart", forced_eos_token_id=None, **BART),
     "resized": save_resized,
     "scripted": scripted.save_scripted,
     "scripted_sentencepiece": scripted.save_scripted_sentencepiece,

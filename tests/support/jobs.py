@@ -18,7 +18,7 @@ def byte_vocabulary():
 
 
 def make_request(prompt_ids=(0,), output=None, cache_salt="", party="", **sampling):
-    sampling = Sampling(**sampling)
+    sampling = Sampling(**{"temperature": 0.7} | sampling)
     return Request(
         "test", list(prompt_ids), sampling, output or Output(), 0, 10**6, party=party, cache_salt=cache_salt
     )

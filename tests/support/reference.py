@@ -66,6 +66,12 @@ class Reference:
         least_gap = -torch.cat(output.logits).topk(2).values.diff().max().item()
         return Answer(prompt_ids, token_ids, text, logprobs.tolist(), least_gap)
 
+    def token_ids(self, source, **settings):
+        """`generate`'s new tokens, with nothing but these settings over the checkpoint's own."""
+        prompt = torch.tensor([self.encode(**source)])
+        output = self.model.generate(input_ids=prompt, attention_mask=torch.ones_like(prompt), **settings)
+        return output[0, 1 if self.model.config.is_encoder_decoder else prompt.shape[1] :].tolist()
+
     def logprobs(self, token_ids):
         with torch.inference_mode():
             return self.model(input_ids=torch.tensor([token_ids])).logits[0].log_softmax(-1)

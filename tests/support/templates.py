@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 from tests.support.jobs import vocabulary_of
 from tokenwire_server.api.reply import Chunk, Execution
-from tokenwire_server.api.request import Options, RawRequest, Sampling, TokenRules
+from tokenwire_server.api.request import Options, RawRequest, TokenRules
 from tokenwire_server.config.settings import Config
 from tokenwire_server.decoding.constraints.guide import GrammarCompiler
 from tokenwire_server.decoding.host_sampling import sample
@@ -121,7 +121,7 @@ class Player:
             ReplyFormat(tokenizer, prompts, response_template, vocabulary),
             GrammarCompiler(vocabulary, False),
             vocabulary,
-            Sampling(temperature=0, max_new_tokens=4000),
+            {"max_new_tokens": 4000},
             TokenRules(),
             config,
             Execution("", "", "", "", context, 1, 0),

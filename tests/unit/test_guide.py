@@ -89,7 +89,7 @@ def test_masks_that_stay_slow_are_stopped(monkeypatch, seconds, refused):
     "options", [{"temperature": 0}, {"top_k": 3}, {"top_k": 50}, {"top_k": 0, "top_p": 0.8, "min_p": 0.1}]
 )
 def test_a_pick_is_the_one_that_banning_the_other_tokens_gives(regex, options):
-    sampling = Sampling(**options)
+    sampling = Sampling(**{"temperature": 0.7} | options)
     for seed in range(20):
         place = compiled("regex", regex)
         logits = np.random.default_rng(seed).normal(size=VOCABULARY.size).astype(np.float32)

@@ -17,7 +17,7 @@ from transformers import (
 )
 
 from tests.support.jobs import byte_vocabulary
-from tokenwire_server.api.errors import NonFiniteLogitsError
+from tokenwire_server.api.errors import InvalidRequestError, NonFiniteLogitsError
 from tokenwire_server.api.request import Sampling, TokenRules
 from tokenwire_server.decoding.host_sampling import _locate, candidates, logprobs_of, sample
 from tokenwire_server.decoding.sampler import Sampler
@@ -67,7 +67,7 @@ def test_typical_p_may_drop_the_best_token_and_keeps_ties(typical_p):
 
 
 def test_top_p_cuts_through_a_tie():
-    token_ids, _ = candidates(np.zeros(10, np.float32), Sampling(top_k=0, top_p=0.45))
+    token_ids, _ = candidates(np.zeros(10, np.float32), Sampling(temperature=1, top_k=0, top_p=0.45))
     assert token_ids.tolist() == [0, 1, 2, 3, 4]
 
 
@@ -97,6 +97,22 @@ def test_picks_follow_the_distribution():
 )
 def test_only_the_repetition_penalty_sees_the_prompt(penalty, expected):
     assert picks(logits_with({10: 3, 20: 2}), 5, history=[10], temperature=0, **penalty) == expected
+
+
+def test_ngrams_that_bar_every_token_are_an_error():
+    with pytest.raises(InvalidRequestError, match="leaves no token"):
+        picks(logits_with({10: 3}), 1, history=range(byte_vocabulary().size), no_repeat_ngram_size=1)
+
+
+@pytest.mark.parametrize(
+    ("rules", "edited", "plain_from"),
+    [(TokenRules(), [], 0), (TokenRules(last=1), [3], 4), (TokenRules(first=9, not_first=[10]), [0, 1], 2)],
+)
+def test_a_rule_costs_only_the_tokens_that_it_applies_to(rules, edited, plain_from):
+    sampler = Sampler(Sampling(), 0, [0], byte_vocabulary(), rules, token_limit=4)
+    for position in range(4):
+        assert (sampler.edits_logits, sampler.takes_the_best) == (position in edited, position >= plain_from)
+        sampler.advance(sample(logits_with({10: 3}), sampler.next_input()))
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])

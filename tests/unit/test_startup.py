@@ -33,7 +33,6 @@ LONGROPE = {
         "long_factor": [4.0] * 8,
     },
 }
-BART = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
 GREEDY = {"temperature": 0, "max_new_tokens": 12, "top_logprobs": 0}
 
 
@@ -193,12 +192,6 @@ def test_a_context_longer_than_the_models_is_refused(folder):
         deploy(Config(str(folder), max_context=257))
 
 
-def test_settings_that_are_not_applied_are_logged(folder, caplog):
-    (folder / "generation_config.json").write_text('{"num_beams": 4, "typical_p": 1.0}')
-    deploy(Config(str(folder))).backend.close()
-    assert "sets num_beams, which tokenwire does not apply" in caplog.text
-
-
 def test_under_a_quota_generate_runs_one_pass_at_a_time(checkpoints, monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 4096)
     with Server(checkpoints["llama"], "--backend", "generate", "--device", "cpu") as server:
@@ -208,24 +201,6 @@ def test_under_a_quota_generate_runs_one_pass_at_a_time(checkpoints, monkeypatch
         body.register_forward_hook(lambda *_: peaks.append(len(inside)) or inside.clear())
         at_once(*[lambda: server.client.generate("Hi", **GREEDY)] * 4)
     assert set(peaks) == {1}
-
-
-def test_forced_and_suppressed_tokens_apply_as_in_transformers(tmp_path):
-    sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in BART.items()}
-    model = random_model("bart", forced_eos_token_id=None, **sizes)
-    model.save_pretrained(tmp_path)
-    byte_level().save_pretrained(tmp_path)
-    model.generation_config.forced_bos_token_id = 200
-    plain = Reference(tmp_path, model).answer({"prompt": STORY})
-    model.generation_config.suppress_tokens = [plain.token_ids[1]]
-    model.generation_config.bad_words_ids = [
-        [Reference(tmp_path, model).answer({"prompt": STORY}).token_ids[1]]
-    ]
-    model.save_pretrained(tmp_path)
-    expected = Reference(tmp_path).answer({"prompt": STORY})
-    assert expected.token_ids[0] == 200
-    with Server(tmp_path) as server:
-        expected.check(server.client.generate(STORY, **GREEDY))
 
 
 def test_a_shift_of_all_logits_is_no_difference(checkpoints, monkeypatch):

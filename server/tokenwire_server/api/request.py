@@ -11,9 +11,11 @@ from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.images import PromptImages
 from tokenwire_server.api.limits import (
+    MAX_BEAMS,
     MAX_INT32,
     MAX_LABEL_BYTES,
     MAX_LOGIT_BIASES,
+    MAX_NGRAM,
     MAX_STOP_BYTES,
     MAX_STOP_TOKEN_IDS,
     MAX_STOPS,
@@ -31,14 +33,14 @@ def _ranged(default: float | None, low: float, high: float) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """The sampling parameters, each with its type, its range and the server's built-in default.
+    """The sampling parameters, each with its type, its range and its built-in default, which is `generate`'s.
 
     The config file's tables and the HTTP bodies take their types from here.
     """
 
-    max_new_tokens: int = _ranged(512, low=1, high=MAX_INT32)
+    max_new_tokens: int | None = _ranged(None, low=1, high=MAX_INT32)
     min_new_tokens: int = _ranged(0, low=0, high=MAX_INT32)
-    temperature: float = _ranged(0.7, low=0, high=100)
+    temperature: float = _ranged(0.0, low=0, high=100)
     top_k: int = _ranged(50, low=0, high=MAX_INT32)
     top_p: float = _ranged(1.0, low=0, high=1)
     min_p: float = _ranged(0.0, low=0, high=1)
@@ -52,13 +54,17 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
+    no_repeat_ngram_size: int = _ranged(0, low=0, high=MAX_NGRAM)
+    num_beams: int = _ranged(1, low=1, high=MAX_BEAMS)
+    length_penalty: float = _ranged(1.0, low=-10, high=10)
+    early_stopping: bool = False
 
     def __post_init__(self) -> None:
         for parameter in fields(self):
             value = getattr(self, parameter.name)
             if (bounds := parameter.metadata.get("range")) and value is not None:
                 check_range(f"sampling.{parameter.name}", value, *bounds)
-        if self.min_new_tokens > self.max_new_tokens:
+        if self.min_new_tokens > (self.max_new_tokens or MAX_INT32):
             raise InvalidRequestError(
                 "sampling.min_new_tokens",
                 f"{self.min_new_tokens} is more than max_new_tokens, which is {self.max_new_tokens}",
@@ -88,10 +94,22 @@ SAMPLING_TYPES: dict[str, Any] = {parameter.name: parameter.type for parameter i
 
 @dataclass(frozen=True, slots=True)
 class TokenRules:
-    """The tokens that a checkpoint's generation_config forces or suppresses. Requests cannot change them."""
+    """The settings of a checkpoint's generation_config that requests have no field for."""
 
     first: int | None = None  # the forced first token, such as a translation model's target language
+    last: int | None = None  # the token that is forced at the length limit
     never: Sequence[int] = ()  # suppressed tokens
+    not_first: Sequence[int] = ()  # suppressed for the first token that is not forced
+    # By the tokens that come just before, the bias of each token. That of a bad word is -inf.
+    biases_after: Mapping[tuple[int, ...], Mapping[int, float]] = field(default_factory=dict)
+    no_prompt_ngram_size: int = 0  # the reply may copy no n-gram of this size from the prompt
+    # These lengths count the prompt, or an encoder-decoder model's start token.
+    max_length: int | None = None
+    min_length: int = 0
+    do_sample_temperature: float = 1.0  # for a caller who asks to sample and gives no temperature
+    # Only beam search reads these.
+    renormalize: bool = False
+    never_stops_early: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -184,6 +202,8 @@ class RawRequest:
     arrival: float = field(default_factory=time.monotonic)
     deadline: float = math.inf  # by time.monotonic, like arrival
     max_prompt_tokens: int | None = None  # truncation cuts to this, even if the context has room for more
+    # The sampling defaults of the caller's API, for what neither the checkpoint nor a table sets.
+    api_defaults: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_size("request_id", len(self.request_id.encode()), MAX_LABEL_BYTES, "bytes")
@@ -224,4 +244,4 @@ class Request:
 
     @property
     def token_limit(self) -> int:
-        return min(self.sampling.max_new_tokens, self.room)
+        return min(self.sampling.max_new_tokens or self.room, self.room)

@@ -157,9 +157,6 @@ class Config:
     )
     drain_seconds: float = _setting(25.0, values.seconds, "S", "how long open calls may take after that")
 
-    sampling_defaults: str = _choice(
-        ("tokenwire", "transformers"), "what unset values mean; transformers is greedy without do_sample"
-    )
     system_prompt: str | None = _setting(None, str, "TEXT", "system text that starts every chat")
     chat_template: str | None = _path(
         None, _chat_template, "TEMPLATE", "Jinja text, a file of it, or plain for User: and Assistant: lines"

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import InvalidRequestError
-from tokenwire_server.api.limits import MAX_CONSTRAINT_BYTES, MAX_INT32
+from tokenwire_server.api.limits import MAX_CONSTRAINT_BYTES
 from tokenwire_server.api.request import SAMPLING_TYPES, TRUNCATIONS, Options, Output, Sampling
 from tokenwire_server.config.settings import SETTINGS
 from tokenwire_server.config.values import suggestion, typed
@@ -50,7 +50,7 @@ def read_table(table: Any) -> Options:
             truncation=TRUNCATIONS.get(values.get("truncation", "")),
             chat=chat,
         )
-        Sampling(max_new_tokens=MAX_INT32).overlaid(options.sampling)
+        Sampling().overlaid(options.sampling)
         Output(**options.output)
     except InvalidRequestError as error:
         raise ValueError(f"{error.field.split('.', 1)[-1]} {error.problem}") from None

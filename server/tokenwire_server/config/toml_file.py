@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,8 @@ def read_file(name: str) -> tuple[dict[str, list[str]], dict[str, Options]]:
                 tables[key] = read_table(value)
             elif key in SETTINGS:
                 texts[key] = _texts(SETTINGS[key], value, folder)
+            elif key == "sampling_defaults":
+                document[key] = values.one_of("tokenwire", "transformers")(str(value))
             elif key in FIELD_NAMES:
                 raise ValueError("belongs in the [defaults] or the [fixed] table")
             else:
@@ -48,7 +51,16 @@ def read_file(name: str) -> tuple[dict[str, list[str]], dict[str, Options]]:
             raise StartupError(f"{name}: {f'[{key}]' if key in _TABLES else repr(key)} {error}") from None
     if len(tables) == 2 and (both := tables["defaults"].by_field().keys() & tables["fixed"].by_field()):
         raise StartupError(f"{name}: {min(both)} is in both [defaults] and [fixed]")
+    if document.get("sampling_defaults") == "tokenwire":
+        _migrate_sampling_defaults(tables)
     return texts, tables
+
+
+def _migrate_sampling_defaults(tables: dict[str, Options]) -> None:
+    """Stored files may have this removed key. Its value `tokenwire` asked for sampling at 0.7."""
+    if not any("temperature" in table.sampling for table in tables.values()):
+        defaults = tables.get("defaults", Options())
+        tables["defaults"] = replace(defaults, sampling={**defaults.sampling, "temperature": 0.7})
 
 
 def _texts(setting: Setting, value: Any, folder: Path) -> list[str]:

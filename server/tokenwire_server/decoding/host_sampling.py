@@ -58,7 +58,7 @@ def sample(logits: Logits, inputs: SamplerInput) -> SamplerOutput:
 
 def _choose(logits: Logits, inputs: SamplerInput) -> int | None:
     """None if the grammar's mask leaves no token."""
-    scores, token_ids = _processed(logits, inputs), None
+    scores, token_ids = edited(logits, inputs), None
     if (allowed := inputs.allowed) is not None:
         # Most masks allow nearly all tokens or nearly none. Top-k is slow over thousands of ties at -inf.
         if 2 * np.count_nonzero(allowed) < allowed.size:
@@ -76,7 +76,8 @@ def _choose(logits: Logits, inputs: SamplerInput) -> int | None:
     return int(index if token_ids is None else token_ids[index])
 
 
-def _processed(logits: Logits, inputs: SamplerInput) -> Logits:
+def edited(logits: Logits, inputs: SamplerInput) -> Logits:
+    """The scores of the vocabulary's tokens after the biases, the penalties and the bans."""
     scores = logits[: inputs.size].copy()
     if inputs.biased.size:
         scores[inputs.biased] += inputs.biases

@@ -68,6 +68,8 @@ class Job:
             request.rules,
             guide,
             request.output.top_logprobs,
+            request.prompt_ids,
+            request.token_limit,
         )
         shown, stops = (parser.markers, parser.stop_scanner(request.sampling.stop)) if parser else ((), None)
         self._completion = Completion(request, vocabulary, decoder_start_id is None, shown, stops)
@@ -91,6 +93,10 @@ class Job:
         self._started: float | None = None
         self._ended = False
         self.on_start: Callable[[], None] = lambda: None
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self._vocabulary
 
     @property
     def has_slow_masks(self) -> bool:
@@ -202,6 +208,10 @@ class Job:
     def _summary(self, reason: FinishReason) -> Summary:
         request = self.request
         now, length = time.monotonic(), self._completion.length
+        if reason is FinishReason.EOS and request.rules.last is not None and length == self._token_limit:
+            # The end token was forced, so the limit has cut the reply.
+            at_most = length == request.sampling.max_new_tokens
+            reason = FinishReason.MAX_TOKENS if at_most else FinishReason.CONTEXT_FULL
         return Summary(
             finish_reason=reason,
             fingerprint=request.fingerprint,

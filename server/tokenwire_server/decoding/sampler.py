@@ -1,19 +1,22 @@
 """The sampler's state for one request: its penalties, its grammar and its own random numbers."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import repeat
-from typing import Protocol
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenwire_server.api.errors import NonFiniteLogitsError
+from tokenwire_server.api.errors import InvalidRequestError, NonFiniteLogitsError
 from tokenwire_server.api.request import Sampling, TokenRules
+from tokenwire_server.decoding.history_rules import HistoryRules, bias_arrays
 from tokenwire_server.decoding.sampler_io import (
     GREEDY_BELOW,
     NO_AMOUNTS,
     NO_IDS,
+    Ids,
     SamplerInput,
     SamplerOutput,
     settings_of,
@@ -62,7 +65,10 @@ class Sampler:
         rules: TokenRules,
         guide: Guide | None = None,
         top_logprobs: int | None = None,
+        prompt_ids: Sequence[int] = (),
+        token_limit: int | None = None,
     ) -> None:
+        """`history` is what the reply continues: the prompt, or an encoder-decoder model's start token."""
         self.size = vocabulary.size
         self.settings = settings_of(sampling, 0.0)
         self._top_logprobs = top_logprobs
@@ -73,19 +79,28 @@ class Sampler:
         # For the next token, and for the one after it, whose step may be queued before the next is known.
         self.uniforms = next(self._random), next(self._random)
         self.sampled = 0
-        # As in transformers, a token is forced only straight after a lone start token.
-        self._forced = rules.first if len(history) == 1 else None
+        # By position in the reply. As in transformers, `first` comes only straight after a lone start token.
+        self._forced = {0: rules.first} if rules.first is not None and len(history) == 1 else {}
+        self._not_first = np.array([i for i in rules.not_first if i in vocabulary], np.int64)
+        self._not_first_at = len(self._forced) if self._not_first.size else -1
+        if token_limit and rules.last is not None and not sampling.ignore_eos:
+            self._forced[token_limit - 1] = rules.last
+        self._edits_until = max(sampling.min_new_tokens, self._not_first_at + 1)
+        self._history_rules = HistoryRules.of(sampling, rules, history, prompt_ids)
         self._barred = np.array([*vocabulary.gaps, *(i for i in rules.never if i in vocabulary)], np.int64)
         self._counts: Counter[int] = Counter()
         self._seen = NO_IDS if sampling.repetition_penalty == 1 else np.unique(np.array(history, np.int64))
-        self._biased = np.array(list(sampling.logit_bias), np.int64)
-        self._biases = np.array(list(sampling.logit_bias.values()), np.float32)
+        self._biases = bias_arrays(sampling.logit_bias)
         self._barred_early = np.append(self._barred, np.fromiter(ending_ids(sampling, vocabulary), np.int64))
         self._has_penalties = bool(
             sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
         )
         self._always_edits = bool(
-            self._has_penalties or sampling.logit_bias or self._barred.size or top_logprobs is not None
+            self._has_penalties
+            or self._history_rules
+            or sampling.logit_bias
+            or self._barred.size
+            or top_logprobs is not None
         )
 
     @property
@@ -93,15 +108,24 @@ class Sampler:
         """Whether the next token needs `next_input`. If not, `settings` and a uniform are enough."""
         return (
             self._always_edits
-            or self._forced is not None
-            or self.sampled < self._sampling.min_new_tokens
+            or self.sampled in self._forced
+            or self.sampled < self._edits_until
             or (self._guide is not None and self._guide.allowed() is not None)
         )
 
     @property
     def takes_the_best(self) -> bool:
         """Whether every token from now on is just the best of its logits, whatever came before it."""
-        return self._sampling.temperature < GREEDY_BELOW and self._guide is None and not self.edits_logits
+        is_plain = (
+            self._guide is None and not self.edits_logits and max(self._forced, default=-1) < self.sampled
+        )
+        return is_plain and self._sampling.temperature < GREEDY_BELOW
+
+    def fork(self) -> Self:
+        """A copy for one beam. Beams draw no random numbers and follow no guide."""
+        beam = copy.copy(self)
+        beam._counts, beam._guide = self._counts.copy(), None
+        return beam
 
     def next_input(self) -> SamplerInput:
         """The input for sampling the next token. It is idempotent, so a failed step can be repeated."""
@@ -111,28 +135,40 @@ class Sampler:
             counted = np.fromiter(self._counts, np.int64)
             counts = np.fromiter(self._counts.values(), np.float32)
             deductions = sampling.presence_penalty + sampling.frequency_penalty * counts
+        biased, biases = self._history_rules.biases(self.size) if self._history_rules else self._biases
+        forced = self._forced.get(self.sampled)
         return SamplerInput(
             size=self._vocabulary.size,
             gaps=self._vocabulary.gaps,
-            biased=self._biased,
-            biases=self._biases,
+            biased=biased,
+            biases=biases,
             repeated=self._seen,
             counted=counted,
             deductions=deductions,
-            barred=self._barred_early if self.sampled < sampling.min_new_tokens else self._barred,
-            allowed=self._guide.allowed() if self._guide and self._forced is None else None,
+            barred=self._barred_next(),
+            allowed=self._guide.allowed() if self._guide and forced is None else None,
             sampling=sampling,
             uniform=self.uniforms[0],
-            forced=self._forced,
+            forced=forced,
             top_logprobs=self._top_logprobs,
         )
+
+    def _barred_next(self) -> Ids:
+        barred = self._barred_early if self.sampled < self._sampling.min_new_tokens else self._barred
+        if self.sampled == self._not_first_at:
+            barred = np.append(barred, self._not_first)
+        if self._history_rules:
+            barred = np.union1d(barred, self._history_rules.barred())
+            if barred.size == self.size:
+                raise InvalidRequestError("sampling.no_repeat_ngram_size", "leaves no token to pick")
+        return barred
 
     def advance(self, output: SamplerOutput) -> int:
         """Update the state with the token that was sampled from `next_input`, on the host or a device."""
         token_id = output.token_id
         if not output.finite:
             raise NonFiniteLogitsError
-        if self._guide and self._forced is None:
+        if self._guide and self.sampled not in self._forced:
             if not output.possible:
                 raise self._guide.dead_end()
             self._guide.advance(token_id)
@@ -140,7 +176,8 @@ class Sampler:
             if self._sampling.repetition_penalty != 1 and token_id not in self._counts:
                 self._seen = np.append(self._seen, token_id)
             self._counts[token_id] += 1
+        if self._history_rules:
+            self._history_rules = self._history_rules.after(token_id)
         self.sampled += 1
-        self._forced = None
         self.uniforms = self.uniforms[1], next(self._random)
         return token_id

@@ -175,7 +175,7 @@ def load_plainly(
     metadata = ModelMetadata(
         layout=layout,
         tokenizer=tokenizer,
-        generation=read_generation_metadata(layout.sources, tokenizer, generation, config.sampling_defaults),
+        generation=read_generation_metadata(layout.sources, tokenizer, generation),
         generation_config=generation,
         model_type=model_config.model_type,
         tree=tree,

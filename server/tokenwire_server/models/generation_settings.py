@@ -1,98 +1,137 @@
-"""Reads a checkpoint's generation settings: sampling defaults, token rules and context length."""
+"""Reads a checkpoint's generation settings: sampling defaults, token rules and context length.
+
+Each setting that `generate` would act on is either applied or refused by its name.
+"""
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
+from transformers import GenerationConfig
 
 from tokenwire_server.api.errors import InvalidRequestError, LoadError
-from tokenwire_server.api.request import Sampling, TokenRules
+from tokenwire_server.api.request import SAMPLING_TYPES, Sampling, TokenRules
+from tokenwire_server.config.values import typed
 from tokenwire_server.models.rope import parameters_by_layer_type
 
-_SHARED_NAMES = (
-    "max_new_tokens",
-    "min_new_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-)
-# By --sampling-defaults. Applying typical_p under the older rule would change existing deployments' replies.
-_SAMPLING_NAMES = {"tokenwire": _SHARED_NAMES, "transformers": (*_SHARED_NAMES, "typical_p")}
-_OTHERS_APPLIED = ("do_sample", "stop_strings", "suppress_tokens", "bad_words_ids", "forced_bos_token_id")
+_GENERATE_NAMES = frozenset(GenerationConfig().to_dict())
+# The sampling parameters that `generate` has under the same name.
+SHARED_NAMES = [name for name in SAMPLING_TYPES if name in _GENERATE_NAMES]
 # Settings that name tokens, or that change only transformers' speed or the form of its result.
 _WITHOUT_EFFECT = re.compile(
-    r"(bos|eos|pad|decoder_start)_token_id|_.*|transformers_version|output_.*|return_.*"
+    r"(bos|eos|pad|decoder_start)_token_id|_.*|transformers_version|output_.*|.*return_.*"
     r"|.*(cache|compile|assistant|lookbehind).*|prompt_lookup_num_tokens|max_matching_ngram_size"
     r"|use_mtp|speculation_type|continuous_batching_config|low_memory|prefill_chunk_size"
+    r"|remove_invalid_values"  # logits that are not finite fail the request
 )
 # The value at which a setting is off, where that is not 0, false or empty.
-_NEUTRAL = {
-    "encoder_repetition_penalty": 1,
-    "guidance_scale": 1,
-    "length_penalty": 1,
-    "max_length": 20,
-    "num_beam_groups": 1,
-    "num_beams": 1,
-    "num_return_sequences": 1,
-    "typical_p": 1,
-}
+_NEUTRAL = {"encoder_repetition_penalty": 1, "guidance_scale": 1, "num_beam_groups": 1}
 _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _UNSTATED_CONTEXT = 2048
 
 
-def sampling_values(generation: Mapping[str, Any], rule: str) -> dict[str, Any]:
-    """The values that replace the built-in defaults, under a rule of --sampling-defaults.
-
-    Those are `generate`'s own but for two: the temperature, and the length, where its 20 tokens would cut
-    nearly every reply.
-    """
-    values = {name: generation[name] for name in _SAMPLING_NAMES[rule] if generation.get(name) is not None}
-    do_sample = generation.get("do_sample")
-    if do_sample is False or (rule == "transformers" and not do_sample):
-        values["temperature"] = 0.0
-    elif rule == "transformers":
-        values.setdefault("temperature", 1.0)
-    if isinstance(top_k := values.get("top_k"), int | float) and top_k < 0:  # some write -1 for "off"
-        values["top_k"] = 0
-    if stops := as_list(generation.get("stop_strings")):
-        values["stop"] = stops
-    return values
+_Phrase = Annotated[list[NonNegativeInt], Field(min_length=1)]
 
 
-def sampling_defaults(generation: Mapping[str, Any], rule: str) -> Sampling:
-    values = sampling_values(generation, rule)
-    for name, value in values.items():
-        if name != "stop" and not isinstance(value, int | float):
-            raise LoadError(f"generation_config.json: {name} must be a number, got {value!r:.80}")
+class _Rules(BaseModel):
+    """The applied settings that are not among SHARED_NAMES, and those that Sampling cannot hold alone."""
+
+    do_sample: bool = False
+    temperature: Annotated[float, Field(ge=0)] = 1.0
+    stop_strings: str | list[str] = []
+    early_stopping: bool | Literal["never"] = False
+    renormalize_logits: bool = False
+    max_length: PositiveInt | None = None
+    min_length: int = 0
+    forced_bos_token_id: NonNegativeInt | None = None
+    forced_eos_token_id: NonNegativeInt | _Phrase | None = None
+    suppress_tokens: list[int] = []
+    begin_suppress_tokens: list[int] = []
+    bad_words_ids: list[_Phrase] = []
+    sequence_bias: list[tuple[_Phrase, Annotated[float, Field(lt=math.inf)]]] = []
+    encoder_no_repeat_ngram_size: NonNegativeInt = 0
+
+
+def in_effect(generation: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings that can change `generate`'s tokens. It passes over names that it does not know."""
+    return {
+        name: value
+        for name, value in generation.items()
+        if name in _GENERATE_NAMES
+        and value is not None
+        and (not _WITHOUT_EFFECT.fullmatch(name) or (name, value) == ("cache_implementation", "quantized"))
+    }
+
+
+def read_settings(generation: Mapping[str, Any]) -> tuple[dict[str, Any], TokenRules]:
+    """The sampling parameters that the checkpoint sets, and its token rules."""
+    settings = in_effect(generation)
+    refused = [
+        f"{name} = {value!r:.80}"
+        for name, value in settings.items()
+        if name not in (*SHARED_NAMES, *_Rules.model_fields)
+        and (value != _NEUTRAL[name] if name in _NEUTRAL else value)
+    ]
+    if refused:
+        raise LoadError(
+            f"generation_config.json sets {', '.join(refused)}, which this server cannot apply; "
+            "to serve the model without that, remove it from the file"
+        )
     try:
-        return Sampling().overlaid(values)
+        rules = _Rules.model_validate(settings)
+    except ValidationError as errors:
+        name = str(errors.errors()[0]["loc"][0])
+        raise LoadError(f"generation_config.json: {name} cannot be {settings[name]!r:.80}") from None
+    return _sampling_values(settings, rules), _token_rules(rules, as_list(generation.get("eos_token_id")))
+
+
+def _sampling_values(settings: Mapping[str, Any], rules: _Rules) -> dict[str, Any]:
+    values = {name: settings[name] for name in SHARED_NAMES if name in settings}
+    if "early_stopping" in values:
+        values["early_stopping"] = rules.early_stopping is True
+    for name, value in values.items():
+        try:
+            whole = isinstance(value, float) and value.is_integer()  # other tools write a top_k of 20.0
+            values[name] = typed(SAMPLING_TYPES[name], int(value) if whole else value)
+        except ValueError as error:
+            raise LoadError(f"generation_config.json: {name} {error}") from None
+    if rules.do_sample:
+        values.setdefault("temperature", 1.0)
+    else:
+        values.pop("temperature", None)
+    if values.get("top_k", 0) < 0:  # some write -1 for "off"
+        values["top_k"] = 0
+    if rules.stop_strings:
+        values["stop"] = as_list(rules.stop_strings)
+    try:
+        Sampling().overlaid(values)
     except InvalidRequestError as error:
         name = error.field.removeprefix("sampling.")
         raise LoadError(f"generation_config.json: {name} {error.problem}") from None
+    return values
 
 
-def not_applied(generation: Mapping[str, Any], rule: str) -> dict[str, Any]:
-    """The settings that are switched on and that the server does not apply, unknown ones included."""
-    found = {
-        name: value
-        for name, value in generation.items()
-        if name not in (*_SAMPLING_NAMES[rule], *_OTHERS_APPLIED)
-        and not _WITHOUT_EFFECT.fullmatch(name)
-        and value is not None
-        and (value != _NEUTRAL[name] if name in _NEUTRAL else value)
-    }
-    if phrases := [ids for ids in generation.get("bad_words_ids") or () if len(ids) > 1]:
-        found["bad_words_ids of several tokens"] = phrases
-    return found
-
-
-def token_rules(generation: Mapping[str, Any]) -> TokenRules:
-    ends = as_list(generation.get("eos_token_id"))
-    words = [ids[0] for ids in generation.get("bad_words_ids") or () if len(ids) == 1 and ids[0] not in ends]
+def _token_rules(rules: _Rules, end_ids: list[int]) -> TokenRules:
+    words = [ids[0] for ids in rules.bad_words_ids if len(ids) == 1 and ids[0] not in end_ids]
+    bad_phrases = [(ids, -math.inf) for ids in rules.bad_words_ids if len(ids) > 1]
+    biases_after = defaultdict[tuple[int, ...], dict[int, float]](dict)
+    for (*before, token_id), bias in (*rules.sequence_bias, *bad_phrases):
+        biases_after[tuple(before)][token_id] = bias
     return TokenRules(
-        generation.get("forced_bos_token_id"), (*as_list(generation.get("suppress_tokens")), *words)
+        first=rules.forced_bos_token_id,
+        last=min(as_list(rules.forced_eos_token_id), default=None),
+        never=(*rules.suppress_tokens, *words),
+        not_first=rules.begin_suppress_tokens,
+        biases_after=dict(biases_after),
+        no_prompt_ngram_size=rules.encoder_no_repeat_ngram_size,
+        max_length=rules.max_length,
+        min_length=rules.min_length,
+        do_sample_temperature=rules.temperature or 1.0,
+        renormalize=rules.renormalize_logits,
+        never_stops_early=rules.early_stopping == "never",
     )
 
 

@@ -2,6 +2,7 @@
 
 One rule finds them all. The nearest source that has a thing supplies it, except for end tokens: fine-tunes
 often update only one of the files that name them, so a token from any file of any source ends a reply.
+Outside a generation config, that holds only for special and added tokens.
 """
 
 from collections.abc import Sequence
@@ -11,9 +12,9 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from tokenwire_server.api.errors import LoadError
-from tokenwire_server.api.request import Sampling, TokenRules
+from tokenwire_server.api.request import TokenRules
 from tokenwire_server.config.text import decoded
-from tokenwire_server.models.generation_settings import as_list, not_applied, sampling_defaults, token_rules
+from tokenwire_server.models.generation_settings import as_list, read_settings
 from tokenwire_server.models.source import TOKENIZER_FILES, Source
 
 VOCABULARY_FILES = (
@@ -33,7 +34,6 @@ class Origins:
     tokenizer: str
     chat_template: str | None
     generation_config: list[str]  # nearest first
-    settings: dict[str, str]  # by the name of each generation setting
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,8 @@ class GenerationMetadata:
     special_tokens: dict[str, Any]  # the template's bos_token, eos_token and so on
     end_ids: set[int]
     settings: dict[str, Any]  # the merged generation configs
-    sampling: Sampling
+    sampling: dict[str, Any]  # the sampling parameters that they set
     rules: TokenRules
-    not_applied: dict[str, Any]  # the generation settings that the server has no counterpart for
     origins: Origins
 
 
@@ -71,27 +70,32 @@ def find_tokenizer(sources: Sequence[Source], trust_remote_code: bool) -> Any | 
 
 
 def read_generation_metadata(
-    sources: Sequence[Source], tokenizer: Any, model_generation: dict[str, Any], sampling_rule: str
+    sources: Sequence[Source], tokenizer: Any, model_generation: dict[str, Any]
 ) -> GenerationMetadata:
-    """Merge the sources' settings over `model_generation`, the loaded model's own generation config."""
+    """Merge the sources' settings over `model_generation`, the loaded model's own generation config.
+
+    That is empty for a model that classifies or embeds, to which no generation setting applies.
+    """
     generation = dict(model_generation)
-    setting_origins: dict[str, str] = {}
     end_ids = [tokenizer.eos_token_id, *as_list(generation.get("eos_token_id"))]
+    # An id in config.json may be left over from another vocabulary, and then stands for an ordinary word.
+    markers = {*tokenizer.all_special_ids, *tokenizer.added_tokens_decoder}
     for source in reversed(sources):
         # Read here, because transformers passes over a generation_config.json that it cannot parse.
         saved, config = source.json("generation_config.json"), source.json("config.json")
         generation |= {name: value for name, value in saved.items() if value is not None}
-        setting_origins |= {name: source.location for name, value in saved.items() if value is not None}
-        for settings in (saved, config, config.get("text_config") or {}):
-            end_ids += as_list(settings.get("eos_token_id"))
+        end_ids += as_list(saved.get("eos_token_id"))
+        for settings in (config, config.get("text_config") or {}):
+            end_ids += markers.intersection(as_list(settings.get("eos_token_id")))
         end_token = source.json("tokenizer_config.json").get("eos_token")
         if end_token := end_token.get("content") if isinstance(end_token, dict) else end_token:
             token_id = tokenizer.convert_tokens_to_ids(end_token)
-            if token_id is not None and tokenizer.convert_ids_to_tokens(token_id) == end_token:
+            if token_id in markers and tokenizer.convert_ids_to_tokens(token_id) == end_token:
                 end_ids.append(token_id)
     template_source = next(filter(_chat_templates, sources), None)
     templates = _chat_templates(template_source) if template_source else {}
     response_templates = (source.json("tokenizer_config.json").get("response_template") for source in sources)
+    sampling, rules = read_settings(generation if model_generation else {})
     return GenerationMetadata(
         chat_template=templates.get("default"),
         tool_template=templates.get("tool_use"),
@@ -100,14 +104,12 @@ def read_generation_metadata(
         special_tokens=dict(tokenizer.special_tokens_map),
         end_ids={token_id for token_id in end_ids if token_id is not None},
         settings=generation,
-        sampling=sampling_defaults(generation, sampling_rule),
-        rules=token_rules(generation),
-        not_applied=not_applied(generation, sampling_rule),
+        sampling=sampling,
+        rules=rules,
         origins=Origins(
             tokenizer.name_or_path,
             template_source.location if template_source else None,
             [source.location for source in sources if source.read("generation_config.json")],
-            setting_origins,
         ),
     )
 

@@ -8,9 +8,9 @@ import logging
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, cast
 
 import torch
@@ -31,6 +31,7 @@ from tokenwire_server.engine.backend import CLOSE_SECONDS, EngineStats
 from tokenwire_server.engine.fair_queue import FairQueue
 from tokenwire_server.models import gpu, placement
 from tokenwire_server.models.adapters.hooks import AdapterHooks
+from tokenwire_server.runners.beams import BeamSearch
 
 log = logging.getLogger(__name__)
 
@@ -158,37 +159,48 @@ class ModelWrapper:
         if not job.samples:
             return
 
+        mask = torch.ones_like(prompt)
+        generate = partial(self._model.generate, input_ids=prompt, attention_mask=mask, **_image_inputs(job))
+        decode = self._search if job.request.sampling.num_beams > 1 else self._sample
+        yield from decode(job, generate)
+        if not job.over:
+            raise RuntimeError("generate returned before the reply ended")
+
+    def _search(self, job: Job, generate: Callable[..., Any]) -> Iterator[Chunk]:
+        """No token of a beam search is certain until it has ended, so its chunks all come then."""
+        with self._computing(job):
+            outputs = BeamSearch(job).run(generate)
+        for output in outputs:
+            if not job.over:
+                yield job.accept(job.advance(output))
+
+    def _sample(self, job: Job, generate: Callable[..., Any]) -> Iterator[Chunk]:
         sampler = _JobSampler(job)
         streamer = _ChunkStreamer(self._tokenizer, job, sampler)
         failures: list[BaseException] = []
 
-        def generate() -> None:
+        def run() -> None:
             try:
                 with self._computing(job):
-                    self._model.generate(
-                        input_ids=prompt,
-                        attention_mask=torch.ones_like(prompt),
+                    generate(
                         generation_config=GenerationConfig(
                             max_new_tokens=job.request.token_limit, do_sample=False, use_cache=True
                         ),
                         logits_processor=LogitsProcessorList([sampler]),
                         stopping_criteria=StoppingCriteriaList([_JobIsOver(job)]),
                         streamer=streamer,
-                        **_image_inputs(job),
                     )
             except BaseException as error:
                 failures.append(error)
             finally:
                 streamer.close()
 
-        thread = threading.Thread(target=generate, name="generate", daemon=True)
+        thread = threading.Thread(target=run, name="generate", daemon=True)
         thread.start()
         yield from cast(Iterator[Chunk], streamer)
         thread.join()
         if failures:
             raise failures[0]
-        if not job.over:
-            raise RuntimeError("generate returned before the reply ended")
 
     def _score_prompt(self, job: Job, prompt: torch.Tensor) -> Iterator[Chunk]:
         inputs = {"input_ids": prompt, **_image_inputs(job)}

@@ -30,7 +30,7 @@ class Entry:
 
     def card(self) -> ModelCard:
         preparer, vocabulary = self.preparer, self.preparer.vocabulary
-        temperature = preparer.default_sampling.temperature
+        temperature = preparer.do_sample_temperature
         return ModelCard(
             preparer.fingerprint, vocabulary.special_ids, vocabulary.named_tokens, temperature, self.info
         )

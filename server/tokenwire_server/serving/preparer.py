@@ -2,8 +2,9 @@
 
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import ContextLengthError, DeadlineError, InvalidRequestError
@@ -30,6 +31,7 @@ from tokenwire_server.prompts.encoder import PromptEncoder, field_of
 from tokenwire_server.prompts.vocabulary import Vocabulary
 from tokenwire_server.serving.buffers import Account
 from tokenwire_server.serving.images import ImageWork
+from tokenwire_server.serving.sampling_defaults import SamplingDefaults
 
 
 class RequestPreparer:
@@ -41,7 +43,7 @@ class RequestPreparer:
         reply_format: ReplyFormat,
         compiler: GrammarCompiler,
         vocabulary: Vocabulary,
-        saved_sampling: Sampling,
+        saved_sampling: Mapping[str, Any],
         rules: TokenRules,
         config: Config,
         execution: Execution,
@@ -59,9 +61,9 @@ class RequestPreparer:
         self._compiler = compiler
         self.vocabulary = vocabulary
         self.fixed = config.fixed
-        self.default_sampling = saved_sampling.overlaid(config.defaults.sampling).overlaid(
-            config.fixed.sampling
-        )
+        self._defaults = SamplingDefaults(saved_sampling, rules, config)
+        self.default_sampling = self._defaults.sampling
+        self.do_sample_temperature = self.default_sampling.temperature or rules.do_sample_temperature
         self._configured_output = {**config.defaults.output, **config.fixed.output}
         usual_output = Output(separate_reasoning=True, strip=config.strip)
         self.default_output = replace(usual_output, **self._configured_output)
@@ -73,6 +75,9 @@ class RequestPreparer:
         self.adapter = adapter
         self.fingerprint = fingerprint
         self._check_tokens(self.default_sampling)
+        for name, token_id in (("forced_bos_token_id", rules.first), ("forced_eos_token_id", rules.last)):
+            vocabulary.check(name, () if token_id is None else [token_id])
+        self._settle_beams(self.default_sampling, {"num_beams": self.default_sampling.num_beams})
 
     def tokenize(
         self,
@@ -102,7 +107,7 @@ class RequestPreparer:
         if time.monotonic() >= raw.deadline:
             raise DeadlineError
         requested, overridden = raw.options.without(self.fixed)
-        sampling = self.default_sampling.overlaid(requested.sampling)
+        sampling = self._defaults.under(requested.sampling, raw.api_defaults)
         self._check_tokens(sampling)
         output = replace(self.default_output, **requested.output)
         is_raw = not isinstance(raw.input, Chat)  # a raw completion is taken apart only on request
@@ -119,8 +124,10 @@ class RequestPreparer:
         images = ImageWork(self._images, account or Account(), cache_salt, raw.deadline, is_over)
         prompt = images.described(prompt)
         untruncated = self.prompts.encode(prompt)
-        prompt_ids = self._fit(
-            prompt, untruncated, truncation, sampling.max_new_tokens, raw.max_prompt_tokens
+        prompt_ids = self._fit(prompt, untruncated, truncation, sampling, raw.max_prompt_tokens)
+        counted = len(prompt_ids) if self._shares_context else 1
+        sampling = self._defaults.with_lengths(
+            sampling, requested.sampling, isinstance(source, Chat), counted
         )
         room = self.execution.context_tokens - (len(prompt_ids) if self._shares_context else 0)
         if requested.sampling.get("min_new_tokens", 0) > room:
@@ -132,6 +139,9 @@ class RequestPreparer:
             self._check_scorable(len(prompt_ids))
         plan = self.reply_format.plan(
             source, prompt_ids, output, raw.constraint, sampling.max_reasoning_tokens
+        )
+        sampling = self._settle_beams(
+            sampling, requested.sampling, plan.grammar.field if plan.grammar else ""
         )
         guide = None
         if grammar := plan.grammar:
@@ -172,7 +182,7 @@ class RequestPreparer:
     def warm_up_job(self, deliver: Deliver) -> Job:
         """A job of one prefill and one decode step, which ignores the [fixed] table."""
         token_id = next(i for i in range(self.vocabulary.size) if i in self.vocabulary)
-        sampling = Sampling(max_new_tokens=2, ignore_eos=True)
+        sampling = Sampling(max_new_tokens=2, temperature=1, ignore_eos=True)
         room = self.execution.context_tokens - 1
         request = Request("warm-up", [token_id], sampling, Output(), 0, room, self._rules, self.adapter)
         return Job(request, self.vocabulary, deliver, self.decoder_start_id)
@@ -185,6 +195,15 @@ class RequestPreparer:
         chat, overridden = self._chat_options.settle(source)
         return chat, self.reply_format.tools.prompted(chat), overridden
 
+    def _settle_beams(
+        self, sampling: Sampling, requested: Mapping[str, Any], grammar_field: str = ""
+    ) -> Sampling:
+        if sampling.num_beams > 1 and self.execution.backend != "generate":
+            raise InvalidRequestError(
+                "sampling.num_beams", "must be 1: beam search needs a server with --backend generate"
+            )
+        return self._defaults.with_beams(sampling, requested, grammar_field)
+
     def _check_tokens(self, sampling: Sampling) -> None:
         vocabulary = self.vocabulary
         vocabulary.check("sampling.logit_bias", sampling.logit_bias)
@@ -194,16 +213,25 @@ class RequestPreparer:
             raise InvalidRequestError("sampling.min_new_tokens", "cannot be met: every token ends the reply")
 
     def _fit(
-        self, source: Input, token_ids: list[int], truncation: Truncation, new_tokens: int, limit: int | None
+        self,
+        source: Input,
+        token_ids: list[int],
+        truncation: Truncation,
+        sampling: Sampling,
+        limit: int | None,
     ) -> list[int]:
         context = self.execution.context_tokens
         truncating = truncation is not Truncation.REFUSE
-        reserved = (new_tokens if truncating else 1) if self._shares_context else 0
-        budget = context - reserved
-        target = min(budget, limit or budget)
+        new_tokens = sampling.max_new_tokens if truncating else None
+        budget = wanted = context
+        if self._shares_context:
+            # Without max_new_tokens, a prompt that cannot be cut any further may take from the reserve.
+            budget -= new_tokens or 1
+            wanted -= self._defaults.reserve(sampling, isinstance(source, Chat), context)
+        target = min(wanted, limit or wanted)
         if truncating and len(token_ids) > target:
             token_ids = self.prompts.truncate(source, token_ids, target, truncation)
-            if target < len(token_ids) <= budget:
+            if limit and limit < len(token_ids) <= budget:
                 raise ContextLengthError(
                     field_of(source),
                     f"cannot be cut below {len(token_ids)} tokens, and {limit} were asked for",
@@ -211,8 +239,9 @@ class RequestPreparer:
         if len(token_ids) <= budget:
             return token_ids
         if truncating:
+            reply = f"max_new_tokens of {new_tokens}" if new_tokens else "a reply"
             problem = (
-                f"cannot be cut below {len(token_ids)} tokens, which with max_new_tokens of {new_tokens} "
+                f"cannot be cut below {len(token_ids)} tokens, which with {reply} "
                 f"is more than the context of {context}"
             )
         else:

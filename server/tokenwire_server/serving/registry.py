@@ -21,7 +21,7 @@ class ModelCard:
     fingerprint: str
     special_ids: frozenset[int]
     named_tokens: Mapping[str, str | None]
-    default_temperature: float
+    do_sample_temperature: float
     adapter: AdapterInfo | None  # of a named one
 
 

@@ -29,10 +29,10 @@ from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.prompts.vocabulary import Vocabulary
 from tokenwire_server.serving.catalog import SERVED_VERSION, Entry
 from tokenwire_server.serving.preparer import RequestPreparer
+from tokenwire_server.serving.sampling_defaults import SamplingDefaults
 from tokenwire_server.startup.fingerprints import served_fingerprint
 from tokenwire_server.startup.images import ImageReaders
 from tokenwire_server.startup.pooling import read_pooled_adapter
-from tokenwire_server.startup.sampling_report import SamplingReport
 from tokenwire_server.startup.selection import StartedBackend
 
 log = logging.getLogger(__name__)
@@ -84,9 +84,9 @@ class AdapterLoader:
             return "its way to pool may have come with the served adapter"
         try:
             with explained("its own files cannot be read"):
-                tokenizer, rule = self._base_tokenizer, self._config.sampling_defaults
+                tokenizer = self._base_tokenizer
                 sources = metadata.layout.base_sources
-                generation = read_generation_metadata(sources, tokenizer, metadata.generation_config, rule)
+                generation = read_generation_metadata(sources, tokenizer, metadata.generation_config)
                 images = self._images.reader(sources, tokenizer, None)
                 return self._preparer(tokenizer, generation, None, metadata.base_fingerprint, sources, images)
         except LoadError as error:  # it is no reason not to serve the adapter
@@ -124,9 +124,7 @@ class AdapterLoader:
 
             layout = replace(metadata.layout, adapter=source, base_tokenizer=self._base_tokenizer)
             tokenizer = self._tokenizer_of(layout.adapter_sources)
-            generation = read_generation_metadata(
-                layout.sources, tokenizer, metadata.generation_config, self._config.sampling_defaults
-            )
+            generation = read_generation_metadata(layout.sources, tokenizer, metadata.generation_config)
             self._log_parts(location, generation)
             tokenizer = self._shared(tokenizer)
             images = self._images.reader(layout.sources, tokenizer, on_tower)
@@ -139,9 +137,9 @@ class AdapterLoader:
 
     def _read_base_files(self) -> None:
         """Read what later adapters need of the base now, even if the served adapter brings its own."""
-        metadata, rule = self._metadata, self._config.sampling_defaults
+        metadata = self._metadata
         with suppress(Exception):  # it is no reason not to serve, and loading an adapter will report it
-            read_generation_metadata(metadata.layout.base_sources, self._base_tokenizer, {}, rule)
+            read_generation_metadata(metadata.layout.base_sources, self._base_tokenizer, {})
 
     @cached_property
     def _base_tokenizer(self) -> Any:
@@ -177,12 +175,9 @@ class AdapterLoader:
             "--chat-template" if self._config.chat_template else origins.chat_template or "nowhere",
             " and ".join(origins.generation_config) or "nowhere",
         )
-        if self._metadata.pooling:
-            return
-        if not self._config.check:  # it deploys without [defaults] and [fixed], and prints its own report
-            SamplingReport(generation, self._metadata.generation_config, self._config).log(subject)
-        if skipped := generation.not_applied:
-            log.warning("generation_config sets %s, which tokenwire does not apply", ", ".join(skipped))
+        if not self._metadata.pooling:
+            defaults = SamplingDefaults(generation.sampling, generation.rules, self._config)
+            log.info("%s: %s", subject, defaults.described())
 
     def _preparer(
         self,

@@ -1,7 +1,8 @@
 """--check: compares this configuration's answers with those of plain transformers and peft.
 
 The server's path answers first and is then freed, so that memory holds one model at a time. The
-reference then scores those very tokens, so that one early near-tie does not make all later ones differ.
+reference then scores those very tokens, so that one early near-tie does not make all later ones differ,
+and writes whole replies with its own `generate`.
 """
 
 import gc
@@ -27,9 +28,9 @@ from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.serving.catalog import Deployment
 from tokenwire_server.startup.check_pooling import PooledAnswers, ask_pooled, compare_pooled
 from tokenwire_server.startup.check_prompts import compare_prompts
+from tokenwire_server.startup.check_replies import WholeReply, ask_whole, comparable_tables, compare_replies
 from tokenwire_server.startup.deployment import deploy
 from tokenwire_server.startup.expert_reference import NativeExperts
-from tokenwire_server.startup.sampling_report import SamplingReport
 
 _SAMPLES: list[Input] = [
     "The three primary colours are",
@@ -55,15 +56,15 @@ class _Answer:
     token_ids: list[int]
     logprobs: list[float]
     best_ids: list[int]  # the likeliest token at each position, whatever was picked
+    whole: WholeReply
 
 
 def run_check(config: Config) -> bool:
     """Print a report, and return whether everything agreed."""
     subjects = {"": config.model, **dict(config.adapter)}
-    # Fixed values would replace the plain greedy decoding that is compared.
-    deployment = deploy(
-        replace(config, defaults=Options(truncation=config.defaults.truncation), fixed=Options())
-    )
+    # Fixed values would replace the plain greedy decoding that is compared, so they count as defaults.
+    defaults = Options(comparable_tables(config), truncation=config.defaults.truncation)
+    deployment = deploy(replace(config, defaults=defaults, fixed=Options()))
     info = deployment.info
     try:
         answers = {name: _ask_all(deployment, name, config.check_prompts) for name in subjects}
@@ -93,14 +94,16 @@ def _ask_all(deployment: Deployment, adapter: str, prompts: Sequence[str]) -> li
 
 def _ask(deployment: Deployment, adapter: str, prompt: Input) -> _Answer:
     options = Options(
-        {"temperature": 0, "max_new_tokens": _NEW_TOKENS, "ignore_eos": True}, {"top_logprobs": 1}
+        {"temperature": 0, "max_new_tokens": _NEW_TOKENS, "ignore_eos": True, "num_beams": 1},
+        {"top_logprobs": 1},
     )
     prepare = partial(deployment.catalog.preparer(adapter).prepare, RawRequest(prompt, "check", options))
     submitted = Submitted(deployment.backend, prepare)
     reply = submitted.reply()
     logprobs = [entry.logprob or 0.0 for entry in reply.logprobs]
     best_ids = [entry.top[0].token_id for entry in reply.logprobs]
-    return _Answer(submitted.job.request.prompt_ids, reply.token_ids, logprobs, best_ids)
+    whole = ask_whole(deployment, adapter, prompt)
+    return _Answer(submitted.job.request.prompt_ids, reply.token_ids, logprobs, best_ids, whole)
 
 
 def _compare(
@@ -156,13 +159,11 @@ def _compare(
         results.append(
             ("the adapter", *_adapter_effect(expected[positions, token_ids] - without, ours - without))
         )
+    with experts:
+        replies = [answer.whole for answer in answers]
+        results.append(("whole replies", *compare_replies(model, metadata, config, replies, worst)))
     results.append(("chat prompts", *compare_prompts(encoder, metadata, config)))
-    passed = _report(results)
-    for line in SamplingReport(metadata.generation, metadata.generation_config, config).lines():
-        print(f"  note  {line}")
-    for name, value in metadata.generation.not_applied.items():
-        print(f"  note  generation setting not applied: {name} = {value!r:.80}")
-    return passed
+    return _report(results)
 
 
 def _report(results: Sequence[tuple[str, str, torch.Tensor | bool]]) -> bool:

@@ -88,7 +88,7 @@ def run_largest_steps(runner: TorchRunner, running: int, tokens: int, context: i
 
 def _costliest_input(size: int) -> SamplerInput:
     ids, amounts = np.zeros(1, np.int64), np.zeros(1, np.float32)
-    sampling = Sampling(top_k=0, top_p=0.9, min_p=0.01, typical_p=0.9)
+    sampling = Sampling(temperature=1, top_k=0, top_p=0.9, min_p=0.01, typical_p=0.9)
     allowed = np.ones(size, np.bool_)
     return SamplerInput(
         size, ids, ids, amounts, ids, ids, amounts, ids, allowed, sampling, 0.5, None, MAX_TOP_LOGPROBS

@@ -25,6 +25,7 @@ from tokenwire_server.models.mapped_weights import unmap_weights
 from tokenwire_server.runners.cpu import quantizer
 from tokenwire_server.runners.generate import GenerateBackend, ModelWrapper
 from tokenwire_server.runners.torch import runner as torch_runner
+from tokenwire_server.serving.sampling_defaults import SamplingDefaults
 from tokenwire_server.startup.capacity import log_capacity
 from tokenwire_server.startup.gpu_dtype import use_float16_if_safe
 from tokenwire_server.startup.gpu_runner import build_on_gpu
@@ -65,7 +66,7 @@ def start_backend(config: Config) -> StartedBackend:
     placement.log_faster_dtype(checkpoint.model, config.dtype)
     if pooling := checkpoint.metadata.pooling:
         check_settings(config, pooling.task)
-    if runners and (cause := _why_not_batching(checkpoint)):
+    if runners and (cause := _why_not_batching(checkpoint) or _why_beams(checkpoint, config)):
         runners, refusals = [], [f"not {'on a runner' if pooling else 'batching'}, because {cause}"]
         if checkpoint.is_native_only:
             del checkpoint
@@ -117,6 +118,12 @@ def _why_not_batching(checkpoint: Checkpoint) -> str | None:
     if rope.changes_within(config, context) and not rope.recompute_after(config):
         return "the model's rope changes with length (a lower --max-context avoids that)"
     return checkpoint.needs_peft
+
+
+def _why_beams(checkpoint: Checkpoint, config: Config) -> str | None:
+    generation = checkpoint.metadata.generation
+    beams = SamplingDefaults(generation.sampling, generation.rules, config).sampling.num_beams
+    return f"num_beams is {beams}" if beams > 1 else None
 
 
 def _build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:

@@ -19,7 +19,7 @@ class Model:
     name: str
     adapter: str
     special_ids: frozenset[int]
-    default_temperature: float
+    do_sample_temperature: float
 
 
 class Models:
@@ -39,4 +39,4 @@ class Models:
                 raise NotFoundError(f"there is no model {name[:MAX_LABEL_BYTES]!r}; the server has {known}")
             name = self._served_names[0]
         card = models.find(adapter)
-        return Model(name, adapter, card.special_ids, card.default_temperature)
+        return Model(name, adapter, card.special_ids, card.do_sample_temperature)

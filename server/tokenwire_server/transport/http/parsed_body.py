@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tokenwire_server.api.request import Constraint, Input, Truncation
 from tokenwire_server.transport.http.bodies import Json
@@ -23,6 +23,7 @@ class ParsedBody:
     count: int = 1  # of replies to each input
     max_prompt_tokens: int | None = None
     prompt_only: bool = False  # the reply is the echoed prompt and its logprobs, with no new token
+    api_defaults: Json = field(default_factory=dict)
 
     @property
     def replies(self) -> int:

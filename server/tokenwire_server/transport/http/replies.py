@@ -82,4 +82,5 @@ def _request(parsed: ParsedBody, index: int, model: Model, record: Record) -> Ra
         caller=record.tenant,
         arrival=record.arrival,
         max_prompt_tokens=parsed.max_prompt_tokens,
+        api_defaults=parsed.api_defaults,
     )

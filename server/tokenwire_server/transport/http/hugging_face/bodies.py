@@ -35,6 +35,10 @@ _SAMPLING = (
     "repetition_penalty",
     "frequency_penalty",
     "seed",
+    "no_repeat_ngram_size",
+    "num_beams",
+    "length_penalty",
+    "early_stopping",
 )
 _FIELD_NAMES = {
     "sampling.": "parameters.",
@@ -56,15 +60,11 @@ class _Options(Body):
 class _Parameters(Body):
     neutral: ClassVar[Neutral] = {
         "best_of": [1],
-        "num_beams": [1],
         "num_return_sequences": [1],
-        "length_penalty": [1],
-        "no_repeat_ngram_size": [0],
         "top_n_tokens": [0],
         "watermark": [False],
         "decoder_input_details": [False],
         "clean_up_tokenization_spaces": [False],
-        "early_stopping": ANY,  # only beam search reads it
         "use_cache": ANY,  # no reply depends on it
     }
     do_sample: bool | None = None
@@ -80,14 +80,14 @@ class _Parameters(Body):
     adapter_id: str = ""
     pad_token_id: int | None = None  # no reply is padded
 
-    def sampling(self, default_temperature: float) -> Json:
+    def sampling(self, do_sample_temperature: float) -> Json:
         sampling = self.set_values(*_SAMPLING)
         if stops := [*(self.stop or ()), *(self.stop_sequences or ())]:
             sampling["stop"] = stops
         if self.do_sample is False:  # as in transformers, whatever the temperature
             sampling["temperature"] = 0
-        elif self.do_sample and not default_temperature:
-            sampling.setdefault("temperature", 1)
+        elif self.do_sample:
+            sampling.setdefault("temperature", do_sample_temperature)
         return sampling
 
     def truncation_mode(self) -> Truncation | None:
@@ -113,7 +113,7 @@ class InputsBody(Body):
     options: _Options | None = None
     stream: bool = False
 
-    def parsed(self, default_temperature: float) -> ParsedBody:
+    def parsed(self, do_sample_temperature: float) -> ParsedBody:
         parameters = self.parameters
         output = parameters.set_values(echo_prompt="return_full_text")
         if parameters.details:
@@ -125,7 +125,7 @@ class InputsBody(Body):
         )
         return ParsedBody(
             inputs=[source],
-            sampling=parameters.sampling(default_temperature),
+            sampling=parameters.sampling(do_sample_temperature),
             output=output,
             truncation=parameters.truncation_mode(),
             constraint=constraint,
@@ -138,6 +138,10 @@ class _MessagesBody(ChatBody):
     # Callers whose host insists on `inputs` send an empty one.
     neutral: ClassVar[Neutral] = {**ChatBody.neutral, "inputs": ["", [], {}], "parameters": [{}]}
     options: _Options | None = None
+
+    def api_defaults(self, count: int = 1) -> Json:
+        """A handler calls `generate`, so its top-k stays."""
+        return {name: value for name, value in super().api_defaults(count).items() if name != "top_k"}
 
 
 def read_body(data: Json) -> InputsBody | ChatBody:

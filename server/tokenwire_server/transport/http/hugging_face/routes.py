@@ -41,7 +41,7 @@ class HuggingFaceApi:
 
     async def _generate(self, call: HttpCall, record: Record, body: InputsBody, shape: str) -> None:
         model = self._models.find(body.parameters.adapter_id)
-        parsed = await record.hold.convert(lambda: body.parsed(model.default_temperature))
+        parsed = await record.hold.convert(lambda: body.parsed(model.do_sample_temperature))
         if body.stream or body.parameters.stream:
             async with aclosing(self._replies.stream(parsed, model, record)) as stream:
                 await _send_tokens(call, stream, model)

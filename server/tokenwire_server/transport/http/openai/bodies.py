@@ -70,6 +70,7 @@ class _ChoicesBody(GenerationBody):
             ),
             cache_salt=self.salt(),
             count=self.n,
+            api_defaults=self.api_defaults(self.n),
         )
 
 

@@ -56,6 +56,10 @@ class GenerationBody(Body):
         """The sampling parameters that are set. `limit` names the field that holds max_new_tokens."""
         return self.set_values(*_SAMPLING, max_new_tokens=limit, min_new_tokens="min_tokens")
 
+    def api_defaults(self, count: int = 1) -> Json:
+        """OpenAI's API has no top-k, and several replies to one prompt are meant to differ."""
+        return {"top_k": 0, "temperature": 1.0} if count > 1 else {"top_k": 0}
+
     def salt(self) -> str:
         """The prefix cache's salt, from three labels. Callers share prefixes only if all three match."""
         labels = [self.prompt_cache_key, self.safety_identifier, self.user]

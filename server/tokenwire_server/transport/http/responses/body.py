@@ -121,6 +121,7 @@ class ResponseBody(TemplateFields, GenerationBody):
             constraint=constraint,
             field_names=FieldNames(item_names | constraint_names | _FIELD_NAMES, function_key=""),
             cache_salt=self.salt(),
+            api_defaults=self.api_defaults(),
         )
 
     def echoed(self) -> Json:

@@ -1,0 +1,11 @@
+"""--check in the test process."""
+
+from dataclasses import replace
+
+from tokenwire_server.startup import check
+
+
+def run_check(config):
+    """With short replies: a random model never ends one, and the quantized references are slow."""
+    defaults = replace(config.defaults, sampling={"max_new_tokens": 6, **config.defaults.sampling})
+    return check.run_check(replace(config, defaults=defaults))
