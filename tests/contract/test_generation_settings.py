@@ -15,6 +15,7 @@ from tokenwire_server.api.errors import StartupError
 
 # The second repeats itself, so that n-grams are barred from the start and the native runner drafts.
 SOURCES = [{"prompt": "Hello"}, {"prompt": STORY[:20] * 2}]
+STARTS = {"decoder_start_token_id": 2, "forced_bos_token_id": 0}
 
 
 def random_settings(draw, usual):
@@ -100,9 +101,7 @@ def test_a_request_for_beams_is_searched_or_refused(tiny, tiny_reference, path):
             ask(**conflict)
 
 
-def test_a_checkpoints_beams_choose_the_backend_and_give_way_to_sampling(
-    checkpoints, tiny_reference, tmp_path
-):
+def test_saved_beams_choose_the_backend_and_give_way_to_sampling(checkpoints, tiny_reference, tmp_path):
     settings = {"num_beams": 3, "max_new_tokens": 12, "eos_token_id": 1, "forced_eos_token_id": 1}
     folder = with_settings(checkpoints[TINY], tmp_path / "model", **settings)
     with Server(folder) as server:
@@ -116,5 +115,8 @@ def test_a_checkpoints_beams_choose_the_backend_and_give_way_to_sampling(
             SOURCES[0], stop_strings=[stop], tokenizer=tiny_reference.tokenizer, **settings
         )
         assert list(ask(stop=stop).token_ids) == expected
+    with Server(with_settings(checkpoints["bart"], tmp_path / "bart", **settings, **STARTS)) as server:
+        ask = partial(server.client.generate, "Hello")
+        assert ask(stop="s>").token_ids == ask().token_ids  # the forced "<s>" is not in the text
     with pytest.raises(StartupError, match="because num_beams is 3"):
         Server(folder, "--backend", "batching")

@@ -13,6 +13,7 @@ from tokenwire_server.decoding.host_sampling import is_finite, logprobs_of
 from tokenwire_server.decoding.reply_parser import ReplyParser
 from tokenwire_server.decoding.sampler import Guide, Sampler
 from tokenwire_server.decoding.sampler_io import Logits, SamplerOutput, TopLogprobs
+from tokenwire_server.decoding.stops import AnswerStopScanner
 from tokenwire_server.decoding.thought import ThoughtGuide
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
@@ -73,6 +74,7 @@ class Job:
         )
         shown, stops = (parser.markers, parser.stop_scanner(request.sampling.stop)) if parser else ((), None)
         self._completion = Completion(request, vocabulary, decoder_start_id is None, shown, stops)
+        self.stops_skip_thought = isinstance(stops, AnswerStopScanner)
         self._parser = parser
         self._guide = guide
         self._echo = ""

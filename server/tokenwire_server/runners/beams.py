@@ -93,8 +93,14 @@ class BeamSearch:
         return torch.tensor(ended, device=input_ids.device)
 
     def _has_stop(self, reply: _Reply) -> bool:
-        if not (stops := self._job.request.sampling.stop):
+        """Whether the job is sure to find a stop string. One that this misses still cuts the best beam."""
+        stops, vocabulary = self._job.request.sampling.stop, self._job.vocabulary
+        if not stops or self._job.stops_skip_thought:
             return False
-        vocabulary = self._job.vocabulary
-        text = b"".join(vocabulary.bytes_of(i) for i in reply[-MAX_STOP_BYTES:] if i in vocabulary)
+        text = b""
+        for token_id in reply[-MAX_STOP_BYTES:]:
+            is_text = token_id in vocabulary and token_id not in vocabulary.special_ids
+            text = text + vocabulary.bytes_of(token_id) if is_text else b""
+        # The space that starts an encoder-decoder model's reply is not part of its text.
+        text = text if self._start > 1 else text.removeprefix(b" ")
         return any(stop.encode() in text for stop in stops)
