@@ -97,7 +97,8 @@ def test_every_flag_and_the_json_reply(cli, server):
         "--ignore-eos --logit-bias 3=-1.5 --logit-bias 4=2 --stop END --stop \n --stop-token-ids 5 "
         "--stop-token-ids 6 --top-logprobs 0 --prompt-logprobs --echo-prompt --no-skip-special-tokens "
         "--truncation keep_end --request-id r1 --cache-salt team --adapter sql "
-        "--max-reasoning-tokens 0 --typical-p 0.8 --no-separate-reasoning"
+        "--max-reasoning-tokens 0 --typical-p 0.8 --no-separate-reasoning "
+        "--no-repeat-ngram-size 3 --num-beams 4 --length-penalty -0.5 --early-stopping"
     )
     status, stdout, stderr = cli("generate", *flags.split(" "), "Hi", "--raw", "--json")
     assert server.requests == [every_option.REQUEST]
