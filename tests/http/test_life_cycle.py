@@ -63,6 +63,7 @@ def test_a_disconnect_stops_the_work_and_frees_its_blocks(scripted, logged, capl
         assert scripted.open_calls == more.get("n", 1)
         connection.close()
         assert (logged()["method"], logged()["status"]) == (f"POST {path}", "CANCELLED")
+        wait_until(lambda: not scripted.open_calls)
         steps.released.set()
         scripted.settle()
         assert steps.count == 3
@@ -121,7 +122,8 @@ def test_a_failure_within_a_stream_reaches_both_clients(scripted):
 
 def test_one_failed_reply_ends_the_others(scripted):
     response = call(scripted, COMPLETIONS, {"prompt": [ENDLESS, prompt_for("poison")], "temperature": 0})
-    assert (response.status, response.json["error"]["type"], scripted.open_calls) == (500, "server_error", 0)
+    assert (response.status, response.json["error"]["type"]) == (500, "server_error")
+    wait_until(lambda: not scripted.open_calls)
     scripted.settle()
 
 

@@ -81,11 +81,11 @@ class _Call(Account):
     def end(self) -> None:
         """Stop its work, and release its prompt and its adapter."""
         self._ended = True
-        self._calls.pop(self._number, None)
         job, preparing, self.job, self.preparing = self.job, self.preparing, None, None
         for work in filter(None, (job, preparing)):
             work.cancel()
         self.grants.put(UnavailableError("the call has ended"))
+        self._calls.pop(self._number, None)
 
     def take(self, size: int, what: str) -> None:
         self.send(m.Take(size, what))
