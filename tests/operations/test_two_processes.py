@@ -5,6 +5,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from itertools import count
 
 import psutil
 import pytest
@@ -45,11 +46,11 @@ def under_load(client):
     streaming, errors = threading.Barrier(CALLERS + 1), []
 
     def caller():
-        client.generate(prompt_for("json"))
-        streaming.wait(PATIENCE)
-        while True:
-            text = "".join(chunk.text for chunk in client.stream(prompt_for("endless"), max_new_tokens=100))
-            assert text == "ticktock" * 50
+        for replies in count(1):
+            text = "".join(chunk.text for chunk in client.stream(prompt_for("endless"), max_new_tokens=80))
+            assert text == "ticktock" * 40
+            if replies == 1:
+                streaming.wait(PATIENCE)
 
     with ThreadPoolExecutor(CALLERS) as pool:
         callers = [pool.submit(caller) for _ in range(CALLERS)]

@@ -1,6 +1,7 @@
 """The gRPC ports: one for inference, health and reflection, and an optional one for health alone."""
 
 import asyncio
+import logging
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -41,6 +42,14 @@ _OPTIONS = [
 _HEALTH_OPTIONS = [("grpc.max_receive_message_length", 1024)]
 # Lets the last writes out. An open health Watch uses all of it, so it is short.
 _STOP_GRACE_SECONDS = 1.0
+
+
+def _is_no_late_departure(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback if a caller leaves just as its status is sent. That is no fault of the server."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
+
+
+logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_late_departure)
 
 
 def _new_server(options: list[tuple[str, int]], max_connections: int) -> grpc.aio.Server:
