@@ -1,4 +1,5 @@
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,8 +20,9 @@ from transformers import (
 from tests.support.jobs import byte_vocabulary
 from tokenwire_server.api.errors import InvalidRequestError, NonFiniteLogitsError
 from tokenwire_server.api.request import Sampling, TokenRules
-from tokenwire_server.decoding.host_sampling import _locate, candidates, logprobs_of, sample
+from tokenwire_server.decoding.host_sampling import _locate, candidates, logprobs_of, sample, sample_rows
 from tokenwire_server.decoding.sampler import Sampler
+from tokenwire_server.decoding.sampler_io import Draws
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
 
@@ -131,3 +133,17 @@ def test_a_gap_in_the_tokenizers_ids_is_never_picked_or_listed():
         1,
         0,
     ]
+
+
+@given(st.integers(0, 2**32), st.sampled_from([300, 20_000]))
+def test_rows_that_are_sampled_together_get_what_each_gets_alone(seed, size):
+    random = np.random.default_rng(seed)
+    logits = random.normal(0, 3, (9, size + 2)).astype(np.float32).round()
+    logits[:, size:] = 100  # padding
+    logits[random.integers(9), random.integers(size + 2)] = random.choice([0, np.nan, -np.inf])
+    choices = [[0, 0.7, 2], [0, 50], [1, 0.9], [0, 0.05], [1, 1, 0.9]]
+    draws = Draws(size, np.array([[*map(random.choice, choices), random.random()] for _ in logits]))
+    rows = [row for row in range(9) if random.random() < 0.8]
+    edits = {row: replace(draws.input_of(row), forced=row) for row in rows if random.random() < 0.2}
+    alone = [sample(logits[row], edits.get(row) or draws.input_of(row)) for row in rows]
+    assert sample_rows(logits, rows, edits, draws) == alone

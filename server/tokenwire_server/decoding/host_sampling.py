@@ -27,20 +27,21 @@ _CACHED_LOGITS = 2**16  # rows are taken about so many logits at a time, which s
 def sample_rows(
     logits: Logits, rows: Sequence[int], edits: Mapping[int, SamplerInput], draws: Draws | None
 ) -> list[SamplerOutput]:
-    """`sample` for several rows. The greedy ones without edits are taken together."""
+    """`sample` for several rows. Those without edits are checked, and if greedy also sampled, together."""
     if not draws:
         return [sample(logits[row], edits[row]) for row in rows]
+    plain, found = [row for row in rows if row not in edits], dict[int, SamplerOutput]()
     is_greedy = (draws.settings[:, 0] < GREEDY_BELOW).tolist()
-    greedy = [row for row in rows if is_greedy[row] and row not in edits]
-    best: dict[int, SamplerOutput] = {}
-    for start in range(0, len(greedy), count := max(1, _CACHED_LOGITS // logits.shape[1])):
-        first, *_ = some = greedy[start : start + count]
+    for start in range(0, len(plain), count := max(1, _CACHED_LOGITS // logits.shape[1])):
+        first, *_ = some = plain[start : start + count]
         values = logits[first : first + len(some)] if some[-1] - first < len(some) else logits[some]
         if is_finite(values):
-            best.update(
-                zip(some, map(SamplerOutput, values[:, : draws.size].argmax(1).tolist()), strict=True)
-            )
-    return [best.get(row) or sample(logits[row], edits.get(row) or draws.input_of(row)) for row in rows]
+            scores = values[:, : draws.size]
+            best = scores.argmax(1).tolist() if any(is_greedy[row] for row in some) else []
+            for index, row in enumerate(some):
+                token_id = best[index] if is_greedy[row] else _draw(scores[index], *draws.of_row(row))
+                found[row] = SamplerOutput(token_id)
+    return [found.get(row) or sample(logits[row], edits.get(row) or draws.input_of(row)) for row in rows]
 
 
 def sample(logits: Logits, inputs: SamplerInput) -> SamplerOutput:
@@ -68,11 +69,7 @@ def _choose(logits: Logits, inputs: SamplerInput) -> int | None:
             scores[np.flatnonzero(~allowed)] = -np.inf
         if scores.max(initial=-np.inf) == -np.inf:
             return None
-    if inputs.greedy:
-        index = scores.argmax()
-    else:
-        indices, weights = candidates(scores, inputs.sampling)
-        index = indices[_locate(weights, inputs.uniform)]
+    index = scores.argmax() if inputs.greedy else _draw(scores, inputs.sampling, inputs.uniform)
     return int(index if token_ids is None else token_ids[index])
 
 
@@ -89,6 +86,11 @@ def edited(logits: Logits, inputs: SamplerInput) -> Logits:
     if inputs.barred.size:
         scores[inputs.barred] = -np.inf
     return scores
+
+
+def _draw(scores: Logits, sampling: Sampling, uniform: float) -> int:
+    indices, weights = candidates(scores, sampling)
+    return int(indices[_locate(weights, uniform)])
 
 
 def is_finite(logits: Logits) -> bool:

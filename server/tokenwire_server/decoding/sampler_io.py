@@ -62,10 +62,14 @@ class Draws:
     size: int  # the vocabulary's
     settings: NDArray[np.float64]  # [rows of logits, SETTINGS]
 
-    def input_of(self, row: int) -> SamplerInput:
+    def of_row(self, row: int) -> tuple[Sampling, float]:
+        """The row's parameters, and its random number."""
         *parameters, uniform = self.settings[row].tolist()
+        return _sampling_of(*parameters), uniform
+
+    def input_of(self, row: int) -> SamplerInput:
         edits = NO_IDS, NO_IDS, NO_AMOUNTS, NO_IDS, NO_IDS, NO_AMOUNTS, NO_IDS
-        return SamplerInput(self.size, *edits, None, _sampling_of(*parameters), uniform, None)
+        return SamplerInput(self.size, *edits, None, *self.of_row(row), None)
 
 
 class SamplerOutput(NamedTuple):
