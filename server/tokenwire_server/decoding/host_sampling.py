@@ -172,13 +172,14 @@ def _typical(weights: Logits, typical_p: float) -> NDArray[np.intp]:
 
 def _locate(weights: Logits, fraction: float) -> int:
     """Inverse CDF sampling: the index at which the weights' running sum passes `fraction` of their total."""
-    starts = np.arange(0, weights.size, CHUNK)
-    bounds = np.add.reduceat(weights, starts).astype(np.float64).cumsum()
-    chunk = int(bounds.searchsorted(fraction * bounds[-1], side="right"))
-    before = bounds[chunk - 1] if chunk else 0.0
-    fraction = min((fraction * bounds[-1] - before) / (bounds[chunk] - before), BELOW_ONE)
-    bounds = weights[starts[chunk] :][:CHUNK].astype(np.float64).cumsum()
-    return int(starts[chunk] + bounds.searchsorted(fraction * bounds[-1], side="right"))
+    start = 0
+    if weights.size > CHUNK:
+        bounds = np.add.reduceat(weights, np.arange(0, weights.size, CHUNK)).astype(np.float64).cumsum()
+        chunk = int(bounds.searchsorted(fraction * bounds[-1], side="right"))
+        start, before = chunk * CHUNK, bounds[chunk - 1] if chunk else 0.0
+        fraction = min((fraction * bounds[-1] - before) / (bounds[chunk] - before), BELOW_ONE)
+    bounds = weights[start : start + CHUNK].astype(np.float64).cumsum()
+    return start + int(bounds.searchsorted(fraction * bounds[-1], side="right"))
 
 
 def logprobs_of(logits: Logits, token_id: int, top: int, size: int, gaps: Ids) -> tuple[float, TopLogprobs]:

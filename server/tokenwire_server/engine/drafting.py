@@ -33,6 +33,10 @@ class Drafter:
         self._chances = dict(_FIRST_CHANCES)
         self._search()
 
+    @property
+    def has_match(self) -> bool:
+        return bool(self._matched)
+
     def follow(self, token_ids: Sequence[int]) -> None:
         """Catch up with its sequence. After a long gap, only the last tokens score their guesses."""
         if len(token_ids) - len(self._text) > 1 + MAX_DRAFT_TOKENS:

@@ -8,7 +8,7 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
@@ -60,6 +60,12 @@ class Executor:
         if queued and overlap and not any(map(_needs_the_host, step)):
             self._run_ahead(queued)
         elif queued and (outputs := self._attempt(step, queued.wait)) is not None:
+            # Scoring a prompt takes the host long, so the other streams' tokens go out ahead of it.
+            scoring = [part for part in queued.parts if part[0].sequence.job.scoring_prompt]
+            if scoring:
+                others = [part for part in queued.parts if not part[0].sequence.job.scoring_prompt]
+                self._deliver(replace(queued, parts=others), outputs, is_committed=False)
+                queued.parts = scoring
             self._deliver(queued, outputs, is_committed=False)
         elif len(step) > 1:
             del logits, queued  # the retries may need their memory

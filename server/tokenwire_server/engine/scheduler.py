@@ -138,6 +138,8 @@ class Scheduler:
                 continue
             sequence.drafter = sequence.drafter or Drafter(sequence.tokens)
             sequence.drafter.follow(sequence.tokens)
+            if not (sequence.drafter.has_match or self._draft_model):
+                continue
             most = min(budget, self.cache.room_after(sequence), sequence.job.tokens_left - 1)
             count = len(draft := sequence.drafter.draft(most, least_chance))
             if self._draft_model and not draft:

@@ -29,6 +29,8 @@ from tokenwire_server.serving.registry import ModelCard, Registry
 
 log = logging.getLogger(__name__)
 
+_LARGE_INPUT_BYTES = 128 * 2**10
+
 
 def _pool_for(source: Input, compiles: bool = False) -> messages.Pool:
     return "images" if images_of(source) else "compile" if compiles else "tokenize"
@@ -179,6 +181,8 @@ class Service:
         """Send work to the engine process, and wait for its answer. Its copy there counts meanwhile."""
         data = await record.hold.convert(partial(pickle.dumps, work, pickle.HIGHEST_PROTOCOL))
         mailbox.raise_if_failed()  # it may have been displaced meanwhile
+        if pool == "tokenize" and len(data) > _LARGE_INPUT_BYTES:
+            pool = "large"
         with record.hold.borrowed(len(data), "the request"):
             opened = messages.Open(data, pool, party, adapter, record.request_id[:MAX_LABEL_BYTES])
             mailbox.remote = self.engine.open(opened, record.hold, partial(self._receive, mailbox, record))

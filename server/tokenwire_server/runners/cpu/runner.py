@@ -146,13 +146,15 @@ class NativeRunner:
 
     def _check_bounds(self, batch: Batch) -> None:
         """The kernels trust their indices, so a mistake here would end the process and not one request."""
-        limits = (
+        limits = [
             ("token id", batch.token_ids, self._spec.vocabulary_rows),
             ("position", batch.positions, min(self._context, batch.block_tables.shape[1] * BLOCK_TOKENS)),
             ("block", batch.block_tables, self._block_count),
-            ("window block", batch.window_tables, self._window_count),
-            ("state slot", batch.state_slots, self._state_count if self.layout.state_bytes else 2**31),
-        )
+        ]
+        if self.layout.window_bytes:
+            limits.append(("window block", batch.window_tables, self._window_count))
+        if self.layout.state_bytes:
+            limits.append(("state slot", batch.state_slots, self._state_count))
         for name, values, limit in limits:
             if values.view(np.uint32).max() >= limit:  # a negative number reads as a huge one
                 raise IndexError(f"a {name} is outside 0 to {limit - 1}")

@@ -43,6 +43,8 @@ log = logging.getLogger(__name__)
 _THREADS: dict[m.Pool, int] = {
     # Tokenizing takes much memory, so few do it at once; two, so that one long prompt blocks nobody.
     "tokenize": 2,
+    # A large input takes a core and 100 MB for a while, so it has a thread of low priority.
+    "large": 1,
     # Compiling a grammar can take seconds, so it has threads that no other request waits for.
     "compile": 4,
     # A vision tower takes seconds too, and uses every core by itself.
@@ -50,6 +52,7 @@ _THREADS: dict[m.Pool, int] = {
     # Changes of the adapters come from one party, and so are made one at a time and in order.
     "adapters": 1,
 }
+_NICENESS: dict[m.Pool, int] = {"large": 10}
 _TRIM_SECONDS = 10
 
 
@@ -104,7 +107,9 @@ class EngineHost:
 
     def __init__(self, commands: BinaryIO, outbox: Outbox) -> None:
         self._commands, self._outbox = commands, outbox
-        self._pools = {name: FairPool(name, threads) for name, threads in _THREADS.items()}
+        self._pools = {
+            name: FairPool(name, threads, _NICENESS.get(name, 0)) for name, threads in _THREADS.items()
+        }
         self._calls: dict[int, _Call] = {}
         self._closed = threading.Event()
 

@@ -18,7 +18,7 @@ from tokenwire_server.serving.registry import ModelCard, Registry
 
 HEADER = struct.Struct("<Q")  # the length of the pickle that follows
 
-Pool = Literal["tokenize", "compile", "images", "adapters"]
+Pool = Literal["tokenize", "large", "compile", "images", "adapters"]
 
 
 def framed(value: object) -> bytes:
