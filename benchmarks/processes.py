@@ -1,4 +1,4 @@
-"""A server's processes, whose memory counts together."""
+"""A server's processes, and the memory and CPU time that they take."""
 
 import psutil
 
@@ -13,3 +13,7 @@ def resident_bytes(processes: list[psutil.Process], with_files: bool = True) -> 
     """The pages of mapped files, such as libraries, can be dropped. Each process that maps one counts it."""
     memories = [process.memory_info() for process in processes]
     return sum(memory.rss if with_files else memory.rss - memory.shared for memory in memories)
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])

@@ -21,6 +21,7 @@ from typing import Any, Self
 
 import psutil
 
+from benchmarks.processes import cpu_seconds
 from benchmarks.streams import Call, Stream, open_streams
 from tokenwire._load.figures import Percentiles, Timeline
 
@@ -96,11 +97,11 @@ def steady_load(
         _gather(workers, load.ramp_seconds, "get a first token for each caller")
         time.sleep(load.settle_seconds)
         with watch or nullcontext():
-            before, begin = [_cpu_seconds(worker) for worker in workers.values()], time.perf_counter()
+            before, begin = [cpu_seconds(worker) for worker in workers.values()], time.perf_counter()
             time.sleep(load.seconds)
             _tell(workers)
             _gather(workers, load.ramp_seconds, "get a reply's next token")
-            end, after = time.perf_counter(), [_cpu_seconds(worker) for worker in workers.values()]
+            end, after = time.perf_counter(), [cpu_seconds(worker) for worker in workers.values()]
         _tell(workers)
         timelines = [line for lines in _gather(workers, load.ramp_seconds, "stop") for line in lines]
     busiest = max(b - a for a, b in zip(before, after, strict=True))
@@ -118,10 +119,6 @@ def _worker() -> Iterator[tuple[Connection, psutil.Process]]:
             yield ours, psutil.Process(process.pid)
         finally:
             process.kill()
-
-
-def _cpu_seconds(process: psutil.Process) -> float:
-    return sum(process.cpu_times()[:2])
 
 
 def _tell(pipes: Iterable[Connection]) -> None:

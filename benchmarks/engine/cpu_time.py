@@ -4,11 +4,9 @@ import argparse
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-import psutil
-
 from benchmarks.engine.commits import OURS
 from benchmarks.engine.tiny_model import TOKEN_IDS, tiny_model
-from benchmarks.processes import processes_of
+from benchmarks.processes import cpu_seconds, processes_of
 from benchmarks.results import Results
 from benchmarks.steady_load import Load, steady_load
 from benchmarks.systems import SERVER, tokenwire_server
@@ -24,13 +22,9 @@ ENGINE, ALL = "the engine's process, µs", "all processes, µs"
 @contextmanager
 def counting_cpu(process_id: int, seconds: list[float]) -> Iterator[None]:
     """Adds the CPU seconds that each of a server's processes takes meanwhile. The engine's is the last."""
-
-    def spent(process: psutil.Process) -> float:
-        return sum(process.cpu_times()[:2])
-
-    before = {process: spent(process) for process in processes_of(process_id)}
+    before = {process: cpu_seconds(process) for process in processes_of(process_id)}
     yield
-    seconds += [spent(process) - start for process, start in before.items()]
+    seconds += [cpu_seconds(process) - start for process, start in before.items()]
 
 
 def report(options: argparse.Namespace) -> Iterator[Results | str]:
