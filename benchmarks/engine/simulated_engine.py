@@ -17,7 +17,7 @@ from tokenwire_server import engine_main
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.scheduler import Scheduler
-from tokenwire_server.serving.catalog import Deployment
+from tokenwire_server.serving.adapter_registry import Deployment
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -3,7 +3,7 @@
 import ipaddress
 from contextlib import suppress
 
-from tokenwire._values import as_text
+from tokenwire._wire.values import as_text
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 

@@ -8,7 +8,6 @@ from weakref import WeakSet
 
 import grpc
 
-from tokenwire import _prefills
 from tokenwire._address import DEFAULT_ADDRESS
 from tokenwire._endpoint import ConnectionOptions, Endpoint, Stubs, timeout_seconds
 from tokenwire._keys import Metadata
@@ -23,7 +22,10 @@ from tokenwire._options import (
     TemplateOptions,
 )
 from tokenwire._prefill_results import Classifications, Embeddings, Scores
-from tokenwire._requests import (
+from tokenwire._results import Adapter, AdapterList, ModelInfo, Reply, Tokenization
+from tokenwire._streams import AsyncStream
+from tokenwire._wire import prefills
+from tokenwire._wire.requests import (
     generate_request,
     health_request,
     load_adapter_request,
@@ -31,7 +33,7 @@ from tokenwire._requests import (
     tokenize_request,
     unload_adapter_request,
 )
-from tokenwire._responses import (
+from tokenwire._wire.responses import (
     is_serving,
     to_adapter,
     to_adapter_list,
@@ -39,9 +41,7 @@ from tokenwire._responses import (
     to_reply,
     to_tokenization,
 )
-from tokenwire._results import Adapter, AdapterList, ModelInfo, Reply, Tokenization
-from tokenwire._status import explained_missing_adapter_service, translated_async_errors
-from tokenwire._streams import AsyncStream
+from tokenwire._wire.status import explained_missing_adapter_service, translated_async_errors
 from tokenwire.v1 import adapters_pb2
 from tokenwire.v1 import inference_pb2 as pb
 
@@ -150,8 +150,8 @@ class AsyncClient:
         **options: Unpack[ScoreOptions],
     ) -> Scores:
         """Gives the logprob of each candidate reply: a text, an assistant's message or token ids."""
-        request = _prefills.score_request(prompt, messages, token_ids, candidates, options)
-        return _prefills.to_scores(await self._call(self._stubs().inference.Score, request, timeout))
+        request = prefills.score_request(prompt, messages, token_ids, candidates, options)
+        return prefills.to_scores(await self._call(self._stubs().inference.Score, request, timeout))
 
     async def classify(
         self,
@@ -161,8 +161,8 @@ class AsyncClient:
         **options: Unpack[ClassifyOptions],
     ) -> Classifications:
         """Classifies each input: a text, a pair of texts, a list of messages or a list of token ids."""
-        request = _prefills.classify_request(inputs, options)
-        return _prefills.to_classifications(
+        request = prefills.classify_request(inputs, options)
+        return prefills.to_classifications(
             await self._call(self._stubs().inference.Classify, request, timeout)
         )
 
@@ -170,8 +170,8 @@ class AsyncClient:
         self, inputs: Sequence[EmbedInput], *, timeout: float | None = None, **options: Unpack[EmbedOptions]
     ) -> Embeddings:
         """Gives the vector of each input: a text or a list of token ids."""
-        request = _prefills.embed_request(inputs, options)
-        return _prefills.to_embeddings(await self._call(self._stubs().inference.Embed, request, timeout))
+        request = prefills.embed_request(inputs, options)
+        return prefills.to_embeddings(await self._call(self._stubs().inference.Embed, request, timeout))
 
     async def tokenize(
         self,

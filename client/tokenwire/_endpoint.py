@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2_grpc
 
 from tokenwire._address import checked_address, grpc_target
 from tokenwire._keys import Metadata, key_metadata
-from tokenwire._values import as_double
+from tokenwire._wire.values import as_double
 from tokenwire.v1 import adapters_pb2_grpc, inference_pb2_grpc
 
 _CHANNEL_OPTIONS: list[tuple[str, Any]] = [

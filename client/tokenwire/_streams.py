@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Self
 
-from tokenwire._responses import to_chunk
 from tokenwire._results import Chunk
-from tokenwire._status import cancelled_error, translated_async_errors, translated_errors
+from tokenwire._wire.responses import to_chunk
+from tokenwire._wire.status import cancelled_error, translated_async_errors, translated_errors
 
 
 class Stream:

@@ -19,8 +19,8 @@ from tokenwire_server.serving.link.process import ENGINE_MODULE, EngineProcess
 
 async def _serve(config: Config, process: EngineProcess) -> None:
     from tokenwire_server.app import App
-    from tokenwire_server.serving.log_stream import LogStream
-    from tokenwire_server.serving.reporter import request_log
+    from tokenwire_server.serving.telemetry.log_stream import LogStream
+    from tokenwire_server.serving.telemetry.reporter import request_log
 
     if sys.stderr:  # all of it, since libraries and warnings write there too
         sys.stderr = LogStream(sys.stderr)

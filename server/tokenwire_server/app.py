@@ -13,12 +13,12 @@ from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.resources import return_freed_memory
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.backend import CLOSE_SECONDS
-from tokenwire_server.serving.buffers import Buffers
 from tokenwire_server.serving.link.client import ENDED
 from tokenwire_server.serving.link.process import EngineProcess
-from tokenwire_server.serving.log_stream import DROPPED_LINES
-from tokenwire_server.serving.reporter import Reporter
+from tokenwire_server.serving.memory.buffers import Buffers
 from tokenwire_server.serving.service import Service
+from tokenwire_server.serving.telemetry.log_stream import DROPPED_LINES
+from tokenwire_server.serving.telemetry.reporter import Reporter
 from tokenwire_server.transport.calls import Calls
 from tokenwire_server.transport.exposure import check_exposure
 from tokenwire_server.transport.grpc.server import GrpcServer

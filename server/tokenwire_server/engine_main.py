@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from tokenwire_server.config.process import forbid_hub_kernels, set_up_process
 from tokenwire_server.config.settings import Config
-from tokenwire_server.serving.catalog import Deployment
+from tokenwire_server.serving.adapter_registry import Deployment
 from tokenwire_server.serving.link.host import EngineHost
 from tokenwire_server.serving.link.outbox import ForwardedLog, Outbox
 

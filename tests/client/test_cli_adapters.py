@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.client.fake_adapters import CHAT, KEY, LIMITS, SQL
-from tokenwire._cli.common_flags import client_settings
+from tokenwire._cli.flags.common import client_settings
 from tokenwire._cli.parser import build_parser
 
 

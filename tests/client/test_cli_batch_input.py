@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from tokenwire._cli.batch.input import read_batch
-from tokenwire._cli.batch.rows import Columns, Defaults, Row
+from tokenwire._cli.rows.input import read_batch
+from tokenwire._cli.rows.row import Columns, Defaults, Row
 
 TABLE = 'id,prompt,temperature,ignore_eos\na,"Café, ""x""\nnext",0.5,true\nb,Bye,,\n'
 CALLS = [{"prompt": 'Café, "x"\nnext', "temperature": 0.5, "ignore_eos": True}, {"prompt": "Bye"}]
@@ -155,7 +155,7 @@ def test_a_file_that_cannot_be_read_names_the_cause(read, content, name, message
     ("limit", "message"), [("MAX_BYTES", "larger than 2 bytes"), ("MAX_ROWS", "than 2 rows")]
 )
 def test_limits(read, monkeypatch, limit, message):
-    monkeypatch.setattr(f"tokenwire._cli.batch.input.{limit}", 2)
+    monkeypatch.setattr(f"tokenwire._cli.rows.input.{limit}", 2)
     with pytest.raises(ValueError, match=message):
         read("a\nb\nc")
 

@@ -6,9 +6,9 @@ import resource
 
 import pytest
 
-from tokenwire._cli.batch.output import open_results
-from tokenwire._cli.batch.rows import Row
+from tokenwire._cli.commands.batch.output import open_results
 from tokenwire._cli.failures import WriteError
+from tokenwire._cli.rows.row import Row
 
 ROWS = [Row(2), Row(3), Row(5)]
 RESULTS = [{"line": 2, "text": "é\n"}, {"line": 3, "error": {}}, {"line": 5, "text": ""}]

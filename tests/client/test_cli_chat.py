@@ -10,7 +10,7 @@ from grpc import StatusCode
 
 from tests.client.fake_server import last_chunk
 from tests.client.pseudo_terminal import on_terminal
-from tokenwire._cli.chat.history import PrivateHistory
+from tokenwire._cli.commands.chat.history import PrivateHistory
 from tokenwire.v1 import inference_pb2 as pb
 
 CTRL_A, CTRL_C, CTRL_D, UP, ALT_ENTER = "\x01", "\x03", "\x04", "\x1b[A", "\x1b\r"
@@ -160,7 +160,7 @@ def test_refusals(cli, server, flags, has_template, message):
 
 def test_the_history_file_is_bounded_and_optional(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    monkeypatch.setattr("tokenwire._cli.chat.history._MAX_ENTRIES", 2)
+    monkeypatch.setattr("tokenwire._cli.commands.chat.history._MAX_ENTRIES", 2)
     for entry in ("oldest", "two\nlines", "newest", " secret", "x" * 10_001):
         PrivateHistory().store_string(entry)
     file = tmp_path / "tokenwire/chat_history"

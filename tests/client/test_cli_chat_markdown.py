@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tokenwire._cli.chat import markdown_view
-from tokenwire._cli.chat.markdown_blocks import MAX_UNSETTLED_CHARACTERS, split_settled
+from tokenwire._cli.commands.chat import markdown_view
+from tokenwire._cli.commands.chat.markdown_blocks import MAX_UNSETTLED_CHARACTERS, split_settled
 
 HEIGHT, WIDTH = 10, 60
 

@@ -14,7 +14,7 @@ from tests.client.every_option import (
     TOOL_KEYWORDS,
     TOOL_REQUEST,
 )
-from tokenwire._cli.option_flags import read_options
+from tokenwire._cli.flags.options import read_options
 from tokenwire._cli.parser import build_parser
 from tokenwire.v1 import inference_pb2 as pb
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tokenwire._cli.text_input import whole_text
+from tokenwire._cli.terminal.text_input import whole_text
 
 UTFS = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 

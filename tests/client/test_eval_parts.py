@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from tokenwire._cli.evaluation import intervals
-from tokenwire._cli.evaluation.examples import DataColumns, read_examples
-from tokenwire._cli.evaluation.measuring import Measure, equals
+from tokenwire._cli.commands.evaluation import intervals
+from tokenwire._cli.commands.evaluation.examples import DataColumns, read_examples
+from tokenwire._cli.commands.evaluation.measuring import Measure, equals
 
 USER, REPLY = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}
 RAW, CHAT = ({"prompt": "Hi"}, " Yo"), ({"messages": [USER]}, REPLY)

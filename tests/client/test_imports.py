@@ -20,7 +20,9 @@ def test_help_loads_nothing_slow():
     )
     assert stdout.startswith("usage: tokenwire")
     slow = {"grpc", "google.protobuf", "rich", "prompt_toolkit", "markdown_it", "shtab", "asyncio"}
-    assert loaded & {*slow, "tokenwire._cli.chat.command"} == {"tokenwire._cli.chat.command"}
+    assert loaded & {*slow, "tokenwire._cli.commands.chat.command"} == {
+        "tokenwire._cli.commands.chat.command"
+    }
 
 
 def test_the_whole_client_loads_nothing_of_the_server():

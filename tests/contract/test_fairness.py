@@ -12,7 +12,7 @@ from tests.support.devices import PATHS
 from tests.support.metrics import scrape
 from tests.support.scripted import prompt_for
 from tests.support.server import PATIENCE, Server, wait_until
-from tokenwire_server.serving.preparer import RequestPreparer
+from tokenwire_server.serving.prepare.generate import RequestPreparer
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from tests.support.processes import BIN, run
 from tests.support.server import Server
 from tokenwire.v1 import adapters_pb2, adapters_pb2_grpc
 from tokenwire_server.api.errors import ForbiddenError, StartupError
-from tokenwire_server.serving.catalog import Catalog
+from tokenwire_server.serving.adapter_registry import Catalog
 
 KEY = "an-admin-key"
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"

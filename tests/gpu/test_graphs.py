@@ -23,8 +23,8 @@ from tests.support.server import Server
 from tests.support.tokenizers import byte_level
 from tests.tasks.tiny_models import random_weights, scores_of
 from tokenwire_server.engine.batch import Batch, Span
+from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.engine import Engine
-from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
 from tokenwire_server.models import gpu
 from tokenwire_server.models.adapters.hooks import AdapterHooks

@@ -22,10 +22,10 @@ from tokenwire_server.api.request import Output
 from tokenwire_server.decoding.completion import Completion
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.batch import blocks_for, carried
+from tokenwire_server.engine.cache.kv import KVCache
+from tokenwire_server.engine.cache.window import WindowCache, window_quota
 from tokenwire_server.engine.engine import Engine
-from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
-from tokenwire_server.engine.window_cache import WindowCache, window_quota
 
 CONTEXT = 64
 LETTERS = [i for i in range(byte_vocabulary().size) if byte_vocabulary().bytes_of(i) in (b"a", b"b", b"c")]

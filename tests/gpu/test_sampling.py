@@ -19,8 +19,8 @@ from tokenwire_server.api.request import Sampling
 from tokenwire_server.decoding import host_sampling
 from tokenwire_server.decoding.sampler_io import BELOW_ONE, SamplerInput
 from tokenwire_server.engine.batch import HostLogits
+from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.engine import Engine
-from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
 from tokenwire_server.models import gpu
 from tokenwire_server.runners.torch.kernels import sampling as kernels

@@ -14,7 +14,7 @@ from tests.http.clients import COMPLETIONS, call, finish, send, serve
 from tests.support.server import PATIENCE, wait_until
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_server.api import limits
-from tokenwire_server.serving.record import Record
+from tokenwire_server.serving.telemetry.record import Record
 
 TOTAL = 2**27
 HEAVY, LIGHT = {"authorization": "Bearer heavy"}, {"authorization": "Bearer light"}

@@ -12,7 +12,7 @@ from tests.support.server import PATIENCE, Server
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.config.settings import Config
-from tokenwire_server.serving.record import Record
+from tokenwire_server.serving.telemetry.record import Record
 from tokenwire_server.transport.exposure import check_exposure
 
 BODY = {"prompt": "a", "max_tokens": 1}

@@ -23,7 +23,7 @@ from tests.support.processes import BIN, ServerProcess, free_ports, needs, run
 from tests.support.server import Server, wait_until
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.runners.cpu import build
-from tokenwire_server.serving.metrics import Metrics, State
+from tokenwire_server.serving.telemetry.metrics import Metrics, State
 
 ROOT = Path(__file__).parents[2]
 IMAGE = read_stages((ROOT / "Dockerfile").read_text())["cpu"]

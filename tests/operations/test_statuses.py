@@ -10,8 +10,8 @@ from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, Serv
 import tokenwire
 from tests.http.clients import CHAT, HELLO, call, serve
 from tokenwire.v1 import inference_pb2 as pb
-from tokenwire_server.serving.metrics import Metrics
-from tokenwire_server.serving.preparer import RequestPreparer
+from tokenwire_server.serving.prepare.generate import RequestPreparer
+from tokenwire_server.serving.telemetry.metrics import Metrics
 
 
 @pytest.fixture(scope="module")

@@ -23,7 +23,7 @@ KEY = {"authorization": "Bearer secret"}
 SERVE = """
 import resource
 from tokenwire_server.__main__ import main
-from tokenwire_server.serving import log_stream
+from tokenwire_server.serving.telemetry import log_stream
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
 log_stream._BACKLOG_BYTES = 2**13

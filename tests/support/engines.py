@@ -9,7 +9,7 @@ from tests.support import devices
 from tokenwire_server.api.request import Adapter, Output, Request, Sampling
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.decoding.job import Job
-from tokenwire_server.engine.waiting import Submitted
+from tokenwire_server.engine.blocking_job import Submitted
 from tokenwire_server.models.adapters.files import open_adapter
 from tokenwire_server.models.adapters.shared import read_shared
 from tokenwire_server.models.source import Source

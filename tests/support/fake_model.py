@@ -6,10 +6,10 @@ import numpy as np
 
 from tests.support.jobs import byte_vocabulary, make_job
 from tokenwire_server.engine.batch import BLOCK_TOKENS, HostLogits
+from tokenwire_server.engine.cache.kv import KVCache
+from tokenwire_server.engine.cache.window import WindowCache
 from tokenwire_server.engine.engine import Engine
-from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
-from tokenwire_server.engine.window_cache import WindowCache
 
 WINDOW = 20
 BREAKS_THE_MODEL = 3

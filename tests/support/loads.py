@@ -12,11 +12,11 @@ from tokenwire_server.api.reply import Chunk
 from tokenwire_server.api.request import Output
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.batch import blocks_for
-from tokenwire_server.engine.draft_model import DraftModel
+from tokenwire_server.engine.cache.kv import KVCache
+from tokenwire_server.engine.cache.window import WindowCache, window_quota
 from tokenwire_server.engine.engine import Engine
-from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
-from tokenwire_server.engine.window_cache import WindowCache, window_quota
+from tokenwire_server.engine.speculation.draft_model import DraftModel
 
 CONTEXT = 320  # more than one segment of attention
 STEMS = [[], *random_sequences([40, 250])]

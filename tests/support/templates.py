@@ -16,9 +16,9 @@ from tokenwire_server.config.settings import Config
 from tokenwire_server.decoding.constraints.guide import GrammarCompiler
 from tokenwire_server.decoding.host_sampling import sample
 from tokenwire_server.decoding.reply_format import ReplyFormat
-from tokenwire_server.prompts.chat import ChatTemplate
+from tokenwire_server.prompts.chat.template import ChatTemplate
 from tokenwire_server.prompts.encoder import PromptEncoder
-from tokenwire_server.serving.preparer import RequestPreparer
+from tokenwire_server.serving.prepare.generate import RequestPreparer
 
 _FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = sorted(path.stem for path in _FOLDER.glob("*.jinja"))

@@ -348,7 +348,7 @@ def test_check_passes_and_finds_a_lost_adapter(checkpoints, tmp_path, capsys, mo
     config = read_config(["--check", "--model", str(tmp_path), *flags], {})
     assert run_check(config)
     assert "native runner" in capsys.readouterr().out
-    monkeypatch.setattr("tokenwire_server.serving.prefills.Request", _without_adapter)
+    monkeypatch.setattr("tokenwire_server.serving.prepare.prefills.Request", _without_adapter)
     assert not run_check(config)
     assert "FAIL  worst distance of the scores" in capsys.readouterr().out
 

@@ -152,7 +152,7 @@ def test_a_call_needs_its_key_and_room_for_its_reply(tmp_path, monkeypatch):
             stranger.embed("Hi")
         with pytest.raises(tokenwire.InvalidRequestError, match="the reply would take more than"):
             server.client.embed(["Hi"] * 2048)
-        monkeypatch.setattr("tokenwire_server.serving.prefills.MAX_INPUT_TOKENS", 10)
+        monkeypatch.setattr("tokenwire_server.serving.prepare.prefills.MAX_INPUT_TOKENS", 10)
         with pytest.raises(tokenwire.InvalidRequestError, match="inputs: has 12 tokens or more in all"):
             server.client.embed(["Hi"] * 9)
 

@@ -15,7 +15,7 @@ from tests.support.processes import BIN, run
 from tests.support.scripted import prompt_for
 from tests.support.server import Server
 from tests.support.tokenizers import EOS
-from tokenwire._cli.evaluation.measuring import as_text
+from tokenwire._cli.commands.evaluation.measuring import as_text
 
 THINGS = ["sky", "grass", "old door", "sea at noon", "fox", "night train", "lemon", "wet slate roof"]
 COLOURS = ["blue", "green", "red", "a deep blue", "red", "black", "yellow", "grey, or nearly black"]

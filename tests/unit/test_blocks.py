@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenwire_server.engine.blocks import BlockPool, block_key, root_key
+from tokenwire_server.engine.cache.blocks import BlockPool, block_key, root_key
 
 KEYS = [bytes([n]) for n in range(6)]
 

@@ -16,7 +16,7 @@ from tokenwire_server.api.conversation import Chat, Message
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.config.tables import read_table
-from tokenwire_server.prompts.chat import ChatTemplate
+from tokenwire_server.prompts.chat.template import ChatTemplate
 from tokenwire_server.prompts.encoder import PromptEncoder
 
 

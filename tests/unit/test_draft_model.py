@@ -4,10 +4,10 @@ from tests.support.fake_model import FakeRunner, add, plain_answer, run_to_the_e
 from tests.support.jobs import byte_vocabulary
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.engine.batch import HostLogits
-from tokenwire_server.engine.draft_model import DraftModel
+from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.engine import Engine
-from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
+from tokenwire_server.engine.speculation.draft_model import DraftModel
 
 BLOCKS = 200
 PROMPT = list(range(10, 110))

@@ -2,7 +2,7 @@
 
 import random
 
-from tokenwire_server.engine.drafting import MAX_DRAFT_TOKENS, Drafter, least_useful_chance
+from tokenwire_server.engine.speculation.prompt_lookup import MAX_DRAFT_TOKENS, Drafter, least_useful_chance
 
 ALONE = least_useful_chance(1)
 

@@ -12,7 +12,7 @@ from transformers.models.clip.image_processing_pil_clip import CLIPImageProcesso
 from transformers.models.llava.image_processing_pil_llava import LlavaImageProcessorPil
 
 from tests.support.processes import run
-from tokenwire_server.api.images import Image
+from tokenwire_server.api.image_inputs import Image
 from tokenwire_server.models.vision import files
 from tokenwire_server.models.vision.processor import largest_copy
 

@@ -20,10 +20,10 @@ from tokenwire_server.api.errors import InternalError
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.api.request import Output
 from tokenwire_server.engine.batch import HostLogits, blocks_for
+from tokenwire_server.engine.cache.kv import KVCache
+from tokenwire_server.engine.cache.window import window_quota
 from tokenwire_server.engine.engine import Engine
-from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
-from tokenwire_server.engine.window_cache import window_quota
 
 CONTEXT = 96
 STEMS = [[], [7] * 40, [7] * 20 + [8] * 30]

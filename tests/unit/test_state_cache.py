@@ -14,8 +14,8 @@ from tokenwire_server.api.errors import StartupError
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import CacheLayout
+from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.engine import Engine
-from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
 from tokenwire_server.startup import capacity
 from tokenwire_server.startup.capacity import plan_capacity

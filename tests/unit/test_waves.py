@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from tokenwire_server.api.errors import InternalError
 from tokenwire_server.api.reply import Chunk
-from tokenwire_server.serving.prefills import _Waves
+from tokenwire_server.serving.prepare.prefills import _Waves
 
 
 def test_a_job_that_ends_while_another_reports_its_error_does_not_hide_it():

@@ -15,9 +15,9 @@ from tests.support.server import Server
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import CacheLayout, blocks_for
-from tokenwire_server.engine.kv_cache import KVCache
+from tokenwire_server.engine.cache.kv import KVCache
+from tokenwire_server.engine.cache.window import WindowCache, window_quota
 from tokenwire_server.engine.scheduler import Scheduler
-from tokenwire_server.engine.window_cache import WindowCache, window_quota
 from tokenwire_server.startup.capacity import plan_capacity
 
 GEMMA3_PATTERN = {

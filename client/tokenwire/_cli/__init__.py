@@ -5,7 +5,7 @@ import sys
 
 import tokenwire
 from tokenwire._cli import failures, terminal
-from tokenwire._cli.common_flags import client_settings
+from tokenwire._cli.flags.common import client_settings
 from tokenwire._cli.parser import build_parser
 
 

@@ -4,11 +4,12 @@ import argparse
 from functools import partial
 from typing import NoReturn
 
-from tokenwire._cli import adapters, bench, completion, generate, health, info, terminal, tokenize
-from tokenwire._cli.batch import command as batch
-from tokenwire._cli.chat import command as chat
-from tokenwire._cli.common_flags import add_common_arguments, default_address
-from tokenwire._cli.evaluation import command as evaluation
+from tokenwire._cli import terminal
+from tokenwire._cli.commands import adapters, bench, completion, generate, health, info, tokenize
+from tokenwire._cli.commands.batch import command as batch
+from tokenwire._cli.commands.chat import command as chat
+from tokenwire._cli.commands.evaluation import command as evaluation
+from tokenwire._cli.flags.common import add_common_arguments, default_address
 
 # Each module has HELP, add_arguments(parser) and run(client, args), which returns the exit status.
 _COMMANDS = {

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import Any, Literal, Self
 
 from tokenwire_server.api.errors import ContextLengthError, InvalidRequestError
-from tokenwire_server.api.images import Image
+from tokenwire_server.api.image_inputs import Image
 from tokenwire_server.api.limits import (
     MAX_CONSTRAINT_BYTES,
     MAX_IMAGES,

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import InvalidRequestError
-from tokenwire_server.api.images import PromptImages
+from tokenwire_server.api.image_inputs import PromptImages
 from tokenwire_server.api.limits import (
     MAX_BEAMS,
     MAX_INT32,

@@ -21,7 +21,7 @@ from tokenwire_server.decoding.stops import AnswerStopScanner, Preamble, StopSca
 from tokenwire_server.decoding.thought import Phase
 from tokenwire_server.decoding.tools.reading import MALFORMED, SPACE, Region, Syntax
 from tokenwire_server.decoding.tools.strings import StringGuard
-from tokenwire_server.prompts.thinking import Thinking
+from tokenwire_server.prompts.forms.thinking import Thinking
 
 _RAW = {"content_args": {"strip": False}, "repeats": True}
 # The parser never sees the prompt. It gets these, so that a thought left open there comes before any tag.

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.decoding.constraints.guide import Guide
-from tokenwire_server.prompts.thinking import Thinking
+from tokenwire_server.prompts.forms.thinking import Thinking
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
 Mask = NDArray[np.bool_]

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenwire_server.api.images import PlacedImage
+from tokenwire_server.api.image_inputs import PlacedImage
 from tokenwire_server.decoding.host_sampling import sample_rows
 from tokenwire_server.decoding.sampler_io import Draws, Logits, SamplerInput, SamplerOutput
-from tokenwire_server.engine.images import ImageRows, lay_out
+from tokenwire_server.engine.image_rows import ImageRows, lay_out
 
 # Tokens in a block of the KV cache. Position p of a sequence lives in its block p // 16, at p % 16.
 BLOCK_TOKENS = 16

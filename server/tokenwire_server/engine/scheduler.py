@@ -11,12 +11,17 @@ from collections import Counter, abc
 from operator import attrgetter
 
 from tokenwire_server.decoding.job import Job
-from tokenwire_server.engine.draft_model import DraftModel
-from tokenwire_server.engine.drafting import BEST_CHANCE, MAX_DRAFT_TOKENS, Drafter, least_useful_chance
-from tokenwire_server.engine.kv_cache import KVCache
+from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.persistent_batch import Work
-from tokenwire_server.engine.places import Places
+from tokenwire_server.engine.running_set import Places
 from tokenwire_server.engine.sequence import Sequence
+from tokenwire_server.engine.speculation.draft_model import DraftModel
+from tokenwire_server.engine.speculation.prompt_lookup import (
+    BEST_CHANCE,
+    MAX_DRAFT_TOKENS,
+    Drafter,
+    least_useful_chance,
+)
 
 # A scored prompt token needs a whole row of logits, so a step takes few of them whatever its budget.
 MAX_SCORED_TOKENS = 128

@@ -2,9 +2,9 @@
 
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.batch import BLOCK_TOKENS
-from tokenwire_server.engine.blocks import block_key, root_key
-from tokenwire_server.engine.drafting import Drafter
-from tokenwire_server.engine.guesses import Guesses
+from tokenwire_server.engine.cache.blocks import block_key, root_key
+from tokenwire_server.engine.speculation.draft_state import Guesses
+from tokenwire_server.engine.speculation.prompt_lookup import Drafter
 
 
 class Sequence:

@@ -14,8 +14,8 @@ from functools import partial
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import MAX_TYPED_CONTROL_TOKENS, check_size, write_json
-from tokenwire_server.prompts.chat import ChatTemplate, Rendered
-from tokenwire_server.prompts.defusing import Defuser
+from tokenwire_server.prompts.chat.sanitizing import Defuser
+from tokenwire_server.prompts.chat.template import ChatTemplate, Rendered
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
 # A piece is tokenized after this, so that it does not get the space that starts a text.

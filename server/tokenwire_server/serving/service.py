@@ -17,15 +17,15 @@ from tokenwire_server.api.prefill import CandidateScore, Pooled, PoolRequest, Re
 from tokenwire_server.api.reply import AdapterInfo, Chunk, ModelInfo, Tokenized
 from tokenwire_server.api.request import Input, RawRequest
 from tokenwire_server.config.settings import Config
-from tokenwire_server.serving import footprints
 from tokenwire_server.serving.admission import Admission
-from tokenwire_server.serving.images import images_of
 from tokenwire_server.serving.link import messages
 from tokenwire_server.serving.link.client import EngineClient
 from tokenwire_server.serving.mailbox import Mailbox
-from tokenwire_server.serving.metrics import Metrics, State
-from tokenwire_server.serving.record import Record
-from tokenwire_server.serving.registry import ModelCard, Registry
+from tokenwire_server.serving.memory import estimates
+from tokenwire_server.serving.prepare.image_encoding import images_of
+from tokenwire_server.serving.served_models import ModelCard, Registry
+from tokenwire_server.serving.telemetry.metrics import Metrics, State
+from tokenwire_server.serving.telemetry.record import Record
 
 log = logging.getLogger(__name__)
 
@@ -95,7 +95,7 @@ class Service:
             del prompt_ids  # a stalled reader keeps this frame
             while chunk.summary is None:
                 yield chunk
-                record.hold.give_back(footprints.freed_bytes(chunk, kept))
+                record.hold.give_back(estimates.freed_bytes(chunk, kept))
                 chunk = await mailbox.take()
             yield chunk
 
@@ -135,7 +135,7 @@ class Service:
         self.models().find(adapter)
         with self._admitted(record) as mailbox:
             tokenized: Tokenized = await self._ask(mailbox, work, pool, record.party, adapter, record)
-        record.hold.take(footprints.tokenized_bytes(tokenized), "the reply")
+        record.hold.take(estimates.tokenized_bytes(tokenized), "the reply")
         return tokenized
 
     async def _prefilled(
@@ -197,7 +197,7 @@ class Service:
         try:
             if isinstance(item, Chunk):
                 self.metrics.note_chunk(record, item, sent)
-                refusal = record.hold.try_take(footprints.delivered_bytes(item), "the reply")
+                refusal = record.hold.try_take(estimates.delivered_bytes(item), "the reply")
         except Exception:
             log.exception("request %r failed", request_id := record.request_id[:MAX_LABEL_BYTES])
             refusal = InternalError(request_id)

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from tokenwire_server.api.conversation import Chat, Message
 from tokenwire_server.api.errors import InvalidRequestError, LoadError, explained
-from tokenwire_server.api.images import ImageReader
+from tokenwire_server.api.image_inputs import ImageReader
 from tokenwire_server.api.pooling import Pooling
 from tokenwire_server.api.reply import AdapterInfo
 from tokenwire_server.api.request import Adapter
@@ -24,12 +24,12 @@ from tokenwire_server.models.adapters.shared import ADVICE, read_shared
 from tokenwire_server.models.fingerprint import adapted_fingerprint, tokenizer_digest
 from tokenwire_server.models.metadata import GenerationMetadata, find_tokenizer, read_generation_metadata
 from tokenwire_server.models.source import Source
-from tokenwire_server.prompts.chat import ChatTemplate
+from tokenwire_server.prompts.chat.template import ChatTemplate
 from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.prompts.vocabulary import Vocabulary
-from tokenwire_server.serving.catalog import SERVED_VERSION, Entry
-from tokenwire_server.serving.preparer import RequestPreparer
-from tokenwire_server.serving.sampling_defaults import SamplingDefaults
+from tokenwire_server.serving.adapter_registry import SERVED_VERSION, Entry
+from tokenwire_server.serving.prepare.generate import RequestPreparer
+from tokenwire_server.serving.prepare.sampling_defaults import SamplingDefaults
 from tokenwire_server.startup.fingerprints import served_fingerprint
 from tokenwire_server.startup.images import ImageReaders
 from tokenwire_server.startup.pooling import read_pooled_adapter

@@ -9,8 +9,8 @@ from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.resources import available_memory
 from tokenwire_server.config.settings import MOST_DEFAULT_RUNNING, Config
 from tokenwire_server.engine.batch import BLOCK_TOKENS, CacheLayout, blocks_for
-from tokenwire_server.engine.state_cache import SLOTS_PER_SEQUENCE
-from tokenwire_server.engine.window_cache import window_quota
+from tokenwire_server.engine.cache.state import SLOTS_PER_SEQUENCE
+from tokenwire_server.engine.cache.window import window_quota
 
 log = logging.getLogger(__name__)
 

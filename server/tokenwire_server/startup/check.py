@@ -19,13 +19,13 @@ from tokenwire_server.api.errors import RequestError, StartupError, explained
 from tokenwire_server.api.reply import ModelInfo
 from tokenwire_server.api.request import Input, Options, RawRequest
 from tokenwire_server.config.settings import Config
-from tokenwire_server.engine.waiting import Submitted
+from tokenwire_server.engine.blocking_job import Submitted
 from tokenwire_server.models import int4, placement
 from tokenwire_server.models.checkpoint import load_plainly
 from tokenwire_server.models.layout import Layout, find_layout
 from tokenwire_server.models.source import Source
 from tokenwire_server.prompts.encoder import PromptEncoder
-from tokenwire_server.serving.catalog import Deployment
+from tokenwire_server.serving.adapter_registry import Deployment
 from tokenwire_server.startup.check_pooling import PooledAnswers, ask_pooled, compare_pooled
 from tokenwire_server.startup.check_prompts import compare_prompts
 from tokenwire_server.startup.check_replies import WholeReply, ask_whole, comparable_tables, compare_replies

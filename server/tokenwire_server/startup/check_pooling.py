@@ -17,8 +17,8 @@ from tokenwire_server.api.request import Truncation
 from tokenwire_server.decoding.readers import PoolingReader
 from tokenwire_server.models.checkpoint import ModelMetadata
 from tokenwire_server.prompts.texts import TextEncoder
-from tokenwire_server.serving.catalog import Deployment
-from tokenwire_server.serving.pooling import encode_texts, prepare_pooling, sample_input
+from tokenwire_server.serving.adapter_registry import Deployment
+from tokenwire_server.serving.prepare.pool import encode_texts, prepare_pooling, sample_input
 
 _TEXTS = (
     "Why does bread rise?",

@@ -11,10 +11,10 @@ from transformers import GenerationConfig, LogitsProcessorList
 from tokenwire_server.api.request import Input, Options, RawRequest
 from tokenwire_server.config.settings import Config
 from tokenwire_server.decoding.sampler_io import SETTINGS
-from tokenwire_server.engine.waiting import Submitted
+from tokenwire_server.engine.blocking_job import Submitted
 from tokenwire_server.models.checkpoint import ModelMetadata
 from tokenwire_server.models.generation_settings import SHARED_NAMES, in_effect
-from tokenwire_server.serving.catalog import Deployment
+from tokenwire_server.serving.adapter_registry import Deployment
 
 _MOST_TOKENS = 256  # a model that never ends a reply would otherwise fill its context
 

@@ -12,10 +12,10 @@ from tokenwire_server.api.request import Truncation
 from tokenwire_server.config.resources import available_memory, compute_threads, return_freed_memory
 from tokenwire_server.config.settings import MOST_DEFAULT_QUEUED, Config
 from tokenwire_server.engine.backend import Backend
-from tokenwire_server.engine.waiting import Submitted
-from tokenwire_server.serving.catalog import Catalog, Deployment
-from tokenwire_server.serving.pooling import prepare_pooling, sample_input
-from tokenwire_server.serving.preparer import RequestPreparer
+from tokenwire_server.engine.blocking_job import Submitted
+from tokenwire_server.serving.adapter_registry import Catalog, Deployment
+from tokenwire_server.serving.prepare.generate import RequestPreparer
+from tokenwire_server.serving.prepare.pool import prepare_pooling, sample_input
 from tokenwire_server.startup.adapter_loader import AdapterLoader
 from tokenwire_server.startup.selection import StartedBackend, start_backend
 

@@ -9,7 +9,7 @@ import torch
 from tokenwire_server.api.errors import LoadError, StartupError, UnsupportedError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import Batch, Runner, Span
-from tokenwire_server.engine.draft_model import DraftModel
+from tokenwire_server.engine.speculation.draft_model import DraftModel
 from tokenwire_server.models.checkpoint import ModelMetadata, load_checkpoint
 from tokenwire_server.runners.cpu import build
 from tokenwire_server.runners.cpu.runner import NativeRunner

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenwire_server.api.errors import LoadError, StartupError
-from tokenwire_server.api.images import ImageReader
+from tokenwire_server.api.image_inputs import ImageReader
 from tokenwire_server.config.settings import Config
 from tokenwire_server.models.adapters.files import AdapterFiles
 from tokenwire_server.models.source import Source

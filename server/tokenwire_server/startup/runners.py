@@ -11,7 +11,7 @@ import torch
 from tokenwire_server.api.errors import StartupError, UnsupportedError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import Runner
-from tokenwire_server.engine.draft_model import DraftModel
+from tokenwire_server.engine.speculation.draft_model import DraftModel
 from tokenwire_server.models import packed_tensor, placement
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates

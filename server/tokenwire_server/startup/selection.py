@@ -14,10 +14,10 @@ from tokenwire_server.api.errors import StartupError
 from tokenwire_server.api.reply import Execution
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.backend import Backend
+from tokenwire_server.engine.cache.kv import KVCache
+from tokenwire_server.engine.cache.window import WindowCache
 from tokenwire_server.engine.engine import Engine
-from tokenwire_server.engine.kv_cache import KVCache
 from tokenwire_server.engine.scheduler import Scheduler
-from tokenwire_server.engine.window_cache import WindowCache
 from tokenwire_server.models import gpu, packed_tensor, placement, rope
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.checkpoint import Checkpoint, ModelMetadata, load_checkpoint
@@ -25,7 +25,7 @@ from tokenwire_server.models.mapped_weights import unmap_weights
 from tokenwire_server.runners.cpu import quantizer
 from tokenwire_server.runners.generate import GenerateBackend, ModelWrapper
 from tokenwire_server.runners.torch import runner as torch_runner
-from tokenwire_server.serving.sampling_defaults import SamplingDefaults
+from tokenwire_server.serving.prepare.sampling_defaults import SamplingDefaults
 from tokenwire_server.startup.capacity import log_capacity
 from tokenwire_server.startup.gpu_dtype import use_float16_if_safe
 from tokenwire_server.startup.gpu_runner import build_on_gpu

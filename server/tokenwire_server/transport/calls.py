@@ -14,9 +14,9 @@ from tokenwire_server.api.errors import (
     UnsupportedFieldError,
 )
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
-from tokenwire_server.serving.buffers import Buffers
-from tokenwire_server.serving.record import Record
-from tokenwire_server.serving.reporter import Reporter
+from tokenwire_server.serving.memory.buffers import Buffers
+from tokenwire_server.serving.telemetry.record import Record
+from tokenwire_server.serving.telemetry.reporter import Reporter
 from tokenwire_server.transport.keys import Keys
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from tokenwire_server.decoding.tools.barring import check_constant, pattern_with
 from tokenwire_server.decoding.tools.options import Inexpressible, Option, options_of
 from tokenwire_server.decoding.tools.rules import FIELD, Rules
 from tokenwire_server.decoding.tools.values import branches
-from tokenwire_server.prompts.call_form import Pairs
+from tokenwire_server.prompts.forms.call_form import Pairs
 
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,127}/"
 _ANY_STRING = {"type": "string"}

@@ -15,8 +15,8 @@ from tokenwire_server.decoding.tools.enforcing import (
 from tokenwire_server.decoding.tools.other_syntaxes import BareSyntax, SavedSyntax
 from tokenwire_server.decoding.tools.reading import MALFORMED, FormSyntax, Syntax
 from tokenwire_server.decoding.tools.rules import FIELD, Rules
-from tokenwire_server.prompts.call_form import NAME, SAMPLE_ARGUMENTS, SAMPLE_SCHEMA
-from tokenwire_server.prompts.chat import ChatTemplate
+from tokenwire_server.prompts.chat.template import ChatTemplate
+from tokenwire_server.prompts.forms.call_form import NAME, SAMPLE_ARGUMENTS, SAMPLE_SCHEMA
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
 _DELIMITERS = ("open", "open_pattern", "close", "close_pattern", "content_args")

@@ -11,9 +11,9 @@ from tokenwire_server.decoding.constraints.schema import checked_schema, closed_
 from tokenwire_server.decoding.tools.arguments import ArgumentRules
 from tokenwire_server.decoding.tools.reading import last_tag
 from tokenwire_server.decoding.tools.rules import ANY_TEXT, FIELD, Rules
-from tokenwire_server.prompts.call_form import CallForm
-from tokenwire_server.prompts.probe import TAG
-from tokenwire_server.prompts.thinking import Thinking
+from tokenwire_server.prompts.forms.call_form import CallForm
+from tokenwire_server.prompts.forms.probe import TAG
+from tokenwire_server.prompts.forms.thinking import Thinking
 
 
 def callable_tools(chat: Chat) -> Sequence[Tool]:

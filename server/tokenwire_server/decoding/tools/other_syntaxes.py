@@ -7,8 +7,8 @@ from typing import Any
 import regex
 
 from tokenwire_server.decoding.tools.reading import SPACE, Call, Region, Schemas, at_answer_start
-from tokenwire_server.prompts.probe import TAG
-from tokenwire_server.prompts.thinking import Thinking
+from tokenwire_server.prompts.forms.probe import TAG
+from tokenwire_server.prompts.forms.thinking import Thinking
 
 
 class SavedSyntax:

@@ -8,9 +8,9 @@ from typing import Any, Protocol
 import regex
 
 from tokenwire_server.decoding.tools.values import Parameter, read_literal
-from tokenwire_server.prompts.call_form import ID, NAME, CallForm, Pairs
-from tokenwire_server.prompts.probe import TAG
-from tokenwire_server.prompts.thinking import Thinking
+from tokenwire_server.prompts.forms.call_form import ID, NAME, CallForm, Pairs
+from tokenwire_server.prompts.forms.probe import TAG
+from tokenwire_server.prompts.forms.thinking import Thinking
 
 Call = tuple[str, Any]  # a name and its arguments
 Schemas = Mapping[str, dict[str, Any]]  # by the tool's name

@@ -8,7 +8,7 @@ from typing import Any
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import MAX_CONSTRAINT_BYTES
 from tokenwire_server.decoding.constraints.grammar import Grammar, Part, literal, schema_part
-from tokenwire_server.prompts.call_form import ID, NAME
+from tokenwire_server.prompts.forms.call_form import ID, NAME
 
 FIELD = "chat.tools"
 ANY_TEXT = "/(?s:.*)/"

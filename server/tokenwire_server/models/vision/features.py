@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokenwire_server.api.images import PlacedImage, RopeGrid
+from tokenwire_server.api.image_inputs import PlacedImage, RopeGrid
 
 
 @dataclass(frozen=True)

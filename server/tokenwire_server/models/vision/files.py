@@ -10,7 +10,7 @@ import PIL.Image
 from PIL import ImageOps
 
 from tokenwire_server.api.errors import InvalidRequestError
-from tokenwire_server.api.images import Image
+from tokenwire_server.api.image_inputs import Image
 from tokenwire_server.api.limits import MAX_CHAT_PIXELS, MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE, check_size
 
 # Pillow knows many more. Some of those are little tested, and EPS would start Ghostscript.

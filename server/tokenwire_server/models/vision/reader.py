@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from tokenwire_server.api.errors import InvalidRequestError, LoadError, WrongTaskError, explained
-from tokenwire_server.api.images import Image, ImageText, PromptImages
+from tokenwire_server.api.image_inputs import Image, ImageText, PromptImages
 from tokenwire_server.models.source import Source
 from tokenwire_server.models.vision import files
 from tokenwire_server.models.vision.adapters import TowerAdapter

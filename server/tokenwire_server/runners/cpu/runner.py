@@ -10,7 +10,7 @@ import torch
 
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, CacheLayout, HostLogits
-from tokenwire_server.engine.images import ImageRows
+from tokenwire_server.engine.image_rows import ImageRows
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.models.families import describe
 from tokenwire_server.models.int4 import Int4Weight

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from tokenwire_server.engine.images import ImageRows
+from tokenwire_server.engine.image_rows import ImageRows
 from tokenwire_server.models import gpu
 
 

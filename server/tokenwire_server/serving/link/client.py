@@ -13,8 +13,8 @@ from tokenwire_server.api.errors import RequestError, StartupError, UnavailableE
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.backend import Status
-from tokenwire_server.serving.buffers import Hold
 from tokenwire_server.serving.link import messages as m
+from tokenwire_server.serving.memory.buffers import Hold
 
 # Takes what a call waits for, with the time at which the engine process sent it.
 Receive = Callable[[Chunk | m.Answer | RequestError, float], None]

@@ -28,15 +28,15 @@ from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.backend import Status
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.fair_pool import FairPool
-from tokenwire_server.serving import footprints
-from tokenwire_server.serving.buffers import Account
-from tokenwire_server.serving.catalog import Deployment
+from tokenwire_server.serving.adapter_registry import Deployment
 from tokenwire_server.serving.link import messages as m
 from tokenwire_server.serving.link.outbox import Outbox
-from tokenwire_server.serving.pooling import prepare_pooling
-from tokenwire_server.serving.prefills import Prefills
-from tokenwire_server.serving.preparer import RequestPreparer
-from tokenwire_server.serving.scoring import prepare_score
+from tokenwire_server.serving.memory import estimates
+from tokenwire_server.serving.memory.buffers import Account
+from tokenwire_server.serving.prepare.generate import RequestPreparer
+from tokenwire_server.serving.prepare.pool import prepare_pooling
+from tokenwire_server.serving.prepare.prefills import Prefills
+from tokenwire_server.serving.prepare.score import prepare_score
 
 log = logging.getLogger(__name__)
 
@@ -183,7 +183,7 @@ class EngineHost:
                 job = preparer.prepare(work, call.deliver, call.is_over, call)
                 _keep(call, job)
                 prompt_ids = job.request.prompt_ids
-                return m.Prepared(prompt_ids, len(prompt_ids), footprints.of_request(job.request))
+                return m.Prepared(prompt_ids, len(prompt_ids), estimates.of_request(job.request))
             case ScoreRequest():
                 return _prepared(call, prepare_score(preparer, work, call.is_over))
             case PoolRequest():
@@ -233,7 +233,7 @@ def _keep(call: _Call, job: Job | Prefills[Any]) -> None:
 
 def _prepared(call: _Call, prefills: Prefills[Any]) -> m.Prepared:
     _keep(call, prefills)
-    sizes = footprints.of_prefills(len(prefills.jobs), prefills.prompt_tokens, prefills.value_count)
+    sizes = estimates.of_prefills(len(prefills.jobs), prefills.prompt_tokens, prefills.value_count)
     return m.Prepared((), prefills.prompt_tokens, sizes)
 
 

@@ -14,7 +14,7 @@ from tokenwire_server.api.errors import RequestError
 from tokenwire_server.api.prefill import PoolRequest, ScoreRequest
 from tokenwire_server.api.reply import Chunk, ModelInfo
 from tokenwire_server.api.request import Input, RawRequest
-from tokenwire_server.serving.registry import ModelCard, Registry
+from tokenwire_server.serving.served_models import ModelCard, Registry
 
 HEADER = struct.Struct("<Q")  # the length of the pickle that follows
 

@@ -16,8 +16,8 @@ from google.protobuf.message import Message
 
 from tokenwire_server.api import limits
 from tokenwire_server.api.errors import InvalidRequestError, RequestError, forget_frames
-from tokenwire_server.serving.footprints import USUAL_GROWTH
-from tokenwire_server.serving.record import Record
+from tokenwire_server.serving.memory.estimates import USUAL_GROWTH
+from tokenwire_server.serving.telemetry.record import Record
 from tokenwire_server.transport.calls import Calls
 from tokenwire_server.transport.grpc import wire
 from tokenwire_server.transport.grpc.messages import refuse_unknown_fields

@@ -5,7 +5,7 @@ from functools import partial
 
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_server.api.request import RawRequest
-from tokenwire_server.serving.footprints import chunk_bytes, numbers_bytes, tokenized_bytes
+from tokenwire_server.serving.memory.estimates import chunk_bytes, numbers_bytes, tokenized_bytes
 from tokenwire_server.serving.service import Service
 from tokenwire_server.transport.grpc import messages, prefill_messages
 from tokenwire_server.transport.grpc.grpc_call import GrpcCall

@@ -15,10 +15,10 @@ from tokenwire_server.api import limits
 from tokenwire_server.api import request as core
 from tokenwire_server.api.conversation import Chat, Message, Role, Tool, ToolCall, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
-from tokenwire_server.api.images import Image
+from tokenwire_server.api.image_inputs import Image
 from tokenwire_server.api.reply import Chunk, ModelInfo, Summary, Tokenized, TokenLogprob
-from tokenwire_server.serving.record import Record
-from tokenwire_server.serving.registry import ModelCard, Registry
+from tokenwire_server.serving.served_models import ModelCard, Registry
+from tokenwire_server.serving.telemetry.record import Record
 
 Response = TypeVar("Response", pb.GenerateResponse, pb.GenerateStreamResponse)
 

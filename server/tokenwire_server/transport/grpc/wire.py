@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError, Message
 
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import MAX_REQUEST_FIELDS
-from tokenwire_server.serving.buffers import Hold
-from tokenwire_server.serving.footprints import VALUE_BYTES, text_bytes
+from tokenwire_server.serving.memory.buffers import Hold
+from tokenwire_server.serving.memory.estimates import VALUE_BYTES, text_bytes
 
 _Message = TypeVar("_Message", bound=Message)
 _VARINT, _DELIMITED = 0, 2

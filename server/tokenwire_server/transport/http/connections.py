@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenwire_server.api import limits
 from tokenwire_server.api.errors import OverloadedError
-from tokenwire_server.serving.shares import Shares
+from tokenwire_server.serving.memory.quotas import Shares
 
 log = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from tokenwire_server.api.errors import (
     forget_frames,
 )
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
-from tokenwire_server.serving.record import Record
+from tokenwire_server.serving.telemetry.record import Record
 from tokenwire_server.transport.calls import Calls
-from tokenwire_server.transport.http.bodies import Json
+from tokenwire_server.transport.http.body.base import Json
 from tokenwire_server.transport.http.connections import connection_of
 from tokenwire_server.transport.http.http_call import HttpCall
 

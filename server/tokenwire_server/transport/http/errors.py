@@ -11,7 +11,7 @@ from tokenwire_server.api.errors import (
     UnauthenticatedError,
     UnavailableError,
 )
-from tokenwire_server.transport.http.bodies import Json
+from tokenwire_server.transport.http.body.base import Json
 
 _STATUSES = {
     "INVALID_ARGUMENT": 400,

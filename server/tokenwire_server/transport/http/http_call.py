@@ -10,12 +10,12 @@ from starlette.types import Send
 
 from tokenwire_server.api import limits
 from tokenwire_server.api.errors import InvalidRequestError, RequestError
-from tokenwire_server.serving.buffers import Hold
-from tokenwire_server.serving.footprints import USUAL_GROWTH
-from tokenwire_server.transport.http.bodies import Body, Json
+from tokenwire_server.serving.memory.buffers import Hold
+from tokenwire_server.serving.memory.estimates import USUAL_GROWTH
+from tokenwire_server.transport.http.body.base import Body, Json
+from tokenwire_server.transport.http.body.reading import parse_body, receive_body
+from tokenwire_server.transport.http.body.unknown_fields import ignored_fields
 from tokenwire_server.transport.http.errors import headers_of, status_of
-from tokenwire_server.transport.http.json_body import parse_body, receive_body
-from tokenwire_server.transport.http.unknown_fields import ignored_fields
 
 _Body = TypeVar("_Body", bound=Body)
 _PIECE_BYTES = 64 * 2**10

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tokenwire_server.api.errors import NotFoundError
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.config.settings import Config
-from tokenwire_server.serving.registry import BASE
+from tokenwire_server.serving.served_models import BASE
 from tokenwire_server.serving.service import Service
 
 # What Hugging Face's clients and examples send when they have only an address.

@@ -1,7 +1,7 @@
 """The `tokenwire` extension object: facts about a reply that neither HTTP API has a field for."""
 
 from tokenwire_server.api.reply import Summary
-from tokenwire_server.transport.http.bodies import Json
+from tokenwire_server.transport.http.body.base import Json
 
 
 def notes_on(summary: Summary, ignored_fields: list[str]) -> Json:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from tokenwire_server.api.reply import Chunk, FinishReason
 from tokenwire_server.api.request import RawRequest
-from tokenwire_server.serving.record import Record
 from tokenwire_server.serving.service import Service
+from tokenwire_server.serving.telemetry.record import Record
 
 
 async def prompt_only_stream(

@@ -8,10 +8,10 @@ from functools import partial
 from tokenwire_server.api.limits import check_size
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.api.request import Options, RawRequest
-from tokenwire_server.serving.record import Record
 from tokenwire_server.serving.service import Service
+from tokenwire_server.serving.telemetry.record import Record
+from tokenwire_server.transport.http.body.parsed import MAX_REPLIES, ParsedBody
 from tokenwire_server.transport.http.models import Model
-from tokenwire_server.transport.http.parsed_body import MAX_REPLIES, ParsedBody
 from tokenwire_server.transport.http.prompt_only import prompt_only_stream
 
 _PROMPT_ONLY_FIELDS = frozenset({"sampling.max_new_tokens", "output.echo_prompt"})

@@ -3,10 +3,10 @@
 from typing import ClassVar
 
 from tokenwire_server.api.request import TokenIds
-from tokenwire_server.serving.record import Record
 from tokenwire_server.serving.service import Service
-from tokenwire_server.transport.http.bodies import Body, Items, Json, Neutral
-from tokenwire_server.transport.http.field_names import FieldNames
+from tokenwire_server.serving.telemetry.record import Record
+from tokenwire_server.transport.http.body.base import Body, Items, Json, Neutral
+from tokenwire_server.transport.http.body.field_names import FieldNames
 from tokenwire_server.transport.http.http_call import HttpCall
 from tokenwire_server.transport.http.models import Models
 from tokenwire_server.transport.http.openai.bodies import CHAT_FIELD_NAMES, ChatFields

@@ -160,7 +160,7 @@ struct Model {
   float logit_softcap;  // 0: none
 };
 
-// See ImageRows in engine/images.py.
+// See ImageRows in engine/image_rows.py.
 struct ImageRows {
   const int32_t* rows;
   const float* features;

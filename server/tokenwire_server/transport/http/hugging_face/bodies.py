@@ -8,7 +8,7 @@ from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import MAX_INT32
 from tokenwire_server.api.request import Input, TokenIds, Truncation
-from tokenwire_server.transport.http.bodies import (
+from tokenwire_server.transport.http.body.base import (
     ANY,
     Body,
     Json,
@@ -17,11 +17,11 @@ from tokenwire_server.transport.http.bodies import (
     TruncationName,
     with_sampling,
 )
-from tokenwire_server.transport.http.constraints import ResponseFormat, StructuredOutputs, one_constraint
-from tokenwire_server.transport.http.field_names import FieldNames
+from tokenwire_server.transport.http.body.constraints import ResponseFormat, StructuredOutputs, one_constraint
+from tokenwire_server.transport.http.body.field_names import FieldNames
+from tokenwire_server.transport.http.body.parsed import ParsedBody
 from tokenwire_server.transport.http.openai.bodies import ChatBody
 from tokenwire_server.transport.http.openai.messages import Messages, as_messages
-from tokenwire_server.transport.http.parsed_body import ParsedBody
 
 _MESSAGES = TypeAdapter(Messages)
 _SAMPLING = (

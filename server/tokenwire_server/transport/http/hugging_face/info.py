@@ -3,8 +3,8 @@
 from importlib.metadata import version
 
 from tokenwire_server.api.limits import MAX_STOPS
-from tokenwire_server.serving.record import Record
 from tokenwire_server.serving.service import Service
+from tokenwire_server.serving.telemetry.record import Record
 from tokenwire_server.transport.http.http_call import HttpCall
 
 _VERSION = version("tokenwire")

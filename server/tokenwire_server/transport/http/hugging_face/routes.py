@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 from tokenwire_server.api.reply import Chunk, FinishReason, Summary
-from tokenwire_server.serving.record import Record
-from tokenwire_server.transport.http.bodies import Json
+from tokenwire_server.serving.telemetry.record import Record
+from tokenwire_server.transport.http.body.base import Json
 from tokenwire_server.transport.http.http_call import HttpCall
 from tokenwire_server.transport.http.hugging_face.bodies import InputsBody, read_body
 from tokenwire_server.transport.http.models import Model, Models

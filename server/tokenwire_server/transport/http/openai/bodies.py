@@ -9,9 +9,10 @@ from pydantic import Field
 from tokenwire_server.api.conversation import Chat, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.request import Input, TokenIds
-from tokenwire_server.transport.http.bodies import ANY, Body, Json, Neutral, TruncationName
-from tokenwire_server.transport.http.constraints import ResponseFormat, one_constraint
-from tokenwire_server.transport.http.field_names import FieldNames
+from tokenwire_server.transport.http.body.base import ANY, Body, Json, Neutral, TruncationName
+from tokenwire_server.transport.http.body.constraints import ResponseFormat, one_constraint
+from tokenwire_server.transport.http.body.field_names import FieldNames
+from tokenwire_server.transport.http.body.parsed import MAX_REPLIES, ParsedBody
 from tokenwire_server.transport.http.openai.common import (
     SAMPLING_FIELD_NAMES,
     TEMPLATE_FIELD_NAMES,
@@ -19,7 +20,6 @@ from tokenwire_server.transport.http.openai.common import (
     TemplateFields,
 )
 from tokenwire_server.transport.http.openai.messages import Messages, ToolChoice, Tools, as_messages
-from tokenwire_server.transport.http.parsed_body import MAX_REPLIES, ParsedBody
 
 CHAT_FIELD_NAMES = {
     **TEMPLATE_FIELD_NAMES,

@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenwire_server.api.conversation import ToolCall
 from tokenwire_server.api.reply import Chunk, FinishReason, TokenLogprob
-from tokenwire_server.transport.http.bodies import Json
+from tokenwire_server.transport.http.body.base import Json
 
 _FINISH_REASONS = {
     FinishReason.EOS: "stop",

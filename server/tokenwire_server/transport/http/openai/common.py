@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.limits import write_json
-from tokenwire_server.transport.http.bodies import ANY, Body, Json, Neutral, with_sampling
-from tokenwire_server.transport.http.constraints import StructuredOutputs
+from tokenwire_server.transport.http.body.base import ANY, Body, Json, Neutral, with_sampling
+from tokenwire_server.transport.http.body.constraints import StructuredOutputs
 from tokenwire_server.transport.http.openai.messages import CACHE_HINTS
 
 # The sampling parameters that this API takes under their own names. Some are extensions, as in vLLM.

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from tokenwire_server.api.reply import Chunk
-from tokenwire_server.transport.http.bodies import Json
+from tokenwire_server.transport.http.body.base import Json
 from tokenwire_server.transport.http.notes import notes_on
 from tokenwire_server.transport.http.openai.bodies import ChatBody, CompletionBody
 from tokenwire_server.transport.http.openai.choices import ChatChoice, TextChoice

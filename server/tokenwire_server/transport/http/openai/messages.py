@@ -8,9 +8,9 @@ from pydantic import BeforeValidator, Field, PlainValidator
 
 from tokenwire_server.api.conversation import Message, Tool, ToolCall, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
-from tokenwire_server.api.images import Image
+from tokenwire_server.api.image_inputs import Image
 from tokenwire_server.api.limits import MAX_MESSAGES, MAX_TOOLS, write_json
-from tokenwire_server.transport.http.bodies import ANY, Body, Items, Json, Neutral
+from tokenwire_server.transport.http.body.base import ANY, Body, Items, Json, Neutral
 
 # Where a hosted API should cut its prompt cache. Here every prefix is cached.
 CACHE_HINTS: Neutral = {"cache_control": ANY, "prompt_cache_breakpoint": ANY}

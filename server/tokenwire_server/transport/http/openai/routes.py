@@ -3,9 +3,9 @@
 import time
 from contextlib import aclosing
 
-from tokenwire_server.serving.footprints import chunk_bytes
-from tokenwire_server.serving.record import Record
-from tokenwire_server.transport.http.bodies import Json
+from tokenwire_server.serving.memory.estimates import chunk_bytes
+from tokenwire_server.serving.telemetry.record import Record
+from tokenwire_server.transport.http.body.base import Json
 from tokenwire_server.transport.http.http_call import HttpCall
 from tokenwire_server.transport.http.models import Models
 from tokenwire_server.transport.http.openai.bodies import ChatBody, CompletionBody

@@ -1,7 +1,7 @@
 """OpenAI's `usage` object, counted as the chunks of a call's replies arrive."""
 
 from tokenwire_server.api.reply import Chunk
-from tokenwire_server.transport.http.bodies import Json
+from tokenwire_server.transport.http.body.base import Json
 
 
 class UsageCounter:

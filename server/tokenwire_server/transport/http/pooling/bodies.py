@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.prefill import TextPair, check_count
 from tokenwire_server.api.request import Input, TokenIds
-from tokenwire_server.transport.http.bodies import ANY, Body, Items, Json, Neutral, TruncationName
+from tokenwire_server.transport.http.body.base import ANY, Body, Items, Json, Neutral, TruncationName
 from tokenwire_server.transport.http.openai.bodies import ChatFields
 
 Inputs = Sequence[Input | TextPair]

@@ -8,10 +8,10 @@ from dataclasses import replace
 from tokenwire_server.api.errors import InvalidRequestError, WrongTaskError
 from tokenwire_server.api.pooling import Task, check_task
 from tokenwire_server.api.prefill import Pooled, PoolRequest
-from tokenwire_server.serving.record import Record
 from tokenwire_server.serving.service import Service
-from tokenwire_server.transport.http.bodies import Json
-from tokenwire_server.transport.http.field_names import FieldNames
+from tokenwire_server.serving.telemetry.record import Record
+from tokenwire_server.transport.http.body.base import Json
+from tokenwire_server.transport.http.body.field_names import FieldNames
 from tokenwire_server.transport.http.http_call import HttpCall
 from tokenwire_server.transport.http.models import Models
 from tokenwire_server.transport.http.openai.bodies import CHAT_FIELD_NAMES

@@ -7,9 +7,10 @@ from pydantic import BeforeValidator, Field, model_validator
 from tokenwire_server.api.conversation import Chat, ToolMode
 from tokenwire_server.api.limits import MAX_TOOLS
 from tokenwire_server.api.request import Constraint, Truncation
-from tokenwire_server.transport.http.bodies import ANY, Body, Items, Json, Neutral
-from tokenwire_server.transport.http.constraints import one_constraint, schema_constraint
-from tokenwire_server.transport.http.field_names import FieldNames
+from tokenwire_server.transport.http.body.base import ANY, Body, Items, Json, Neutral
+from tokenwire_server.transport.http.body.constraints import one_constraint, schema_constraint
+from tokenwire_server.transport.http.body.field_names import FieldNames
+from tokenwire_server.transport.http.body.parsed import ParsedBody
 from tokenwire_server.transport.http.openai.common import (
     SAMPLING_FIELD_NAMES,
     TEMPLATE_FIELD_NAMES,
@@ -17,7 +18,6 @@ from tokenwire_server.transport.http.openai.common import (
     TemplateFields,
 )
 from tokenwire_server.transport.http.openai.messages import CACHE_HINTS, Function
-from tokenwire_server.transport.http.parsed_body import ParsedBody
 from tokenwire_server.transport.http.responses.items import InputItems, as_messages
 
 _TRUNCATIONS = {"auto": Truncation.KEEP_END, "disabled": Truncation.REFUSE}

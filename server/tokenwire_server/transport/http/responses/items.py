@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from tokenwire_server.api.conversation import Message, ToolCall
-from tokenwire_server.api.images import Image
+from tokenwire_server.api.image_inputs import Image
 from tokenwire_server.api.limits import MAX_MESSAGES
-from tokenwire_server.transport.http.bodies import ANY, Body, Items, Neutral
+from tokenwire_server.transport.http.body.base import ANY, Body, Items, Neutral
 from tokenwire_server.transport.http.openai.messages import (
     CACHE_HINTS,
     DETAIL,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tokenwire_server.api.conversation import ToolCall
 from tokenwire_server.api.reply import Chunk, FinishReason
-from tokenwire_server.transport.http.bodies import Json
+from tokenwire_server.transport.http.body.base import Json
 
 _CUT_SHORT = (FinishReason.MAX_TOKENS, FinishReason.CONTEXT_FULL)
 

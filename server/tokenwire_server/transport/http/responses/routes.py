@@ -5,8 +5,8 @@ from contextlib import aclosing
 from itertools import count
 
 from tokenwire_server.api.reply import Summary, Usage
-from tokenwire_server.serving.record import Record
-from tokenwire_server.transport.http.bodies import Json
+from tokenwire_server.serving.telemetry.record import Record
+from tokenwire_server.transport.http.body.base import Json
 from tokenwire_server.transport.http.http_call import HttpCall
 from tokenwire_server.transport.http.models import Models
 from tokenwire_server.transport.http.notes import notes_on

@@ -1,0 +1,1 @@
+"""Converts between the client's types and gRPC's messages and statuses."""

@@ -1,0 +1,1 @@
+"""The cache managers: KV blocks, sliding-window blocks and recurrent state, each with prefix caching."""

@@ -1,0 +1,144 @@
+"""The KV cache manager: gives sequences their blocks, and reuses the prefixes that it has seen."""
+
+from collections.abc import Collection
+
+from tokenwire_server.engine.batch import BLOCK_TOKENS, blocks_for
+from tokenwire_server.engine.cache.blocks import BlockPool
+from tokenwire_server.engine.cache.state import StateCache
+from tokenwire_server.engine.cache.window import WindowCache
+from tokenwire_server.engine.persistent_batch import PersistentBatch
+from tokenwire_server.engine.sequence import Sequence
+
+
+class KVCache:
+    """Keeps the books of the runner's cache. It must hold one whole context, so that any request can end."""
+
+    def __init__(
+        self,
+        block_count: int,
+        rope_switch: int | None = None,
+        state_count: int = 0,
+        windows: WindowCache | None = None,
+    ) -> None:
+        """A sequence longer than `rope_switch` has other rope frequencies, at every one of its positions.
+
+        Without `windows`, sliding layers keep every block, as the others do.
+        """
+        self.pool = BlockPool(block_count)
+        self.states = StateCache(state_count) if state_count else None
+        self.windows = windows
+        self.batch = PersistentBatch(windows is not None)
+        self._parts = [part for part in (self.states, windows) if part]
+        self._rope_switch = rope_switch
+
+    @property
+    def usage(self) -> float:
+        """The fraction that sequences hold, of the pool of blocks that is the fullest."""
+        return max(1 - owner.pool.free / owner.pool.size for owner in (self, self.windows) if owner)
+
+    def short_of_blocks(self, sequences: Collection[Sequence]) -> list[Sequence]:
+        """Those of the running sequences for which `reserve` has work, which is rare while they decode."""
+        windows, switch = self.windows, self._rope_switch
+        return [
+            sequence
+            for sequence in sequences
+            if len(sequence.tokens) > len(sequence.blocks) * BLOCK_TOKENS
+            or (windows and len(sequence.window_blocks) < len(sequence.blocks))
+            or (switch and len(sequence.tokens) > switch and not sequence.rope_offset)
+        ]
+
+    def reserve(self, sequence: Sequence) -> bool:
+        """Hold blocks for all of a sequence's tokens, or return false if there are too few.
+
+        A whole prompt is reserved at once, so that a prefill does not start only to be preempted.
+        """
+        if self._rope_switch and len(sequence.tokens) > self._rope_switch and not sequence.rope_offset:
+            self.release(sequence)
+            sequence.rope_offset, sequence.prefix_keys = self._rope_switch, []
+        if sequence.blocks:
+            return self.extend(sequence, 0)
+        self._resume(sequence)
+        if reserved := self.extend(sequence, 0):
+            self.batch.add(sequence)
+        else:
+            self.release(sequence)
+        return reserved
+
+    def span_end(self, sequence: Sequence) -> int:
+        """The position at which its next span must stop."""
+        return min([len(sequence.tokens), *(part.span_end(sequence) for part in self._parts)])
+
+    def extend(self, sequence: Sequence, extra_tokens: int) -> bool:
+        """Hold blocks for its tokens and this many more, or return false if there are too few."""
+        known, known_in_window = len(sequence.blocks), len(sequence.window_blocks)
+        if (missing := blocks_for(len(sequence.tokens) + extra_tokens) - known) > 0:
+            if (blocks := self.pool.acquire(missing)) is None:
+                return False
+            sequence.blocks += blocks
+        extended = not self.windows or self.windows.extend(sequence)
+        self.batch.extend(sequence, known, known_in_window)
+        return extended
+
+    def room_after(self, sequence: Sequence) -> int:
+        """How many more tokens it can compute without a preemption or a change of rope."""
+        limit = (len(sequence.blocks) + self.pool.free) * BLOCK_TOKENS
+        if self.windows:
+            limit = min(limit, self.windows.reach(sequence))
+        if self._rope_switch and not sequence.rope_offset:
+            limit = min(limit, self._rope_switch)
+        return limit - len(sequence.tokens)
+
+    def commit(self, sequence: Sequence, count: int) -> list[bytes]:
+        """Count more of its tokens as computed, offer the blocks that they fill, and return their keys."""
+        start, sequence.computed = sequence.computed, sequence.computed + count
+        filled, keys = range(start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS), []
+        for index in filled:
+            keys.append(sequence.prefix_key(index))
+            self.pool.publish(sequence.blocks[index], keys[-1])
+        if (len(sequence.blocks) - 1) * BLOCK_TOKENS >= len(sequence.tokens):  # only wrong guesses got so far
+            used = blocks_for(len(sequence.tokens))
+            self.pool.release(sequence.blocks[used:])
+            del sequence.blocks[used:]
+        if self.states:
+            self.states.commit(sequence)
+        if self.windows:
+            self.windows.commit(sequence, filled)
+        return keys
+
+    def release(self, sequence: Sequence) -> None:
+        """Give back all of its blocks. Full ones stay reusable until their room is needed."""
+        self.pool.release(sequence.blocks)
+        self.batch.remove(sequence)
+        sequence.blocks, sequence.computed, sequence.guesses.computed = [], 0, 0
+        for part in self._parts:
+            part.release(sequence)
+
+    def distrust(self, sequence: Sequence) -> None:
+        """Keep a failed sequence's blocks and snapshots, which may hold NaN, from being reused."""
+        self.forget(sequence.prefix_keys)
+
+    def forget(self, keys: Collection[bytes]) -> None:
+        for pool in (self.pool, *(part.pool for part in self._parts)):
+            for key in keys:
+                pool.forget(key)
+
+    def audit(self, sequences: Collection[Sequence]) -> None:
+        """Raise unless the books agree with the blocks that these sequences hold."""
+        self.pool.audit(sequence.blocks for sequence in sequences)
+        for part in self._parts:
+            part.audit(sequences)
+
+    def _resume(self, sequence: Sequence) -> None:
+        """Hold the longest prefix for which every kind of layer has what it needs."""
+        # The last token is always computed, for its logits; so is every token that has to be scored.
+        job = sequence.job
+        reusable = (job.first_scored_row if job.scoring_prompt else len(sequence.tokens) - 1) // BLOCK_TOKENS
+        shared = self.pool.match(map(sequence.prefix_key, range(reusable)))
+        if self.states:
+            self.states.plan_snapshots(sequence, len(shared))
+        while shared and not all(part.can_resume(sequence, len(shared)) for part in self._parts):
+            shared.pop()
+        self.pool.acquire(0, shared)
+        sequence.blocks, sequence.computed = shared, len(shared) * BLOCK_TOKENS
+        for part in self._parts:
+            part.resume(sequence, len(shared))

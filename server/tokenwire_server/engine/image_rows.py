@@ -1,0 +1,58 @@
+"""What a step's images change about its rows: their embeddings, rope positions and view of later rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokenwire_server.api.image_inputs import PlacedImage
+
+
+@dataclass(frozen=True, slots=True)
+class ImageRows:
+    """The rows of a batch that are image tokens."""
+
+    rows: NDArray[np.int32]  # ascending
+    features: NDArray[np.float32]  # [image rows, depth, hidden]; see PlacedImage
+    # A multimodal rope's other two axes: [2, all rows]. On text they equal the batch's `rope_positions`.
+    rope_axes: NDArray[np.int32]
+    rope_sections: tuple[int, int] | None  # None for an ordinary rope
+    ahead: NDArray[np.int32]  # [all rows]: how many later positions each one sees
+
+
+def lay_out(
+    images: Sequence[Sequence[PlacedImage]],
+    row_starts: Sequence[int],
+    positions: Sequence[int],
+    rope_positions: NDArray[np.int32],
+) -> ImageRows | None:
+    """Find the rows of each span's images, and correct `rope_positions` in place. None if all are text."""
+    axes, ahead = np.tile(rope_positions, (3, 1)), np.zeros_like(rope_positions)
+    rows, features, sections = [], [], None
+    for placed, first, last in zip(images, row_starts, row_starts[1:], strict=False):
+        start, end = positions[first], positions[last - 1] + 1
+        for image in placed:
+            low, high = image.positions.searchsorted([start, end])
+            own = image.positions[low:high] - start + first
+            if len(own):
+                rows.append(own)
+                features.append(image.features[low:high])
+            if grid := image.grid:
+                # All of its tokens have the time of the first, and text goes on from its longer side.
+                sections, index = grid.sections, np.arange(low, high)
+                axes[:, own] += np.stack([0 * index, *divmod(index, grid.columns)]) - index
+                after = first + max(0, int(image.positions[-1]) + 1 - start)
+                axes[:, after:last] -= len(image.positions) - max(grid.rows, grid.columns)
+            for run in image.bidirectional:
+                if start < run.stop and run.start < end:
+                    if run.stop > end:
+                        raise IndexError("a span ends inside an image whose tokens all see each other")
+                    inside = np.arange(max(start, run.start), run.stop)
+                    ahead[inside - start + first] = run.stop - 1 - inside
+    rope_positions[:] = axes[0]
+    if not rows:
+        return None
+    return ImageRows(
+        np.concatenate(rows).astype(np.int32), np.concatenate(features), axes[1:], sections, ahead
+    )

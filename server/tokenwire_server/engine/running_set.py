@@ -1,0 +1,107 @@
+"""The places in the batch: which sequences run and hold cache, and which wait.
+
+A party that is alone may have them all. It gives some up as soon as another would otherwise have far fewer.
+"""
+
+import time
+from bisect import insort
+from collections import Counter
+from collections.abc import Iterator
+from itertools import count
+
+from tokenwire_server.decoding.job import Job
+from tokenwire_server.engine.batch import blocks_for
+from tokenwire_server.engine.cache.kv import KVCache
+from tokenwire_server.engine.fair_queue import FairQueue
+from tokenwire_server.engine.sequence import Sequence
+
+
+class Places:
+    """The oldest running sequence is never preempted, so one always gets to its end."""
+
+    def __init__(self, cache: KVCache, max_running: int) -> None:
+        self._cache = cache
+        self._max_running = max_running
+        self._numbers = count()
+        self._held = Counter[str]()  # running sequences, by party
+        self._closed_from = max_running + 1  # in this step, a party that holds this many gets no more
+        self.running: list[Sequence] = []  # in order of arrival
+        self.waiting: FairQueue[Sequence] = FairQueue(lambda sequence: sequence.party)
+        self.preemptions = 0
+
+    def add(self, job: Job) -> None:
+        self.waiting.append(Sequence(job, next(self._numbers)))
+
+    def begin_step(self) -> None:
+        """Drop the sequences that are over, and give each running one the blocks for its next tokens."""
+        now = time.monotonic()
+        for sequence in (*self.running, *self.waiting):
+            if sequence.job.request.deadline <= now:
+                sequence.job.end_if_late()
+        self.waiting.drop(lambda sequence: sequence.job.over)
+        for sequence in [sequence for sequence in self.running if sequence.job.over]:
+            self._stop(sequence)
+        self._closed_from = self._max_running + 1
+        preempted = set[Sequence]()
+        for sequence in self._cache.short_of_blocks(self.running):
+            while sequence not in preempted and not self._cache.reserve(sequence):
+                blocks = self._blocks_by_party()
+                victim = max(self.running[1:], key=lambda s: (blocks[s.party], s.number))
+                preempted.add(victim)
+                self.preempt(victim)
+
+    def next_in_line(self) -> Sequence | None:
+        return self.waiting.head(self._held)
+
+    def admissible(self) -> Iterator[Sequence]:
+        """The waiting sequences that may get a place in this step."""
+        full = len(self.running) >= self._max_running
+        below = min(self._closed_from, max(self._held.values()) - 1) if full else self._closed_from
+        return (sequence for sequence in self.waiting if self._held[sequence.party] < below)
+
+    def admit(self, sequence: Sequence) -> tuple[bool, list[Sequence]]:
+        """Whether a waiting sequence has got a place, and those that were preempted for it."""
+        held, preempted = self._held[sequence.party], list[Sequence]()
+        if held >= self._closed_from:
+            return False, preempted
+        while (full := len(self.running) >= self._max_running) or not self._cache.reserve(sequence):
+            if not (
+                victim := self._holding_more_places(held) if full else self._holding_more_blocks(sequence)
+            ):
+                # Nobody who holds as much may pass it, or it could wait for ever.
+                self._closed_from = held
+                return False, preempted
+            preempted.append(victim)
+            self.preempt(victim)
+        self.waiting.take(sequence)
+        insort(self.running, sequence, key=lambda running: running.number)
+        self._held[sequence.party] += 1
+        sequence.job.start(cached_tokens=sequence.computed)
+        return True, preempted
+
+    def preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        self.waiting.put_back(sequence)
+        self.preemptions += 1
+
+    # In both, the party that gives way still holds as much afterwards, so the two never trade back and forth.
+    def _holding_more_places(self, held: int) -> Sequence | None:
+        richer = (other for other in self.running[1:] if self._held[other.party] >= held + 2)
+        return max(richer, key=lambda other: (self._held[other.party], other.number), default=None)
+
+    def _holding_more_blocks(self, sequence: Sequence) -> Sequence | None:
+        blocks = self._blocks_by_party()
+        wanted = blocks[sequence.party] + blocks_for(len(sequence.tokens))
+        richer = (other for other in self.running[1:] if blocks[other.party] - len(other.blocks) >= wanted)
+        return max(richer, key=lambda other: (blocks[other.party], other.number), default=None)
+
+    def _blocks_by_party(self) -> Counter[str]:
+        blocks = Counter[str]()
+        for sequence in self.running:
+            blocks[sequence.party] += len(sequence.blocks)
+        return blocks
+
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._held -= Counter([sequence.party])
+        self._cache.release(sequence)

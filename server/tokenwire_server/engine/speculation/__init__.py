@@ -1,0 +1,1 @@
+"""Speculative decoding: draft tokens from prompt lookup or from a draft model."""

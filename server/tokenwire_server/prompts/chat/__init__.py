@@ -1,0 +1,1 @@
+"""Renders a chat with the model's chat template."""

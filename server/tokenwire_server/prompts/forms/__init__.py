@@ -1,0 +1,1 @@
+"""The formats of a model's reasoning and tool calls, detected from its chat template."""

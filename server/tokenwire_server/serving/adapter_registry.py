@@ -1,0 +1,130 @@
+"""Loads and unloads the named adapters, which a request chooses from with its `adapter` field."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import chain, count
+from pathlib import Path
+
+from tokenwire_server.api.errors import ForbiddenError, InvalidRequestError, NoRoomError
+from tokenwire_server.api.limits import check_size
+from tokenwire_server.api.reply import AdapterInfo, ModelInfo
+from tokenwire_server.config import values
+from tokenwire_server.config.settings import HUB_PREFIX, Config
+from tokenwire_server.engine.backend import Backend
+from tokenwire_server.models.parents import readable_paths, run_folders
+from tokenwire_server.serving.prepare.generate import RequestPreparer
+from tokenwire_server.serving.served_models import ModelCard, Registry
+
+log = logging.getLogger(__name__)
+
+SERVED_VERSION = 1  # of the adapter that is the served model, if there is one; named adapters follow
+_MAX_SOURCE_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Entry:
+    preparer: RequestPreparer
+    info: AdapterInfo | None = None
+
+    def card(self) -> ModelCard:
+        preparer, vocabulary = self.preparer, self.preparer.vocabulary
+        temperature = preparer.do_sample_temperature
+        return ModelCard(
+            preparer.fingerprint, vocabulary.special_ids, vocabulary.named_tokens, temperature, self.info
+        )
+
+
+class Catalog:
+    """The request preparers of the served model and of each named adapter.
+
+    Readers take no lock: a change swaps in a new registry, and a request keeps the entry that it found.
+    """
+
+    def __init__(
+        self,
+        served: RequestPreparer,
+        read: Callable[[str, str, int], Entry],
+        config: Config,
+        base: RequestPreparer | str = "",
+    ) -> None:
+        """`read` loads an adapter from a name, a source and a version, or raises a LoadError.
+
+        `base` serves the base alone, or says why nothing can.
+        """
+        alone, why_not = (None, base) if isinstance(base, str) else (Entry(base), "")
+        self._models = Registry(Entry(served), alone, why_not)
+        self._read = read
+        self._config = config
+        self._versions = count(SERVED_VERSION + 1)
+        self._changing = threading.Lock()
+
+    def cards(self) -> Registry[ModelCard]:
+        models = self._models
+        named = {name: entry.card() for name, entry in models.named.items()}
+        base = models.base.card() if models.base else None
+        return Registry(models.served.card(), base, models.why_no_base, named)
+
+    def preparer(self, name: str) -> RequestPreparer:
+        return self._models.find(name).preparer
+
+    def load(self, name: str, source: str) -> AdapterInfo:
+        if not values.ADAPTER_NAME.fullmatch(name):
+            raise InvalidRequestError("name", f"must be {values.ADAPTER_NAME_RULE}")
+        with self._changing:
+            limit, named = self._config.max_adapters, self._models.named
+            if name not in named and len(named) >= limit:
+                raise NoRoomError(f"the server holds {limit} adapters, which is its limit; unload one first")
+            entry = self._read(name, source, next(self._versions))
+            self._models = replace(self._models, named={**named, name: entry})
+        assert entry.info
+        log.info("loaded the adapter %r from %r as version %d", name, source, entry.info.version)
+        return entry.info
+
+    def unload(self, name: str) -> None:
+        with self._changing:
+            self._models.find_named(name)
+            named = {other: entry for other, entry in self._models.named.items() if other != name}
+            self._models = replace(self._models, named=named)
+        log.info("unloaded the adapter %r", name)
+
+    def allowed_source(self, source: str) -> str:
+        """Resolve a caller's source to a folder or hub id within --adapter-root, following symlinks."""
+        check_size("source", len(source.encode()), _MAX_SOURCE_BYTES, "bytes")
+        if not source or "\0" in source:
+            raise InvalidRequestError("source", "must be a folder or a hub id")
+        allowed = self._config.adapter_root
+        roots = [
+            Path(root_name).expanduser().resolve()
+            for root_name in allowed
+            if not root_name.startswith(HUB_PREFIX)
+        ]
+
+        def inside(path: Path) -> bool:
+            return any(path.resolve().is_relative_to(root) for root in roots)
+
+        candidates = [path.resolve() for path in (root / source for root in roots) if inside(path)]
+        for folder in filter(Path.is_dir, candidates):
+            # Its tokenizer may be above it.
+            read = chain(folder.rglob("*"), *map(readable_paths, [folder, *run_folders(folder)]))
+            if not all(map(inside, read)):
+                raise ForbiddenError(f"{source!r} would be read from outside every --adapter-root")
+            return str(folder)
+        owner, _, repository = source.partition("/")
+        # A folder of the same name would be read in place of the hub's.
+        is_hub_id = repository and "/" not in repository and not Path(source).exists()
+        if is_hub_id and HUB_PREFIX + owner in allowed:
+            return source
+        if candidates:
+            raise InvalidRequestError("source", f"{source!r} is not a folder in any --adapter-root")
+        raise ForbiddenError(f"{source!r} is outside the places that --adapter-root allows")
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A model that is ready to serve."""
+
+    catalog: Catalog
+    backend: Backend
+    info: ModelInfo

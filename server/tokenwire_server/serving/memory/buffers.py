@@ -1,0 +1,153 @@
+"""--max-buffer-bytes: one bound on the memory of all requests and replies, on every transport."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from tokenwire_server.api.errors import OverloadedError, RequestError, TooLargeError
+from tokenwire_server.serving.memory.quotas import Shares
+
+_Result = TypeVar("_Result")
+# What a call holds beyond its need. It covers a read buffer, and lets a stream that is being read
+# go on when its caller's share is used up.
+_SPARE_BYTES = 64 * 2**10
+# Converting data that takes more memory than this can last long enough to delay a health probe.
+_LARGE_BYTES = 128 * 2**10
+
+
+class _Turns:
+    """The queues in which one caller's calls wait for each other, and for nobody else's."""
+
+    def __init__(self) -> None:
+        self.thread = asyncio.Lock()
+        self.next_read = asyncio.Lock()
+        self.reads = 0
+        self.read_ended = asyncio.Event()
+
+
+class Buffers:
+    """The memory that all calls share."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.shares = Shares(total)
+        self.lock = threading.Lock()  # large requests are counted on the threads that parse them
+        self._turns: WeakValueDictionary[str, _Turns] = WeakValueDictionary()
+
+    def turns_of(self, caller: str) -> _Turns:
+        return self._turns.get(caller) or self._turns.setdefault(caller, _Turns())
+
+
+class Account:
+    """Where a call's memory is counted. This one counts nothing, for work that no call has asked for."""
+
+    def take(self, size: int, what: str) -> None:
+        """Count `size` more bytes, or raise the error that ends the call."""
+
+    def give_back(self, size: int) -> None: ...
+
+    @contextmanager
+    def borrowed(self, size: int, what: str) -> Iterator[None]:
+        self.take(size, what)
+        try:
+            yield
+        finally:
+            self.give_back(size)
+
+
+class Hold(Account):
+    """One call's part of the buffers. It counts nothing before `open` or after it."""
+
+    def __init__(self) -> None:
+        self._buffers: Buffers | None = None
+        self._used = self._reserved = 0
+
+    @contextmanager
+    def open(self, buffers: Buffers, caller: str) -> Iterator[None]:
+        self._buffers, self._caller, self._turns = buffers, caller, buffers.turns_of(caller)
+        try:
+            self.take(0, "the call")
+            yield
+        finally:
+            with buffers.lock:
+                self._buffers = None
+                buffers.shares.give_back(caller, self._reserved)
+
+    def take(self, size: int, what: str) -> None:
+        if refusal := self.try_take(size, what):
+            raise refusal
+
+    def try_take(self, size: int, what: str) -> RequestError | None:
+        """Count `size` more bytes, or return the error that ends the call. Any thread may call this."""
+        if (buffers := self._buffers) is None:
+            return None
+        with buffers.lock:
+            if self._buffers is None:
+                return None
+            used = self._used + size
+            if buffers.shares.take(self._caller, used + _SPARE_BYTES - self._reserved):
+                self._reserved = used + _SPARE_BYTES
+            elif used >= self._reserved:
+                return _refusal(what, used + _SPARE_BYTES, buffers.total // 2)
+            self._used = used
+        return None
+
+    def give_back(self, size: int) -> None:
+        if (buffers := self._buffers) is None:
+            return
+        with buffers.lock:
+            self._used -= size
+            if self._buffers and (excess := self._reserved - self._used - _SPARE_BYTES) > 0:
+                buffers.shares.give_back(self._caller, excess)
+                self._reserved -= excess
+
+    @asynccontextmanager
+    async def reading(self, most: int) -> AsyncIterator[None]:
+        """Borrow room for a request whose size is not known until it has been read.
+
+        Most are small, so a caller's reads wait for each other before they would use up its share.
+        """
+        assert self._buffers
+        turns, shares = self._turns, self._buffers.shares
+        async with turns.next_read:
+            while turns.reads and 2 * (shares.held[self._caller] + most) > shares.free - most:
+                turns.read_ended.clear()
+                await turns.read_ended.wait()
+        with self.borrowed(most, "the request"):
+            turns.reads += 1
+            try:
+                yield
+            finally:
+                turns.reads -= 1
+                turns.read_ended.set()
+
+    async def convert(self, work: Callable[[], _Result], size: int | None = None) -> _Result:
+        """Parse or serialize: small data in place, and large data on the caller's one thread.
+
+        `size` is the data's memory, and by default all that the call holds.
+        """
+        if (self._used if size is None else size) <= _LARGE_BYTES:
+            return work()
+        async with self._turns.thread:
+            running = asyncio.get_running_loop().run_in_executor(None, work)
+            try:
+                return await asyncio.shield(running)
+            except asyncio.CancelledError:
+                # A thread cannot be stopped, so it keeps its turn and its memory until it ends.
+                await asyncio.gather(running, return_exceptions=True)
+                raise
+            finally:
+                del running  # an error's traceback would make a cycle of it
+
+
+def _refusal(what: str, size: int, limit: int) -> RequestError:
+    if size > limit:
+        return TooLargeError(
+            f"{what} would take more than {limit} bytes of memory, which is the limit for one call"
+        )
+    return OverloadedError(
+        f"there is no memory for {what}: this caller's open calls hold its share of the server's buffers"
+    )

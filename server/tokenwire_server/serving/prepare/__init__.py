@@ -1,0 +1,1 @@
+"""Request preparation, in the engine process: defaults, tokenizing, validation and images."""

@@ -1,0 +1,157 @@
+"""Prometheus metrics. Their names and labels are public."""
+
+import time
+from collections import Counter as Tally
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tokenwire_server.api.prefill import PrefillSummary
+from tokenwire_server.api.reply import Chunk
+from tokenwire_server.config.settings import Config
+from tokenwire_server.engine.backend import EngineStats
+from tokenwire_server.serving.telemetry.record import Record
+
+_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
+
+
+@dataclass(frozen=True)
+class State:
+    """A snapshot of the service, for the gauges."""
+
+    ready: bool = False
+    waiting: int = 0
+    stats: EngineStats = field(default_factory=EngineStats)
+    adapters: Sequence[str] = ()
+
+
+class _Processes(Collector):
+    """Prometheus' `process_*` metrics, with the engine process's memory and CPU time added in."""
+
+    def __init__(self, engine_pid: int | None) -> None:
+        self._front = ProcessCollector(registry=None)
+        self._engine = ProcessCollector(pid=lambda: engine_pid, registry=None) if engine_pid else None
+
+    def collect(self) -> Iterator[Metric]:
+        theirs = {each.name: each.samples[0].value for each in self._engine.collect()} if self._engine else {}
+        for metric in self._front.collect():
+            if metric.name.endswith(("memory_bytes", "cpu_seconds")):
+                total = metric.samples[0].value + theirs.get(metric.name, 0)
+                metric.samples = [metric.samples[0]._replace(value=total)]
+            yield metric
+
+
+class Metrics(Collector):
+    def __init__(self, config: Config, state: Callable[[], State], engine_pid: int | None = None) -> None:
+        self._config = config
+        self._state = state
+        self._adapter_calls: Tally[str] = Tally()
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+        registry.register(self)
+        registry.register(_Processes(engine_pid))
+
+        def counter(name: str, about: str, *labels: str) -> Counter:
+            return Counter(f"tokenwire_{name}", about, labels, registry=registry)
+
+        def seconds(name: str, about: str) -> Histogram:
+            return Histogram(f"tokenwire_{name}_seconds", about, buckets=_BUCKETS, registry=registry)
+
+        self._calls = counter("requests", "Calls that have ended.", "method", "status")
+        self._replies = counter("replies", "Replies that were generated to their end.", "finish_reason")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens of those, and of calls that only read.")
+        self._cached_tokens = counter("cached_prompt_tokens", "Those that came from the prefix cache.")
+        self._generated_tokens = counter("generated_tokens", "Tokens generated, for cancelled calls too.")
+        self._queue = seconds("queue", "From arrival until work began.")
+        self._first_token = seconds("first_token", "From arrival until the first token.")
+        self._between_tokens = seconds("between_tokens", "From one token of a reply to the next.")
+        self._reply = seconds("reply", "From arrival until the last token.")
+
+    def note_chunk(self, record: Record, chunk: Chunk, now: float) -> None:
+        """Count a chunk as of `now`, when it was made, so that a slow reader skews no latency."""
+        if chunk.token_ids:
+            if record.last_token is None:
+                record.first_token = now
+                self._first_token.observe(now - record.arrival)
+            else:
+                self._between_tokens.observe(now - record.last_token)
+            record.last_token = now
+            record.generated_tokens += len(chunk.token_ids)
+            self._generated_tokens.inc(len(chunk.token_ids))
+        if summary := chunk.summary:
+            record.summary = summary
+            self._replies.labels(summary.finish_reason.name.lower()).inc()
+            self._prompt_tokens.inc(summary.usage.prompt_tokens)
+            self._cached_tokens.inc(summary.usage.cached_prompt_tokens)
+            self._queue.observe(summary.timings.queue_seconds)
+            self._reply.observe(summary.timings.total_seconds)
+
+    def note_prefills(self, record: Record, summary: PrefillSummary) -> None:
+        record.prefill_summary = summary
+        self._prompt_tokens.inc(summary.prompt_tokens)
+        self._cached_tokens.inc(summary.cached_prompt_tokens)
+        self._queue.observe(summary.queue_seconds)
+        self._reply.observe(summary.total_seconds)
+
+    def note_end(self, record: Record) -> None:
+        self._calls.labels(record.method, record.status).inc()
+        if record.adapter:
+            if record.adapter not in self._adapter_calls:
+                # Drops the counts of unloaded adapters, which would otherwise pile up.
+                self._adapter_calls = Tally({n: self._adapter_calls[n] for n in self._state().adapters})
+            self._adapter_calls[record.adapter] += 1
+
+    def collect(self) -> Iterator[Metric]:
+        state = self._state()
+        stats = state.stats
+        model_name = next(iter(self._config.model_name), self._config.model)
+        gauges = [
+            ("ready", "", "1 while readiness is SERVING.", state.ready),
+            (
+                "requests_waiting",
+                "num_requests_waiting",
+                "Calls admitted and not yet running.",
+                state.waiting,
+            ),
+            ("requests_running", "num_requests_running", "Requests being computed.", stats.running),
+            (
+                "kv_cache_usage_ratio",
+                "kv_cache_usage_perc",
+                "Share held by requests, 0 to 1.",
+                stats.cache_usage,
+            ),
+            ("adapters", "", "Named adapters that are loaded.", len(state.adapters)),
+        ]
+        for name, vllm_name, about, value in gauges:
+            yield GaugeMetricFamily(f"tokenwire_{name}", about, value)
+            if vllm_name and self._config.vllm_metrics:
+                alias = GaugeMetricFamily(f"vllm:{vllm_name}", about, labels=["model_name"])
+                alias.add_metric([model_name], value)
+                yield alias
+        if self._config.vllm_metrics:
+            yield _lora_info(state.adapters)
+        yield CounterMetricFamily(
+            "tokenwire_preemptions", "Requests put back by a full cache.", stats.preemptions
+        )
+        calls = CounterMetricFamily("tokenwire_adapter_requests", "Calls to an adapter.", labels=["adapter"])
+        for name in state.adapters:
+            calls.add_metric([name], self._adapter_calls[name])
+        yield calls
+
+
+def _lora_info(adapters: Sequence[str]) -> Metric:
+    """The gauge by which an inference gateway finds the replicas that have an adapter. Its value is the time.
+
+    A request never loads an adapter, so none is waiting, and there is no room for one that is not loaded.
+    """
+    labels = {
+        "running_lora_adapters": ",".join(adapters),
+        "waiting_lora_adapters": "",
+        "max_lora": str(len(adapters)),
+    }
+    info = GaugeMetricFamily("vllm:lora_requests_info", "The adapters that are loaded.", labels=list(labels))
+    info.add_metric(list(labels.values()), time.time())
+    return info

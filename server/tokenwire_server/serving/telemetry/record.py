@@ -1,0 +1,72 @@
+"""The metadata of one call, for the request log, the metrics and the trace."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tokenwire_server.api.limits import MAX_LABEL_BYTES
+from tokenwire_server.api.prefill import Envelope, PrefillSummary
+from tokenwire_server.api.reply import Summary
+from tokenwire_server.serving.memory.buffers import Hold
+
+
+@dataclass
+class Record:
+    """One call's metadata, filled in by the transport and the service as the call goes on."""
+
+    method: str
+    request_id: str
+    trace_headers: Mapping[str, str] = field(default_factory=dict)
+    arrival: float = field(default_factory=time.monotonic)
+    status: str = "OK"  # the name of a gRPC status
+    invalid_field: str = ""
+    caller: str = ""  # the key's kind and its position in its file, such as "api-2"
+    peer: str = ""  # the address and port of the connection's other end
+    adapter: str = ""  # set only once the name is known to be loaded
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    first_token: float | None = None
+    last_token: float | None = None
+    summary: Summary | None = None
+    prefill_summary: PrefillSummary | None = None  # in its place, for a call that generates nothing
+    received: bool = False  # whether the whole request has arrived
+    hold: Hold = field(default_factory=Hold)
+
+    @property
+    def party(self) -> str:
+        """Who takes turns with the others: the key, or on a server without keys the connection."""
+        return self.caller or self.peer
+
+    @property
+    def tenant(self) -> str:
+        """Whose buffers and prefix cache it uses: its key's, or without keys its host's.
+
+        Connections are free, so they tell nobody apart. It holds no colon, which parts it from a cache salt.
+        """
+        return self.caller or self.peer.rpartition(":")[0].removeprefix("::ffff:").replace(":", "-")
+
+    def envelope(self, adapter: str, cache_salt: str, deadline: float = math.inf) -> Envelope:
+        return Envelope(self.request_id, adapter, cache_salt, self.tenant, self.party, self.arrival, deadline)
+
+    def metadata(self) -> dict[str, str | int | float]:
+        """The fields that are known, under their names in the log line and the span."""
+        summary = self.summary
+        usage = summary.usage if summary else self.prefill_summary
+        timings = summary.timings if summary else self.prefill_summary
+        metadata = {
+            "method": self.method,
+            "request_id": self.request_id[:MAX_LABEL_BYTES],  # a longer one is refused
+            "status": self.status,
+            "invalid_field": self.invalid_field or None,
+            "key": self.caller or None,
+            "adapter": self.adapter or None,
+            "finish_reason": summary.finish_reason.name.lower() if summary else None,
+            "prompt_tokens": self.prompt_tokens or None,
+            "cached_prompt_tokens": usage.cached_prompt_tokens if usage else None,
+            "completion_tokens": self.generated_tokens or None,
+            "queue_seconds": round(timings.queue_seconds, 4) if timings else None,
+            "first_token_seconds": round(self.first_token - self.arrival, 4) if self.first_token else None,
+            "seconds": round(time.monotonic() - self.arrival, 4),
+        }
+        return {name: value for name, value in metadata.items() if value is not None}

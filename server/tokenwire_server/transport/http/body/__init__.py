@@ -1,0 +1,1 @@
+"""Reads and validates JSON request bodies, for every HTTP API."""
