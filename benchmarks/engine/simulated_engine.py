@@ -67,7 +67,7 @@ def _deploy(config: Config) -> Deployment:
     ).start()
     runner.use_kernels(32)
     runner.use_sampling_kernels(deployment.info.vocab_size)
-    adapter = deployment.catalog.preparer(config.adapter[0][0]).adapter
+    adapter = deployment.adapter_registry.preparer(config.adapter[0][0]).adapter
     assert adapter
     buckets = [*decode_buckets(execution.max_running), *mixed_buckets(execution.max_running, _STEP_TOKENS)]
     runner.graphs = runner.new_graphs(buckets[-1], execution.context_tokens, [None, adapter.weights])

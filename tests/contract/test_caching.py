@@ -32,7 +32,7 @@ def test_more_requests_than_the_cache_holds_all_get_their_answers(shared, tiny_r
         tiny_reference.answer({"prompt": prompt}, 40, eos_token_id=None).check(reply)
     server.settle()
     if batching:
-        cache, layout = server.backend.scheduler.cache, server.backend.runner.layout
-        room = 2**16 - (cache.states.pool.size * layout.state_bytes if cache.states else 0)
-        assert server.client.info().context_tokens == room // layout.block_bytes * 16 <= 128
-        assert server.backend.scheduler.places.preemptions > 0
+        cache, spec = server.backend.scheduler.cache, server.backend.runner.cache_spec
+        room = 2**16 - (cache.states.pool.size * spec.state_bytes if cache.states else 0)
+        assert server.client.info().context_tokens == room // spec.block_bytes * 16 <= 128
+        assert server.backend.scheduler.running_set.preemptions > 0

@@ -14,7 +14,7 @@ from tests.support.processes import BIN, run
 from tests.support.server import Server
 from tokenwire.v1 import adapters_pb2, adapters_pb2_grpc
 from tokenwire_server.api.errors import ForbiddenError, StartupError
-from tokenwire_server.serving.adapter_registry import Catalog
+from tokenwire_server.serving.adapter_registry import AdapterRegistry
 
 KEY = "an-admin-key"
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
@@ -135,7 +135,7 @@ def test_only_the_allowed_places_are_read(server, fine_tunes, root, place):
             server.client.load_adapter("a", str(source))
     with pytest.raises(tokenwire.InvalidRequestError, match="is not a folder in any --adapter-root"):
         server.client.load_adapter("a", "strangers/adapter")
-    assert server.catalog.allowed_source("our-team/adapter") == "our-team/adapter"
+    assert server.adapter_registry.allowed_source("our-team/adapter") == "our-team/adapter"
 
 
 def test_the_folder_above_an_adapter_must_be_allowed_if_it_is_read(server, fine_tunes, place):
@@ -166,12 +166,12 @@ def test_a_link_to_outside_matters_only_where_it_may_be_read(
     (adapter / "adapter_config.json").touch()
     (adapter.parent / ("tokenizer_config.json" if inner == "sft" else "trainer_state.json")).touch()
     link.symlink_to(checkpoints["llama"] / target)
-    catalog = Catalog(None, None, SimpleNamespace(adapter_root=[str(tmp_path)]))
+    registry = AdapterRegistry(None, None, SimpleNamespace(adapter_root=[str(tmp_path)]))
     if is_read:
         with pytest.raises(ForbiddenError, match="would be read from outside"):
-            catalog.allowed_source(inner)
+            registry.allowed_source(inner)
     else:
-        assert catalog.allowed_source(inner) == str(adapter)
+        assert registry.allowed_source(inner) == str(adapter)
 
 
 def changed_config(**changes):

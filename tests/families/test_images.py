@@ -52,8 +52,8 @@ def test_a_runner_matches_through_prefix_hits_chunks_and_preemption(models, name
         schedule, scheduler._step_tokens = scheduler.schedule, 13
 
         def preempting():
-            if next(steps) % 7 == 0 and len(scheduler.places.running) > 1:
-                scheduler.places.preempt(scheduler.places.running[-1])
+            if next(steps) % 7 == 0 and len(scheduler.running_set.running) > 1:
+                scheduler.running_set.preempt(scheduler.running_set.running[-1])
             return schedule()
 
         scheduler.schedule = preempting
@@ -61,7 +61,7 @@ def test_a_runner_matches_through_prefix_hits_chunks_and_preemption(models, name
         for answer, alone, reply in zip(answers, replies, server.together(calls)[0], strict=False):
             answer.check(reply)
             assert runner != "native" or reply.logprobs == alone.logprobs
-        assert scheduler.places.preemptions
+        assert scheduler.running_set.preemptions
         server.settle()
 
 

@@ -54,7 +54,7 @@ def without_the_kernel(logits_of):
 
 
 def graph_that_carries_no_token(patch):
-    patch.setattr(DeviceSampler, "with_carried", lambda self, token_ids: token_ids.clamp(min=0))
+    patch.setattr(DeviceSampler, "fill_placeholders", lambda self, token_ids: token_ids.clamp(min=0))
 
 
 def graph_that_stores_no_keys(patch):

@@ -21,7 +21,7 @@ from tokenwire_server.api.reply import Chunk, FinishReason
 from tokenwire_server.api.request import Output
 from tokenwire_server.decoding.completion import Completion
 from tokenwire_server.decoding.job import Job
-from tokenwire_server.engine.batch import blocks_for, carried
+from tokenwire_server.engine.batch import blocks_for, placeholder_id
 from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.cache.window import WindowCache, window_quota
 from tokenwire_server.engine.engine import Engine
@@ -54,7 +54,9 @@ class Device:
     def sample(self, rows, edits):
         def draw(step):
             outputs = step.result().sample(rows, edits)()
-            self._tokens = {carried(row): output.token_id for row, output in zip(rows, outputs, strict=True)}
+            self._tokens = {
+                placeholder_id(row): output.token_id for row, output in zip(rows, outputs, strict=True)
+            }
             return outputs
 
         drawn = self._queue.submit(draw, self._step)
@@ -189,7 +191,7 @@ def test_replies_equal_those_without_overlap():
             engine.step()
         finish(engine)
         seen["carried tokens"] += sum(batch.token_ids.min() < 0 for batch in device.batches)
-        seen["preemptions"] += engine.scheduler.places.preemptions
+        seen["preemptions"] += engine.scheduler.running_set.preemptions
         return [[*map(without_times, delivered)] for _, delivered in jobs]
 
     def without_times(chunk):

@@ -66,7 +66,7 @@ def test_each_layer_finds_all_that_it_needs_on_its_own_device(runner, monkeypatc
 
 @pytest.mark.parametrize(("free", "blocks"), [((10, 100), 10), ((100, 10), 5)])
 def test_the_tightest_card_sets_the_cache(runner, monkeypatch, free, blocks):
-    layer_bytes = runner.layout.block_bytes // 3
+    layer_bytes = runner.cache_spec.block_bytes // 3
     monkeypatch.setattr(gpu, "free_bytes", lambda device: layer_bytes * free[device == SECOND])
     assert gpu_memory._free_blocks(runner) == blocks
 

@@ -39,7 +39,7 @@ def server(started):
 
 
 def held(server):
-    return TOTAL - server._app._buffers.shares.free
+    return TOTAL - server._app._buffers.quotas.free
 
 
 def upload(server, stack, size=limits.MAX_REQUEST_BYTES):

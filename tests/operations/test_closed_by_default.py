@@ -111,6 +111,6 @@ def test_without_keys_the_prefix_cache_is_separate_for_each_host(server):
 
 
 def test_no_salt_turns_one_ipv6_host_into_another():
-    tenants = [Record("m", "id", peer=f"{host}:5000").tenant for host in ("fd00::1", "fd00::1:2")]
-    assert len({*tenants}) == 2
-    assert not any(":" in tenant for tenant in tenants)
+    principals = [Record("m", "id", peer=f"{host}:5000").principal for host in ("fd00::1", "fd00::1:2")]
+    assert len({*principals}) == 2
+    assert not any(":" in tenant for tenant in principals)

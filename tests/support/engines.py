@@ -9,7 +9,7 @@ from tests.support import devices
 from tokenwire_server.api.request import Adapter, Output, Request, Sampling
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.decoding.job import Job
-from tokenwire_server.engine.blocking_job import Submitted
+from tokenwire_server.engine.blocking_job import BlockingJob
 from tokenwire_server.models.adapters.files import open_adapter
 from tokenwire_server.models.adapters.shared import read_shared
 from tokenwire_server.models.source import Source
@@ -31,7 +31,7 @@ class Backend:
         """Returns what waits for the whole reply."""
         sampling = Sampling(**{"temperature": 0} | sampling)
         request = Request("test", prompt_ids, sampling, Output(0), 0, 10**6, adapter=adapter or self.served)
-        return Submitted(self.backend, partial(Job, request, self._vocabulary)).reply
+        return BlockingJob(self.backend, partial(Job, request, self._vocabulary)).reply
 
     def check(self, *cases, new_tokens=4):
         """Each case is one of transformers' answers and an adapter. They run together."""

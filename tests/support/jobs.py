@@ -17,10 +17,10 @@ def byte_vocabulary():
     return vocabulary_of(byte_level())
 
 
-def make_request(prompt_ids=(0,), output=None, cache_salt="", party="", **sampling):
+def make_request(prompt_ids=(0,), output=None, cache_salt="", tenant="", **sampling):
     sampling = Sampling(**{"temperature": 0.7} | sampling)
     return Request(
-        "test", list(prompt_ids), sampling, output or Output(), 0, 10**6, party=party, cache_salt=cache_salt
+        "test", list(prompt_ids), sampling, output or Output(), 0, 10**6, tenant=tenant, cache_salt=cache_salt
     )
 
 

@@ -29,7 +29,7 @@ requests = st.fixed_dictionaries(
             list.__add__, st.sampled_from(STEMS), st.lists(st.integers(4, 6), min_size=1, max_size=5)
         ),
         "arrives": st.integers(0, 10),
-        "party": st.sampled_from("ab"),
+        "tenant": st.sampled_from("ab"),
         "adapter": st.integers(0, 2),
         "sampling": st.fixed_dictionaries(
             {
@@ -67,8 +67,8 @@ def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25
 
     def answers(requests, seen, threads, spare_blocks, fail_every, **limits):
         runner, blocks = runner_with(threads), blocks_for(CONTEXT) + spare_blocks
-        states = 2 * limits["max_running"] + spare_blocks if runner.layout.state_bytes else 0
-        window, windows = runner.layout.window, None
+        states = 2 * limits["max_running"] + spare_blocks if runner.cache_spec.state_bytes else 0
+        window, windows = runner.cache_spec.window, None
         if window and limits["max_running"] > 1:  # alone, sliding layers keep every block
             count = window_quota(window, limits["step_tokens"]) + 3 * spare_blocks
             windows = WindowCache(count, window, limits["step_tokens"])
@@ -93,7 +93,7 @@ def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25
             scheduler.audit()
             clock += 1
         replies = [Chunk.join(delivered) for _, delivered in jobs]
-        seen["preemptions"] += scheduler.places.preemptions
+        seen["preemptions"] += scheduler.running_set.preemptions
         seen["prefix hits"] += sum(reply.summary.usage.cached_prompt_tokens > 0 for reply in replies)
         return [(reply.token_ids, reply.logprobs, reply.summary.finish_reason) for reply in replies]
 
@@ -104,7 +104,7 @@ def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25
         assert answers(requests, seen, **load) == alone
 
     check()
-    drafts = set() if runner_with(1).layout.state_bytes else {"right drafts", "wrong drafts"}
+    drafts = set() if runner_with(1).cache_spec.state_bytes else {"right drafts", "wrong drafts"}
     drafts |= {"draft model's steps"} if draft_runner else set()
     assert set(+seen) == {"preemptions", "prefix hits", "failed steps", *drafts}
 
@@ -136,5 +136,5 @@ class _Flaky:
 def _job(request, adapters):
     delivered = []
     plain = make_request(request["prompt"], Output(top_logprobs=2), **request["sampling"])
-    adapted = replace(plain, party=request["party"], adapter=adapters[request["adapter"] % len(adapters)])
+    adapted = replace(plain, tenant=request["tenant"], adapter=adapters[request["adapter"] % len(adapters)])
     return Job(adapted, byte_vocabulary(), delivered.append), delivered

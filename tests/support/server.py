@@ -135,8 +135,8 @@ class Server:
         return self._engine.host.deployment.backend
 
     @property
-    def catalog(self):
-        return self._engine.host.deployment.catalog
+    def adapter_registry(self):
+        return self._engine.host.deployment.adapter_registry
 
     @property
     def open_calls(self):
@@ -158,7 +158,7 @@ class Server:
         wait_until(lambda: not self.open_calls)
         if isinstance(self.backend, Engine):
             scheduler = self.backend.scheduler
-            wait_until(lambda: not scheduler.cache.usage and not scheduler.places.waiting)
+            wait_until(lambda: not scheduler.cache.usage and not scheduler.running_set.waiting)
             scheduler.audit()
         else:
             wait_until(lambda: not self.backend._waiting)

@@ -45,7 +45,7 @@ def test_right_guesses_save_steps():
 def test_its_cache_is_right_again_after_a_preemption():
     engine = engine_with(Guesser(), blocks=20)
     assert steps_to_answer(engine, [PROMPT, PROMPT[::-1]], 200) < 70
-    assert engine.scheduler.places.preemptions
+    assert engine.scheduler.running_set.preemptions
 
 
 def test_it_backs_off_from_wrong_guesses_and_comes_back():

@@ -26,33 +26,33 @@ def steps_to_a_token(engine, delivered, most=200):
     raise AssertionError("it is starved")
 
 
-@pytest.mark.parametrize("party", ["", "other"])
+@pytest.mark.parametrize("tenant", ["", "other"])
 @pytest.mark.parametrize("scored", [False, True])
-def test_a_short_prompt_shares_the_first_step_of_long_ones(party, scored):
+def test_a_short_prompt_shares_the_first_step_of_long_ones(tenant, scored):
     engine = stepped_by_hand(400, 8, 256)
     for token_id in (4, 5):
         add(engine, [token_id] * 1536, 1, output=Output(prompt_logprobs=scored))
-    assert steps_to_a_token(engine, add(engine, [6, 7], 1, party=party)) == 1
+    assert steps_to_a_token(engine, add(engine, [6, 7], 1, tenant=tenant)) == 1
 
 
-@pytest.mark.parametrize("party", ["", "other"])
-def test_a_long_prompt_gets_half_of_each_step_beside_a_flood_of_short_ones(party):
+@pytest.mark.parametrize("tenant", ["", "other"])
+def test_a_long_prompt_gets_half_of_each_step_beside_a_flood_of_short_ones(tenant):
     engine = stepped_by_hand(400, 64, 64)
     long = add(engine, [4] * 640, 1)
     for _ in range(20):
         for token_id in range(10, 20):
-            add(engine, [token_id] * 10, 1, party=party)
+            add(engine, [token_id] * 10, 1, tenant=tenant)
         engine.step()
     assert Chunk.join(long).token_ids == plain_answer([4] * 640, 1)
 
 
 def test_a_prompt_that_needs_most_of_the_cache_is_not_passed_for_ever():
     engine = stepped_by_hand(10, 8, 32)
-    add(engine, [5] * 20, 6, party="small")
+    add(engine, [5] * 20, 6, tenant="small")
     engine.step()
-    large = add(engine, [4] * 150, 1, party="large")
+    large = add(engine, [4] * 150, 1, tenant="large")
     for step in range(20):
-        add(engine, [6 + step] * 20, 6, party=f"small {step}")
+        add(engine, [6 + step] * 20, 6, tenant=f"small {step}")
         engine.step()
     assert Chunk.join(large).token_ids
 
@@ -68,21 +68,21 @@ def test_copies_of_one_prompt_still_share_its_prefill():
 def test_a_newcomer_gets_a_place_at_once_and_no_reply_changes(blocks, places):
     engine = stepped_by_hand(blocks, places, 256)
     prompts = [[10 + n] * 33 for n in range(12)]
-    heavy = [add(engine, prompt, 12, party="heavy") for prompt in prompts]
+    heavy = [add(engine, prompt, 12, tenant="heavy") for prompt in prompts]
     engine.step()
-    assert (len(engine.scheduler.places.running), engine.scheduler.places.preemptions) == (4, 0)
-    assert steps_to_a_token(engine, add(engine, [5], 3, party="light")) == 1
+    assert (len(engine.scheduler.running_set.running), engine.scheduler.running_set.preemptions) == (4, 0)
+    assert steps_to_a_token(engine, add(engine, [5], 3, tenant="light")) == 1
     run_to_the_end(engine)
-    assert engine.scheduler.places.preemptions == 1
+    assert engine.scheduler.running_set.preemptions == 1
     assert [Chunk.join(reply).token_ids for reply in heavy] == [plain_answer(p, 12) for p in prompts]
 
 
-def test_with_one_place_parties_take_turns():
+def test_with_one_place_tenants_take_turns():
     engine, order = stepped_by_hand(40, 1, 64), []
-    for party in "aaabbc":
-        add(engine, [5], 1, party=party)
+    for tenant in "aaabbc":
+        add(engine, [5], 1, tenant=tenant)
     while step := engine.step():
-        order += [work.sequence.party for work in step]
+        order += [work.sequence.tenant for work in step]
     assert "".join(order) == "abcaba"
 
 
@@ -155,7 +155,7 @@ def test_a_dead_end_leaves_a_shared_prefix_cached():
     assert delivered[-1].summary.usage.cached_prompt_tokens == 800
 
 
-def test_a_party_gets_all_threads_but_one_and_cancelled_work_never_starts():
+def test_a_tenant_gets_all_threads_but_one_and_cancelled_work_never_starts():
     pool, began, released, ran = FairPool("test", 2), threading.Semaphore(0), threading.Event(), []
 
     def held():

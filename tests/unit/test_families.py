@@ -57,7 +57,7 @@ def test_nan_passes_through_a_router_and_stays_in_its_own_sequence(name):
 
 def test_layers_that_share_keys_and_values_take_no_cache():
     shared, own = (random_family_model("gemma4_e", num_kv_shared_layers=count) for count in (2, 0))
-    assert 2 * native_runner(shared).layout.block_bytes == native_runner(own).layout.block_bytes
+    assert 2 * native_runner(shared).cache_spec.block_bytes == native_runner(own).cache_spec.block_bytes
 
 
 @pytest.mark.parametrize(

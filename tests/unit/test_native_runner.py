@@ -138,7 +138,7 @@ def test_the_cache_rounds_as_torch_does(flags, dtype):
     for kind in (dtype, torch.float32):
         runner = make_runner(model.to(kind), flags)
         runner.run(Batch.of([Span(SEQUENCES[3], 0, [0], 0)]))
-        caches.append(runner._cache[: runner.layout.full_bytes].view(kind)[16 * 64 :])
+        caches.append(runner._cache[: runner.cache_spec.full_bytes].view(kind)[16 * 64 :])
     # Sorted, since the types differ in layout.
     assert torch.equal(caches[0].sort().values, caches[1].to(dtype).sort().values)
 

@@ -7,7 +7,7 @@ import pytest
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.resources import available_memory, compute_threads
 from tokenwire_server.config.settings import Config
-from tokenwire_server.engine.batch import CacheLayout
+from tokenwire_server.engine.batch import KVCacheSpec
 from tokenwire_server.startup import capacity
 
 GIB = 2**30
@@ -89,7 +89,7 @@ def test_memory_follows_the_limit(tmp_path, membership, files, gibibytes):
 def plan(monkeypatch, free, context, cores=2, **settings):
     monkeypatch.setattr(capacity.torch, "get_num_threads", lambda: cores)
     monkeypatch.setattr(capacity, "available_memory", lambda: free * GIB)
-    return capacity.plan_capacity(Config("m", **settings), CacheLayout(2**20), context)
+    return capacity.plan_capacity(Config("m", **settings), KVCacheSpec(2**20), context)
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ requests = st.fixed_dictionaries(
         ),
         "count": st.integers(1, 40),
         "salt": st.sampled_from(["", "other"]),
-        "party": st.sampled_from("aabc"),
+        "tenant": st.sampled_from("aabc"),
         "scored": st.sampled_from([False, False, True]),
         "arrives": st.integers(0, 12),
         "cancelled": st.none() | st.integers(0, 40),
@@ -63,7 +63,7 @@ def test_any_load_gives_the_plain_answers_and_leaks_nothing(
             max_new_tokens=request["count"],
             temperature=0,
             cache_salt=request["salt"],
-            party=request["party"],
+            tenant=request["tenant"],
             output=Output(prompt_logprobs=request["scored"]),
         )
         for request in requests
@@ -77,15 +77,15 @@ def test_any_load_gives_the_plain_answers_and_leaks_nothing(
         over = [job for job, _ in jobs if job.over]
         step = engine.step()
         scheduler.audit()
-        assert len(scheduler.places.running) <= max_running
+        assert len(scheduler.running_set.running) <= max_running
         assert sum(work.length for work in step) <= step_tokens
         assert not any(work.sequence.job in over for work in step)
         if not step:
-            assert [*scheduler.places.waiting, *scheduler.places.running] == []
+            assert [*scheduler.running_set.waiting, *scheduler.running_set.running] == []
             if clock > 12:
                 break
     assert scheduler.cache.usage == 0
-    event(f"preempted: {scheduler.places.preemptions > 0}")
+    event(f"preempted: {scheduler.running_set.preemptions > 0}")
 
     for request, (_, delivered) in zip(requests, jobs, strict=True):
         reply = Chunk.join(delivered)
@@ -110,7 +110,7 @@ def test_a_full_cache_preempts_the_youngest_and_both_finish():
     engine = stepped_by_hand(4, 4, 64)
     old, young = add(engine, [4] * 10, 50), add(engine, [5] * 10, 50)
     run_to_the_end(engine)
-    assert engine.scheduler.places.preemptions == 1
+    assert engine.scheduler.running_set.preemptions == 1
     assert Chunk.join(old).token_ids == plain_answer([4] * 10, 50)
     assert Chunk.join(young).token_ids == plain_answer([5] * 10, 50)
     assert old[-1].summary.timings.total_seconds < young[-1].summary.timings.total_seconds

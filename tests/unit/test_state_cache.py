@@ -13,7 +13,7 @@ from tests.support.server import Server
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.config.settings import Config
-from tokenwire_server.engine.batch import CacheLayout
+from tokenwire_server.engine.batch import KVCacheSpec
 from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.scheduler import Scheduler
@@ -72,14 +72,14 @@ def test_a_chats_second_turn_gets_most_of_its_prompt_from_the_cache(families, ca
 
 @pytest.mark.parametrize("size", [5000, 20_000, 10**6])
 def test_blocks_and_states_share_one_bound(size):
-    planned = plan_capacity(Config("m", kv_cache_bytes=size), CacheLayout(100, state_bytes=1000), 160)
+    planned = plan_capacity(Config("m", kv_cache_bytes=size), KVCacheSpec(100, state_bytes=1000), 160)
     assert 100 * planned.block_count + 1000 * planned.state_count <= size
     assert planned.state_count > 2 * planned.max_running
     assert planned.context_tokens == 160
 
 
 def test_too_few_states_lower_the_batch_size_or_are_refused(caplog):
-    plan = partial(plan_capacity, layout=CacheLayout(100, state_bytes=1000), context=160)
+    plan = partial(plan_capacity, spec=KVCacheSpec(100, state_bytes=1000), context=160)
     assert plan(Config("m", kv_cache_bytes=5000, max_running=3)).max_running == 2
     assert "only 2 running requests" in caplog.text
     with pytest.raises(StartupError, match="no room for 2 recurrent states"):

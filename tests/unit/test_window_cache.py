@@ -14,7 +14,7 @@ from tests.support.runners import native_runner, random_sequences
 from tests.support.server import Server
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
-from tokenwire_server.engine.batch import CacheLayout, blocks_for
+from tokenwire_server.engine.batch import KVCacheSpec, blocks_for
 from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.cache.window import WindowCache, window_quota
 from tokenwire_server.engine.scheduler import Scheduler
@@ -28,37 +28,37 @@ GEMMA3_PATTERN = {
 
 
 def test_a_32k_context_of_gemma_3_is_served_from_a_fifth_of_the_memory():
-    context, layout = 2**15, native_runner(random_family_model("gemma3_text", **GEMMA3_PATTERN), 16).layout
-    fifth = blocks_for(context) * layout.block_bytes * 21 // 100
-    planned = plan_capacity(Config("m", kv_cache_bytes=fifth, max_context=context), layout, context)
-    assert planned.kv_bytes(layout) <= fifth
-    windows = WindowCache(planned.window_count, layout.window, planned.step_tokens)
+    context, spec = 2**15, native_runner(random_family_model("gemma3_text", **GEMMA3_PATTERN), 16).cache_spec
+    fifth = blocks_for(context) * spec.block_bytes * 21 // 100
+    planned = plan_capacity(Config("m", kv_cache_bytes=fifth, max_context=context), spec, context)
+    assert planned.kv_bytes(spec) <= fifth
+    windows = WindowCache(planned.window_count, spec.window, planned.step_tokens)
     scheduler = Scheduler(KVCache(planned.block_count, windows=windows), 1, planned.step_tokens)
     scheduler.add(make_job(random_sequences([context])[0])[0])
     for _ in range(context // planned.step_tokens):
         [work] = scheduler.schedule()
         scheduler.cache.commit(work.sequence, work.length)
-    assert (work.sequence.computed, scheduler.places.preemptions) == (context, 0)
+    assert (work.sequence.computed, scheduler.running_set.preemptions) == (context, 0)
 
 
 @given(
-    st.builds(CacheLayout, st.sampled_from([0, 10, 50]), st.sampled_from([10, 50]), st.integers(1, 3000)),
+    st.builds(KVCacheSpec, st.sampled_from([0, 10, 50]), st.sampled_from([10, 50]), st.integers(1, 3000)),
     st.integers(1, 20_000),
     st.integers(100, 200_000),
 )
-def test_the_split_fits_and_never_serves_less_context_than_no_split(layout, context, size):
+def test_the_split_fits_and_never_serves_less_context_than_no_split(spec, context, size):
     plan = partial(plan_capacity, Config("m", kv_cache_bytes=size), context=context)
-    planned = plan(layout)
-    assert planned.kv_bytes(layout) <= size
-    assert planned.context_tokens >= plan(CacheLayout(layout.block_bytes)).context_tokens
+    planned = plan(spec)
+    assert planned.kv_bytes(spec) <= size
+    assert planned.context_tokens >= plan(KVCacheSpec(spec.block_bytes)).context_tokens
     if planned.window_count:
-        assert window_quota(layout.window, planned.step_tokens) <= planned.window_count <= planned.block_count
+        assert window_quota(spec.window, planned.step_tokens) <= planned.window_count <= planned.block_count
 
 
 def test_the_size_that_a_refusal_names_is_enough():
     def plan(size):
         return plan_capacity(
-            Config("m", kv_cache_bytes=size, max_context=8192), CacheLayout(10, 50, 512), 8192
+            Config("m", kv_cache_bytes=size, max_context=8192), KVCacheSpec(10, 50, 512), 8192
         )
 
     with pytest.raises(StartupError, match="needs 7570;"):
@@ -75,8 +75,8 @@ def test_no_load_changes_a_bit():
 @pytest.mark.parametrize("runner", ["native", "torch"])
 def test_a_reply_is_right_after_its_first_blocks_have_been_used_again(families, runner):
     folder, case = families["gemma3_text"].folder, {"prompt": (STORY * 20)[:900]}
-    layout = native_runner(random_family_model("gemma3_text"), 16).layout
-    size = 64 * layout.full_bytes + 20 * layout.window_bytes
+    spec = native_runner(random_family_model("gemma3_text"), 16).cache_spec
+    size = 64 * spec.full_bytes + 20 * spec.window_bytes
     with Server(folder, "--runner", runner, "--max-context", 1024, "--kv-cache-bytes", size) as server:
         assert 0 < server.backend.scheduler.cache.windows.pool.size < blocks_for(900)
         replies = [

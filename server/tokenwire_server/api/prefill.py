@@ -35,8 +35,8 @@ class Envelope:
     request_id: str
     adapter: str = ""
     cache_salt: str = ""
-    caller: str = ""
-    party: str = ""
+    principal: str = ""
+    tenant: str = ""
     arrival: float = field(default_factory=time.monotonic)
     deadline: float = math.inf
 

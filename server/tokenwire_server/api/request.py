@@ -197,8 +197,8 @@ class RawRequest:
     constraint: Constraint | None = None
     cache_salt: str = ""
     adapter: str = ""
-    caller: str = ""  # scopes the prefix cache; it holds no colon, which separates it from the salt
-    party: str = ""  # whose turns it takes
+    principal: str = ""  # scopes the prefix cache; it holds no colon, which separates it from the salt
+    tenant: str = ""  # whose turns it takes
     arrival: float = field(default_factory=time.monotonic)
     deadline: float = math.inf  # by time.monotonic, like arrival
     max_prompt_tokens: int | None = None  # truncation cuts to this, even if the context has room for more
@@ -233,7 +233,7 @@ class Request:
     overridden: Sequence[str] = ()
     truncated_tokens: int = 0
     fingerprint: str = ""  # of the weights that answer it
-    party: str = ""
+    tenant: str = ""
     cache_salt: str = ""
     arrival: float = field(default_factory=time.monotonic)
     deadline: float = math.inf

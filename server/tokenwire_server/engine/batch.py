@@ -20,7 +20,7 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
-def carried(row: int) -> int:
+def placeholder_id(row: int) -> int:
     """The id that stands for the token that the last step samples from this row of its logits."""
     return -1 - row
 
@@ -58,7 +58,7 @@ class Spans(NamedTuple):
 class Batch:
     """Spans laid end to end, one row for each token."""
 
-    token_ids: NDArray[np.int32]  # [rows]; only a runner that overlaps steps is given `carried` ones
+    token_ids: NDArray[np.int32]  # [rows]; only a runner that overlaps steps is given placeholder ones
     positions: NDArray[np.int32]  # [rows]
     rope_positions: NDArray[np.int32]  # [rows]; the position plus the rope offset, or as images move it
     row_starts: NDArray[np.int32]  # [spans + 1]; span i is rows row_starts[i] to row_starts[i + 1]
@@ -170,7 +170,7 @@ class HostLogits:
 
 
 @dataclass(frozen=True)
-class CacheLayout:
+class KVCacheSpec:
     """What a model's cache is made of, in bytes."""
 
     full_bytes: int  # a block of the layers that see the whole context
@@ -188,7 +188,7 @@ class Runner(Protocol):
     """Computes a model's forward pass, and owns its weights and KV cache. One thread calls it at a time."""
 
     @property
-    def layout(self) -> CacheLayout: ...
+    def cache_spec(self) -> KVCacheSpec: ...
 
     def allocate(self, block_count: int, state_count: int, window_count: int = 0) -> None:
         """Replace the cache. Sliding layers get `window_count` blocks, or else as many as the others."""

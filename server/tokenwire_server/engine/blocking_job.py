@@ -9,7 +9,7 @@ from tokenwire_server.decoding.job import Deliver, Job
 from tokenwire_server.engine.backend import Backend
 
 
-class Submitted:
+class BlockingJob:
     def __init__(self, backend: Backend, make_job: Callable[[Deliver], Job]) -> None:
         self._delivered: SimpleQueue[Chunk | RequestError] = SimpleQueue()
         self.job = make_job(self._delivered.put)

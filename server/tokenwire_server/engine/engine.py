@@ -69,8 +69,8 @@ class Engine:
 
     @property
     def stats(self) -> EngineStats:
-        places = self.scheduler.places
-        return EngineStats(len(places.running), self.scheduler.cache.usage, places.preemptions)
+        running_set = self.scheduler.running_set
+        return EngineStats(len(running_set.running), self.scheduler.cache.usage, running_set.preemptions)
 
     def close(self) -> None:
         with self._changed:
@@ -104,7 +104,7 @@ class Engine:
 
     def _wait_for_mask(self) -> bool:
         """False if no sequence is left to wait for."""
-        if self._closed or not (self.scheduler.places.running or self.scheduler.places.waiting):
+        if self._closed or not (self.scheduler.running_set.running or self.scheduler.running_set.waiting):
             return False
         with self._changed:
             self._changed.wait_for(lambda: self._has_new_mask or self._arrivals or self._closed)
@@ -118,19 +118,21 @@ class Engine:
             log.exception("the engine has died")
             with self._changed:
                 self._closed = True
-            sequences = (*self.scheduler.places.running, *self.scheduler.places.waiting)
+            sequences = (*self.scheduler.running_set.running, *self.scheduler.running_set.waiting)
             for job in (*self._arrivals, *(sequence.job for sequence in sequences)):
                 job.fail(error)
 
     def _wait_for_work(self) -> bool:
         """Sleep while there is nothing to do. False means that the engine is closed."""
-        places = self.scheduler.places
+        running_set = self.scheduler.running_set
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._arrivals or places.running or places.waiting)
+            self._changed.wait_for(
+                lambda: self._closed or self._arrivals or running_set.running or running_set.waiting
+            )
             return not self._closed
 
     def _start_mask(self, sequence: Sequence) -> None:
-        self._maskers.submit(sequence.party, partial(self._make_mask, sequence))
+        self._maskers.submit(sequence.tenant, partial(self._make_mask, sequence))
 
     def _make_mask(self, sequence: Sequence) -> None:
         """On another thread, while steps go on without the sequence."""

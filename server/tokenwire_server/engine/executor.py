@@ -15,7 +15,7 @@ from typing import TypeVar
 from tokenwire_server.api.errors import RequestError
 from tokenwire_server.decoding.host_sampling import sample
 from tokenwire_server.decoding.sampler_io import SamplerInput, SamplerOutput
-from tokenwire_server.engine.batch import Runner, StepLogits, carried
+from tokenwire_server.engine.batch import Runner, StepLogits, placeholder_id
 from tokenwire_server.engine.persistent_batch import Work
 from tokenwire_server.engine.scheduler import Scheduler
 from tokenwire_server.engine.sequence import Sequence
@@ -46,7 +46,7 @@ class Executor:
         note_progress: Callable[[], None],
         make_mask: Callable[[Sequence], None],
     ) -> None:
-        self._runner, self._cache, self._places = runner, scheduler.cache, scheduler.places
+        self._runner, self._cache, self._running_set = runner, scheduler.cache, scheduler.running_set
         self._check_devices, self._note_progress, self._make_mask = check_devices, note_progress, make_mask
         # Entered around all of a step's deliveries, so that they can travel together.
         self.one_message: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -128,7 +128,7 @@ class Executor:
         for work, _, row in queued.parts:
             sequence, job = work.sequence, work.sequence.job
             if row is not None and job.tokens_left > 1:  # a last token is never fed back
-                sequence.tokens.append(carried(row))
+                sequence.tokens.append(placeholder_id(row))
                 sequence.is_masking = job.has_slow_masks
             if keys := commit(sequence, work.length):
                 queued.published[sequence] = keys
@@ -181,14 +181,14 @@ class Executor:
         """Keep blocks that may hold NaN from being reused, and from whoever has already resumed from them."""
         self._cache.forget(keys)
         spoiled = set(keys)
-        for sequence in [*self._places.running] if keys else ():
+        for sequence in [*self._running_set.running] if keys else ():
             if not (sequence.job.over or spoiled.isdisjoint(sequence.prefix_keys)):
-                self._cache.distrust(sequence)
-                self._places.preempt(sequence)
+                self._cache.invalidate(sequence)
+                self._running_set.preempt(sequence)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
         if not isinstance(error, RequestError):  # a grammar's dead end says nothing against the cache
-            self._cache.distrust(sequence)
+            self._cache.invalidate(sequence)
         sequence.job.fail(error)
 
 

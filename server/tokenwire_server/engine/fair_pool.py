@@ -1,4 +1,4 @@
-"""A thread pool in which callers take turns."""
+"""A thread pool in which tenants take turns."""
 
 import os
 import sys
@@ -16,25 +16,25 @@ _Result = TypeVar("_Result")
 
 @dataclass(eq=False)
 class _Task:
-    party: str
+    tenant: str
     work: Callable[[], Any]
     future: Future[Any]
 
 
 class FairPool:
-    """One party gets up to `threads`. There is one more, so that a newcomer never waits for it."""
+    """One tenant gets up to `threads`. There is one more, so that a newcomer never waits for it."""
 
     def __init__(self, name: str, threads: int, niceness: int = 0) -> None:
         self._name, self._most_each, self._niceness = name, threads, niceness
-        self._waiting: FairQueue[_Task] = FairQueue(lambda task: task.party)
+        self._waiting: FairQueue[_Task] = FairQueue(lambda task: task.tenant)
         self._held = Counter[str]()
         self._changed = threading.Condition()
         self._threads = 0
         self._closed = False
 
-    def submit(self, party: str, work: Callable[[], _Result]) -> Future[_Result]:
+    def submit(self, tenant: str, work: Callable[[], _Result]) -> Future[_Result]:
         """Work whose future is cancelled before its turn never starts."""
-        task = _Task(party, work, Future())
+        task = _Task(tenant, work, Future())
         with self._changed:
             self._waiting.drop(lambda waiting: waiting.future.cancelled())
             self._waiting.append(task)
@@ -59,13 +59,13 @@ class FairPool:
     def _serve_one(self) -> bool:
         """A call of its own, so that an idle thread keeps no request alive."""
         with self._changed:
-            while not (task := self._waiting.head(self._held)) or self._held[task.party] >= self._most_each:
+            while not (task := self._waiting.head(self._held)) or self._held[task.tenant] >= self._most_each:
                 if self._closed:
                     return False
                 self._changed.wait()
             self._waiting.take(task)
-            self._held[task.party] += 1
-        party = task.party
+            self._held[task.tenant] += 1
+        tenant = task.tenant
         if task.future.set_running_or_notify_cancel():
             try:
                 task.future.set_result(task.work())
@@ -73,5 +73,5 @@ class FairPool:
                 task.future.set_exception(error)
         del task  # an error's traceback has this frame, and the task would close a cycle
         with self._changed:
-            self._held -= Counter([party])
+            self._held -= Counter([tenant])
         return True

@@ -1,6 +1,6 @@
 """The places in the batch: which sequences run and hold cache, and which wait.
 
-A party that is alone may have them all. It gives some up as soon as another would otherwise have far fewer.
+A tenant that is alone may have them all. It gives some up as soon as another would otherwise have far fewer.
 """
 
 import time
@@ -16,17 +16,17 @@ from tokenwire_server.engine.fair_queue import FairQueue
 from tokenwire_server.engine.sequence import Sequence
 
 
-class Places:
+class RunningSet:
     """The oldest running sequence is never preempted, so one always gets to its end."""
 
     def __init__(self, cache: KVCache, max_running: int) -> None:
         self._cache = cache
         self._max_running = max_running
         self._numbers = count()
-        self._held = Counter[str]()  # running sequences, by party
-        self._closed_from = max_running + 1  # in this step, a party that holds this many gets no more
+        self._held = Counter[str]()  # running sequences, by tenant
+        self._closed_from = max_running + 1  # in this step, a tenant that holds this many gets no more
         self.running: list[Sequence] = []  # in order of arrival
-        self.waiting: FairQueue[Sequence] = FairQueue(lambda sequence: sequence.party)
+        self.waiting: FairQueue[Sequence] = FairQueue(lambda sequence: sequence.tenant)
         self.preemptions = 0
 
     def add(self, job: Job) -> None:
@@ -45,8 +45,8 @@ class Places:
         preempted = set[Sequence]()
         for sequence in self._cache.short_of_blocks(self.running):
             while sequence not in preempted and not self._cache.reserve(sequence):
-                blocks = self._blocks_by_party()
-                victim = max(self.running[1:], key=lambda s: (blocks[s.party], s.number))
+                blocks = self._blocks_by_tenant()
+                victim = max(self.running[1:], key=lambda s: (blocks[s.tenant], s.number))
                 preempted.add(victim)
                 self.preempt(victim)
 
@@ -57,11 +57,11 @@ class Places:
         """The waiting sequences that may get a place in this step."""
         full = len(self.running) >= self._max_running
         below = min(self._closed_from, max(self._held.values()) - 1) if full else self._closed_from
-        return (sequence for sequence in self.waiting if self._held[sequence.party] < below)
+        return (sequence for sequence in self.waiting if self._held[sequence.tenant] < below)
 
     def admit(self, sequence: Sequence) -> tuple[bool, list[Sequence]]:
         """Whether a waiting sequence has got a place, and those that were preempted for it."""
-        held, preempted = self._held[sequence.party], list[Sequence]()
+        held, preempted = self._held[sequence.tenant], list[Sequence]()
         if held >= self._closed_from:
             return False, preempted
         while (full := len(self.running) >= self._max_running) or not self._cache.reserve(sequence):
@@ -75,7 +75,7 @@ class Places:
             self.preempt(victim)
         self.waiting.take(sequence)
         insort(self.running, sequence, key=lambda running: running.number)
-        self._held[sequence.party] += 1
+        self._held[sequence.tenant] += 1
         sequence.job.start(cached_tokens=sequence.computed)
         return True, preempted
 
@@ -84,24 +84,24 @@ class Places:
         self.waiting.put_back(sequence)
         self.preemptions += 1
 
-    # In both, the party that gives way still holds as much afterwards, so the two never trade back and forth.
+    # In both, the preempted tenant still holds as much afterwards, so the two never trade back and forth.
     def _holding_more_places(self, held: int) -> Sequence | None:
-        richer = (other for other in self.running[1:] if self._held[other.party] >= held + 2)
-        return max(richer, key=lambda other: (self._held[other.party], other.number), default=None)
+        richer = (other for other in self.running[1:] if self._held[other.tenant] >= held + 2)
+        return max(richer, key=lambda other: (self._held[other.tenant], other.number), default=None)
 
     def _holding_more_blocks(self, sequence: Sequence) -> Sequence | None:
-        blocks = self._blocks_by_party()
-        wanted = blocks[sequence.party] + blocks_for(len(sequence.tokens))
-        richer = (other for other in self.running[1:] if blocks[other.party] - len(other.blocks) >= wanted)
-        return max(richer, key=lambda other: (blocks[other.party], other.number), default=None)
+        blocks = self._blocks_by_tenant()
+        wanted = blocks[sequence.tenant] + blocks_for(len(sequence.tokens))
+        richer = (other for other in self.running[1:] if blocks[other.tenant] - len(other.blocks) >= wanted)
+        return max(richer, key=lambda other: (blocks[other.tenant], other.number), default=None)
 
-    def _blocks_by_party(self) -> Counter[str]:
+    def _blocks_by_tenant(self) -> Counter[str]:
         blocks = Counter[str]()
         for sequence in self.running:
-            blocks[sequence.party] += len(sequence.blocks)
+            blocks[sequence.tenant] += len(sequence.blocks)
         return blocks
 
     def _stop(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self._held -= Counter([sequence.party])
+        self._held -= Counter([sequence.tenant])
         self._cache.release(sequence)

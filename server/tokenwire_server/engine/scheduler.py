@@ -13,13 +13,13 @@ from operator import attrgetter
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.persistent_batch import Work
-from tokenwire_server.engine.running_set import Places
+from tokenwire_server.engine.running_set import RunningSet
 from tokenwire_server.engine.sequence import Sequence
 from tokenwire_server.engine.speculation.draft_model import DraftModel
 from tokenwire_server.engine.speculation.prompt_lookup import (
     BEST_CHANCE,
     MAX_DRAFT_TOKENS,
-    Drafter,
+    PromptLookup,
     least_useful_chance,
 )
 
@@ -56,7 +56,7 @@ class _Budget:
 
 
 class Scheduler:
-    """Shares each step among the sequences. `Places` decides which of them run at all."""
+    """Shares each step among the sequences. `RunningSet` decides which of them run at all."""
 
     def __init__(
         self,
@@ -67,26 +67,26 @@ class Scheduler:
         draft_model: DraftModel | None = None,
     ) -> None:
         self.cache = cache
-        self.places = Places(cache, max_running)
+        self.running_set = RunningSet(cache, max_running)
         self._step_tokens = step_tokens
         self._speculate = speculate
         self._draft_model = draft_model
 
     def add(self, job: Job) -> None:
-        self.places.add(job)
+        self.running_set.add(job)
 
     def schedule(self) -> list[Work]:
         """The next step's work. It is empty only if every sequence waits for a mask or for its last token."""
-        self.places.begin_step()
+        self.running_set.begin_step()
         decoding, prefills = list[Sequence](), list[Sequence]()
-        for sequence in self.places.running:
+        for sequence in self.running_set.running:
             count = len(sequence.tokens) - sequence.computed
             if count > 1 or sequence.job.scoring_prompt:
                 prefills.append(sequence)
             elif count and not sequence.is_masking:
                 decoding.append(sequence)
         budget = _Budget(self._step_tokens, self.cache, decoding)
-        if prefills or self.places.waiting:
+        if prefills or self.running_set.waiting:
             self._share_out(budget, prefills)
         step = []
         for sequence, count in budget.given.items():
@@ -101,31 +101,31 @@ class Scheduler:
         return sorted(step, key=attrgetter("sequence.adapter_version"))
 
     def audit(self) -> None:
-        self.cache.audit((*self.places.running, *self.places.waiting))
+        self.cache.audit((*self.running_set.running, *self.running_set.waiting))
 
     def _share_out(self, budget: _Budget, prefills: list[Sequence]) -> None:
         """A sequence gets its place only with its first tokens, by when its prefix may be cached."""
-        places = self.places
+        running_set = self.running_set
 
         def serve(sequence: Sequence, most: int) -> bool:
             if sequence.is_masking or not budget.has_any_for(sequence):
                 return False
             if not sequence.blocks:
-                admitted, preempted = places.admit(sequence)
+                admitted, preempted = running_set.admit(sequence)
                 budget.take_back(preempted)
                 if not admitted:
                     return False
             budget.give(sequence, most)
             return True
 
-        decoding = Counter([sequence.party for sequence in budget.given])
-        head = places.next_in_line()
+        decoding = Counter([sequence.tenant for sequence in budget.given])
+        head = running_set.next_in_line()
         for sequence in sorted([*prefills, *filter(None, [head])], key=lambda sequence: sequence.number):
             if serve(sequence, -(-budget.left // 2)):
                 break
-        others = {*prefills, *filter(None, [head]), *places.admissible()}
-        # The party with the fewest streams goes first, so that no flood of short prompts holds up another's.
-        for sequence in sorted(others, key=lambda s: (decoding[s.party], s.tokens_to_compute, s.number)):
+        others = {*prefills, *filter(None, [head]), *running_set.admissible()}
+        # The tenant with the fewest streams goes first, so that no flood of short prompts holds up another's.
+        for sequence in sorted(others, key=lambda s: (decoding[s.tenant], s.tokens_to_compute, s.number)):
             serve(sequence, budget.left)
 
     def _drafts(self, step: list[Work], budget: int) -> dict[Sequence, list[int]]:
@@ -141,12 +141,12 @@ class Scheduler:
                 or sequence.job.has_slow_masks
             ):
                 continue
-            sequence.drafter = sequence.drafter or Drafter(sequence.tokens)
-            sequence.drafter.follow(sequence.tokens)
-            if not (sequence.drafter.has_match or self._draft_model):
+            sequence.prompt_lookup = sequence.prompt_lookup or PromptLookup(sequence.tokens)
+            sequence.prompt_lookup.follow(sequence.tokens)
+            if not (sequence.prompt_lookup.has_match or self._draft_model):
                 continue
             most = min(budget, self.cache.room_after(sequence), sequence.job.tokens_left - 1)
-            count = len(draft := sequence.drafter.draft(most, least_chance))
+            count = len(draft := sequence.prompt_lookup.draft(most, least_chance))
             if self._draft_model and not draft:
                 count = min(most, MAX_DRAFT_TOKENS, self._draft_model.useful_tokens(sequence, least_chance))
             if count > 0 and self.cache.extend(sequence, count):

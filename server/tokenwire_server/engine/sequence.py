@@ -3,28 +3,28 @@
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.batch import BLOCK_TOKENS
 from tokenwire_server.engine.cache.blocks import block_key, root_key
-from tokenwire_server.engine.speculation.draft_state import Guesses
-from tokenwire_server.engine.speculation.prompt_lookup import Drafter
+from tokenwire_server.engine.speculation.draft_state import DraftState
+from tokenwire_server.engine.speculation.prompt_lookup import PromptLookup
 
 
 class Sequence:
     """A prompt and its reply so far, of which the first `computed` tokens are in its blocks.
 
-    While a step runs ahead, the last token may be a `carried` one, which is negative.
+    While a step runs ahead, the last token may be a placeholder one, which is negative.
     """
 
     def __init__(self, job: Job, number: int) -> None:
         self.job = job
         self.number = number  # in the order of arrival
-        self.party = job.request.party
+        self.tenant = job.request.tenant
         self.is_masking = False  # whether its next mask is being made on another thread
         self.tokens = list(job.request.prompt_ids)
         self.images = job.request.images.placed if job.request.images else ()
         adapter = job.request.adapter
         self.adapter_version = adapter.version if adapter else 0
         self.adapter_weights = adapter.weights if adapter else None
-        self.drafter: Drafter | None = None
-        self.guesses = Guesses()
+        self.prompt_lookup: PromptLookup | None = None
+        self.draft_state = DraftState()
         self.may_draft = True
         # Only the KVCache changes these.
         self.computed = 0
@@ -49,7 +49,7 @@ class Sequence:
         return self.tokens[-1] < 0
 
     def append(self, token_id: int) -> None:
-        """Add a token, in place of the carried one if there is one."""
+        """Add a token, in place of the placeholder if there is one."""
         if self.tokens[-1] < 0:
             self.tokens[-1] = token_id
         else:

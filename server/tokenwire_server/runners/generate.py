@@ -217,14 +217,14 @@ class ModelWrapper:
 
 
 class GenerateBackend:
-    """Runs up to `max_running` jobs at once. Parties take turns at the places that come free."""
+    """Runs up to `max_running` jobs at once. Tenants take turns at the places that come free."""
 
     def __init__(self, wrapper: ModelWrapper, max_running: int) -> None:
         self._wrapper = wrapper
-        self._waiting: FairQueue[Job] = FairQueue(lambda job: job.request.party)
+        self._waiting: FairQueue[Job] = FairQueue(lambda job: job.request.tenant)
         self._changed = threading.Condition()
         self._closed = False
-        self._running = Counter[str]()  # by party
+        self._running = Counter[str]()  # by tenant
         self._workers = [
             threading.Thread(target=self._work, name="generate-reader", daemon=True)
             for _ in range(max_running)
@@ -275,7 +275,7 @@ class GenerateBackend:
             self._wrapper.check_devices()
         finally:
             with self._changed:
-                self._running -= Counter([job.request.party])
+                self._running -= Counter([job.request.tenant])
 
     def _next_job(self) -> Job | None:
         with self._changed:
@@ -288,6 +288,6 @@ class GenerateBackend:
                 if not job.over:
                     if not self._running:  # being idle was no stall
                         self._wrapper.note_progress()
-                    self._running[job.request.party] += 1
+                    self._running[job.request.tenant] += 1
                     return job
         return None

@@ -15,7 +15,7 @@ from tokenwire_server.config.settings import HUB_PREFIX, Config
 from tokenwire_server.engine.backend import Backend
 from tokenwire_server.models.parents import readable_paths, run_folders
 from tokenwire_server.serving.prepare.generate import RequestPreparer
-from tokenwire_server.serving.served_models import ModelCard, Registry
+from tokenwire_server.serving.served_models import ModelCard, ServedModels
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Entry:
         )
 
 
-class Catalog:
+class AdapterRegistry:
     """The request preparers of the served model and of each named adapter.
 
     Readers take no lock: a change swaps in a new registry, and a request keeps the entry that it found.
@@ -54,17 +54,17 @@ class Catalog:
         `base` serves the base alone, or says why nothing can.
         """
         alone, why_not = (None, base) if isinstance(base, str) else (Entry(base), "")
-        self._models = Registry(Entry(served), alone, why_not)
+        self._models = ServedModels(Entry(served), alone, why_not)
         self._read = read
         self._config = config
         self._versions = count(SERVED_VERSION + 1)
         self._changing = threading.Lock()
 
-    def cards(self) -> Registry[ModelCard]:
+    def cards(self) -> ServedModels[ModelCard]:
         models = self._models
         named = {name: entry.card() for name, entry in models.named.items()}
         base = models.base.card() if models.base else None
-        return Registry(models.served.card(), base, models.why_no_base, named)
+        return ServedModels(models.served.card(), base, models.why_no_base, named)
 
     def preparer(self, name: str) -> RequestPreparer:
         return self._models.find(name).preparer
@@ -125,6 +125,6 @@ class Catalog:
 class Deployment:
     """A model that is ready to serve."""
 
-    catalog: Catalog
+    adapter_registry: AdapterRegistry
     backend: Backend
     info: ModelInfo

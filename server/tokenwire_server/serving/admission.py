@@ -15,7 +15,7 @@ class Admission:
     """The open calls. Each holds a slot until its reply is generated, so a slow reader holds none."""
 
     def __init__(self) -> None:
-        self.open: dict[Mailbox, str] = {}  # with their parties, oldest first
+        self.open: dict[Mailbox, str] = {}  # with their tenants, oldest first
         self.idle = asyncio.Event()
         self.idle.set()
 
@@ -24,16 +24,16 @@ class Admission:
         return sum(not mailbox.finished for mailbox in self.open)
 
     @contextmanager
-    def admit(self, party: str, max_running: int, max_queued: int) -> Iterator[Mailbox]:
+    def admit(self, tenant: str, max_running: int, max_queued: int) -> Iterator[Mailbox]:
         slots = max_running + max_queued
         if len(self.open) >= slots:
             if self.unfinished >= slots:
                 self._displace(
-                    party, f"the server is full, with {max_running} requests running and {max_queued} queued"
+                    tenant, f"the server is full, with {max_running} requests running and {max_queued} queued"
                 )
             self._drop_unread(max(slots, _LEAST_UNREAD))
         mailbox = Mailbox()
-        self.open[mailbox] = party
+        self.open[mailbox] = tenant
         self.idle.clear()
         try:
             yield mailbox
@@ -47,18 +47,18 @@ class Admission:
         for mailbox in self.open:
             mailbox.put(error)
 
-    def _displace(self, party: str, full: str) -> None:
-        """End the newest waiting call of the party that holds the most, or else refuse the newcomer."""
+    def _displace(self, tenant: str, full: str) -> None:
+        """End the newest waiting call of the tenant that holds the most, or else refuse the newcomer."""
         held = Counter(other for mailbox, other in self.open.items() if not mailbox.finished)
         waiting = (mailbox for mailbox in reversed(self.open) if mailbox.is_waiting)
         newest = max(waiting, key=lambda mailbox: held[self.open[mailbox]], default=None)
         # With one more only, the two would just change places.
-        if not newest or held[self.open[newest]] < held[party] + 2:
+        if not newest or held[self.open[newest]] < held[tenant] + 2:
             raise OverloadedError(full)
         self._discard(newest, OverloadedError(f"{full}, and this call's place went to a caller with fewer"))
 
     def _drop_unread(self, most: int) -> None:
-        """Unread replies take memory, so they are bounded too. The party with the most loses its oldest."""
+        """Unread replies take memory, so they are bounded too. The tenant with the most loses its oldest."""
         unread = [mailbox for mailbox in self.open if mailbox.finished]
         while len(unread) > most:
             held = Counter(map(self.open.__getitem__, unread))

@@ -26,7 +26,7 @@ class ModelCard:
 
 
 @dataclass(frozen=True)
-class Registry(Generic[_Model]):
+class ServedModels(Generic[_Model]):
     served: _Model
     base: _Model | None
     why_no_base: str = ""

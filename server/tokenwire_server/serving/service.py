@@ -23,7 +23,7 @@ from tokenwire_server.serving.link.client import EngineClient
 from tokenwire_server.serving.mailbox import Mailbox
 from tokenwire_server.serving.memory import estimates
 from tokenwire_server.serving.prepare.image_encoding import images_of
-from tokenwire_server.serving.served_models import ModelCard, Registry
+from tokenwire_server.serving.served_models import ModelCard, ServedModels
 from tokenwire_server.serving.telemetry.metrics import Metrics, State
 from tokenwire_server.serving.telemetry.record import Record
 
@@ -54,11 +54,11 @@ class Service:
     def info(self) -> ModelInfo:
         return self._serving().info
 
-    def models(self) -> Registry[ModelCard]:
+    def models(self) -> ServedModels[ModelCard]:
         return self._serving().models
 
     async def tokenize(self, source: Input, adapter: str, record: Record) -> Tokenized:
-        work = messages.Tokenize(source, record.tenant)
+        work = messages.Tokenize(source, record.principal)
         return await self._tokenized(work, _pool_for(source), adapter, record)
 
     async def tokenize_bare(self, text: str, adapter: str, record: Record) -> Tokenized:
@@ -69,7 +69,7 @@ class Service:
         """The text of a prompt that has been served. Every adapter has the same vocabulary."""
         assert self.engine.serving
         work = messages.Decode(token_ids, self.engine.serving.info.default_output.skip_special_tokens)
-        text: str = await self._ask_without_a_slot(work, "tokenize", record.party, record)
+        text: str = await self._ask_without_a_slot(work, "tokenize", record.tenant, record)
         return text
 
     async def generate(self, raw: RawRequest, record: Record) -> Chunk:
@@ -90,12 +90,12 @@ class Service:
         compiles = raw.constraint or (isinstance(raw.input, Chat) and raw.input.needs_grammar)
         pool = _pool_for(raw.input, bool(compiles))
         with self._admitted(record) as mailbox:
-            prompt_ids = await self._start(mailbox, replace(raw, party=record.party), pool, record)
+            prompt_ids = await self._start(mailbox, replace(raw, tenant=record.tenant), pool, record)
             chunk = replace(await mailbox.take(), prompt_ids=prompt_ids)
             del prompt_ids  # a stalled reader keeps this frame
             while chunk.summary is None:
                 yield chunk
-                record.hold.give_back(estimates.freed_bytes(chunk, kept))
+                record.reservation.give_back(estimates.freed_bytes(chunk, kept))
                 chunk = await mailbox.take()
             yield chunk
 
@@ -134,8 +134,8 @@ class Service:
     ) -> Tokenized:
         self.models().find(adapter)
         with self._admitted(record) as mailbox:
-            tokenized: Tokenized = await self._ask(mailbox, work, pool, record.party, adapter, record)
-        record.hold.take(estimates.tokenized_bytes(tokenized), "the reply")
+            tokenized: Tokenized = await self._ask(mailbox, work, pool, record.tenant, adapter, record)
+        record.reservation.take(estimates.tokenized_bytes(tokenized), "the reply")
         return tokenized
 
     async def _prefilled(
@@ -154,38 +154,40 @@ class Service:
     ) -> Sequence[int]:
         """Have a job prepared, count its memory, and start it. Returns its prompt."""
         prepared: messages.Prepared = await self._ask(
-            mailbox, request, pool, record.party, record.adapter, record
+            mailbox, request, pool, record.tenant, record.adapter, record
         )
         record.prompt_tokens = prepared.prompt_tokens
         for what, size in prepared.sizes.items():
-            record.hold.take(size, what)
+            record.reservation.take(size, what)
         assert mailbox.remote
         mailbox.remote.start()
         return prepared.prompt_ids
 
     async def _ask_without_a_slot(
-        self, work: messages.Work, pool: messages.Pool, party: str, record: Record
+        self, work: messages.Work, pool: messages.Pool, tenant: str, record: Record
     ) -> Any:
         with closing(Mailbox()) as mailbox:
-            return await self._ask(mailbox, work, pool, party, "", record)
+            return await self._ask(mailbox, work, pool, tenant, "", record)
 
     async def _ask(
         self,
         mailbox: Mailbox,
         work: messages.Work,
         pool: messages.Pool,
-        party: str,
+        tenant: str,
         adapter: str,
         record: Record,
     ) -> Any:
         """Send work to the engine process, and wait for its answer. Its copy there counts meanwhile."""
-        data = await record.hold.convert(partial(pickle.dumps, work, pickle.HIGHEST_PROTOCOL))
+        data = await record.reservation.convert(partial(pickle.dumps, work, pickle.HIGHEST_PROTOCOL))
         mailbox.raise_if_failed()  # it may have been displaced meanwhile
         if pool == "tokenize" and len(data) > _LARGE_INPUT_BYTES:
             pool = "large"
-        with record.hold.borrowed(len(data), "the request"):
-            opened = messages.Open(data, pool, party, adapter, record.request_id[:MAX_LABEL_BYTES])
-            mailbox.remote = self.engine.open(opened, record.hold, partial(self._receive, mailbox, record))
+        with record.reservation.borrowed(len(data), "the request"):
+            opened = messages.Open(data, pool, tenant, adapter, record.request_id[:MAX_LABEL_BYTES])
+            mailbox.remote = self.engine.open(
+                opened, record.reservation, partial(self._receive, mailbox, record)
+            )
             del data, opened
             return await mailbox.answer()
 
@@ -197,7 +199,7 @@ class Service:
         try:
             if isinstance(item, Chunk):
                 self.metrics.note_chunk(record, item, sent)
-                refusal = record.hold.try_take(estimates.delivered_bytes(item), "the reply")
+                refusal = record.reservation.try_take(estimates.delivered_bytes(item), "the reply")
         except Exception:
             log.exception("request %r failed", request_id := record.request_id[:MAX_LABEL_BYTES])
             refusal = InternalError(request_id)
@@ -219,7 +221,7 @@ class Service:
 
     def _admitted(self, record: Record) -> AbstractContextManager[Mailbox]:
         info = self.info()
-        return self._admission.admit(record.party, info.execution.max_running, info.max_queued)
+        return self._admission.admit(record.tenant, info.execution.max_running, info.max_queued)
 
     def _state(self) -> State:
         if self.engine.serving is None:

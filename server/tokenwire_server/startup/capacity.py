@@ -8,7 +8,7 @@ import torch
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.resources import available_memory
 from tokenwire_server.config.settings import MOST_DEFAULT_RUNNING, Config
-from tokenwire_server.engine.batch import BLOCK_TOKENS, CacheLayout, blocks_for
+from tokenwire_server.engine.batch import BLOCK_TOKENS, KVCacheSpec, blocks_for
 from tokenwire_server.engine.cache.state import SLOTS_PER_SEQUENCE
 from tokenwire_server.engine.cache.window import window_quota
 
@@ -37,9 +37,9 @@ class Capacity:
     state_count: int = 0
     window_count: int = 0  # the sliding layers' blocks, if they have a pool of their own
 
-    def kv_bytes(self, layout: CacheLayout) -> int:
+    def kv_bytes(self, spec: KVCacheSpec) -> int:
         window_count = self.window_count or self.block_count
-        return self.block_count * layout.full_bytes + window_count * layout.window_bytes
+        return self.block_count * spec.full_bytes + window_count * spec.window_bytes
 
 
 def step_limits(config: Config, on_gpu: bool) -> tuple[int, int]:
@@ -49,20 +49,20 @@ def step_limits(config: Config, on_gpu: bool) -> tuple[int, int]:
     return max_running, max(_STEP_TOKENS_GPU if on_gpu else _STEP_TOKENS_CPU, 2 * max_running)
 
 
-def plan_capacity(config: Config, layout: CacheLayout, context: int, gpu_room: int | None = None) -> Capacity:
+def plan_capacity(config: Config, spec: KVCacheSpec, context: int, gpu_room: int | None = None) -> Capacity:
     """Size the engine. `gpu_room` is the bytes free on the GPUs for a cache, beside the largest step."""
     max_running, step_tokens = step_limits(config, gpu_room is not None)
     free = available_memory() if gpu_room is None else gpu_room
-    context_blocks, quota = blocks_for(context), window_quota(layout.window, step_tokens)
-    unslid_bytes = context_blocks * layout.block_bytes
-    context_bytes = context_blocks * layout.full_bytes + min(context_blocks, quota) * layout.window_bytes
+    context_blocks, quota = blocks_for(context), window_quota(spec.window, step_tokens)
+    unslid_bytes = context_blocks * spec.block_bytes
+    context_bytes = context_blocks * spec.full_bytes + min(context_blocks, quota) * spec.window_bytes
     size = config.kv_cache_bytes
     if size is None:
-        request_state_bytes = _USUAL_SLOTS * layout.state_bytes
+        request_state_bytes = _USUAL_SLOTS * spec.state_bytes
         if gpu_room is None:
             states = (config.max_running or _LEAST_RUNNING) * request_state_bytes
             # With sliding layers, twice: one context alone would leave them room for a single window.
-            blocks = min(unslid_bytes, context_bytes + context_blocks * layout.full_bytes)
+            blocks = min(unslid_bytes, context_bytes + context_blocks * spec.full_bytes)
             size = min(free // 2, max(_ROOMY_CPU_CACHE_BYTES, blocks + states, 2 * states))
         else:
             size = int(free * _GPU_FRACTION)
@@ -71,13 +71,13 @@ def plan_capacity(config: Config, layout: CacheLayout, context: int, gpu_room: i
         raise StartupError(f"--kv-cache-bytes is {size}, and only {free} bytes of memory are free")
 
     state_count = 0
-    if layout.state_bytes:
-        state_count, max_running = _plan_states(config, layout, size, context_bytes, max_running)
-    state_bytes = state_count * layout.state_bytes
-    block_count, window_count = (size - state_bytes) // layout.block_bytes, 0
-    if layout.window_bytes and min(context_blocks, block_count) > quota:
+    if spec.state_bytes:
+        state_count, max_running = _plan_states(config, spec, size, context_bytes, max_running)
+    state_bytes = state_count * spec.state_bytes
+    block_count, window_count = (size - state_bytes) // spec.block_bytes, 0
+    if spec.window_bytes and min(context_blocks, block_count) > quota:
         block_count, window_count = _plan_pools(
-            config, layout, size - state_bytes, context_blocks, quota, max_running
+            config, spec, size - state_bytes, context_blocks, quota, max_running
         )
     held = block_count * BLOCK_TOKENS
     if held < context:
@@ -89,34 +89,32 @@ def plan_capacity(config: Config, layout: CacheLayout, context: int, gpu_room: i
     return Capacity(max_running, step_tokens, block_count, min(context, held), state_count, window_count)
 
 
-def log_capacity(capacity: Capacity, layout: CacheLayout) -> None:
+def log_capacity(capacity: Capacity, spec: KVCacheSpec) -> None:
     if capacity.state_count:
         log.info(
             "recurrent state takes up to %.0f MiB, in %d slots for %d running requests and snapshots",
-            capacity.state_count * layout.state_bytes / 2**20,
+            capacity.state_count * spec.state_bytes / 2**20,
             capacity.state_count,
             capacity.max_running,
         )
     window_tokens = capacity.window_count * BLOCK_TOKENS
-    tokens = (not layout.full_bytes and window_tokens) or capacity.block_count * BLOCK_TOKENS
-    log.info("the KV cache holds %d tokens in up to %.0f MiB", tokens, capacity.kv_bytes(layout) / 2**20)
+    tokens = (not spec.full_bytes and window_tokens) or capacity.block_count * BLOCK_TOKENS
+    log.info("the KV cache holds %d tokens in up to %.0f MiB", tokens, capacity.kv_bytes(spec) / 2**20)
     if window_tokens:
-        log.info(
-            "sliding layers keep a request's last %d tokens, and %d in all", layout.window, window_tokens
-        )
+        log.info("sliding layers keep a request's last %d tokens, and %d in all", spec.window, window_tokens)
 
 
 def _plan_states(
-    config: Config, layout: CacheLayout, size: int, context_bytes: int, max_running: int
+    config: Config, spec: KVCacheSpec, size: int, context_bytes: int, max_running: int
 ) -> tuple[int, int]:
     """The slots of recurrent state in a cache of `size` bytes, and the running requests that they allow."""
     # Blocks keep half of the cache, or room for a whole context if that is less.
     room = size - min(size // 2, context_bytes)
-    state_count = min(room // layout.state_bytes, _USUAL_SLOTS * max_running)
+    state_count = min(room // spec.state_bytes, _USUAL_SLOTS * max_running)
     if state_count < SLOTS_PER_SEQUENCE:
         raise StartupError(
             f"a cache of {size} bytes has no room for {SLOTS_PER_SEQUENCE} recurrent states "
-            f"of {layout.state_bytes} bytes; change --kv-cache-bytes"
+            f"of {spec.state_bytes} bytes; change --kv-cache-bytes"
         )
     slots = SLOTS_PER_SEQUENCE if config.max_running else _FEWEST_SLOTS
     max_running = min(max_running, max(1, state_count // slots))
@@ -128,17 +126,17 @@ def _plan_states(
 
 
 def _plan_pools(
-    config: Config, layout: CacheLayout, size: int, context_blocks: int, quota: int, max_running: int
+    config: Config, spec: KVCacheSpec, size: int, context_blocks: int, quota: int, max_running: int
 ) -> tuple[int, int]:
     """Split `size` bytes into blocks of the layers that see the whole context, and of the sliding ones."""
-    even = size // layout.block_bytes
-    if not layout.full_bytes:  # those blocks then take no memory, and only name prefixes
+    even = size // spec.block_bytes
+    if not spec.full_bytes:  # those blocks then take no memory, and only name prefixes
         return even + _LEAST_RUNNING * context_blocks, even
     # Sliding layers get a window for every running request, and at least half of an even share for prefixes.
     windows = (max_running + 1) * quota
     wanted = min(even, max(windows, even // 2))
     # They yield to one whole context: all the way if that was asked for, since they then cap the batch.
     least = quota if config.max_context else max(quota, min(windows, even // 2))
-    spare = (size - context_blocks * layout.full_bytes) // layout.window_bytes
+    spare = (size - context_blocks * spec.full_bytes) // spec.window_bytes
     window_count = min(wanted, max(spare, least))
-    return (size - window_count * layout.window_bytes) // layout.full_bytes, window_count
+    return (size - window_count * spec.window_bytes) // spec.full_bytes, window_count

@@ -19,7 +19,7 @@ from tokenwire_server.api.errors import RequestError, StartupError, explained
 from tokenwire_server.api.reply import ModelInfo
 from tokenwire_server.api.request import Input, Options, RawRequest
 from tokenwire_server.config.settings import Config
-from tokenwire_server.engine.blocking_job import Submitted
+from tokenwire_server.engine.blocking_job import BlockingJob
 from tokenwire_server.models import int4, placement
 from tokenwire_server.models.checkpoint import load_plainly
 from tokenwire_server.models.layout import Layout, find_layout
@@ -68,7 +68,7 @@ def run_check(config: Config) -> bool:
     info = deployment.info
     try:
         answers = {name: _ask_all(deployment, name, config.check_prompts) for name in subjects}
-        encoders = {name: deployment.catalog.preparer(name).prompts for name in subjects}
+        encoders = {name: deployment.adapter_registry.preparer(name).prompts for name in subjects}
     except RequestError as error:
         raise StartupError(f"--check: a sample request failed: {error}") from None
     finally:
@@ -97,8 +97,10 @@ def _ask(deployment: Deployment, adapter: str, prompt: Input) -> _Answer:
         {"temperature": 0, "max_new_tokens": _NEW_TOKENS, "ignore_eos": True, "num_beams": 1},
         {"top_logprobs": 1},
     )
-    prepare = partial(deployment.catalog.preparer(adapter).prepare, RawRequest(prompt, "check", options))
-    submitted = Submitted(deployment.backend, prepare)
+    prepare = partial(
+        deployment.adapter_registry.preparer(adapter).prepare, RawRequest(prompt, "check", options)
+    )
+    submitted = BlockingJob(deployment.backend, prepare)
     reply = submitted.reply()
     logprobs = [entry.logprob or 0.0 for entry in reply.logprobs]
     best_ids = [entry.top[0].token_id for entry in reply.logprobs]

@@ -37,7 +37,7 @@ class PooledAnswers:
 
 
 def ask_pooled(deployment: Deployment, adapter: str, texts: Sequence[str]) -> PooledAnswers:
-    preparer = deployment.catalog.preparer(adapter)
+    preparer = deployment.adapter_registry.preparer(adapter)
     assert preparer.pooling
     inputs = [sample_input(preparer.pooling, text) for text in texts or _TEXTS]
     if deployment.info.task == "classify" and not texts:

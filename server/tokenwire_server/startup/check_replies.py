@@ -11,7 +11,7 @@ from transformers import GenerationConfig, LogitsProcessorList
 from tokenwire_server.api.request import Input, Options, RawRequest
 from tokenwire_server.config.settings import Config
 from tokenwire_server.decoding.sampler_io import SETTINGS
-from tokenwire_server.engine.blocking_job import Submitted
+from tokenwire_server.engine.blocking_job import BlockingJob
 from tokenwire_server.models.checkpoint import ModelMetadata
 from tokenwire_server.models.generation_settings import SHARED_NAMES, in_effect
 from tokenwire_server.serving.adapter_registry import Deployment
@@ -34,10 +34,10 @@ def comparable_tables(config: Config) -> dict[str, Any]:
 
 def ask_whole(deployment: Deployment, adapter: str, prompt: Input) -> WholeReply:
     """The reply under the model's defaults, but greedy: the two sides have different random numbers."""
-    prepare, sampling = deployment.catalog.preparer(adapter).prepare, {"temperature": 0}
+    prepare, sampling = deployment.adapter_registry.preparer(adapter).prepare, {"temperature": 0}
     if prepare(RawRequest(prompt, "check", Options(sampling)), lambda _: None).tokens_left > _MOST_TOKENS:
         sampling["max_new_tokens"] = _MOST_TOKENS
-    submitted = Submitted(
+    submitted = BlockingJob(
         deployment.backend, partial(prepare, RawRequest(prompt, "check", Options(sampling)))
     )
     request = submitted.job.request

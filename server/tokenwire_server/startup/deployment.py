@@ -12,8 +12,8 @@ from tokenwire_server.api.request import Truncation
 from tokenwire_server.config.resources import available_memory, compute_threads, return_freed_memory
 from tokenwire_server.config.settings import MOST_DEFAULT_QUEUED, Config
 from tokenwire_server.engine.backend import Backend
-from tokenwire_server.engine.blocking_job import Submitted
-from tokenwire_server.serving.adapter_registry import Catalog, Deployment
+from tokenwire_server.engine.blocking_job import BlockingJob
+from tokenwire_server.serving.adapter_registry import AdapterRegistry, Deployment
 from tokenwire_server.serving.prepare.generate import RequestPreparer
 from tokenwire_server.serving.prepare.pool import prepare_pooling, sample_input
 from tokenwire_server.startup.adapter_loader import AdapterLoader
@@ -33,18 +33,18 @@ def deploy(config: Config) -> Deployment:
     try:
         started.metadata.stamps.check_unchanged()
         loader = AdapterLoader(started, config)
-        catalog = Catalog(loader.served, loader.read_adapter, config, loader.base())
+        registry = AdapterRegistry(loader.served, loader.read_adapter, config, loader.base())
         for name, source in config.adapter:
             try:
-                catalog.load(name, source)
+                registry.load(name, source)
             except LoadError as error:
                 raise LoadError(f"--adapter {name}: {error}") from None
-        _warm_up(started.backend, catalog.preparer(""))
+        _warm_up(started.backend, registry.preparer(""))
     except BaseException:
         started.backend.close()
         raise
 
-    info = _info(started, catalog.preparer(""), config)
+    info = _info(started, registry.preparer(""), config)
     execution = info.execution
     log.info(
         "serving %s in %s on %s with %d threads and a context of %d tokens: %s",
@@ -55,7 +55,7 @@ def deploy(config: Config) -> Deployment:
         execution.context_tokens,
         execution.reason,
     )
-    return Deployment(catalog, started.backend, info)
+    return Deployment(registry, started.backend, info)
 
 
 def _warm_up(backend: Backend, preparer: RequestPreparer) -> None:
@@ -66,7 +66,7 @@ def _warm_up(backend: Backend, preparer: RequestPreparer) -> None:
             request = PoolRequest(Envelope("warm-up"), inputs, Truncation.KEEP_START, prompt_name="")
             prepare_pooling(preparer, request).wait(backend)
         else:
-            Submitted(backend, preparer.warm_up_job).reply()
+            BlockingJob(backend, preparer.warm_up_job).reply()
     except RequestError as error:
         raise StartupError(f"the model cannot answer: {error}") from None
 

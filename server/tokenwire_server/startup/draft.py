@@ -50,7 +50,7 @@ def load_draft(config: Config, served: ModelMetadata) -> Draft:
         runner = NativeRunner(
             checkpoint.model, context, torch.get_num_threads(), flags, consume=True, int8_head=True
         )
-        if runner.layout.state_bytes:
+        if runner.cache_spec.state_bytes:
             raise LoadError("a wrong guess cannot be taken out of its recurrent state")
     except (StartupError, UnsupportedError) as error:
         raise StartupError(f"--draft-model: {error}") from None

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import cycle, islice
 
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, StepLogits, carried
+from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, StepLogits, placeholder_id
 from tokenwire_server.runners.torch.graph_inputs import Bucket
 from tokenwire_server.runners.torch.graphs import StepGraphs, decode_buckets, mixed_buckets
 from tokenwire_server.runners.torch.runner import TorchRunner
@@ -65,7 +65,7 @@ def _compare(
     def run(bucket: Bucket, batch: Batch) -> StepLogits:
         """The batch's last token is carried on the device, and its greedy tokens are checked too."""
         sampler = runner.sampler
-        sampler.tokens[0], batch.token_ids[-1] = int(batch.token_ids[-1]), carried(0)
+        sampler.tokens[0], batch.token_ids[-1] = int(batch.token_ids[-1]), placeholder_id(0)
         if (values := graphs.replay(bucket, batch)) is None:
             raise UnsupportedError(f"no graph of {bucket.tokens} tokens takes the adapter")
         logits = sampler.logits_of(values, None, is_drawn=True)

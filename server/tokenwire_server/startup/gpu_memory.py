@@ -40,7 +40,7 @@ def room_for_cache(
             blocks = 0
         may_halve = not config.max_context and longest >= 2 * _SHORTEST_CONTEXT
         if blocks and (not may_halve or 2 * _reach(runner, blocks) >= longest):
-            return blocks * runner.layout.block_bytes, context
+            return blocks * runner.cache_spec.block_bytes, context
         if not may_halve:
             raise StartupError(
                 f"the GPU has too little memory for a step with a context of {longest} tokens; "
@@ -52,16 +52,16 @@ def room_for_cache(
 
 def _free_blocks(runner: TorchRunner) -> int:
     """Free memory in blocks. Each card holds its own layers' part of a block, so the tightest decides."""
-    parts, layout = runner.block_bytes_by_device(), runner.layout
+    parts, spec = runner.block_bytes_by_device(), runner.cache_spec
     for device, size in runner.state_bytes_by_device().items():  # any of the memory may go to states
-        parts[device] = max(parts[device], -(-size * layout.block_bytes // layout.state_bytes))
+        parts[device] = max(parts[device], -(-size * spec.block_bytes // spec.state_bytes))
     return min(gpu.free_bytes(device) // size for device, size in parts.items())
 
 
 def _reach(runner: TorchRunner, blocks: int) -> int:
     """A bound on the context that the memory of `blocks` can hold, since sliding layers need little of it."""
-    layout = runner.layout
-    return blocks * layout.block_bytes // max(1, layout.full_bytes) * BLOCK_TOKENS
+    spec = runner.cache_spec
+    return blocks * spec.block_bytes // max(1, spec.full_bytes) * BLOCK_TOKENS
 
 
 def run_largest_steps(runner: TorchRunner, running: int, tokens: int, context: int, adapter: Any) -> None:

@@ -63,9 +63,11 @@ def _build_with_fallbacks(
 
     def allocate() -> Capacity:
         room, fitting_context = room_for_cache(runner, config, context, comparison.adapters[1], advice)
-        capacity = plan_capacity(config, runner.layout, fitting_context, max(0, room - _named_bytes(config)))
+        capacity = plan_capacity(
+            config, runner.cache_spec, fitting_context, max(0, room - _named_bytes(config))
+        )
         runner.allocate(capacity.block_count, capacity.state_count, capacity.window_count)
-        taken = capacity.kv_bytes(runner.layout) + capacity.state_count * runner.layout.state_bytes
+        taken = capacity.kv_bytes(runner.cache_spec) + capacity.state_count * runner.cache_spec.state_bytes
         runner.adapter_room = AdapterRoom(room * (1 - _SPARE_FRACTION) - taken)
         return capacity
 

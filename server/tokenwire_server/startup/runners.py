@@ -110,12 +110,12 @@ def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
     runner = native.NativeRunner(
         model, context, threads, flags, consume=True, int8_head=int8_head, quantize_experts=kind
     )
-    if config.draft_model and runner.layout.state_bytes:
+    if config.draft_model and runner.cache_spec.state_bytes:
         raise StartupError(
             "--draft-model cannot serve a hybrid: a wrong guess cannot be taken out of its state"
         )
     draft = load_draft(config, checkpoint.metadata) if config.draft_model else None
-    draft_bytes = draft.runner.layout.block_bytes if draft else 0
+    draft_bytes = draft.runner.cache_spec.block_bytes if draft else 0
     capacity, adapter = _compare_and_allocate(runner, expected, checkpoint, config, draft_bytes)
     if expected:
         passed.save()
@@ -147,7 +147,7 @@ def _compare_and_allocate(
     adapter = prepared(runner, checkpoint)
     if expected:
         Comparison((expected, adapter), (expected.shortened(), adapter)).check(runner)
-    layout = replace(runner.layout, full_bytes=runner.layout.full_bytes + draft_bytes)
-    capacity = plan_capacity(config, layout, checkpoint.metadata.context_tokens)
+    cache_spec = replace(runner.cache_spec, full_bytes=runner.cache_spec.full_bytes + draft_bytes)
+    capacity = plan_capacity(config, cache_spec, checkpoint.metadata.context_tokens)
     runner.allocate(capacity.block_count, capacity.state_count, capacity.window_count)
     return capacity, adapter

@@ -144,7 +144,7 @@ def _start_batching(
     checkpoint: Checkpoint, config: Config, name: str, verified: VerifiedRunner, refusals: list[str]
 ) -> StartedBackend:
     runner, capacity = verified.runner, verified.capacity
-    log_capacity(capacity, runner.layout)
+    log_capacity(capacity, runner.cache_spec)
     choice = f"batching on the {verified.title}, which matches the stock model"
     execution = Execution(
         backend="batching",
@@ -164,7 +164,7 @@ def _start_batching(
         speculate = False
     windows = None
     if capacity.window_count:
-        windows = WindowCache(capacity.window_count, runner.layout.window, capacity.step_tokens)
+        windows = WindowCache(capacity.window_count, runner.cache_spec.window, capacity.step_tokens)
     rope_switch = rope.recompute_after(checkpoint.model.config)
     cache = KVCache(capacity.block_count, rope_switch, capacity.state_count, windows)
     scheduler = Scheduler(cache, capacity.max_running, capacity.step_tokens, speculate, verified.draft_model)

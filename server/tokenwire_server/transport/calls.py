@@ -47,9 +47,9 @@ class Calls:
         record = Record(method, request_id or uuid.uuid4().hex, trace_headers, peer=peer)
         self._open[id(record)] = record
         try:
-            identify = self._keys.admin_caller if admin else self._keys.inference_caller
-            record.caller = identify(headers.get("authorization", ""))
-            with record.hold.open(self._buffers, record.tenant):
+            identify = self._keys.admin_key_name if admin else self._keys.inference_key_name
+            record.key_name = identify(headers.get("authorization", ""))
+            with record.reservation.open(self._buffers, record.principal):
                 yield record
         except RequestError as error:
             record.status = error.status

@@ -13,31 +13,31 @@ def _digest(key: str) -> bytes:
 
 
 class Keys:
-    """Maps a bearer key to a caller name that is safe to log, such as "api-2" for the second API key."""
+    """Maps a bearer key to a name that is safe to log, such as "api-2" for the second API key."""
 
     def __init__(self, config: Config) -> None:
         self._inference_is_open = not config.api_key_file
-        self._callers = {
+        self._names = {
             _digest(key): f"{kind}-{number}"
             for kind, keys in (("api", config.api_key_file), ("admin", config.admin_key_file))
             for number, key in enumerate(keys, start=1)
         }
 
-    def inference_caller(self, authorization: str) -> str:
-        """The name of an inference call's caller; empty if the server has no API keys."""
-        return "" if self._inference_is_open else self._caller(authorization, "an API key")
+    def inference_key_name(self, authorization: str) -> str:
+        """The name of an inference call's key; empty if the server has no API keys."""
+        return "" if self._inference_is_open else self._key_name(authorization, "an API key")
 
-    def admin_caller(self, authorization: str) -> str:
-        caller = self._caller(authorization, "an admin key")
-        if not caller.startswith("admin"):
+    def admin_key_name(self, authorization: str) -> str:
+        name = self._key_name(authorization, "an admin key")
+        if not name.startswith("admin"):
             raise ForbiddenError("this call needs an admin key, and was given an API key")
-        return caller
+        return name
 
-    def _caller(self, authorization: str, wanted: str) -> str:
+    def _key_name(self, authorization: str, wanted: str) -> str:
         scheme, _, key = authorization.partition(" ")
         presented = _digest(key.strip())
         # Every key is compared, so timing does not reveal which one matched.
-        matches = [caller for known, caller in self._callers.items() if hmac.compare_digest(presented, known)]
+        matches = [name for known, name in self._names.items() if hmac.compare_digest(presented, known)]
         if scheme.lower() != "bearer" or not matches:
             raise UnauthenticatedError(f"this call needs {wanted}, sent as 'authorization: Bearer KEY'")
         return matches[0]

@@ -109,11 +109,11 @@ class KVCache:
         """Give back all of its blocks. Full ones stay reusable until their room is needed."""
         self.pool.release(sequence.blocks)
         self.batch.remove(sequence)
-        sequence.blocks, sequence.computed, sequence.guesses.computed = [], 0, 0
+        sequence.blocks, sequence.computed, sequence.draft_state.computed = [], 0, 0
         for part in self._parts:
             part.release(sequence)
 
-    def distrust(self, sequence: Sequence) -> None:
+    def invalidate(self, sequence: Sequence) -> None:
         """Keep a failed sequence's blocks and snapshots, which may hold NaN, from being reused."""
         self.forget(sequence.prefix_keys)
 

@@ -29,7 +29,7 @@ class DraftModel:
 
     def useful_tokens(self, sequence: Sequence, least_chance: float) -> int:
         """The most tokens that it could guess for this step; 0 if even one is not likely to pay."""
-        if not sequence.guesses.begin_step(sequence.tokens) > least_chance + self._cost:
+        if not sequence.draft_state.begin_step(sequence.tokens) > least_chance + self._cost:
             return 0
         return max(0, self._context_tokens - len(sequence.tokens))
 
@@ -40,8 +40,8 @@ class DraftModel:
         except Exception as error:
             log.warning("the draft model failed with %s, and guesses no more for those calls", type(error))
             for sequence in most:
-                sequence.guesses.give_up()
-        return {sequence: sequence.guesses.likely(least_chance) for sequence in most}
+                sequence.draft_state.give_up()
+        return {sequence: sequence.draft_state.likely(least_chance) for sequence in most}
 
     def _caught_up(self, sequences: list[Sequence]) -> list[Sequence]:
         """Those whose unread tokens fit in a step. The first that does not gets what is left of it."""
@@ -49,9 +49,9 @@ class DraftModel:
         for sequence in sequences:
             self._skip_cached_prefix(sequence)
         for sequence in sorted(
-            sequences, key=lambda sequence: len(sequence.tokens) - sequence.guesses.computed
+            sequences, key=lambda sequence: len(sequence.tokens) - sequence.draft_state.computed
         ):
-            start = sequence.guesses.computed
+            start = sequence.draft_state.computed
             if len(sequence.tokens) - start > budget:
                 if budget:
                     self._run({sequence: sequence.tokens[start : start + budget]}, logit_count=0)
@@ -61,35 +61,38 @@ class DraftModel:
         return ready
 
     def _skip_cached_prefix(self, sequence: Sequence) -> None:
-        guesses = sequence.guesses
-        for index in range(guesses.computed // BLOCK_TOKENS, (len(sequence.tokens) - 1) // BLOCK_TOKENS):
+        state = sequence.draft_state
+        for index in range(state.computed // BLOCK_TOKENS, (len(sequence.tokens) - 1) // BLOCK_TOKENS):
             if self._prefix_keys.get(sequence.blocks[index]) != sequence.prefix_key(index):
                 break
-            guesses.computed = (index + 1) * BLOCK_TOKENS
+            state.computed = (index + 1) * BLOCK_TOKENS
 
     def _guess(self, most: Mapping[Sequence, int], least_chance: float) -> None:
-        unread = {sequence: sequence.tokens[sequence.guesses.computed :] for sequence in most}
+        unread = {sequence: sequence.tokens[sequence.draft_state.computed :] for sequence in most}
         while unread:
             logits = self._run(unread, logit_count=1)[:, : self._vocabulary_size]
             confidences = 1 / np.exp(logits - logits.max(axis=1, keepdims=True)).sum(axis=1)
             rows = zip(unread, logits.argmax(axis=1).tolist(), confidences.tolist(), strict=True)
             unread = {}
             for sequence, token_id, confidence in rows:
-                next_chance = sequence.guesses.add(token_id, confidence)
-                if next_chance > least_chance + self._cost and len(sequence.guesses.tokens) < most[sequence]:
+                next_chance = sequence.draft_state.add(token_id, confidence)
+                if (
+                    next_chance > least_chance + self._cost
+                    and len(sequence.draft_state.tokens) < most[sequence]
+                ):
                     unread[sequence] = [token_id]
 
     def _run(self, unread: Mapping[Sequence, list[int]], logit_count: int) -> np.ndarray:
         spans = []
         for sequence, tokens in unread.items():
-            start = sequence.guesses.computed
+            start = sequence.draft_state.computed
             known = [token_id if token_id < self._vocabulary_size else 0 for token_id in tokens]
             spans.append(Span(known, start, sequence.blocks, logit_count))
             for index in range(start // BLOCK_TOKENS, (start + len(tokens) - 1) // BLOCK_TOKENS + 1):
                 self._prefix_keys.pop(sequence.blocks[index], None)
         logits = self._runner.run(Batch.of(spans)).fetch()
         for sequence, span in zip(unread, spans, strict=True):
-            end = sequence.guesses.computed = span.start + len(span.token_ids)
+            end = sequence.draft_state.computed = span.start + len(span.token_ids)
             for index in range(span.start // BLOCK_TOKENS, min(end, len(sequence.tokens)) // BLOCK_TOKENS):
                 self._prefix_keys[sequence.blocks[index]] = sequence.prefix_key(index)
         return logits

@@ -9,7 +9,7 @@ _LEARNING_RATE = 0.08
 _RECOVERY_RATE = 0.01
 
 
-class Guesses:
+class DraftState:
     def __init__(self) -> None:
         self.computed = 0  # the tokens that are in the draft model's cache
         self.tokens: list[int] = []  # this step's

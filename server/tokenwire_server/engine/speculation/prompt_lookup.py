@@ -27,7 +27,7 @@ def _spell(token_ids: Iterable[int]) -> str:
     return "".join([chr(token_id % sys.maxunicode) for token_id in token_ids])
 
 
-class Drafter:
+class PromptLookup:
     def __init__(self, token_ids: Iterable[int]) -> None:
         self._text = _spell(token_ids)
         self._chances = dict(_FIRST_CHANCES)

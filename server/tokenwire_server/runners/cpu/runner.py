@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, CacheLayout, HostLogits
+from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, HostLogits, KVCacheSpec
 from tokenwire_server.engine.image_rows import ImageRows
 from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.models.families import describe
@@ -70,7 +70,7 @@ class NativeRunner:
         self._model = PackedModel(spec, model, weights, context, self._library)
         self._context = context
         block_elements = self._model.struct.block_elements
-        self.layout = CacheLayout(
+        self.cache_spec = KVCacheSpec(
             full_bytes=block_elements[abi.FULL_POOL] * model.dtype.itemsize,
             window_bytes=block_elements[abi.WINDOW_POOL] * model.dtype.itemsize,
             window=max(attention.window or 0 for attention in spec.all(Attention)),
@@ -93,9 +93,9 @@ class NativeRunner:
     def allocate(self, block_count: int, state_count: int = 2, window_count: int = 0) -> None:
         self._block_count, self._state_count = block_count, state_count
         self._window_count = window_count or block_count
-        self._cache = huge_pages(max(1, block_count * self.layout.full_bytes))
-        self._windows = huge_pages(max(1, self._window_count * self.layout.window_bytes))
-        self._states = huge_pages(max(1, state_count * self.layout.state_bytes))
+        self._cache = huge_pages(max(1, block_count * self.cache_spec.full_bytes))
+        self._windows = huge_pages(max(1, self._window_count * self.cache_spec.window_bytes))
+        self._states = huge_pages(max(1, state_count * self.cache_spec.state_bytes))
 
     def run(self, batch: Batch) -> HostLogits:
         self._check_bounds(batch)
@@ -151,9 +151,9 @@ class NativeRunner:
             ("position", batch.positions, min(self._context, batch.block_tables.shape[1] * BLOCK_TOKENS)),
             ("block", batch.block_tables, self._block_count),
         ]
-        if self.layout.window_bytes:
+        if self.cache_spec.window_bytes:
             limits.append(("window block", batch.window_tables, self._window_count))
-        if self.layout.state_bytes:
+        if self.cache_spec.state_bytes:
             limits.append(("state slot", batch.state_slots, self._state_count))
         for name, values, limit in limits:
             if values.view(np.uint32).max() >= limit:  # a negative number reads as a huge one

@@ -116,7 +116,7 @@ class StepGraphs:
         inputs, step = self._inputs, self._inputs.static_step(bucket, self._new_step)
         if adapted:
             step.adapted_paths, step.most_rank = self._adapted_paths, self._most_rank
-        token_ids = self._sampler.with_carried(inputs.token_ids(bucket))
+        token_ids = self._sampler.fill_placeholders(inputs.token_ids(bucket))
         logits = self._logits[: bucket.sequences]
         logits.copy_(self._forward(token_ids, inputs.positions(bucket), step, inputs.kept_rows(bucket)))
         self._sampler.draw(logits, inputs.settings(bucket))

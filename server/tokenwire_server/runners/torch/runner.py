@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, CacheLayout, HostLogits, Span, StepLogits
+from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, HostLogits, KVCacheSpec, Span, StepLogits
 from tokenwire_server.models import gpu, placement
 from tokenwire_server.models.adapters.experts import avoid_copying_experts
 from tokenwire_server.models.adapters.hooks import AdapterHooks
@@ -69,14 +69,14 @@ class TorchRunner:
         self.allocate(1)
 
     @property
-    def layout(self) -> CacheLayout:
+    def cache_spec(self) -> KVCacheSpec:
         block_bytes, state_bytes = self.block_bytes_by_device().total(), self.state_bytes_by_device().total()
         if len(self.devices) > 1:  # each card has its own mix of layers, and no one split would suit them all
-            return CacheLayout(block_bytes, state_bytes=state_bytes)
+            return KVCacheSpec(block_bytes, state_bytes=state_bytes)
         windows = self._cache.windows
         window_bytes = sum(map(_block_bytes, compress(self._cache.layers, windows)))
         window = max(filter(None, windows), default=0)
-        return CacheLayout(block_bytes - window_bytes, window_bytes, window, state_bytes)
+        return KVCacheSpec(block_bytes - window_bytes, window_bytes, window, state_bytes)
 
     def block_bytes_by_device(self) -> Counter[torch.device]:
         sizes = Counter[torch.device]()
@@ -168,7 +168,7 @@ class TorchRunner:
             gpu.upload(values.astype(np.int64), self._device) for values in (batch.token_ids, ropes)
         )
         if batch.token_ids.min() < 0:
-            token_ids = self.sampler.with_carried(token_ids)
+            token_ids = self.sampler.fill_placeholders(token_ids)
         rows = batch.logit_rows.astype(np.int64) if len(batch.logit_rows) else np.zeros(1, np.int64)
         # accelerate would move a tensor to the first GPU, and the head may be on another.
         kept = rows.tolist() if len(self.devices) > 1 else gpu.upload(rows, self._device)

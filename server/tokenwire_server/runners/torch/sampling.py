@@ -85,8 +85,8 @@ class DeviceSampler:
                 )
             self.tokens = torch.zeros(rows, dtype=torch.long, device=device)
 
-    def with_carried(self, token_ids: Tensor) -> Tensor:
-        """Put the last step's tokens in place of the `carried` ids. A row that has failed there gets a 0."""
+    def fill_placeholders(self, token_ids: Tensor) -> Tensor:
+        """Replace the placeholder ids with the last step's tokens. A row that has failed there gets a 0."""
         sampled = self.tokens.index_select(0, (-1 - token_ids).clamp_(min=0)).clamp_(min=0)
         return torch.where(token_ids < 0, sampled, token_ids)
 

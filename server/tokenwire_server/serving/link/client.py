@@ -14,7 +14,7 @@ from tokenwire_server.api.reply import Chunk
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.backend import Status
 from tokenwire_server.serving.link import messages as m
-from tokenwire_server.serving.memory.buffers import Hold
+from tokenwire_server.serving.memory.buffers import Reservation
 
 # Takes what a call waits for, with the time at which the engine process sent it.
 Receive = Callable[[Chunk | m.Answer | RequestError, float], None]
@@ -26,8 +26,10 @@ _STATUS_SECONDS = 1.0
 class RemoteCall:
     """A call's work in the engine process."""
 
-    def __init__(self, client: "EngineClient", number: int, hold: Hold, receive: Receive) -> None:
-        self._client, self._number, self._hold, self._receive = client, number, hold, receive
+    def __init__(
+        self, client: "EngineClient", number: int, reservation: Reservation, receive: Receive
+    ) -> None:
+        self._client, self._number, self._reservation, self._receive = client, number, reservation, receive
         self.has_started = False  # whether the model has begun on it
 
     def start(self) -> None:
@@ -44,9 +46,9 @@ class RemoteCall:
             case m.Began():
                 self.has_started = True
             case m.Take(size, what):
-                self._client.send(self._number, m.Granted(self._hold.try_take(size, what)))
+                self._client.send(self._number, m.Granted(self._reservation.try_take(size, what)))
             case m.GiveBack(size):
-                self._hold.give_back(size)
+                self._reservation.give_back(size)
             case _:
                 if m.ends_call(event):
                     del self._client.calls[self._number]
@@ -90,11 +92,11 @@ class EngineClient(asyncio.Protocol):
                 await asyncio.wait_for(self.ended.wait(), seconds)
             transport.abort()
 
-    def open(self, opened: m.Open, hold: Hold, receive: Receive) -> RemoteCall:
+    def open(self, opened: m.Open, reservation: Reservation, receive: Receive) -> RemoteCall:
         if not self._transport:
             raise UnavailableError(ENDED)
         number = next(self._numbers)
-        self.calls[number] = call = RemoteCall(self, number, hold, receive)
+        self.calls[number] = call = RemoteCall(self, number, reservation, receive)
         self.send(number, opened)
         return call
 

@@ -32,7 +32,7 @@ from tokenwire_server.serving.adapter_registry import Deployment
 from tokenwire_server.serving.link import messages as m
 from tokenwire_server.serving.link.outbox import Outbox
 from tokenwire_server.serving.memory import estimates
-from tokenwire_server.serving.memory.buffers import Account
+from tokenwire_server.serving.memory.buffers import MemoryAccount
 from tokenwire_server.serving.prepare.generate import RequestPreparer
 from tokenwire_server.serving.prepare.pool import prepare_pooling
 from tokenwire_server.serving.prepare.prefills import Prefills
@@ -49,18 +49,18 @@ _THREADS: dict[m.Pool, int] = {
     "compile": 4,
     # A vision tower takes seconds too, and uses every core by itself.
     "images": 1,
-    # Changes of the adapters come from one party, and so are made one at a time and in order.
+    # Changes of the adapters come from one tenant, and so are made one at a time and in order.
     "adapters": 1,
 }
 _NICENESS: dict[m.Pool, int] = {"large": 10}
 _TRIM_SECONDS = 10
 
 
-class _Call(Account):
+class _Call(MemoryAccount):
     """One open call. Its memory is counted in the front end, with that of its request and its reply."""
 
     def __init__(self, number: int, opened: m.Open, outbox: Outbox, calls: dict[int, "_Call"]) -> None:
-        self.party, self.request_id = opened.party, opened.request_id
+        self.tenant, self.request_id = opened.tenant, opened.request_id
         self._number, self._outbox, self._calls = number, outbox, calls
         self.grants: SimpleQueue[RequestError | None] = SimpleQueue()
         self.preparing: Future[None] | None = None
@@ -150,7 +150,7 @@ class EngineHost:
         info = self.deployment.info
         if info.pooling:  # its steps hold the head's weights, which only this process uses
             info = replace(info, pooling=replace(info.pooling, steps=()))
-        self._outbox.put(m.NO_CALL, m.Serving(info, self.deployment.catalog.cards()))
+        self._outbox.put(m.NO_CALL, m.Serving(info, self.deployment.adapter_registry.cards()))
 
     def _carry_out(self, number: int, command: m.Command) -> None:
         call = self._calls.get(number)
@@ -170,12 +170,12 @@ class EngineHost:
 
     def _open(self, call: _Call, opened: m.Open) -> None:
         """A request keeps the adapter that its name stood for when it arrived."""
-        preparer = self.deployment.catalog.preparer(opened.adapter)
+        preparer = self.deployment.adapter_registry.preparer(opened.adapter)
 
         def work() -> None:
             call.send(m.Answer(self._result(call, preparer, pickle.loads(opened.work))))
 
-        call.preparing = self._pools[opened.pool].submit(opened.party, partial(_guarded, call, work))
+        call.preparing = self._pools[opened.pool].submit(opened.tenant, partial(_guarded, call, work))
 
     def _result(self, call: _Call, preparer: RequestPreparer, work: m.Work) -> object:
         match work:
@@ -188,8 +188,8 @@ class EngineHost:
                 return _prepared(call, prepare_score(preparer, work, call.is_over))
             case PoolRequest():
                 return _prepared(call, prepare_pooling(preparer, work, call.is_over))
-            case m.Tokenize(source, caller):
-                return preparer.tokenize(source, call, caller, call.is_over)
+            case m.Tokenize(source, principal):
+                return preparer.tokenize(source, call, principal, call.is_over)
             case m.TokenizeBare(text):
                 return preparer.tokenize_bare(text)
             case m.Decode(token_ids, skip_special_tokens):
@@ -198,12 +198,12 @@ class EngineHost:
                 return self._change_adapters(work)
 
     def _change_adapters(self, change: m.LoadAdapter | m.UnloadAdapter) -> object:
-        catalog, loaded = self.deployment.catalog, None
+        registry, loaded = self.deployment.adapter_registry, None
         try:
             if isinstance(change, m.LoadAdapter):
-                loaded = catalog.load(change.name, catalog.allowed_source(change.source))
+                loaded = registry.load(change.name, registry.allowed_source(change.source))
             else:
-                catalog.unload(change.name)
+                registry.unload(change.name)
         except LoadError as error:
             raise InvalidRequestError("source", str(error)) from None
         self._announce()
@@ -220,7 +220,7 @@ class EngineHost:
             return call.send(last)
         # Off the backend's thread, since a call can have millions of values.
         answer = partial(_guarded, call, lambda: call.send(m.Answer(prefills.results())))
-        self._pools["tokenize"].submit(call.party, answer)
+        self._pools["tokenize"].submit(call.tenant, answer)
         return None
 
 

@@ -14,7 +14,7 @@ from tokenwire_server.api.errors import RequestError
 from tokenwire_server.api.prefill import PoolRequest, ScoreRequest
 from tokenwire_server.api.reply import Chunk, ModelInfo
 from tokenwire_server.api.request import Input, RawRequest
-from tokenwire_server.serving.served_models import ModelCard, Registry
+from tokenwire_server.serving.served_models import ModelCard, ServedModels
 
 HEADER = struct.Struct("<Q")  # the length of the pickle that follows
 
@@ -40,7 +40,7 @@ def read_frame(stream: BinaryIO) -> Any:
 @dataclass(frozen=True, slots=True)
 class Tokenize:
     source: Input
-    caller: str
+    principal: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +75,7 @@ class Open(NamedTuple):
 
     work: bytes  # it stays pickled while it waits, in which form the front end has counted its memory
     pool: Pool
-    party: str
+    tenant: str
     adapter: str
     request_id: str
 
@@ -134,7 +134,7 @@ class Serving(NamedTuple):
     """Event of no call: the model is ready, or its adapters have changed."""
 
     info: ModelInfo
-    models: Registry[ModelCard]
+    models: ServedModels[ModelCard]
 
 
 class Logged(NamedTuple):

@@ -8,18 +8,18 @@ from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from tokenwire_server.api.errors import OverloadedError, RequestError, TooLargeError
-from tokenwire_server.serving.memory.quotas import Shares
+from tokenwire_server.serving.memory.quotas import Quotas
 
 _Result = TypeVar("_Result")
 # What a call holds beyond its need. It covers a read buffer, and lets a stream that is being read
-# go on when its caller's share is used up.
+# go on when its principal's share is used up.
 _SPARE_BYTES = 64 * 2**10
 # Converting data that takes more memory than this can last long enough to delay a health probe.
 _LARGE_BYTES = 128 * 2**10
 
 
 class _Turns:
-    """The queues in which one caller's calls wait for each other, and for nobody else's."""
+    """The queues in which one principal's calls wait for each other, and for nobody else's."""
 
     def __init__(self) -> None:
         self.thread = asyncio.Lock()
@@ -33,15 +33,15 @@ class Buffers:
 
     def __init__(self, total: int) -> None:
         self.total = total
-        self.shares = Shares(total)
+        self.quotas = Quotas(total)
         self.lock = threading.Lock()  # large requests are counted on the threads that parse them
         self._turns: WeakValueDictionary[str, _Turns] = WeakValueDictionary()
 
-    def turns_of(self, caller: str) -> _Turns:
-        return self._turns.get(caller) or self._turns.setdefault(caller, _Turns())
+    def turns_of(self, principal: str) -> _Turns:
+        return self._turns.get(principal) or self._turns.setdefault(principal, _Turns())
 
 
-class Account:
+class MemoryAccount:
     """Where a call's memory is counted. This one counts nothing, for work that no call has asked for."""
 
     def take(self, size: int, what: str) -> None:
@@ -58,7 +58,7 @@ class Account:
             self.give_back(size)
 
 
-class Hold(Account):
+class Reservation(MemoryAccount):
     """One call's part of the buffers. It counts nothing before `open` or after it."""
 
     def __init__(self) -> None:
@@ -66,15 +66,15 @@ class Hold(Account):
         self._used = self._reserved = 0
 
     @contextmanager
-    def open(self, buffers: Buffers, caller: str) -> Iterator[None]:
-        self._buffers, self._caller, self._turns = buffers, caller, buffers.turns_of(caller)
+    def open(self, buffers: Buffers, principal: str) -> Iterator[None]:
+        self._buffers, self._principal, self._turns = buffers, principal, buffers.turns_of(principal)
         try:
             self.take(0, "the call")
             yield
         finally:
             with buffers.lock:
                 self._buffers = None
-                buffers.shares.give_back(caller, self._reserved)
+                buffers.quotas.give_back(principal, self._reserved)
 
     def take(self, size: int, what: str) -> None:
         if refusal := self.try_take(size, what):
@@ -88,7 +88,7 @@ class Hold(Account):
             if self._buffers is None:
                 return None
             used = self._used + size
-            if buffers.shares.take(self._caller, used + _SPARE_BYTES - self._reserved):
+            if buffers.quotas.take(self._principal, used + _SPARE_BYTES - self._reserved):
                 self._reserved = used + _SPARE_BYTES
             elif used >= self._reserved:
                 return _refusal(what, used + _SPARE_BYTES, buffers.total // 2)
@@ -101,19 +101,19 @@ class Hold(Account):
         with buffers.lock:
             self._used -= size
             if self._buffers and (excess := self._reserved - self._used - _SPARE_BYTES) > 0:
-                buffers.shares.give_back(self._caller, excess)
+                buffers.quotas.give_back(self._principal, excess)
                 self._reserved -= excess
 
     @asynccontextmanager
     async def reading(self, most: int) -> AsyncIterator[None]:
         """Borrow room for a request whose size is not known until it has been read.
 
-        Most are small, so a caller's reads wait for each other before they would use up its share.
+        Most are small, so a principal's reads wait for each other before they would use up its share.
         """
         assert self._buffers
-        turns, shares = self._turns, self._buffers.shares
+        turns, quotas = self._turns, self._buffers.quotas
         async with turns.next_read:
-            while turns.reads and 2 * (shares.held[self._caller] + most) > shares.free - most:
+            while turns.reads and 2 * (quotas.held[self._principal] + most) > quotas.free - most:
                 turns.read_ended.clear()
                 await turns.read_ended.wait()
         with self.borrowed(most, "the request"):
@@ -125,7 +125,7 @@ class Hold(Account):
                 turns.read_ended.set()
 
     async def convert(self, work: Callable[[], _Result], size: int | None = None) -> _Result:
-        """Parse or serialize: small data in place, and large data on the caller's one thread.
+        """Parse or serialize: small data in place, and large data on the principal's one thread.
 
         `size` is the data's memory, and by default all that the call holds.
         """

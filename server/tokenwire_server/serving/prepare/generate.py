@@ -29,8 +29,8 @@ from tokenwire_server.decoding.sampler import ending_ids
 from tokenwire_server.prompts.chat.options import ChatOptions
 from tokenwire_server.prompts.encoder import PromptEncoder, field_of
 from tokenwire_server.prompts.vocabulary import Vocabulary
-from tokenwire_server.serving.memory.buffers import Account
-from tokenwire_server.serving.prepare.image_encoding import ImageWork
+from tokenwire_server.serving.memory.buffers import MemoryAccount
+from tokenwire_server.serving.prepare.image_encoding import ImagePreparer
 from tokenwire_server.serving.prepare.sampling_defaults import SamplingDefaults
 
 
@@ -82,11 +82,11 @@ class RequestPreparer:
     def tokenize(
         self,
         source: Input,
-        account: Account | None = None,
-        caller: str = "",
+        account: MemoryAccount | None = None,
+        principal: str = "",
         is_over: Callable[[], bool] = lambda: False,
     ) -> Tokenized:
-        images = ImageWork(self._images, account or Account(), f"{caller}:", is_over=is_over)
+        images = ImagePreparer(self._images, account or MemoryAccount(), f"{principal}:", is_over=is_over)
         return self._tokenized(self.prompts.encode(images.described(self.settled(source)[1])))
 
     def tokenize_bare(self, text: str) -> Tokenized:
@@ -101,7 +101,7 @@ class RequestPreparer:
         raw: RawRequest,
         deliver: Deliver,
         is_over: Callable[[], bool] = lambda: False,
-        account: Account | None = None,
+        account: MemoryAccount | None = None,
     ) -> Job:
         """`is_over` says whether the call has ended, which stops slow work. `account` counts images."""
         if time.monotonic() >= raw.deadline:
@@ -120,8 +120,8 @@ class RequestPreparer:
             truncation = Truncation.REFUSE  # the deployment's default applies to raw prompts only
 
         source, prompt, overridden_in_chat = self.settled(raw.input)
-        cache_salt = f"{raw.caller}:{raw.cache_salt}"
-        images = ImageWork(self._images, account or Account(), cache_salt, raw.deadline, is_over)
+        cache_salt = f"{raw.principal}:{raw.cache_salt}"
+        images = ImagePreparer(self._images, account or MemoryAccount(), cache_salt, raw.deadline, is_over)
         prompt = images.described(prompt)
         untruncated = self.prompts.encode(prompt)
         prompt_ids = self._fit(prompt, untruncated, truncation, sampling, raw.max_prompt_tokens)
@@ -170,7 +170,7 @@ class RequestPreparer:
             fingerprint=self.fingerprint,
             overridden=overridden + overridden_in_chat,
             truncated_tokens=len(untruncated) - len(prompt_ids),
-            party=raw.party,
+            tenant=raw.tenant,
             cache_salt=cache_salt,
             arrival=raw.arrival,
             deadline=raw.deadline,

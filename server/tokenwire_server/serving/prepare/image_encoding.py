@@ -9,7 +9,7 @@ from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import DeadlineError, InvalidRequestError, UnavailableError
 from tokenwire_server.api.image_inputs import Image, ImageReader, PromptImages
 from tokenwire_server.api.request import Input
-from tokenwire_server.serving.memory.buffers import Account
+from tokenwire_server.serving.memory.buffers import MemoryAccount
 
 
 def images_of(source: object) -> list[Image]:
@@ -17,11 +17,11 @@ def images_of(source: object) -> list[Image]:
 
 
 @dataclass(frozen=True)
-class ImageWork:
+class ImagePreparer:
     """One call's work on its images. `reader` is the reason instead, if the model takes none."""
 
     reader: ImageReader | str
-    account: Account = field(default_factory=Account)
+    account: MemoryAccount = field(default_factory=MemoryAccount)
     cache_salt: str = ""
     deadline: float = math.inf
     is_over: Callable[[], bool] = lambda: False

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.api.prefill import Envelope, PrefillSummary
 from tokenwire_server.api.reply import Summary
-from tokenwire_server.serving.memory.buffers import Hold
+from tokenwire_server.serving.memory.buffers import Reservation
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Record:
     arrival: float = field(default_factory=time.monotonic)
     status: str = "OK"  # the name of a gRPC status
     invalid_field: str = ""
-    caller: str = ""  # the key's kind and its position in its file, such as "api-2"
+    key_name: str = ""  # the key's kind and its position in its file, such as "api-2"
     peer: str = ""  # the address and port of the connection's other end
     adapter: str = ""  # set only once the name is known to be loaded
     prompt_tokens: int = 0
@@ -31,23 +31,25 @@ class Record:
     summary: Summary | None = None
     prefill_summary: PrefillSummary | None = None  # in its place, for a call that generates nothing
     received: bool = False  # whether the whole request has arrived
-    hold: Hold = field(default_factory=Hold)
-
-    @property
-    def party(self) -> str:
-        """Who takes turns with the others: the key, or on a server without keys the connection."""
-        return self.caller or self.peer
+    reservation: Reservation = field(default_factory=Reservation)
 
     @property
     def tenant(self) -> str:
+        """Who takes turns with the others: the key, or on a server without keys the connection."""
+        return self.key_name or self.peer
+
+    @property
+    def principal(self) -> str:
         """Whose buffers and prefix cache it uses: its key's, or without keys its host's.
 
         Connections are free, so they tell nobody apart. It holds no colon, which parts it from a cache salt.
         """
-        return self.caller or self.peer.rpartition(":")[0].removeprefix("::ffff:").replace(":", "-")
+        return self.key_name or self.peer.rpartition(":")[0].removeprefix("::ffff:").replace(":", "-")
 
     def envelope(self, adapter: str, cache_salt: str, deadline: float = math.inf) -> Envelope:
-        return Envelope(self.request_id, adapter, cache_salt, self.tenant, self.party, self.arrival, deadline)
+        return Envelope(
+            self.request_id, adapter, cache_salt, self.principal, self.tenant, self.arrival, deadline
+        )
 
     def metadata(self) -> dict[str, str | int | float]:
         """The fields that are known, under their names in the log line and the span."""
@@ -59,7 +61,7 @@ class Record:
             "request_id": self.request_id[:MAX_LABEL_BYTES],  # a longer one is refused
             "status": self.status,
             "invalid_field": self.invalid_field or None,
-            "key": self.caller or None,
+            "key": self.key_name or None,
             "adapter": self.adapter or None,
             "finish_reason": summary.finish_reason.name.lower() if summary else None,
             "prompt_tokens": self.prompt_tokens or None,

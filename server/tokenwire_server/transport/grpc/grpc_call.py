@@ -45,7 +45,7 @@ class GrpcCall:
         record = self.record
         try:
             async with (
-                record.hold.reading(limits.MAX_REQUEST_BYTES),
+                record.reservation.reading(limits.MAX_REQUEST_BYTES),
                 asyncio.timeout(limits.MAX_BODY_SECONDS),
             ):
                 data = await self.context.read()
@@ -58,17 +58,17 @@ class GrpcCall:
         record.received = True
 
         def converted() -> _Converted:
-            message = wire.parse(kind, data, record.hold)
+            message = wire.parse(kind, data, record.reservation)
             record.request_id = getattr(message, "request_id", "") or record.request_id
             refuse_unknown_fields(message)
             return convert(message)
 
-        with record.hold.borrowed(len(data), "the request"):
-            return await record.hold.convert(converted, len(data) * USUAL_GROWTH)
+        with record.reservation.borrowed(len(data), "the request"):
+            return await record.reservation.convert(converted, len(data) * USUAL_GROWTH)
 
     async def write(self, build: Callable[[], Message], size: int = 0) -> None:
         """Build a message and wait until it has been sent. `size` is the estimate of its memory."""
-        data = await self.record.hold.convert(lambda: build().SerializeToString(), size)
+        data = await self.record.reservation.convert(lambda: build().SerializeToString(), size)
         await self.context.write(data)
 
 

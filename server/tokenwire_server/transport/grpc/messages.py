@@ -17,7 +17,7 @@ from tokenwire_server.api.conversation import Chat, Message, Role, Tool, ToolCal
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.image_inputs import Image
 from tokenwire_server.api.reply import Chunk, ModelInfo, Summary, Tokenized, TokenLogprob
-from tokenwire_server.serving.served_models import ModelCard, Registry
+from tokenwire_server.serving.served_models import ModelCard, ServedModels
 from tokenwire_server.serving.telemetry.record import Record
 
 Response = TypeVar("Response", pb.GenerateResponse, pb.GenerateStreamResponse)
@@ -138,7 +138,7 @@ def read_request(message: pb.GenerateRequest, record: Record, seconds_left: floa
         constraint=_read_constraint(message),
         adapter=message.adapter,
         cache_salt=message.cache_salt,
-        caller=record.tenant,
+        principal=record.principal,
         arrival=record.arrival,
         deadline=deadline_after(seconds_left),
     )
@@ -206,7 +206,7 @@ def _same_fields(kind: type[ProtoMessage], source: object) -> dict[str, Any]:
     return {name: getattr(source, name) for name in kind.DESCRIPTOR.fields_by_name}
 
 
-def write_info(info: ModelInfo, models: Registry[ModelCard]) -> pb.GetModelInfoResponse:
+def write_info(info: ModelInfo, models: ServedModels[ModelCard]) -> pb.GetModelInfoResponse:
     execution = info.execution
     adapter_fingerprints = {name: card.fingerprint for name, card in models.named.items()}
     response = pb.GetModelInfoResponse(

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError, Message
 
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import MAX_REQUEST_FIELDS
-from tokenwire_server.serving.memory.buffers import Hold
+from tokenwire_server.serving.memory.buffers import Reservation
 from tokenwire_server.serving.memory.estimates import VALUE_BYTES, text_bytes
 
 _Message = TypeVar("_Message", bound=Message)
@@ -19,13 +19,13 @@ _FIXED_SIZES = {1: 8, 5: 4}
 _PACKED_BYTES = 8  # one byte can be an int32, in an array that grows by doubling
 
 
-def parse(kind: type[_Message], data: bytes, hold: Hold) -> _Message:
+def parse(kind: type[_Message], data: bytes, reservation: Reservation) -> _Message:
     """The message. Its memory is counted until the call ends."""
     try:
         walk = _Walk(data)
         walk.message(kind.DESCRIPTOR, 0, len(data))  # type: ignore[arg-type]
         size = len(data) + text_bytes(data) + walk.fields * VALUE_BYTES + walk.packed * _PACKED_BYTES
-        hold.take(size, "the request")
+        reservation.take(size, "the request")
         return kind.FromString(data)
     except (DecodeError, IndexError):
         raise InvalidRequestError("request", f"is not a valid {kind.DESCRIPTOR.name}") from None

@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenwire_server.api import limits
 from tokenwire_server.api.errors import OverloadedError
-from tokenwire_server.serving.memory.quotas import Shares
+from tokenwire_server.serving.memory.quotas import Quotas
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Connections:
         self._limit = limit
         self.open: set[Connection] = set()
         self.spare: dict[Connection, None] = {}  # those without an authenticated call, oldest first
-        self.shares = Shares(limit)  # of the others; it is never used up, so one is always spare
+        self.quotas = Quotas(limit)  # of the others; it is never used up, so one is always spare
 
     async def accept(self, listener: socket.socket, speaker: Speaker, tls: ssl.SSLContext | None) -> None:
         while True:
@@ -90,16 +90,16 @@ class Connection(asyncio.Protocol):
             self._requests -= 1
 
     @contextmanager
-    def kept_for(self, caller: str) -> Iterator[None]:
+    def kept_for(self, principal: str) -> Iterator[None]:
         """The span of an authenticated call, in which no new connection replaces this one."""
         port = self._port
-        if not port.shares.take(caller, 1):
+        if not port.quotas.take(principal, 1):
             raise OverloadedError("this caller's open calls hold its share of the server's connections")
         port.spare.pop(self, None)
         try:
             yield
         finally:
-            port.shares.give_back(caller, 1)
+            port.quotas.give_back(principal, 1)
             if self in port.open:
                 port.spare[self] = None
 

@@ -45,7 +45,7 @@ class Endpoint:
         try:
             with (
                 self.calls.open(self.method, request.headers, peer, request_id) as record,
-                connection_of(scope).kept_for(record.tenant),
+                connection_of(scope).kept_for(record.principal),
             ):
                 if sent_id not in ("", request_id):
                     raise InvalidRequestError(
@@ -54,7 +54,7 @@ class Endpoint:
                 if parameter := next(iter(request.query_params), None):
                     raise UnsupportedFieldError(parameter[:MAX_LABEL_BYTES], "is not supported in the URL")
                 try:
-                    await call.read_body(record.hold)
+                    await call.read_body(record.reservation)
                     record.received = True
                     await _until_disconnect(self._deliver(call, record), receive)
                 except ClientDisconnect as disconnect:

@@ -10,7 +10,7 @@ from starlette.types import Send
 
 from tokenwire_server.api import limits
 from tokenwire_server.api.errors import InvalidRequestError, RequestError
-from tokenwire_server.serving.memory.buffers import Hold
+from tokenwire_server.serving.memory.buffers import Reservation
 from tokenwire_server.serving.memory.estimates import USUAL_GROWTH
 from tokenwire_server.transport.http.body.base import Body, Json
 from tokenwire_server.transport.http.body.reading import parse_body, receive_body
@@ -47,14 +47,14 @@ class HttpCall:
         self.ignored_fields: list[str] = []  # for the reply's `tokenwire` object
         self._unknown_fields = unknown_fields
         self._body = bytearray()
-        self._hold = Hold()
+        self._reservation = Reservation()
         self._send = send
         self._started = False
 
-    async def read_body(self, hold: Hold) -> None:
-        self._hold = hold
+    async def read_body(self, reservation: Reservation) -> None:
+        self._reservation = reservation
         try:
-            self._body = await receive_body(self.request, hold)
+            self._body = await receive_body(self.request, reservation)
         except TimeoutError:
             self.headers["connection"] = "close"
             raise InvalidRequestError("body", f"did not arrive within {limits.MAX_BODY_SECONDS} s") from None
@@ -63,21 +63,21 @@ class HttpCall:
         """Parse and validate the body."""
 
         def validated() -> _Body:
-            body = read(parse_body(self._body, self._hold))
+            body = read(parse_body(self._body, self._reservation))
             self.ignored_fields = ignored_fields(body, self._unknown_fields)
             return body
 
-        return await self._hold.convert(validated, len(self._body) * USUAL_GROWTH)
+        return await self._reservation.convert(validated, len(self._body) * USUAL_GROWTH)
 
     async def reply(self, value: object) -> None:
-        await self._respond(await self._hold.convert(lambda: _serialized(value)), 200, self.headers)
+        await self._respond(await self._reservation.convert(lambda: _serialized(value)), 200, self.headers)
 
     async def event(self, value: Json | str, name: str = "") -> None:
         await self._stream(_event(value, name))
 
     async def events(self, values: Iterable[Json], size: int) -> None:
         """Send the events of one chunk, whose memory is `size`. A large one's are built on a thread."""
-        await self._stream(await self._hold.convert(lambda: b"".join(map(_event, values)), size))
+        await self._stream(await self._reservation.convert(lambda: b"".join(map(_event, values)), size))
 
     async def fail(self, error: RequestError, body: Json) -> None:
         self._body = bytearray()

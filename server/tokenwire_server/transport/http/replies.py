@@ -79,7 +79,7 @@ def _request(parsed: ParsedBody, index: int, model: Model, record: Record) -> Ra
         constraint=parsed.constraint,
         cache_salt=parsed.cache_salt,
         adapter=model.adapter,
-        caller=record.tenant,
+        principal=record.principal,
         arrival=record.arrival,
         max_prompt_tokens=parsed.max_prompt_tokens,
         api_defaults=parsed.api_defaults,

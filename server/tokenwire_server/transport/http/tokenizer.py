@@ -47,7 +47,7 @@ class TokenizerApi:
         body = await call.body(_read_tokenize)
         adapter = self._models.find(body.model).adapter
         if isinstance(body, _MessagesBody):
-            chat = await record.hold.convert(body.chat)
+            chat = await record.reservation.convert(body.chat)
             with FieldNames(CHAT_FIELD_NAMES).in_errors():
                 tokenized = await self._service.tokenize(chat, adapter, record)
         else:
@@ -60,7 +60,7 @@ class TokenizerApi:
             "tokens": tokenized.token_ids,
         }
         if body.return_token_strs:
-            reply["token_strs"] = await record.hold.convert(
+            reply["token_strs"] = await record.reservation.convert(
                 lambda: [piece.decode(errors="replace") for piece in tokenized.token_bytes]
             )
         await _reply(call, reply)

@@ -41,7 +41,7 @@ class HuggingFaceApi:
 
     async def _generate(self, call: HttpCall, record: Record, body: InputsBody, shape: str) -> None:
         model = self._models.find(body.parameters.adapter_id)
-        parsed = await record.hold.convert(lambda: body.parsed(model.do_sample_temperature))
+        parsed = await record.reservation.convert(lambda: body.parsed(model.do_sample_temperature))
         if body.stream or body.parameters.stream:
             async with aclosing(self._replies.stream(parsed, model, record)) as stream:
                 await _send_tokens(call, stream, model)
@@ -51,7 +51,7 @@ class HuggingFaceApi:
         assert reply.summary
         result: Json = {"response" if shape == "response" else "generated_text": reply.text}
         if body.parameters.details:
-            tokens = await record.hold.convert(
+            tokens = await record.reservation.convert(
                 lambda: [_token(t.token_id, t.text, t.logprob, model) for t in reply.logprobs]
             )
             result["details"] = (

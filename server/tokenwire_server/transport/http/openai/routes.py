@@ -35,11 +35,11 @@ class OpenAiApi:
 
     async def complete(self, call: HttpCall, record: Record, body: ChatBody | CompletionBody) -> None:
         model = self._models.find(body.model)
-        parsed = await record.hold.convert(body.parsed)
+        parsed = await record.reservation.convert(body.parsed)
         writer = CompletionWriter(body, parsed.replies, model.name, record.request_id, call.ignored_fields)
         if not body.stream:
             chunks = await self._replies.whole(parsed, model, record)
-            await call.reply(await record.hold.convert(lambda: writer.whole(chunks)))
+            await call.reply(await record.reservation.convert(lambda: writer.whole(chunks)))
             return
         async with aclosing(self._replies.stream(parsed, model, record)) as stream:
             async for index, chunk in stream:

@@ -98,7 +98,7 @@ class PoolingApi:
         describe: Callable[[list[Pooled]], Json],
     ) -> None:
         model = self._models.find(body.model)
-        inputs = await record.hold.convert(body.inputs)
+        inputs = await record.reservation.convert(body.inputs)
         request = PoolRequest(record.envelope(model.adapter, body.cache_salt), inputs, body.truncation)
         if isinstance(body, EmbeddingsBody):
             request = replace(request, prompt_name=body.prompt_name, dimensions=body.dimensions)
@@ -110,7 +110,7 @@ class PoolingApi:
             {
                 "id": record.request_id,
                 "model": model.name,
-                **await record.hold.convert(lambda: describe(results.items)),
+                **await record.reservation.convert(lambda: describe(results.items)),
                 "usage": {"prompt_tokens": summary.prompt_tokens, "total_tokens": summary.prompt_tokens},
                 "tokenwire": notes | ({"ignored_fields": call.ignored_fields} if call.ignored_fields else {}),
             }

@@ -23,7 +23,7 @@ class ResponsesApi:
     async def create(self, call: HttpCall, record: Record) -> None:
         body = await call.body(ResponseBody.read)
         model = self._models.find(body.model)
-        parsed = await record.hold.convert(body.parsed)
+        parsed = await record.reservation.convert(body.parsed)
         output = OutputWriter()
         begun: Json = {
             "id": f"resp_{record.request_id}",
