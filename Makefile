@@ -46,7 +46,7 @@ test-hybrid: .build/kernels/.ready ## run the contract suite on a model with rec
 	TEST_MODEL=hybrid OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(HYBRID_TESTS) $(ARGS)
 
 test-clients: .build/kernels/.ready .build/clients/.ready ## run LiteLLM, LangChain, lm-eval and other clients against a server
-	OMP_NUM_THREADS=1 $(BIN)/pytest tests/clients $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/third_party $(ARGS)
 
 test-tasks: .build/kernels/.ready .build/references/.ready ## check Classify, Embed and `tokenwire eval` against their libraries
 	PYTHONPATH=$(CURDIR)/.build/references OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile tests/tasks $(ARGS)

@@ -3,7 +3,10 @@
 import json
 from pathlib import Path
 
-from benchmarks import (
+from benchmarks import structured
+from benchmarks.harness.results import Results
+from benchmarks.harness.workload import workload_parser
+from benchmarks.parts import (
     draft_model,
     families,
     larger_model,
@@ -12,12 +15,9 @@ from benchmarks import (
     sampling,
     speculation,
     start_up,
-    structured,
     throughput,
 )
-from benchmarks.contest import GGUF_TYPES
-from benchmarks.results import Results
-from benchmarks.workload import workload_parser
+from benchmarks.parts.contest import GGUF_TYPES
 
 _PARTS = {
     "throughput": throughput.report,

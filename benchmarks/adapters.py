@@ -3,10 +3,10 @@
 import tempfile
 from pathlib import Path
 
-from benchmarks.random_adapter import save_random_adapter
-from benchmarks.results import Results
-from benchmarks.systems import grpc_burst, tokenwire_server
-from benchmarks.workload import measure, workload_parser
+from benchmarks.harness.random_adapter import save_random_adapter
+from benchmarks.harness.results import Results
+from benchmarks.harness.systems import grpc_burst, tokenwire_server
+from benchmarks.harness.workload import measure, workload_parser
 
 
 def main() -> None:

@@ -12,8 +12,8 @@ import numpy as np
 from sentence_transformers import SentenceTransformer
 
 import tokenwire
-from benchmarks.results import Results
-from benchmarks.systems import tokenwire_server
+from benchmarks.harness.results import Results
+from benchmarks.harness.systems import tokenwire_server
 
 _OURS, _THEIRS = "tokenwire", "sentence-transformers"
 # Of words: a query or a sentence, and a passage.

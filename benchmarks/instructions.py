@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.results import markdown
+from benchmarks.harness.results import markdown
 from tokenwire_server.runners.cpu import build
 
 _SOURCE = """

@@ -12,11 +12,11 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer, LlamaConfig
 
 import tokenwire
-from benchmarks.processes import processes_of
-from benchmarks.random_adapter import projection_shapes, save_random_adapter
-from benchmarks.random_weights import mark_as_nf4, nf4_parts, noise
-from benchmarks.results import markdown
-from benchmarks.systems import tokenwire_server
+from benchmarks.harness.processes import processes_of
+from benchmarks.harness.random_adapter import projection_shapes, save_random_adapter
+from benchmarks.harness.random_weights import mark_as_nf4, nf4_parts, noise
+from benchmarks.harness.results import markdown
+from benchmarks.harness.systems import tokenwire_server
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _HIDDEN, _VOCABULARY = 4096, 128256

@@ -2,9 +2,9 @@
 
 from contextlib import ExitStack
 
-from benchmarks.results import Results
-from benchmarks.systems import tokenwire_server
-from benchmarks.workload import measure, workload_parser
+from benchmarks.harness.results import Results
+from benchmarks.harness.systems import tokenwire_server
+from benchmarks.harness.workload import measure, workload_parser
 
 _PATHS = {
     "native runner": "--runner native --speculation off",

@@ -10,10 +10,10 @@ from typing import Any
 import jsonschema
 
 import tokenwire
-from benchmarks.results import Results, markdown
+from benchmarks.harness.results import Results, markdown
+from benchmarks.harness.systems import Burst, grpc_burst, tokenwire_server
+from benchmarks.harness.workload import measure, workload_parser
 from benchmarks.schemas import CASES, CATALOGUE, chat_about
-from benchmarks.systems import Burst, grpc_burst, tokenwire_server
-from benchmarks.workload import measure, workload_parser
 
 _STREAMS = 8
 _SAMPLES = 200

@@ -46,20 +46,20 @@ def _simulated_gpu():
 
 @pytest.fixture(scope="session")
 def checkpoints(tmp_path_factory):
-    from tests.support.checkpoints import Checkpoints
+    from tests.support.models.checkpoints import Checkpoints
 
     return Checkpoints(tmp_path_factory.mktemp("checkpoints"))
 
 
 @pytest.fixture(scope="session")
 def fine_tunes(checkpoints, tmp_path_factory):
-    from tests.support.fine_tunes import FineTunes
+    from tests.support.models.fine_tunes import FineTunes
 
     return FineTunes(tmp_path_factory.mktemp("fine_tunes"), checkpoints)
 
 
 @pytest.fixture(scope="session")
 def families(tmp_path_factory):
-    from tests.support.families import Families
+    from tests.support.models.families import Families
 
     return Families(tmp_path_factory.mktemp("families"))

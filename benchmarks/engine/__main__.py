@@ -5,8 +5,8 @@ from pathlib import Path
 
 from benchmarks.engine import cpu_time, device_share, regression
 from benchmarks.engine.commits import unpack
-from benchmarks.results import Results
-from benchmarks.workload import workload_parser
+from benchmarks.harness.results import Results
+from benchmarks.harness.workload import workload_parser
 
 _PARTS = {
     "cpu-time": cpu_time.report,

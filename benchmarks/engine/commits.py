@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from benchmarks.systems import SERVER
+from benchmarks.harness.systems import SERVER
 
 OURS = "this checkout"
 ROOT = Path(__file__).parents[2]

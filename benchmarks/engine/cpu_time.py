@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager
 
 from benchmarks.engine.commits import OURS
 from benchmarks.engine.tiny_model import TOKEN_IDS, tiny_model
-from benchmarks.processes import cpu_seconds, processes_of
-from benchmarks.results import Results
-from benchmarks.steady_load import Load, steady_load
-from benchmarks.systems import SERVER, tokenwire_server
+from benchmarks.harness.processes import cpu_seconds, processes_of
+from benchmarks.harness.results import Results
+from benchmarks.harness.steady_load import Load, steady_load
+from benchmarks.harness.systems import SERVER, tokenwire_server
 
 _STREAMS = 256
 _SAMPLINGS: dict[str, dict[str, float]] = {

@@ -12,9 +12,9 @@ from benchmarks.engine import simulated_engine
 from benchmarks.engine.commits import ROOT
 from benchmarks.engine.cpu_time import ENGINE, counting_cpu
 from benchmarks.engine.tiny_model import TOKEN_IDS, tiny_model
-from benchmarks.results import Results
-from benchmarks.steady_load import Load, steady_load
-from benchmarks.systems import tokenwire_server
+from benchmarks.harness.results import Results
+from benchmarks.harness.steady_load import Load, steady_load
+from benchmarks.harness.systems import tokenwire_server
 
 _CALLERS = (64, 256)
 _SAMPLINGS: dict[str, dict[str, float]] = {

@@ -12,10 +12,10 @@ from typing import Any
 
 import tokenwire
 from benchmarks.engine.commits import OURS
-from benchmarks.random_adapter import save_random_adapter
-from benchmarks.results import Results, markdown
-from benchmarks.systems import SERVER, System, free_port, tokenwire_server
-from benchmarks.workload import measure
+from benchmarks.harness.random_adapter import save_random_adapter
+from benchmarks.harness.results import Results, markdown
+from benchmarks.harness.systems import SERVER, System, free_port, tokenwire_server
+from benchmarks.harness.workload import measure
 
 _QUANTIZATIONS = {"16-bit": "auto", "8-bit": "int8", "4-bit": "int4"}
 _SAMPLINGS: list[dict[str, Any]] = [

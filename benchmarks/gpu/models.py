@@ -13,8 +13,8 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from benchmarks.gpu.options import read_options, saved_model, shape_of
 from benchmarks.gpu.shapes import CONTEXT, LORA_RANK, SavedModel, Shape
-from benchmarks.random_adapter import save_random_adapter
-from benchmarks.random_weights import mark_as_nf4, nf4_parts, noise
+from benchmarks.harness.random_adapter import save_random_adapter
+from benchmarks.harness.random_weights import mark_as_nf4, nf4_parts, noise
 
 _WRITERS = 8
 

@@ -13,7 +13,7 @@ import tokenwire
 from benchmarks.gpu.options import saved_model, shape_of
 from benchmarks.gpu.run import CheckError, Run, process_group
 from benchmarks.gpu.shapes import CONTEXT, LORA_RANK, LORAS
-from benchmarks.systems import free_port
+from benchmarks.harness.systems import free_port
 
 _PROBE_SECONDS = 2
 _SHOWN_LOG_CHARACTERS = 2500

@@ -13,7 +13,7 @@ from benchmarks.gpu.run import CheckError, Run
 from benchmarks.gpu.servers import Server
 from benchmarks.gpu.shapes import CONTEXT
 from benchmarks.gpu.summary import GREEDY, Figure, summary
-from benchmarks.steady_load import Load, steady_load
+from benchmarks.harness.steady_load import Load, steady_load
 
 # The servers of a wave start side by side, since vLLM compiles for minutes and mostly on the host. They are
 # then measured one at a time, while the others idle. An 80 GB card holds three of 8B, or one of 70B.

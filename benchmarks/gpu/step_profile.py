@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.gpu.options import read_options, saved_model, shape_of
 from benchmarks.gpu.servers import fell_back
-from benchmarks.results import markdown, streams_column
+from benchmarks.harness.results import markdown, streams_column
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import Batch, Span, blocks_for
 from tokenwire_server.startup.selection import start_backend

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from benchmarks.gpu.options import OURS_BFLOAT16, OURS_NF4, PEER_BFLOAT16, PEER_NF4
-from benchmarks.results import markdown
-from benchmarks.steady_load import SteadyFigures
+from benchmarks.harness.results import markdown
+from benchmarks.harness.steady_load import SteadyFigures
 
 GREEDY = "greedy"
 _LEVEL = 0.97  # what "level with" means

@@ -8,7 +8,7 @@ from subprocess import DEVNULL, PIPE
 import pytest
 
 import tokenwire
-from tests.client.fake_server import FakeServer
+from tests.client.support.fake_server import FakeServer
 
 
 @pytest.fixture

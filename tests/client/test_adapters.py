@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 import pytest
 
 import tokenwire
-from tests.client.fake_adapters import CHAT, KEY, LIMITS, SQL
+from tests.client.support.fake_adapters import CHAT, KEY, LIMITS, SQL
 from tokenwire import Adapter, AdapterList
 
 ADMIN_CALLS = [("load_adapter", "sql", "/srv/sql"), ("unload_adapter", "chat"), ("list_adapters",)]

@@ -9,8 +9,8 @@ from grpc import StatusCode
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 import tokenwire
-from tests.client.fake_server import PATIENCE_SECONDS, FakeServer
-from tests.client.relay import Relay
+from tests.client.support.fake_server import PATIENCE_SECONDS, FakeServer
+from tests.client.support.relay import Relay
 from tokenwire._endpoint import _KEEPALIVE
 
 

@@ -7,7 +7,7 @@ from google.rpc.error_details_pb2 import BadRequest, RequestInfo, RetryInfo
 from grpc import StatusCode
 
 import tokenwire
-from tests.client.fake_server import MAX_REQUEST_BYTES
+from tests.client.support.fake_server import MAX_REQUEST_BYTES
 
 BAD_TOP_K = BadRequest(field_violations=[{"field": "sampling.top_k"}])
 RETRY = RetryInfo(retry_delay={"seconds": 1, "nanos": 500_000_000})

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tests.client.fake_server import last_chunk
-from tests.client.pseudo_terminal import on_terminal
+from tests.client.support.fake_server import last_chunk
+from tests.client.support.pseudo_terminal import on_terminal
 from tokenwire.v1 import inference_pb2 as pb
 
 HI = [{"role": "user", "content": "Hi"}]

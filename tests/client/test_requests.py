@@ -9,7 +9,7 @@ import pydantic
 import pytest
 
 import tokenwire
-from tests.client import every_option
+from tests.client.support import every_option
 from tokenwire.v1 import inference_pb2 as pb
 
 HI = [{"role": "user", "content": "Hi"}]

@@ -6,8 +6,8 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 import tokenwire
-from tests.client import every_option
-from tests.client.fake_server import last_chunk
+from tests.client.support import every_option
+from tests.client.support.fake_server import last_chunk
 from tokenwire import Chunk, FinishReason, TokenLogprob, TopLogprob
 from tokenwire.v1 import adapters_pb2
 from tokenwire.v1 import inference_pb2 as pb

@@ -4,7 +4,7 @@ import pytest
 from grpc import StatusCode
 
 import tokenwire
-from tests.client.fake_server import FakeServer, last_chunk
+from tests.client.support.fake_server import FakeServer, last_chunk
 
 
 def test_reply_i_has_seed_plus_i_which_wraps(call, server, monkeypatch):

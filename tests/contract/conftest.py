@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.devices import PATHS, TINY
-from tests.support.reference import Reference
+from tests.support.models.reference import Reference
 from tests.support.server import Server
 
 

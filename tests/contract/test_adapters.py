@@ -8,8 +8,8 @@ import pytest
 
 import tokenwire
 from tests.support.devices import PATHS
-from tests.support.fine_tunes import CASES
-from tests.support.reference import STORY
+from tests.support.models.fine_tunes import CASES
+from tests.support.models.reference import STORY
 from tests.support.server import Server, wait_until
 
 KEY = "an-admin-key"

@@ -3,7 +3,7 @@
 from functools import partial
 
 from tests.support.devices import TINY
-from tests.support.reference import STORY
+from tests.support.models.reference import STORY
 
 GREEDY = {"temperature": 0, "top_logprobs": 0}
 

@@ -10,7 +10,7 @@ import tokenwire
 from tests.http.clients import COMPLETIONS, finish, send, serve
 from tests.support.devices import PATHS
 from tests.support.metrics import scrape
-from tests.support.scripted import prompt_for
+from tests.support.models.scripted import prompt_for
 from tests.support.server import PATIENCE, Server, wait_until
 from tokenwire_server.serving.prepare.generate import RequestPreparer
 

@@ -9,7 +9,7 @@ import torch
 
 import tokenwire
 from tests.support.jobs import byte_vocabulary, make_request
-from tests.support.scripted import prompt_for
+from tests.support.models.scripted import prompt_for
 from tests.support.server import wait_until
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_server.api.errors import DeadlineError

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.devices import FLAGS, PATHS
-from tests.support.fine_tunes import CASES, RECIPES, load
+from tests.support.models.fine_tunes import CASES, RECIPES, load
 from tests.support.server import Server
 
 ONLY_IN_PEFT = {

@@ -7,7 +7,7 @@ import shutil
 import tokenwire
 from tests.support import devices
 from tests.support.devices import PATHS, TINY
-from tests.support.scripted import CONTEXT, MODEL_TYPE, prompt_for
+from tests.support.models.scripted import CONTEXT, MODEL_TYPE, prompt_for
 from tests.support.server import Server
 
 

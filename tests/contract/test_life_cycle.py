@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.support.devices import PATHS
-from tests.support.scripted import prompt_for
+from tests.support.models.scripted import prompt_for
 from tests.support.server import PATIENCE, Server, wait_until
 from tokenwire import UnavailableError
 from tokenwire_server.startup.deployment import deploy

@@ -4,9 +4,9 @@ from functools import cache, partial
 
 import pytest
 
-from tests.support.checkpoints import SMOL
 from tests.support.devices import PATHS, REAL_GPU
-from tests.support.reference import INPUTS, NEW_TOKENS, Reference
+from tests.support.models.checkpoints import SMOL
+from tests.support.models.reference import INPUTS, NEW_TOKENS, Reference
 from tests.support.server import Server
 
 FROM_THE_HUB = [] if REAL_GPU else [SMOL]  # a GPU host may have no network

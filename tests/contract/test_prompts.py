@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tests.support.devices import PATHS
-from tests.support.scripted import CONTEXT
+from tests.support.models.scripted import CONTEXT
 from tests.support.server import Server
 from tokenwire import InvalidRequestError
 

@@ -5,7 +5,7 @@ from math import inf, nan
 import grpc
 import pytest
 
-from tests.support.scripted import CONTEXT, prompt_for
+from tests.support.models.scripted import CONTEXT, prompt_for
 from tokenwire import InvalidRequestError
 from tokenwire.v1 import inference_pb2 as pb
 

@@ -2,10 +2,10 @@
 
 from functools import partial
 
-from tests.support.checkpoints import save_random
 from tests.support.devices import FLAGS, PATHS
-from tests.support.family_configs import SHORT_CONTEXT, rope
-from tests.support.reference import NEW_TOKENS, STORY, Reference
+from tests.support.models.checkpoints import save_random
+from tests.support.models.family_configs import SHORT_CONTEXT, rope
+from tests.support.models.reference import NEW_TOKENS, STORY, Reference
 from tests.support.server import Server, at_once
 
 GREEDY = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "top_logprobs": 0}

@@ -8,10 +8,10 @@ import pytest
 
 import tokenwire
 from tests.support.devices import PATHS
-from tests.support.reference import STORY
+from tests.support.models.reference import STORY
+from tests.support.models.tokenizers import EOS
 from tests.support.server import Server, wait_until
 from tests.support.templates import SYSTEM_IN_LAST_TURN
-from tests.support.tokenizers import EOS
 
 QUESTION = [{"role": "user", "content": STORY}]
 

@@ -7,8 +7,8 @@ import weakref
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import with_settings
 from tests.support.checks import run_check
+from tests.support.models.checkpoints import with_settings
 from tests.support.processes import BIN, run
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.models import metadata

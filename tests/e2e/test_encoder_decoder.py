@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.reference import Reference
+from tests.support.models.reference import Reference
 from tests.support.server import Server
 from tokenwire import InvalidRequestError
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from tests.http.clients import call
-from tests.support.checkpoints import CONTEXT
-from tests.support.reference import Reference
-from tests.support.scripted import prompt_for
+from tests.support.models.checkpoints import CONTEXT
+from tests.support.models.reference import Reference
+from tests.support.models.scripted import prompt_for
+from tests.support.models.tokenizers import byte_level
 from tests.support.server import Server
-from tests.support.tokenizers import byte_level
 from tokenwire import InvalidRequestError
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

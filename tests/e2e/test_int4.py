@@ -7,12 +7,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.checkpoints import save_random
 from tests.support.checks import run_check
 from tests.support.devices import PATHS
-from tests.support.fine_tunes import CASES, FineTune, load, peft
-from tests.support.int4 import edit_quantization, save_4_bit, save_w4a16
-from tests.support.reference import Reference
+from tests.support.models.checkpoints import save_random
+from tests.support.models.fine_tunes import CASES, FineTune, load, peft
+from tests.support.models.int4 import edit_quantization, save_4_bit, save_w4a16
+from tests.support.models.reference import Reference
 from tests.support.server import Server
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config

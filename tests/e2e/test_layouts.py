@@ -12,9 +12,9 @@ from huggingface_hub import constants, snapshot_download
 from safetensors.torch import load_file
 from tokenizers.processors import TemplateProcessing
 
-from tests.support.fine_tunes import CASES, load, peft
+from tests.support.models.fine_tunes import CASES, load, peft
+from tests.support.models.tokenizers import byte_level, sentencepiece
 from tests.support.server import Server
-from tests.support.tokenizers import byte_level, sentencepiece
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.models import checkpoint

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.support.devices import PATHS
+from tests.support.models.scripted import prompt_for
 from tests.support.processes import BIN, needs, run
-from tests.support.scripted import prompt_for
 from tests.support.server import PATIENCE, Server, wait_until
 
 ROOT = Path(__file__).parents[2]

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.checkpoints import SMOL
+from tests.support.models.checkpoints import SMOL
+from tests.support.models.scripted import prompt_for
 from tests.support.processes import BIN, needs, run, server_process
-from tests.support.scripted import prompt_for
 from tests.support.server import PATIENCE
 
 ROOT = Path(__file__).parents[2]

@@ -7,15 +7,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
-from tests.support.checkpoints import save_random
 from tests.support.devices import PATHS
-from tests.support.families import load_as_saved
-from tests.support.fine_tunes import CASES, FineTune, load
-from tests.support.int4 import edit_quantization
+from tests.support.models.checkpoints import save_random
+from tests.support.models.families import load_as_saved
+from tests.support.models.fine_tunes import CASES, FineTune, load
+from tests.support.models.int4 import edit_quantization
+from tests.support.models.reference import Reference
+from tests.support.models.tokenizers import byte_level
 from tests.support.processes import run, server_process
-from tests.support.reference import Reference
 from tests.support.server import Server
-from tests.support.tokenizers import byte_level
 from tokenwire import Client
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from tests.http.clients import CHAT, COMPLETIONS, HELLO, RESPONSES, call, prompted, serve
-from tests.support.checkpoints import save_random, with_settings
-from tests.support.reference import Reference
+from tests.support.models.checkpoints import save_random, with_settings
+from tests.support.models.reference import Reference
 from tests.support.server import Server
 from tokenwire import InvalidRequestError
 from tokenwire_server.api.errors import LoadError, StartupError

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.checkpoints import SMOL
 from tests.support.devices import PATHS
-from tests.support.scripted import CONTEXT, prompt_for
+from tests.support.models.checkpoints import SMOL
+from tests.support.models.scripted import CONTEXT, prompt_for
 from tests.support.server import Server
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.schemas import CASES
 from benchmarks.structured import hot_samples, is_valid
-from tests.support.checkpoints import SMOL
+from tests.support.models.checkpoints import SMOL
 from tests.support.server import Server
 from tokenwire import InvalidRequestError
 

@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForSequenceClassification, ViTConfig, XGLMConfig, XGLMForCausalLM
 
-from tests.support.checkpoints import save_random
-from tests.support.fine_tunes import FineTune
-from tests.support.reference import STORY, Reference
+from tests.support.models.checkpoints import save_random
+from tests.support.models.fine_tunes import FineTune
+from tests.support.models.reference import STORY, Reference
+from tests.support.models.tokenizers import byte_level
 from tests.support.server import Server
-from tests.support.tokenizers import byte_level
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.models import formats

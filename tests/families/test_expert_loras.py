@@ -7,7 +7,7 @@ from transformers import BitsAndBytesConfig
 
 from tests.families.test_native_families import round_experts
 from tests.support.checks import run_check
-from tests.support.expert_loras import (
+from tests.support.models.expert_loras import (
     MIXERS,
     SETTINGS,
     STACKS,
@@ -16,9 +16,9 @@ from tests.support.expert_loras import (
     check_together,
     save_lora,
 )
-from tests.support.families import load_as_saved
-from tests.support.family_table import NATIVE, ROW_OF
-from tests.support.fine_tunes import QUANTIZATIONS, dequantize, peft
+from tests.support.models.families import load_as_saved
+from tests.support.models.family_table import NATIVE, ROW_OF
+from tests.support.models.fine_tunes import QUANTIZATIONS, dequantize, peft
 from tests.support.server import Server
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.reading import read_config

@@ -4,9 +4,9 @@ from functools import partial
 
 import pytest
 
-from tests.support.families import ADAPTERS, batched_adapters
-from tests.support.family_configs import FAMILIES
-from tests.support.family_table import NATIVE, ROW_OF
+from tests.support.models.families import ADAPTERS, batched_adapters
+from tests.support.models.family_configs import FAMILIES
+from tests.support.models.family_table import NATIVE, ROW_OF
 from tests.support.server import Server
 
 

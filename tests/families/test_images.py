@@ -7,9 +7,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
-from tests.support.families import random_lora
-from tests.support.images import ImageReference, ask, picture, save_image_model, user
-from tests.support.reference import STORY
+from tests.support.models.families import random_lora
+from tests.support.models.images import ImageReference, ask, picture, save_image_model, user
+from tests.support.models.reference import STORY
 from tests.support.server import Server, at_once
 from tokenwire import InvalidRequestError
 

@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModel, Gemma3nConfig, Gemma3nForConditionalGeneration
 
-from tests.support.families import CASES, load_as_saved, random_family_model, random_lora
-from tests.support.family_configs import FAMILIES
-from tests.support.fine_tunes import FineTune, peft
-from tests.support.reference import Reference
+from tests.support.models.families import CASES, load_as_saved, random_family_model, random_lora
+from tests.support.models.family_configs import FAMILIES
+from tests.support.models.fine_tunes import FineTune, peft
+from tests.support.models.reference import Reference
+from tests.support.models.tokenizers import byte_level
 from tests.support.server import Server
-from tests.support.tokenizers import byte_level
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.models import checkpoint

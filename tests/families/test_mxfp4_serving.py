@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from tests.support.checks import run_check
-from tests.support.families import CASES
-from tests.support.fine_tunes import ATTENTION, FineTune, peft
 from tests.support.loads import CONTEXT, check_same_bits
-from tests.support.mxfp4 import load_dequantized, load_packed, save_mxfp4
-from tests.support.reference import Reference
+from tests.support.models.families import CASES
+from tests.support.models.fine_tunes import ATTENTION, FineTune, peft
+from tests.support.models.mxfp4 import load_dequantized, load_packed, save_mxfp4
+from tests.support.models.reference import Reference
 from tests.support.runners import native_runner, random_updates
 from tests.support.server import Server
 from tokenwire_server.api.errors import LoadError, StartupError

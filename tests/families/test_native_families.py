@@ -7,12 +7,21 @@ import torch
 from transformers import BitsAndBytesConfig
 
 from tests.support.checks import run_check
-from tests.support.families import CASES, batched_adapters, load_as_saved, random_family_model
-from tests.support.family_configs import FAMILIES, FULL, LINEAR, SHORT_CONTEXT, SLIDING, longrope, rope, yarn
-from tests.support.family_table import NATIVE
-from tests.support.fine_tunes import QUANTIZATIONS, FineTune, dequantize
 from tests.support.loads import CONTEXT, check_same_bits
-from tests.support.reference import Reference
+from tests.support.models.families import CASES, batched_adapters, load_as_saved, random_family_model
+from tests.support.models.family_configs import (
+    FAMILIES,
+    FULL,
+    LINEAR,
+    SHORT_CONTEXT,
+    SLIDING,
+    longrope,
+    rope,
+    yarn,
+)
+from tests.support.models.family_table import NATIVE
+from tests.support.models.fine_tunes import QUANTIZATIONS, FineTune, dequantize
+from tests.support.models.reference import Reference
 from tests.support.runners import (
     native_runner,
     paged_logits,

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.support.families import random_family_model
-from tests.support.family_configs import FULL, LINEAR, rope
+from tests.support.models.families import random_family_model
+from tests.support.models.family_configs import FULL, LINEAR, rope
 from tests.support.runners import native_runner, paged_logits, random_sequences, stock_logits, worst_error
 
 QWEN3_5 = {

@@ -8,8 +8,8 @@ import torch
 from PIL import ImageDraw
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from tests.support.images import ImageReference, ask, user
-from tests.support.reference import Reference
+from tests.support.models.images import ImageReference, ask, user
+from tests.support.models.reference import Reference
 from tests.support.server import Server
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -8,8 +8,8 @@ import pytest
 from tests.gpu.test_engine import AT_FULL_SPEED
 from tests.support.engines import backend_for
 from tests.support.fake_model import WINDOW, FakeRunner, logits_after
-from tests.support.families import random_family_model
-from tests.support.tokenizers import byte_level
+from tests.support.models.families import random_family_model
+from tests.support.models.tokenizers import byte_level
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import HostLogits
 from tokenwire_server.runners.torch.graphs import StepGraphs

@@ -6,7 +6,7 @@ import torch
 
 from tests.support.devices import REAL_GPU
 from tests.support.engines import backend_for
-from tests.support.reference import INPUTS, Reference
+from tests.support.models.reference import INPUTS, Reference
 from tests.support.runners import random_sequences
 from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.models.adapters.low_rank import LowRank

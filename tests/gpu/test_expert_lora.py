@@ -7,9 +7,9 @@ from tests.gpu.test_engine import AT_FULL_SPEED, count_replays
 from tests.gpu.test_lora import LAYERS, TOLERANCES
 from tests.support.devices import DEVICE
 from tests.support.engines import backend_for
-from tests.support.expert_loras import ROUTERS, SETTINGS, save_lora
-from tests.support.families import random_family_model
-from tests.support.tokenizers import byte_level
+from tests.support.models.expert_loras import ROUTERS, SETTINGS, save_lora
+from tests.support.models.families import random_family_model
+from tests.support.models.tokenizers import byte_level
 from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.models.adapters.low_rank import LowRank
 from tokenwire_server.runners.torch.adapters import PlacedAdapter

@@ -5,7 +5,7 @@ import torch
 
 from tests.gpu.test_attention import TOLERANCES
 from tests.support.devices import DEVICE
-from tests.support.families import random_family_model
+from tests.support.models.families import random_family_model
 from tokenwire_server.models.adapters.experts import Routing
 from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.runners.torch.kernels.experts import grouped_linear

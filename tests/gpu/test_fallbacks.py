@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.checkpoints import save_random
 from tests.support.devices import DEVICE, REAL_GPU
 from tests.support.engines import backend_for
-from tests.support.reference import Reference
+from tests.support.models.checkpoints import save_random
+from tests.support.models.reference import Reference
 from tokenwire_server.api.errors import StartupError, UnsupportedError
 from tokenwire_server.models import gpu
 from tokenwire_server.runners.torch import plain

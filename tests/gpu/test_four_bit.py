@@ -13,8 +13,8 @@ from torch.nn.functional import linear
 from tests.gpu.test_engine import AT_FULL_SPEED
 from tests.support.devices import DEVICE, REAL_GPU
 from tests.support.engines import backend_for
-from tests.support.int4 import save_4_bit
-from tests.support.reference import Reference
+from tests.support.models.int4 import save_4_bit
+from tests.support.models.reference import Reference
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models import int4
 from tokenwire_server.models.quantization import bitsandbytes, compute_in_model_dtype, dense_weight

@@ -16,7 +16,7 @@ from benchmarks.gpu.options import SERVERS, read_options, saved_model
 from benchmarks.gpu.run import CheckError, Run
 from benchmarks.gpu.shapes import SHAPES
 from benchmarks.gpu.summary import Figure, summary
-from benchmarks.steady_load import LoadError, SteadyFigures
+from benchmarks.harness.steady_load import LoadError, SteadyFigures
 from scripts.gpu_check.kit import ROOT
 from tests.support.server import PATIENCE, wait_until
 from tokenwire._load.figures import Percentiles

@@ -10,17 +10,17 @@ from transformers import AutoModelForSequenceClassification
 
 from tests.gpu.test_engine import AT_FULL_SPEED
 from tests.gpu.test_patches import FAMILIES, TOO_NEW, on_kernels
-from tests.support.checkpoints import random_model, save_random
 from tests.support.devices import DEVICE, PATHS
 from tests.support.engines import backend_for
-from tests.support.families import random_family_model
-from tests.support.family_configs import rope
-from tests.support.family_table import ROW_OF
 from tests.support.jobs import make_job
-from tests.support.reference import STORY, Reference
+from tests.support.models.checkpoints import random_model, save_random
+from tests.support.models.families import random_family_model
+from tests.support.models.family_configs import rope
+from tests.support.models.family_table import ROW_OF
+from tests.support.models.reference import STORY, Reference
+from tests.support.models.tokenizers import byte_level
 from tests.support.runners import random_sequences
 from tests.support.server import Server
-from tests.support.tokenizers import byte_level
 from tests.tasks.tiny_models import random_weights, scores_of
 from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.engine.cache.kv import KVCache

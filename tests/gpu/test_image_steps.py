@@ -6,7 +6,7 @@ import pytest
 
 from tests.gpu.test_graphs import note_steps
 from tests.support.devices import PATHS
-from tests.support.images import ImageReference, ask, picture, save_image_model, user
+from tests.support.models.images import ImageReference, ask, picture, save_image_model, user
 from tests.support.server import Server
 from tokenwire_server.runners.torch.kernels import self_test
 from tokenwire_server.startup import gpu_memory

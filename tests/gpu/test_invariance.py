@@ -12,7 +12,7 @@ import torch
 
 from tests.support.devices import DEVICE, REAL_GPU
 from tests.support.engines import backend_for
-from tests.support.int4 import save_4_bit
+from tests.support.models.int4 import save_4_bit
 from tests.support.runners import random_sequences, random_updates
 from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.runners.torch.attention import Scoring

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from tests.support.devices import DEVICE
 from tests.support.engines import backend_for
-from tests.support.families import random_family_model
+from tests.support.models.families import random_family_model
 from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.models import gpu
 from tokenwire_server.models.adapters.hooks import AdapterHooks

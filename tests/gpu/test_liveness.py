@@ -5,7 +5,7 @@ import torch
 
 import tokenwire
 from tests.support.devices import PATHS
-from tests.support.scripted import prompt_for
+from tests.support.models.scripted import prompt_for
 from tests.support.server import Server, wait_until
 
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.support.checkpoints import save_random
 from tests.support.engines import backend_for
+from tests.support.models.checkpoints import save_random
 from tokenwire_server.api.errors import LoadError, StartupError
 from tokenwire_server.models import gpu
 from tokenwire_server.runners.torch.runner import TorchRunner

@@ -12,10 +12,10 @@ from tests.gpu.test_engine import AT_FULL_SPEED, count_replays
 from tests.gpu.test_fallbacks import DIFFERS, KERNELS, PLAIN, raising
 from tests.support.devices import DEVICE
 from tests.support.engines import backend_for
-from tests.support.families import random_family_model
-from tests.support.reference import Reference
+from tests.support.models.families import random_family_model
+from tests.support.models.reference import Reference
+from tests.support.models.tokenizers import byte_level
 from tests.support.runners import paged_logits, random_sequences, random_updates, stock_logits, worst_error
-from tests.support.tokenizers import byte_level
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.models.adapters.hooks import AdapterHooks

@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support.checkpoints import random_model
 from tests.support.engines import backend_for
-from tests.support.families import random_family_model
-from tests.support.reference import Reference
-from tests.support.tokenizers import byte_level
+from tests.support.models.checkpoints import random_model
+from tests.support.models.families import random_family_model
+from tests.support.models.reference import Reference
+from tests.support.models.tokenizers import byte_level
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.models import gpu, placement

@@ -7,8 +7,8 @@ import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 
-from tests.support.checkpoints import random_model
 from tests.support.devices import DEVICE
+from tests.support.models.checkpoints import random_model
 from tests.support.runners import paged_logits, random_sequences, stock_logits, worst_error
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import Batch, Span

@@ -6,7 +6,7 @@ import huggingface_hub.constants
 import pytest
 
 from tests.http.clients import serve
-from tests.support import tool_models
+from tests.support.models import tool_models
 from tokenwire_server.serving.service import Service
 
 

@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub.errors import ValidationError
 
 from tests.http.clients import HELLO, call, hub_client, prompted, serve
-from tests.support.scripted import prompt_for
+from tests.support.models.scripted import prompt_for
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.serving.service import Service
 

@@ -17,7 +17,7 @@ import pytest
 
 import tokenwire
 from tests.http.clients import HELLO, openai_client, serve
-from tests.support.images import ImageReference, ask, picture, save_image_model, user
+from tests.support.models.images import ImageReference, ask, picture, save_image_model, user
 from tests.support.processes import BIN, run
 from tests.support.server import PATIENCE, Server, wait_until
 from tokenwire import InvalidRequestError, TokenwireError

@@ -21,7 +21,7 @@ from tests.http.clients import (
     serve,
 )
 from tests.support.metrics import scrape
-from tests.support.scripted import prompt_for
+from tests.support.models.scripted import prompt_for
 from tests.support.server import PATIENCE, wait_until
 from tokenwire_server.startup.deployment import deploy
 from tokenwire_server.transport.http.openai.choices import TextChoice

@@ -8,8 +8,8 @@ import pydantic
 import pytest
 
 from tests.http.clients import CHAT, HELLO, call, hub_client, openai_client, serve
-from tests.support.checkpoints import SMOL
-from tests.support.scripted import prompt_for
+from tests.support.models.checkpoints import SMOL
+from tests.support.models.scripted import prompt_for
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.serving.service import Service
 

@@ -10,7 +10,7 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 
 from tests.http.clients import HELLO, RESPONSES, call, openai_client
-from tests.support.tool_models import CITY_CALL, CLOCK_CALL, CUES, PREAMBLE, TEXT, TOOLS, ask
+from tests.support.models.tool_models import CITY_CALL, CLOCK_CALL, CUES, PREAMBLE, TEXT, TOOLS, ask
 
 FUNCTIONS = [{"type": "function", **tool} for tool in TOOLS]
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)

@@ -7,7 +7,7 @@ from itertools import islice
 import psutil
 import pytest
 
-from benchmarks.steady_load import Load, LoadError, SteadyFigures, steady_load
+from benchmarks.harness.steady_load import Load, LoadError, SteadyFigures, steady_load
 from tokenwire._load.figures import Percentiles, Timeline
 
 LOAD = Load(3, seconds=0.2, settle_seconds=0, prompt_tokens=8, new_tokens=8, token_ids=range(10, 200))

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.http.clients import CHAT, HELLO, RESPONSES, call, openai_client, prompted, serve
-from tests.support.scripted import _model
-from tests.support.tokenizers import byte_level, spell
+from tests.support.models.scripted import _model
+from tests.support.models.tokenizers import byte_level, spell
 
 OPEN, CLOSE = "<think>", "</think>"
 THOUGHT, ANSWER = ["They", " ask", " about", " rain."], "Wet."

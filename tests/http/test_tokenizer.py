@@ -3,8 +3,8 @@
 import pytest
 
 from tests.http.clients import HELLO, call
-from tests.support.checkpoints import CONTEXT
-from tests.support.tool_models import TOOLS
+from tests.support.models.checkpoints import CONTEXT
+from tests.support.models.tool_models import TOOLS
 
 FUNCTIONS = [{"type": "function", "function": tool} for tool in TOOLS]
 

@@ -8,7 +8,7 @@ import pydantic
 import pytest
 
 from tests.http.clients import hub_client, openai_client
-from tests.support.tool_models import CITY_CALL, CLOCK_CALL, CUES, PREAMBLE, TEXT, TOOLS, ask, tagged
+from tests.support.models.tool_models import CITY_CALL, CLOCK_CALL, CUES, PREAMBLE, TEXT, TOOLS, ask, tagged
 
 FUNCTIONS = [{"type": "function", "function": tool} for tool in TOOLS]
 OPTIONS = {"model": "tgi", "tools": FUNCTIONS, "temperature": 0, "max_tokens": 200}

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.http.clients import CHAT, COMPLETIONS, HELLO, RESPONSES, call, prompted, serve
-from tests.support.scripted import prompt_for
+from tests.support.models.scripted import prompt_for
 
 THAI = prompt_for("thai")
 

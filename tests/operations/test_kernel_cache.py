@@ -4,7 +4,7 @@ import ctypes
 
 import pytest
 
-from tests.support.scripted import prompt_for
+from tests.support.models.scripted import prompt_for
 from tests.support.server import Server
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.runners.cpu import build, quantizer

@@ -13,8 +13,8 @@ import grpc
 import pytest
 
 import tokenwire
-from tests.support.checkpoints import save_random
 from tests.support.metrics import scrape
+from tests.support.models.checkpoints import save_random
 from tests.support.processes import free_ports, needs, server_process
 from tests.support.server import PATIENCE, wait_until
 from tokenwire.v1 import inference_pb2 as pb

@@ -13,8 +13,8 @@ import pytest
 import tokenwire
 from tests.http.clients import COMPLETIONS, call
 from tests.support.metrics import scrape
+from tests.support.models.scripted import prompt_for
 from tests.support.processes import server_process
-from tests.support.scripted import prompt_for
 from tests.support.server import PATIENCE, wait_until
 
 CALLERS = 8

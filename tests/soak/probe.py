@@ -10,7 +10,7 @@ import time
 from itertools import cycle
 
 import tokenwire
-from benchmarks.processes import processes_of, resident_bytes
+from benchmarks.harness.processes import processes_of, resident_bytes
 
 
 def main(address, process_id):

@@ -18,7 +18,7 @@ import grpc
 import torch
 
 import tokenwire
-from benchmarks.random_adapter import save_random_adapter
+from benchmarks.harness.random_adapter import save_random_adapter
 from tests.soak.callers import SOURCES, SWAPPED, Callers, changed, make_cases, scored_tokens
 from tests.support.metrics import scrape
 from tests.support.processes import server_process

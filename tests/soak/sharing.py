@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import tokenwire
-from benchmarks.processes import processes_of, resident_bytes
+from benchmarks.harness.processes import processes_of, resident_bytes
 from tests.soak import heavy
 from tests.soak.run import Findings, probe
 from tests.support.processes import server_process

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from tests.support.tokenizers import byte_level
+from tests.support.models.tokenizers import byte_level
 from tokenwire_server.api.request import Output, Request, Sampling
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.prompts.vocabulary import Vocabulary

@@ -3,7 +3,7 @@
 import json
 
 from tests.http.clients import openai_client, serve
-from tests.support.positional import save_reciter
+from tests.support.models.positional import save_reciter
 from tests.support.templates import Player, source_of
 from tests.support.tool_loop import ANSWER, ARGUMENTS, QUESTION, RESULT, TOOLS, Loop
 

@@ -20,10 +20,10 @@ import tokenwire
 from tests.http.clients import CHAT, HELLO, call, serve
 from tests.support.devices import PATHS
 from tests.support.metrics import scrape
+from tests.support.models.scripted import HYBRID
+from tests.support.models.tokenizers import EOS, byte_level
 from tests.support.processes import run
-from tests.support.scripted import HYBRID
 from tests.support.server import PATIENCE, Server, at_once, wait_until
-from tests.support.tokenizers import EOS, byte_level
 from tests.tasks.tiny_models import TEXTS, encoder_tokenizer, random_weights, save_classifier_lora, scores_of
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.api.request import Request

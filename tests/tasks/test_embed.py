@@ -19,8 +19,8 @@ from transformers import AutoModel
 
 import tokenwire
 from tests.support.devices import PATHS
+from tests.support.models.tokenizers import byte_level
 from tests.support.server import PATIENCE, Server, at_once, wait_until
-from tests.support.tokenizers import byte_level
 from tests.tasks.tiny_models import PAD_ID, TEXTS, encoder_tokenizer, random_weights
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.api.pooling import POOLING_MODES

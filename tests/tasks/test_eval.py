@@ -9,12 +9,12 @@ from datasets import Dataset
 from transformers import AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
-from tests.support import tool_models
-from tests.support.checkpoints import SMOL, random_model
+from tests.support.models import tool_models
+from tests.support.models.checkpoints import SMOL, random_model
+from tests.support.models.scripted import prompt_for
+from tests.support.models.tokenizers import EOS
 from tests.support.processes import BIN, run
-from tests.support.scripted import prompt_for
 from tests.support.server import Server
-from tests.support.tokenizers import EOS
 from tokenwire._cli.commands.evaluation.measuring import as_text
 
 THINGS = ["sky", "grass", "old door", "sea at noon", "fox", "night train", "lemon", "wet slate roof"]

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 from trl import SFTConfig, SFTTrainer
 
 from tests.http.clients import CHAT, COMPLETIONS, RESPONSES, call, prompted, serve
-from tests.support.checkpoints import with_settings
-from tests.support.reference import Reference
+from tests.support.models.checkpoints import with_settings
+from tests.support.models.reference import Reference
 
 ROUTES = {"Where is my parcel?": "shipping", "I was charged twice.": "billing", "It came broken.": "returns"}
 ARTICLE = "The lighthouse at Kestrel Point will be lit again on Friday, forty years after it was shut."

@@ -9,8 +9,8 @@ from transformers import pipeline
 
 import tokenwire
 from tests.http.clients import call, openai_client, serve
+from tests.support.models.reference import STORY
 from tests.support.processes import BIN, run
-from tests.support.reference import STORY
 from tokenwire_server.api.errors import StartupError
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -5,8 +5,8 @@ import torch
 from tokenizers import processors
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from tests.support.checkpoints import CONTEXT
-from tests.support.tokenizers import BOS, EOS, byte_level
+from tests.support.models.checkpoints import CONTEXT
+from tests.support.models.tokenizers import BOS, EOS, byte_level
 
 TEXTS = ["Good.", "The keeper wound the clock and fed the gulls.", "Où est ma commande ? 📦", "word " * 35]
 PAD_ID = 2

@@ -1,0 +1,1 @@
+"""What the benchmarks share: starting servers, sending load, random weights and tables of results."""
