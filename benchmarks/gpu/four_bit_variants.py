@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from benchmarks.gpu.compiled import compile_launches
+from tokenwire_server.hf.quantized.bnb_layers import bitsandbytes, four_bit_parts
 from tokenwire_server.models import gpu
-from tokenwire_server.models.adapters.low_rank import LowRank
-from tokenwire_server.models.quantization import bitsandbytes, four_bit_parts
-from tokenwire_server.runners.torch.kernels import lora
-from tokenwire_server.runners.torch.kernels.four_bit import FourBit, repack
-from tokenwire_server.runners.torch.kernels.product import PROGRAMS, Product, Tiling
+from tokenwire_server.models.lora.low_rank import LowRank
+from tokenwire_server.runners.torch.kernels.linear import lora
+from tokenwire_server.runners.torch.kernels.linear.four_bit import FourBit, repack
+from tokenwire_server.runners.torch.kernels.linear.product import PROGRAMS, Product, Tiling
 from tokenwire_server.runners.torch.kernels.tolerance import check_close
 
 # A layer's four products: the widths of the linear layers that each joins, and its inputs.

@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tokenwire
 from benchmarks.harness.results import Results, markdown
-from benchmarks.harness.systems import tokenwire_server
-from tokenwire_server.models import quantization
+from benchmarks.systems import tokenwire_server
+from tokenwire_server.hf.quantized import bnb_layers
 
 # Written for this benchmark, so that no model has learnt it by heart.
 TEXT = Path(__file__).parents[1] / "text.txt"
@@ -23,18 +23,18 @@ TEXT = Path(__file__).parents[1] / "text.txt"
 
 def _reference(model_name: str, quantize: str, token_ids: list[int]) -> tuple[float, float]:
     """The perplexity, and the most that an input of a linear layer exceeds the median of its row."""
-    options = quantization.load_options(quantize, None, on_cpu=True, keeps_fp8=False)
+    options = bnb_layers.load_options(quantize, None, on_cpu=True, keeps_fp8=False)
     model: Any = AutoModelForCausalLM.from_pretrained(
         model_name, dtype=torch.float32, device_map="cpu", **options
     )
-    quantization.compute_in_model_dtype(model)
+    bnb_layers.compute_in_model_dtype(model)
     outliers: list[float] = []
 
     def note_outlier(_: Any, inputs: tuple[torch.Tensor]) -> None:
         sizes = inputs[0].abs()
         outliers.append(float((sizes.amax(dim=-1) / sizes.median(dim=-1).values).max()))
 
-    for layer in filter(quantization.linear_shape, model.modules()):
+    for layer in filter(bnb_layers.linear_shape, model.modules()):
         layer.register_forward_pre_hook(note_outlier)
     tokens = torch.tensor([token_ids])
     with torch.inference_mode():

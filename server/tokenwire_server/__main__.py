@@ -60,7 +60,7 @@ def main(engine_module: str = ENGINE_MODULE) -> NoReturn:
         if config.check:
             if not config.trust_remote_code:
                 forbid_hub_kernels()
-            from tokenwire_server.startup.check import run_check
+            from tokenwire_server.startup.check.command import run_check
 
             if isinstance(sys.stdout, io.TextIOWrapper):  # a folder's name may not fit the terminal
                 sys.stdout.reconfigure(errors="backslashreplace")

@@ -11,12 +11,13 @@ from tests.support.checks import run_check
 from tests.support.models.checkpoints import with_settings
 from tests.support.processes import BIN, run
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.models import metadata
-from tokenwire_server.models.adapters import shared
+from tokenwire_server.hf.lora import plain
 from tokenwire_server.models.families.llama_like import Mistral
+from tokenwire_server.models.files import metadata
 from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.runners.cpu import build
-from tokenwire_server.startup import adapter_loader, check, selection
+from tokenwire_server.startup import adapter_loader, selection
+from tokenwire_server.startup.check import command
 from tokenwire_server.startup.comparison import Comparison
 from tokenwire_server.startup.selection import StartedBackend
 
@@ -60,9 +61,9 @@ def test_named_adapters_and_the_users_prompts_are_checked(checked, fine_tunes, t
     assert passed, report
     assert report.count("tokens: 32 of 32 agree") == 2
 
-    low_rank = shared.low_rank
+    low_rank = plain.low_rank
     monkeypatch.setattr(
-        shared, "low_rank", lambda base, a, b, scaling, *rest: low_rank(base, a, b, 1.02 * scaling, *rest)
+        plain, "low_rank", lambda base, a, b, scaling, *rest: low_rank(base, a, b, 1.02 * scaling, *rest)
     )
     passed, report = checked(fine_tunes["llama"].folder, *flags)
     base_part, adapter_part = report.split("adapter mine")
@@ -96,7 +97,7 @@ def test_a_dropped_adapter_fails_even_within_16_bit_tolerances(checked, fine_tun
 
 def test_the_servers_model_is_gone_before_the_reference_loads(checked, fine_tunes, monkeypatch):
     hosts = []
-    init, load = adapter_loader.AdapterLoader.__init__, check.load_plainly
+    init, load = adapter_loader.AdapterLoader.__init__, command.load_plainly
     monkeypatch.setattr(
         adapter_loader.AdapterLoader,
         "__init__",
@@ -104,7 +105,7 @@ def test_the_servers_model_is_gone_before_the_reference_loads(checked, fine_tune
             hosts.append(weakref.ref(started.host._model)) or init(self, started, config)
         ),
     )
-    monkeypatch.setattr(check, "load_plainly", lambda *given: hosts.append(hosts[0]()) or load(*given))
+    monkeypatch.setattr(command, "load_plainly", lambda *given: hosts.append(hosts[0]()) or load(*given))
     gc.collect()
     assert checked(fine_tunes["lora"].folder, "--runner", "torch")[0]
     assert hosts[1] is None
@@ -162,11 +163,11 @@ def test_a_generation_setting_that_the_server_loses_fails(
         "--config",
         tmp_path / "c.toml",
     ]
-    passed, report = checked(folder, *flags, run=check.run_check)
+    passed, report = checked(folder, *flags, run=command.run_check)
     assert passed, report
     assert "ok    whole replies: 1 of 1 equal generate's" in report
     read = metadata.read_settings
     monkeypatch.setattr(metadata, "read_settings", lambda _: read(kept))
-    passed, report = checked(folder, *flags, run=check.run_check)
+    passed, report = checked(folder, *flags, run=command.run_check)
     assert (passed, report.count("FAIL ")) == (False, 1)
     assert "FAIL  whole replies: to prompt 1, after" in report

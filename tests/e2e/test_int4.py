@@ -16,8 +16,9 @@ from tests.support.models.reference import Reference
 from tests.support.server import Server
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
-from tokenwire_server.models import formats, int4
-from tokenwire_server.models.checkpoint import load_checkpoint
+from tokenwire_server.hf.checkpoint import load_checkpoint
+from tokenwire_server.models.files import formats
+from tokenwire_server.models.weights import int4
 
 
 def answers_of(model, folder):

@@ -17,7 +17,7 @@ from tests.support.models.tokenizers import byte_level, sentencepiece
 from tests.support.server import Server
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
-from tokenwire_server.models import checkpoint
+from tokenwire_server.hf import checkpoint
 
 
 @pytest.fixture

@@ -19,8 +19,10 @@ from tests.support.server import Server
 from tokenwire import Client
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
-from tokenwire_server.models import footprint, placement, quantization
-from tokenwire_server.models.checkpoint import load_checkpoint
+from tokenwire_server.hf import footprint
+from tokenwire_server.hf.checkpoint import load_checkpoint
+from tokenwire_server.hf.quantized import bnb_layers
+from tokenwire_server.models import placement
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
 
@@ -96,7 +98,7 @@ def test_fp8_on_a_cpu_is_sized_as_it_will_be_held(tmp_path, monkeypatch):
 
 def save_dynamic(base, folder, bits):
     """Gemma 3 as unsloth saved it: some layers are skipped, under the names of transformers 4."""
-    quantization.bitsandbytes()
+    bnb_layers.bitsandbytes()
     skipped = [
         "lm_head",
         "model.multi_modal_projector",

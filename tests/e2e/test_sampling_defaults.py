@@ -15,7 +15,7 @@ from tokenwire import InvalidRequestError
 from tokenwire_server.api.errors import LoadError, StartupError
 from tokenwire_server.api.request import Sampling
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.models.generation_settings import in_effect, read_settings
+from tokenwire_server.models.files.generation_settings import in_effect, read_settings
 
 QUICK = ("--backend", "generate")
 

@@ -16,8 +16,8 @@ from tests.support.models.tokenizers import byte_level
 from tests.support.server import Server
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
-from tokenwire_server.models import formats
-from tokenwire_server.models.checkpoint import load_checkpoint
+from tokenwire_server.hf.checkpoint import load_checkpoint
+from tokenwire_server.models.files import formats
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from tests.support.models.tokenizers import byte_level
 from tests.support.server import Server
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.models import checkpoint
+from tokenwire_server.hf import checkpoint
 
 LOADED = "model.language_model"
 

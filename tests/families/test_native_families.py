@@ -33,12 +33,13 @@ from tests.support.runners import (
 from tests.support.server import Server
 from tokenwire_server.api.request import Adapter
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.models import int4, packed_tensor
-from tokenwire_server.models.adapters.hooks import AdapterHooks
+from tokenwire_server.hf.lora.hooks import AdapterHooks
+from tokenwire_server.hf.quantized import packed_tensor
+from tokenwire_server.hf.quantized.bnb_layers import bitsandbytes
+from tokenwire_server.hf.quantized.packed_layers import quantize_layers
 from tokenwire_server.models.placement import convert
-from tokenwire_server.models.quantization import bitsandbytes
-from tokenwire_server.models.quantizing import quantize_layers
 from tokenwire_server.models.rope import recompute_after
+from tokenwire_server.models.weights import int4
 
 ODD = {"hidden_size": 90, "intermediate_size": 203, "num_attention_heads": 6, "num_key_value_heads": 3}
 # What a family needs beside ODD for its heads to be whole.

@@ -5,14 +5,15 @@ from functools import partial
 import torch
 
 from tokenwire_server.engine.batch import Batch, Span
-from tokenwire_server.models.adapters.experts import Routing
-from tokenwire_server.models.adapters.low_rank import LowRank
+from tokenwire_server.hf.lora.experts import Routing
+from tokenwire_server.models.lora.low_rank import LowRank
 from tokenwire_server.models.spec import Activation
 from tokenwire_server.runners.torch.adapters import PlacedAdapter
 from tokenwire_server.runners.torch.attention import Scoring
-from tokenwire_server.runners.torch.kernels import activation, experts, recurrence, rope
-from tokenwire_server.runners.torch.kernels.four_bit import FourBit, repack
-from tokenwire_server.runners.torch.kernels.product import Product
+from tokenwire_server.runners.torch.kernels import activation, recurrence, rope
+from tokenwire_server.runners.torch.kernels.linear import experts
+from tokenwire_server.runners.torch.kernels.linear.four_bit import FourBit, repack
+from tokenwire_server.runners.torch.kernels.linear.product import Product
 from tokenwire_server.runners.torch.kernels.residual import Residual, RmsNorm
 from tokenwire_server.runners.torch.kernels.step import KernelStep
 

@@ -9,7 +9,7 @@ from tests.support.engines import backend_for
 from tests.support.models.reference import INPUTS, Reference
 from tests.support.runners import random_sequences
 from tokenwire_server.engine.batch import Batch, Span
-from tokenwire_server.models.adapters.low_rank import LowRank
+from tokenwire_server.models.lora.low_rank import LowRank
 
 AT_FULL_SPEED = "batching on the torch runner with Triton kernels and CUDA graphs"
 SMALL = ("--max-running", 4, "--max-context", 64)

@@ -11,7 +11,7 @@ from tests.support.models.expert_loras import ROUTERS, SETTINGS, save_lora
 from tests.support.models.families import random_family_model
 from tests.support.models.tokenizers import byte_level
 from tokenwire_server.engine.batch import Batch, Span
-from tokenwire_server.models.adapters.low_rank import LowRank
+from tokenwire_server.models.lora.low_rank import LowRank
 from tokenwire_server.runners.torch.adapters import PlacedAdapter
 from tokenwire_server.runners.torch.kernels.step import KernelStep
 from tokenwire_server.runners.torch.plain import PlainStep

@@ -15,10 +15,11 @@ from tokenwire_server.models import gpu
 from tokenwire_server.runners.torch import plain
 from tokenwire_server.runners.torch.attention import Scoring
 from tokenwire_server.runners.torch.graph_inputs import GraphInputs
-from tokenwire_server.runners.torch.kernels import attention, launching, lora, pages, rope, self_test, step
+from tokenwire_server.runners.torch.kernels import attention, launching, pages, rope, self_test, step
+from tokenwire_server.runners.torch.kernels.linear import lora
 from tokenwire_server.runners.torch.runner import TorchRunner
 from tokenwire_server.runners.torch.sampling import DeviceSampler
-from tokenwire_server.startup import gpu_graphs
+from tokenwire_server.startup.gpu import graphs
 
 SMALL = ("--max-running", 2, "--max-context", 40)
 GRAPHS = "batching on the torch runner with Triton kernels and CUDA graphs,"
@@ -83,7 +84,7 @@ def failing_mixed_capture(patch):
 
 
 def mixed_graphs_that_leave_no_memory(patch):
-    patch.setattr(gpu_graphs, "run_largest_steps", raising("out of memory"))
+    patch.setattr(graphs, "run_largest_steps", raising("out of memory"))
 
 
 def one_wrong_mixed_graph(patch):

@@ -16,10 +16,10 @@ from tests.support.engines import backend_for
 from tests.support.models.int4 import save_4_bit
 from tests.support.models.reference import Reference
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.models import int4
-from tokenwire_server.models.quantization import bitsandbytes, compute_in_model_dtype, dense_weight
-from tokenwire_server.runners.torch.kernels import four_bit as layout
-from tokenwire_server.runners.torch.kernels.product import HOPPER_TILINGS, TILINGS, Product
+from tokenwire_server.hf.quantized.bnb_layers import bitsandbytes, compute_in_model_dtype, dense_weight
+from tokenwire_server.models.weights import int4
+from tokenwire_server.runners.torch.kernels.linear import four_bit as layout
+from tokenwire_server.runners.torch.kernels.linear.product import HOPPER_TILINGS, TILINGS, Product
 from tokenwire_server.runners.torch.patches import four_bit, products, projections
 
 pytestmark = pytest.mark.usefixtures("tensor_cores")

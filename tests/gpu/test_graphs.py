@@ -26,11 +26,12 @@ from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.scheduler import Scheduler
+from tokenwire_server.hf.lora.hooks import AdapterHooks
 from tokenwire_server.models import gpu
-from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.runners.torch.graph_inputs import Bucket
 from tokenwire_server.runners.torch.graphs import decode_buckets, mixed_buckets
-from tokenwire_server.runners.torch.kernels import experts, launching
+from tokenwire_server.runners.torch.kernels import launching
+from tokenwire_server.runners.torch.kernels.linear import experts
 from tokenwire_server.runners.torch.kernels.residual import Residual
 from tokenwire_server.runners.torch.patches import recurrence
 from tokenwire_server.runners.torch.patches.operations import FusedAttention, FusedMlp

@@ -19,7 +19,7 @@ from tokenwire_server.runners.torch.attention import Scoring
 from tokenwire_server.runners.torch.kernels import attention
 from tokenwire_server.runners.torch.kernels.self_test import AttentionShape, random_step
 from tokenwire_server.runners.torch.kernels.step import KernelStep
-from tokenwire_server.startup import gpu_memory
+from tokenwire_server.startup.gpu import memory
 
 pytestmark = pytest.mark.usefixtures("tensor_cores")
 
@@ -57,7 +57,7 @@ def test_a_position_has_the_same_bits_in_any_chunk_and_when_decoded(cached, opti
 def test_a_4_bit_model_with_adapters_has_the_same_logits_under_any_load(
     kind, dtype, checkpoints, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(gpu_memory, "run_largest_steps", lambda *_: None)
+    monkeypatch.setattr(memory, "run_largest_steps", lambda *_: None)
     if kind == "gptq":
         save_4_bit(tmp_path, kind, num_hidden_layers=1)
     model = [tmp_path] if kind == "gptq" else [checkpoints["llama"], "--quantize", kind]

@@ -12,10 +12,11 @@ from tests.support.devices import DEVICE
 from tests.support.engines import backend_for
 from tests.support.models.families import random_family_model
 from tokenwire_server.engine.batch import Batch, Span
+from tokenwire_server.hf.lora.hooks import AdapterHooks
 from tokenwire_server.models import gpu
-from tokenwire_server.models.adapters.hooks import AdapterHooks
-from tokenwire_server.models.adapters.low_rank import LowRank
-from tokenwire_server.runners.torch.kernels import launching, lora
+from tokenwire_server.models.lora.low_rank import LowRank
+from tokenwire_server.runners.torch.kernels import launching
+from tokenwire_server.runners.torch.kernels.linear import lora
 from tokenwire_server.runners.torch.runner import TorchRunner
 
 LAYERS = 32

@@ -8,9 +8,10 @@ import torch
 from tests.support.devices import DEVICE, REAL_GPU
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import Batch, Span
-from tokenwire_server.models.adapters.low_rank import LowRank
+from tokenwire_server.models.lora.low_rank import LowRank
 from tokenwire_server.runners.torch.adapters import PlacedAdapter
-from tokenwire_server.runners.torch.kernels import launching, lora
+from tokenwire_server.runners.torch.kernels import launching
+from tokenwire_server.runners.torch.kernels.linear import lora
 from tokenwire_server.runners.torch.kernels.step import KernelStep
 from tokenwire_server.runners.torch.plain import PlainStep
 

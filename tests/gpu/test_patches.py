@@ -18,13 +18,14 @@ from tests.support.models.tokenizers import byte_level
 from tests.support.runners import paged_logits, random_sequences, random_updates, stock_logits, worst_error
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.models.adapters.hooks import AdapterHooks
-from tokenwire_server.models.checkpoint import load_checkpoint
-from tokenwire_server.runners.torch.kernels import activation, attention, experts, recurrence, rope, self_test
+from tokenwire_server.hf.checkpoint import load_checkpoint
+from tokenwire_server.hf.lora.hooks import AdapterHooks
+from tokenwire_server.runners.torch.kernels import activation, attention, recurrence, rope, self_test
+from tokenwire_server.runners.torch.kernels.linear import experts
 from tokenwire_server.runners.torch.kernels.residual import Residual
 from tokenwire_server.runners.torch.patches import layers, projections
 from tokenwire_server.runners.torch.runner import TorchRunner
-from tokenwire_server.startup import gpu_memory
+from tokenwire_server.startup.gpu import memory
 
 FUSED, EXPERTS, RECURRENCE = "fused layers", "expert kernel", "recurrence kernels"
 ALL = {"FusedLayer", "FusedAttention", "FusedMlp"}
@@ -100,7 +101,7 @@ def test_a_current_model_with_experts_decodes_in_a_graph(name, settings, tmp_pat
     model.save_pretrained(tmp_path)
     byte_level().save_pretrained(tmp_path)
     answer = Reference(tmp_path, model).answer({"prompt": "Hi"})
-    monkeypatch.setattr(gpu_memory, "run_largest_steps", lambda *_: None)
+    monkeypatch.setattr(memory, "run_largest_steps", lambda *_: None)
     with backend_for(tmp_path, "--runner", "torch", "--max-running", 2, "--max-context", 6) as backend:
         assert backend.reason == f"{AT_FULL_SPEED}, which matches the stock model"
         replays = count_replays(backend.backend.runner)
@@ -197,7 +198,7 @@ def test_a_fault_costs_its_own_patch_and_no_other(
 ):
     inject(monkeypatch)
     monkeypatch.setattr(self_test, "self_test", lambda *_: None)
-    monkeypatch.setattr(gpu_memory, "run_largest_steps", lambda *_: None)
+    monkeypatch.setattr(memory, "run_largest_steps", lambda *_: None)
     flags = ("--max-running", 1, "--max-context", 6, "--cuda-graphs", "off")
     with backend_for(with_all_three[0], *flags) as backend:
         assert backend.reason.startswith(path), backend.reason

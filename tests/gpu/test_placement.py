@@ -13,8 +13,8 @@ from tests.support.models.reference import Reference
 from tests.support.models.tokenizers import byte_level
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
+from tokenwire_server.hf.checkpoint import load_checkpoint
 from tokenwire_server.models import gpu, placement
-from tokenwire_server.models.checkpoint import load_checkpoint
 
 H100_BYTES = 81000 * 2**20
 QWEN3_32B = {

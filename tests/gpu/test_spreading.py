@@ -12,13 +12,13 @@ from tests.support.models.checkpoints import random_model
 from tests.support.runners import paged_logits, random_sequences, stock_logits, worst_error
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import Batch, Span
+from tokenwire_server.hf.lora.hooks import AdapterHooks
 from tokenwire_server.models import gpu
-from tokenwire_server.models.adapters.hooks import AdapterHooks
-from tokenwire_server.models.adapters.low_rank import LowRank
+from tokenwire_server.models.lora.low_rank import LowRank
 from tokenwire_server.runners.torch.graph_inputs import Bucket
 from tokenwire_server.runners.torch.kernels import launching, self_test
 from tokenwire_server.runners.torch.runner import TorchRunner
-from tokenwire_server.startup import gpu_memory
+from tokenwire_server.startup.gpu import memory
 
 TWO_CARDS = torch.cuda.device_count() > 1
 FIRST, SECOND = torch.device(DEVICE), torch.device("cuda:1" if TWO_CARDS else "meta")
@@ -68,7 +68,7 @@ def test_each_layer_finds_all_that_it_needs_on_its_own_device(runner, monkeypatc
 def test_the_tightest_card_sets_the_cache(runner, monkeypatch, free, blocks):
     layer_bytes = runner.cache_spec.block_bytes // 3
     monkeypatch.setattr(gpu, "free_bytes", lambda device: layer_bytes * free[device == SECOND])
-    assert gpu_memory._free_blocks(runner) == blocks
+    assert memory._free_blocks(runner) == blocks
 
 
 def test_graphs_are_left_out(runner):

@@ -23,8 +23,8 @@ from tests.support.server import PATIENCE, Server, wait_until
 from tokenwire import InvalidRequestError, TokenwireError
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_server.api.errors import StartupError
-from tokenwire_server.models.vision import reader
-from tokenwire_server.models.vision.cache import ImageCache
+from tokenwire_server.hf.vision import reader
+from tokenwire_server.hf.vision.cache import ImageCache
 
 PICTURE = picture(0)
 CHAT = [user(PICTURE, "What?")]

@@ -13,11 +13,11 @@ from tests.support.devices import PATHS
 from tests.support.server import Server
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.config.settings import Config
-from tokenwire_server.models import checkpoint
-from tokenwire_server.models.adapters import files
-from tokenwire_server.models.adapters.renaming import fit_adapter
-from tokenwire_server.models.mapped_weights import unmap_weights
-from tokenwire_server.models.source import Source
+from tokenwire_server.hf import checkpoint
+from tokenwire_server.hf.lora.renaming import fit_adapter
+from tokenwire_server.hf.mapped_weights import unmap_weights
+from tokenwire_server.models.files.source import Source
+from tokenwire_server.models.lora import files
 from tokenwire_server.startup import adapter_loader
 from tokenwire_server.startup.deployment import deploy
 

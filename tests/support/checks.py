@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from tokenwire_server.startup import check
+from tokenwire_server.startup.check import command
 
 
 def run_check(config):
     """With short replies: a random model never ends one, and the quantized references are slow."""
     defaults = replace(config.defaults, sampling={"max_new_tokens": 6, **config.defaults.sampling})
-    return check.run_check(replace(config, defaults=defaults))
+    return command.run_check(replace(config, defaults=defaults))

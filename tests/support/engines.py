@@ -10,9 +10,9 @@ from tokenwire_server.api.request import Adapter, Output, Request, Sampling
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.blocking_job import BlockingJob
-from tokenwire_server.models.adapters.files import open_adapter
-from tokenwire_server.models.adapters.shared import read_shared
-from tokenwire_server.models.source import Source
+from tokenwire_server.hf.lora.plain import read_shared
+from tokenwire_server.models.files.source import Source
+from tokenwire_server.models.lora.files import open_adapter
 from tokenwire_server.prompts.vocabulary import Vocabulary
 from tokenwire_server.startup.selection import start_backend
 

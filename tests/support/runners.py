@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from tokenwire_server.engine.batch import Batch, Span, blocks_for
-from tokenwire_server.models.adapters.low_rank import LowRank
+from tokenwire_server.models.lora.low_rank import LowRank
 from tokenwire_server.runners.cpu import build
 from tokenwire_server.runners.cpu.runner import NativeRunner
 

@@ -29,8 +29,8 @@ from tokenwire_server.api.errors import StartupError
 from tokenwire_server.api.request import Request
 from tokenwire_server.app import _sample_command
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.startup.check import run_check
-from tokenwire_server.startup.check_pooling import ask_pooled
+from tokenwire_server.startup.check.command import run_check
+from tokenwire_server.startup.check.pooling import ask_pooled
 
 CONVERSATION = [*HELLO, {"role": "assistant", "content": "Good morning."}]
 close = partial(pytest.approx, abs=5e-4)

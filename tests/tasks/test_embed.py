@@ -25,7 +25,7 @@ from tests.tasks.tiny_models import PAD_ID, TEXTS, encoder_tokenizer, random_wei
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.api.pooling import POOLING_MODES
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.startup.check import run_check
+from tokenwire_server.startup.check.command import run_check
 
 PROMPTS = {"query": "Find: ", "document": "Text: "}
 

@@ -16,7 +16,7 @@ from tests.support.server import Server
 from tests.tasks.tiny_models import TEXTS, encoder_tokenizer, random_weights
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.startup.check import run_check
+from tokenwire_server.startup.check.command import run_check
 
 QUERY, DOCUMENTS = "Who fed the gulls?", [*TEXTS, "", "too long " * 40]
 

@@ -13,7 +13,7 @@ from tokenwire_server.api.reply import AdapterInfo, ModelInfo
 from tokenwire_server.config import values
 from tokenwire_server.config.settings import HUB_PREFIX, Config
 from tokenwire_server.engine.backend import Backend
-from tokenwire_server.models.parents import readable_paths, run_folders
+from tokenwire_server.models.files.parents import readable_paths, run_folders
 from tokenwire_server.serving.prepare.generate import RequestPreparer
 from tokenwire_server.serving.served_models import ModelCard, ServedModels
 

@@ -17,13 +17,17 @@ from tokenwire_server.api.request import Adapter
 from tokenwire_server.config.settings import PLAIN_CHAT, Config
 from tokenwire_server.decoding.constraints.guide import GrammarCompiler
 from tokenwire_server.decoding.reply_format import ReplyFormat
-from tokenwire_server.models.adapters.files import check_architecture, check_size, open_adapter
-from tokenwire_server.models.adapters.low_rank import Updates
-from tokenwire_server.models.adapters.renaming import fit_adapter
-from tokenwire_server.models.adapters.shared import ADVICE, read_shared
-from tokenwire_server.models.fingerprint import adapted_fingerprint, tokenizer_digest
-from tokenwire_server.models.metadata import GenerationMetadata, find_tokenizer, read_generation_metadata
-from tokenwire_server.models.source import Source
+from tokenwire_server.hf.lora.plain import ADVICE, read_shared
+from tokenwire_server.hf.lora.renaming import fit_adapter
+from tokenwire_server.models.files.fingerprint import adapted_fingerprint, tokenizer_digest
+from tokenwire_server.models.files.metadata import (
+    GenerationMetadata,
+    find_tokenizer,
+    read_generation_metadata,
+)
+from tokenwire_server.models.files.source import Source
+from tokenwire_server.models.lora.files import check_architecture, check_size, open_adapter
+from tokenwire_server.models.lora.low_rank import Updates
 from tokenwire_server.prompts.chat.template import ChatTemplate
 from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.prompts.vocabulary import Vocabulary
@@ -31,7 +35,7 @@ from tokenwire_server.serving.adapter_registry import SERVED_VERSION, Entry
 from tokenwire_server.serving.prepare.generate import RequestPreparer
 from tokenwire_server.serving.prepare.sampling_defaults import SamplingDefaults
 from tokenwire_server.startup.fingerprints import served_fingerprint
-from tokenwire_server.startup.images import ImageReaders
+from tokenwire_server.startup.image_readers import ImageReaders
 from tokenwire_server.startup.pooling import read_pooled_adapter
 from tokenwire_server.startup.selection import StartedBackend
 
@@ -54,7 +58,7 @@ class AdapterLoader:
 
     @cached_property
     def served(self) -> RequestPreparer:
-        weights, layout = self._started.served_adapter, self._metadata.layout
+        weights, sources = self._started.served_adapter, self._metadata.sources
         on_tower = None
         if files := self._metadata.on_towers:
             if self._metadata.is_tower_only:
@@ -66,15 +70,15 @@ class AdapterLoader:
             self._metadata.generation,
             Adapter(SERVED_VERSION, weights) if weights else None,
             self._metadata.fingerprint,
-            layout.sources,
-            self._images.reader(layout.sources, self._metadata.tokenizer, on_tower),
+            sources.all,
+            self._images.reader(sources.all, self._metadata.tokenizer, on_tower),
             self._metadata.pooling,
         )
 
     def base(self) -> RequestPreparer | str:
         """The preparer of the base without the served adapter, or why there is none."""
         metadata = self._metadata
-        if not metadata.layout.adapter:
+        if not metadata.sources.adapter:
             return self.served
         if not self._config.serve_base:
             return "the served model is an adapter, and the server runs without --serve-base"
@@ -85,7 +89,7 @@ class AdapterLoader:
         try:
             with explained("its own files cannot be read"):
                 tokenizer = self._base_tokenizer
-                sources = metadata.layout.base_sources
+                sources = metadata.sources.base_sources
                 generation = read_generation_metadata(sources, tokenizer, metadata.generation_config)
                 images = self._images.reader(sources, tokenizer, None)
                 return self._preparer(tokenizer, generation, None, metadata.base_fingerprint, sources, images)
@@ -106,7 +110,7 @@ class AdapterLoader:
             pooling = metadata.pooling
             task = pooling.task if pooling and not pooling.reads_logits else "generate"
             files = open_adapter(source, task, max_bytes)
-            check_architecture(files, metadata.layout.weights)
+            check_architecture(files, metadata.sources.weights)
             fitted = fit_adapter(files, metadata.tree)
             updates: Updates = {}
             if fitted is None:
@@ -122,15 +126,15 @@ class AdapterLoader:
             check_size(size, max_bytes, "in memory")
             fingerprint = adapted_fingerprint(metadata.base_fingerprint, files)
 
-            layout = replace(metadata.layout, adapter=source, base_tokenizer=self._base_tokenizer)
-            tokenizer = self._tokenizer_of(layout.adapter_sources)
-            generation = read_generation_metadata(layout.sources, tokenizer, metadata.generation_config)
+            sources = replace(metadata.sources, adapter=source, base_tokenizer=self._base_tokenizer)
+            tokenizer = self._tokenizer_of(sources.adapter_sources)
+            generation = read_generation_metadata(sources.all, tokenizer, metadata.generation_config)
             self._log_parts(location, generation)
             tokenizer = self._shared(tokenizer)
-            images = self._images.reader(layout.sources, tokenizer, on_tower)
+            images = self._images.reader(sources.all, tokenizer, on_tower)
             adapter = Adapter(version, prepare()) if fitted else None
             preparer = self._preparer(
-                tokenizer, generation, adapter, fingerprint, layout.sources, images, pooling
+                tokenizer, generation, adapter, fingerprint, sources.all, images, pooling
             )
         rank = max((update.rank for update in updates.values()), default=on_tower.rank if on_tower else 0)
         return Entry(preparer, AdapterInfo(name, location, version, rank, size))
@@ -139,14 +143,14 @@ class AdapterLoader:
         """Read what later adapters need of the base now, even if the served adapter brings its own."""
         metadata = self._metadata
         with suppress(Exception):  # it is no reason not to serve, and loading an adapter will report it
-            read_generation_metadata(metadata.layout.base_sources, self._base_tokenizer, {})
+            read_generation_metadata(metadata.sources.base_sources, self._base_tokenizer, {})
 
     @cached_property
     def _base_tokenizer(self) -> Any:
         """The base's tokenizer. One that came with the served adapter is not for other adapters."""
-        layout = self._metadata.layout
+        sources = self._metadata.sources
         found = (
-            find_tokenizer(layout.base_sources, self._config.trust_remote_code) if layout.adapter else None
+            find_tokenizer(sources.base_sources, self._config.trust_remote_code) if sources.adapter else None
         )
         return found or self._metadata.tokenizer
 
@@ -170,7 +174,7 @@ class AdapterLoader:
         log.info(
             "%s: weights from %s, tokenizer from %s, chat template from %s, generation_config from %s",
             subject,
-            self._metadata.layout.weights.location,
+            self._metadata.sources.weights.location,
             origins.tokenizer,
             "--chat-template" if self._config.chat_template else origins.chat_template or "nowhere",
             " and ".join(origins.generation_config) or "nowhere",

@@ -17,8 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import Batch, Runner, Span, StepLogits, blocks_for
-from tokenwire_server.models import gpu, int4, rope
-from tokenwire_server.models.quantization import dense_weight, is_quantized, saved_kind
+from tokenwire_server.hf.quantized.bnb_layers import dense_weight, is_quantized, saved_kind
+from tokenwire_server.models import gpu, rope
+from tokenwire_server.models.weights import int4
 
 log = logging.getLogger(__name__)
 

@@ -89,7 +89,7 @@ def _info(started: StartedBackend, preparer: RequestPreparer, config: Config) ->
         supports_thinking=preparer.reply_format.supports_thinking,
         supports_tools=preparer.reply_format.tools.supported,
         execution=started.execution,
-        base_model=metadata.layout.weights.location if metadata.layout.adapter else "",
+        base_model=metadata.sources.weights.location if metadata.sources.adapter else "",
         fingerprint=preparer.fingerprint,
         quantization=metadata.quantization,
         default_sampling=preparer.default_sampling,

@@ -10,7 +10,7 @@ from tokenwire_server.api.errors import LoadError, StartupError, UnsupportedErro
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import Batch, Runner, Span
 from tokenwire_server.engine.speculation.draft_model import DraftModel
-from tokenwire_server.models.checkpoint import ModelMetadata, load_checkpoint
+from tokenwire_server.hf.checkpoint import ModelMetadata, load_checkpoint
 from tokenwire_server.runners.cpu import build
 from tokenwire_server.runners.cpu.runner import NativeRunner
 
@@ -42,7 +42,7 @@ def load_draft(config: Config, served: ModelMetadata) -> Draft:
             Config(model=config.draft_model, runner="native", trust_remote_code=config.trust_remote_code)
         )
         metadata = checkpoint.metadata
-        if metadata.layout.adapter:
+        if metadata.sources.adapter:
             raise LoadError("it is an adapter; merge it into its base")
         _check_vocabulary(metadata, served)
         context = min(metadata.context_tokens, served.context_tokens)

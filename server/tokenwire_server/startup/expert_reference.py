@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tokenwire_server.models.quantizing import quantize
+from tokenwire_server.hf.quantized.packed_layers import quantize
 
 
 class NativeExperts(TorchFunctionMode):

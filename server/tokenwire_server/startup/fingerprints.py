@@ -5,11 +5,11 @@ from typing import Any
 
 from tokenwire_server.api.pooling import Pooling
 from tokenwire_server.config.settings import Config
-from tokenwire_server.models import fingerprint
-from tokenwire_server.models.checkpoint import ModelMetadata
-from tokenwire_server.models.metadata import GenerationMetadata
-from tokenwire_server.models.source import Source
-from tokenwire_server.models.vision import processor
+from tokenwire_server.hf.checkpoint import ModelMetadata
+from tokenwire_server.hf.vision import processor
+from tokenwire_server.models.files import fingerprint
+from tokenwire_server.models.files.metadata import GenerationMetadata
+from tokenwire_server.models.files.source import Source
 
 # The server's settings that change the answer to an unchanged request.
 _DECIDING = (
@@ -33,7 +33,7 @@ def served_fingerprint(
     pooling: Pooling | None,
 ) -> str:
     """The fingerprint of the served model, its base or a named adapter. `sources` has its saved files."""
-    has_tower = bool(metadata.layout.weights.json("config.json").get("vision_config"))
+    has_tower = bool(metadata.sources.weights.json("config.json").get("vision_config"))
     settings = {name: value for name, value in generation.settings.items() if value is not None}
     return fingerprint.with_settings(
         weights,
@@ -43,6 +43,6 @@ def served_fingerprint(
         pooling,
         pooling and metadata.context_tokens,  # where its inputs are cut
         # A named adapter may pool with the served one's modules.
-        pooling and fingerprint.sentence_modules([*sources, *metadata.layout.sources]),
+        pooling and fingerprint.sentence_modules([*sources, *metadata.sources.all]),
         has_tower and processor.read_ahead(sources),
     )

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import tokenwire_server
-from tokenwire_server.models.checkpoint import Checkpoint
+from tokenwire_server.hf.checkpoint import Checkpoint
 from tokenwire_server.runners.cpu import build
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class PassedComparison:
 
     def __init__(self, checkpoint: Checkpoint, *runner_settings: object) -> None:
         model, metadata = checkpoint.model, checkpoint.metadata
-        adapter = metadata.layout.adapter
+        adapter = metadata.sources.adapter
         parts = (
             metadata.fingerprint,
             json.dumps(model.config.to_dict() | {"_name_or_path": ""}, default=str),

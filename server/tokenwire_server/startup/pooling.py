@@ -13,15 +13,16 @@ from tokenwire_server.api.errors import LoadError, StartupError
 from tokenwire_server.api.pooling import Pooling, Task
 from tokenwire_server.api.reply import Execution
 from tokenwire_server.config.settings import Config
-from tokenwire_server.models import packed_tensor, placement, rope
-from tokenwire_server.models.adapters.files import AdapterFiles
-from tokenwire_server.models.adapters.low_rank import Updates
-from tokenwire_server.models.adapters.shared import ADVICE, read_shared
-from tokenwire_server.models.checkpoint import Checkpoint, ModelMetadata
-from tokenwire_server.models.mapped_weights import unmap_weights
+from tokenwire_server.hf.backends.padded.backend import PaddedBackend
+from tokenwire_server.hf.backends.padded.model import PaddedModel
+from tokenwire_server.hf.checkpoint import Checkpoint, ModelMetadata
+from tokenwire_server.hf.lora.plain import ADVICE, read_shared
+from tokenwire_server.hf.mapped_weights import unmap_weights
+from tokenwire_server.hf.quantized import packed_tensor
+from tokenwire_server.models import placement, rope
+from tokenwire_server.models.lora.files import AdapterFiles
+from tokenwire_server.models.lora.low_rank import Updates
 from tokenwire_server.models.pooling import heads, sentence_folder
-from tokenwire_server.runners.padded.backend import PaddedBackend
-from tokenwire_server.runners.padded.model import PaddedModel
 from tokenwire_server.startup.runners import AdapterHost
 
 log = logging.getLogger(__name__)
@@ -125,7 +126,7 @@ def _own_classifier(adapter: AdapterFiles, metadata: ModelMetadata, host: Adapte
     """A named adapter's labels, activation and prompts, which are those that it would have as --model."""
     served = metadata.pooling
     assert served
-    own = heads.read_classifier(replace(metadata.layout, adapter=adapter.source), served.width)
+    own = heads.read_classifier(replace(metadata.sources, adapter=adapter.source), served.width)
     if own.reads_logits != served.reads_logits:
         raise LoadError(f"the adapter has another kind of head than the served model; {ADVICE}")
     if own.reads_logits:

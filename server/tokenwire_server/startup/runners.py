@@ -12,12 +12,13 @@ from tokenwire_server.api.errors import StartupError, UnsupportedError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import Runner
 from tokenwire_server.engine.speculation.draft_model import DraftModel
-from tokenwire_server.models import packed_tensor, placement
-from tokenwire_server.models.adapters.hooks import AdapterHooks
-from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
-from tokenwire_server.models.checkpoint import Checkpoint
+from tokenwire_server.hf.checkpoint import Checkpoint
+from tokenwire_server.hf.lora.hooks import AdapterHooks
+from tokenwire_server.hf.mapped_weights import unmap_weights
+from tokenwire_server.hf.quantized import packed_tensor
+from tokenwire_server.models import placement
 from tokenwire_server.models.families import describe
-from tokenwire_server.models.mapped_weights import unmap_weights
+from tokenwire_server.models.lora.low_rank import BaseLayer, Updates
 from tokenwire_server.models.spec import GatedDelta, Router
 from tokenwire_server.runners.cpu import build
 from tokenwire_server.runners.cpu import runner as native

@@ -18,17 +18,18 @@ from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.cache.window import WindowCache
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.scheduler import Scheduler
-from tokenwire_server.models import gpu, packed_tensor, placement, rope
-from tokenwire_server.models.adapters.hooks import AdapterHooks
-from tokenwire_server.models.checkpoint import Checkpoint, ModelMetadata, load_checkpoint
-from tokenwire_server.models.mapped_weights import unmap_weights
+from tokenwire_server.hf.backends.generate import GenerateBackend, ModelWrapper
+from tokenwire_server.hf.checkpoint import Checkpoint, ModelMetadata, load_checkpoint
+from tokenwire_server.hf.lora.hooks import AdapterHooks
+from tokenwire_server.hf.mapped_weights import unmap_weights
+from tokenwire_server.hf.quantized import packed_tensor
+from tokenwire_server.models import gpu, placement, rope
 from tokenwire_server.runners.cpu import quantizer
-from tokenwire_server.runners.generate import GenerateBackend, ModelWrapper
 from tokenwire_server.runners.torch import runner as torch_runner
 from tokenwire_server.serving.prepare.sampling_defaults import SamplingDefaults
 from tokenwire_server.startup.capacity import log_capacity
-from tokenwire_server.startup.gpu_dtype import use_float16_if_safe
-from tokenwire_server.startup.gpu_runner import build_on_gpu
+from tokenwire_server.startup.gpu.dtype import use_float16_if_safe
+from tokenwire_server.startup.gpu.runner import build_on_gpu
 from tokenwire_server.startup.pooling import check_settings, start_padded
 from tokenwire_server.startup.runners import (
     AdapterHost,

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from tests.support.devices import DEVICE
 from tests.support.models.reference import INPUTS, Reference
-from tokenwire_server.models.quantization import bitsandbytes, is_quantized
+from tokenwire_server.hf.quantized.bnb_layers import bitsandbytes, is_quantized
 
 with suppress(ModuleNotFoundError):  # only the quantized ones need it
     bitsandbytes()

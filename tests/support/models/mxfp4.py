@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, Mxfp4Config
 from tests.support.models.families import random_family_model
 from tests.support.models.tokenizers import byte_level
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.models.checkpoint import load_checkpoint
+from tokenwire_server.hf.checkpoint import load_checkpoint
 
 # 5 and 11 blocks deep, so that neither the kernels' steps of 64 nor their words of 4 scales come out even.
 SIZES = {"hidden_size": 160, "intermediate_size": 352}

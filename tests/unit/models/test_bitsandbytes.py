@@ -4,8 +4,8 @@ import pytest
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.config.settings import Config
-from tokenwire_server.models.checkpoint import load_checkpoint
-from tokenwire_server.models.quantization import bitsandbytes
+from tokenwire_server.hf.checkpoint import load_checkpoint
+from tokenwire_server.hf.quantized.bnb_layers import bitsandbytes
 
 
 @pytest.mark.parametrize("name", ["compute_dtype", "compute_type_is_set", "support_avx512bf16_for_cpu"])

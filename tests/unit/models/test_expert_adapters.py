@@ -21,10 +21,10 @@ from tests.support.models.fine_tunes import peft
 from tests.support.models.tokenizers import byte_level
 from tests.support.server import Server
 from tokenwire_server.api.errors import LoadError
-from tokenwire_server.models.adapters.files import open_adapter
-from tokenwire_server.models.adapters.hooks import adaptable_layers
-from tokenwire_server.models.adapters.shared import read_shared
-from tokenwire_server.models.source import Source
+from tokenwire_server.hf.lora.hooks import adaptable_layers
+from tokenwire_server.hf.lora.plain import read_shared
+from tokenwire_server.models.files.source import Source
+from tokenwire_server.models.lora.files import open_adapter
 
 ONE_CASE = CASES[:1]
 WEIGHTS = "adapter_model.safetensors"

@@ -11,8 +11,12 @@ from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 from tests.support.server import Server
-from tokenwire_server.models.fingerprint import adapted_fingerprint, loaded_fingerprint, saved_fingerprint
-from tokenwire_server.models.source import Source
+from tokenwire_server.models.files.fingerprint import (
+    adapted_fingerprint,
+    loaded_fingerprint,
+    saved_fingerprint,
+)
+from tokenwire_server.models.files.source import Source
 
 EMBEDDING, PROJECTION, NORM = "model.embed_tokens.weight", "model.layers.0.up.weight", "model.norm.weight"
 

@@ -13,8 +13,8 @@ from transformers.models.llava.image_processing_pil_llava import LlavaImageProce
 
 from tests.support.processes import run
 from tokenwire_server.api.image_inputs import Image
-from tokenwire_server.models.vision import files
-from tokenwire_server.models.vision.processor import largest_copy
+from tokenwire_server.hf.vision import files
+from tokenwire_server.hf.vision.processor import largest_copy
 
 
 def saved(picture, kind="PNG", **options):

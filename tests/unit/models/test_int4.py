@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tokenwire_server.models import int4
+from tokenwire_server.models.weights import int4
 
 
 def plainly_rounded(weight):

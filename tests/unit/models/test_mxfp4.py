@@ -5,8 +5,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.models.mxfp4 import load_dequantized, load_packed, save_mxfp4
-from tokenwire_server.models.footprint import weight_bytes
-from tokenwire_server.models.mxfp4 import Mxfp4Stack
+from tokenwire_server.hf.footprint import weight_bytes
+from tokenwire_server.models.weights.mxfp4 import Mxfp4Stack
 
 STACK = "model.layers.1.mlp.experts.down_proj"
 

@@ -17,7 +17,7 @@ from huggingface_hub.utils import _http
 from tests.support.models.fine_tunes import load
 from tests.support.server import Server
 from tokenwire_server.api.errors import LoadError
-from tokenwire_server.models.source import Source
+from tokenwire_server.models.files.source import Source
 
 MODEL = "our-team/model"
 

@@ -16,11 +16,11 @@ from tests.support.runners import paged_logits, random_sequences, random_updates
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import Batch, Span
-from tokenwire_server.models import packed_tensor
-from tokenwire_server.models.adapters.hooks import AdapterHooks
-from tokenwire_server.models.checkpoint import load_checkpoint
+from tokenwire_server.hf.checkpoint import load_checkpoint
+from tokenwire_server.hf.lora.hooks import AdapterHooks
+from tokenwire_server.hf.quantized import packed_tensor
+from tokenwire_server.hf.quantized.packed_layers import quantize, quantize_layers
 from tokenwire_server.models.placement import convert
-from tokenwire_server.models.quantizing import quantize, quantize_layers
 from tokenwire_server.runners.cpu import abi, build
 from tokenwire_server.runners.cpu.quantizer import quantize_with
 from tokenwire_server.runners.cpu.runner import NativeRunner

@@ -9,8 +9,8 @@ from tests.support.loads import CONTEXT, check_same_bits
 from tests.support.models.checkpoints import random_model
 from tests.support.models.fine_tunes import load
 from tests.support.runners import native_runner
+from tokenwire_server.hf.quantized.packed_layers import quantize_layers
 from tokenwire_server.models.placement import convert
-from tokenwire_server.models.quantizing import quantize_layers
 
 
 @pytest.mark.parametrize("weights", ["float32", "bfloat16", "int8", "int4", "nf4"])

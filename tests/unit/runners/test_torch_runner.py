@@ -9,7 +9,7 @@ from tests.support.models.checkpoints import GEMMA2, random_model
 from tests.support.models.families import random_family_model
 from tests.support.runners import paged_logits, random_sequences, stock_logits, worst_error
 from tokenwire_server.engine.batch import Batch, Span
-from tokenwire_server.models.adapters.hooks import AdapterHooks
+from tokenwire_server.hf.lora.hooks import AdapterHooks
 from tokenwire_server.runners.torch import mixers, plain
 from tokenwire_server.runners.torch.norms import fuse_norms
 from tokenwire_server.runners.torch.runner import TorchRunner

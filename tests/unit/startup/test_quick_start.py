@@ -12,9 +12,9 @@ from tests.support.models.fine_tunes import load
 from tests.support.processes import run
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
-from tokenwire_server.models import footprint
-from tokenwire_server.models.checkpoint import load_checkpoint
-from tokenwire_server.models.quantization import is_quantized, quantized_parts
+from tokenwire_server.hf import footprint
+from tokenwire_server.hf.checkpoint import load_checkpoint
+from tokenwire_server.hf.quantized.bnb_layers import is_quantized, quantized_parts
 from tokenwire_server.runners.cpu import build, quantizer
 from tokenwire_server.startup import comparison, selection
 from tokenwire_server.startup.selection import start_backend

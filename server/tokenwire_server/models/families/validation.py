@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.models.mxfp4 import Mxfp4Stack
-from tokenwire_server.models.quantization import linear_shape
+from tokenwire_server.hf.quantized.bnb_layers import linear_shape
 from tokenwire_server.models.spec import (
     Attention,
     Convolution,
@@ -21,6 +20,7 @@ from tokenwire_server.models.spec import (
     Vector,
 )
 from tokenwire_server.models.tensors import FLOAT_TYPES, bias_at, holder_at, weight_at
+from tokenwire_server.models.weights.mxfp4 import Mxfp4Stack
 
 
 def check_describes(spec: ModelSpec, model: Any, decoder_path: str) -> None:

@@ -12,9 +12,9 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from tokenwire_server.api.pooling import Pooling
-from tokenwire_server.models.adapters.low_rank import Updates
+from tokenwire_server.hf.quantized.bnb_layers import dense_weight, linear_shape
+from tokenwire_server.models.lora.low_rank import Updates
 from tokenwire_server.models.pooling.heads import linear_head
-from tokenwire_server.models.quantization import dense_weight, linear_shape
 
 log = logging.getLogger(__name__)
 

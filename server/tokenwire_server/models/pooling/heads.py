@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.pooling import Pooling, Task, TextTemplate, Vector
-from tokenwire_server.models.adapters.files import AdapterFiles
-from tokenwire_server.models.layout import Layout
+from tokenwire_server.models.files.checkpoint_sources import CheckpointSources
+from tokenwire_server.models.lora.files import AdapterFiles
 from tokenwire_server.models.pooling import sentence_folder
 from tokenwire_server.models.pooling.task import head_task
 
@@ -54,10 +54,10 @@ def keeping_base_head(adapter: AdapterFiles, head: Collection[str]) -> AdapterFi
     return replace(adapter, config=config)
 
 
-def read_pooling(task: Task, model: Any, layout: Layout) -> Pooling:
-    config, source = model.config, sentence_folder.sentence_source(layout)
+def read_pooling(task: Task, model: Any, sources: CheckpointSources) -> Pooling:
+    config, source = model.config, sentence_folder.sentence_source(sources)
     if task == "classify":
-        return read_classifier(layout, config.num_labels)
+        return read_classifier(sources, config.num_labels)
     if config.is_encoder_decoder:
         raise LoadError(f"a {config.model_type} model has a decoder beside its encoder, and cannot embed")
     hidden_size = config.get_text_config().hidden_size
@@ -69,12 +69,12 @@ def read_pooling(task: Task, model: Any, layout: Layout) -> Pooling:
     return Pooling("embed", hidden_size, ["lasttoken" if is_language_model else "mean"])
 
 
-def read_classifier(layout: Layout, outputs: int) -> Pooling:
+def read_classifier(sources: CheckpointSources, outputs: int) -> Pooling:
     """The labels and activations that the adapter's files give a head of that size, or else the base's."""
-    is_causal = head_task(layout, "classify") == "generate"
+    is_causal = head_task(sources, "classify") == "generate"
     outputs = 1 if is_causal else outputs
-    base = layout.weights.json("config.json")
-    own = layout.adapter.json("config.json") if layout.adapter else {}
+    base = sources.weights.json("config.json")
+    own = sources.adapter.json("config.json") if sources.adapter else {}
     saved = base | {name: value for name, value in own.items() if value is not None}
     names = saved.get("id2label") or {}
     if len(names) != outputs:
@@ -87,7 +87,7 @@ def read_classifier(layout: Layout, outputs: int) -> Pooling:
         activation = "none"
     elif saved.get("problem_type") == "multi_label_classification" or outputs == 1:
         activation = "sigmoid"
-    source = sentence_folder.sentence_source(layout)
+    source = sentence_folder.sentence_source(sources)
     ranks_with = str(
         (source and source.json(sentence_folder.SETTINGS).get("activation_fn"))
         or (saved.get("sentence_transformers") or {}).get("activation_fn")
@@ -114,7 +114,9 @@ def linear_head(weight: Tensor) -> Callable[[Vector], Vector]:
     return partial(np.matmul, weight.float().cpu().numpy().copy())
 
 
-def longest_input(model: Any, tokenizer: Any, layout: Layout, context: int, wanted: int | None) -> int:
+def longest_input(
+    model: Any, tokenizer: Any, sources: CheckpointSources, context: int, wanted: int | None
+) -> int:
     """The tokens that an input may have. `context` is --max-context, or else the model's positions."""
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     # RoBERTa and its kin count positions from after the pad token's id.
@@ -123,6 +125,6 @@ def longest_input(model: Any, tokenizer: Any, layout: Layout, context: int, want
         if (wanted or 0) > positions:
             raise LoadError(f"--max-context {wanted} is more than the model's {positions} positions")
         context = min(context, positions)
-    source = sentence_folder.sentence_source(layout)
+    source = sentence_folder.sentence_source(sources)
     saved = (source and sentence_folder.longest_input(source)) or tokenizer.model_max_length
     return wanted or min(context, int(saved))

@@ -12,9 +12,9 @@ import torch
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.pooling import POOLING_MODES, Pooling, TextTemplate, Vector, normalized
-from tokenwire_server.models.layout import Layout
-from tokenwire_server.models.source import Source
-from tokenwire_server.models.weight_files import module_weights, parse_tensors
+from tokenwire_server.models.files.checkpoint_sources import CheckpointSources
+from tokenwire_server.models.files.source import Source
+from tokenwire_server.models.files.weight_files import module_weights, parse_tensors
 
 SETTINGS = "config_sentence_transformers.json"
 _MODULES = "modules.json"
@@ -49,9 +49,9 @@ _MODE_SWITCHES = (
 )
 
 
-def sentence_source(layout: Layout) -> Source | None:
+def sentence_source(sources: CheckpointSources) -> Source | None:
     """The adapter or else its base, if it was saved by sentence-transformers."""
-    for source in filter(None, [layout.adapter, layout.weights]):
+    for source in filter(None, [sources.adapter, sources.weights]):
         if (modules := source.spare_file(_MODULES)) and b"sentence_transformers" in modules.read_bytes():
             return source
     return None

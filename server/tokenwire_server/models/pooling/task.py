@@ -5,56 +5,58 @@ from typing import cast
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.pooling import Task
-from tokenwire_server.models.adapters.files import TASK_TYPES
-from tokenwire_server.models.layout import Layout
+from tokenwire_server.models.files.checkpoint_sources import CheckpointSources
+from tokenwire_server.models.files.source import ADAPTER_CONFIG
+from tokenwire_server.models.lora.files import TASK_TYPES
 from tokenwire_server.models.pooling.sentence_folder import SETTINGS, sentence_source, transformer_settings
-from tokenwire_server.models.source import ADAPTER_CONFIG
 
 # Their heads can have a sequence classifier's names and shapes, and would load as one.
 _OTHER_HEAD = re.compile(r"\w*For(?!Sequence)\w*(Classification|QuestionAnswering|MultipleChoice)\w*")
 
 
-def find_task(layout: Layout, asked: str) -> Task:
+def find_task(sources: CheckpointSources, asked: str) -> Task:
     """`asked` is the value of --task."""
-    found = _saved_task(layout)
-    name = (layout.adapter or layout.weights).location
-    if asked == "generate" and found == "embed" and not layout.adapter:
+    found = _saved_task(sources)
+    name = (sources.adapter or sources.weights).location
+    if asked == "generate" and found == "embed" and not sources.adapter:
         raise LoadError(f"{name!r} is a sentence-transformers embedding model, which does not generate text")
-    if asked == "classify" and found != "classify" and (other := _OTHER_HEAD.search(_saved_as(layout))):
+    if asked == "classify" and found != "classify" and (other := _OTHER_HEAD.search(_saved_as(sources))):
         raise LoadError(f"{name!r} was saved as a {other[0]}, whose head does not label a whole text")
     return found if asked == "auto" else cast(Task, asked)
 
 
-def head_task(layout: Layout, task: Task) -> Task:
+def head_task(sources: CheckpointSources, task: Task) -> Task:
     """The task whose transformers class holds the model. A causal reranker is a language model."""
-    source = sentence_source(layout) if task == "classify" and _adapter_task(layout) != "classify" else None
+    source = sentence_source(sources) if task == "classify" and _adapter_task(sources) != "classify" else None
     is_causal = source and transformer_settings(source).get("transformer_task") == "text-generation"
     return "generate" if is_causal else task
 
 
-def _saved_task(layout: Layout) -> Task:
-    source = sentence_source(layout)
+def _saved_task(sources: CheckpointSources) -> Task:
+    source = sentence_source(sources)
     if (
         source
         and source.json(SETTINGS).get("model_type") == "CrossEncoder"
-        and _adapter_task(layout) != "embed"
+        and _adapter_task(sources) != "embed"
     ):
         return "classify"
-    if task := _adapter_task(layout):
+    if task := _adapter_task(sources):
         return task
-    if "ForSequenceClassification" in _saved_as(layout):
+    if "ForSequenceClassification" in _saved_as(sources):
         return "classify"
     return "embed" if source else "generate"
 
 
-def _adapter_task(layout: Layout) -> Task | None:
+def _adapter_task(sources: CheckpointSources) -> Task | None:
     return (
-        TASK_TYPES.get(str(layout.adapter.json(ADAPTER_CONFIG).get("task_type"))) if layout.adapter else None
+        TASK_TYPES.get(str(sources.adapter.json(ADAPTER_CONFIG).get("task_type")))
+        if sources.adapter
+        else None
     )
 
 
-def _saved_as(layout: Layout) -> str:
+def _saved_as(sources: CheckpointSources) -> str:
     """The class with a head that an adapter without a task type records, or else the base's."""
-    recorded = (layout.adapter.json(ADAPTER_CONFIG).get("auto_mapping") if layout.adapter else None) or {}
+    recorded = (sources.adapter.json(ADAPTER_CONFIG).get("auto_mapping") if sources.adapter else None) or {}
     name = str(recorded.get("base_model_class"))
-    return name if "For" in name else str(layout.weights.json("config.json").get("architectures"))
+    return name if "For" in name else str(sources.weights.json("config.json").get("architectures"))

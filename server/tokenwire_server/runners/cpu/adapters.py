@@ -2,7 +2,7 @@
 
 from ctypes import CDLL
 
-from tokenwire_server.models.adapters.low_rank import LowRank, Updates
+from tokenwire_server.models.lora.low_rank import LowRank, Updates
 from tokenwire_server.runners.cpu import abi
 from tokenwire_server.runners.cpu.packing import Packer
 from tokenwire_server.runners.cpu.weights import PackedWeights

@@ -1,4 +1,4 @@
-"""int8 and int4 quantization in the native kernels, with the bits of models/quantizing.py and far sooner."""
+"""int8 and int4 quantization in the native kernels, which gives the bits of the torch one far sooner."""
 
 from ctypes import CDLL
 from functools import cache
@@ -7,22 +7,23 @@ import torch
 from torch import Tensor
 
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.models import int4, quantizing
-from tokenwire_server.models.int4 import Int4
-from tokenwire_server.models.quantization import Quantized
+from tokenwire_server.hf.quantized import packed_layers
+from tokenwire_server.hf.quantized.bnb_layers import Quantized
 from tokenwire_server.models.tensors import FLOAT_TYPES
+from tokenwire_server.models.weights import int4
+from tokenwire_server.models.weights.int4 import Int4
 from tokenwire_server.runners.cpu import abi, build
 
 
 def quantize(weight: Tensor, kind: str) -> Quantized | Int4:
     """A Quantizer on this CPU's best kernels, or in torch if they cannot be built."""
     library = _best_library()
-    return quantize_with(library, weight, kind) if library else quantizing.quantize(weight, kind)
+    return quantize_with(library, weight, kind) if library else packed_layers.quantize(weight, kind)
 
 
 def quantize_with(library: CDLL, weight: Tensor, kind: str) -> Quantized | Int4:
     if kind not in ("int8", int4.KIND) or weight.dtype not in FLOAT_TYPES:
-        return quantizing.quantize(weight, kind)
+        return packed_layers.quantize(weight, kind)
     rows = weight.contiguous()
     outputs, inputs = rows.shape
     source = (rows.data_ptr(), abi.FORMATS[rows.dtype], torch.get_num_threads())

@@ -11,11 +11,11 @@ import torch
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, HostLogits, KVCacheSpec
 from tokenwire_server.engine.image_rows import ImageRows
-from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
 from tokenwire_server.models.families import describe
-from tokenwire_server.models.int4 import Int4Weight
+from tokenwire_server.models.lora.low_rank import BaseLayer, Updates
 from tokenwire_server.models.spec import Attention, Convolution, Linear, ModelSpec
 from tokenwire_server.models.tensors import weight_at
+from tokenwire_server.models.weights.int4 import Int4Weight
 from tokenwire_server.runners.cpu import abi, build
 from tokenwire_server.runners.cpu.adapters import PackedAdapter
 from tokenwire_server.runners.cpu.model import PackedModel

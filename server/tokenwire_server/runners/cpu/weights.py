@@ -10,19 +10,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenwire_server.models.adapters.low_rank import BaseLayer
-from tokenwire_server.models.int4 import Int4
-from tokenwire_server.models.mapped_weights import discard
-from tokenwire_server.models.mxfp4 import Mxfp4, Mxfp4Stack
-from tokenwire_server.models.packed_tensor import PackedTensor
-from tokenwire_server.models.quantization import (
+from tokenwire_server.hf.mapped_weights import discard
+from tokenwire_server.hf.quantized.bnb_layers import (
     Quantized,
     is_quantized,
     linear_shape,
     quantized_parts,
 )
+from tokenwire_server.hf.quantized.packed_tensor import PackedTensor
+from tokenwire_server.models.lora.low_rank import BaseLayer
 from tokenwire_server.models.spec import Embedding, Linear, ModelSpec
 from tokenwire_server.models.tensors import bias_at, holder_at, weight_at
+from tokenwire_server.models.weights.int4 import Int4
+from tokenwire_server.models.weights.mxfp4 import Mxfp4, Mxfp4Stack
 from tokenwire_server.runners.cpu import abi
 from tokenwire_server.runners.cpu.packing import Packer
 from tokenwire_server.runners.cpu.quantizer import quantize_with

@@ -11,7 +11,7 @@ import torch
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.engine.batch import Batch
-from tokenwire_server.models.adapters.low_rank import Updates
+from tokenwire_server.models.lora.low_rank import Updates
 
 
 @dataclass(eq=False)

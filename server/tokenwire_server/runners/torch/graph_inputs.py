@@ -13,7 +13,8 @@ from torch import Tensor
 from tokenwire_server.decoding.sampler_io import SETTINGS
 from tokenwire_server.engine.batch import Batch, Span, blocks_for
 from tokenwire_server.models import gpu
-from tokenwire_server.runners.torch.kernels import lora, recurrence
+from tokenwire_server.runners.torch.kernels import recurrence
+from tokenwire_server.runners.torch.kernels.linear import lora
 from tokenwire_server.runners.torch.kernels.pages import Pages
 from tokenwire_server.runners.torch.kernels.step import KernelStep, Tables, tiles_between
 

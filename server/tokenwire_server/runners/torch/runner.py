@@ -12,10 +12,10 @@ from torch import Tensor
 
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, HostLogits, KVCacheSpec, Span, StepLogits
+from tokenwire_server.hf.lora.experts import avoid_copying_experts
+from tokenwire_server.hf.lora.hooks import AdapterHooks
 from tokenwire_server.models import gpu, placement
-from tokenwire_server.models.adapters.experts import avoid_copying_experts
-from tokenwire_server.models.adapters.hooks import AdapterHooks
-from tokenwire_server.models.adapters.low_rank import BaseLayer, Updates
+from tokenwire_server.models.lora.low_rank import BaseLayer, Updates
 from tokenwire_server.runners.torch.adapters import AdapterRoom, PlacedAdapter
 from tokenwire_server.runners.torch.attention import IMPLEMENTATION, Layer, PagedCache, Pass, Step
 from tokenwire_server.runners.torch.images import features_applied

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, Span, blocks_for
-from tokenwire_server.models.adapters.low_rank import LowRank
+from tokenwire_server.models.lora.low_rank import LowRank
 from tokenwire_server.runners.torch.adapters import PlacedAdapter
 from tokenwire_server.runners.torch.attention import Layer, Scoring
 from tokenwire_server.runners.torch.kernels import rope

@@ -14,7 +14,8 @@ from tokenwire_server.engine.batch import Batch
 from tokenwire_server.models import gpu
 from tokenwire_server.runners.torch.adapters import PlacedAdapter, adapted_paths, lora_segments
 from tokenwire_server.runners.torch.attention import Layer, Scoring
-from tokenwire_server.runners.torch.kernels import attention, lora, pages, recurrence, rope
+from tokenwire_server.runners.torch.kernels import attention, pages, recurrence, rope
+from tokenwire_server.runners.torch.kernels.linear import lora
 from tokenwire_server.runners.torch.kernels.pages import Pages
 from tokenwire_server.runners.torch.kernels.rope import Rotation
 from tokenwire_server.runners.torch.plain import PlainStep

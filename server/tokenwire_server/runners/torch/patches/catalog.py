@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any
 
 from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.hf.lora.experts import stack_shapes
+from tokenwire_server.hf.lora.hooks import AdapterHooks
 from tokenwire_server.models import placement
-from tokenwire_server.models.adapters.experts import stack_shapes
-from tokenwire_server.models.adapters.hooks import AdapterHooks
 from tokenwire_server.models.families import describe
 from tokenwire_server.runners.torch.mixers import batched_mixers
 from tokenwire_server.runners.torch.patches import experts, four_bit, invariance, layers, recurrence

@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor
 from transformers.integrations.moe import ExpertsInterface
 
-from tokenwire_server.models.adapters.experts import run_experts, stack_at, stack_shapes
+from tokenwire_server.hf.lora.experts import run_experts, stack_at, stack_shapes
 from tokenwire_server.runners.torch.attention import IMPLEMENTATION
-from tokenwire_server.runners.torch.kernels import experts
+from tokenwire_server.runners.torch.kernels.linear import experts
 from tokenwire_server.runners.torch.patches.patch import override
 
 

@@ -9,10 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenwire_server.models.int4 import Int4, Int4Weight
-from tokenwire_server.models.quantization import dense_weight, four_bit_parts, is_quantized, quantized_parts
-from tokenwire_server.runners.torch.kernels.four_bit import FourBit, repack, saved_codes
-from tokenwire_server.runners.torch.kernels.product import Product
+from tokenwire_server.hf.quantized.bnb_layers import (
+    dense_weight,
+    four_bit_parts,
+    is_quantized,
+    quantized_parts,
+)
+from tokenwire_server.models.weights.int4 import Int4, Int4Weight
+from tokenwire_server.runners.torch.kernels.linear.four_bit import FourBit, repack, saved_codes
+from tokenwire_server.runners.torch.kernels.linear.product import Product
 from tokenwire_server.runners.torch.patches.patch import override
 from tokenwire_server.runners.torch.patches.products import ProductTests, linear_on
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from tokenwire_server.models.quantization import dense_weight
-from tokenwire_server.runners.torch.kernels.product import Product
+from tokenwire_server.hf.quantized.bnb_layers import dense_weight
+from tokenwire_server.runners.torch.kernels.linear.product import Product
 from tokenwire_server.runners.torch.patches.patch import override
 from tokenwire_server.runners.torch.patches.products import ProductTests, linear_on
 

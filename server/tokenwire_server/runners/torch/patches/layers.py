@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tokenwire_server.models.adapters.hooks import AdapterHooks
+from tokenwire_server.hf.lora.hooks import AdapterHooks
 from tokenwire_server.models.spec import Attention, Experts, FeedForward, Layer, Mixer, Mlp, ModelSpec, Norm
 from tokenwire_server.runners.torch.attention import Pass
 from tokenwire_server.runners.torch.kernels.residual import Residual

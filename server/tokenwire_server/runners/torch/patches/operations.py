@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenwire_server.models.adapters.hooks import AdapterHooks
+from tokenwire_server.hf.lora.hooks import AdapterHooks
 from tokenwire_server.models.spec import Activation, Attention, Linear, Mlp, Norm
 from tokenwire_server.models.tensors import weight_at
 from tokenwire_server.runners.torch.attention import CausalMask, Pass, Scoring, is_batch_invariant

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from tokenwire_server.runners.torch.kernels.four_bit import FourBit
-from tokenwire_server.runners.torch.kernels.product import Product
+from tokenwire_server.runners.torch.kernels.linear.four_bit import FourBit
+from tokenwire_server.runners.torch.kernels.linear.product import Product
 from tokenwire_server.runners.torch.kernels.tolerance import check_close, random_tensors
 
 log = logging.getLogger(__name__)

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from tokenwire_server.models.adapters.hooks import AdapterHooks
+from tokenwire_server.hf.lora.hooks import AdapterHooks
 from tokenwire_server.models.spec import Linear
-from tokenwire_server.runners.torch.kernels import lora
-from tokenwire_server.runners.torch.kernels.four_bit import FourBit
-from tokenwire_server.runners.torch.kernels.product import Product
+from tokenwire_server.runners.torch.kernels.linear import lora
+from tokenwire_server.runners.torch.kernels.linear.four_bit import FourBit
+from tokenwire_server.runners.torch.kernels.linear.product import Product
 from tokenwire_server.runners.torch.patches.invariance import is_dense
 from tokenwire_server.runners.torch.patches.products import ProductTests
 

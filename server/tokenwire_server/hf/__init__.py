@@ -1,0 +1,1 @@
+"""The only code that uses peft or one of transformers' model classes."""

@@ -1,0 +1,1 @@
+"""What serves a model on transformers' own classes."""

@@ -1,0 +1,93 @@
+"""A classifier or an embedder, run on a batch that is padded on the right."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from inspect import signature
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokenwire_server.api.pooling import Pooling
+from tokenwire_server.decoding.sampler_io import Logits
+from tokenwire_server.hf.lora.hooks import AdapterHooks
+from tokenwire_server.models.lora.low_rank import BaseLayer, Updates
+from tokenwire_server.models.pooling.heads import head_shapes
+
+
+@dataclass(frozen=True, eq=False)
+class PaddedAdapter:
+    updates: Updates
+    head: Mapping[str, Tensor] = field(
+        default_factory=dict
+    )  # in place of the model's parameters of those names
+
+
+class PaddedModel:
+    """Threads may share it, unless an adapter has a head of its own, which is swapped in for a pass."""
+
+    def __init__(self, model: Any, pooling: Pooling) -> None:
+        self.model = model
+        self.has_own_head, self._reads_logits = not pooling.modes, pooling.reads_logits
+        self._hooks = AdapterHooks(model)
+        self._module = model if self.has_own_head or self._reads_logits else model.base_model
+        # Loading an adapter reads these, and not the model, which may then hold another adapter's head.
+        self._head = {name: model.get_parameter(name) for name in head_shapes(model) if self.has_own_head}
+        self._layers = self._hooks.layers()
+        for path, layer in self._layers.items():
+            if f"{path}.weight" in self._head and layer.weight:
+                self._layers[path] = replace(layer, weight=layer.weight().detach)
+        self._device = model.device
+        self.pad_id = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
+        stock = model.get_base_model() if hasattr(model, "get_base_model") else self._module
+        self._accepted = signature(stock.forward).parameters.keys()
+
+    def layers(self) -> dict[str, BaseLayer]:
+        return self._layers
+
+    def prepare(self, updates: Updates, head: Mapping[str, Tensor] | None = None) -> PaddedAdapter:
+        placed = {name: each.to(self._head[name]) for name, each in (head or {}).items()}
+        return PaddedAdapter(self._hooks.prepare(updates), placed)
+
+    def run(
+        self,
+        token_ids: Sequence[Sequence[int]],
+        type_ids: Sequence[Sequence[int]],
+        adapter: PaddedAdapter | None,
+    ) -> Logits:
+        """The head's scores as [inputs, labels], or else the hidden states as [inputs, longest, width].
+
+        A causal reranker gives its last token's logits, as [inputs, 1, vocabulary].
+        """
+        ids, mask, types = np.zeros((3, len(token_ids), max(map(len, token_ids))), np.int64)
+        ids[:] = self.pad_id
+        for row, (tokens, segments) in enumerate(zip(token_ids, type_ids, strict=True)):
+            ids[row, : len(tokens)], mask[row, : len(tokens)], types[row, : len(segments)] = (
+                tokens,
+                1,
+                segments,
+            )
+        arrays = {"input_ids": ids, "attention_mask": mask}
+        if any(type_ids) and "token_type_ids" in self._accepted:
+            arrays["token_type_ids"] = types
+        inputs: dict[str, Any] = {
+            name: torch.from_numpy(each).to(self._device) for name, each in arrays.items()
+        }
+        if "use_cache" in self._accepted:
+            inputs["use_cache"] = False
+        ends = [len(tokens) - 1 for tokens in token_ids]
+        if self._reads_logits and "logits_to_keep" in self._accepted:
+            kept, places = np.unique(ends, return_inverse=True)
+            inputs["logits_to_keep"], ends = torch.from_numpy(kept).to(self._device), places.tolist()
+        with torch.inference_mode(), self._hooks.applied_throughout(adapter.updates if adapter else None):
+            if adapter and adapter.head:
+                output = torch.func.functional_call(self._module, dict(adapter.head), kwargs=inputs)
+            else:
+                output = self._module(**inputs)
+            if self._reads_logits:
+                rows = output.logits[[*range(len(ends))], ends][:, None]
+            else:
+                rows = output.logits if self.has_own_head else output[0]
+            values: Logits = rows.float().cpu().numpy()
+        return values

@@ -1,0 +1,1 @@
+"""peft adapters: reading them, and applying them to a transformers model."""

@@ -1,0 +1,91 @@
+"""The one form in which LoRA, rsLoRA and DoRA are applied. Nothing is ever merged into the base."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from tokenwire_server.hf.lora.experts import by_expert
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """One linear layer's LoRA, in float32. Its output y for x becomes (y + x down' up') * gain + shift.
+
+    On a stack of experts, `down` and `up` are stacks too, and there is no gain or shift.
+    """
+
+    down: Tensor  # [rank, inputs]
+    up: Tensor  # [outputs, rank], with the adapter's scaling folded in
+    gain: Tensor | None = None
+    shift: Tensor | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.down.shape[-2]
+
+    @property
+    def is_stacked(self) -> bool:
+        return self.down.ndim == 3
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(part.nbytes for part in (self.down, self.up, self.gain, self.shift) if part is not None)
+
+    def to(self, device: torch.device) -> "LowRank":
+        parts = (self.down, self.up, self.gain, self.shift)
+        return LowRank(*(None if part is None else part.to(device).contiguous() for part in parts))  # type: ignore[arg-type]
+
+    def apply(self, x: Tensor, y: Tensor, experts: Tensor | None = None) -> None:
+        """Add the update to `y`, the layer's output for `x`, in place. A stack needs each row's expert."""
+        x = x.to(self.down)
+        if experts is None:
+            change = linear(linear(x, self.down), self.up)
+        else:
+            change = by_expert(self._change_of, x.flatten(0, -2), experts.flatten()).view(y.shape)
+        result = y + change.to(y.device)
+        if self.gain is not None:
+            result *= self.gain.to(y.device)
+        if self.shift is not None:
+            result += self.shift.to(y.device)
+        y.copy_(result)
+
+    def _change_of(self, expert: int, x: Tensor) -> Tensor:
+        return linear(linear(x, self.down[expert]), self.up[expert])
+
+
+# By the path of the layer, the router or the stack of experts in the base model.
+Updates = Mapping[str, LowRank]
+
+
+@dataclass(frozen=True)
+class BaseLayer:
+    """What an adapter needs to know about a linear layer, a router or a stack of experts."""
+
+    shape: tuple[int, int]  # outputs, inputs
+    bias: Tensor | None = None
+    # A linear module's, in float32 on the CPU; costly, so only asked for when needed.
+    weight: Callable[[], Tensor] | None = None
+    experts: int = 0  # if set, it stacks that many matrices of the shape
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is a tensor outside any linear module, which only `target_parameters` reaches."""
+        return self.weight is None
+
+
+def low_rank(
+    base: BaseLayer, a: Tensor, b: Tensor, scaling: float, b_bias: Tensor | None, magnitude: Tensor | None
+) -> LowRank:
+    """Build a LowRank from peft's tensors. It copies them, so a file that changes later does no harm."""
+    down, up = a.to("cpu", torch.float32, copy=True), b.float().cpu() * scaling
+    if base.experts:  # peft lays A out by expert and then rank, and B by rank and then expert
+        down, up = down.unflatten(0, (base.experts, -1)), up.unflatten(1, (-1, base.experts)).permute(2, 0, 1)
+    if magnitude is None:
+        return LowRank(down, up, shift=None if b_bias is None else b_bias.float().cpu() * scaling)
+    assert base.weight, "peft has no DoRA for a bare tensor"
+    gain = magnitude.float().cpu() / torch.addmm(base.weight(), up, down).norm(dim=1)
+    # DoRA rescales the weights and leaves the bias as it was.
+    return LowRank(down, up, gain, None if base.bias is None else base.bias.float().cpu() * (1 - gain))

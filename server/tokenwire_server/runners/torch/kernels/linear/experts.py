@@ -1,0 +1,79 @@
+"""A grouped matrix product for a stack of experts.
+
+A program takes one expert and loops over the rows that were routed to it. So the grid does not depend on the
+routing, the host never reads it, and no expert is copied.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenwire_server.hf.lora.experts import Routing, by_expert
+from tokenwire_server.runners.torch.kernels import launching
+from tokenwire_server.runners.torch.kernels.tolerance import check_close, random_tensors
+
+_FEW_ROWS, _MANY_ROWS = 16, 64  # in a tile, by how many an expert gets on average
+_OUTPUT_TILE = tl.constexpr(64)
+_INPUT_TILE_BYTES = 256
+_TESTED_EXPERTS = 3
+
+
+@triton.jit
+def _grouped_linear(
+    x: tl.tensor,
+    y: tl.tensor,
+    stack: tl.tensor,
+    order: tl.tensor,
+    ends: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    EXPERT_STRIDE: tl.constexpr,
+    OUTPUT_STRIDE: tl.constexpr,
+    INPUT_STRIDE: tl.constexpr,
+    ROW_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr,
+) -> None:
+    expert = tl.program_id(1)
+    first, end = tl.load(ends + expert - 1, expert > 0, other=0), tl.load(ends + expert)
+    outputs = (tl.program_id(0) * _OUTPUT_TILE + tl.arange(0, _OUTPUT_TILE))[None, :]
+    matrix = stack + expert.to(tl.int64) * EXPERT_STRIDE + outputs * OUTPUT_STRIDE
+    for start in range(first, end, ROW_TILE):
+        places = (start + tl.arange(0, ROW_TILE))[:, None]
+        real = places < end
+        rows = tl.load(order + places, real, other=0).to(tl.int32)
+        source = x + rows * INPUTS
+        total = tl.zeros([ROW_TILE, _OUTPUT_TILE], tl.float32)
+        for offset in range(0, INPUTS, INPUT_TILE):
+            columns = offset + tl.arange(0, INPUT_TILE)
+            inputs = tl.load(source + columns[None, :], real & (columns < INPUTS)[None, :], other=0.0)
+            mask = (columns < INPUTS)[:, None] & (outputs < OUTPUTS)
+            weights = tl.load(matrix + columns[:, None] * INPUT_STRIDE, mask, other=0.0)
+            total = tl.dot(inputs, weights, total, input_precision="ieee")
+        tl.store(y + rows * OUTPUTS + outputs, total, real & (outputs < OUTPUTS))
+
+
+def grouped_linear(x: Tensor, stack: Tensor, routing: Routing) -> Tensor:
+    """Each row of `x` times its expert's matrix. `stack` is [experts, outputs, inputs], with any strides."""
+    (experts, outputs, inputs), rows = stack.shape, len(x)
+    y = x.new_empty(rows, outputs)
+    launching.launch(
+        _grouped_linear,
+        (triton.cdiv(outputs, _OUTPUT_TILE.value), experts),
+        *(x.contiguous(), y, stack, routing.order, routing.ends),
+        INPUTS=inputs,
+        OUTPUTS=outputs,
+        **dict(zip(("EXPERT_STRIDE", "OUTPUT_STRIDE", "INPUT_STRIDE"), stack.stride(), strict=True)),
+        ROW_TILE=_FEW_ROWS if rows <= experts * _FEW_ROWS else _MANY_ROWS,
+        INPUT_TILE=_INPUT_TILE_BYTES // x.itemsize,
+        num_stages=3,
+    )
+    return y
+
+
+def self_test(stack: Tensor) -> None:
+    """On a stack's last experts, which lie farthest into it, and with both sizes of tile."""
+    random, stack = random_tensors(stack.device, stack.dtype), stack[-_TESTED_EXPERTS:]
+    for count in (2, _TESTED_EXPERTS * _MANY_ROWS + 1):
+        x, experts = random(count, stack.shape[2]), random(count, len(stack)).argmax(dim=1)
+        expected = by_expert(lambda n, rows: rows @ stack[n].float().T, x.float(), experts)
+        check_close("expert", grouped_linear(x, stack, Routing.of(experts, len(stack))), expected)

@@ -1,0 +1,185 @@
+"""A linear layer on 4-bit or dense weights, whose result for a row does not depend on the other rows.
+
+The inputs are cut into splits by the matrix's shape alone. Each split is summed from zero in the order of its
+inputs, and the splits are then added in order. With few rows each split has a program, and the last one to
+finish adds them up. With many rows one program takes them in turn.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tokenwire_server.models import gpu
+from tokenwire_server.runners.torch.kernels import launching
+from tokenwire_server.runners.torch.kernels.linear.four_bit import (
+    FourBit,
+    inside,
+    load_table,
+    repacked_tile,
+    saved_tile,
+)
+
+
+class Tiling(NamedTuple):
+    rows: int
+    outputs: int
+    warps: int
+    stages: int
+    spread: bool = True  # whether each split has a program
+    inputs: int = 128  # of repacked weights. With 256, Triton 3.6 waits for each of Hopper's products
+
+
+# By the fewest rows that each serves. Each tile of outputs reads all rows from L2, so more rows want wider
+# tiles. Only Hopper has the shared memory for a tile of 128 rows.
+TILINGS = {
+    1: Tiling(16, 64, 4, 6),
+    17: Tiling(32, 128, 4, 4),
+    33: Tiling(64, 128, 8, 3),
+    257: Tiling(64, 128, 8, 3, spread=False),
+}
+HOPPER_TILINGS = TILINGS | {
+    33: Tiling(64, 128, 8, 4),
+    65: Tiling(128, 128, 8, 3),
+    257: Tiling(128, 128, 8, 3, spread=False),
+}
+PROGRAMS = 256  # that the splits should come to with the smallest tiles: two for each SM of an H100
+_SMALLEST = TILINGS[1]
+_SPLIT_STEP, _SHORTEST_SPLIT = 256, 512  # in inputs; every tile's width divides the step
+_OTHER_TILE_BYTES = 128  # of a row of x, beside weights that are not repacked and so take more room
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor, y: tl.tensor, bias: tl.tensor, outputs: tl.tensor, at: tl.tensor, real: tl.tensor
+) -> None:
+    if bias is not None:
+        total += tl.load(bias + outputs).to(tl.float32)[:, None]
+    tl.store(y + at, total, real)
+
+
+@triton.jit(do_not_specialize=["row_count"])
+def _product(
+    x: tl.tensor,
+    y: tl.tensor,
+    row_count: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    values: tl.tensor,
+    zeros: tl.tensor,
+    bias: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    GROUP: tl.constexpr,
+    SPLITS: tl.constexpr,
+    SPLIT_INPUTS: tl.constexpr,
+    ROW_TILE: tl.constexpr,
+    OUTPUT_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> None:
+    """Computes the transpose of y: the weights are then the operand that tensor cores take from registers."""
+    rows = tl.program_id(0) * ROW_TILE + tl.arange(0, ROW_TILE)
+    first_output = tl.program_id(1) * OUTPUT_TILE
+    places = first_output + tl.arange(0, OUTPUT_TILE)
+    outputs = tl.minimum(places, OUTPUTS - 1)  # so that loads need no mask for them
+    table = None if values is None else load_table(values, GROUP)
+    turns: tl.constexpr = SPLITS if partials is None else 1
+    total = tl.zeros([OUTPUT_TILE, ROW_TILE], tl.float32)
+    for turn in range(turns):
+        first = (tl.program_id(2) + turn) * SPLIT_INPUTS
+        part = tl.zeros([OUTPUT_TILE, ROW_TILE], tl.float32)
+        for start in range(first, tl.minimum(first + SPLIT_INPUTS, INPUTS), INPUT_TILE):
+            columns = (start + tl.arange(0, INPUT_TILE))[None, :]
+            wanted = inside(columns, INPUTS, INPUT_TILE)
+            if scales is None:
+                tile = tl.load(weights + outputs[:, None].to(tl.int64) * INPUTS + columns, wanted, other=0.0)
+            elif GROUP:
+                tile = repacked_tile(
+                    weights, scales, zeros, table, first_output, start,
+                    OUTPUTS, INPUTS, BLOCK, GROUP, OUTPUT_TILE, INPUT_TILE, WARPS,
+                )  # fmt: skip
+            else:
+                tile = saved_tile(weights, scales, zeros, table, outputs, start, INPUTS, BLOCK, INPUT_TILE)
+            inputs = tl.load(x + rows[:, None] * INPUTS + columns, wanted & (rows < row_count)[:, None], 0.0)
+            part = tl.dot(tile.to(inputs.dtype), tl.trans(inputs), part, input_precision="ieee")
+        total = part if turns == 1 else total + part
+    origin = (tl.program_id(0) * ROW_TILE).to(tl.int64) * OUTPUTS
+    at = tl.arange(0, ROW_TILE)[None, :] * OUTPUTS + places[:, None]
+    real = (places < OUTPUTS)[:, None] & (rows < row_count)[None, :]
+    if partials is None:
+        _finish(total, y + origin, bias, outputs, at, real)
+    else:
+        partials += origin
+        tl.store(partials + tl.program_id(2) * row_count * OUTPUTS + at, total, real)
+        tl.debug_barrier()  # one thread announces the stores of all
+        counter = arrivals + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+        if tl.atomic_add(counter, 1, sem="acq_rel") == SPLITS - 1:
+            tl.store(counter, 0)
+            total = tl.zeros([OUTPUT_TILE, ROW_TILE], tl.float32)
+            for split in tl.range(SPLITS, loop_unroll_factor=max(1, 64 // ROW_TILE)):
+                total += tl.load(partials + split * row_count * OUTPUTS + at, real, 0.0, cache_modifier=".cg")
+            _finish(total, y + origin, bias, outputs, at, real)
+
+
+class Product:
+    """x times the transpose of a weight, plus a bias. Its launches must not overlap: they share counters."""
+
+    def __init__(self, weight: FourBit | Tensor, bias: Tensor | None, programs: int = PROGRAMS) -> None:
+        self.weight, self.bias = weight, bias
+        self.device = weight.scales.device if isinstance(weight, FourBit) else weight.device
+        self.tilings = HOPPER_TILINGS if gpu.is_hopper(self.device) else TILINGS
+        outputs, inputs = weight.shape
+        tiles = triton.cdiv(outputs, _SMALLEST.outputs)
+        splits = max(1, min(triton.next_power_of_2(triton.cdiv(programs, tiles)), inputs // _SHORTEST_SPLIT))
+        self._split_inputs = triton.cdiv(inputs, splits * _SPLIT_STEP) * _SPLIT_STEP
+        self.splits: int = triton.cdiv(inputs, self._split_inputs)
+        # For each tile of y, the splits that have finished. The last of them puts it back to 0.
+        most_tiles = tiles * triton.cdiv(max(TILINGS), _SMALLEST.rows)
+        self._arrivals = torch.zeros(most_tiles, dtype=torch.int32, device=self.device)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.run(self.tiling_for(x.numel() // x.shape[-1]), x)
+
+    def tiling_for(self, rows: int) -> Tiling:
+        return self.tilings[max((fewest for fewest in self.tilings if fewest <= rows), default=1)]
+
+    def run(self, tiling: Tiling, x: Tensor) -> Tensor:
+        weight, (outputs, inputs), x = self.weight, self.weight.shape, x.to(self.device)
+        y, rows = x.new_empty(*x.shape[:-1], outputs), x.numel() // inputs
+        parts: tuple[Tensor | None, ...]
+        if isinstance(weight, FourBit):
+            x = x if weight.order is None else x.index_select(-1, weight.order)
+            codes = weight.bytes.view(torch.int32) if weight.group else weight.bytes
+            parts, block, group = (
+                (codes, weight.scales, weight.values, weight.zeros),
+                weight.block,
+                weight.group,
+            )
+        else:
+            parts, block, group = (weight, None, None, None), 0, 0
+        spread = self.splits if tiling.spread else 1
+        partials = x.new_empty(spread, rows, outputs, dtype=torch.float32) if spread > 1 else None
+        launching.launch(
+            _product,
+            (triton.cdiv(rows, tiling.rows), triton.cdiv(outputs, tiling.outputs), spread),
+            *(x.contiguous(), y, rows, *parts, self.bias, partials, self._arrivals),
+            OUTPUTS=outputs,
+            INPUTS=inputs,
+            BLOCK=block,
+            GROUP=group,
+            SPLITS=self.splits,
+            SPLIT_INPUTS=self._split_inputs,
+            ROW_TILE=tiling.rows,
+            OUTPUT_TILE=tiling.outputs,
+            INPUT_TILE=tiling.inputs if group else _OTHER_TILE_BYTES // x.itemsize,
+            WARPS=tiling.warps,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+        return y

@@ -1,0 +1,1 @@
+"""--check: compares the server's answers with those of transformers and peft."""

@@ -1,0 +1,1 @@
+"""Starts the torch runner on a GPU."""
