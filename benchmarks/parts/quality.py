@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tokenwire
 from benchmarks.harness.results import Results, markdown
-from benchmarks.systems import tokenwire_server
+from benchmarks.harness.systems import tokenwire_server
 from tokenwire_server.hf.quantized import bnb_layers
 
 # Written for this benchmark, so that no model has learnt it by heart.
