@@ -1,4 +1,4 @@
-"""Measures the server on a GPU beside vLLM, within a time limit. See docs/gpu-benchmark.md."""
+"""Measures the server on a GPU beside vLLM, within a time limit. See docs/contributing.md."""
 
 import signal
 import sys

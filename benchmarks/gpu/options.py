@@ -18,7 +18,7 @@ _BUILD = Path(__file__).parents[2] / ".build"
 def read_options(
     arguments: Sequence[str] | None = None, parts: Collection[str] | None = None
 ) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("gpu-check", description="See docs/gpu-benchmark.md.")
+    parser = argparse.ArgumentParser("gpu-check", description="See docs/contributing.md.")
     parser.add_argument("--parts", nargs="+", choices=parts, default=["serving", "sweep"])
     parser.add_argument("--servers", nargs="+", choices=SERVERS, default=SERVERS)
     parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b")
