@@ -67,7 +67,7 @@ def test_another_key_is_answered_within_two_steps_of_many_replies_at_once(checkp
         wait_until(lambda: steps.submitted == 127)
         refused = finish(send(server, COMPLETIONS, body, {"authorization": "Bearer heavy-key"}))
         light = server.client.stream("Hi", max_new_tokens=1)
-        wait_until(lambda: any(job.request.tenant == "api-2" for job in [*server.backend._arrivals]))
+        wait_until(lambda: any(job.tenant == "api-2" for job in [*server.backend._arrivals]))
         steps.hold_at, released, steps.released = 3, steps.released, threading.Event()
         released.set()
         assert [*light][-1].summary.finish_reason == "max_tokens"

@@ -166,7 +166,7 @@ def test_a_link_to_outside_matters_only_where_it_may_be_read(
     (adapter / "adapter_config.json").touch()
     (adapter.parent / ("tokenizer_config.json" if inner == "sft" else "trainer_state.json")).touch()
     link.symlink_to(checkpoints["llama"] / target)
-    registry = AdapterRegistry(None, None, SimpleNamespace(adapter_root=[str(tmp_path)]))
+    registry = AdapterRegistry(None, None, SimpleNamespace(adapter_root=[str(tmp_path)]), lambda: None)
     if is_read:
         with pytest.raises(ForbiddenError, match="would be read from outside"):
             registry.allowed_source(inner)

@@ -13,14 +13,14 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.devices import PATHS
-from tests.support.fake_model import WINDOW, FakeRunner, plain_answer
+from tests.support.fake_model import WINDOW, FakeRunner, next_step, plain_answer
 from tests.support.jobs import byte_vocabulary, make_job, make_request
 from tests.support.server import Server, wait_until
 from tokenwire_server.api.errors import InternalError
 from tokenwire_server.api.reply import Chunk, FinishReason
 from tokenwire_server.api.request import Output
 from tokenwire_server.decoding.completion import Completion
-from tokenwire_server.decoding.job import Job
+from tokenwire_server.decoding.generation_job import GenerationJob
 from tokenwire_server.engine.batch import blocks_for, placeholder_id
 from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.cache.window import WindowCache, window_quota
@@ -97,7 +97,7 @@ def engine_on(device, overlap=True, blocks=8, max_running=4, step_tokens=32, win
 
 
 def finish(engine):
-    while engine.step():
+    while next_step(engine):
         engine.scheduler.audit()
     assert engine.scheduler.cache.usage == 0
 
@@ -114,7 +114,7 @@ def test_the_next_step_is_queued_before_the_last_ones_tokens_are_read(monkeypatc
     monkeypatch.setattr(Completion, "add", lambda *given: device.events.append("text") or add(*given))
     engine = engine_on(device, overlap)
     request = make_request([4, 5], max_new_tokens=3, ignore_eos=True)
-    engine.submit(Job(request, byte_vocabulary(), lambda _: device.events.append("send")))
+    engine.submit(GenerationJob(request, byte_vocabulary(), lambda _: device.events.append("send")))
     finish(engine)
     assert device.events == order.split()
     assert [batch.token_ids.min() < 0 for batch in device.batches] == [False, overlap, overlap]
@@ -125,7 +125,7 @@ def test_all_of_a_steps_tokens_are_delivered_in_one_message():
     engine.executor.one_message = lambda: nullcontext(messages.append([]))
     for token_id in (4, 5, 6):
         request = make_request([token_id], max_new_tokens=2, ignore_eos=True)
-        engine.submit(Job(request, byte_vocabulary(), lambda chunk: messages[-1].append(chunk)))
+        engine.submit(GenerationJob(request, byte_vocabulary(), lambda chunk: messages[-1].append(chunk)))
     finish(engine)
     assert [len(message) for message in messages if message] == [3, 3]
 
@@ -169,7 +169,9 @@ def job_for(request):
     output = Output(top_logprobs=1 if request["scored"] else None, prompt_logprobs=request["scored"])
     plain = make_request(request["prompt"], output, **request["sampling"])
     guide = request["grammar"] and NeverTwice(request["grammar"] == "slow")
-    job = Job(replace(plain, room=CONTEXT - len(plain.prompt_ids)), VOCABULARY, deliver, guide=guide)
+    job = GenerationJob(
+        replace(plain, room=CONTEXT - len(plain.prompt_ids)), VOCABULARY, deliver, guide=guide
+    )
     return job, delivered
 
 
@@ -188,9 +190,9 @@ def test_replies_equal_those_without_overlap():
             for request, (job, _) in zip(requests, jobs, strict=True):
                 if request["arrives"] == clock:
                     engine.submit(job)
-            engine.step()
+            next_step(engine)
         finish(engine)
-        seen["carried tokens"] += sum(batch.token_ids.min() < 0 for batch in device.batches)
+        seen["placeholders"] += sum(batch.token_ids.min() < 0 for batch in device.batches)
         seen["preemptions"] += engine.scheduler.running_set.preemptions
         return [[*map(without_times, delivered)] for _, delivered in jobs]
 
@@ -225,7 +227,7 @@ def test_replies_equal_those_without_overlap():
 
     check()
     ends = {FinishReason[name] for name in ("EOS", "STOP", "MAX_TOKENS", "CONTEXT_FULL")}
-    assert set(+seen) == {*ends, "stop string", "cancelled", "preemptions", "carried tokens"}
+    assert set(+seen) == {*ends, "stop string", "cancelled", "preemptions", "placeholders"}
 
 
 @pytest.mark.parametrize(

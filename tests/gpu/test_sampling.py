@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from tests.support.devices import DEVICE
 from tests.support.engines import backend_for
+from tests.support.fake_model import run_to_the_end
 from tests.support.jobs import make_job
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.api.request import Sampling
@@ -164,7 +165,7 @@ def test_a_step_waits_only_for_its_tokens_and_without_edits_uploads_once(runner,
     job, delivered = make_job([5, 6, 7], max_new_tokens=3, temperature=1, top_p=0.9, typical_p=0.9, **edits)
     engine.submit(job)
     with Waits() as waits:
-        assert len([*iter(engine.step, [])]) == 3
+        assert len(run_to_the_end(engine)) == 3
     assert (waits.count, len(Chunk.join(delivered).token_ids)) == (0, 3)
     assert len(downloads) == (6 if edits else 3)
     assert edits or len(uploads) == 3
@@ -183,8 +184,7 @@ def test_steps_that_run_ahead_give_the_tokens_of_the_hosts_sampler(runner, monke
         ]
         for job, _ in jobs:
             engine.submit(job)
-        while engine.step():
-            pass
+        run_to_the_end(engine)
         return [Chunk.join(delivered).token_ids for _, delivered in jobs]
 
     on_the_host = SimpleNamespace(run=lambda batch: HostLogits(runner.run(batch).fetch(), batch.draws))

@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 
 from tests.support import devices
-from tokenwire_server.api.request import Adapter, Output, Request, Sampling
+from tokenwire_server.api.request import Adapter, Envelope, Output, Request, Sampling
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.decoding.job import Job
+from tokenwire_server.decoding.generation_job import GenerationJob
 from tokenwire_server.engine.blocking_job import BlockingJob
 from tokenwire_server.hf.lora.plain import read_shared
 from tokenwire_server.models.files.source import Source
@@ -30,8 +30,10 @@ class Backend:
     def submit(self, prompt_ids, adapter=None, **sampling):
         """Returns what waits for the whole reply."""
         sampling = Sampling(**{"temperature": 0} | sampling)
-        request = Request("test", prompt_ids, sampling, Output(0), 0, 10**6, adapter=adapter or self.served)
-        return BlockingJob(self.backend, partial(Job, request, self._vocabulary)).reply
+        request = Request(
+            Envelope("test"), prompt_ids, sampling, Output(0), 0, 10**6, adapter=adapter or self.served
+        )
+        return BlockingJob(self.backend, partial(GenerationJob, request, self._vocabulary)).reply
 
     def check(self, *cases, new_tokens=4):
         """Each case is one of transformers' answers and an adapter. They run together."""

@@ -52,9 +52,16 @@ def stepped_by_hand(block_count, max_running, step_tokens, speculate=False, wind
     return Engine(FakeRunner(block_count, window_count), scheduler)
 
 
+def next_step(engine):
+    """The work of the next step that has any, or none once no job is left."""
+    while not (step := engine.step()) and not engine.is_idle:
+        engine.wait()
+    return step
+
+
 def run_to_the_end(engine):
     steps = []
-    while step := engine.step():
+    while step := next_step(engine):
         steps.append([work.length for work in step])
     return steps
 

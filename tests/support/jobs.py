@@ -3,8 +3,8 @@
 from functools import cache
 
 from tests.support.models.tokenizers import byte_level
-from tokenwire_server.api.request import Output, Request, Sampling
-from tokenwire_server.decoding.job import Job
+from tokenwire_server.api.request import Envelope, Output, Request, Sampling
+from tokenwire_server.decoding.generation_job import GenerationJob
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
 
@@ -19,14 +19,11 @@ def byte_vocabulary():
 
 def make_request(prompt_ids=(0,), output=None, cache_salt="", tenant="", **sampling):
     sampling = Sampling(**{"temperature": 0.7} | sampling)
-    return Request(
-        "test", list(prompt_ids), sampling, output or Output(), 0, 10**6, tenant=tenant, cache_salt=cache_salt
-    )
+    envelope = Envelope("test", cache_salt=cache_salt, tenant=tenant)
+    return Request(envelope, list(prompt_ids), sampling, output or Output(), 0, 10**6)
 
 
 def make_job(prompt_ids, guide=None, **options):
     """A job, and the list that receives what it delivers."""
-    delivered = []
-    return Job(
-        make_request(prompt_ids, **options), byte_vocabulary(), delivered.append, guide=guide
-    ), delivered
+    request, delivered = make_request(prompt_ids, **options), []
+    return GenerationJob(request, byte_vocabulary(), delivered.append, guide=guide), delivered

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tests.support.jobs import byte_vocabulary, make_request
 from tests.support.runners import random_sequences
 from tokenwire_server.api.reply import Chunk
-from tokenwire_server.api.request import Output
-from tokenwire_server.decoding.job import Job
+from tokenwire_server.api.request import Envelope, Output
+from tokenwire_server.decoding.generation_job import GenerationJob
 from tokenwire_server.engine.batch import blocks_for
 from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.cache.window import WindowCache, window_quota
@@ -136,5 +136,9 @@ class _Flaky:
 def _job(request, adapters):
     delivered = []
     plain = make_request(request["prompt"], Output(top_logprobs=2), **request["sampling"])
-    adapted = replace(plain, tenant=request["tenant"], adapter=adapters[request["adapter"] % len(adapters)])
-    return Job(adapted, byte_vocabulary(), delivered.append), delivered
+    adapted = replace(
+        plain,
+        envelope=Envelope("test", tenant=request["tenant"]),
+        adapter=adapters[request["adapter"] % len(adapters)],
+    )
+    return GenerationJob(adapted, byte_vocabulary(), delivered.append), delivered

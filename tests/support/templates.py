@@ -11,13 +11,14 @@ from transformers import PreTrainedTokenizerFast
 
 from tests.support.jobs import vocabulary_of
 from tokenwire_server.api.reply import Chunk, Execution
-from tokenwire_server.api.request import Options, RawRequest, TokenRules
+from tokenwire_server.api.request import Envelope, Options, RawRequest, TokenRules
 from tokenwire_server.config.settings import Config
 from tokenwire_server.decoding.constraints.guide import GrammarCompiler
 from tokenwire_server.decoding.host_sampling import sample
 from tokenwire_server.decoding.reply_format import ReplyFormat
 from tokenwire_server.prompts.chat.template import ChatTemplate
 from tokenwire_server.prompts.encoder import PromptEncoder
+from tokenwire_server.serving.memory.buffers import MemoryAccount
 from tokenwire_server.serving.prepare.generate import RequestPreparer
 
 _FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
@@ -133,11 +134,11 @@ class Player:
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def prompt(self, chat):
-        return self.preparer.tokenize(chat).token_ids
+        return self.preparer.tokenize(chat, Envelope("test"), MemoryAccount(), lambda: False).token_ids
 
     def reply(self, chat, script, constraint=None, sampling=None, **output):
         """`script` gives each step's logits. If it is a text, the model writes that as far as it may."""
-        raw = RawRequest(chat, "test", Options(sampling or {}, output), constraint)
+        raw = RawRequest(Envelope("test"), chat, Options(sampling or {}, output), constraint)
         job, chunks = self.preparer.prepare(raw, None), []
         next_logits = self._following(script) if isinstance(script, str) else script
         while not job.over:

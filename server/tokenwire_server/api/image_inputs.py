@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tokenwire_server.api.errors import InvalidRequestError
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,3 +73,19 @@ class ImageReader(Protocol):
         self, images: Sequence[Image], prompt_ids: Sequence[int], cache_salt: str, check: Callable[[], None]
     ) -> PromptImages:
         """Encode the described images that a prompt has tokens for. `check` raises once the call is over."""
+
+
+@dataclass(frozen=True)
+class NoImages:
+    """The ImageReader of a model that takes none. It refuses each with this reason."""
+
+    reason: str
+
+    def describe(self, image: Image, cache_salt: str = "") -> NoReturn:
+        raise InvalidRequestError(image.field, f"is an image, and {self.reason}")
+
+    def decoding_bytes(self, images: Sequence[Image]) -> NoReturn:
+        self.describe(images[0])
+
+    def encode(self, images: Sequence[Image], *_: Any, **__: Any) -> NoReturn:
+        self.describe(images[0])

@@ -1,16 +1,14 @@
 """The requests and results of Score, Classify and Embed, which run prompts and generate nothing."""
 
-import math
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from tokenwire_server.api.conversation import Message
 from tokenwire_server.api.errors import InvalidRequestError
-from tokenwire_server.api.limits import MAX_INPUTS, MAX_LABEL_BYTES, check_size
+from tokenwire_server.api.limits import MAX_INPUTS, check_size
 from tokenwire_server.api.pooling import Vector
-from tokenwire_server.api.request import Input, TokenIds, Truncation
+from tokenwire_server.api.request import Envelope, Input, TokenIds, Truncation
 
 _Result = TypeVar("_Result")
 Candidate = str | Message | TokenIds
@@ -26,23 +24,6 @@ def check_count(name: str, count: int) -> None:
     if not count:
         raise InvalidRequestError(name, "is empty, and at least 1 is needed")
     check_size(name, count, MAX_INPUTS, "entries")
-
-
-@dataclass(frozen=True, slots=True)
-class Envelope:
-    """What the three requests share. The fields mean what they do in a RawRequest."""
-
-    request_id: str
-    adapter: str = ""
-    cache_salt: str = ""
-    principal: str = ""
-    tenant: str = ""
-    arrival: float = field(default_factory=time.monotonic)
-    deadline: float = math.inf
-
-    def __post_init__(self) -> None:
-        check_size("request_id", len(self.request_id.encode()), MAX_LABEL_BYTES, "bytes")
-        check_size("cache_salt", len(self.cache_salt.encode()), MAX_LABEL_BYTES, "bytes")
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from importlib.metadata import version
 from typing import NamedTuple, Self
 
 from tokenwire_server.api.conversation import ToolCall
 from tokenwire_server.api.pooling import Pooling, Task
 from tokenwire_server.api.request import Output, Sampling, Truncation
 
+VERSION = version("tokenwire")
 _MOST_PARTS = 256
 
 

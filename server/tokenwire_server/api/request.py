@@ -188,26 +188,38 @@ class Options:
 
 
 @dataclass(frozen=True, slots=True)
-class RawRequest:
-    """A request as a transport hands it over, not yet tokenized."""
+class Envelope:
+    """What every request that runs the model has: who sent it, for which adapter, and when."""
 
-    input: Input
     request_id: str
-    options: Options
-    constraint: Constraint | None = None
-    cache_salt: str = ""
     adapter: str = ""
-    principal: str = ""  # scopes the prefix cache; it holds no colon, which separates it from the salt
-    tenant: str = ""  # whose turns it takes
+    cache_salt: str = ""
+    principal: str = ""  # owns the prefix cache's entries; see Record.principal
+    tenant: str = ""  # takes turns in the queues; see Record.tenant
     arrival: float = field(default_factory=time.monotonic)
     deadline: float = math.inf  # by time.monotonic, like arrival
-    max_prompt_tokens: int | None = None  # truncation cuts to this, even if the context has room for more
-    # The sampling defaults of the caller's API, for what neither the checkpoint nor a table sets.
-    api_defaults: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_size("request_id", len(self.request_id.encode()), MAX_LABEL_BYTES, "bytes")
         check_size("cache_salt", len(self.cache_salt.encode()), MAX_LABEL_BYTES, "bytes")
+
+    @property
+    def cache_scope(self) -> str:
+        """Requests share cached prefixes and images only if this is equal."""
+        return f"{self.principal}:{self.cache_salt}"
+
+
+@dataclass(frozen=True, slots=True)
+class RawRequest:
+    """A request to generate, as a transport hands it over: not yet tokenized."""
+
+    envelope: Envelope
+    input: Input
+    options: Options
+    constraint: Constraint | None = None
+    max_prompt_tokens: int | None = None  # truncation cuts to this, even if the context has room for more
+    # The sampling defaults of the caller's API, for what neither the checkpoint nor a table sets.
+    api_defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -222,7 +234,7 @@ class Adapter:
 class Request:
     """A tokenized, validated request that fits the context, with every default filled in."""
 
-    request_id: str
+    envelope: Envelope
     prompt_ids: Sequence[int]
     sampling: Sampling
     output: Output
@@ -233,10 +245,6 @@ class Request:
     overridden: Sequence[str] = ()
     truncated_tokens: int = 0
     fingerprint: str = ""  # of the weights that answer it
-    tenant: str = ""
-    cache_salt: str = ""
-    arrival: float = field(default_factory=time.monotonic)
-    deadline: float = math.inf
     images: PromptImages | None = None
     # Only for a job that generates nothing.
     type_ids: Sequence[int] = ()  # the segment of each prompt token, if the tokenizer gives them

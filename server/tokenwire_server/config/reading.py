@@ -2,11 +2,11 @@
 
 import argparse
 from collections.abc import Mapping, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
 from tokenwire_server.api.errors import StartupError
+from tokenwire_server.api.reply import VERSION
 from tokenwire_server.config import values
 from tokenwire_server.config.checkpoints import with_checkpoints
 from tokenwire_server.config.settings import SETTINGS, Config
@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=version("tokenwire"))
+    parser.add_argument("--version", action="version", version=VERSION)
     parser.add_argument(
         "--config", action=_Once, metavar="FILE", help="a TOML file of settings, defaults and fixed values"
     )

@@ -1,21 +1,14 @@
-"""A request's decoding state. A backend feeds it logits and delivers the chunks that it returns."""
+"""The life cycle of a request in a backend, whether or not it generates tokens."""
 
 import logging
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple
 
 from tokenwire_server.api.errors import DeadlineError, InternalError, NonFiniteLogitsError, RequestError
-from tokenwire_server.api.reply import Chunk, FinishReason, Summary, Timings, TokenLogprob, Usage
+from tokenwire_server.api.reply import Chunk
 from tokenwire_server.api.request import Request
-from tokenwire_server.decoding.completion import Completion, Trimmer
-from tokenwire_server.decoding.host_sampling import is_finite, logprobs_of
-from tokenwire_server.decoding.reply_parser import ReplyParser
-from tokenwire_server.decoding.sampler import Guide, Sampler
-from tokenwire_server.decoding.sampler_io import Logits, SamplerOutput, TopLogprobs
-from tokenwire_server.decoding.stops import AnswerStopScanner
-from tokenwire_server.decoding.thought import ThoughtGuide
-from tokenwire_server.prompts.vocabulary import Vocabulary
+from tokenwire_server.decoding.sampler_io import Logits
 
 log = logging.getLogger(__name__)
 
@@ -29,160 +22,38 @@ def _is_out_of_memory(error: BaseException) -> bool:
     return by_torch or isinstance(error, MemoryError)
 
 
-class SampledToken(NamedTuple):
-    token_id: int
-    logprob: TokenLogprob | None
+class Job(ABC):
+    """One request in a backend. Unless it is cancelled, it ends with exactly one last chunk or one error."""
 
-
-class Job:
-    """One request in a backend: its sampler, its text and its timings.
-
-    Unless it is cancelled, a job ends with exactly one last chunk or one error.
-    """
-
-    samples = True  # whether tokens follow its prompt; a PrefillJob has none
-
-    def __init__(
-        self,
-        request: Request,
-        vocabulary: Vocabulary,
-        deliver: Deliver,
-        decoder_start_id: int | None = None,
-        guide: Guide | None = None,
-        parser: ReplyParser | None = None,
-    ) -> None:
-        self._open(request, deliver)
-        self._vocabulary = vocabulary
-        # An encoder-decoder model's reply is a text of its own, and its penalties do not see the prompt.
-        history = request.prompt_ids
-        if decoder_start_id is not None:
-            history = [decoder_start_id] if decoder_start_id in vocabulary else []
-        self._thought = guide if isinstance(guide, ThoughtGuide) else None
-        # A guide that only counts follows the text, since any guide keeps the sampler off its quickest path.
-        self._counter = self._thought if parser and self._thought and not self._thought.steers else None
-        guide = None if self._counter else guide
-        self.sampler = Sampler(
-            request.sampling,
-            request.seed,
-            history,
-            vocabulary,
-            request.rules,
-            guide,
-            request.output.top_logprobs,
-            request.prompt_ids,
-            request.token_limit,
-        )
-        shown, stops = (parser.markers, parser.stop_scanner(request.sampling.stop)) if parser else ((), None)
-        self._completion = Completion(request, vocabulary, decoder_start_id is None, shown, stops)
-        self.stops_skip_thought = isinstance(stops, AnswerStopScanner)
-        self._parser = parser
-        self._guide = guide
-        self._echo = ""
-        if request.output.echo_prompt:
-            self._echo = vocabulary.decode(request.prompt_ids, request.output.skip_special_tokens)
-        self._trimmer = Trimmer() if request.output.strip else None
-        self._first_token: float | None = None
-        self.scored_prompt_tokens = 0
-        self.scoring_prompt = request.output.prompt_logprobs  # until the last of its tokens has been scored
-        self._token_limit = request.token_limit
-
-    def _open(self, request: Request, deliver: Deliver) -> None:
-        """Set up the life cycle, which is all that a job without a sampler needs."""
+    def __init__(self, request: Request, deliver: Deliver) -> None:
         self.request = request
-        self._deliver = deliver
+        self.tenant, self.deadline = request.envelope.tenant, request.envelope.deadline
         self.over = False  # whether nothing more needs to be computed
-        self._cached_tokens = 0
-        self._started: float | None = None
-        self._ended = False
+        self.scoring_prompt = True  # whether it still needs the logits of prompt tokens
+        self.first_scored_row = 0  # the first position of those
+        self.started: float | None = None
+        self.cached_tokens = 0
         self.on_start: Callable[[], None] = lambda: None
+        self._deliver = deliver
+        self._ended = False
 
-    @property
-    def vocabulary(self) -> Vocabulary:
-        return self._vocabulary
+    @abstractmethod
+    def score_prompt(self, rows: Logits, position: int) -> Chunk:
+        """Take the prompt's logits from `position` on. Rows that it has already seen are skipped."""
 
-    @property
-    def has_slow_masks(self) -> bool:
-        """Whether to call the sampler's `next_input` ahead, on another thread. It is quick afterwards."""
-        return bool(self._guide and self._guide.is_slow)
-
-    @property
-    def first_scored_row(self) -> int:
-        """While it is `scoring_prompt`, the first position whose logits it needs."""
-        return 0
-
-    @property
-    def tokens_left(self) -> int:
-        return self._token_limit - self.sampler.sampled
+    def start(self, cached_tokens: int = 0) -> None:
+        """Record when work began. Resuming after a preemption changes nothing."""
+        if self.started is None:
+            self.started, self.cached_tokens = time.monotonic(), cached_tokens
+            self.on_start()
 
     def cancel(self) -> None:
         self._ended = self.over = True
 
     def end_if_late(self) -> None:
         """End the job if its deadline has passed. The transport does too, but a busy event loop may lag."""
-        if not self.over and time.monotonic() >= self.request.deadline:
-            self._ended = self.over = True
-            self._deliver(DeadlineError())
-
-    def start(self, cached_tokens: int = 0) -> None:
-        """Record when work began. Resuming after a preemption changes nothing."""
-        if self._started is None:
-            self._started = time.monotonic()
-            self._cached_tokens = cached_tokens
-            self.on_start()
-
-    def score_prompt(self, rows: Logits, position: int) -> Chunk:
-        """Score the prompt tokens that follow `rows`, the logits from `position` on, unless already done."""
-        prompt_ids = self.request.prompt_ids
-        entries = []
-        if self.scored_prompt_tokens == 0:
-            entries.append(TokenLogprob(prompt_ids[0], None, self._vocabulary.bytes_of(prompt_ids[0])))
-        top, size, gaps = self.request.output.top_logprobs or 0, self._vocabulary.size, self._vocabulary.gaps
-        for index in range(max(1, self.scored_prompt_tokens), min(position + len(rows) + 1, len(prompt_ids))):
-            row, token_id = rows[index - 1 - position], prompt_ids[index]
-            if not is_finite(row):
-                raise NonFiniteLogitsError
-            entries.append(self._entry(token_id, *logprobs_of(row, token_id, top, size, gaps)))
-        self.scored_prompt_tokens += len(entries)
-        self.scoring_prompt = self.scored_prompt_tokens < len(prompt_ids)
-        return Chunk(prompt_logprobs=[self._completion.with_offset(e, in_prompt=True) for e in entries])
-
-    def advance(self, output: SamplerOutput) -> SampledToken:
-        """Move the penalties and the grammar past a token. `accept` then adds it to the reply."""
-        token_id = self.sampler.advance(output)
-        if self.request.output.top_logprobs is None:
-            return SampledToken(token_id, None)
-        return SampledToken(token_id, self._entry(token_id, output.logprob, output.top))
-
-    def _entry(self, token_id: int, logprob: float, top: TopLogprobs) -> TokenLogprob:
-        bytes_of = self._vocabulary.bytes_of
-        others = tuple(TokenLogprob(other, value, bytes_of(other)) for other, value in top)
-        return TokenLogprob(token_id, logprob, bytes_of(token_id), others)
-
-    def accept(self, token: SampledToken) -> Chunk:
-        """Append a sampled token to the reply, and return its chunk."""
-        if self._first_token is None:
-            self._first_token = time.monotonic()
-        text, reason = self._completion.add(token.token_id), self._completion.finish_reason
-        if parser := self._parser:
-            chunk = parser.feed(text, None if reason is None else self._completion.end_token)
-            if parser.satisfied or (
-                parser.has_read_a_call and reason in (FinishReason.EOS, FinishReason.STOP)
-            ):
-                reason = FinishReason.TOOL_CALL
-            if self._counter:
-                self._counter.advance(token.token_id)
-            if parser.is_done:
-                self._parser = None
-        else:
-            chunk = Chunk(text)
-        text, self._echo = self._echo + chunk.text, ""
-        chunk.text = self._trimmer.feed(text) if self._trimmer else text
-        chunk.token_ids = [token.token_id]
-        if token.logprob is not None:
-            chunk.logprobs = [self._completion.with_offset(token.logprob)]
-        if reason is not None:
-            chunk.summary, self.over = self._summary(reason), True
-        return chunk
+        if not self.over and time.monotonic() >= self.deadline:
+            self.fail(DeadlineError())
 
     def emit(self, chunk: Chunk) -> None:
         if not self._ended:
@@ -194,7 +65,7 @@ class Job:
         if self._ended:
             return
         self._ended = self.over = True
-        request_id = self.request.request_id
+        request_id = self.request.envelope.request_id
         if isinstance(error, RequestError):
             self._deliver(error.with_traceback(None))
         elif isinstance(error, NonFiniteLogitsError):
@@ -206,31 +77,3 @@ class Job:
         else:
             log.error("request %r failed", request_id, exc_info=error)
             self._deliver(InternalError(request_id))
-
-    def _summary(self, reason: FinishReason) -> Summary:
-        request = self.request
-        now, length = time.monotonic(), self._completion.length
-        if reason is FinishReason.EOS and request.rules.last is not None and length == self._token_limit:
-            # The end token was forced, so the limit has cut the reply.
-            at_most = length == request.sampling.max_new_tokens
-            reason = FinishReason.MAX_TOKENS if at_most else FinishReason.CONTEXT_FULL
-        return Summary(
-            finish_reason=reason,
-            fingerprint=request.fingerprint,
-            matched_stop=self._completion.matched_stop,
-            usage=Usage(
-                prompt_tokens=len(request.prompt_ids),
-                completion_tokens=length,
-                cached_prompt_tokens=self._cached_tokens,
-                truncated_prompt_tokens=request.truncated_tokens,
-                reasoning_tokens=min(self._thought.reasoning_tokens, length) if self._thought else 0,
-            ),
-            seed=request.seed,
-            request_id=request.request_id,
-            overridden=list(request.overridden),
-            timings=Timings(
-                queue_seconds=(self._started or now) - request.arrival,
-                first_token_seconds=(self._first_token or now) - request.arrival,
-                total_seconds=now - request.arrival,
-            ),
-        )

@@ -24,35 +24,19 @@ class Reader(Protocol):
 
 
 class PrefillJob(Job):
-    """It hands its rows to a reader, and delivers one empty chunk when `values` is ready."""
-
-    samples = False
-    scoring_prompt = True
+    """Hands the model's outputs to a reader, and delivers one empty chunk when `values` is ready."""
 
     def __init__(self, request: Request, reader: Reader, deliver: Deliver) -> None:
-        self._open(request, deliver)
-        self._guide = None
-        self._reader = reader
-        self._next_row = reader.first_row
+        super().__init__(request, deliver)
+        self.first_scored_row = reader.first_row
         self.values: Logits = np.empty(0, np.float32)
-
-    @property
-    def first_scored_row(self) -> int:
-        return self._next_row
-
-    @property
-    def started(self) -> float | None:
-        return self._started
-
-    @property
-    def cached_tokens(self) -> int:
-        return self._cached_tokens
+        self._reader = reader
 
     def score_prompt(self, rows: Logits, position: int) -> Chunk:
-        if len(rows := rows[self._next_row - position :]) and not self.over:
-            self._reader.read(rows, self._next_row)
-            self._next_row += len(rows)
-            if self._next_row == len(self.request.prompt_ids):
+        if len(rows := rows[self.first_scored_row - position :]) and not self.over:
+            self._reader.read(rows, self.first_scored_row)
+            self.first_scored_row += len(rows)
+            if self.first_scored_row == len(self.request.prompt_ids):
                 self.finish(self._reader.result())
         return Chunk()
 

@@ -39,7 +39,7 @@ class Engine:
         self.overlap = overlap
         self.runner = runner
         self.scheduler = scheduler  # belongs to the thread that steps
-        self.executor = Executor(runner, scheduler, check_devices, self._note_progress, self._start_mask)
+        self.executor = Executor(runner, scheduler, check_devices, self._start_mask)
         self._arrivals: list[Job] = []
         self._changed = threading.Condition()
         self._closed = False
@@ -63,6 +63,10 @@ class Engine:
         return self._thread.is_alive()
 
     @property
+    def is_idle(self) -> bool:
+        return not any(self.scheduler.running_set)
+
+    @property
     def stalled_seconds(self) -> float:
         started = self._step_started
         return 0.0 if started is None else time.monotonic() - started
@@ -80,56 +84,44 @@ class Engine:
         self._thread.join(CLOSE_SECONDS)
 
     def step(self) -> list[Work]:
-        """Admit the submitted jobs, and run one step. Returns its work, which is empty if no job is left."""
-        while not (step := self._schedule()):
-            # Nothing can run until the step in flight has given its tokens, or a slow mask has been made.
-            if not (self.executor.finish() or self._wait_for_mask()):
-                break
-        if step:
-            self.executor.execute(step, self.overlap)
-        self._step_started = None
+        """Run one step and return its work, which is empty if no sequence can run now."""
+        if step := self._schedule():
+            logits = self.executor.run(step)
+            sampled = logits and self.executor.sample(step, logits)  # None if the step has failed
+            if sampled:
+                self.executor.deliver(step, sampled, self.overlap)
         return step
 
-    def _schedule(self) -> list[Work]:
-        self._note_progress()
-        with self._changed:
-            arrivals, self._arrivals, self._has_new_mask = self._arrivals, [], False
-        for job in arrivals:
-            self.scheduler.add(job)
-        with self.executor.one_message():
-            return self.scheduler.schedule()
-
-    def _note_progress(self) -> None:
-        self._step_started = time.monotonic()
-
-    def _wait_for_mask(self) -> bool:
-        """False if no sequence is left to wait for."""
-        if self._closed or not (self.scheduler.running_set.running or self.scheduler.running_set.waiting):
-            return False
-        with self._changed:
-            self._changed.wait_for(lambda: self._has_new_mask or self._arrivals or self._closed)
-        return True
+    def wait(self) -> None:
+        """After an empty step, wait for the step in flight, or else for a new job or a slow grammar mask."""
+        if not self.executor.finish():
+            if self.is_idle:
+                self._step_started = None
+            with self._changed:
+                self._changed.wait_for(lambda: self._arrivals or self._has_new_mask or self._closed)
 
     def _loop(self) -> None:
         try:
-            while self._wait_for_work():
-                self.step()
+            while not self._closed:
+                if not self.step():
+                    self.wait()
         except Exception as error:
             log.exception("the engine has died")
             with self._changed:
                 self._closed = True
-            sequences = (*self.scheduler.running_set.running, *self.scheduler.running_set.waiting)
-            for job in (*self._arrivals, *(sequence.job for sequence in sequences)):
+            for job in (*self._arrivals, *(sequence.job for sequence in self.scheduler.running_set)):
                 job.fail(error)
 
-    def _wait_for_work(self) -> bool:
-        """Sleep while there is nothing to do. False means that the engine is closed."""
-        running_set = self.scheduler.running_set
+    def _schedule(self) -> list[Work]:
+        self._step_started = time.monotonic()
+        if retry := self.executor.next_retry():
+            return [retry]
         with self._changed:
-            self._changed.wait_for(
-                lambda: self._closed or self._arrivals or running_set.running or running_set.waiting
-            )
-            return not self._closed
+            arrivals, self._arrivals, self._has_new_mask = self._arrivals, [], False
+        for job in arrivals:
+            self.scheduler.running_set.add(job)
+        with self.executor.one_message():
+            return self.scheduler.schedule()
 
     def _start_mask(self, sequence: Sequence) -> None:
         self._maskers.submit(sequence.tenant, partial(self._make_mask, sequence))
@@ -137,8 +129,8 @@ class Engine:
     def _make_mask(self, sequence: Sequence) -> None:
         """On another thread, while steps go on without the sequence."""
         try:
-            if not sequence.job.over:
-                sequence.job.sampler.next_input()
+            if sequence.generation and not sequence.job.over:
+                sequence.generation.sampler.next_input()
         except Exception as error:
             sequence.job.fail(error)
         with self._changed:

@@ -1,18 +1,19 @@
-"""Takes a step through the runner and the samplers, and delivers its tokens.
+"""The phases of a step after scheduling: run the model, sample, and deliver the tokens.
 
-With `overlap`, a step is only queued on the device, and is finished once the next has been queued behind it.
+With overlap (vLLM's async scheduling), a step stays in flight until the next one has been queued behind it.
 Its tokens reach that next step on the device, so the device never waits for the host.
 """
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
 from tokenwire_server.api.errors import RequestError
+from tokenwire_server.decoding.generation_job import GenerationJob
 from tokenwire_server.decoding.host_sampling import sample
 from tokenwire_server.decoding.sampler_io import SamplerInput, SamplerOutput
 from tokenwire_server.engine.batch import Runner, StepLogits, placeholder_id
@@ -26,63 +27,74 @@ _Result = TypeVar("_Result")
 
 
 @dataclass(slots=True)
-class _Queued:
-    """A step that the runner has been given."""
+class Sampled:
+    """A step whose forward pass and sampling have been queued."""
 
     logits: StepLogits
-    rows: list[int]  # those that are being sampled
+    rows: list[int]  # the rows of logits that are being sampled
     wait: Callable[[], list[SamplerOutput]]
-    # The work that still counts: with the end of its logits, and the row that it samples from, if any.
+    # Each Work that is still running, the end of its logits, and the row that it samples from, if any.
     parts: list[tuple[Work, int, int | None]]
-    published: dict[Sequence, list[bytes]] = field(default_factory=dict)  # before the step had succeeded
+    published: dict[Sequence, list[bytes]] = field(
+        default_factory=dict
+    )  # block keys, offered while in flight
 
 
 class Executor:
+    """If a phase fails, the step's requests are retried in a step each, so that only the cause fails."""
+
     def __init__(
         self,
         runner: Runner,
         scheduler: Scheduler,
         check_devices: Callable[[], None],
-        note_progress: Callable[[], None],
         make_mask: Callable[[Sequence], None],
     ) -> None:
         self._runner, self._cache, self._running_set = runner, scheduler.cache, scheduler.running_set
-        self._check_devices, self._note_progress, self._make_mask = check_devices, note_progress, make_mask
-        # Entered around all of a step's deliveries, so that they can travel together.
+        self._check_devices, self._make_mask = check_devices, make_mask
+        # Entered around all of a step's deliveries, so that they reach the front end in one write.
         self.one_message: Callable[[], AbstractContextManager[None]] = nullcontext
-        self._ahead: _Queued | None = None
+        self._in_flight: Sampled | None = None
+        self._retries: Iterator[Work] = iter(())
+        self._retry: Work | None = None  # the current step's work, if that is a retry
 
-    def execute(self, step: list[Work], overlap: bool) -> None:
-        """Run a step. If it fails, its requests are retried one by one, so that only the cause fails."""
+    def next_retry(self) -> Work | None:
+        self._retry = next(self._retries, None)
+        return self._retry
+
+    def run(self, step: list[Work]) -> StepLogits | None:
+        """Queue the forward pass, and then finish the step in flight."""
         logits = self._attempt(step, lambda: self._runner.run(self._cache.batch.batch_of(step)))
-        self.finish()  # grammars and penalties must see the last step's tokens before these are drawn
-        queued = logits and self._attempt(step, partial(self._sample, step, logits))
-        if queued and overlap and not any(map(_needs_the_host, step)):
-            self._run_ahead(queued)
-        elif queued and (outputs := self._attempt(step, queued.wait)) is not None:
+        self.finish()  # grammars and penalties must see the last step's tokens before these are sampled
+        return logits
+
+    def sample(self, step: list[Work], logits: StepLogits) -> Sampled | None:
+        return self._attempt(step, partial(self._sample, step, logits))
+
+    def deliver(self, step: list[Work], sampled: Sampled, overlap: bool) -> None:
+        """Wait for the step's tokens and send them, or with `overlap` leave the step in flight."""
+        if overlap and not self._retry and not any(map(_needs_the_host, step)):
+            self._leave_in_flight(sampled)
+        elif (outputs := self._attempt(step, sampled.wait)) is not None:
             # Scoring a prompt takes the host long, so the other streams' tokens go out ahead of it.
-            scoring = [part for part in queued.parts if part[0].sequence.job.scoring_prompt]
-            if scoring:
-                others = [part for part in queued.parts if not part[0].sequence.job.scoring_prompt]
-                self._deliver(replace(queued, parts=others), outputs, is_committed=False)
-                queued.parts = scoring
-            self._deliver(queued, outputs, is_committed=False)
-        elif len(step) > 1:
-            del logits, queued  # the retries may need their memory
-            for work in filter(_is_running, step):
-                self._note_progress()
-                self.execute([work], overlap=False)
+            if scoring := [part for part in sampled.parts if part[0].sequence.job.scoring_prompt]:
+                others = [part for part in sampled.parts if not part[0].sequence.job.scoring_prompt]
+                self._commit(self._emit(replace(sampled, parts=others), outputs))
+                sampled.parts = scoring
+            self._commit(self._emit(sampled, outputs))
 
     def finish(self) -> bool:
-        """Wait for the step that runs ahead, and deliver its tokens. False if there is none.
+        """Wait for the step in flight, and send its tokens. False if there is none.
 
-        A failure here ends the engine. CUDA runs out of memory as work is queued, and an error that shows
-        only later has spoiled the device.
+        A failure here ends the engine: CUDA reports a lack of memory as work is queued, so an error that
+        shows only now has corrupted the device.
         """
-        queued, self._ahead = self._ahead, None
-        if queued:
-            self._deliver(queued, queued.wait(), is_committed=True)
-        return queued is not None
+        sampled, self._in_flight = self._in_flight, None
+        if sampled:
+            for work in self._emit(sampled, sampled.wait()):
+                if work.sequence.is_masking and not work.sequence.job.over:
+                    self._make_mask(work.sequence)
+        return sampled is not None
 
     def _attempt(self, step: list[Work], part: Callable[[], _Result]) -> _Result | None:
         """None if this part of the step fails. A request that is alone in the step is then the cause."""
@@ -92,21 +104,22 @@ class Executor:
             self._check_devices()
             if len(step) > 1:
                 log.warning("a step failed with %s; retrying its requests one by one", type(error).__name__)
+                self._retries = filter(_is_running, step)
             else:
                 self.finish()  # its earlier tokens go out before its error
                 self._fail(step[0].sequence, error)
             return None
 
-    def _sample(self, step: list[Work], logits: StepLogits) -> _Queued:
+    def _sample(self, step: list[Work], logits: StepLogits) -> Sampled:
         """Queue the sampling. Grammars work out their masks here, while a device still computes."""
         parts: list[tuple[Work, int, int | None]] = []
         rows, edits, end = list[int](), dict[int, SamplerInput](), 0
         for work in step:
             sequence, start, length, logit_count, draft = work
-            job, end = sequence.job, end + logit_count
+            job, end = sequence.generation, end + logit_count
             if not _is_running(work):
                 continue
-            if not (logit_count and job.samples and start + length >= len(sequence.tokens)):
+            if not (logit_count and job and start + length >= len(sequence.tokens)):
                 parts.append((work, end, None))
                 continue
             row = end - 1 - len(draft)
@@ -120,60 +133,65 @@ class Executor:
             if draft and job.sampler.takes_the_best:  # so the draft's rows need not wait for each other
                 rows += range(row + 1, end)
             parts.append((work, end, row))
-        return _Queued(logits, rows, logits.sample(rows, edits), parts)
+        return Sampled(logits, rows, logits.sample(rows, edits), parts)
 
-    def _run_ahead(self, queued: _Queued) -> None:
-        """Count the step as computed, so that the next can be scheduled while it runs."""
+    def _leave_in_flight(self, sampled: Sampled) -> None:
+        """Count the step as computed, with placeholder tokens, so that the next can be scheduled."""
         commit = self._cache.commit
-        for work, _, row in queued.parts:
-            sequence, job = work.sequence, work.sequence.job
-            if row is not None and job.tokens_left > 1:  # a last token is never fed back
+        for work, _, row in sampled.parts:
+            sequence, job = work.sequence, work.sequence.generation
+            if job and row is not None and job.tokens_left > 1:  # a last token is never fed back
                 sequence.tokens.append(placeholder_id(row))
-                sequence.is_masking = job.has_slow_masks
+                sequence.awaits_token, sequence.is_masking = True, job.has_slow_masks
             if keys := commit(sequence, work.length):
-                queued.published[sequence] = keys
-        self._ahead = queued
+                sampled.published[sequence] = keys
+        self._in_flight = sampled
 
-    def _deliver(self, queued: _Queued, outputs: list[SamplerOutput], is_committed: bool) -> None:
-        drawn, masking = dict(zip(queued.rows, outputs, strict=True)), list[Sequence]()
+    def _emit(self, sampled: Sampled, outputs: list[SamplerOutput]) -> list[Work]:
+        """Hand each job its prompt's logits and its tokens, and return the work that has succeeded."""
+        drawn, succeeded = dict(zip(sampled.rows, outputs, strict=True)), list[Work]()
         with self.one_message():
-            for work, end, row in queued.parts:
-                sequence, job = work.sequence, work.sequence.job
-                if job.over:
+            for work, end, row in sampled.parts:
+                sequence, job = work.sequence, work.sequence.generation
+                if sequence.job.over:
                     continue
                 try:
-                    if job.scoring_prompt:
-                        _score(work, queued.logits, end)
-                    if work.draft:
-                        self._verify(work, queued.logits, end, drawn)
-                    else:
-                        if row is not None:
-                            _take(sequence, drawn[row])
-                        if not is_committed:
-                            self._cache.commit(sequence, work.length)
-                    if not is_committed:
-                        sequence.is_masking = job.has_slow_masks
+                    if sequence.job.scoring_prompt:
+                        _score(work, sampled.logits, end)
+                    if job and work.draft:
+                        self._verify(work, job, sampled.logits, end, drawn)
+                    elif job and row is not None:
+                        _take(sequence, job, drawn[row])
+                    succeeded.append(work)
                 except Exception as error:
                     self._fail(sequence, error)
                     if not isinstance(error, RequestError):
-                        self._withdraw(queued.published.get(sequence, []))
-                if sequence.is_masking and not job.over:
-                    masking.append(sequence)
-        for sequence in masking:  # only now, or a mask's error could overtake the text before it
-            self._make_mask(sequence)
+                        self._withdraw(sampled.published.get(sequence, []))
+        return succeeded
 
-    def _verify(self, work: Work, logits: StepLogits, end: int, drawn: dict[int, SamplerOutput]) -> None:
-        """Take tokens for as long as the draft has guessed them. Its logits stop at row `end`."""
-        sequence, job, start = work.sequence, work.sequence.job, end - work.logit_count
+    def _commit(self, step: list[Work]) -> None:
+        """Count emitted work as computed. Slow masks start only now, so that no error overtakes its text."""
+        for sequence, _, length, _, draft in step:
+            if not draft:  # `_verify` has counted the accepted tokens
+                self._cache.commit(sequence, length)
+            if (job := sequence.generation) and job.has_slow_masks and not job.over:
+                sequence.is_masking = True
+                self._make_mask(sequence)
+
+    def _verify(
+        self, work: Work, job: GenerationJob, logits: StepLogits, end: int, drawn: dict[int, SamplerOutput]
+    ) -> None:
+        """Accept tokens for as long as they equal the draft's. The work's logits stop at row `end`."""
+        sequence, start = work.sequence, end - work.logit_count
         rows = logits.fetch(start, end)
         if not math.isfinite(sum(rows[:, 0].tolist())):
-            # A wrong guess that overflows can spoil the rows before it, so the next step goes without.
+            # A draft token that overflows can put NaN in the rows before it, so repeat the step without one.
             sequence.may_draft = False
             return
-        # The sampler chooses as it would without a draft. A right guess only makes the next row valid.
+        # The sampler chooses as it would without a draft. A matching draft token only validates the next row.
         for index, guess in enumerate([*work.draft, None]):
             output = drawn.get(start + index) or sample(rows[index], job.sampler.next_input())
-            if _take(sequence, output) != guess or job.over:
+            if _take(sequence, job, output) != guess or job.over:
                 break
         self._cache.commit(sequence, 1 + index)
 
@@ -210,8 +228,7 @@ def _score(work: Work, logits: StepLogits, end: int) -> None:
             job.emit(chunk)
 
 
-def _take(sequence: Sequence, output: SamplerOutput) -> int:
-    job = sequence.job
+def _take(sequence: Sequence, job: GenerationJob, output: SamplerOutput) -> int:
     token = job.advance(output)
     sequence.append(token.token_id)
     job.emit(job.accept(token))

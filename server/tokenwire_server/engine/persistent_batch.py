@@ -39,7 +39,7 @@ class PersistentBatch:
             self._settings = np.pad(self._settings, ((0, more), (0, 0)))
             self._free = [*reversed(range(rows, rows + more))]
         sequence.row = self._free.pop()
-        self._settings[sequence.row] = sequence.job.sampler.settings if sequence.job.samples else 0
+        self._settings[sequence.row] = sequence.generation.sampler.settings if sequence.generation else 0
         self.extend(sequence, 0, 0)
 
     def extend(self, sequence: Sequence, known: int, known_in_window: int) -> None:
@@ -82,7 +82,7 @@ class PersistentBatch:
     def _draws(
         self, sequences: abc.Sequence[Sequence], rows: NDArray[np.intp], logit_counts: abc.Sequence[int]
     ) -> Draws | None:
-        sampler = next((sequence.job.sampler for sequence in sequences if sequence.job.samples), None)
+        sampler = next((sequence.generation.sampler for sequence in sequences if sequence.generation), None)
         if not sampler:
             return None
         settings = self._settings[rows]

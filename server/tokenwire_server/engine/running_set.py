@@ -7,7 +7,7 @@ import time
 from bisect import insort
 from collections import Counter
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain, count
 
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.batch import blocks_for
@@ -29,14 +29,18 @@ class RunningSet:
         self.waiting: FairQueue[Sequence] = FairQueue(lambda sequence: sequence.tenant)
         self.preemptions = 0
 
+    def __iter__(self) -> Iterator[Sequence]:
+        """Every sequence, running or waiting."""
+        return chain(self.running, self.waiting)
+
     def add(self, job: Job) -> None:
         self.waiting.append(Sequence(job, next(self._numbers)))
 
     def begin_step(self) -> None:
         """Drop the sequences that are over, and give each running one the blocks for its next tokens."""
         now = time.monotonic()
-        for sequence in (*self.running, *self.waiting):
-            if sequence.job.request.deadline <= now:
+        for sequence in self:
+            if sequence.job.deadline <= now:
                 sequence.job.end_if_late()
         self.waiting.drop(lambda sequence: sequence.job.over)
         for sequence in [sequence for sequence in self.running if sequence.job.over]:

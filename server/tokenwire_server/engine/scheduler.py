@@ -10,7 +10,6 @@ as computed only if the sampler then agrees.
 from collections import Counter, abc
 from operator import attrgetter
 
-from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.persistent_batch import Work
 from tokenwire_server.engine.running_set import RunningSet
@@ -72,9 +71,6 @@ class Scheduler:
         self._speculate = speculate
         self._draft_model = draft_model
 
-    def add(self, job: Job) -> None:
-        self.running_set.add(job)
-
     def schedule(self) -> list[Work]:
         """The next step's work. It is empty only if every sequence waits for a mask or for its last token."""
         self.running_set.begin_step()
@@ -101,7 +97,7 @@ class Scheduler:
         return sorted(step, key=attrgetter("sequence.adapter_version"))
 
     def audit(self) -> None:
-        self.cache.audit((*self.running_set.running, *self.running_set.waiting))
+        self.cache.audit([*self.running_set])
 
     def _share_out(self, budget: _Budget, prefills: list[Sequence]) -> None:
         """A sequence gets its place only with its first tokens, by when its prefix may be cached."""
@@ -133,19 +129,15 @@ class Scheduler:
         least_chance = least_useful_chance(self._step_tokens - budget)
         drafts, asked = dict[Sequence, list[int]](), dict[Sequence, int]()
         for work in step if least_chance < BEST_CHANCE else ():  # in a larger step, no guess can pay
-            sequence = work.sequence
-            if (
-                work.start + 1 != len(sequence.tokens)
-                or sequence.job.scoring_prompt
-                or not sequence.may_draft
-                or sequence.job.has_slow_masks
-            ):
+            sequence, job = work.sequence, work.sequence.generation
+            is_decoding = work.start + 1 == len(sequence.tokens)
+            if not (job and is_decoding and sequence.may_draft) or job.scoring_prompt or job.has_slow_masks:
                 continue
             sequence.prompt_lookup = sequence.prompt_lookup or PromptLookup(sequence.tokens)
             sequence.prompt_lookup.follow(sequence.tokens)
             if not (sequence.prompt_lookup.has_match or self._draft_model):
                 continue
-            most = min(budget, self.cache.room_after(sequence), sequence.job.tokens_left - 1)
+            most = min(budget, self.cache.room_after(sequence), job.tokens_left - 1)
             count = len(draft := sequence.prompt_lookup.draft(most, least_chance))
             if self._draft_model and not draft:
                 count = min(most, MAX_DRAFT_TOKENS, self._draft_model.useful_tokens(sequence, least_chance))

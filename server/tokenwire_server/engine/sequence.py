@@ -1,5 +1,6 @@
 """A request's tokens as the scheduler and the KV cache see them."""
 
+from tokenwire_server.decoding.generation_job import GenerationJob
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.batch import BLOCK_TOKENS
 from tokenwire_server.engine.cache.blocks import block_key, root_key
@@ -8,17 +9,18 @@ from tokenwire_server.engine.speculation.prompt_lookup import PromptLookup
 
 
 class Sequence:
-    """A prompt and its reply so far, of which the first `computed` tokens are in its blocks.
-
-    While a step runs ahead, the last token may be a placeholder one, which is negative.
-    """
+    """A prompt and its reply so far, of which the first `computed` tokens are in its blocks."""
 
     def __init__(self, job: Job, number: int) -> None:
         self.job = job
+        self.generation = job if isinstance(job, GenerationJob) else None  # the same job, if it samples
         self.number = number  # in the order of arrival
-        self.tenant = job.request.tenant
+        self.tenant = job.tenant
         self.is_masking = False  # whether its next mask is being made on another thread
         self.tokens = list(job.request.prompt_ids)
+        self.awaits_token = (
+            False  # whether the last token is a placeholder for one that a step in flight samples
+        )
         self.images = job.request.images.placed if job.request.images else ()
         adapter = job.request.adapter
         self.adapter_version = adapter.version if adapter else 0
@@ -44,26 +46,24 @@ class Sequence:
     def tokens_to_compute(self) -> int:
         return len(self.tokens) - self.computed
 
-    @property
-    def awaits_token(self) -> bool:
-        return self.tokens[-1] < 0
-
     def append(self, token_id: int) -> None:
         """Add a token, in place of the placeholder if there is one."""
-        if self.tokens[-1] < 0:
-            self.tokens[-1] = token_id
+        if self.awaits_token:
+            self.tokens[-1], self.awaits_token = token_id, False
         else:
             self.tokens.append(token_id)
 
     def next_uniform(self) -> float:
         """The random number for the token that follows all of its tokens."""
-        return self.job.sampler.uniforms[self.awaits_token] if self.job.samples else 0.0
+        return self.generation.sampler.uniforms[self.awaits_token] if self.generation else 0.0
 
     def prefix_key(self, index: int) -> bytes:
         """The prefix cache's key for its block `index`, which must be full."""
         keys = self.prefix_keys
         if not keys:
-            keys.append(root_key(self.job.request.cache_salt, self.adapter_version, self.rope_offset))
+            keys.append(
+                root_key(self.job.request.envelope.cache_scope, self.adapter_version, self.rope_offset)
+            )
         while len(keys) < index + 2:
             start = (len(keys) - 1) * BLOCK_TOKENS
             end = start + BLOCK_TOKENS

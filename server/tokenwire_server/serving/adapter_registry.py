@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, count
 from pathlib import Path
 
-from tokenwire_server.api.errors import ForbiddenError, InvalidRequestError, NoRoomError
+from tokenwire_server.api.errors import ForbiddenError, InvalidRequestError, NoRoomError, UnsupportedError
 from tokenwire_server.api.limits import check_size
 from tokenwire_server.api.reply import AdapterInfo, ModelInfo
 from tokenwire_server.config import values
@@ -47,14 +47,16 @@ class AdapterRegistry:
         served: RequestPreparer,
         read: Callable[[str, str, int], Entry],
         config: Config,
-        base: RequestPreparer | str = "",
+        read_base: Callable[[], RequestPreparer],
     ) -> None:
         """`read` loads an adapter from a name, a source and a version, or raises a LoadError.
 
-        `base` serves the base alone, or says why nothing can.
+        `read_base` gives the base without the served adapter, or raises an UnsupportedError.
         """
-        alone, why_not = (None, base) if isinstance(base, str) else (Entry(base), "")
-        self._models = ServedModels(Entry(served), alone, why_not)
+        try:
+            self._models = ServedModels(Entry(served), Entry(read_base()))
+        except UnsupportedError as error:
+            self._models = ServedModels(Entry(served), None, str(error))
         self._read = read
         self._config = config
         self._versions = count(SERVED_VERSION + 1)

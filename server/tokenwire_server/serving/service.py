@@ -58,7 +58,7 @@ class Service:
         return self._serving().models
 
     async def tokenize(self, source: Input, adapter: str, record: Record) -> Tokenized:
-        work = messages.Tokenize(source, record.principal)
+        work = messages.Tokenize(source, record.envelope(adapter, ""))
         return await self._tokenized(work, _pool_for(source), adapter, record)
 
     async def tokenize_bare(self, text: str, adapter: str, record: Record) -> Tokenized:
@@ -86,11 +86,11 @@ class Service:
 
         A chunk counts against the caller's buffers until the next is asked for, or if `kept` to the end.
         """
-        self._check("generate", raw.adapter, record)
+        self._check("generate", raw.envelope.adapter, record)
         compiles = raw.constraint or (isinstance(raw.input, Chat) and raw.input.needs_grammar)
         pool = _pool_for(raw.input, bool(compiles))
         with self._admitted(record) as mailbox:
-            prompt_ids = await self._start(mailbox, replace(raw, tenant=record.tenant), pool, record)
+            prompt_ids = await self._start(mailbox, raw, pool, record)
             chunk = replace(await mailbox.take(), prompt_ids=prompt_ids)
             del prompt_ids  # a stalled reader keeps this frame
             while chunk.summary is None:

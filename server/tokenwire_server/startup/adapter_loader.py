@@ -9,7 +9,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from tokenwire_server.api.conversation import Chat, Message
-from tokenwire_server.api.errors import InvalidRequestError, LoadError, explained
+from tokenwire_server.api.errors import InvalidRequestError, LoadError, UnsupportedError, explained
 from tokenwire_server.api.image_inputs import ImageReader
 from tokenwire_server.api.pooling import Pooling
 from tokenwire_server.api.reply import AdapterInfo
@@ -75,17 +75,17 @@ class AdapterLoader:
             self._metadata.pooling,
         )
 
-    def base(self) -> RequestPreparer | str:
-        """The preparer of the base without the served adapter, or why there is none."""
+    def base(self) -> RequestPreparer:
+        """The preparer of the base without the served adapter. Raises if there can be none."""
         metadata = self._metadata
         if not metadata.sources.adapter:
             return self.served
         if not self._config.serve_base:
-            return "the served model is an adapter, and the server runs without --serve-base"
+            raise UnsupportedError("the served model is an adapter, and the server runs without --serve-base")
         if changes := [*metadata.changed_base, *metadata.replaced_head]:
-            return f"the served adapter has changed it ({changes[0]})"
+            raise UnsupportedError(f"the served adapter has changed it ({changes[0]})")
         if metadata.pooling:
-            return "its way to pool may have come with the served adapter"
+            raise UnsupportedError("its way to pool may have come with the served adapter")
         try:
             with explained("its own files cannot be read"):
                 tokenizer = self._base_tokenizer
@@ -95,7 +95,9 @@ class AdapterLoader:
                 return self._preparer(tokenizer, generation, None, metadata.base_fingerprint, sources, images)
         except LoadError as error:  # it is no reason not to serve the adapter
             log.warning("the base cannot be asked for: %s", error)
-            return "its own files cannot serve a request; the server's log has the cause"
+            raise UnsupportedError(
+                "its own files cannot serve a request; the server's log has the cause"
+            ) from None
 
     def read_adapter(self, name: str, location: str, version: int) -> Entry:
         """Load a named adapter. For its requests it replaces the served adapter, on the same base."""
@@ -190,7 +192,7 @@ class AdapterLoader:
         adapter: Adapter | None,
         weights_fingerprint: str,
         sources: Sequence[Source],
-        images: ImageReader | str,
+        images: ImageReader,
         pooling: Pooling | None = None,
     ) -> RequestPreparer:
         config, metadata, execution = self._config, self._metadata, self._started.execution

@@ -6,9 +6,9 @@ import logging
 import torch
 
 from tokenwire_server.api.errors import LoadError, RequestError, StartupError
-from tokenwire_server.api.prefill import Envelope, PoolRequest
+from tokenwire_server.api.prefill import PoolRequest
 from tokenwire_server.api.reply import ModelInfo
-from tokenwire_server.api.request import Truncation
+from tokenwire_server.api.request import Envelope, Truncation
 from tokenwire_server.config.resources import available_memory, compute_threads, return_freed_memory
 from tokenwire_server.config.settings import MOST_DEFAULT_QUEUED, Config
 from tokenwire_server.engine.backend import Backend
@@ -33,7 +33,7 @@ def deploy(config: Config) -> Deployment:
     try:
         started.metadata.stamps.check_unchanged()
         loader = AdapterLoader(started, config)
-        registry = AdapterRegistry(loader.served, loader.read_adapter, config, loader.base())
+        registry = AdapterRegistry(loader.served, loader.read_adapter, config, loader.base)
         for name, source in config.adapter:
             try:
                 registry.load(name, source)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tokenwire_server.api.errors import LoadError, StartupError
-from tokenwire_server.api.image_inputs import ImageReader
+from tokenwire_server.api.image_inputs import ImageReader, NoImages
 from tokenwire_server.config.settings import Config
 from tokenwire_server.hf.vision.adapters import TowerAdapter
 from tokenwire_server.hf.vision.cache import ImageCache
@@ -42,12 +42,9 @@ class ImageReaders:
                 f"{min(files.shapes)}, and {self._refusal or 'no audio is served'}"
             )
 
-    def reader(
-        self, sources: Sequence[Source], tokenizer: Any, adapter: TowerAdapter | None
-    ) -> ImageReader | str:
-        """A model's reader, or what to tell a caller who sends it an image."""
+    def reader(self, sources: Sequence[Source], tokenizer: Any, adapter: TowerAdapter | None) -> ImageReader:
         if self._refusal:
-            return f"is an image, and {self._refusal}"
+            return NoImages(self._refusal)
         from tokenwire_server.hf.vision.reader import TowerReader  # only this needs Pillow
 
         reader = TowerReader(self._tower, self._cache, sources, tokenizer, adapter, self._is_batched)

@@ -11,7 +11,7 @@ from tests.support.templates import Player, source_of
 from tests.support.tool_loop import QUESTION, calls_of
 from tokenwire_server.api.conversation import Chat, Message, Tool, ToolCall, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
-from tokenwire_server.api.request import Constraint, Options, RawRequest
+from tokenwire_server.api.request import Constraint, Envelope, Options, RawRequest
 from tokenwire_server.config.tables import read_table
 
 ASKED = [Message(**QUESTION)]
@@ -64,7 +64,7 @@ def test_a_fine_tune_that_thinks_under_a_plain_template_is_separated_in_a_chat_o
 
 @pytest.mark.parametrize("name", ["smollm2", "qwen3"])
 def test_a_free_thought_leaves_the_sampler_on_its_quickest_path(name):
-    job = player_of(name).preparer.prepare(RawRequest(Chat(ASKED), "test", Options()), None)
+    job = player_of(name).preparer.prepare(RawRequest(Envelope("test"), Chat(ASKED), Options()), None)
     assert job.sampler.takes_the_best
 
 

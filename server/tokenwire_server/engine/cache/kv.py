@@ -10,6 +10,11 @@ from tokenwire_server.engine.persistent_batch import PersistentBatch
 from tokenwire_server.engine.sequence import Sequence
 
 
+def _has_crossed(sequence: Sequence, rope_switch: int) -> bool:
+    """Whether the sequence has outgrown the rope frequencies that its blocks were computed with."""
+    return len(sequence.tokens) > rope_switch and not sequence.rope_offset
+
+
 class KVCache:
     """Keeps the books of the runner's cache. It must hold one whole context, so that any request can end."""
 
@@ -44,7 +49,7 @@ class KVCache:
             for sequence in sequences
             if len(sequence.tokens) > len(sequence.blocks) * BLOCK_TOKENS
             or (windows and len(sequence.window_blocks) < len(sequence.blocks))
-            or (switch and len(sequence.tokens) > switch and not sequence.rope_offset)
+            or (switch and _has_crossed(sequence, switch))
         ]
 
     def reserve(self, sequence: Sequence) -> bool:
@@ -52,7 +57,7 @@ class KVCache:
 
         A whole prompt is reserved at once, so that a prefill does not start only to be preempted.
         """
-        if self._rope_switch and len(sequence.tokens) > self._rope_switch and not sequence.rope_offset:
+        if self._rope_switch and _has_crossed(sequence, self._rope_switch):
             self.release(sequence)
             sequence.rope_offset, sequence.prefix_keys = self._rope_switch, []
         if sequence.blocks:

@@ -33,7 +33,11 @@ class StateCache:
         """Keep the state where it parts from a prefix that others had, and at its prompt's end."""
         job = sequence.job
         # The other candidates of a Score resume where this one's scored rows begin.
-        end = len(job.request.prompt_ids) - _UNSTABLE_TAIL_TOKENS if job.samples else job.first_scored_row
+        end = (
+            len(job.request.prompt_ids) - _UNSTABLE_TAIL_TOKENS
+            if sequence.generation
+            else job.first_scored_row
+        )
         prompt_blocks = end // BLOCK_TOKENS
         sequence.snapshot_points = {blocks * BLOCK_TOKENS for blocks in (cached_blocks, prompt_blocks)}
 

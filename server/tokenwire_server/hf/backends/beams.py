@@ -10,8 +10,8 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 
 from tokenwire_server.api.errors import NonFiniteLogitsError
 from tokenwire_server.api.limits import MAX_STOP_BYTES
+from tokenwire_server.decoding.generation_job import GenerationJob
 from tokenwire_server.decoding.host_sampling import edited, is_finite, sample
-from tokenwire_server.decoding.job import Job
 from tokenwire_server.decoding.sampler import ending_ids
 from tokenwire_server.decoding.sampler_io import Logits, SamplerInput, SamplerOutput
 
@@ -27,7 +27,7 @@ class _Node:
 
 
 class BeamSearch:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: GenerationJob) -> None:
         self._job = job
         self._root = _Node(SamplerOutput(0))
         self._start = 0  # of the reply, in `generate`'s sequences

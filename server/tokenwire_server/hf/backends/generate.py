@@ -25,8 +25,9 @@ from transformers import (
 
 from tokenwire_server.api.errors import DeviceLostError
 from tokenwire_server.api.reply import Chunk
+from tokenwire_server.decoding.generation_job import GenerationJob, SampledToken
 from tokenwire_server.decoding.host_sampling import sample
-from tokenwire_server.decoding.job import Job, SampledToken
+from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.backend import CLOSE_SECONDS, EngineStats
 from tokenwire_server.engine.fair_queue import FairQueue
 from tokenwire_server.hf.backends.beams import BeamSearch
@@ -41,7 +42,7 @@ _SCORED_ROWS_PER_CHUNK = 128
 class _JobSampler(LogitsProcessor):
     """A logits processor that samples for the job, and leaves `generate` no other token."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: GenerationJob) -> None:
         self._job = job
         # `put` lags a step on some devices, so sampled tokens wait here for it.
         self.pending: deque[SampledToken] = deque()
@@ -69,7 +70,7 @@ class _JobIsOver(StoppingCriteria):
 class _ChunkStreamer(TextIteratorStreamer):
     """Queues the job's chunks. The stock streamer holds text back, and knows nothing of stops."""
 
-    def __init__(self, tokenizer: Any, job: Job, sampler: _JobSampler) -> None:
+    def __init__(self, tokenizer: Any, job: GenerationJob, sampler: _JobSampler) -> None:
         super().__init__(tokenizer)
         self._job = job
         self._sampler = sampler
@@ -156,7 +157,7 @@ class ModelWrapper:
                 self._model(input_ids=prompt[:, :1], use_cache=False)
         if job.scoring_prompt:
             yield from (chunk for chunk in self._score_prompt(job, prompt) if chunk.prompt_logprobs)
-        if not job.samples:
+        if not isinstance(job, GenerationJob):
             return
 
         mask = torch.ones_like(prompt)
@@ -166,7 +167,7 @@ class ModelWrapper:
         if not job.over:
             raise RuntimeError("generate returned before the reply ended")
 
-    def _search(self, job: Job, generate: Callable[..., Any]) -> Iterator[Chunk]:
+    def _search(self, job: GenerationJob, generate: Callable[..., Any]) -> Iterator[Chunk]:
         """No token of a beam search is certain until it has ended, so its chunks all come then."""
         with self._computing(job):
             outputs = BeamSearch(job).run(generate)
@@ -174,7 +175,7 @@ class ModelWrapper:
             if not job.over:
                 yield job.accept(job.advance(output))
 
-    def _sample(self, job: Job, generate: Callable[..., Any]) -> Iterator[Chunk]:
+    def _sample(self, job: GenerationJob, generate: Callable[..., Any]) -> Iterator[Chunk]:
         sampler = _JobSampler(job)
         streamer = _ChunkStreamer(self._tokenizer, job, sampler)
         failures: list[BaseException] = []
@@ -221,7 +222,7 @@ class GenerateBackend:
 
     def __init__(self, wrapper: ModelWrapper, max_running: int) -> None:
         self._wrapper = wrapper
-        self._waiting: FairQueue[Job] = FairQueue(lambda job: job.request.tenant)
+        self._waiting: FairQueue[Job] = FairQueue(lambda job: job.tenant)
         self._changed = threading.Condition()
         self._closed = False
         self._running = Counter[str]()  # by tenant
@@ -275,7 +276,7 @@ class GenerateBackend:
             self._wrapper.check_devices()
         finally:
             with self._changed:
-                self._running -= Counter([job.request.tenant])
+                self._running -= Counter([job.tenant])
 
     def _next_job(self) -> Job | None:
         with self._changed:
@@ -288,6 +289,6 @@ class GenerateBackend:
                 if not job.over:
                     if not self._running:  # being idle was no stall
                         self._wrapper.note_progress()
-                    self._running[job.request.tenant] += 1
+                    self._running[job.tenant] += 1
                     return job
         return None

@@ -188,8 +188,8 @@ class EngineHost:
                 return _prepared(call, prepare_score(preparer, work, call.is_over))
             case PoolRequest():
                 return _prepared(call, prepare_pooling(preparer, work, call.is_over))
-            case m.Tokenize(source, principal):
-                return preparer.tokenize(source, call, principal, call.is_over)
+            case m.Tokenize(source, envelope):
+                return preparer.tokenize(source, envelope, call, call.is_over)
             case m.TokenizeBare(text):
                 return preparer.tokenize_bare(text)
             case m.Decode(token_ids, skip_special_tokens):

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 from tokenwire_server.api.errors import RequestError
 from tokenwire_server.api.prefill import PoolRequest, ScoreRequest
 from tokenwire_server.api.reply import Chunk, ModelInfo
-from tokenwire_server.api.request import Input, RawRequest
+from tokenwire_server.api.request import Envelope, Input, RawRequest
 from tokenwire_server.serving.served_models import ModelCard, ServedModels
 
 HEADER = struct.Struct("<Q")  # the length of the pickle that follows
@@ -40,7 +40,7 @@ def read_frame(stream: BinaryIO) -> Any:
 @dataclass(frozen=True, slots=True)
 class Tokenize:
     source: Input
-    principal: str
+    envelope: Envelope
 
 
 @dataclass(frozen=True, slots=True)

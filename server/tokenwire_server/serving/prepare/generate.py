@@ -8,11 +8,12 @@ from typing import Any
 
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import ContextLengthError, DeadlineError, InvalidRequestError
-from tokenwire_server.api.image_inputs import ImageReader
+from tokenwire_server.api.image_inputs import ImageReader, NoImages
 from tokenwire_server.api.pooling import Pooling
 from tokenwire_server.api.reply import Execution, Tokenized
 from tokenwire_server.api.request import (
     Adapter,
+    Envelope,
     Input,
     Output,
     RawRequest,
@@ -23,7 +24,8 @@ from tokenwire_server.api.request import (
 )
 from tokenwire_server.config.settings import Config
 from tokenwire_server.decoding.constraints.guide import GrammarCompiler
-from tokenwire_server.decoding.job import Deliver, Job
+from tokenwire_server.decoding.generation_job import GenerationJob
+from tokenwire_server.decoding.job import Deliver
 from tokenwire_server.decoding.reply_format import ReplyFormat
 from tokenwire_server.decoding.sampler import ending_ids
 from tokenwire_server.prompts.chat.options import ChatOptions
@@ -32,6 +34,8 @@ from tokenwire_server.prompts.vocabulary import Vocabulary
 from tokenwire_server.serving.memory.buffers import MemoryAccount
 from tokenwire_server.serving.prepare.image_encoding import ImagePreparer
 from tokenwire_server.serving.prepare.sampling_defaults import SamplingDefaults
+
+_TEXT_ONLY = NoImages("this model takes only text")
 
 
 class RequestPreparer:
@@ -51,7 +55,7 @@ class RequestPreparer:
         adapter: Adapter | None,
         fingerprint: str = "",
         pooling: Pooling | None = None,
-        images: ImageReader | str = "is an image, and this model takes only text",
+        images: ImageReader = _TEXT_ONLY,
     ) -> None:
         self._images = images
         self.prompts = prompts
@@ -80,13 +84,9 @@ class RequestPreparer:
         self._settle_beams(self.default_sampling, {"num_beams": self.default_sampling.num_beams})
 
     def tokenize(
-        self,
-        source: Input,
-        account: MemoryAccount | None = None,
-        principal: str = "",
-        is_over: Callable[[], bool] = lambda: False,
+        self, source: Input, envelope: Envelope, account: MemoryAccount, is_over: Callable[[], bool]
     ) -> Tokenized:
-        images = ImagePreparer(self._images, account or MemoryAccount(), f"{principal}:", is_over=is_over)
+        images = ImagePreparer(self._images, envelope, account, is_over)
         return self._tokenized(self.prompts.encode(images.described(self.settled(source)[1])))
 
     def tokenize_bare(self, text: str) -> Tokenized:
@@ -102,9 +102,9 @@ class RequestPreparer:
         deliver: Deliver,
         is_over: Callable[[], bool] = lambda: False,
         account: MemoryAccount | None = None,
-    ) -> Job:
+    ) -> GenerationJob:
         """`is_over` says whether the call has ended, which stops slow work. `account` counts images."""
-        if time.monotonic() >= raw.deadline:
+        if time.monotonic() >= raw.envelope.deadline:
             raise DeadlineError
         requested, overridden = raw.options.without(self.fixed)
         sampling = self._defaults.under(requested.sampling, raw.api_defaults)
@@ -120,8 +120,7 @@ class RequestPreparer:
             truncation = Truncation.REFUSE  # the deployment's default applies to raw prompts only
 
         source, prompt, overridden_in_chat = self.settled(raw.input)
-        cache_salt = f"{raw.principal}:{raw.cache_salt}"
-        images = ImagePreparer(self._images, account or MemoryAccount(), cache_salt, raw.deadline, is_over)
+        images = ImagePreparer(self._images, raw.envelope, account or MemoryAccount(), is_over)
         prompt = images.described(prompt)
         untruncated = self.prompts.encode(prompt)
         prompt_ids = self._fit(prompt, untruncated, truncation, sampling, raw.max_prompt_tokens)
@@ -158,7 +157,7 @@ class RequestPreparer:
             guide = self._compiler.compile(grammar, self.vocabulary, sampling, is_over)
 
         request = Request(
-            request_id=raw.request_id,
+            envelope=raw.envelope,
             prompt_ids=prompt_ids,
             sampling=sampling,
             output=output,
@@ -170,22 +169,20 @@ class RequestPreparer:
             fingerprint=self.fingerprint,
             overridden=overridden + overridden_in_chat,
             truncated_tokens=len(untruncated) - len(prompt_ids),
-            tenant=raw.tenant,
-            cache_salt=cache_salt,
-            arrival=raw.arrival,
-            deadline=raw.deadline,
             images=images.encoded(prompt, prompt_ids),  # last, as nothing else takes as long
         )
         thought = self.reply_format.thought_guide(plan, output, guide)
-        return Job(request, self.vocabulary, deliver, self.decoder_start_id, thought or guide, plan.parser)
+        return GenerationJob(
+            request, self.vocabulary, deliver, self.decoder_start_id, thought or guide, plan.parser
+        )
 
-    def warm_up_job(self, deliver: Deliver) -> Job:
+    def warm_up_job(self, deliver: Deliver) -> GenerationJob:
         """A job of one prefill and one decode step, which ignores the [fixed] table."""
         token_id = next(i for i in range(self.vocabulary.size) if i in self.vocabulary)
         sampling = Sampling(max_new_tokens=2, temperature=1, ignore_eos=True)
-        room = self.execution.context_tokens - 1
-        request = Request("warm-up", [token_id], sampling, Output(), 0, room, self._rules, self.adapter)
-        return Job(request, self.vocabulary, deliver, self.decoder_start_id)
+        room, envelope = self.execution.context_tokens - 1, Envelope("warm-up")
+        request = Request(envelope, [token_id], sampling, Output(), 0, room, self._rules, self.adapter)
+        return GenerationJob(request, self.vocabulary, deliver, self.decoder_start_id)
 
     def settled(self, source: Input) -> tuple[Input, Input, list[str]]:
         """The checked input with its options filled in, the same to render, and what is overridden."""

@@ -1,14 +1,13 @@
 """Takes a chat's images through the model's processor and tower, within the call's buffers and deadline."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from tokenwire_server.api.conversation import Chat
-from tokenwire_server.api.errors import DeadlineError, InvalidRequestError, UnavailableError
+from tokenwire_server.api.errors import DeadlineError, UnavailableError
 from tokenwire_server.api.image_inputs import Image, ImageReader, PromptImages
-from tokenwire_server.api.request import Input
+from tokenwire_server.api.request import Envelope, Input
 from tokenwire_server.serving.memory.buffers import MemoryAccount
 
 
@@ -18,25 +17,23 @@ def images_of(source: object) -> list[Image]:
 
 @dataclass(frozen=True)
 class ImagePreparer:
-    """One call's work on its images. `reader` is the reason instead, if the model takes none."""
+    """One call's work on its images."""
 
-    reader: ImageReader | str
-    account: MemoryAccount = field(default_factory=MemoryAccount)
-    cache_salt: str = ""
-    deadline: float = math.inf
-    is_over: Callable[[], bool] = lambda: False
+    reader: ImageReader
+    envelope: Envelope
+    account: MemoryAccount
+    is_over: Callable[[], bool]
 
     def described(self, source: Input) -> Input:
         """The input, with the prompt text of each image."""
         if not (isinstance(source, Chat) and (images := source.images())):
             return source
-        reader = self._reader_of(images)
 
         def describe(image: Image) -> Image:
             self._check()
-            return replace(image, text=reader.describe(image, self.cache_salt))
+            return replace(image, text=self.reader.describe(image, self.envelope.cache_scope))
 
-        with self.account.borrowed(reader.decoding_bytes(images), "the images"):
+        with self.account.borrowed(self.reader.decoding_bytes(images), "the images"):
             return source.with_images(describe)
 
     def encoded(self, described: Input, prompt_ids: Sequence[int]) -> PromptImages | None:
@@ -51,18 +48,12 @@ class ImagePreparer:
             size += image.text.feature_bytes
         if not kept:
             return None
-        reader = self._reader_of(kept)
         self.account.take(size, "the images")
-        with self.account.borrowed(reader.decoding_bytes(kept), "the images"):
-            return reader.encode(kept, prompt_ids, self.cache_salt, self._check)
-
-    def _reader_of(self, images: Sequence[Image]) -> ImageReader:
-        if isinstance(self.reader, str):
-            raise InvalidRequestError(images[0].field, self.reader)
-        return self.reader
+        with self.account.borrowed(self.reader.decoding_bytes(kept), "the images"):
+            return self.reader.encode(kept, prompt_ids, self.envelope.cache_scope, self._check)
 
     def _check(self) -> None:
-        if time.monotonic() >= self.deadline:
+        if time.monotonic() >= self.envelope.deadline:
             raise DeadlineError
         if self.is_over():
             raise UnavailableError("the call has ended")

@@ -11,9 +11,9 @@ from typing import Generic, TypeVar
 from tokenwire_server.api.errors import RequestError, UnavailableError
 from tokenwire_server.api.limits import MAX_INPUT_TOKENS, check_size
 from tokenwire_server.api.pooling import Vector
-from tokenwire_server.api.prefill import Envelope, PrefillSummary, Results
+from tokenwire_server.api.prefill import PrefillSummary, Results
 from tokenwire_server.api.reply import Chunk
-from tokenwire_server.api.request import Output, Request, Sampling
+from tokenwire_server.api.request import Envelope, Output, Request, Sampling
 from tokenwire_server.decoding.job import Deliver
 from tokenwire_server.decoding.prefill_job import PrefillJob, Reader
 from tokenwire_server.engine.backend import Backend
@@ -157,7 +157,7 @@ class Prefills(Generic[_Result]):
 
 def _request(preparer: RequestPreparer, envelope: Envelope, prefill: Prefill) -> Request:
     return Request(
-        request_id=envelope.request_id,
+        envelope=envelope,
         prompt_ids=prefill.encoded.token_ids,
         sampling=_UNUSED_SAMPLING,
         output=_UNUSED_OUTPUT,
@@ -165,10 +165,6 @@ def _request(preparer: RequestPreparer, envelope: Envelope, prefill: Prefill) ->
         room=1,
         adapter=preparer.adapter,
         truncated_tokens=prefill.encoded.truncated_tokens,
-        tenant=envelope.tenant,
-        cache_salt=f"{envelope.principal}:{envelope.cache_salt}",
-        arrival=envelope.arrival,
-        deadline=envelope.deadline,
         type_ids=prefill.encoded.type_ids,
         encoder_ids=prefill.encoder_ids,
     )

@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
-from tokenwire_server.api.prefill import Envelope, PrefillSummary
+from tokenwire_server.api.prefill import PrefillSummary
 from tokenwire_server.api.reply import Summary
+from tokenwire_server.api.request import Envelope
 from tokenwire_server.serving.memory.buffers import Reservation
 
 

@@ -17,7 +17,7 @@ import torch
 from tokenwire_server.api.conversation import Chat, Message
 from tokenwire_server.api.errors import RequestError, StartupError, explained
 from tokenwire_server.api.reply import ModelInfo
-from tokenwire_server.api.request import Input, Options, RawRequest
+from tokenwire_server.api.request import Envelope, Input, Options, RawRequest
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.blocking_job import BlockingJob
 from tokenwire_server.hf.checkpoint import load_plainly
@@ -99,7 +99,7 @@ def _ask(deployment: Deployment, adapter: str, prompt: Input) -> _Answer:
         {"top_logprobs": 1},
     )
     prepare = partial(
-        deployment.adapter_registry.preparer(adapter).prepare, RawRequest(prompt, "check", options)
+        deployment.adapter_registry.preparer(adapter).prepare, RawRequest(Envelope("check"), prompt, options)
     )
     submitted = BlockingJob(deployment.backend, prepare)
     reply = submitted.reply()

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from tokenwire_server.api.pooling import Pooling, TextTemplate, Vector
-from tokenwire_server.api.prefill import Envelope, Pooled, PoolRequest, TextPair
-from tokenwire_server.api.request import Truncation
+from tokenwire_server.api.prefill import Pooled, PoolRequest, TextPair
+from tokenwire_server.api.request import Envelope, Truncation
 from tokenwire_server.decoding.readers import PoolingReader
 from tokenwire_server.hf.checkpoint import ModelMetadata
 from tokenwire_server.prompts.texts import TextEncoder

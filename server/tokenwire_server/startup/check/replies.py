@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, LogitsProcessorList
 
-from tokenwire_server.api.request import Input, Options, RawRequest
+from tokenwire_server.api.request import Envelope, Input, Options, RawRequest
 from tokenwire_server.config.settings import Config
 from tokenwire_server.decoding.sampler_io import SETTINGS
 from tokenwire_server.engine.blocking_job import BlockingJob
@@ -35,10 +35,13 @@ def comparable_tables(config: Config) -> dict[str, Any]:
 def ask_whole(deployment: Deployment, adapter: str, prompt: Input) -> WholeReply:
     """The reply under the model's defaults, but greedy: the two sides have different random numbers."""
     prepare, sampling = deployment.adapter_registry.preparer(adapter).prepare, {"temperature": 0}
-    if prepare(RawRequest(prompt, "check", Options(sampling)), lambda _: None).tokens_left > _MOST_TOKENS:
+    if (
+        prepare(RawRequest(Envelope("check"), prompt, Options(sampling)), lambda _: None).tokens_left
+        > _MOST_TOKENS
+    ):
         sampling["max_new_tokens"] = _MOST_TOKENS
     submitted = BlockingJob(
-        deployment.backend, partial(prepare, RawRequest(prompt, "check", Options(sampling)))
+        deployment.backend, partial(prepare, RawRequest(Envelope("check"), prompt, Options(sampling)))
     )
     request = submitted.job.request
     return WholeReply(request.prompt_ids, submitted.reply().token_ids, request.room)

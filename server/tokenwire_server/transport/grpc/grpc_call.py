@@ -20,7 +20,6 @@ from tokenwire_server.serving.memory.estimates import USUAL_GROWTH
 from tokenwire_server.serving.telemetry.record import Record
 from tokenwire_server.transport.calls import Calls
 from tokenwire_server.transport.grpc import wire
-from tokenwire_server.transport.grpc.messages import refuse_unknown_fields
 from tokenwire_server.transport.grpc.status import Context, set_status
 
 _Message = TypeVar("_Message", bound=Message)
@@ -60,7 +59,7 @@ class GrpcCall:
         def converted() -> _Converted:
             message = wire.parse(kind, data, record.reservation)
             record.request_id = getattr(message, "request_id", "") or record.request_id
-            refuse_unknown_fields(message)
+            wire.refuse_unknown_fields(message)
             return convert(message)
 
         with record.reservation.borrowed(len(data), "the request"):

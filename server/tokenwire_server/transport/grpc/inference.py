@@ -57,7 +57,4 @@ class InferenceServicer:
 
 
 async def _read_request(call: GrpcCall) -> RawRequest:
-    return await call.read(
-        pb.GenerateRequest,
-        lambda message: messages.read_request(message, call.record, call.context.time_remaining()),
-    )
+    return await call.read(pb.GenerateRequest, partial(messages.read_request, call))

@@ -5,7 +5,6 @@ import time
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
-from importlib.metadata import version
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message as ProtoMessage
@@ -16,14 +15,18 @@ from tokenwire_server.api import request as core
 from tokenwire_server.api.conversation import Chat, Message, Role, Tool, ToolCall, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.image_inputs import Image
-from tokenwire_server.api.reply import Chunk, ModelInfo, Summary, Tokenized, TokenLogprob
+from tokenwire_server.api.reply import VERSION, Chunk, ModelInfo, Summary, Tokenized, TokenLogprob
 from tokenwire_server.serving.served_models import ModelCard, ServedModels
-from tokenwire_server.serving.telemetry.record import Record
+from tokenwire_server.transport.grpc.grpc_call import GrpcCall
 
 Response = TypeVar("Response", pb.GenerateResponse, pb.GenerateStreamResponse)
 
-_VERSION = version("tokenwire")
 _IDS_AT_ONCE = 2**14
+_CONSTANT_LIMITS = {
+    name.lower(): value
+    for name, value in vars(limits).items()
+    if name.lower() in pb.Limits.DESCRIPTOR.fields_by_name
+}
 _ROLES: dict[int, Role] = {
     pb.ROLE_SYSTEM: "system",
     pb.ROLE_USER: "user",
@@ -42,14 +45,6 @@ _TRUNCATIONS = {
     pb.TRUNCATION_KEEP_START: core.Truncation.KEEP_START,
     pb.TRUNCATION_KEEP_END: core.Truncation.KEEP_END,
 }
-
-
-def refuse_unknown_fields(message: ProtoMessage) -> None:
-    """Reject a message with unknown fields, so that a newer client's parameter is never ignored."""
-    size = message.ByteSize()
-    message.DiscardUnknownFields()
-    if message.ByteSize() != size:
-        raise InvalidRequestError("request", f"has a field that tokenwire {_VERSION} does not know")
 
 
 def read_input(message: pb.GenerateRequest | pb.ScoreRequest | pb.TokenizeRequest) -> core.Input:
@@ -126,22 +121,17 @@ def read_truncation(value: pb.Truncation) -> core.Truncation | None:
     return _TRUNCATIONS[value]
 
 
-def deadline_after(seconds_left: float | None) -> float:
-    return math.inf if seconds_left is None else time.monotonic() + seconds_left
+def read_envelope(
+    call: GrpcCall, message: pb.GenerateRequest | pb.ScoreRequest | pb.ClassifyRequest | pb.EmbedRequest
+) -> core.Envelope:
+    seconds_left = call.context.time_remaining()
+    deadline = math.inf if seconds_left is None else time.monotonic() + seconds_left
+    return call.record.envelope(message.adapter, message.cache_salt, deadline)
 
 
-def read_request(message: pb.GenerateRequest, record: Record, seconds_left: float | None) -> core.RawRequest:
-    return core.RawRequest(
-        input=read_input(message),
-        request_id=record.request_id,
-        options=_read_options(message),
-        constraint=_read_constraint(message),
-        adapter=message.adapter,
-        cache_salt=message.cache_salt,
-        principal=record.principal,
-        arrival=record.arrival,
-        deadline=deadline_after(seconds_left),
-    )
+def read_request(call: GrpcCall, message: pb.GenerateRequest) -> core.RawRequest:
+    source, options, constraint = read_input(message), _read_options(message), _read_constraint(message)
+    return core.RawRequest(read_envelope(call, message), source, options, constraint)
 
 
 def _read_options(message: pb.GenerateRequest) -> core.Options:
@@ -231,28 +221,10 @@ def write_info(info: ModelInfo, models: ServedModels[ModelCard]) -> pb.GetModelI
             max_queued=info.max_queued,
             max_prompt_bytes=info.max_prompt_bytes,
             max_prompt_token_ids=info.max_prompt_token_ids,
-            max_messages=limits.MAX_MESSAGES,
-            max_stops=limits.MAX_STOPS,
-            max_stop_bytes=limits.MAX_STOP_BYTES,
-            max_stop_token_ids=limits.MAX_STOP_TOKEN_IDS,
-            max_logit_biases=limits.MAX_LOGIT_BIASES,
-            max_top_logprobs=limits.MAX_TOP_LOGPROBS,
             max_prompt_logprobs=execution.max_prompt_logprobs,
-            max_label_bytes=limits.MAX_LABEL_BYTES,
-            max_typed_control_tokens=limits.MAX_TYPED_CONTROL_TOKENS,
-            max_constraint_bytes=limits.MAX_CONSTRAINT_BYTES,
-            max_choices=limits.MAX_CHOICES,
-            max_tools=limits.MAX_TOOLS,
-            max_nesting=limits.MAX_NESTING,
-            max_request_bytes=limits.MAX_REQUEST_BYTES,
-            max_request_fields=limits.MAX_REQUEST_FIELDS,
-            max_header_seconds=limits.MAX_HEADER_SECONDS,
-            max_body_seconds=limits.MAX_BODY_SECONDS,
-            max_integer_digits=limits.MAX_INTEGER_DIGITS,
-            max_inputs=limits.MAX_INPUTS,
-            max_input_tokens=limits.MAX_INPUT_TOKENS,
+            **_CONSTANT_LIMITS,
         ),
-        server_version=_VERSION,
+        server_version=VERSION,
         base_model=info.base_model,
         quantization=info.quantization,
         adapters=sorted(adapter_fingerprints),

@@ -15,29 +15,22 @@ def read_score(call: GrpcCall, message: pb.ScoreRequest) -> core.ScoreRequest:
     core.check_count("candidates", len(message.candidates))
     candidates = [_read_candidate(f"candidates[{n}]", each) for n, each in enumerate(message.candidates)]
     source = messages.read_input(message)
-    return core.ScoreRequest(_read_envelope(call, message), source, candidates, message.open_ended)
+    return core.ScoreRequest(messages.read_envelope(call, message), source, candidates, message.open_ended)
 
 
 def read_classify(call: GrpcCall, message: pb.ClassifyRequest) -> core.PoolRequest:
     truncation = messages.read_truncation(message.truncation)
-    return core.PoolRequest(_read_envelope(call, message), _read_inputs(message.inputs), truncation)
+    return core.PoolRequest(messages.read_envelope(call, message), _read_inputs(message.inputs), truncation)
 
 
 def read_embed(call: GrpcCall, message: pb.EmbedRequest) -> core.PoolRequest:
     return core.PoolRequest(
-        _read_envelope(call, message),
+        messages.read_envelope(call, message),
         _read_inputs(message.inputs),
         messages.read_truncation(message.truncation),
         message.prompt_name if message.HasField("prompt_name") else None,
         message.dimensions if message.HasField("dimensions") else None,
     )
-
-
-def _read_envelope(
-    call: GrpcCall, message: pb.ScoreRequest | pb.ClassifyRequest | pb.EmbedRequest
-) -> core.Envelope:
-    deadline = messages.deadline_after(call.context.time_remaining())
-    return call.record.envelope(message.adapter, message.cache_salt, deadline)
 
 
 def _read_candidate(field: str, candidate: pb.Candidate) -> core.Candidate:

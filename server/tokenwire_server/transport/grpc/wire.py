@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError, Message
 
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import MAX_REQUEST_FIELDS
+from tokenwire_server.api.reply import VERSION
 from tokenwire_server.serving.memory.buffers import Reservation
 from tokenwire_server.serving.memory.estimates import VALUE_BYTES, text_bytes
 
@@ -29,6 +30,14 @@ def parse(kind: type[_Message], data: bytes, reservation: Reservation) -> _Messa
         return kind.FromString(data)
     except (DecodeError, IndexError):
         raise InvalidRequestError("request", f"is not a valid {kind.DESCRIPTOR.name}") from None
+
+
+def refuse_unknown_fields(message: Message) -> None:
+    """Reject a message with unknown fields, so that a newer client's parameter is never ignored."""
+    size = message.ByteSize()
+    message.DiscardUnknownFields()
+    if message.ByteSize() != size:
+        raise InvalidRequestError("request", f"has a field that tokenwire {VERSION} does not know")
 
 
 class _Walk:

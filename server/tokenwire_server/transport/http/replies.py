@@ -68,19 +68,12 @@ class Replies:
 
 
 def _request(parsed: ParsedBody, index: int, model: Model, record: Record) -> RawRequest:
-    source, offset = divmod(index, parsed.count)
+    prompt, offset = divmod(index, parsed.count)
     sampling = parsed.sampling
     if "seed" in sampling:  # or a prompt's replies would all be the same; it wraps as an int64 does
         sampling = {**sampling, "seed": (sampling["seed"] + offset + 2**63) % 2**64 - 2**63}
+    source, options = parsed.inputs[prompt], Options(sampling, parsed.output, parsed.truncation)
+    envelope = record.envelope(model.adapter, parsed.cache_salt)
     return RawRequest(
-        input=parsed.inputs[source],
-        request_id=record.request_id,
-        options=Options(sampling, parsed.output, parsed.truncation),
-        constraint=parsed.constraint,
-        cache_salt=parsed.cache_salt,
-        adapter=model.adapter,
-        principal=record.principal,
-        arrival=record.arrival,
-        max_prompt_tokens=parsed.max_prompt_tokens,
-        api_defaults=parsed.api_defaults,
+        envelope, source, options, parsed.constraint, parsed.max_prompt_tokens, parsed.api_defaults
     )

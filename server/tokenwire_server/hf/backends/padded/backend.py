@@ -44,7 +44,7 @@ class PaddedBackend:
         self.model = model
         self._max_running, self._pads = max_running, pads
         self._round_tokens, self._pass_tokens = _GPU_TOKENS if gpu.is_gpu(model.model.device) else _CPU_TOKENS
-        self._waiting: FairQueue[PrefillJob] = FairQueue(lambda job: job.request.tenant)
+        self._waiting: FairQueue[PrefillJob] = FairQueue(lambda job: job.tenant)
         self._changed = threading.Condition()
         self._closed = False
         self._running: set[PrefillJob] = set()
@@ -123,7 +123,7 @@ class PaddedBackend:
                 self._waiting.take(job)
                 job.start()
                 taken.append(job)
-                held[job.request.tenant] += length
+                held[job.tenant] += length
                 tokens += length
             self._running.update(taken)
         return taken

@@ -1,13 +1,11 @@
 """The handler of TGI's `GET /info`: the model, and the limits that its callers size their requests by."""
 
-from importlib.metadata import version
-
 from tokenwire_server.api.limits import MAX_STOPS
+from tokenwire_server.api.reply import VERSION
 from tokenwire_server.serving.service import Service
 from tokenwire_server.serving.telemetry.record import Record
 from tokenwire_server.transport.http.http_call import HttpCall
 
-_VERSION = version("tokenwire")
 _POOLING_TAGS = {"classify": "text-classification", "embed": "feature-extraction"}
 
 
@@ -28,6 +26,6 @@ async def describe_endpoint(service: Service, call: HttpCall, _: Record) -> None
             "max_input_tokens": execution.context_tokens - (0 if info.encoder_decoder or info.pooling else 1),
             "max_total_tokens": execution.context_tokens * (2 if info.encoder_decoder else 1),
             "router": "tokenwire",
-            "version": _VERSION,
+            "version": VERSION,
         }
     )
