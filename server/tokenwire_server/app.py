@@ -39,8 +39,8 @@ def _sample_command(address: str, config: Config, task: str) -> str:
     """A client command for the log. Its path is absolute, as another shell may not have this venv active."""
     client = Path(sysconfig.get_path("scripts")) / "tokenwire"
     reachable = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "127.0.0.1:")
-    flags = ["--address", reachable, *["--tls"] * bool(config.tls_cert)]
-    flags += ["--api-key-file", "FILE"] * bool(config.api_key_file)
+    flags = ["--address", reachable, "--tls"] if config.tls_cert else ["--address", reachable]
+    flags += ["--api-key-file", "FILE"] if config.api_key_file else []
     if task != "generate":
         return shlex.join([str(client), "info", *flags])
     return shlex.join([str(client), "generate", *flags, "Tell me about lighthouses."])

@@ -29,5 +29,5 @@ def small_buffers(monkeypatch):
 
     A tiny model's longest reply would otherwise fit in one merged message, or in the socket.
     """
-    monkeypatch.setattr(mailbox, "_MAX_MERGED_TOKENS", 1)
-    monkeypatch.setattr(http_server, "_UNSENT_BYTES", 2**12)
+    monkeypatch.setattr(mailbox, "MAX_MERGED_TOKENS", 1)
+    monkeypatch.setattr(http_server, "UNSENT_BYTES", 2**12)

@@ -65,8 +65,8 @@ def slow_link(address):
 
 @pytest.fixture(autouse=True)
 def _no_grace_after_the_drain(monkeypatch):
-    monkeypatch.setattr(http_server, "_STOP_GRACE_SECONDS", 0)
-    monkeypatch.setattr(grpc_server, "_STOP_GRACE_SECONDS", 0)
+    monkeypatch.setattr(http_server, "STOP_GRACE_SECONDS", 0)
+    monkeypatch.setattr(grpc_server, "STOP_GRACE_SECONDS", 0)
 
 
 def test_a_drain_waits_for_a_slow_reader_and_not_for_one_that_left(checkpoints, logged):
@@ -118,7 +118,7 @@ def test_replies_that_outlast_the_drain_are_logged_as_cut(checkpoints, logged):
 
 @pytest.mark.usefixtures("small_buffers")
 def test_a_stalled_http_reader_is_not_the_servers_fault(checkpoints, logged, monkeypatch):
-    monkeypatch.setattr(admission, "_LEAST_UNREAD", 1)
+    monkeypatch.setattr(admission, "LEAST_UNREAD", 1)
     body = {"prompt": [5] * 5, "max_tokens": 250, "ignore_eos": True, "logprobs": 20, "stream": True}
     with serve(checkpoints["llama"], "--max-running", 1, "--max-queued", 0) as server:
         places, stalled = server._app._service._admission, []

@@ -15,7 +15,7 @@ LARGE = pb.GenerateRequest(
 
 @pytest.mark.usefixtures("small_buffers")
 def test_stalled_readers_hold_up_nobody_and_the_oldest_is_dropped_in_the_end(checkpoints, monkeypatch):
-    monkeypatch.setattr(admission, "_LEAST_UNREAD", 2)
+    monkeypatch.setattr(admission, "LEAST_UNREAD", 2)
     with (
         Server(checkpoints["llama"], "--max-running", 1, "--max-queued", 0) as server,
         grpc.insecure_channel(server.address, SMALL_WINDOW) as channel,

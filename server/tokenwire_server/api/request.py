@@ -27,8 +27,8 @@ from tokenwire_server.api.limits import (
 _LIST_LIMITS = {"stop": MAX_STOPS, "stop_token_ids": MAX_STOP_TOKEN_IDS, "logit_bias": MAX_LOGIT_BIASES}
 
 
-def _ranged(default: float | None, low: float, high: float) -> Any:
-    return field(default=default, metadata={"range": (low, high)})
+def _ranged(default: float | None, low: float, high: float, warper: bool = False) -> Any:
+    return field(default=default, metadata={"range": (low, high), "warper": warper})
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,11 +40,11 @@ class Sampling:
 
     max_new_tokens: int | None = _ranged(None, low=1, high=MAX_INT32)
     min_new_tokens: int = _ranged(0, low=0, high=MAX_INT32)
-    temperature: float = _ranged(0.0, low=0, high=100)
-    top_k: int = _ranged(50, low=0, high=MAX_INT32)
-    top_p: float = _ranged(1.0, low=0, high=1)
-    min_p: float = _ranged(0.0, low=0, high=1)
-    typical_p: float = _ranged(1.0, low=0, high=1)
+    temperature: float = _ranged(0.0, low=0, high=100, warper=True)
+    top_k: int = _ranged(50, low=0, high=MAX_INT32, warper=True)
+    top_p: float = _ranged(1.0, low=0, high=1, warper=True)
+    min_p: float = _ranged(0.0, low=0, high=1, warper=True)
+    typical_p: float = _ranged(1.0, low=0, high=1, warper=True)
     repetition_penalty: float = _ranged(1.0, low=0.01, high=100)
     presence_penalty: float = _ranged(0.0, low=-2, high=2)
     frequency_penalty: float = _ranged(0.0, low=-2, high=2)
@@ -90,6 +90,8 @@ class Sampling:
 
 
 SAMPLING_TYPES: dict[str, Any] = {parameter.name: parameter.type for parameter in fields(Sampling)}
+# transformers' logits warpers: the parameters that shape a distribution without looking at earlier tokens.
+WARPERS = [parameter.name for parameter in fields(Sampling) if parameter.metadata.get("warper")]
 
 
 @dataclass(frozen=True, slots=True)

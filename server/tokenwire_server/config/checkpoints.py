@@ -27,7 +27,7 @@ def _expanded(name: str, source: str) -> Iterator[tuple[str, str]]:
     # A run's folder often has a name such as "lr=1e-4", which a request could not use.
     name = name or re.sub(r"[^A-Za-z0-9._-]", "_", folder.resolve().name)
     named = [(f"{name}/{path.name}", str(path)) for path in checkpoints]
-    for each, location in [*named, *[(name, source)] * (has_own or not named)]:
+    for each, location in [*named, (name, source)] if has_own or not named else named:
         if not ADAPTER_NAME.fullmatch(each):
             raise StartupError(
                 f"--adapter {source} gives the name {each!r}, which must be {ADAPTER_NAME_RULE}"

@@ -17,9 +17,8 @@ class ReplyReader:
         self._logprobs = np.empty(len(targets), np.float32)
 
     def read(self, rows: Logits, position: int) -> None:
-        for index, row in enumerate(
-            rows, position - self.first_row
-        ):  # row by row, to stay in the CPU's cache
+        # Row by row, to stay in the CPU's cache.
+        for index, row in enumerate(rows, position - self.first_row):
             shifted = row - row.max()
             self._logprobs[index] = shifted[self._targets[index]] - np.log(np.exp(shifted).sum())
 

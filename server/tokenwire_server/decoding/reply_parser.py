@@ -96,7 +96,7 @@ class Reading:
         closing, patterns = regex.escape(self.thinking.tags[1]), []
         if (answer := self.preamble().answer_opening) and (self.separate or self.hide_markers):
             patterns.append(rf"(?<=\A|{closing}){answer}")
-            patterns += [closing] * self.hide_markers
+            patterns += [closing] if self.hide_markers else []
         return patterns
 
 

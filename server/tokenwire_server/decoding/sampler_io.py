@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenwire_server.api.request import Sampling
+from tokenwire_server.api.request import SAMPLING_TYPES, WARPERS, Sampling
 
 Ids = NDArray[np.int64]
 Logits = NDArray[np.float32]
@@ -20,16 +20,18 @@ CHUNK = 512
 BELOW_ONE = 1 - 2**-53
 NO_IDS, NO_AMOUNTS = np.empty(0, np.int64), np.empty(0, np.float32)
 # The columns of a row of settings: all that sampling needs once the logits have been edited.
-SETTINGS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "uniform")
+SETTINGS = (*WARPERS, "uniform")
 
 
 def settings_of(sampling: Sampling, uniform: float) -> list[float]:
-    return [*(getattr(sampling, name) for name in SETTINGS[:-1]), uniform]
+    return [*(getattr(sampling, name) for name in WARPERS), uniform]
 
 
 @lru_cache(maxsize=1024)
-def _sampling_of(temperature: float, top_k: float, top_p: float, min_p: float, typical_p: float) -> Sampling:
-    return Sampling(temperature=temperature, top_k=int(top_k), top_p=top_p, min_p=min_p, typical_p=typical_p)
+def _sampling_of(*values: float) -> Sampling:
+    return Sampling(
+        **{name: SAMPLING_TYPES[name](value) for name, value in zip(WARPERS, values, strict=True)}
+    )
 
 
 @dataclass(slots=True)

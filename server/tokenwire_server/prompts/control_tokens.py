@@ -14,7 +14,7 @@ from functools import partial
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import MAX_TYPED_CONTROL_TOKENS, check_size, write_json
-from tokenwire_server.prompts.chat.sanitizing import Defuser
+from tokenwire_server.prompts.chat.sanitizing import Sanitizer
 from tokenwire_server.prompts.chat.template import ChatTemplate, Rendered
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
@@ -70,7 +70,7 @@ class ControlTokens:
         self._spellings = {
             spelling: i for i, text in self._texts.items() for spelling in (text, write_json(text)[1:-1])
         }
-        self._defuser = Defuser(self._texts.values())
+        self._sanitizer = Sanitizer(self._texts.values())
 
     def _marked(self, chat: Chat, mark: str) -> Chat:
         joined = "\0".join(chat.texts())
@@ -88,9 +88,9 @@ class ControlTokens:
 
     def encode(self, chat: Chat, render: Callable[[Chat], Rendered]) -> list[int]:
         marked = self._marked(chat, mark := _new_mark())
-        rendered, defused = render(marked), self._defuser.defused(marked)
+        rendered, sanitized = render(marked), self._sanitizer.sanitized(marked)
         # The frame has the caller's JSON as it is, so what that adds shows only against this.
-        harmless = [render(defused).text] if defused.texts() != marked.texts() else []
+        harmless = [render(sanitized).text] if sanitized.texts() != marked.texts() else []
         first, *others = rendered.text.split(mark)
         token_ids = self._encode(first)
         for piece in others:

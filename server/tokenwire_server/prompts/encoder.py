@@ -10,10 +10,14 @@ from tokenwire_server.api.errors import ContextLengthError, InvalidRequestError
 from tokenwire_server.api.limits import check_size
 from tokenwire_server.api.request import Input, TokenIds, Truncation
 from tokenwire_server.config.settings import PROMPT_PLACEHOLDER, Config
-from tokenwire_server.prompts import image_placeholders
 from tokenwire_server.prompts.chat.template import ChatTemplate, Rendered
 from tokenwire_server.prompts.chat.with_reply import render_answered
 from tokenwire_server.prompts.control_tokens import ControlTokens, control_ids, encode_continuation
+from tokenwire_server.prompts.image_placeholders import (
+    check_image_tokens,
+    image_token_ids,
+    with_images_expanded,
+)
 from tokenwire_server.prompts.texts import TextEncoder
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
@@ -169,16 +173,14 @@ class PromptEncoder:
         pictures = chat.images()
 
         def render(marked: Chat) -> Rendered:
-            return image_placeholders.expanded(self.template.render(marked, wrapper), pictures)
+            return with_images_expanded(self.template.render(marked, wrapper), pictures)
 
         # Only the caller's text is marked. The deployment's own text may use control tokens on purpose.
-        ids = self._control_ids[chat.involves_tools] | image_placeholders.token_ids_of(
-            pictures, self._vocabulary
-        )
+        ids = self._control_ids[chat.involves_tools] | image_token_ids(pictures, self._vocabulary)
         token_ids = self._control_tokens(ids).encode(
             chat, partial(render_answered, render) if answered else render
         )
-        image_placeholders.check_tokens(token_ids, pictures)
+        check_image_tokens(token_ids, pictures)
         if self.template.exists:  # it writes its own special tokens
             return token_ids
         return self._with_one_opening([*self._opening, *token_ids, *self._closing])

@@ -10,7 +10,7 @@ from tokenwire_server.prompts.vocabulary import Vocabulary
 _TYPED = "has text that would become an image's token"
 
 
-def expanded(rendered: Rendered, images: Sequence[Image]) -> Rendered:
+def with_images_expanded(rendered: Rendered, images: Sequence[Image]) -> Rendered:
     if not (texts := _texts(images)):
         return rendered
     frame, text = (each.split(texts[0].placeholder) for each in (rendered.frame, rendered.text))
@@ -26,13 +26,13 @@ def expanded(rendered: Rendered, images: Sequence[Image]) -> Rendered:
     return Rendered(joined(text), joined(frame))
 
 
-def token_ids_of(images: Sequence[Image], vocabulary: Vocabulary) -> set[int]:
+def image_token_ids(images: Sequence[Image], vocabulary: Vocabulary) -> set[int]:
     """The special tokens that the processor writes for these images, which the template may not name."""
     written = "".join(text.expansion for text in _texts(images))
     return set(vocabulary.special_in(written).values()) if written else set()
 
 
-def check_tokens(token_ids: list[int], images: Sequence[Image]) -> None:
+def check_image_tokens(token_ids: list[int], images: Sequence[Image]) -> None:
     """Refuse a prompt with more image tokens than its images have. Not all tokenizers make them special."""
     texts = _texts(images)
     if texts and token_ids.count(texts[0].token_id) != sum(text.token_count for text in texts):

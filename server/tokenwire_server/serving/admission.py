@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from tokenwire_server.api.errors import OverloadedError, RequestError, UnreadError
 from tokenwire_server.serving.mailbox import Mailbox
 
-_LEAST_UNREAD = 64
+LEAST_UNREAD = 64
 
 
 class Admission:
@@ -31,7 +31,7 @@ class Admission:
                 self._displace(
                     tenant, f"the server is full, with {max_running} requests running and {max_queued} queued"
                 )
-            self._drop_unread(max(slots, _LEAST_UNREAD))
+            self._drop_unread(max(slots, LEAST_UNREAD))
         mailbox = Mailbox()
         self.open[mailbox] = tenant
         self.idle.clear()

@@ -10,7 +10,7 @@ from tokenwire_server.serving.link.client import RemoteCall
 from tokenwire_server.serving.link.messages import Answer
 
 # Keeps a merged message, top logprobs and all, well under the 4 MiB that gRPC clients accept by default.
-_MAX_MERGED_TOKENS = 256
+MAX_MERGED_TOKENS = 256
 
 
 class Mailbox:
@@ -62,7 +62,7 @@ class Mailbox:
         await self._wait()
         chunks: list[Chunk] = []
         tokens = 0
-        while self._items and tokens < _MAX_MERGED_TOKENS and isinstance(chunk := self._items[0], Chunk):
+        while self._items and tokens < MAX_MERGED_TOKENS and isinstance(chunk := self._items[0], Chunk):
             self._items.popleft()
             chunks.append(chunk)
             tokens += len(chunk.token_ids) + len(chunk.prompt_logprobs)

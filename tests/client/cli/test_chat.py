@@ -160,7 +160,7 @@ def test_refusals(cli, server, flags, has_template, message):
 
 def test_the_history_file_is_bounded_and_optional(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
-    monkeypatch.setattr("tokenwire._cli.commands.chat.history._MAX_ENTRIES", 2)
+    monkeypatch.setattr("tokenwire._cli.commands.chat.history.MAX_ENTRIES", 2)
     for entry in ("oldest", "two\nlines", "newest", " secret", "x" * 10_001):
         PrivateHistory().store_string(entry)
     file = tmp_path / "tokenwire/chat_history"

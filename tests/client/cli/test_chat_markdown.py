@@ -39,7 +39,7 @@ def show(monkeypatch):
         with monkeypatch.context() as patch:
             for name, value in {"TERM": "xterm", "LINES": HEIGHT, "COLUMNS": WIDTH}.items():
                 patch.setenv(name, str(value))
-            patch.setattr(markdown_view, "_SECONDS_BETWEEN_FRAMES", 0)
+            patch.setattr(markdown_view, "SECONDS_BETWEEN_FRAMES", 0)
             patch.setattr(sys, "stdout", screen)
             with markdown_view.markdown_block() as write:
                 for at in range(0, len(text), step):

@@ -1,5 +1,6 @@
 """Who gets each step, each place and each thread. Everything is counted in steps, and nothing is timed."""
 
+import subprocess
 import threading
 from concurrent.futures import CancelledError
 
@@ -173,9 +174,9 @@ def test_a_tenant_gets_all_threads_but_one_and_cancelled_work_never_starts():
 
 
 def test_a_compile_stops_when_its_call_ends(monkeypatch):
-    workers, take = [], sandbox._take_worker
-    monkeypatch.setattr(sandbox, "_take_worker", lambda: workers.append(take()) or workers[-1])
+    killed, kill = [], subprocess.Popen.kill
+    monkeypatch.setattr(subprocess.Popen, "kill", lambda worker: killed.append(worker) or kill(worker))
     slow = grammar_of(Constraint("regex", ["(?i)stopped" + r"[\pL\S]" * 30_000])).for_sandbox()
     with pytest.raises(CancelledError):
         sandbox.problem_with(slow, lambda: True)
-    assert workers[0].process.returncode == -9
+    assert [worker.returncode for worker in killed] == [-9]

@@ -50,7 +50,7 @@ class ArgumentRules:
             options = [option for option in self._options(self._root) if option["type"] == "object"]
             if len(options) != 1:
                 raise Inexpressible("a choice of objects")
-            joint = self._rules.text(self._pairs.joint) + ' " "?' * (self._pairs.joint == ",")
+            joint = self._rules.text(self._pairs.joint) + (' " "?' if self._pairs.joint == "," else "")
             return self._members(options[0], joint, self._argument)
         except Inexpressible as error:
             raise InvalidRequestError(
@@ -111,13 +111,8 @@ class ArgumentRules:
         own, as_json = [], []
         for option in options:
             if option["type"] in ("boolean", "null"):
-                values = (
-                    [option["const"]]
-                    if "const" in option
-                    else [None]
-                    if option["type"] == "null"
-                    else [True, False]
-                )
+                possible = [None] if option["type"] == "null" else [True, False]
+                values = [option["const"]] if "const" in option else possible
                 own += [self._rules.rule(_SPELLINGS[json.dumps(value)]) for value in values]
             elif option["type"] in ("object", "array") and self._nested_quote:
                 try:
@@ -135,7 +130,7 @@ class ArgumentRules:
             if is_mixed and not self._pairs.nested_quote:  # the template's JSON can have both kinds of key
                 raise Inexpressible("listed and free keys")
             members, may_be_empty = self._members(option, comma, self._member)
-            return rules.rule(f'"{{" {members or ""}{"?" * bool(members and may_be_empty)} "}}"')
+            return rules.rule(f'"{{" {members or ""}{"?" if members and may_be_empty else ""} "}}"')
         least, most = option.get("minItems", 0), option.get("maxItems", "")
         if "const" in option or most == 0:
             raise Inexpressible("a constant list")
@@ -189,7 +184,7 @@ class ArgumentRules:
         if first:
             text = rules.terminal(body)
         else:  # a terminal cannot match nothing
-            text = rules.terminal(f"{body} & /(?s:.+)/") + "?" * _may_be_empty(option)
+            text = rules.terminal(f"{body} & /(?s:.+)/") + ("?" if _may_be_empty(option) else "")
             text = "" if option.get("const") == "" or option.get("maxLength") == 0 else text
         return f"{rules.text(before)} {text} {rules.text(after[len(first) :])}"
 

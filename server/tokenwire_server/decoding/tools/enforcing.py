@@ -82,7 +82,7 @@ def _call(chat: Chat, tool: Tool, form: CallForm, rules: Rules) -> str:
     root = checked_schema(FIELD, schema)
     arguments, may_be_none = ArgumentRules(rules, form.pairs, last_tag(form), root).arguments()
     ways = [f"{head} {arguments}"] if arguments else []
-    return rules.one_of(ways + [rules.text(form.pairs.bare_head, tool.name)] * may_be_none)
+    return rules.one_of([*ways, rules.text(form.pairs.bare_head, tool.name)] if may_be_none else ways)
 
 
 def _own(spellings: Sequence[str], rules: Rules) -> list[str]:

@@ -59,9 +59,8 @@ def options_of(schema: Any, root: dict[str, Any], spend: Callable[[int], None]) 
 
 def _apart(branches: list[list[Option]]) -> list[Option]:
     """The options of a oneOf, if types or constants show that no value fits two of its branches."""
-    claims: dict[
-        str, list[tuple[int, Any]]
-    ] = {}  # by type: a branch, and its constant or None for all values
+    # By type: each branch that allows it, with its constant, or None for any value.
+    claims: dict[str, list[tuple[int, Any]]] = {}
     for index, branch in enumerate(branches):
         for option in branch:
             constant = None if option["type"] in ("array", "object") else option.get("const")
@@ -116,10 +115,9 @@ def _by_type(schema: dict[str, Any]) -> list[Option]:
             options.append(option | {"type": kind})
             continue
         values = _listed(schema["enum"]) if "enum" in schema else [schema["const"]]
-        fitting = (value for value in values if type_of(value) in (kind, "integer" * (kind == "number")))
-        options += [
-            option | {"type": kind, "const": value}
-            for value in fitting
-            if value == schema.get("const", value)
-        ]
+        types = ("number", "integer") if kind == "number" else (kind,)
+        fitting = (
+            value for value in values if type_of(value) in types and value == schema.get("const", value)
+        )
+        options += [option | {"type": kind, "const": value} for value in fitting]
     return options

@@ -2,8 +2,9 @@
 
 import math
 
+from tokenwire_server.engine.speculation.prompt_lookup import BEST_CHANCE
+
 _FIRST_CHANCE, _FIRST_CONFIDENCE = 0.6, 0.5
-_BEST_CHANCE = 0.97
 _LEARNING_RATE = 0.08
 # While it rests it learns nothing, so its chance drifts back this fast, until it is tried again.
 _RECOVERY_RATE = 0.01
@@ -40,7 +41,7 @@ class DraftState:
     def add(self, token_id: int, confidence: float) -> float:
         """Note a guess. Returns the chance that one more would count."""
         confidence = confidence if confidence > 0 else 0  # not NaN
-        chance = min(_BEST_CHANCE, confidence * self._chance / max(self._confidence, 1e-6))
+        chance = min(BEST_CHANCE, confidence * self._chance / max(self._confidence, 1e-6))
         self.tokens.append(token_id)
         self._confidences.append(confidence)
         self._chances.append(chance * (self._chances or [1])[-1])

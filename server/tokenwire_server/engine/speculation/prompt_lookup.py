@@ -48,8 +48,8 @@ class PromptLookup:
     def append(self, token_id: int) -> None:
         self._text += (letter := chr(token_id % sys.maxunicode))
         if matched := self._matched:
-            right = self._text[self._source] == letter
-            self._chances[matched] += _LEARNING_RATE * (right * BEST_CHANCE - self._chances[matched])
+            outcome = BEST_CHANCE if self._text[self._source] == letter else 0
+            self._chances[matched] += _LEARNING_RATE * (outcome - self._chances[matched])
         self._search()
 
     def draft(self, most: int, least_chance: float) -> list[int]:

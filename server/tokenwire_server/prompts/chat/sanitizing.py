@@ -15,7 +15,7 @@ _JSON_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 _CORE = re.compile(r"\w(?:.*\w)?", re.S)
 
 
-class Defuser:
+class Sanitizer:
     """It keeps a chat's structure, so that a template writes the same control tokens of its own."""
 
     def __init__(self, token_texts: Collection[str]) -> None:
@@ -23,7 +23,7 @@ class Defuser:
         self._escapes = {ord(letter): f"u{ord(letter):x}" for letter in edges}
         self._cores = set(map(_core, token_texts)) - {""}
 
-    def defused(self, chat: Chat) -> Chat:
+    def sanitized(self, chat: Chat) -> Chat:
         tools = [
             replace(
                 tool,
@@ -47,11 +47,11 @@ class Defuser:
         return replace(message, name=name, tool_calls=calls, tool_call_id=call_id)
 
     def _json(self, text: str, keep_words: bool = False) -> str:
-        def defused(string: re.Match[str]) -> str:
+        def sanitized(string: re.Match[str]) -> str:
             value = json.loads(string[0])
             return string[0] if keep_words and value.isidentifier() else write_json(self._text(value))
 
-        return _JSON_STRING.sub(defused, text)
+        return _JSON_STRING.sub(sanitized, text)
 
     def _text(self, text: str) -> str:
         """A part of a token has one of its edges, or lies between them."""

@@ -170,9 +170,7 @@ class ChatTemplate:
             )
         except MemoryError:
             raise
-        except (
-            Exception
-        ) as error:  # templates take their input to be as they expect, and fail as any code does
+        except Exception as error:  # a template can raise anything on input that it does not expect
             raise InvalidRequestError(
                 "chat.messages", f"the model's chat template refused them: {str(error)[:_MAX_QUOTED]}"
             ) from None

@@ -41,7 +41,7 @@ _OPTIONS = [
 ]
 _HEALTH_OPTIONS = [("grpc.max_receive_message_length", 1024)]
 # Lets the last writes out. An open health Watch uses all of it, so it is short.
-_STOP_GRACE_SECONDS = 1.0
+STOP_GRACE_SECONDS = 1.0
 
 
 def _is_no_late_departure(record: logging.LogRecord) -> bool:
@@ -121,7 +121,7 @@ class GrpcServer:
             for name, serving in zip(_HEALTH_NAMES, (ready, ready, alive), strict=True)
         ]
         # A change waits for every watcher, and one that does not read must not hold up the drain.
-        await asyncio.wait(changes, timeout=_STOP_GRACE_SECONDS)
+        await asyncio.wait(changes, timeout=STOP_GRACE_SECONDS)
 
     async def stop(self) -> None:
-        await asyncio.gather(*(server.stop(_STOP_GRACE_SECONDS) for server in self._servers))
+        await asyncio.gather(*(server.stop(STOP_GRACE_SECONDS) for server in self._servers))

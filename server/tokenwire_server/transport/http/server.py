@@ -14,12 +14,12 @@ from tokenwire_server.api.errors import ListenError
 from tokenwire_server.transport.http.connections import Connections, noting_requests
 from tokenwire_server.transport.tls import Certificates
 
-_STOP_GRACE_SECONDS = 1
+STOP_GRACE_SECONDS = 1
 _LAST_RESORT_SECONDS = 5
 # Longer than proxies keep an idle connection, or they would send a request into one that is closing.
 _IDLE_SECONDS = 620
 _BACKLOG = 2048
-_UNSENT_BYTES = 64 * 2**10
+UNSENT_BYTES = 64 * 2**10
 
 
 class _Uvicorn(uvicorn.Server):
@@ -48,7 +48,7 @@ class HttpServer:
         # Accepted sockets inherit it. Without it, a token would wait for the last one to be acknowledged.
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # Or the kernel would take megabytes of a reply, which would then pass for sent.
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
         self._socket.setblocking(False)
         self._socket.listen(_BACKLOG)
         self.address = f"{host}:{self._socket.getsockname()[1]}"
@@ -80,7 +80,7 @@ class HttpServer:
         await asyncio.wait([self._accepting])
         self._socket.close()
         self._server.should_exit = True
-        await asyncio.wait([self._serving], timeout=_STOP_GRACE_SECONDS)
+        await asyncio.wait([self._serving], timeout=STOP_GRACE_SECONDS)
         # Calls that are left end as if their callers had gone. uvicorn would log a traceback for each.
         for connection in list(self._connections.open):
             connection.close()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from prompt_toolkit.history import FileHistory
 
-_MAX_ENTRIES = 500
+MAX_ENTRIES = 500
 _MAX_ENTRY_CHARACTERS = 10_000
 
 
@@ -21,14 +21,14 @@ class PrivateHistory(FileHistory):
 
     def load_history_strings(self) -> list[str]:
         try:
-            return list(islice(super().load_history_strings(), _MAX_ENTRIES))
+            return list(islice(super().load_history_strings(), MAX_ENTRIES))
         except OSError:
             return []
 
     def store_string(self, string: str) -> None:
         if len(string) > _MAX_ENTRY_CHARACTERS or string.startswith(" "):
             return
-        newest_first = [string, *self.load_history_strings()][:_MAX_ENTRIES]
+        newest_first = [string, *self.load_history_strings()][:MAX_ENTRIES]
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             # A new file each time: it is made with mode 0600, and a kill leaves the old one whole.

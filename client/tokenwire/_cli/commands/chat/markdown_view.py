@@ -19,7 +19,7 @@ from rich.syntax import Syntax
 from tokenwire._cli import terminal
 from tokenwire._cli.commands.chat.markdown_blocks import MAX_UNSETTLED_CHARACTERS, parse, split_settled
 
-_SECONDS_BETWEEN_FRAMES = 0.05
+SECONDS_BETWEEN_FRAMES = 0.05
 _ASCII_MARKS = str.maketrans("•▌", "*|")
 
 _Line = list[Segment]
@@ -66,7 +66,7 @@ class _View:
     def _draw_unsettled(self) -> None:
         room = max(1, self._live.console.height - 1)
         self._live.update(SegmentLines(self._lines(self._unsettled)[-room:], new_lines=True), refresh=True)
-        self._next_frame = time.monotonic() + _SECONDS_BETWEEN_FRAMES
+        self._next_frame = time.monotonic() + SECONDS_BETWEEN_FRAMES
 
     def _lines(self, text: str) -> list[_Line]:
         rendered = self._live.console.render_lines(_Markdown(text), pad=False)

@@ -16,7 +16,7 @@ def report_lines(report: Report) -> Iterator[str]:
             "model",
             "loss",
             "95% interval",
-            *["exact match", "95% interval"] * bool(report.models[0].exact_match),
+            *(["exact match", "95% interval"] if report.models[0].exact_match else []),
         ]
     ]
     for model in report.models:

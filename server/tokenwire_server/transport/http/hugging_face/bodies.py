@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import MAX_INT32
-from tokenwire_server.api.request import Input, TokenIds, Truncation
+from tokenwire_server.api.request import SAMPLING_TYPES, Input, TokenIds, Truncation
 from tokenwire_server.transport.http.body.base import (
     ANY,
     Body,
@@ -24,22 +24,9 @@ from tokenwire_server.transport.http.openai.bodies import ChatBody
 from tokenwire_server.transport.http.openai.messages import Messages, as_messages
 
 _MESSAGES = TypeAdapter(Messages)
-_SAMPLING = (
-    "max_new_tokens",
-    "min_new_tokens",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "typical_p",
-    "repetition_penalty",
-    "frequency_penalty",
-    "seed",
-    "no_repeat_ngram_size",
-    "num_beams",
-    "length_penalty",
-    "early_stopping",
-)
+# This API takes every other sampling parameter under its own name. `stop` has two names, and its own fields.
+_ABSENT = ("presence_penalty", "max_reasoning_tokens", "ignore_eos", "logit_bias", "stop", "stop_token_ids")
+_SAMPLING = [name for name in SAMPLING_TYPES if name not in _ABSENT]
 _FIELD_NAMES = {
     "sampling.": "parameters.",
     "truncation": "parameters.truncation",

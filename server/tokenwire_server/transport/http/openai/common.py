@@ -6,27 +6,15 @@ from typing import ClassVar
 
 from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.limits import write_json
+from tokenwire_server.api.request import SAMPLING_TYPES
 from tokenwire_server.transport.http.body.base import ANY, Body, Json, Neutral, with_sampling
 from tokenwire_server.transport.http.body.constraints import StructuredOutputs
 from tokenwire_server.transport.http.openai.messages import CACHE_HINTS
 
-# The sampling parameters that this API takes under their own names. Some are extensions, as in vLLM.
-_SAMPLING = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "typical_p",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-    "max_reasoning_tokens",
-    "seed",
-    "logit_bias",
-    "stop",
-    "stop_token_ids",
-    "ignore_eos",
-)
+# This API takes every other sampling parameter under its own name. Some are extensions, as in vLLM.
+_RENAMED = ("max_new_tokens", "min_new_tokens")
+_ABSENT = ("no_repeat_ngram_size", "num_beams", "length_penalty", "early_stopping")
+_SAMPLING = [name for name in SAMPLING_TYPES if name not in _RENAMED + _ABSENT]
 # What OpenAI's platform keeps, bills or speeds up. None of it reaches the model.
 _PLATFORM = (
     "metadata",
