@@ -91,7 +91,7 @@ if typing.TYPE_CHECKING:
     from tokenwire._client import Client
     from tokenwire._streams import AsyncStream, Stream
 else:
-    # These load grpc and protobuf, which `tokenwire --help` should not wait for.
+    # These names are imported lazily: grpc and protobuf are slow to load, and `--help` does not need them.
     _LAZY_MODULES = {
         "AsyncClient": "tokenwire._async_client",
         "AsyncStream": "tokenwire._streams",

@@ -232,7 +232,7 @@ class AsyncClient:
     def _stubs(self) -> Stubs:
         if self._closed:
             raise ValueError("the client is closed")
-        # Not in __init__: a client that is built before asyncio.run would be tied to the wrong loop.
+        # Open the channel on first use: one opened before asyncio.run would be tied to the wrong loop.
         if self._opened is None:
             self._opened = _LoopChannel(self._endpoint)
         if self._opened.loop is not asyncio.get_running_loop():

@@ -113,7 +113,7 @@ class Client:
                 calls.append(self._call(self._stubs.inference.Generate.future, each, timeout))
                 calls[-1].add_done_callback(ended.put)
             with translated_errors():
-                for _ in calls:  # as they end, so that an error does not wait for a long reply
+                for _ in calls:  # in the order that they end, so that an error waits for no long reply
                     ended.get().result()
             return [to_reply(call.result()) for call in calls]
         finally:

@@ -19,7 +19,7 @@ class Stream:
         self._call = call
 
     def __iter__(self) -> Iterator[Chunk]:
-        # A generator, not self: the loop drops it on the way out, even if the stream has a name.
+        # Iterate through a generator: a loop that exits drops it, and that cancels even a named stream.
         with self:
             while (chunk := next(self, None)) is not None:
                 yield chunk

@@ -133,7 +133,7 @@ class App:
             await engine.refresh_status()
             if engine.ended.is_set():
                 return
-            if tick % _TICKS_BETWEEN_TRIMS == 0:  # or memory use would stay at the peak of a burst
+            if tick % _TICKS_BETWEEN_TRIMS == 0:  # return a burst's memory to the OS
                 asyncio.get_running_loop().run_in_executor(None, return_freed_memory)
             if (fault := self._fault()) != self._service.fault:
                 log.critical("%s", f"{fault}; liveness fails" if fault else "the backend is working again")

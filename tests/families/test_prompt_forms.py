@@ -22,7 +22,7 @@ def player_of(name):
 
 
 def shown(name, *messages):
-    return player_of(name).preparer.tokenize(Chat(messages)).rendered_prompt
+    return player_of(name).tokenize(Chat(messages)).rendered_prompt
 
 
 def stock(name, *messages):

@@ -133,8 +133,11 @@ class Player:
     def ids(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)
 
+    def tokenize(self, chat):
+        return self.preparer.tokenize(chat, Envelope("test"), MemoryAccount(), lambda: False)
+
     def prompt(self, chat):
-        return self.preparer.tokenize(chat, Envelope("test"), MemoryAccount(), lambda: False).token_ids
+        return self.tokenize(chat).token_ids
 
     def reply(self, chat, script, constraint=None, sampling=None, **output):
         """`script` gives each step's logits. If it is a text, the model writes that as far as it may."""

@@ -37,7 +37,7 @@ def _run(argv: list[str]) -> int:
     args.client_settings = client_settings(args)  # read once, since a key file may be a pipe
     try:
         client = tokenwire.Client(args.address, **args.client_settings)
-    except OSError as error:  # of a TLS file
+    except OSError as error:  # a TLS file cannot be read
         raise ValueError(f"cannot read {error.filename}: {error.strerror}") from None
     try:
         with client:

@@ -112,7 +112,7 @@ def _generated_fields(response: pb.GenerateResponse | pb.GenerateStreamResponse)
 
 
 def _to_logprobs(entries: Iterable[pb.TokenLogprob]) -> tuple[TokenLogprob, ...]:
-    # Written out, because to_dataclass is too slow for a long prompt's 100,000 entries.
+    # The fields are written out, because to_dataclass is too slow for a long prompt's 100,000 entries.
     return tuple(
         TokenLogprob(
             token_id=entry.token_id,

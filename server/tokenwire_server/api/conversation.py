@@ -85,7 +85,7 @@ class Chat:
     reasoning_effort: str = ""
     template_kwargs_json: str = ""
     continue_final_message: bool | None = None
-    configured_variables: Mapping[str, Any] | None = None  # the config file's, which are not a caller's text
+    configured_variables: Mapping[str, Any] | None = None  # from the config file, and so trusted
     is_finished: bool = False  # rendered as in training, with no prompt for a reply
 
     @property

@@ -13,7 +13,7 @@ class _PortableError(Exception):
     """An error that can go from the engine process to the front end."""
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Pickle it without `__init__`, whose arguments differ from `args` in most subclasses."""
+        """Unpickle without `__init__`, whose arguments differ from `args` in most subclasses."""
         return _rebuilt, (type(self), self.args), self.__dict__
 
 
@@ -155,7 +155,7 @@ class LoadError(StartupError):
 
 
 def tells_of_full_disk(message: object) -> bool:
-    """It goes by the text, since a compiler or a library in Rust passes on no errno."""
+    """Whether a message reports a full disk. Compilers and Rust libraries pass on only text, and no errno."""
     return any(os.strerror(number) in str(message) for number in (errno.ENOSPC, errno.EDQUOT))
 
 

@@ -15,7 +15,7 @@ class Image:
     """An image file in a message."""
 
     data: bytes
-    field: str  # its name in errors
+    field: str  # the request field that errors name
     text: "ImageText | None" = None  # the preparer fills it in
 
 
@@ -33,11 +33,11 @@ class ImageText:
 
 @dataclass(frozen=True, slots=True)
 class RopeGrid:
-    """An image under a multimodal rope, whose pairs turn by a token's time, row and column in turn."""
+    """An image's grid under M-RoPE, whose frequency pairs rotate by a token's time, row and column."""
 
     rows: int
     columns: int
-    sections: tuple[int, int]  # how many pairs turn by the row, and by the column
+    sections: tuple[int, int]  # how many pairs rotate by the row, and by the column
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +49,7 @@ class PlacedImage:
     # [tokens, depth, hidden]. The first replaces the embedding, and each other is added after a layer.
     features: NDArray[np.float32]
     grid: RopeGrid | None = None
-    bidirectional: Sequence[range] = ()  # runs of positions that all see each other
+    bidirectional: Sequence[range] = ()  # runs of positions that all attend to each other
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,7 +67,7 @@ def read_json(name: str, text: str) -> Any:
         return number if math.isfinite(number := float(literal)) else not_finite(literal)
 
     def short(literal: str) -> int:
-        if len(literal) > MAX_INTEGER_DIGITS:  # converting one takes quadratic time
+        if len(literal) > MAX_INTEGER_DIGITS:  # int() takes quadratic time
             check_size(name, len(literal.lstrip("-")), MAX_INTEGER_DIGITS, "digits in an integer")
         return int(literal)
 

@@ -34,7 +34,7 @@ class TextTemplate:
     """A chat template that sentence-transformers puts around each text, or around a query and a document."""
 
     source: str = ""
-    is_required: bool = False  # a folder of sentence-transformers says so, and any other says nothing
+    is_required: bool = False  # only a sentence-transformers folder can require it
     as_parts: bool = False  # whether a message's content is a list of parts
     variables: Mapping[str, Any] = field(default_factory=dict)
     takes: Sequence[int] = ()  # the numbers of texts that it shows: 1, 2 or both
@@ -45,11 +45,11 @@ class Pooling:
     """The part of a classifier or an embedder that follows its last layer."""
 
     task: Task
-    width: int  # of the result
-    # Of POOLING_MODES; their vectors are joined. With none, the model's own head pools.
+    width: int  # the length of the result
+    # Some of POOLING_MODES, whose vectors are concatenated. If empty, the model's own head pools.
     modes: Sequence[str] = ()
     steps: Sequence[Callable[[Vector], Vector]] = ()  # applied in turn to the pooled vector
-    lowers_case: bool = False  # of the texts, before they are tokenized
+    lowers_case: bool = False  # lowercase the texts before tokenizing
     template: TextTemplate | None = None
     reads_logits: bool = False  # a causal reranker's steps take next-token logits, not hidden states
 
@@ -59,7 +59,7 @@ class Pooling:
     pad_id: int | None = None  # a decoder's head reads the last token that is not this one
 
     prompts: Mapping[str, str] = field(default_factory=dict)
-    default_prompt: str = ""  # its name
+    default_prompt: str = ""  # a key of `prompts`
     pools_prompt: bool = True
     is_normalized: bool = False
 

@@ -77,7 +77,7 @@ class Chunk:
 
     @classmethod
     def gather(cls, parts: list[Self], chunk: Self) -> None:
-        """Add a chunk to a reply's parts. They are joined now and then, as a chunk outweighs its token."""
+        """Add a chunk to a reply's parts. Join them periodically, as a chunk costs more than its token."""
         parts.append(chunk)
         if len(parts) > _MOST_PARTS:
             parts[:] = [cls.join(parts)]

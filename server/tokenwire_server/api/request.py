@@ -158,10 +158,10 @@ class Options:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     output: Mapping[str, Any] = field(default_factory=dict)
     truncation: Truncation | None = None
-    chat: Mapping[str, Any] = field(default_factory=dict)  # a table's; a request has its own in its Chat
+    chat: Mapping[str, Any] = field(default_factory=dict)  # set only by a table; a request uses its Chat
 
     def __post_init__(self) -> None:
-        # Checked before anything copies them, since a message can hold millions of entries.
+        # Check the lists before anything copies them, since a message can hold millions of entries.
         for name, limit in _LIST_LIMITS.items():
             check_size(f"sampling.{name}", len(self.sampling.get(name, ())), limit, "entries")
 

@@ -11,7 +11,7 @@ _SWITCH_INTERVAL_SECONDS = 0.0005
 
 
 def log_to_stderr() -> None:
-    """Call it again after replacing sys.stderr."""
+    """Send the log to sys.stderr. Call this again after replacing that stream."""
     logging.basicConfig(
         format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S", force=True
     )

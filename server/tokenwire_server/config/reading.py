@@ -12,7 +12,7 @@ from tokenwire_server.config.checkpoints import with_checkpoints
 from tokenwire_server.config.settings import SETTINGS, Config
 from tokenwire_server.config.toml_file import read_file
 
-# Left empty by mistake, these would turn security off. Any other empty variable counts as unset.
+# An empty variable counts as unset, except for these, where that would silently turn security off.
 _SECURITY_SETTINGS = ("api_key_file", "tls_cert", "tls_key", "tls_client_ca")
 _MOUNTED_CONFIG = "tokenwire.toml"
 # A model's folder is untrusted, so the file in it cannot let code run, open a port or send data out.

@@ -24,7 +24,7 @@ def compute_threads(root: Path = Path("/")) -> int:
             *_words(group / "cpu.cfs_period_us"),
         ]
         if len(words) == 2 and words[0].isdecimal():
-            # Rounded down: a thread beyond the quota gets them all throttled.
+            # Round down: one thread beyond the CPU quota gets the whole cgroup throttled.
             counts.append(max(1, int(words[0]) // int(words[1])))
     return min(counts)
 

@@ -24,7 +24,7 @@ class Setting:
 
 
 def _setting(default: Any, parse: Callable[[str], Any], metavar: str, about: str, **kind: bool) -> Any:
-    # Left out of the repr, because some hold keys.
+    # Settings stay out of the repr, because some hold keys.
     return field(default=default, repr=False, metadata={"setting": Setting(parse, metavar, about, **kind)})
 
 
@@ -51,7 +51,7 @@ def _prompt_template(text: str) -> str:
 
 
 def _buffer_bytes(text: str) -> int:
-    # With less, one caller's share would leave another no room to read a request of the largest size.
+    # With less, one principal's quota would leave another no room to read a request of the largest size.
     if (size := values.byte_count(text)) < 2**27:
         raise ValueError("must be at least 128MiB")
     return size
@@ -201,7 +201,7 @@ class Config:
 
     @property
     def max_connection_calls(self) -> int:
-        """Open calls on one gRPC connection: more than the server has places for, so overload still shows."""
+        """Open calls on one gRPC connection. It is above the admission limit, so that overload shows."""
         queued = MOST_DEFAULT_QUEUED if self.max_queued is None else self.max_queued
         return max(_LEAST_CONNECTION_CALLS, 2 * ((self.max_running or MOST_DEFAULT_RUNNING) + queued))
 

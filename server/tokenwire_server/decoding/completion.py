@@ -34,7 +34,7 @@ class Completion:
         self.length = 0
         self.finish_reason: FinishReason | None = None
         self.matched_stop = ""
-        self.end_token = ""  # its text, if one ended the reply
+        self.end_token = ""  # the text of the end token, if one ended the reply
 
     def add(self, token_id: int) -> str:
         """Append a token, and return the text that can now be sent."""

@@ -41,7 +41,7 @@ class GenerationJob(Job):
         if decoder_start_id is not None:
             history = [decoder_start_id] if decoder_start_id in vocabulary else []
         self._thought = guide if isinstance(guide, ThoughtGuide) else None
-        # A guide that only counts follows the text, since any guide keeps the sampler off its quickest path.
+        # A guide that only counts reasoning tokens bypasses the sampler, which any guide would slow down.
         self._counter = self._thought if parser and self._thought and not self._thought.steers else None
         guide = None if self._counter else guide
         self.sampler = Sampler(
@@ -71,7 +71,7 @@ class GenerationJob(Job):
 
     @property
     def has_slow_masks(self) -> bool:
-        """Whether to call the sampler's `next_input` ahead, on another thread. It is quick afterwards."""
+        """Whether the next grammar mask should be computed ahead, by `next_input` on another thread."""
         return bool(self._guide and self._guide.is_slow)
 
     @property

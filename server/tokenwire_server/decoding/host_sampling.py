@@ -21,7 +21,7 @@ from tokenwire_server.decoding.sampler_io import (
 
 _FIRST_FLOOR_FACTOR = 4
 _TYPICAL_REACHES = (1, 2, 4, 8, np.inf)  # in nats
-_CACHED_LOGITS = 2**16  # rows are taken about so many logits at a time, which stay in a core's cache
+_CACHED_LOGITS = 2**16  # rows are processed in groups of about this many logits, to stay in cache
 
 
 def sample_rows(
@@ -94,7 +94,7 @@ def _draw(scores: Logits, sampling: Sampling, uniform: float) -> int:
 
 
 def is_finite(logits: Logits) -> bool:
-    # NaN spreads to both, and neither needs a temporary array.
+    # max and min both propagate NaN, and unlike np.isfinite they need no temporary array.
     return math.isfinite(logits.max()) and math.isfinite(logits.min())
 
 
@@ -157,10 +157,10 @@ def _typical(weights: Logits, typical_p: float) -> NDArray[np.intp]:
     possible = np.flatnonzero(weights > 0)
     weights = weights.take(possible)
     total = float(weights.sum())
-    # Normalizing would shift the surprisals and the entropy alike.
+    # The weights need no normalizing, which would shift the surprisals and the entropy alike.
     logs = np.log(weights)
     distances = np.abs(logs - (weights * logs).sum() / total)
-    # Only the nearest are sorted, since the long tail is far from the entropy.
+    # Sort only the tokens near the entropy, since the long tail is far from it.
     for reach in _TYPICAL_REACHES:
         near = np.flatnonzero(distances <= reach)
         if weights.take(near).sum() > typical_p * total:

@@ -21,10 +21,10 @@ _TAIL_TOKENS = 64  # of a prompt: enough for any tag and the whitespace after it
 
 @dataclass(frozen=True)
 class ReplyPlan:
-    grammar: Grammar | None  # of the answer
+    grammar: Grammar | None  # constrains the answer, and not the reasoning
     parser: ReplyParser | None
-    phase: Phase  # in which the reply starts
-    budget: int | None  # of tokens in the thought
+    phase: Phase  # the phase in which the reply starts
+    budget: int | None  # max_reasoning_tokens
 
 
 class ReplyFormat:
@@ -56,14 +56,14 @@ class ReplyFormat:
             syntax, grammar = self.tools.syntax(chat), self.tools.grammar(chat)
         thinks = bool(chat and self.supports_thinking)
         if thinks and chat and chat.thinking is False:
-            budget = 0  # for a model that starts a thought all the same
+            budget = 0  # closes the thought of a model that starts one anyway
 
         # A thought that stays in the text would break the format that was asked for.
         is_formatted = bool(constraint or (chat and chat.forces_call))
         may_think = separate or (not is_formatted and (thinks or offers_tools or budget is not None))
         phase = self._phase_after(chat, prompt_ids) if may_think else Phase.ANSWER
         if phase is Phase.START and is_formatted and not self.supports_thinking:
-            phase = Phase.ANSWER  # or a model that never thinks would take "<" as its way out of the grammar
+            phase = Phase.ANSWER  # else a model that never thinks could leave the grammar by writing "<"
         continues = bool(chat and chat.continue_final_message)
         if grammar and constraint and separate and self._thinking.answer_opening and not continues:
             rules = Rules(self._markers)
@@ -93,5 +93,5 @@ class ReplyFormat:
         tail = self._vocabulary.decode(prompt_ids[-_TAIL_TOKENS:]).rstrip()
         if tail.endswith(opening):
             return Phase.THOUGHT
-        # What closes a channel also ends every prompt.
+        # With channels, as in gpt-oss, the closing tag ends every prompt, and so means nothing here.
         return Phase.ANSWER if tail.endswith(closing) and not self._thinking.answer_opening else Phase.START

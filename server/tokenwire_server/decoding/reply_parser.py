@@ -24,7 +24,7 @@ from tokenwire_server.decoding.tools.strings import StringGuard
 from tokenwire_server.prompts.forms.thinking import Thinking
 
 _RAW = {"content_args": {"strip": False}, "repeats": True}
-# The parser never sees the prompt. It gets these, so that a thought left open there comes before any tag.
+# The parser gets these markers in place of the prompt. The second says that the prompt left a thought open.
 _ANCHOR, _OPEN_THOUGHT = "\0", "\1"
 
 
@@ -33,7 +33,7 @@ class Reading:
     """How one reply is to be read."""
 
     thinking: Thinking
-    phase: Phase  # in which the prompt has left it
+    phase: Phase  # the phase in which the reply starts
     separate: bool  # whether a thought goes to `reasoning`, or stays in the text with its tags
     markers: Mapping[str, int]  # the special tokens that the parser has to see
     hide_markers: bool  # whether those that frame nothing are left out of the text
@@ -61,7 +61,7 @@ class Reading:
         framing = self._framing()
         if self.syntax:
             region = self.syntax.region
-            # With one more character, a region is never empty, and never ends at its own opening.
+            # The opening takes one more character, so that a region is never empty or closed by its opening.
             calls = {
                 "open_pattern": f"(?P<opening>(?>{region.opening}).)",
                 "transform": ["{opening}", "{content}"],
@@ -70,7 +70,7 @@ class Reading:
                 calls | ({"close_pattern": region.closing} if region.closing else {}) | _RAW
             )
             framing += [region.trailer] if region.trailer else []
-        # Their own field: within one pattern, a whole marker would win over a longer text that it starts.
+        # Unused markers get their own field: in a shared pattern, one would beat a longer text it starts.
         # Of two fields that match the same text, the parser takes the one whose name comes first.
         unused = [marker for marker in self.markers if self.separate or marker not in self.thinking.opening]
         if self.hide_markers and unused:
@@ -121,7 +121,7 @@ class ReplyParser:
         self._in_call = False
         self.markers = reading.markers.values()
         self.has_read_a_call = False
-        self.is_done = False  # whether it holds nothing back, and would pass all further text on as it is
+        self.is_done = False  # whether nothing is held back, and all further text would pass unchanged
 
     def stop_scanner(self, stops: Sequence[str]) -> StopScanner:
         """Stops apply to the answer, unless one holds the tag that ends a thought and so is meant for it."""

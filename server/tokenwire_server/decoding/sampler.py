@@ -76,7 +76,7 @@ class Sampler:
         self._guide = guide
         self._vocabulary = vocabulary
         self._random = repeat(0.0) if sampling.temperature < GREEDY_BELOW else _uniforms(seed)
-        # For the next token, and for the one after it, whose step may be queued before the next is known.
+        # Random numbers for the next two tokens: with overlap, a step is queued before the last has ended.
         self.uniforms = next(self._random), next(self._random)
         self.sampled = 0
         # By position in the reply. As in transformers, `first` comes only straight after a lone start token.

@@ -15,7 +15,7 @@ TopLogprobs = tuple[tuple[int, float], ...]  # token ids and their logprobs, lik
 
 # A lower temperature is greedy: dividing by it would overflow, and could not give another token anyway.
 GREEDY_BELOW = 1e-5
-# A running sum is slow, so a long one is taken over chunks of this many, and then within one.
+# A cumulative sum is slow, so a long one is taken over chunks of this size, and then within one chunk.
 CHUNK = 512
 BELOW_ONE = 1 - 2**-53
 NO_IDS, NO_AMOUNTS = np.empty(0, np.int64), np.empty(0, np.float32)
@@ -59,7 +59,7 @@ class SamplerInput:
 
 @dataclass(frozen=True, slots=True)
 class Draws:
-    """How to sample each row of a step's logits, unless it turns out to need edits."""
+    """A step's sampling metadata: the settings of each row of logits. A row with edits overrides them."""
 
     size: int  # the vocabulary's
     settings: NDArray[np.float64]  # [rows of logits, SETTINGS]

@@ -55,7 +55,7 @@ class StopScanner:
 class Preamble:
     """What may come before a reply's answer, as the reply parser's patterns."""
 
-    opening: str  # of a thought
+    opening: str  # the tag that opens a thought
     closing: str
     answer_opening: str  # in a reply made of channels; otherwise ""
     starts_in_thought: bool

@@ -62,7 +62,7 @@ class ThoughtGuide:
         self._tokens, self._phase, self._budget, self._answer = tokens, phase, budget, answer
         self._inner_ends = tokens.inner_ends if answer else {}
         self._start: list[int] = []  # the reply, while it may be the opening tag
-        self._is_answer = True  # whether the grammar has allowed all of that
+        self._is_answer = True  # whether the grammar has allowed every token of `_start`
         self._tail = b""  # as much of the text as could be the start of a tag
         self._forced: deque[int] = deque()
         self._thought = 0  # tokens between the tags
@@ -146,7 +146,7 @@ class ThoughtGuide:
         return within and any(self._tail.endswith(closing[:count]) for count in range(1, len(closing)))
 
     def _while_thinking(self, answer: Guide) -> Mask:
-        """No end before the answer, and no token that runs from the closing tag into it."""
+        """The mask within a thought: no end token, and no token that runs past the closing tag."""
         mask = np.ones(self._tokens.vocabulary.size, np.bool_)
         mask[answer.end_ids] = False
         closing = self._tokens.closing

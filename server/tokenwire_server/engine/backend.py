@@ -3,17 +3,17 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-if TYPE_CHECKING:  # the front end reads a Status, and needs no sampler or grammar for that
+if TYPE_CHECKING:  # the front end imports this module, and must not load samplers or grammars
     from tokenwire_server.decoding.job import Job
 
-# A step cannot be interrupted, and a long one must not hold up the exit.
+# How long `close` waits. A step cannot be interrupted, and a long one must not hold up the exit.
 CLOSE_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
 class EngineStats:
     running: int = 0
-    cache_usage: float = 0.0  # the fraction that requests hold; a prefix that is only kept counts as free
+    cache_usage: float = 0.0  # the fraction that requests hold; unreferenced cached blocks count as free
     preemptions: int = 0
 
 
@@ -36,7 +36,7 @@ class Backend(Protocol):
 
     @property
     def stalled_seconds(self) -> float:
-        """How long it has had work without making progress. A long queue does not raise it."""
+        """How long the backend has had work without making progress. A long queue does not count."""
 
     @property
     def stats(self) -> EngineStats:

@@ -21,23 +21,23 @@ def blocks_for(tokens: int) -> int:
 
 
 def placeholder_id(row: int) -> int:
-    """The id that stands for the token that the last step samples from this row of its logits."""
+    """The negative id of a token that the step in flight is sampling from this row of its logits."""
     return -1 - row
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """Consecutive tokens of one sequence. Everything before `start` is already in its blocks."""
+    """One sequence's tokens in a step. The KV cache already holds everything before `start`."""
 
     token_ids: Sequence[int]
     start: int
     blocks: Sequence[int]
-    logit_count: int  # logits are wanted for this many of its last tokens
+    logit_count: int  # logits are computed for this many of the last tokens
     adapter: Any = None  # as the runner's `prepare` made it
-    rope_offset: int = 0  # for a sequence past the switch of a LongRoPE model, that switch
+    rope_offset: int = 0  # LongRoPE's original length, once the sequence is longer than that
     # For a recurrent model: the slot with the state before the span (unread at 0), and the one for after it.
     state_slots: Sequence[int] = (0, 1)
-    # For sliding layers, if they do not use `blocks`. Those before the window may hold anything.
+    # The sliding-window layers' block table, if not `blocks`. Entries before the window are arbitrary.
     window_blocks: Sequence[int] = ()
     images: Sequence[PlacedImage] = ()  # all of the sequence's
 
@@ -62,13 +62,13 @@ class Batch:
     positions: NDArray[np.int32]  # [rows]
     rope_positions: NDArray[np.int32]  # [rows]; the position plus the rope offset, or as images move it
     row_starts: NDArray[np.int32]  # [spans + 1]; span i is rows row_starts[i] to row_starts[i + 1]
-    block_tables: NDArray[np.int32]  # [spans, most blocks]; past a span's own, any block
+    block_tables: NDArray[np.int32]  # entries past a span's own are arbitrary
     window_tables: NDArray[np.int32]  # the same for sliding layers
     state_slots: NDArray[np.int32]  # [spans, 2]
     logit_rows: NDArray[np.int32]  # ascending; may be empty
     adapters: Sequence[Any]  # [spans]
     images: ImageRows | None = None
-    draws: Draws | None = None  # so that a runner can sample in the same launch
+    draws: Draws | None = None  # lets a runner sample in the same launch
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> Self:
@@ -171,11 +171,11 @@ class HostLogits:
 
 @dataclass(frozen=True)
 class KVCacheSpec:
-    """What a model's cache is made of, in bytes."""
+    """The sizes of a model's KV blocks and recurrent state."""
 
-    full_bytes: int  # a block of the layers that see the whole context
-    window_bytes: int = 0  # a block of the sliding layers
-    window: int = 0  # the widest of theirs, in tokens
+    full_bytes: int  # one block over the full-attention layers
+    window_bytes: int = 0  # one block over the sliding-window layers
+    window: int = 0  # the widest sliding window, in tokens
     state_bytes: int = 0  # one sequence's recurrent state
 
     @property

@@ -1,4 +1,4 @@
-"""A job whose whole reply can be waited for, for callers that have no event loop."""
+"""Submits a job and blocks until its whole reply is there, for start-up and --check."""
 
 from collections.abc import Callable
 from queue import SimpleQueue

@@ -18,7 +18,7 @@ from tokenwire_server.engine.sequence import Sequence
 
 log = logging.getLogger(__name__)
 
-_MASK_NICENESS = 10  # the steps of all other streams get the CPU first
+_MASK_NICENESS = 10  # slow grammar masks get the CPU only after the steps of other streams
 
 
 class Engine:
@@ -38,7 +38,7 @@ class Engine:
         """
         self.overlap = overlap
         self.runner = runner
-        self.scheduler = scheduler  # belongs to the thread that steps
+        self.scheduler = scheduler  # only the thread that steps may use it
         self.executor = Executor(runner, scheduler, check_devices, self._start_mask)
         self._arrivals: list[Job] = []
         self._changed = threading.Condition()
@@ -127,7 +127,7 @@ class Engine:
         self._maskers.submit(sequence.tenant, partial(self._make_mask, sequence))
 
     def _make_mask(self, sequence: Sequence) -> None:
-        """On another thread, while steps go on without the sequence."""
+        """Compute a slow grammar mask on a pool's thread, while steps go on without the sequence."""
         try:
             if sequence.generation and not sequence.job.over:
                 sequence.generation.sampler.next_input()

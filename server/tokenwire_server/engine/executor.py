@@ -97,7 +97,7 @@ class Executor:
         return sampled is not None
 
     def _attempt(self, step: list[Work], part: Callable[[], _Result]) -> _Result | None:
-        """None if this part of the step fails. A request that is alone in the step is then the cause."""
+        """Run one phase, or return None if it fails. A request that is alone in the step then fails too."""
         try:
             return part()
         except Exception as error:
@@ -106,7 +106,7 @@ class Executor:
                 log.warning("a step failed with %s; retrying its requests one by one", type(error).__name__)
                 self._retries = filter(_is_running, step)
             else:
-                self.finish()  # its earlier tokens go out before its error
+                self.finish()  # the request's earlier tokens must go out before its error
                 self._fail(step[0].sequence, error)
             return None
 
@@ -130,7 +130,7 @@ class Executor:
                 self._fail(sequence, error)
                 continue
             rows.append(row)
-            if draft and job.sampler.takes_the_best:  # so the draft's rows need not wait for each other
+            if draft and job.sampler.takes_the_best:  # greedy, so all draft rows are sampled at once
                 rows += range(row + 1, end)
             parts.append((work, end, row))
         return Sampled(logits, rows, logits.sample(rows, edits), parts)
@@ -196,7 +196,7 @@ class Executor:
         self._cache.commit(sequence, 1 + index)
 
     def _withdraw(self, keys: list[bytes]) -> None:
-        """Keep blocks that may hold NaN from being reused, and from whoever has already resumed from them."""
+        """Uncache blocks that may hold NaN, and preempt each sequence that has had a prefix hit on them."""
         self._cache.forget(keys)
         spoiled = set(keys)
         for sequence in [*self._running_set.running] if keys else ():
@@ -205,18 +205,18 @@ class Executor:
                 self._running_set.preempt(sequence)
 
     def _fail(self, sequence: Sequence, error: Exception) -> None:
-        if not isinstance(error, RequestError):  # a grammar's dead end says nothing against the cache
+        if not isinstance(error, RequestError):  # such as a grammar's dead end, which leaves the cache sound
             self._cache.invalidate(sequence)
         sequence.job.fail(error)
 
 
 def _is_running(work: Work) -> bool:
-    """False if the step before this work's has ended its sequence, or withdrawn its blocks."""
+    """False if the previous step has ended the work's sequence, or preempted it."""
     return not work.sequence.job.over and bool(work.sequence.blocks)
 
 
 def _needs_the_host(work: Work) -> bool:
-    """Whether its step must end before the next is queued, which overwrites the logits."""
+    """Whether the host reads this work's logits, which the next step would overwrite."""
     return work.sequence.job.scoring_prompt or bool(work.draft)
 
 

@@ -22,7 +22,7 @@ class _Task:
 
 
 class FairPool:
-    """One tenant gets up to `threads`. There is one more, so that a newcomer never waits for it."""
+    """A tenant may use up to `threads`. The pool has one more, so that a second tenant never waits."""
 
     def __init__(self, name: str, threads: int, niceness: int = 0) -> None:
         self._name, self._most_each, self._niceness = name, threads, niceness
@@ -57,7 +57,7 @@ class FairPool:
             pass
 
     def _serve_one(self) -> bool:
-        """A call of its own, so that an idle thread keeps no request alive."""
+        """Run one task. Its locals die with this call, so an idle thread keeps no request alive."""
         with self._changed:
             while not (task := self._waiting.head(self._held)) or self._held[task.tenant] >= self._most_each:
                 if self._closed:
@@ -71,7 +71,7 @@ class FairPool:
                 task.future.set_result(task.work())
             except BaseException as error:
                 task.future.set_exception(error)
-        del task  # an error's traceback has this frame, and the task would close a cycle
+        del task  # an error's traceback holds this frame, so `task` would close a reference cycle
         with self._changed:
             self._held -= Counter([tenant])
         return True

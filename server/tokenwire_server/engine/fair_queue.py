@@ -1,4 +1,4 @@
-"""The queue in which tenants take turns. Every place where requests wait uses it."""
+"""The queue in which tenants take turns, used wherever requests wait."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -9,41 +9,41 @@ _Item = TypeVar("_Item")
 
 
 class FairQueue(Generic[_Item]):
-    """Each tenant has a line of its own. The one that holds the least goes next, and equals go in turn."""
+    """A FIFO for each tenant. The tenant that holds the least goes next, and ties go round-robin."""
 
     def __init__(self, tenant_of: Callable[[_Item], str]) -> None:
         self._tenant_of = tenant_of
-        self._lines: dict[str, deque[_Item]] = {}  # the one that was served last is last
+        self._queues: dict[str, deque[_Item]] = {}  # the most recently served tenant is last
 
     def __bool__(self) -> bool:
-        return bool(self._lines)
+        return bool(self._queues)
 
     def __iter__(self) -> Iterator[_Item]:
-        return chain.from_iterable(self._lines.values())
+        return chain.from_iterable(self._queues.values())
 
     def append(self, item: _Item) -> None:
-        self._lines.setdefault(self._tenant_of(item), deque()).append(item)
+        self._queues.setdefault(self._tenant_of(item), deque()).append(item)
 
     def put_back(self, item: _Item) -> None:
-        """Put it at the front of its tenant's line."""
-        self._lines.setdefault(self._tenant_of(item), deque()).appendleft(item)
+        """Put a preempted item at the front of its tenant's queue."""
+        self._queues.setdefault(self._tenant_of(item), deque()).appendleft(item)
 
     def head(self, held: Counter[str]) -> _Item | None:
-        """Whose turn it is, given how much each tenant holds."""
-        return self._lines[min(self._lines, key=held.__getitem__)][0] if self._lines else None
+        """The next item, given how much each tenant holds."""
+        return self._queues[min(self._queues, key=held.__getitem__)][0] if self._queues else None
 
     def take(self, item: _Item) -> None:
-        """Take it out, which uses its tenant's turn."""
+        """Remove an item, and move its tenant to the back of the round-robin."""
         tenant = self._tenant_of(item)
-        line = self._lines.pop(tenant)
-        line.remove(item)
-        if line:
-            self._lines[tenant] = line
+        queue = self._queues.pop(tenant)
+        queue.remove(item)
+        if queue:
+            self._queues[tenant] = queue
 
     def drop(self, is_over: Callable[[_Item], bool]) -> None:
         if any(map(is_over, self)):
-            lines = {
-                tenant: deque(item for item in line if not is_over(item))
-                for tenant, line in self._lines.items()
+            queues = {
+                tenant: deque(item for item in queue if not is_over(item))
+                for tenant, queue in self._queues.items()
             }
-            self._lines = {tenant: line for tenant, line in lines.items() if line}
+            self._queues = {tenant: queue for tenant, queue in queues.items() if queue}

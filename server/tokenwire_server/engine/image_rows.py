@@ -1,4 +1,4 @@
-"""What a step's images change about its rows: their embeddings, rope positions and view of later rows."""
+"""What images change in a batch: input embeddings, M-RoPE positions and bidirectional attention."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ def lay_out(
                 rows.append(own)
                 features.append(image.features[low:high])
             if grid := image.grid:
-                # All of its tokens have the time of the first, and text goes on from its longer side.
+                # An image's tokens share one time position, and text resumes after its longer side.
                 sections, index = grid.sections, np.arange(low, high)
                 axes[:, own] += np.stack([0 * index, *divmod(index, grid.columns)]) - index
                 after = first + max(0, int(image.positions[-1]) + 1 - start)

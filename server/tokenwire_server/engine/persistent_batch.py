@@ -1,4 +1,4 @@
-"""The running sequences' block tables and sampling settings, in arrays that change only by differences."""
+"""The running sequences' block tables and sampling settings, in arrays that are updated in place."""
 
 from collections import abc
 from typing import NamedTuple
@@ -12,12 +12,12 @@ from tokenwire_server.engine.sequence import Sequence
 
 
 class Work(NamedTuple):
-    """One sequence's part of a step."""
+    """The tokens that the scheduler gives one sequence in a step."""
 
     sequence: Sequence
     start: int
-    length: int  # of its tokens from `start` on, with the draft
-    logit_count: int  # logits are wanted for this many of the last ones
+    length: int  # tokens from `start` on, draft tokens included
+    logit_count: int  # logits are computed for this many of the last tokens
     draft: abc.Sequence[int] = ()
 
     def with_draft(self, draft: abc.Sequence[int]) -> "Work":
@@ -25,7 +25,7 @@ class Work(NamedTuple):
 
 
 class PersistentBatch:
-    """A row for each sequence that holds blocks. Past a sequence's blocks, its row has an earlier one's."""
+    """A row for each sequence that holds blocks. Entries past a sequence's blocks are stale."""
 
     def __init__(self, has_windows: bool) -> None:
         self._tables: NDArray[np.int32] = np.zeros((1 + has_windows, 0, 0), np.int32)  # [pool, row, block]
@@ -43,7 +43,7 @@ class PersistentBatch:
         self.extend(sequence, 0, 0)
 
     def extend(self, sequence: Sequence, known: int, known_in_window: int) -> None:
-        """Copy the blocks that a sequence has gained since it had that many."""
+        """Copy the blocks that a sequence has gained since it had `known` and `known_in_window`."""
         if (row := sequence.row) is None:
             return
         blocks, in_window = sequence.blocks, sequence.window_blocks
@@ -86,6 +86,6 @@ class PersistentBatch:
         if not sampler:
             return None
         settings = self._settings[rows]
-        if settings[:, 0].any():  # a temperature; greedy rows use no random number
+        if settings[:, 0].any():  # some row has a temperature; greedy rows use no random number
             settings[:, -1] = [sequence.next_uniform() for sequence in sequences]
         return Draws(sampler.size, settings.repeat(logit_counts, axis=0))

@@ -1,6 +1,6 @@
-"""The places in the batch: which sequences run and hold cache, and which wait.
+"""The running set: which sequences run and hold KV blocks, which wait, and which are preempted.
 
-A tenant that is alone may have them all. It gives some up as soon as another would otherwise have far fewer.
+A tenant that is alone may fill the set. Its sequences are preempted once another would have far fewer.
 """
 
 import time
@@ -17,14 +17,14 @@ from tokenwire_server.engine.sequence import Sequence
 
 
 class RunningSet:
-    """The oldest running sequence is never preempted, so one always gets to its end."""
+    """The oldest running sequence is never preempted, so that one always finishes."""
 
     def __init__(self, cache: KVCache, max_running: int) -> None:
         self._cache = cache
         self._max_running = max_running
         self._numbers = count()
         self._held = Counter[str]()  # running sequences, by tenant
-        self._closed_from = max_running + 1  # in this step, a tenant that holds this many gets no more
+        self._admit_below = max_running + 1  # in this step, only tenants that run fewer are admitted
         self.running: list[Sequence] = []  # in order of arrival
         self.waiting: FairQueue[Sequence] = FairQueue(lambda sequence: sequence.tenant)
         self.preemptions = 0
@@ -45,7 +45,7 @@ class RunningSet:
         self.waiting.drop(lambda sequence: sequence.job.over)
         for sequence in [sequence for sequence in self.running if sequence.job.over]:
             self._stop(sequence)
-        self._closed_from = self._max_running + 1
+        self._admit_below = self._max_running + 1
         preempted = set[Sequence]()
         for sequence in self._cache.short_of_blocks(self.running):
             while sequence not in preempted and not self._cache.reserve(sequence):
@@ -58,22 +58,21 @@ class RunningSet:
         return self.waiting.head(self._held)
 
     def admissible(self) -> Iterator[Sequence]:
-        """The waiting sequences that may get a place in this step."""
+        """The waiting sequences that may be admitted in this step."""
         full = len(self.running) >= self._max_running
-        below = min(self._closed_from, max(self._held.values()) - 1) if full else self._closed_from
+        below = min(self._admit_below, max(self._held.values()) - 1) if full else self._admit_below
         return (sequence for sequence in self.waiting if self._held[sequence.tenant] < below)
 
     def admit(self, sequence: Sequence) -> tuple[bool, list[Sequence]]:
-        """Whether a waiting sequence has got a place, and those that were preempted for it."""
+        """Try to admit a waiting sequence. Returns whether that worked, and the sequences preempted."""
         held, preempted = self._held[sequence.tenant], list[Sequence]()
-        if held >= self._closed_from:
+        if held >= self._admit_below:
             return False, preempted
         while (full := len(self.running) >= self._max_running) or not self._cache.reserve(sequence):
-            if not (
-                victim := self._holding_more_places(held) if full else self._holding_more_blocks(sequence)
-            ):
-                # Nobody who holds as much may pass it, or it could wait for ever.
-                self._closed_from = held
+            victim = self._victim_for_slot(held) if full else self._victim_for_blocks(sequence)
+            if not victim:
+                # Prevent starvation: in this step, admit no tenant that already runs as many sequences.
+                self._admit_below = held
                 return False, preempted
             preempted.append(victim)
             self.preempt(victim)
@@ -88,12 +87,12 @@ class RunningSet:
         self.waiting.put_back(sequence)
         self.preemptions += 1
 
-    # In both, the preempted tenant still holds as much afterwards, so the two never trade back and forth.
-    def _holding_more_places(self, held: int) -> Sequence | None:
+    # A victim's tenant keeps at least as much as the newcomer's gets, so the two never preempt in turn.
+    def _victim_for_slot(self, held: int) -> Sequence | None:
         richer = (other for other in self.running[1:] if self._held[other.tenant] >= held + 2)
         return max(richer, key=lambda other: (self._held[other.tenant], other.number), default=None)
 
-    def _holding_more_blocks(self, sequence: Sequence) -> Sequence | None:
+    def _victim_for_blocks(self, sequence: Sequence) -> Sequence | None:
         blocks = self._blocks_by_tenant()
         wanted = blocks[sequence.tenant] + blocks_for(len(sequence.tokens))
         richer = (other for other in self.running[1:] if blocks[other.tenant] - len(other.blocks) >= wanted)

@@ -1,10 +1,10 @@
 """The scheduler: decides which tokens each step computes.
 
-A sequence has tokens and a count of those computed, and a step has a budget of tokens. Every decoding
-sequence gets its one first. Half of the rest goes to the oldest prefill, so that it is never starved, and the
-other half to the shortest. Chunked prefill is a budget running out, a prefix hit is a count that starts above
-0, and preemption is a count set back to 0. Budget that is left over goes to drafts: guessed tokens that count
-as computed only if the sampler then agrees.
+A sequence has tokens and a count of those computed, and a step has a token budget. Every decoding sequence
+gets one token first. Half of the rest goes to the oldest prefill, so that it never starves, and the other
+half to the shortest. Chunked prefill is the budget running out, a prefix hit is a count that starts above 0,
+and preemption sets the count back to 0. Budget that is left goes to draft tokens, which count as computed
+only if the sampler then picks the same ones.
 """
 
 from collections import Counter, abc
@@ -27,7 +27,7 @@ MAX_SCORED_TOKENS = 128
 
 
 class _Budget:
-    """One step's tokens, and who has been given how many."""
+    """One step's token budget, and how much of it each sequence has been given."""
 
     def __init__(self, tokens: int, cache: KVCache, decoding: list[Sequence]) -> None:
         """Each of the `decoding` sequences gets its one token."""
@@ -43,7 +43,7 @@ class _Budget:
         end = self._cache.span_end(sequence)
         count = min(end - start, most, self.left, unscored + self._scorable)
         if sequence.images and count and (image := sequence.image_around(start + count)):
-            # It may go over the budget, or it would wait for as long as others decode.
+            # A bidirectional image cannot be split. It may exceed the budget, or decodes would starve it.
             count = image.stop - start if image.stop <= end else max(0, image.start - start)
         if count:
             self.given[sequence] = self.given.get(sequence, 0) + count
@@ -55,7 +55,7 @@ class _Budget:
 
 
 class Scheduler:
-    """Shares each step among the sequences. `RunningSet` decides which of them run at all."""
+    """Divides each step's token budget among sequences. `RunningSet` decides which of them run at all."""
 
     def __init__(
         self,
@@ -72,7 +72,7 @@ class Scheduler:
         self._draft_model = draft_model
 
     def schedule(self) -> list[Work]:
-        """The next step's work. It is empty only if every sequence waits for a mask or for its last token."""
+        """The next step's work. Sequences that wait for a grammar mask or for their last token get none."""
         self.running_set.begin_step()
         decoding, prefills = list[Sequence](), list[Sequence]()
         for sequence in self.running_set.running:
@@ -83,7 +83,7 @@ class Scheduler:
                 decoding.append(sequence)
         budget = _Budget(self._step_tokens, self.cache, decoding)
         if prefills or self.running_set.waiting:
-            self._share_out(budget, prefills)
+            self._schedule_prefills(budget, prefills)
         step = []
         for sequence, count in budget.given.items():
             start = sequence.computed
@@ -93,14 +93,14 @@ class Scheduler:
             step.append(Work(sequence, start, count, logit_count))
         if self._speculate and (drafts := self._drafts(step, budget.left)):
             step = [work.with_draft(draft) if (draft := drafts.get(work.sequence)) else work for work in step]
-        # Side by side, the rows of one adapter read its weights once.
+        # Group the rows by adapter, so that each adapter's weights are read once.
         return sorted(step, key=attrgetter("sequence.adapter_version"))
 
     def audit(self) -> None:
         self.cache.audit([*self.running_set])
 
-    def _share_out(self, budget: _Budget, prefills: list[Sequence]) -> None:
-        """A sequence gets its place only with its first tokens, by when its prefix may be cached."""
+    def _schedule_prefills(self, budget: _Budget, prefills: list[Sequence]) -> None:
+        """Schedule prefills. Admission comes with a sequence's first tokens, for the latest prefix hit."""
         running_set = self.running_set
 
         def serve(sequence: Sequence, most: int) -> bool:
@@ -125,10 +125,10 @@ class Scheduler:
             serve(sequence, budget.left)
 
     def _drafts(self, step: list[Work], budget: int) -> dict[Sequence, list[int]]:
-        """A sequence's own text is asked first, as that is free, and then the draft model."""
+        """Propose draft tokens: by prompt lookup first, which is free, and then from the draft model."""
         least_chance = least_useful_chance(self._step_tokens - budget)
         drafts, asked = dict[Sequence, list[int]](), dict[Sequence, int]()
-        for work in step if least_chance < BEST_CHANCE else ():  # in a larger step, no guess can pay
+        for work in step if least_chance < BEST_CHANCE else ():  # in a larger step, no draft can pay
             sequence, job = work.sequence, work.sequence.generation
             is_decoding = work.start + 1 == len(sequence.tokens)
             if not (job and is_decoding and sequence.may_draft) or job.scoring_prompt or job.has_slow_masks:

@@ -16,7 +16,7 @@ class Sequence:
         self.generation = job if isinstance(job, GenerationJob) else None  # the same job, if it samples
         self.number = number  # in the order of arrival
         self.tenant = job.tenant
-        self.is_masking = False  # whether its next mask is being made on another thread
+        self.is_masking = False  # whether its next grammar mask is being computed on another thread
         self.tokens = list(job.request.prompt_ids)
         self.awaits_token = (
             False  # whether the last token is a placeholder for one that a step in flight samples
@@ -36,7 +36,7 @@ class Sequence:
         self.row: int | None = None  # in the persistent batch
         # Only the WindowCache changes these.
         self.window_blocks: list[int] = []  # by position, as `blocks` are, and never more than those
-        self.window_start = 0  # the blocks before this one have been given back
+        self.window_start = 0  # the blocks before this index have been freed
         # Only the StateCache changes these.
         self.state_slots: list[int] = []  # the one that its next span reads, and the one that it writes
         self.snapshot_points: set[int] = set()
@@ -54,7 +54,7 @@ class Sequence:
             self.tokens.append(token_id)
 
     def next_uniform(self) -> float:
-        """The random number for the token that follows all of its tokens."""
+        """The random number for sampling the token after the last one, which may be a placeholder."""
         return self.generation.sampler.uniforms[self.awaits_token] if self.generation else 0.0
 
     def prefix_key(self, index: int) -> bytes:
@@ -72,6 +72,6 @@ class Sequence:
         return keys[index + 1]
 
     def image_around(self, position: int) -> range | None:
-        """The tokens that all see each other, if a span that stopped at this position would cut them."""
+        """The bidirectional image tokens that a span would split if it stopped at `position`."""
         runs = (run for image in self.images for run in image.bidirectional)
         return next((run for run in runs if run.start < position < run.stop), None)

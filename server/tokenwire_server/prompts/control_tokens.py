@@ -18,7 +18,7 @@ from tokenwire_server.prompts.chat.sanitizing import Sanitizer
 from tokenwire_server.prompts.chat.template import ChatTemplate, Rendered
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
-# A piece is tokenized after this, so that it does not get the space that starts a text.
+# Each piece is tokenized after this text, so that SentencePiece adds no leading space to it.
 _ANCHOR = "\n"
 # The tokenizer's names for the tokens that start and end a text, an image, a video or a sound.
 _FRAMING = re.compile(r"([be]o[siav]|.*(image|video|audio|vision).*)_token")
@@ -89,7 +89,7 @@ class ControlTokens:
     def encode(self, chat: Chat, render: Callable[[Chat], Rendered]) -> list[int]:
         marked = self._marked(chat, mark := _new_mark())
         rendered, sanitized = render(marked), self._sanitizer.sanitized(marked)
-        # The frame has the caller's JSON as it is, so what that adds shows only against this.
+        # The frame keeps the caller's JSON, so tokens made from that show only against the sanitized chat.
         harmless = [render(sanitized).text] if sanitized.texts() != marked.texts() else []
         first, *others = rendered.text.split(mark)
         token_ids = self._encode(first)

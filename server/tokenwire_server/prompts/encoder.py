@@ -120,7 +120,7 @@ class PromptEncoder:
         return self._unclosed(token_ids, open_ended)
 
     def _unclosed(self, token_ids: list[int], open_ended: bool) -> list[int]:
-        """The ids, without what the tokenizer has put after the text if that is to go on."""
+        """The ids without the tokenizer's closing tokens, such as EOS, if the text is `open_ended`."""
         return token_ids[: len(token_ids) - len(self._closing)] if open_ended else token_ids
 
     def _wrapped(self, prompt: str) -> str:
@@ -181,7 +181,7 @@ class PromptEncoder:
             chat, partial(render_answered, render) if answered else render
         )
         check_image_tokens(token_ids, pictures)
-        if self.template.exists:  # it writes its own special tokens
+        if self.template.exists:  # a chat template writes its own special tokens
             return token_ids
         return self._with_one_opening([*self._opening, *token_ids, *self._closing])
 

@@ -29,7 +29,7 @@ class TextEncoder:
 
     def encode(self, texts: Sequence[str], budget: int, mode: Truncation, protected: int = 0) -> Encoded:
         """One text or two. The first `protected` tokens stay, so the result may exceed the budget."""
-        # As a batch: alone, a pair whose second text is empty would be taken for a single text.
+        # Tokenize as a batch: otherwise a pair whose second text is empty would be taken for a single text.
         batch = self._tokenizer(*([text] for text in texts), return_special_tokens_mask=True, verbose=False)
         output = {name: rows[0] for name, rows in batch.items()}
         token_ids, type_ids = output["input_ids"], output.get("token_type_ids", ())
@@ -80,7 +80,7 @@ class TextEncoder:
             if takes := [count for count in (1, 2) if source and self._shows(template, count)]:
                 return replace(pooling, template=replace(template, takes=takes))
             raise LoadError("the model was saved with a chat template around its texts, and none shows them")
-        # A reward model's template may write any role, so a reranker's is known by naming these.
+        # Only a reranker's template names these roles. A reward model's would render any role.
         if all(re.search(f"['\"]{role}['\"]", template.source) for role in _PAIR_ROLES):
             for form in (template, replace(template, as_parts=True)):
                 if self._shows(form, 2):

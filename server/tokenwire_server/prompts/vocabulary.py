@@ -24,7 +24,7 @@ BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
 
 
 def _decoder_of(tokenizer: Any) -> Callable[..., str]:
-    """Its `decode`. Where transformers would only pass the call on, slowly, that is the Rust one."""
+    """The tokenizer's `decode`, or directly the Rust one if transformers would only wrap that, slowly."""
     methods = [getattr(getattr(tokenizer, name, None), "__qualname__", "") for name in ("decode", "_decode")]
     if methods == ["PreTrainedTokenizerBase.decode", "TokenizersBackend._decode"]:
         return partial(tokenizer.backend_tokenizer.decode)
@@ -37,7 +37,7 @@ def _ids_of(tokens: Mapping[str, int], model_rows: int) -> NDArray[np.int64]:
 
 
 def size_of(tokenizer: Any, model_rows: int) -> int:
-    """The `size` that its Vocabulary will have."""
+    """The `size` of the tokenizer's Vocabulary, without building one."""
     return int(_ids_of(tokenizer.get_vocab(), model_rows).max()) + 1
 
 
@@ -84,7 +84,7 @@ class Vocabulary:
         ]
 
     def special_in(self, text: str) -> dict[str, int]:
-        """The special tokens that occur in a text, by their own."""
+        """The ids of the special tokens that occur in a text, by their spelling."""
         return {known: i for i, known in self.special_texts.items() if len(known) > 1 and known in text}
 
     def check(self, field: str, token_ids: Iterable[int]) -> None:

@@ -108,13 +108,13 @@ class AdapterRegistry:
 
         candidates = [path.resolve() for path in (root / source for root in roots) if inside(path)]
         for folder in filter(Path.is_dir, candidates):
-            # Its tokenizer may be above it.
+            # Parent folders count too, because a checkpoint's tokenizer may be read from one.
             read = chain(folder.rglob("*"), *map(readable_paths, [folder, *run_folders(folder)]))
             if not all(map(inside, read)):
                 raise ForbiddenError(f"{source!r} would be read from outside every --adapter-root")
             return str(folder)
         owner, _, repository = source.partition("/")
-        # A folder of the same name would be read in place of the hub's.
+        # Refuse a hub id that is also a local folder, since loading would read the folder.
         is_hub_id = repository and "/" not in repository and not Path(source).exists()
         if is_hub_id and HUB_PREFIX + owner in allowed:
             return source

@@ -1,4 +1,4 @@
-"""Admission control: the limit on running and queued requests, and who gives way when it is reached."""
+"""Admission control: the limit on running and queued requests, shared fairly among tenants."""
 
 import asyncio
 from collections import Counter
@@ -52,7 +52,7 @@ class Admission:
         held = Counter(other for mailbox, other in self.open.items() if not mailbox.finished)
         waiting = (mailbox for mailbox in reversed(self.open) if mailbox.is_waiting)
         newest = max(waiting, key=lambda mailbox: held[self.open[mailbox]], default=None)
-        # With one more only, the two would just change places.
+        # Displace only a tenant with at least two more calls. With one more, the two would just swap.
         if not newest or held[self.open[newest]] < held[tenant] + 2:
             raise OverloadedError(full)
         self._discard(newest, OverloadedError(f"{full}, and this call's place went to a caller with fewer"))

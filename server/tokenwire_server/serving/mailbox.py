@@ -31,7 +31,7 @@ class Mailbox:
     def put(self, item: Chunk | Answer | RequestError) -> None:
         if self._closed:
             return
-        # Set at once, so that the slot is free before the caller sees the end and sends another request.
+        # Finish on arrival, so that the slot is free before the caller sees the end and sends again.
         if isinstance(item, RequestError) or (isinstance(item, Chunk) and item.summary is not None):
             self.finished = True
         self._items.append(item)

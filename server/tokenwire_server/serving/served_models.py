@@ -22,7 +22,7 @@ class ModelCard:
     special_ids: frozenset[int]
     named_tokens: Mapping[str, str | None]
     do_sample_temperature: float
-    adapter: AdapterInfo | None  # of a named one
+    adapter: AdapterInfo | None  # set for a named adapter
 
 
 @dataclass(frozen=True)

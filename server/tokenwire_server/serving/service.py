@@ -92,7 +92,7 @@ class Service:
         with self._admitted(record) as mailbox:
             prompt_ids = await self._start(mailbox, raw, pool, record)
             chunk = replace(await mailbox.take(), prompt_ids=prompt_ids)
-            del prompt_ids  # a stalled reader keeps this frame
+            del prompt_ids  # a stalled reader would keep the ids alive in this frame
             while chunk.summary is None:
                 yield chunk
                 record.reservation.give_back(estimates.freed_bytes(chunk, kept))
@@ -178,9 +178,9 @@ class Service:
         adapter: str,
         record: Record,
     ) -> Any:
-        """Send work to the engine process, and wait for its answer. Its copy there counts meanwhile."""
+        """Send work to the engine process and await its answer. The pickled copy is counted meanwhile."""
         data = await record.reservation.convert(partial(pickle.dumps, work, pickle.HIGHEST_PROTOCOL))
-        mailbox.raise_if_failed()  # it may have been displaced meanwhile
+        mailbox.raise_if_failed()  # admission may have displaced the call meanwhile
         if pool == "tokenize" and len(data) > _LARGE_INPUT_BYTES:
             pool = "large"
         with record.reservation.borrowed(len(data), "the request"):
@@ -194,7 +194,7 @@ class Service:
     def _receive(
         self, mailbox: Mailbox, record: Record, item: Chunk | messages.Answer | RequestError, sent: float
     ) -> None:
-        """The link calls this, and would close for all calls if it raised."""
+        """Take an event from the link. This must not raise, or the link would close for all calls."""
         refusal: RequestError | None = None
         try:
             if isinstance(item, Chunk):

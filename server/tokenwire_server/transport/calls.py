@@ -68,12 +68,12 @@ class Calls:
             raise InternalError(record.request_id[:MAX_LABEL_BYTES]) from None
         finally:
             del self._open[id(record)]
-            if self._cutting and record.status == "CANCELLED":  # by the server, and not by its caller
+            if self._cutting and record.status == "CANCELLED":  # the drain cut it off, not its caller
                 record.status = UnavailableError.status
             self._reporter.report(record)
 
     async def drain(self, seconds: float) -> None:
-        """Give the replies of open calls `seconds` to be sent. A call that is cut after that is logged so."""
+        """Give open calls `seconds` to send their replies. A call cut off later is logged as UNAVAILABLE."""
         await self._wait_for([record for record in self._open.values() if record.received], seconds)
         self._cutting = True
 

@@ -24,5 +24,5 @@ async def wait_until_acknowledged(ports: Container[int], seconds: float) -> None
 def _has_unacknowledged_bytes(descriptor: int) -> bool:
     try:
         return any(fcntl.ioctl(descriptor, termios.TIOCOUTQ, bytes(4)))
-    except OSError:  # it has been closed, or this is not Linux
+    except OSError:  # the socket has been closed, or this is not Linux
         return False

@@ -64,7 +64,7 @@ class Certificates:
     def _current(self) -> _Loaded:
         with self._changing:
             try:
-                # Compared by content: Kubernetes swaps a symlink, and a copy may keep the old mtime.
+                # Compare the contents: Kubernetes swaps a symlink, and a copy may keep the old mtime.
                 if (contents := self._read()) != self._contents:
                     self._loaded, self._contents = self._load(contents), contents
                     log.info("loaded the new TLS certificates")
@@ -81,7 +81,7 @@ class Certificates:
             try:
                 contents[flag] = path.read_bytes()
             except (OSError, ValueError) as error:
-                # Without the path, in case it is the key itself.
+                # Leave the path out of the error, in case it is the key itself.
                 raise ValueError(f"cannot read {flag}: {getattr(error, 'strerror', error)}") from None
         return contents
 

@@ -242,7 +242,7 @@ def test_json_with_brackets_and_a_tokens_word_is_served(name):
     properties = {key: {"type": "string", "description": "<a|b> [c]"} for key in ("think", "end", "<")}
     said = Message("assistant", "", [ToolCall("a", "f", '{"end": "<|", "<": "|>"}')])
     tool = Tool("f", "x", json.dumps({"type": "object", "properties": properties}))
-    prompt = player_of(name).preparer.tokenize(Chat([*ASKED, said, Message("tool", "x")], [tool]))
+    prompt = player_of(name).tokenize(Chat([*ASKED, said, Message("tool", "x")], [tool]))
     assert prompt.rendered_prompt.count("<a|b> [c]") == 3
 
 
@@ -253,9 +253,7 @@ def test_a_variable_can_choose_a_control_token():
 
 def test_a_thought_beside_text_and_a_call_does_not_end_a_loop():
     said = Message("assistant", "Let me look.", [ToolCall("a", "f", "{}")], reasoning="Hm.")
-    prompt = player_of("gptoss").preparer.tokenize(
-        Chat([*ASKED, said, Message("tool", "x")], [Tool("f", "x")])
-    )
+    prompt = player_of("gptoss").tokenize(Chat([*ASKED, said, Message("tool", "x")], [Tool("f", "x")]))
     assert "Let me look." in prompt.rendered_prompt
 
 

@@ -34,7 +34,7 @@ def test_a_32k_context_of_gemma_3_is_served_from_a_fifth_of_the_memory():
     assert planned.kv_bytes(spec) <= fifth
     windows = WindowCache(planned.window_count, spec.window, planned.step_tokens)
     scheduler = Scheduler(KVCache(planned.block_count, windows=windows), 1, planned.step_tokens)
-    scheduler.add(make_job(random_sequences([context])[0])[0])
+    scheduler.running_set.add(make_job(random_sequences([context])[0])[0])
     for _ in range(context // planned.step_tokens):
         [work] = scheduler.schedule()
         scheduler.cache.commit(work.sequence, work.length)

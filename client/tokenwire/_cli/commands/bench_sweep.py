@@ -43,7 +43,7 @@ class _Report:
 
 def run_sweep(client: "tokenwire.Client", args: argparse.Namespace) -> int:
     info = client.info()
-    # Not seeded: a second run would find its prompts in the server's prefix cache.
+    # The prompts are not seeded, or a second run would find them in the server's prefix cache.
     rng = random.Random()
     # Some vocabularies have unused ids, so valid ones come from the server's tokenizer.
     gibberish = "".join(rng.choices(string.ascii_letters + " " * 12, k=20_000))

@@ -45,7 +45,7 @@ def _first_key(path: Path, flag: str) -> str:
     try:
         text = whole_text(path.read_bytes(), errors="replace")  # a comment may be in another encoding
     except OSError as error:
-        # Without the path, in case it is the key itself.
+        # Leave the path out of the error, in case it is the key itself.
         raise ValueError(f"cannot read {flag}: {error.strerror}") from None
     for line in map(str.strip, text.splitlines()):
         if line and not line.startswith("#"):

@@ -52,7 +52,7 @@ def _json_or_file(text: str) -> object:
 _INTEGER = {"type": int, "metavar": "N"}
 _NUMBER = {"type": float, "metavar": "X"}
 _TEXT = {"metavar": "TEXT"}
-# Both forms, because a deployment may have either value as its default.
+# A switch has --x and --no-x, because a deployment may have either value as its default.
 _SWITCH = {"action": argparse.BooleanOptionalAction}
 
 _FLAGS: dict[str, tuple[dict[str, Any], str]] = {

@@ -39,7 +39,7 @@ class Retries:
                 if error.code not in _SERVER_GONE_CODES or time.monotonic() >= give_up_at:
                     raise
                 self.note_once(f"the server went away; waiting up to {self._wait_seconds:g} s for it")
-            # Jitter, or rows that were rejected together would retry together.
+            # Add jitter, so that rows that were rejected together do not retry together.
             await asyncio.sleep(backoff * random.uniform(1, 1.5))
             backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
 

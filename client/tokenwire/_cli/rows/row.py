@@ -176,5 +176,5 @@ class Defaults:
 
 
 def _row_seed(seed: int, line: int) -> int:
-    """Hashed, so that runs with neighbouring seeds share none. JSON's readers keep 48 bits exact."""
+    """A row's seed: hashed, so that neighbouring --seed values share none. 48 bits stay exact in JSON."""
     return int.from_bytes(hashlib.sha256(f"{seed} {line}".encode()).digest()[:6], "big")

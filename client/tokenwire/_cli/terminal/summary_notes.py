@@ -43,7 +43,7 @@ def _summary_line(summary: Summary) -> str:
         f"{usage.prompt_tokens} prompt + {usage.completion_tokens} new tokens{reasoning}",
         f"first after {timings.first_token_seconds:.2f} s",
     ]
-    # Counted from the first token, so that the queue and the prompt's length do not blur the rate.
+    # The rate counts from the first token, so that the queue and the prompt's length do not blur it.
     seconds = timings.total_seconds - timings.first_token_seconds
     if usage.completion_tokens > 1 and seconds > 0:
         parts.append(f"{(usage.completion_tokens - 1) / seconds:.1f} tokens/s")

@@ -22,5 +22,5 @@ def whole_text(
 
 
 def text_stream(pipe: io.BufferedReader) -> io.TextIOWrapper:
-    """The same for a pipe that is read as its lines arrive. A bad byte spoils only its own line."""
+    """Decodes a pipe as its lines arrive, like `whole_text`. A bad byte spoils only its own line."""
     return io.TextIOWrapper(pipe, json.detect_encoding(pipe.peek()), "surrogateescape")

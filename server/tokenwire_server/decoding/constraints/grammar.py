@@ -31,7 +31,7 @@ class Grammar:
     rules: str = ""  # more of our own, which the body calls
 
     def serialized(self, opening: str = "") -> str:
-        # Forced tokens would need our tokenizer in every step. Without them, any tokenization passes.
+        # Turn off llguidance's token forcing: it would need our tokenizer, and allow only one tokenization.
         lark = f'%llguidance {{"no_forcing": true}}\nstart: {opening} ({self.body})\n{self.rules}'
         parts = [{"name": name, **part} for name, part in self.parts.items()]
         return json.dumps({"grammars": [{"name": "reply", "lark_grammar": lark}, *parts]})

@@ -35,8 +35,8 @@ _LIMITS = {
         "its patterns, lengths or choices are too complex to match; use fewer or simpler ones"
     ),
 }
-# All streams wait for a mask that is made between steps, so masks that take longer than this are made aside.
-# These are CPU seconds, so a busy machine does not inflate them.
+# All streams wait for a mask that is computed in a step, so slower ones move to another thread.
+# The limits are in CPU seconds, so a busy machine does not inflate them.
 QUICK_SECONDS, _QUICK_RESERVE_SECONDS = 0.0005, 0.02
 # An ambiguous grammar gets slower with each token, and has to be stopped.
 MASK_SECONDS = 0.02
@@ -63,7 +63,7 @@ class Guide:
         self._depth = depth
         self._budget_seconds = MASK_RESERVE_SECONDS
         self._quick_seconds = _QUICK_RESERVE_SECONDS
-        self._has_begun = False  # the first mask is made with the grammar, and says little of the others
+        self._has_begun = False  # the first mask is much slower than the rest, and so does not count
         self._allowed: NDArray[np.bool_] | None = None
 
     @property
@@ -132,7 +132,7 @@ class GrammarCompiler:
 
     def __init__(self, vocabulary: Vocabulary, starts_text: bool) -> None:
         """`starts_text` is true if a reply is a new text, as in an encoder-decoder model."""
-        # The bytes that Completion uses, so that the grammar matches exactly the text that is sent.
+        # Use the same bytes as Completion, so that the grammar matches exactly the text that is sent.
         pieces = [vocabulary.bytes_of(i) if i in vocabulary else b"" for i in range(vocabulary.size)]
         textless = [i for i, piece in enumerate(pieces) if not piece or i in vocabulary.special_ids]
         for token_id in textless:

@@ -32,7 +32,7 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            # Out of reach of a Ctrl-C. Not a session of its own, for which Linux would ignore its niceness.
+            # A new group keeps Ctrl-C away. A new session would too, but Linux would ignore its niceness.
             process_group=0,
         )
         assert self.process.stdin

@@ -22,7 +22,7 @@ def _compile_lines(cpu_seconds: float) -> None:
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)  # its signal ends the process
         matcher = LLMatcher(tokenizer, line, log_level=0, limits=LLParserLimits(verbose_errors=False))
         matcher.compute_bitmask()
-        # A warning means that something is not enforced. The caller chose the oneOf one, by coerce_one_of.
+        # A warning means that something is not enforced. coerce_one_of opts in to the oneOf warning.
         warnings = [text for text in matcher.get_grammar_warnings() if not text.startswith("oneOf")]
         print(json.dumps(matcher.get_error() or "\n".join(warnings)), flush=True)
 

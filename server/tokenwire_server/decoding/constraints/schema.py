@@ -34,7 +34,7 @@ def closed_schema(schema: dict[str, Any]) -> dict[str, Any]:
     """The schema, changed in place so that an object which lists its properties takes no others."""
     nodes = list(subschemas(schema))
     objects = [node for node in nodes if isinstance(node.get("properties"), dict) and node["properties"]]
-    # Where an object's properties come from several places, each would rule out the others'.
+    # Leave combined schemas open: each part would forbid the properties of the others.
     if any("allOf" in node for node in nodes) or any(node.keys() & _MORE_PROPERTIES for node in objects):
         return schema
     for node in objects:
@@ -58,7 +58,7 @@ def subschemas(schema: Any) -> Iterator[dict[str, Any]]:
 
 
 def _checked_value(field: str, key: str, value: Any) -> Any:
-    # To the standard an unknown key is a comment, but max_length was not meant as one.
+    # JSON Schema ignores unknown keys, so refuse one that misspells a keyword, such as max_length.
     if (meant := _KEYWORDS.get(key.strip().lower().replace("_", "").replace("-", ""), key)) != key:
         raise InvalidRequestError(field, f"{key[:64]!r} is not a keyword; did you mean {meant!r}?")
     if key in _SCHEMAS:

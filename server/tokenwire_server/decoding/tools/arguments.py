@@ -34,7 +34,7 @@ _FORMATS = {
 
 
 class ArgumentRules:
-    """For one tool. A value that the template's spelling cannot be held to falls back to JSON."""
+    """The rules for one tool's arguments. A value that the template's syntax cannot express becomes JSON."""
 
     def __init__(self, rules: Rules, pairs: Pairs, closing_tag: str, root: dict[str, Any]) -> None:
         self._rules, self._pairs, self._root = rules, pairs, root
@@ -74,7 +74,7 @@ class ArgumentRules:
         if not schemas:
             pair = None if others is False else member(None, others)
             return pair and rules.rule(f"{pair} ({joint} {pair})*"), True
-        # From the last one back: `first` starts with this one or a later one, and `rest` follows a member.
+        # Build from the last key back: `first` starts at this key or a later one, and `rest` follows a key.
         first, rest = None, ""
         for key in reversed(schemas):
             if schemas[key] is False and key not in required:
@@ -177,7 +177,7 @@ class ArgumentRules:
                 free = rf"/([^{after}=]|=+[^{after}=]|{after}+[^{after}=,)\s])*=*/"
             text = rules.terminal(f"({' & '.join([*limits, free, *barred])}) {literal(after)}")
             return f"{rules.text(before)} {text}"
-        # One terminal holds the text and the start of what ends it, or the text would run on into that.
+        # The text and the start of its closing share a terminal, or the lexer would consume the closing.
         pieces = rules.pieces(after.rstrip())
         first = "" if rules.is_special(pieces[0]) else pieces[0]
         body = f"({' & '.join([*limits, *barred])}) {literal(first) if first else ''}"
@@ -189,7 +189,7 @@ class ArgumentRules:
         return f"{rules.text(before)} {text} {rules.text(after[len(first) :])}"
 
     def _json(self, schema: Any) -> str:
-        """The schema becomes a root of its own, so it takes along what it refers to."""
+        """A JSON rule for the schema. It becomes a root schema, so its references are copied into it."""
         whole = schema = {} if schema is True else schema
         if not isinstance(schema, dict):
             return self._rules.json(schema)

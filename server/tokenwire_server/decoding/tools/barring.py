@@ -13,8 +13,8 @@ from tokenwire_server.decoding.tools.options import Inexpressible
 
 _ANY_NAME = "tokenwire_any"
 _ANY = {"$ref": f"#/$defs/{_ANY_NAME}"}
-_DEFERRING = {"$ref", "anyOf", "oneOf", "allOf"}  # a schema with one of these leaves it to its branches
-# llguidance refuses a second pattern on a string that has to be longer than this, which goes unbarred.
+_DEFERRING = {"$ref", "anyOf", "oneOf", "allOf"}  # a schema with one of these is handled in its branches
+# llguidance refuses a second pattern on a string that must be longer than this, so such a string gets none.
 _MOST_REQUIRED = 32
 _HOLDING = {"properties", "additionalProperties", "items", "prefixItems"}
 
@@ -28,7 +28,7 @@ def without_tags(schema: dict[str, Any], tags: Sequence[str]) -> dict[str, Any]:
     """The schema, changed in place. An object that lists its properties also takes no others."""
     pattern = f"^{pattern_without(tags)}$"
     nodes, anything = list(subschemas(closed_schema(schema))), dict[str, Any]()
-    # llguidance cannot intersect recursive schemas, so there a free value is barred only at its top.
+    # llguidance cannot intersect recursive schemas, so in an intersection only a value's top level is barred.
     intersects = any(
         "allOf" in node or (node.keys() & _DEFERRING and node.keys() & _HOLDING) for node in nodes
     )

@@ -44,7 +44,7 @@ def form_grammar(chat: Chat, form: CallForm, thinking: Thinking, rules: Rules) -
     if thinking.answer_opening:  # the answer's channel may come first, and be empty if a call is forced
         answer = f"{rules.text(thinking.answer_opening)} {'' if chat.forces_call else ANY_TEXT}"
         body = f"({answer} {rules.text(thinking.closing)})? {body}"
-        channel_end = rules.text(rules.pieces(thinking.closing)[0])  # which may come before the end token
+        channel_end = rules.text(rules.pieces(thinking.closing)[0])  # may precede the end token
         return rules.grammar(body if chat.forces_call else f"{body} | {answer} {channel_end}?")
     first = re.escape(form.openings[0].strip()[0])
     return rules.grammar(body if chat.forces_call else rf"{body} | /(?s:\s{{0,8}}[^{first}\s].*)/")
@@ -66,7 +66,7 @@ def _text_then(opening: str, form: CallForm, rules: Rules) -> str:
 
 
 def bare_grammar(chat: Chat, rules: Rules) -> Grammar:
-    """For a BareSyntax. The model has not seen the schema, so it is kept from making up more properties."""
+    """The grammar of a BareSyntax. The model has not seen the schema, so extra properties are forbidden."""
     arguments = {tool.name: rules.json(closed_schema(_schema(chat, tool))) for tool in callable_tools(chat)}
     if len(arguments) == 1:
         return rules.grammar(*arguments.values())
@@ -94,7 +94,7 @@ def _own(spellings: Sequence[str], rules: Rules) -> list[str]:
 
 
 def _schema(chat: Chat, tool: Tool, sorts_keys: bool = False) -> dict[str, Any]:
-    """A reply has its properties in their schema's order, so that has to be the template's."""
+    """The tool's schema, with keys in the template's order, because the grammar enforces that order."""
 
     def ordered(items: list[tuple[str, Any]]) -> dict[str, Any]:
         return dict(sorted(items, key=lambda item: item[0].lower()) if sorts_keys else items)

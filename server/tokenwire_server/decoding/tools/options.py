@@ -28,7 +28,7 @@ _MOST_STEPS = 4096  # references can multiply options without end
 
 
 class Inexpressible(Exception):
-    """Its text names what a schema has that options cannot say."""
+    """A schema has a feature that options cannot express. The message names it."""
 
 
 def options_of(schema: Any, root: dict[str, Any], spend: Callable[[int], None]) -> list[Option]:

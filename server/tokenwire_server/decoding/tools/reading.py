@@ -16,7 +16,7 @@ Call = tuple[str, Any]  # a name and its arguments
 Schemas = Mapping[str, dict[str, Any]]  # by the tool's name
 # What reading a malformed call raises.
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError)
-# Bounded, since a pattern that may still match holds text back and is tried again with each token.
+# Whitespace is bounded, since a pattern that may still match holds text back and is retried with each token.
 SPACE = r"\s{0,8}"
 _UNQUOTED = r" ?(?P<value>[-+]?\d[\w.+-]*+|[Tt]rue|[Ff]alse)"  # what a model writes for a string by mistake
 _KEY = r"(?P<key>[^\s<>=,(){}\"'][^\n<>=]{0,255}?)"
@@ -27,9 +27,9 @@ class Region:
     """Where calls are in a reply, as patterns."""
 
     opening: str
-    closing: str | None = None  # matches no text, and None is the reply's end
+    closing: str | None = None  # a zero-width pattern; None means the end of the reply
     trailer: str | None = None  # whitespace after the closing, which is not the reply's text
-    closing_letter: str = ""  # the first of a closing that does not count inside a JSON string
+    closing_letter: str = ""  # the closing tag's first character, to hide inside JSON strings
     aside: str = ""  # a special token that may come first, and is no part of a malformed call's text
 
 
@@ -45,7 +45,7 @@ def _loosely(*texts: str) -> str:
 
     def pattern(text: str) -> str:
         spaced = r"\s{0,64}".join(regex.escape(word) for word in regex.split(r"\s+", text))
-        # A name takes all its letters, or that of to_json would end before a head's "json".
+        # The name is matched possessively, or a tool named to_json would end before a head's "json".
         return str(spaced.replace(NAME, r"(?P<name>[\w.-]{1,128}+)").replace(ID, r"[\w-]{1,64}"))
 
     return f"(?:{'|'.join(map(pattern, texts))})"

@@ -26,7 +26,7 @@ class Rules:
         self._cuts = re.compile(
             f"({'|'.join(map(re.escape, [*sorted(special_ids, key=len, reverse=True), NAME, ID]))})"
         )
-        self._names: dict[str, str] = {}  # by their bodies
+        self._names: dict[str, str] = {}  # each rule's name, by its body
         self._lines: list[str] = []
         self._parts: dict[str, Part] = {}
         self._size = self._steps = 0
@@ -79,7 +79,7 @@ class Rules:
     def _piece(self, piece: str) -> str:
         if self.is_special(piece):
             return f"<[{self._special_ids[piece]}]>"
-        # Letter by letter, since the lexer never goes back: it would be stuck in the longer of two texts.
+        # Spell it letter by letter: the lexer never backtracks, and would stick in the longer of two texts.
         return "/[A-Za-z0-9]{9}/" if piece == ID else self.rule(" ".join(map(literal, piece)))
 
     def _named(self, prefix: str, body: str, attributes: str = "") -> str:

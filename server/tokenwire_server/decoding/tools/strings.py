@@ -12,7 +12,7 @@ class StringGuard:
     """Follows a reply's quotes, and hides the first letter of the closing tag while a string is open."""
 
     def __init__(self, letter: str) -> None:
-        """Without a `letter`, it changes nothing."""
+        """`letter` is the closing tag's first character. If it is empty, no text is changed."""
         self._letter = letter
         self._in_string = self._escaped = False
 

@@ -28,7 +28,7 @@ def read_literal(text: str, start: int, quote: str = "") -> tuple[Any, int]:
         if kind in ("raw", "key", "string"):
             piece = json.dumps(_unquoted(piece) if kind == "string" else piece)
         if kind != "mark" and pieces and pieces[-1] not in ("[", "{", ":", ","):
-            break  # or each word of a long line would look for a colon up to that line's end
+            break  # else each word would scan its whole line for a colon, in quadratic time
         pieces.append(_CONSTANTS.get(piece, piece))
         depth += (piece in ("[", "{")) - (piece in ("]", "}"))
         if not depth:

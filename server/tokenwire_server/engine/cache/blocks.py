@@ -7,18 +7,18 @@ from collections.abc import Iterable, Sequence
 
 
 def root_key(cache_salt: str, adapter_version: int = 0, rope_offset: int = 0) -> bytes:
-    """The key before a sequence's first block: all that its keys and values depend on, but its tokens."""
+    """The hash before a sequence's first block: all that its KV cache depends on, besides its tokens."""
     return hashlib.sha256(f"root:{adapter_version}:{rope_offset}:{cache_salt}".encode()).digest()
 
 
 def block_key(parent: bytes, token_ids: Sequence[int], image_digests: Iterable[bytes] = ()) -> bytes:
-    """Names a full block with all that precedes it. A collision would leak text, hence a strong hash."""
+    """The prefix hash of a full block. It is SHA-256, because a collision would leak another's text."""
     parts = [b"block:", parent, array("i", token_ids).tobytes(), *image_digests]
     return hashlib.sha256(b"".join(parts)).digest()
 
 
 class BlockPool:
-    """An allocator of blocks. Each is held, blank, or idle: not held, but reusable by its key."""
+    """A block allocator. Each block is held (referenced), idle (unreferenced but cached) or blank."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -56,7 +56,7 @@ class BlockPool:
         return blocks
 
     def release(self, blocks: Sequence[int]) -> None:
-        # Last block first: a prefix is then evicted from its end, and the rest stays usable.
+        # Release the last block first, so that LRU evicts a prefix from its end and the start stays usable.
         for block in reversed(blocks):
             self._holders[block] -= 1
             if self._holders[block] == 0:
@@ -66,13 +66,13 @@ class BlockPool:
                     self._blank.append(block)
 
     def publish(self, block: int, key: bytes) -> None:
-        """Offer a held, full block for reuse. The first block with a key keeps it."""
+        """Add a held, full block to the prefix cache, unless another block already has that key."""
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key
 
     def withdraw(self, block: int) -> None:
-        """Stop offering a block. An idle one becomes blank."""
+        """Remove a block from the prefix cache. An idle one becomes blank."""
         if block in self._key_of:
             del self._block_of[self._key_of.pop(block)]
         if block in self._idle:
@@ -80,12 +80,12 @@ class BlockPool:
             self._blank.append(block)
 
     def forget(self, key: bytes) -> None:
-        """Stop offering the block that has this key, if there is one."""
+        """Remove the block with this key from the prefix cache, if there is one."""
         if key in self:
             self.withdraw(self._block_of[key])
 
     def audit(self, held: Iterable[Sequence[int]]) -> None:
-        """Raise unless the pool's books agree with the block lists that sequences hold."""
+        """Raise unless the reference counts and free lists agree with the blocks that sequences hold."""
         holders = Counter(block for blocks in held for block in blocks)
         rules = {
             "holder counts match": self._holders == [holders[block] for block in range(self.size)],

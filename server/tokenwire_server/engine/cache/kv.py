@@ -1,4 +1,4 @@
-"""The KV cache manager: gives sequences their blocks, and reuses the prefixes that it has seen."""
+"""The KV cache manager: allocates each sequence's blocks, with prefix caching."""
 
 from collections.abc import Collection
 
@@ -16,7 +16,7 @@ def _has_crossed(sequence: Sequence, rope_switch: int) -> bool:
 
 
 class KVCache:
-    """Keeps the books of the runner's cache. It must hold one whole context, so that any request can end."""
+    """Tracks the runner's cache, which must fit one whole context so that any request can finish."""
 
     def __init__(
         self,
@@ -38,11 +38,11 @@ class KVCache:
 
     @property
     def usage(self) -> float:
-        """The fraction that sequences hold, of the pool of blocks that is the fullest."""
+        """The fraction of blocks that sequences hold, in the fullest pool."""
         return max(1 - owner.pool.free / owner.pool.size for owner in (self, self.windows) if owner)
 
     def short_of_blocks(self, sequences: Collection[Sequence]) -> list[Sequence]:
-        """Those of the running sequences for which `reserve` has work, which is rare while they decode."""
+        """The running sequences that need a call of `reserve`, which is rare while they decode."""
         windows, switch = self.windows, self._rope_switch
         return [
             sequence
@@ -70,11 +70,11 @@ class KVCache:
         return reserved
 
     def span_end(self, sequence: Sequence) -> int:
-        """The position at which its next span must stop."""
+        """The position at which the sequence's next span must stop."""
         return min([len(sequence.tokens), *(part.span_end(sequence) for part in self._parts)])
 
     def extend(self, sequence: Sequence, extra_tokens: int) -> bool:
-        """Hold blocks for its tokens and this many more, or return false if there are too few."""
+        """Hold blocks for the sequence's tokens and `extra_tokens` more. False if too few are free."""
         known, known_in_window = len(sequence.blocks), len(sequence.window_blocks)
         if (missing := blocks_for(len(sequence.tokens) + extra_tokens) - known) > 0:
             if (blocks := self.pool.acquire(missing)) is None:
@@ -85,7 +85,7 @@ class KVCache:
         return extended
 
     def room_after(self, sequence: Sequence) -> int:
-        """How many more tokens it can compute without a preemption or a change of rope."""
+        """How many draft tokens fit after the sequence without a preemption or a change of rope."""
         limit = (len(sequence.blocks) + self.pool.free) * BLOCK_TOKENS
         if self.windows:
             limit = min(limit, self.windows.reach(sequence))
@@ -94,13 +94,13 @@ class KVCache:
         return limit - len(sequence.tokens)
 
     def commit(self, sequence: Sequence, count: int) -> list[bytes]:
-        """Count more of its tokens as computed, offer the blocks that they fill, and return their keys."""
+        """Mark `count` more tokens as computed, cache the blocks that they fill, and return their keys."""
         start, sequence.computed = sequence.computed, sequence.computed + count
         filled, keys = range(start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS), []
         for index in filled:
             keys.append(sequence.prefix_key(index))
             self.pool.publish(sequence.blocks[index], keys[-1])
-        if (len(sequence.blocks) - 1) * BLOCK_TOKENS >= len(sequence.tokens):  # only wrong guesses got so far
+        if (len(sequence.blocks) - 1) * BLOCK_TOKENS >= len(sequence.tokens):  # rejected draft tokens
             used = blocks_for(len(sequence.tokens))
             self.pool.release(sequence.blocks[used:])
             del sequence.blocks[used:]
@@ -111,7 +111,7 @@ class KVCache:
         return keys
 
     def release(self, sequence: Sequence) -> None:
-        """Give back all of its blocks. Full ones stay reusable until their room is needed."""
+        """Free all of a sequence's blocks. Full ones stay in the prefix cache until they are evicted."""
         self.pool.release(sequence.blocks)
         self.batch.remove(sequence)
         sequence.blocks, sequence.computed, sequence.draft_state.computed = [], 0, 0
@@ -128,13 +128,13 @@ class KVCache:
                 pool.forget(key)
 
     def audit(self, sequences: Collection[Sequence]) -> None:
-        """Raise unless the books agree with the blocks that these sequences hold."""
+        """Raise unless the pools agree with the blocks that these sequences hold."""
         self.pool.audit(sequence.blocks for sequence in sequences)
         for part in self._parts:
             part.audit(sequences)
 
     def _resume(self, sequence: Sequence) -> None:
-        """Hold the longest prefix for which every kind of layer has what it needs."""
+        """Take the longest prefix hit that every kind of layer has cached."""
         # The last token is always computed, for its logits; so is every token that has to be scored.
         job = sequence.job
         reusable = (job.first_scored_row if job.scoring_prompt else len(sequence.tokens) - 1) // BLOCK_TOKENS

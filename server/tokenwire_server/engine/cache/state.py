@@ -16,13 +16,13 @@ _UNSTABLE_TAIL_TOKENS = 8
 
 
 class StateCache:
-    """It must have SLOTS_PER_SEQUENCE for each running sequence. Snapshots fill the rest, by LRU."""
+    """Needs SLOTS_PER_SEQUENCE slots for each running sequence. Snapshots fill the rest, by LRU."""
 
     def __init__(self, slot_count: int) -> None:
         self.pool = BlockPool(slot_count)
 
     def can_resume(self, sequence: Sequence, covered: int) -> bool:
-        """Whether there is a snapshot after its first `covered` blocks."""
+        """Whether there is a snapshot after the sequence's first `covered` blocks."""
         return sequence.prefix_key(covered - 1) in self.pool
 
     def resume(self, sequence: Sequence, covered: int) -> None:
@@ -30,7 +30,7 @@ class StateCache:
         sequence.state_slots = self._acquire(SLOTS_PER_SEQUENCE - len(snapshot), snapshot)
 
     def plan_snapshots(self, sequence: Sequence, cached_blocks: int) -> None:
-        """Keep the state where it parts from a prefix that others had, and at its prompt's end."""
+        """Plan two snapshots: where the sequence leaves a cached prefix, and near the end of its prompt."""
         job = sequence.job
         # The other candidates of a Score resume where this one's scored rows begin.
         end = (
@@ -42,12 +42,12 @@ class StateCache:
         sequence.snapshot_points = {blocks * BLOCK_TOKENS for blocks in (cached_blocks, prompt_blocks)}
 
     def span_end(self, sequence: Sequence) -> int:
-        """How far its next span may go, so that a step ends at each point that gets a snapshot."""
+        """Where the sequence's next span must stop. A snapshot can be taken only at the end of a step."""
         ahead = (point for point in sequence.snapshot_points if point > sequence.computed)
         return min(ahead, default=len(sequence.tokens))
 
     def commit(self, sequence: Sequence) -> None:
-        """Go on from the state that its span has written."""
+        """Make the slot that the step has written the one that the next step reads."""
         before, after = sequence.state_slots
         if sequence.computed % BLOCK_TOKENS == 0:
             self._snapshot(sequence, after)
@@ -67,7 +67,7 @@ class StateCache:
             return
         self.pool.publish(slot, key)
         if sequence.computed not in sequence.snapshot_points:
-            # Of the others only the latest is kept: for a next turn that repeats the reply, or a preemption.
+            # Keep only the latest unplanned snapshot. It serves the chat's next turn, or a preemption.
             self.pool.forget(sequence.latest_snapshot)
             sequence.latest_snapshot = key
 

@@ -12,12 +12,12 @@ from tokenwire_server.engine.sequence import Sequence
 
 
 def window_quota(window: int, step_tokens: int) -> int:
-    """The most blocks that a sequence holds: its window and one step, which need not start at an edge."""
+    """The most blocks that a sequence holds: its window and one step, plus one as they are not aligned."""
     return blocks_for(window + step_tokens) + 1
 
 
 class WindowCache:
-    """It must have one quota of blocks, so that any request can end."""
+    """Needs at least `window_quota` blocks, so that any request can finish."""
 
     def __init__(self, block_count: int, window: int, step_tokens: int) -> None:
         self.pool = BlockPool(block_count)
@@ -25,18 +25,18 @@ class WindowCache:
         self._quota = window_quota(window, step_tokens)
 
     def can_resume(self, sequence: Sequence, covered: int) -> bool:
-        """Whether it can go on after its first `covered` blocks without computing them."""
+        """Whether the window that ends with the sequence's first `covered` blocks is cached."""
         return all(sequence.prefix_key(index) in self.pool for index in self._visible(covered))
 
     def resume(self, sequence: Sequence, covered: int) -> None:
-        """Hold the window before that point."""
+        """Hold the cached window that ends with the sequence's first `covered` blocks."""
         visible = self._visible(covered)
         shared = self.pool.match(map(sequence.prefix_key, visible))
         self.pool.acquire(0, shared)
         sequence.window_start, sequence.window_blocks = visible.start, [0] * visible.start + shared
 
     def extend(self, sequence: Sequence) -> bool:
-        """Hold as many blocks as its other layers do, up to its quota. False if there are too few."""
+        """Match the full-attention layers' blocks, up to the quota. False if too few are free."""
         missing = min(len(sequence.blocks), sequence.window_start + self._quota) - len(sequence.window_blocks)
         if (blocks := self.pool.acquire(missing)) is None:
             return False
@@ -47,12 +47,12 @@ class WindowCache:
         return len(sequence.window_blocks) * BLOCK_TOKENS
 
     def reach(self, sequence: Sequence) -> int:
-        """The position that its next step can get to without a preemption."""
+        """The position that the sequence's next step can reach without a preemption."""
         blocks = min(len(sequence.window_blocks) + self.pool.free, sequence.window_start + self._quota)
         return blocks * BLOCK_TOKENS
 
     def commit(self, sequence: Sequence, filled: range) -> None:
-        """Offer the `filled` blocks for reuse, and give back those that its next token cannot see."""
+        """Cache the `filled` blocks, and free those that have left the sequence's window."""
         blocks, start = sequence.window_blocks, self._first_visible(sequence.computed)
         for index in filled:
             self.pool.publish(blocks[index], sequence.prefix_key(index))

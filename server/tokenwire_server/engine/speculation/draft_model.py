@@ -1,7 +1,7 @@
-"""Drafting with a small model, for sequences whose own text suggests nothing.
+"""Speculation with a draft model, for sequences in which prompt lookup finds nothing.
 
-Its cache has the served model's block numbers, so the KV cache's books serve both. It reads a sequence only
-when a draft is likely to pay, and so costs a busy server nothing. No mistake here can change a reply.
+The draft model's cache uses the served model's block numbers, so one KVCache manages both. It runs only when
+a draft is likely to pay, and so costs a busy server nothing. No mistake here can change a reply.
 """
 
 import logging
@@ -18,17 +18,17 @@ _CATCH_UP_TOKENS = 256  # in one step, so that a long prompt pauses no stream fo
 
 
 class DraftModel:
-    """A runner that guesses greedily. `cost` is the time of its step, as a fraction of the served model's."""
+    """A runner that drafts greedily. `cost` is the time of its step, as a fraction of the served model's."""
 
     def __init__(self, runner: Runner, cost: float, vocabulary_size: int, context_tokens: int) -> None:
         self._runner = runner
         self._cost = cost
-        self._vocabulary_size = vocabulary_size  # of the ids that both models have
+        self._vocabulary_size = vocabulary_size  # counts the ids that both models have
         self._context_tokens = context_tokens
-        self._prefix_keys: dict[int, bytes] = {}  # by block, of those that it has filled
+        self._prefix_keys: dict[int, bytes] = {}  # the prefix hash of each block that it has filled
 
     def useful_tokens(self, sequence: Sequence, least_chance: float) -> int:
-        """The most tokens that it could guess for this step; 0 if even one is not likely to pay."""
+        """The most draft tokens for the sequence in this step; 0 if even one is unlikely to pay."""
         if not sequence.draft_state.begin_step(sequence.tokens) > least_chance + self._cost:
             return 0
         return max(0, self._context_tokens - len(sequence.tokens))
@@ -36,7 +36,7 @@ class DraftModel:
     def draft(self, most: Mapping[Sequence, int], least_chance: float) -> dict[Sequence, list[int]]:
         """Up to `most` tokens for each sequence, which must hold the blocks for them."""
         try:
-            self._guess({sequence: most[sequence] for sequence in self._caught_up([*most])}, least_chance)
+            self._propose({sequence: most[sequence] for sequence in self._caught_up([*most])}, least_chance)
         except Exception as error:
             log.warning("the draft model failed with %s, and guesses no more for those calls", type(error))
             for sequence in most:
@@ -44,13 +44,11 @@ class DraftModel:
         return {sequence: sequence.draft_state.likely(least_chance) for sequence in most}
 
     def _caught_up(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Those whose unread tokens fit in a step. The first that does not gets what is left of it."""
+        """The sequences whose uncomputed tokens fit the budget. The next one is prefilled with the rest."""
         ready, budget = [], _CATCH_UP_TOKENS
         for sequence in sequences:
             self._skip_cached_prefix(sequence)
-        for sequence in sorted(
-            sequences, key=lambda sequence: len(sequence.tokens) - sequence.draft_state.computed
-        ):
+        for sequence in sorted(sequences, key=lambda each: len(each.tokens) - each.draft_state.computed):
             start = sequence.draft_state.computed
             if len(sequence.tokens) - start > budget:
                 if budget:
@@ -67,7 +65,7 @@ class DraftModel:
                 break
             state.computed = (index + 1) * BLOCK_TOKENS
 
-    def _guess(self, most: Mapping[Sequence, int], least_chance: float) -> None:
+    def _propose(self, most: Mapping[Sequence, int], least_chance: float) -> None:
         unread = {sequence: sequence.tokens[sequence.draft_state.computed :] for sequence in most}
         while unread:
             logits = self._run(unread, logit_count=1)[:, : self._vocabulary_size]

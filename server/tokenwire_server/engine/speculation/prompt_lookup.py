@@ -1,16 +1,16 @@
-"""Prompt-lookup drafting: guesses a sequence's next tokens from what followed its last few tokens before.
+"""Prompt lookup (n-gram speculation): drafts the tokens that followed the sequence's last few tokens before.
 
-Every new token scores the guess that would have been made for it, whether or not one was computed. So a
-text that does not repeat itself costs no arithmetic, and one that starts to is noticed at once.
+Each new token updates the acceptance rate, whether or not a draft was computed for it. So a text that does
+not repeat itself costs no arithmetic, and one that starts to is noticed at once.
 """
 
 import sys
 from collections.abc import Iterable, Sequence
 
-# The length of a match, and how often a guess from such a match is right until the text shows otherwise.
+# By the length of the matched n-gram, the acceptance rate that a sequence starts with.
 _FIRST_CHANCES = {2: 0.2, 4: 0.4, 8: 0.7}
 _LEARNING_RATE = 0.2
-# No text repeats itself for ever.
+# The cap on acceptance rates, since no text repeats itself for ever.
 BEST_CHANCE = 0.97
 MAX_DRAFT_TOKENS = 11
 # About how many rows of arithmetic take as long as reading the weights once. More cores only raise it.
@@ -38,7 +38,7 @@ class PromptLookup:
         return bool(self._matched)
 
     def follow(self, token_ids: Sequence[int]) -> None:
-        """Catch up with its sequence. After a long gap, only the last tokens score their guesses."""
+        """Catch up with the sequence. After a long gap, only the last tokens update the acceptance rates."""
         if len(token_ids) - len(self._text) > 1 + MAX_DRAFT_TOKENS:
             self._text += _spell(token_ids[len(self._text) : -1 - MAX_DRAFT_TOKENS])
             self._search()
@@ -60,12 +60,12 @@ class PromptLookup:
             size = length if length in self._chances else size  # the match grows with the draft
             if (chance := chance * self._chances[size]) <= least_chance:
                 break
-            # A match near the end runs on into the draft itself.
+            # A match near the end of the text continues into the draft itself, so the index wraps.
             draft.append(ord(self._text[self._source + len(draft) % (len(self._text) - self._source)]))
         return draft
 
     def _search(self) -> None:
-        """Find the latest earlier occurrence of the longest ending, and so the source of the next token."""
+        """Find the latest earlier occurrence of the longest suffix. The draft starts with what followed."""
         self._matched = self._source = 0
         for size in self._chances:
             if (found := self._text.rfind(self._text[-size:], 0, -1)) < 0:

@@ -16,7 +16,7 @@ _CORE = re.compile(r"\w(?:.*\w)?", re.S)
 
 
 class Sanitizer:
-    """It keeps a chat's structure, so that a template writes the same control tokens of its own."""
+    """Sanitizes a chat but keeps its structure, so that the template writes the same control tokens."""
 
     def __init__(self, token_texts: Collection[str]) -> None:
         edges = {letter for text in token_texts for letter in (text[0], text[-1]) if not letter.isalnum()}
@@ -32,7 +32,7 @@ class Sanitizer:
             )
             for tool in chat.tools
         ]
-        # A word there, such as "think", chooses what the template writes.
+        # Keep plain words in the variables, since one such as "think" chooses what the template writes.
         variables = self._json(chat.template_kwargs_json, keep_words=True)
         return replace(
             chat, messages=[*map(self._message, chat.messages)], tools=tools, template_kwargs_json=variables
@@ -54,7 +54,7 @@ class Sanitizer:
         return _JSON_STRING.sub(sanitized, text)
 
     def _text(self, text: str) -> str:
-        """A part of a token has one of its edges, or lies between them."""
+        """Break any fragment of a control token: escape the tokens' edge characters, and pad their cores."""
         return (f"x{text}x" if _core(text) in self._cores else text).translate(self._escapes)
 
 

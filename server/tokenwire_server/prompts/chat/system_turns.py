@@ -9,7 +9,7 @@ from tokenwire_server.api.conversation import Message
 def opened_with(system_prompt: str | None, messages: Sequence[Message]) -> Sequence[Message]:
     if not system_prompt:
         return messages
-    # One system message, because many templates take no second.
+    # Merge into one system message, because many templates take no second.
     leading = list(takewhile(lambda message: message.role == "system", messages))
     text = "\n\n".join([system_prompt, *(message.text for message in leading)])
     return [Message("system", text), *messages[len(leading) :]]

@@ -83,7 +83,7 @@ class ChatTemplate:
                 raise InvalidRequestError("chat.template_kwargs_json", f"cannot set {name[:64]!r}")
 
     def turn_frame(self) -> str:
-        """Two turns, up to where the reply would start: all that it would take to forge one."""
+        """Two turns up to the start of a reply, which hold every token that forging a turn would need."""
         prompt = Probe(partial(self._run, self._source)).prompt({"role": "assistant", "content": ANSWER})
         for tag in self.thinking.tags if not self.thinking.answer_opening else ():
             prompt = prompt.replace(tag, "")
@@ -136,7 +136,7 @@ class ChatTemplate:
                 ]
             return self._apply(replace(source, messages=arrange(system_turns.opened_with(opening, messages))))
 
-        # Where our own replies can have text beside a call, the template keeps it or drops it as it likes.
+        # The template may drop text beside a call if the model can write such text, so replies round-trip.
         form = self.call_form
         markers = Markers(bool(form and (not form.stands_alone or self.thinking.answer_opening)))
         marked_prompt = system_prompt and markers.new("chat.messages", "a system message") + system_prompt

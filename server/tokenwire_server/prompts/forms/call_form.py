@@ -33,13 +33,13 @@ _TOOLS = [{"type": "function", "function": {"name": NAME, "description": "x", "p
 class Pairs:
     """Arguments written one by one, as in XML, in Python or in Gemma's dialect of JSON."""
 
-    bare_head: str  # the head of a call that has none
+    bare_head: str  # the head of a call without arguments
     joint: str  # before each key but the first
     around_text: tuple[str, str]  # between a key and its string, and after the string
     around_other: tuple[str, str]  # the same for any other value
     escapes: bool  # whether a string has backslash escapes
     nested_quote: str  # around a string inside a list or an object; "" if those are JSON
-    bare_keys: bool  # whether the keys of such an object go without it
+    bare_keys: bool  # whether the keys of a nested object have no quotes
 
     @property
     def quote(self) -> str:
@@ -67,7 +67,7 @@ class CallForm:
     pairs: Pairs | None = None  # None if the arguments are a JSON object
     sorts_keys: bool = False
     sample: str = ""  # the template's call with SAMPLE_ARGUMENTS
-    plain_sample: str = ""  # and one with two words, which any reader of this form can take
+    plain_sample: str = ""  # a call with two one-word strings, which any reader of this form can take
     inner_closing: str = ""  # if its models leave out the outer tags; the last opening is then the inner one
 
     @property

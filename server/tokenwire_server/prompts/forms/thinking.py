@@ -24,9 +24,9 @@ class Thinking:
 
     opening: str = "<think>\n"
     closing: str = "\n</think>\n\n"
-    answer_opening: str = ""  # in a reply made of channels, what starts the answer's
+    answer_opening: str = ""  # in a reply made of channels (gpt-oss), what starts the answer's
     supported: bool = False  # whether the template shows any of this; if not, these are the usual tags
-    message_key: str | None = None  # under which the template takes an earlier thought
+    message_key: str | None = None  # the message key under which the template takes an earlier thought
     switch: Mapping[bool, Mapping[str, Any]] = field(default_factory=dict)  # the variables for on and off
 
     @property
@@ -44,7 +44,7 @@ class Thinking:
         return re.sub(rf"\A\s*(?:{opening})?\s*{closing}", "", text)
 
 
-# For templates that leave it to the model to write a thought.
+# The known tags, tried on templates that render no thought and leave it to the model to write one.
 _USUAL = (Thinking(), Thinking("<|channel>thought\n", "\n<channel|>"), Thinking("[THINK]", "[/THINK]"))
 
 

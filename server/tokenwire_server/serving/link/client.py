@@ -1,4 +1,4 @@
-"""The front end's end of the link: it sends commands, and hands each event to its call."""
+"""The front end's side of the link: sends commands, and hands each event to its call."""
 
 import asyncio
 import pickle
@@ -69,7 +69,7 @@ class EngineClient(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self.status = Status()
         self._has_status = asyncio.Event()
-        self._asked: float | None = None  # when, if the status that was asked for has not come
+        self._asked: float | None = None  # when the status was asked for, until it comes
 
     async def connect(self, connection: socket.socket, config: Config) -> None:
         """Have the engine process load the model."""
@@ -105,7 +105,7 @@ class EngineClient(asyncio.Protocol):
             self._transport.write(m.framed((number, command)))
 
     async def refresh_status(self) -> None:
-        """Ask for the backend's status. If that is slow to come, the last one stays."""
+        """Ask for the backend's status. If the answer is slow to come, the previous status stays."""
         if self.serving and not self.ended.is_set():
             if self._asked is None:
                 self._asked = time.monotonic()
@@ -116,7 +116,7 @@ class EngineClient(asyncio.Protocol):
 
     @property
     def stalled_seconds(self) -> float:
-        """The backend's own figure, or how long the whole process has been silent."""
+        """The longer of the backend's own stall and the engine process's silence."""
         return max(self.status.stalled_seconds, time.monotonic() - (self._asked or time.monotonic()))
 
     def data_received(self, data: bytes) -> None:

@@ -1,4 +1,4 @@
-"""The engine process's end of the link: it loads the model, and carries out the front end's commands."""
+"""The engine process's side of the link: loads the model, and carries out the front end's commands."""
 
 import logging
 import pickle
@@ -41,7 +41,7 @@ from tokenwire_server.serving.prepare.score import prepare_score
 log = logging.getLogger(__name__)
 
 _THREADS: dict[m.Pool, int] = {
-    # Tokenizing takes much memory, so few do it at once; two, so that one long prompt blocks nobody.
+    # Tokenizing takes much memory, so it gets few threads: two, so that one long prompt blocks nobody.
     "tokenize": 2,
     # A large input takes a core and 100 MB for a while, so it has a thread of low priority.
     "large": 1,
@@ -82,7 +82,7 @@ class _Call(MemoryAccount):
             self.send(item)
 
     def end(self) -> None:
-        """Stop its work, and release its prompt and its adapter."""
+        """Stop the call's work, and release its prompt and its adapter."""
         self._ended = True
         job, preparing, self.job, self.preparing = self.job, self.preparing, None, None
         for work in filter(None, (job, preparing)):
@@ -143,12 +143,12 @@ class EngineHost:
         except BaseException as error:
             log.exception("loading failed")
             self._outbox.put(m.NO_CALL, StartupError(f"loading failed with {error!r:.200}"))
-        while not self._closed.wait(_TRIM_SECONDS):  # or memory use would stay at the peak of a burst
+        while not self._closed.wait(_TRIM_SECONDS):  # return a burst's memory to the OS
             return_freed_memory()
 
     def _announce(self) -> None:
         info = self.deployment.info
-        if info.pooling:  # its steps hold the head's weights, which only this process uses
+        if info.pooling:  # leave out the head's weights, which the front end does not need
             info = replace(info, pooling=replace(info.pooling, steps=()))
         self._outbox.put(m.NO_CALL, m.Serving(info, self.deployment.adapter_registry.cards()))
 
@@ -218,7 +218,7 @@ class EngineHost:
     def _finish_prefills(self, call: _Call, prefills: Prefills[Any], last: Chunk | RequestError) -> None:
         if isinstance(last, RequestError):
             return call.send(last)
-        # Off the backend's thread, since a call can have millions of values.
+        # Build the results off the backend's thread, since a call can have millions of values.
         answer = partial(_guarded, call, lambda: call.send(m.Answer(prefills.results())))
         self._pools["tokenize"].submit(call.tenant, answer)
         return None
@@ -227,7 +227,7 @@ class EngineHost:
 def _keep(call: _Call, job: Job | Prefills[Any]) -> None:
     job.on_start = partial(call.send, m.Began())
     call.job = job
-    if call.is_over():  # it ended meanwhile, and a cycle with the job would pin the adapter
+    if call.is_over():  # the call ended meanwhile, and its cycle with the job would pin the adapter
         call.end()
 
 

@@ -73,7 +73,7 @@ Work = (
 class Open(NamedTuple):
     """Command: do a call's work on a thread pool, and send an Answer. A job is only prepared."""
 
-    work: bytes  # it stays pickled while it waits, in which form the front end has counted its memory
+    work: bytes  # stays pickled while it waits, since the front end has counted its memory in that form
     pool: Pool
     tenant: str
     adapter: str
@@ -131,14 +131,14 @@ class GiveBack(NamedTuple):
 
 
 class Serving(NamedTuple):
-    """Event of no call: the model is ready, or its adapters have changed."""
+    """Event without a call: the model is ready, or its adapters have changed."""
 
     info: ModelInfo
     models: ServedModels[ModelCard]
 
 
 class Logged(NamedTuple):
-    """Event of no call: text for stderr."""
+    """Event without a call: text for stderr."""
 
     text: str
 
@@ -161,7 +161,7 @@ def unpacked(chunk: PlainChunk) -> Chunk:
 
 
 def ends_call(event: CallEvent) -> bool:
-    """Whether it is the last of its call, which both ends then forget."""
+    """Whether the event is the last of its call, which both processes then forget."""
     if isinstance(event, Answer):
         return not isinstance(event.value, Prepared)
     return isinstance(event, RequestError) or (isinstance(event, Chunk) and event.summary is not None)

@@ -1,4 +1,4 @@
-"""The engine process's way to the front end, for events from any thread and for its log."""
+"""Sends events from any thread of the engine process, and its log, to the front end."""
 
 import io
 import os
@@ -45,7 +45,7 @@ class Outbox:
 
     def _send(self, events: list[tuple[int, object]]) -> None:
         data = framed((time.monotonic(), events))
-        with self._writing, suppress(OSError):  # the thread that reads commands sees the link's end too
+        with self._writing, suppress(OSError):  # the command reader handles a closed link
             self._connection.sendall(data)
 
 

@@ -15,7 +15,7 @@ _USUAL_CAUSES: dict[int, str] = {
 
 
 class EngineProcess:
-    """It leads a process group, which keeps a terminal's Ctrl-C from it and holds all that it starts."""
+    """The engine process leads a process group: a terminal's Ctrl-C misses it, and its children end too."""
 
     def __init__(self, module: str = ENGINE_MODULE) -> None:
         self.connection, theirs = socket.socketpair()
@@ -30,7 +30,7 @@ class EngineProcess:
 
     def end(self) -> str:
         """Kill what is left of the group, wait for the process, and say how it ended."""
-        if self._process.returncode is None:  # until it has been waited for, no other can have its id
+        if self._process.returncode is None:  # the pid cannot be reused before `wait`
             with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group of zombies
                 os.killpg(self._process.pid, signal.SIGKILL)
         if (status := self._process.wait()) >= 0:

@@ -11,15 +11,15 @@ from tokenwire_server.api.errors import OverloadedError, RequestError, TooLargeE
 from tokenwire_server.serving.memory.quotas import Quotas
 
 _Result = TypeVar("_Result")
-# What a call holds beyond its need. It covers a read buffer, and lets a stream that is being read
-# go on when its principal's share is used up.
+# Headroom that each call reserves beyond its use. It covers a read buffer, and lets a stream that is
+# being read continue when its principal's quota is used up.
 _SPARE_BYTES = 64 * 2**10
 # Converting data that takes more memory than this can last long enough to delay a health probe.
 _LARGE_BYTES = 128 * 2**10
 
 
-class _Turns:
-    """The queues in which one principal's calls wait for each other, and for nobody else's."""
+class _Locks:
+    """The locks on which one principal's calls wait for each other, and never for another principal's."""
 
     def __init__(self) -> None:
         self.thread = asyncio.Lock()
@@ -35,14 +35,14 @@ class Buffers:
         self.total = total
         self.quotas = Quotas(total)
         self.lock = threading.Lock()  # large requests are counted on the threads that parse them
-        self._turns: WeakValueDictionary[str, _Turns] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, _Locks] = WeakValueDictionary()
 
-    def turns_of(self, principal: str) -> _Turns:
-        return self._turns.get(principal) or self._turns.setdefault(principal, _Turns())
+    def locks_of(self, principal: str) -> _Locks:
+        return self._locks.get(principal) or self._locks.setdefault(principal, _Locks())
 
 
 class MemoryAccount:
-    """Where a call's memory is counted. This one counts nothing, for work that no call has asked for."""
+    """Counts a call's memory. This base class counts nothing, for work such as the warm-up."""
 
     def take(self, size: int, what: str) -> None:
         """Count `size` more bytes, or raise the error that ends the call."""
@@ -59,7 +59,7 @@ class MemoryAccount:
 
 
 class Reservation(MemoryAccount):
-    """One call's part of the buffers. It counts nothing before `open` or after it."""
+    """One call's reservation from its principal's quota. It counts only while `open` is entered."""
 
     def __init__(self) -> None:
         self._buffers: Buffers | None = None
@@ -67,7 +67,7 @@ class Reservation(MemoryAccount):
 
     @contextmanager
     def open(self, buffers: Buffers, principal: str) -> Iterator[None]:
-        self._buffers, self._principal, self._turns = buffers, principal, buffers.turns_of(principal)
+        self._buffers, self._principal, self._locks = buffers, principal, buffers.locks_of(principal)
         try:
             self.take(0, "the call")
             yield
@@ -108,21 +108,21 @@ class Reservation(MemoryAccount):
     async def reading(self, most: int) -> AsyncIterator[None]:
         """Borrow room for a request whose size is not known until it has been read.
 
-        Most are small, so a principal's reads wait for each other before they would use up its share.
+        Most requests are small, so a principal's reads queue up rather than exhaust its quota.
         """
         assert self._buffers
-        turns, quotas = self._turns, self._buffers.quotas
-        async with turns.next_read:
-            while turns.reads and 2 * (quotas.held[self._principal] + most) > quotas.free - most:
-                turns.read_ended.clear()
-                await turns.read_ended.wait()
+        locks, quotas = self._locks, self._buffers.quotas
+        async with locks.next_read:
+            while locks.reads and 2 * (quotas.held[self._principal] + most) > quotas.free - most:
+                locks.read_ended.clear()
+                await locks.read_ended.wait()
         with self.borrowed(most, "the request"):
-            turns.reads += 1
+            locks.reads += 1
             try:
                 yield
             finally:
-                turns.reads -= 1
-                turns.read_ended.set()
+                locks.reads -= 1
+                locks.read_ended.set()
 
     async def convert(self, work: Callable[[], _Result], size: int | None = None) -> _Result:
         """Parse or serialize: small data in place, and large data on the principal's one thread.
@@ -131,16 +131,16 @@ class Reservation(MemoryAccount):
         """
         if (self._used if size is None else size) <= _LARGE_BYTES:
             return work()
-        async with self._turns.thread:
+        async with self._locks.thread:
             running = asyncio.get_running_loop().run_in_executor(None, work)
             try:
                 return await asyncio.shield(running)
             except asyncio.CancelledError:
-                # A thread cannot be stopped, so it keeps its turn and its memory until it ends.
+                # A thread cannot be stopped, so keep the lock and the memory until it ends.
                 await asyncio.gather(running, return_exceptions=True)
                 raise
             finally:
-                del running  # an error's traceback would make a cycle of it
+                del running  # an error's traceback holds this frame, which would close a reference cycle
 
 
 def _refusal(what: str, size: int, limit: int) -> RequestError:

@@ -20,7 +20,7 @@ def text_bytes(data: bytes | bytearray) -> int:
 
 
 def of_prefills(inputs: int, tokens: int, values: int) -> dict[str, int]:
-    """A call that generates nothing. A token has an id, and may have a segment or be a target."""
+    """Score, Classify or Embed. Each token counts twice: its id, and its segment or target id."""
     return {
         "the inputs": inputs * _PREFILL_BYTES + tokens * 2 * _ID_BYTES,
         "the reply": numbers_bytes(values),
@@ -28,7 +28,7 @@ def of_prefills(inputs: int, tokens: int, values: int) -> dict[str, int]:
 
 
 def numbers_bytes(count: int) -> int:
-    """The values in such a call's reply."""
+    """The numbers in a reply of Score, Classify or Embed."""
     return count * _NUMBER_BYTES
 
 

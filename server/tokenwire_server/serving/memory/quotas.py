@@ -1,4 +1,4 @@
-"""Divides a resource among principals, so that none of them can take it all."""
+"""Divides a resource among principals (keys, or else hosts), so that none can take it all."""
 
 from collections import Counter
 

@@ -161,7 +161,7 @@ class RequestPreparer:
             prompt_ids=prompt_ids,
             sampling=sampling,
             output=output,
-            # 53 bits survive a JavaScript number.
+            # A random seed has 53 bits, so that a JavaScript client can send it back exactly.
             seed=secrets.randbits(53) if sampling.seed is None else sampling.seed,
             room=room,
             rules=self._rules,
@@ -169,7 +169,7 @@ class RequestPreparer:
             fingerprint=self.fingerprint,
             overridden=overridden + overridden_in_chat,
             truncated_tokens=len(untruncated) - len(prompt_ids),
-            images=images.encoded(prompt, prompt_ids),  # last, as nothing else takes as long
+            images=images.encoded(prompt, prompt_ids),  # last, since the vision tower is the slowest part
         )
         thought = self.reply_format.thought_guide(plan, output, guide)
         return GenerationJob(
@@ -185,7 +185,7 @@ class RequestPreparer:
         return GenerationJob(request, self.vocabulary, deliver, self.decoder_start_id)
 
     def settled(self, source: Input) -> tuple[Input, Input, list[str]]:
-        """The checked input with its options filled in, the same to render, and what is overridden."""
+        """The checked input with its options filled in, the same to render, and what [fixed] overrode."""
         source = self.prompts.checked(source)
         if not isinstance(source, Chat):
             return source, source, []

@@ -55,7 +55,7 @@ def encode_texts(
     texts = [prompt + texts[0], *texts[1:]]
     if pooling.lowers_case:
         texts = [text.lower() for text in texts]
-    # Only a cut needs the prompt's length.
+    # Only truncation needs the prompt's length.
     protected = 0 if mode is Truncation.REFUSE else encoder.prompt_length(prompt)
     return encoder.encode(texts, budget, mode, protected)
 

@@ -61,7 +61,7 @@ class _Waves:
         self._submit(self._next_wave())
 
     def stop(self) -> Deliver | None:
-        """Submit no more. Only the first to call this gets `done`, so that a call ends once."""
+        """Submit no more waves. Only the first call returns `done`, so that the request ends once."""
         with self._lock:
             done, self._done = self._done, None
             self._waves.clear()
@@ -69,13 +69,13 @@ class _Waves:
 
     def __call__(self, item: Chunk | RequestError) -> None:
         wave: list[PrefillJob] = []
-        if isinstance(item, Chunk):  # a failed job stays pending, so that its wave can never pass for done
+        if isinstance(item, Chunk):  # a failed job stays pending, so that its wave never counts as done
             with self._lock:
                 self._pending -= 1
                 if self._pending:
                     return
                 wave = self._next_wave() if self._waves else []
-        # Outside the lock, because a backend may hold one of its own while it delivers.
+        # Submit outside the lock, because a backend may hold its own lock while it delivers.
         if wave:
             self._submit(wave)
         elif done := self.stop():
@@ -115,7 +115,7 @@ class Prefills(Generic[_Result]):
         self.value_count = value_count
         self.prompt_tokens = sum(len(each.encoded.token_ids) + len(each.encoder_ids) for each in inputs)
         self.jobs = [PrefillJob(_request(preparer, envelope, each), each.reader, waves) for each in inputs]
-        # Inputs of like length go together, as they need the least padding.
+        # Sort by length, so that a wave needs the least padding.
         self._by_length = sorted(self.jobs, key=lambda job: len(job.request.prompt_ids))
 
     def cancel(self) -> None:
@@ -127,13 +127,13 @@ class Prefills(Generic[_Result]):
         """Start the first wave. `done` gets a chunk once the last has ended, or the first error."""
         jobs = [*self._by_length]
         jobs[0].on_start = self.on_start
-        first = [[jobs.pop(0)]] if self._shares_prompt else []  # the others find its prompt in the cache
+        first = [[jobs.pop(0)]] if self._shares_prompt else []  # the others then get a prefix hit
         size = self._wave_size
         rest = (jobs[start : start + size] for start in range(0, len(jobs), size))
         self._waves.start([*first, *rest], backend, done)
 
     def wait(self, backend: Backend) -> Results[_Result]:
-        """Run them all, for a caller that can block."""
+        """Run all jobs and block for their results, for start-up and --check."""
         delivered: SimpleQueue[Chunk | RequestError] = SimpleQueue()
         self.run(backend, delivered.put)
         if isinstance(item := delivered.get(), RequestError):

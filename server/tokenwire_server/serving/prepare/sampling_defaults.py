@@ -24,7 +24,7 @@ class SamplingDefaults:
         self._chosen = {*saved, *tables}
         self.sampling = Sampling().overlaid(saved).overlaid(defaults).overlaid(fixed)
         if tables.get("temperature", 0) >= GREEDY_BELOW:
-            # The table stands for a call of `generate` that samples, with its top-k, whatever the route.
+            # A table that samples stands for `generate(do_sample=True)`, so no API default replaces top-k.
             self._chosen.add("top_k")
             self.sampling = replace(self.sampling, num_beams=tables.get("num_beams", 1))
 
@@ -70,7 +70,7 @@ class SamplingDefaults:
         return replace(sampling, max_new_tokens=most, min_new_tokens=least)
 
     def with_beams(self, sampling: Sampling, requested: Mapping[str, Any], grammar_field: str) -> Sampling:
-        """Default beams give way to a request that samples or is constrained. Others are then refused."""
+        """Turn default beams off for a request that samples or is constrained. Refuse explicit beams."""
         if sampling.num_beams == 1:
             return sampling
         conflicts = {

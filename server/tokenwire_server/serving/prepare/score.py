@@ -72,7 +72,7 @@ def prepare_score(
 
 @contextmanager
 def _blaming(field: str) -> Iterator[None]:
-    """The prompt has passed alone, so whatever is refused now is the candidate."""
+    """Name the candidate as the field of any error, since the prompt alone has passed its checks."""
     try:
         yield
     except InvalidRequestError as error:

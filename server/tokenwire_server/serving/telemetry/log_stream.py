@@ -24,7 +24,7 @@ class LogStream(io.TextIOBase):
         self._descriptor = target.fileno()
         self._changed = threading.Condition()
         self._backlog = bytearray()
-        self._dropped = 0  # since the log last said so
+        self._dropped = 0  # lines dropped since the log last reported any
         self._closing = False
         self._writer = threading.Thread(target=self._write_backlog, name="log", daemon=True)
         self._writer.start()
@@ -71,7 +71,7 @@ class LogStream(io.TextIOBase):
         while data:
             try:
                 del data[: os.write(self._descriptor, data)]
-            except BlockingIOError:  # the parent made it non-blocking
+            except BlockingIOError:  # the parent process made stderr non-blocking
                 select.select([], [self._descriptor], [])
             except OSError:  # a closed pipe, or a full disk
                 DROPPED_LINES.inc(data.count(b"\n"))

@@ -30,20 +30,21 @@ class Record:
     first_token: float | None = None
     last_token: float | None = None
     summary: Summary | None = None
-    prefill_summary: PrefillSummary | None = None  # in its place, for a call that generates nothing
+    prefill_summary: PrefillSummary | None = None  # replaces `summary` for Score, Classify and Embed
     received: bool = False  # whether the whole request has arrived
     reservation: Reservation = field(default_factory=Reservation)
 
     @property
     def tenant(self) -> str:
-        """Who takes turns with the others: the key, or on a server without keys the connection."""
+        """The unit of fair scheduling: the API key, or on a server without keys the connection."""
         return self.key_name or self.peer
 
     @property
     def principal(self) -> str:
-        """Whose buffers and prefix cache it uses: its key's, or without keys its host's.
+        """The owner of memory quotas and prefix cache entries: the API key, or without keys the host.
 
-        Connections are free, so they tell nobody apart. It holds no colon, which parts it from a cache salt.
+        A client can open any number of connections, so those cannot bound it. Colons are replaced, since
+        one separates the principal from the cache salt.
         """
         return self.key_name or self.peer.rpartition(":")[0].removeprefix("::ffff:").replace(":", "-")
 
@@ -59,7 +60,7 @@ class Record:
         timings = summary.timings if summary else self.prefill_summary
         metadata = {
             "method": self.method,
-            "request_id": self.request_id[:MAX_LABEL_BYTES],  # a longer one is refused
+            "request_id": self.request_id[:MAX_LABEL_BYTES],  # a longer id is refused, but still logged
             "status": self.status,
             "invalid_field": self.invalid_field or None,
             "key": self.key_name or None,

@@ -12,7 +12,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from tokenwire_server.serving.telemetry.record import Record
 
-# Also how long a collector that is down holds up the exit.
+# The export timeout, which is also how long an unreachable collector delays the exit.
 _EXPORT_SECONDS = 2
 _SERVER_FAULTS = ("INTERNAL", "UNAVAILABLE", "DEADLINE_EXCEEDED")
 _ADAPTER_METHODS = ("LoadAdapter", "UnloadAdapter", "ListAdapters")

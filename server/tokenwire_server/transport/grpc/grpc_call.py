@@ -76,7 +76,7 @@ def handlers(
 ) -> grpc.GenericRpcHandler:
     """The service's handlers. The servicer has a method that takes a GrpcCall for each of its RPCs."""
 
-    # Not a generator: gRPC leaves an abandoned one to the garbage collector, and the work would go on.
+    # `handle` is no generator: gRPC leaves an abandoned one to the GC, and its work would go on meanwhile.
     async def handle(method: str, _: Any, context: Context) -> None:
         answer: Callable[[GrpcCall], Awaitable[None]] = getattr(servicer, method)
         headers = {name: str(value) for name, value in context.invocation_metadata() or ()}
@@ -90,7 +90,7 @@ def handlers(
                 except (grpc.aio.BaseError, _NoRequestError):  # a write fails when the caller has gone
                     record.status = _cancellation_status(context, record)
                     context.set_code(grpc.StatusCode[record.status])
-        except RequestError as error:  # no other gets here, or gRPC would send its text to the caller
+        except RequestError as error:  # `calls.open` lets out no other, whose text gRPC would leak
             forget_frames(error)
             set_status(context, error)
 

@@ -59,7 +59,7 @@ def read_input(message: pb.GenerateRequest | pb.ScoreRequest | pb.TokenizeReques
 
 
 def read_token_ids(message: pb.TokenIds) -> core.TokenIds:
-    """Copied in slices, so that other threads get the GIL while millions of ids are read."""
+    """Copy the ids in slices, so that other threads get the GIL while millions are read."""
     ids = array("i")
     for start in range(0, len(message.ids), _IDS_AT_ONCE):
         ids.fromlist(message.ids[start : start + _IDS_AT_ONCE])
@@ -67,7 +67,7 @@ def read_token_ids(message: pb.TokenIds) -> core.TokenIds:
 
 
 def read_chat(chat: pb.Chat) -> Chat:
-    # Checked here too, before they are copied.
+    # Check the counts before the messages are copied. `Chat.checked` comes too late for that.
     limits.check_size("chat.messages", len(chat.messages), limits.MAX_MESSAGES, "messages")
     limits.check_size("chat.tools", len(chat.tools), limits.MAX_TOOLS, "tools")
     calls = sum(len(message.tool_calls) for message in chat.messages)

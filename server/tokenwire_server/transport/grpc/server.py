@@ -29,7 +29,7 @@ _OPTIONS = [
     ("grpc.server.max_pending_requests", _MAX_PENDING_CALLS),
     ("grpc.server.max_pending_requests_hard_limit", _MAX_PENDING_CALLS),
     ("grpc.server_max_unrequested_time_in_server", 600),  # seconds
-    # Or a call that its client has seen end would still count, and the next on that connection be refused.
+    # With overload protection, a call that its client has seen end still counts, and the next is refused.
     ("grpc.http.overload_protection", 0),
     # Keeps a stream's window at 64 KiB until it is read. gRPC would take in megabytes for each waiting call.
     ("grpc.http2.bdp_probe", 0),
@@ -40,7 +40,7 @@ _OPTIONS = [
     ("grpc.keepalive_time_ms", 60_000),
 ]
 _HEALTH_OPTIONS = [("grpc.max_receive_message_length", 1024)]
-# Lets the last writes out. An open health Watch uses all of it, so it is short.
+# How long `stop` lets the last writes out. It is short, since an open health Watch uses all of it.
 STOP_GRACE_SECONDS = 1.0
 
 
@@ -54,7 +54,7 @@ logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_late_departure)
 
 def _new_server(options: list[tuple[str, int]], max_connections: int) -> grpc.aio.Server:
     shared = [
-        ("grpc.so_reuseport", 0),  # or a second server would bind the same port without an error
+        ("grpc.so_reuseport", 0),  # with SO_REUSEPORT a second server would bind without an error
         ("grpc.max_allowed_incoming_connections", max_connections),
         ("grpc.server_handshake_timeout_ms", 1000 * limits.MAX_HEADER_SECONDS),
     ]

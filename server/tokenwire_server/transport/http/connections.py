@@ -31,7 +31,7 @@ class Connections:
         self._limit = limit
         self.open: set[Connection] = set()
         self.spare: dict[Connection, None] = {}  # those without an authenticated call, oldest first
-        self.quotas = Quotas(limit)  # of the others; it is never used up, so one is always spare
+        self.quotas = Quotas(limit)  # of busy connections; never used up, so one is always spare
 
     async def accept(self, listener: socket.socket, speaker: Speaker, tls: ssl.SSLContext | None) -> None:
         while True:
@@ -46,7 +46,7 @@ class Connections:
             if len(self.open) >= self._limit:
                 next(iter(self.spare)).close()
             Connection(self, accepted, speaker, tls)
-            await asyncio.sleep(0)  # so that closed sockets are let go as fast as new ones come
+            await asyncio.sleep(0)  # let closed sockets be released as fast as new ones come
 
 
 class Connection(asyncio.Protocol):
@@ -105,7 +105,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         self._transport = transport
-        transport.set_write_buffer_limits(high=1, low=0)  # so that waiting to write means waiting for all
+        transport.set_write_buffer_limits(high=1, low=0)  # `flushed` then waits for every byte
         self._http.connection_made(transport)
 
     def data_received(self, data: bytes) -> None:

@@ -22,7 +22,7 @@ _PIECE_BYTES = 64 * 2**10
 _STREAM_HEADERS = {
     "content-type": "text/event-stream",
     "cache-control": "no-cache",
-    "x-accel-buffering": "no",  # or nginx holds events back
+    "x-accel-buffering": "no",  # stops nginx from buffering events
 }
 
 
@@ -35,7 +35,7 @@ def _serialized(value: object) -> bytearray:
 
 
 def _event(value: Json | str, name: str = "") -> bytes:
-    # ASCII, because some clients also split lines at U+2028.
+    # JSON is escaped to ASCII, because some clients also split lines at U+2028.
     line = f"data: {value if isinstance(value, str) else json.dumps(value)}\n\n"
     return (f"event: {name}\n{line}" if name else line).encode()
 
@@ -107,7 +107,7 @@ class HttpCall:
         await self._send({"type": "http.response.start", "status": status, "headers": Headers(headers).raw})
 
     async def _write(self, data: bytes | bytearray) -> None:
-        # In pieces, as each waits until the last has left, and the connection would keep a copy of a whole.
+        # Write in pieces, each after the last has left, so that the connection never copies a whole reply.
         for start in range(0, len(data), _PIECE_BYTES):
             piece = bytes(data[start : start + _PIECE_BYTES])
             await self._send({"type": "http.response.body", "body": piece, "more_body": True})

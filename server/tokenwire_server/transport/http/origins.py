@@ -49,7 +49,7 @@ class _Guard:
         self._app = app
         self._origins = set(config.allow_origin)
         self._names = {_name_of(origin.partition("://")[2]) for origin in config.allow_origin}
-        # Beyond loopback a server has names that it cannot know.
+        # Check Host only on loopback: elsewhere the server cannot know all of its names.
         self._checks_host = is_loopback(config.http_listen or "")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -62,7 +62,7 @@ class _Guard:
     def _refused(self, headers: Headers) -> str:
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin")
         is_ours = _is_unforgeable(_name_of(host))
-        # After DNS rebinding a stranger's page has our address under its own name, and its GETs no Origin.
+        # DNS rebinding gives a stranger's page our address under its own Host, and GETs carry no Origin.
         if self._checks_host and not (is_ours or _name_of(host) in self._names):
             return f"the Host {host[:MAX_LABEL_BYTES]!r}"
         if origin is None or origin in self._origins or (is_ours and origin.partition("://")[2] == host):

@@ -70,7 +70,7 @@ class Replies:
 def _request(parsed: ParsedBody, index: int, model: Model, record: Record) -> RawRequest:
     prompt, offset = divmod(index, parsed.count)
     sampling = parsed.sampling
-    if "seed" in sampling:  # or a prompt's replies would all be the same; it wraps as an int64 does
+    if "seed" in sampling:  # each reply gets its own seed, which wraps as an int64 does
         sampling = {**sampling, "seed": (sampling["seed"] + offset + 2**63) % 2**64 - 2**63}
     source, options = parsed.inputs[prompt], Options(sampling, parsed.output, parsed.truncation)
     envelope = record.envelope(model.adapter, parsed.cache_salt)

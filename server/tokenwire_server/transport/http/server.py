@@ -16,7 +16,7 @@ from tokenwire_server.transport.tls import Certificates
 
 STOP_GRACE_SECONDS = 1
 _LAST_RESORT_SECONDS = 5
-# Longer than proxies keep an idle connection, or they would send a request into one that is closing.
+# The keep-alive timeout outlasts proxies' own, so that none sends a request into a closing connection.
 _IDLE_SECONDS = 620
 _BACKLOG = 2048
 UNSENT_BYTES = 64 * 2**10
@@ -45,9 +45,9 @@ class HttpServer:
             )
         except OSError:
             raise ListenError(listen) from None
-        # Accepted sockets inherit it. Without it, a token would wait for the last one to be acknowledged.
+        # Accepted sockets inherit TCP_NODELAY. Without it, each token would wait for the last one's ACK.
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # Or the kernel would take megabytes of a reply, which would then pass for sent.
+        # Bound the kernel's unsent bytes, or megabytes of a reply would count as sent while still queued.
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
         self._socket.setblocking(False)
         self._socket.listen(_BACKLOG)
@@ -81,7 +81,7 @@ class HttpServer:
         self._socket.close()
         self._server.should_exit = True
         await asyncio.wait([self._serving], timeout=STOP_GRACE_SECONDS)
-        # Calls that are left end as if their callers had gone. uvicorn would log a traceback for each.
+        # Close what is left as if the callers had gone. Left to uvicorn, each call would log a traceback.
         for connection in list(self._connections.open):
             connection.close()
         await self._serving

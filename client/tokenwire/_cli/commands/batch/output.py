@@ -50,9 +50,9 @@ class Results:
     def write(self, data: bytes) -> None:
         self._size += len(data)
         with writing(self._path):
-            while data:  # unbuffered, or a write that failed would fail again as the file is closed
+            while data:  # unbuffered, so that a failed write does not fail again on close
                 data = data[os.write(self._file.fileno(), data) :]
-            # A file that has lost its name takes writes without an error, and they vanish with it.
+            # Check that the path still names this file: writes to a deleted one succeed, and are lost.
             ours = os.fstat(self._file.fileno())
             is_in_place = self._path.exists() and os.path.samestat(ours, self._path.stat())
         if not is_in_place or ours.st_size != self._size:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tokenwire._cli.rows.row import Row, normal_name
 
-# --keep made these plain data, where it now copies them and they apply too.
+# In version 1, --keep only copied these columns. Now they also apply to the request.
 COPIED_ONLY = (
     "input",
     "thinking",

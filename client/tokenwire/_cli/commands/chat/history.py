@@ -31,7 +31,7 @@ class PrivateHistory(FileHistory):
         newest_first = [string, *self.load_history_strings()][:MAX_ENTRIES]
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            # A new file each time: it is made with mode 0600, and a kill leaves the old one whole.
+            # Write a new file each time: it gets mode 0600, and a kill leaves the old one whole.
             with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
                 temporary = Path(folder, self._path.name)
                 temporary.touch(0o600)

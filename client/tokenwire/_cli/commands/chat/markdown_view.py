@@ -59,7 +59,7 @@ class _View:
             self._draw_unsettled()
 
     def finish(self) -> None:
-        # Printed whole, and not cropped as the last frame would be.
+        # Clear the live view and print the rest whole, since rich would crop a last frame.
         self._live.update(SegmentLines([]), refresh=True)
         self._live.console.print(SegmentLines(self._lines(self._unsettled), new_lines=True))
 

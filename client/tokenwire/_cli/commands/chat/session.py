@@ -40,7 +40,7 @@ def run_chat(client: "tokenwire.Client", args: argparse.Namespace, options: dict
         return 0 if all(answered) else failures.FAILED
 
     terminal.note_if_watched(f"{args.adapter or info.model}; {_KEYS}")
-    # A handler, since KeyboardInterrupt could come in the middle of drawing, or between two turns.
+    # Handle SIGINT ourselves: a KeyboardInterrupt could come in the middle of drawing, or between turns.
     signal.signal(signal.SIGINT, lambda *_: chat.stop_reply())
     for text in _until_exit(typed_turns(keep_history=not args.no_history)):
         with typing_hidden():

@@ -33,13 +33,13 @@ def loss(measures: Sequence[Measure]) -> Estimate:
 
 
 def loss_difference(first: Sequence[Measure], second: Sequence[Measure]) -> Estimate:
-    """Paired by example, so that one being hard for both adds no noise."""
+    """The difference in loss, paired by example so that one that is hard for both models adds no noise."""
     (ours, own), (theirs, other) = _loss_terms(first), _loss_terms(second)
     return _around(ours - theirs, [left - right for left, right in zip(own, other, strict=True)])
 
 
 def match_rate(measures: Sequence[Measure]) -> Estimate:
-    """With Wilson's interval, which stays useful at 0% and 100%."""
+    """The exact-match rate with Wilson's interval, which stays useful at 0% and 100%."""
     count, rate = len(measures), fmean(measure.matches for measure in measures)
     weight = _Z**2 / count
     centre = (rate + weight / 2) / (1 + weight)
@@ -48,7 +48,7 @@ def match_rate(measures: Sequence[Measure]) -> Estimate:
 
 
 def match_difference(first: Sequence[Measure], second: Sequence[Measure]) -> Estimate:
-    """Paired by example, with Bonett and Price's interval: it adds one win to each side."""
+    """The paired difference in exact match, with Bonett and Price's interval: one more win for each side."""
     pairs = list(zip(first, second, strict=True))
     wins = sum(ours.matches and not theirs.matches for ours, theirs in pairs)
     losses = sum(theirs.matches and not ours.matches for ours, theirs in pairs)

@@ -43,7 +43,7 @@ class Comparison:
     next: str
     loss: Estimate
     exact_match: Estimate | None
-    beyond_noise: bool  # in what they are ranked by
+    beyond_noise: bool  # whether the measure that ranks them differs significantly
     differences: tuple[Difference, ...]
 
 

@@ -72,6 +72,6 @@ def _chosen_models(info: tokenwire.ModelInfo, patterns: Sequence[str]) -> list[M
     elif info.base_model:
         terminal.note("the base is left out, as the server does not offer it; see its --serve-base")
     names = [name for name in info.adapters if any(fnmatchcase(name, each) for each in patterns or ["*"])]
-    # By number, so that checkpoint-50 comes before checkpoint-100.
+    # Sort by number, so that checkpoint-50 comes before checkpoint-100.
     names.sort(key=lambda name: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), name))
     return models + [Model(name, name, info.adapter_fingerprints[name]) for name in names]

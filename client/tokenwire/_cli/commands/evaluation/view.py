@@ -26,7 +26,8 @@ def report_lines(report: Report) -> Iterator[str]:
     yield from _table(rows)
     yield ""
     measure = "lowest loss" if report.rank_by == "loss" else "most exact matches"
-    yield f"{report.best} has the {measure} on {report.examples} example{'s' * (report.examples != 1)}."
+    examples = "1 example" if report.examples == 1 else f"{report.examples} examples"
+    yield f"{report.best} has the {measure} on {examples}."
     [best] = (model for model in report.models if model.name == report.best)
     if twins := [m.name for m in report.models if m is not best and m.fingerprint == best.fingerprint != ""]:
         yield f"It has the same weights as {', '.join(twins)}."
@@ -63,7 +64,7 @@ def _range(estimate: Estimate, form: str) -> str:
 
 
 def _quoted(text: str) -> str:
-    """On one line, with its middle left out if it is long."""
+    """The text on one line, with its middle left out if it is long."""
     half = _SHOWN_CHARACTERS // 2
     return json.dumps(
         text if len(text) <= 2 * half else f"{text[:half]} ... {text[-half:]}", ensure_ascii=False

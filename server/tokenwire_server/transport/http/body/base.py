@@ -60,7 +60,7 @@ class _Anything:
 Json = dict[str, Any]
 Neutral = Mapping[str, Container[Any]]
 ANY = _Anything()  # the neutral values of a field that cannot change a reply
-Items = Annotated[list[_Item], Field(fail_fast=True)]  # or a million wrong items make a million errors
+Items = Annotated[list[_Item], Field(fail_fast=True)]  # one error, even for a million wrong items
 Texts = Annotated[Items[str], BeforeValidator(_as_texts)]
 TruncationName = Annotated[Truncation, BeforeValidator(_as_truncation)]
 # The types of the sampling parameters in JSON. Only those that are not plain scalars differ from Sampling's.
@@ -87,7 +87,7 @@ class Body(BaseModel):
             return data
         kept = {k: v for k, v in data.items() if v is not None and v not in cls.neutral.get(k, ())}
         known = {field.alias or name for name, field in cls.model_fields.items()}
-        # One more than a reply can name is enough to refuse the call.
+        # Keep one unknown key more than a reply can name, which is enough to refuse the call.
         unknown = set(islice((key for key in kept if key not in known), MAX_IGNORED_FIELDS + 1))
         return {key: value for key, value in kept.items() if key in known or key in unknown}
 

@@ -127,7 +127,7 @@ class _MessagesBody(ChatBody):
     options: _Options | None = None
 
     def api_defaults(self, count: int = 1) -> Json:
-        """A handler calls `generate`, so its top-k stays."""
+        """Keep the default top-k, since an endpoint's handler calls `generate`, which has one."""
         return {name: value for name, value in super().api_defaults(count).items() if name != "top_k"}
 
 

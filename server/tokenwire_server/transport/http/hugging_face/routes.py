@@ -57,7 +57,7 @@ class HuggingFaceApi:
             result["details"] = (
                 _details(reply.summary) | {"prefill": [], "tokens": tokens} | _reasoning(reply)
             )
-        # In a header, because callers of a handler may rely on the exact keys of its reply.
+        # The notes go in a header, because callers of a handler may rely on the exact keys of its reply.
         call.headers["x-tokenwire"] = json.dumps(notes_on(reply.summary, call.ignored_fields))
         await call.reply([result] if shape == "generated_text_list" else result)
 
@@ -73,7 +73,7 @@ async def _send_tokens(call: HttpCall, stream: AsyncIterator[tuple[int, Chunk]],
             token = _token(
                 token_id, text, chunk.logprobs[position].logprob if chunk.logprobs else None, model
             )
-            if text:  # callers drop a special token's text
+            if text:  # TGI's clients drop the text of a special token
                 token["special"] = False
             event: Json = {"index": len(texts), "token": token, "generated_text": None, "details": None}
             if is_last:

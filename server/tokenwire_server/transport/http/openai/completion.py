@@ -69,6 +69,6 @@ class CompletionWriter:
         return extensions
 
     def _prompt_ids(self, chunk: Chunk) -> Json:
-        """As in vLLM, a text completion has them in each choice, and a chat once, beside the choices."""
+        """The prompt's ids, if asked for. As in vLLM, they are in each text choice, but once in a chat."""
         wanted = self._body.return_token_ids and chunk.prompt_ids
         return {"prompt_token_ids": chunk.prompt_ids} if wanted else {}

@@ -55,7 +55,7 @@ class EmbeddingsBody(PoolingBody):
 
     def inputs(self) -> Inputs:
         inputs = _as_inputs(self.input, takes_pairs=False)
-        # Nothing shows whose ids they are, and clients of OpenAI send tiktoken's.
+        # Refuse token ids: OpenAI's clients send tiktoken's, and nothing tells those from this model's.
         if any(isinstance(each, TokenIds) for each in inputs):
             raise InvalidRequestError(
                 "input",

@@ -78,7 +78,7 @@ class PoolingApi:
             raise WrongTaskError(f"this model has {pooling.width} labels, and a reranker one: POST /classify")
 
         def ranked(results: list[Pooled]) -> Json:
-            # By the raw score, since a sigmoid makes high ones equal.
+            # Rank by the raw score, since a sigmoid rounds high scores to the same value.
             order = sorted(range(len(results)), key=lambda index: -results[index].values[0])
             return {"results": [entry(index, results[index]) for index in order[: body.top_n]]}
 

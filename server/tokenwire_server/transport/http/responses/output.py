@@ -51,7 +51,7 @@ class OutputWriter:
         if chunk.summary:
             self.status = "incomplete" if chunk.summary.finish_reason in _CUT_SHORT else "completed"
             only_thought = self._kind is _REASONING and self.status == "completed"
-            if only_thought or not (self._kind or self.items):  # agents take no message to mean "go on"
+            if only_thought or not (self._kind or self.items):  # without a message, agents would loop
                 events += self._open(_MESSAGE)
             events += self._close(self.status)
         return events

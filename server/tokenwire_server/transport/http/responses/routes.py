@@ -57,7 +57,7 @@ class ResponsesApi:
             return
 
         numbers = count()
-        # Held until the first chunk, so that a refusal still has its own status.
+        # These events wait for the first chunk, so that a refusal still has its own HTTP status.
         events: list[Json] = [
             {"type": f"response.{step}", "response": begun} for step in ("created", "in_progress")
         ]
