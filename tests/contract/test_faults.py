@@ -13,7 +13,8 @@ from tests.support.models.scripted import prompt_for
 from tests.support.server import wait_until
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_server.api.errors import DeadlineError
-from tokenwire_server.decoding.job import Job
+from tokenwire_server.api.request import Envelope
+from tokenwire_server.decoding.generation_job import GenerationJob
 
 ENDLESS = pb.GenerateRequest(prompt=prompt_for("endless"))
 
@@ -80,8 +81,8 @@ def test_running_out_of_memory_fails_one_request(scripted, path, error):
 def test_a_backend_never_starts_a_job_whose_deadline_has_passed(scripted):
     delivered = []
     with scripted.steps() as steps:
-        late = replace(make_request([5]), deadline=time.monotonic())
-        scripted.backend.submit(Job(late, byte_vocabulary(), delivered.append))
+        late = replace(make_request([5]), envelope=Envelope("late", deadline=time.monotonic()))
+        scripted.backend.submit(GenerationJob(late, byte_vocabulary(), delivered.append))
         wait_until(lambda: delivered)
         assert ([type(item) for item in delivered], steps.count) == ([DeadlineError], 0)
 

@@ -41,7 +41,7 @@ class Completion:
         sampling = self._request.sampling
         self.length += 1
         if token_id in self._vocabulary.end_ids and not sampling.ignore_eos:
-            self.end_token = self._text_of(token_id)
+            self.end_token = self._vocabulary.text_of(token_id)
             named = token_id in sampling.stop_token_ids or self.end_token in sampling.stop
             return self._finish_at(token_id) if named else self._finish(FinishReason.EOS)
         if token_id in sampling.stop_token_ids:
@@ -66,7 +66,7 @@ class Completion:
 
     def _feed(self, token_id: int) -> str:
         if token_id in self._skipped:
-            name = self._text_of(token_id)
+            name = self._vocabulary.text_of(token_id)
             # A skipped token counts only for a stop that spells it out; others match straight across it.
             wanted = any(name in stop for stop in self._request.sampling.stop)
             return self._stops.feed(name, shown=False) if wanted else ""
@@ -78,7 +78,7 @@ class Completion:
         return self._vocabulary.bytes_at_start(token_id) if at_start else self._vocabulary.bytes_of(token_id)
 
     def _finish_at(self, stop_token_id: int) -> str:
-        self.matched_stop = self._text_of(stop_token_id)
+        self.matched_stop = self._vocabulary.text_of(stop_token_id)
         return self._finish(FinishReason.STOP)
 
     def _finish(self, reason: FinishReason) -> str:
@@ -89,9 +89,6 @@ class Completion:
             reason, self.matched_stop = FinishReason.STOP, self._stops.matched
         self.finish_reason = reason
         return text
-
-    def _text_of(self, token_id: int) -> str:
-        return self._vocabulary.bytes_of(token_id).decode(errors="replace")
 
 
 class Trimmer:

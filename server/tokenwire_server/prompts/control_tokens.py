@@ -63,7 +63,7 @@ class ControlTokens:
         self._reply_ids = reply_ids
         self._encode = encode
         self._unknown_id = unknown_id
-        texts = {i: vocabulary.bytes_of(i).decode(errors="replace").strip() for i in ids if i in vocabulary}
+        texts = {i: vocabulary.text_of(i).strip() for i in ids if i in vocabulary}
         # A lone character that was named as an end token is ordinary text.
         self._texts = {token_id: text for token_id, text in texts.items() if len(text) > 1}
         # Arguments and schemas are JSON, where a token such as Gemma's <|"|> has an escape.

@@ -64,9 +64,7 @@ class Vocabulary:
         self._before = self.decode(self._anchor)
         self._after = self.decode(self._anchor * 2).removeprefix(self._before)
         self._bytes: dict[int, bytes] = {}
-        self.special_texts = {
-            i: self.bytes_of(i).decode(errors="replace") for i in self.special_ids if i in self
-        }
+        self.special_texts = {i: self.text_of(i) for i in self.special_ids if i in self}
 
     def ending_at(self, end_ids: Iterable[int]) -> Self:
         """A copy with these end tokens, which differ between adapters."""
@@ -79,9 +77,7 @@ class Vocabulary:
 
     @property
     def end_texts(self) -> list[str]:
-        return [
-            text for i in sorted(self.end_ids) if (text := self.bytes_of(i).decode(errors="replace").strip())
-        ]
+        return [text for i in sorted(self.end_ids) if (text := self.text_of(i).strip())]
 
     def special_in(self, text: str) -> dict[str, int]:
         """The ids of the special tokens that occur in a text, by their spelling."""
@@ -104,6 +100,9 @@ class Vocabulary:
         if token_id not in self._bytes:
             self._bytes[token_id] = self._find_bytes(token_id)
         return self._bytes[token_id]
+
+    def text_of(self, token_id: int) -> str:
+        return self.bytes_of(token_id).decode(errors="replace")
 
     def bytes_at_start(self, token_id: int) -> bytes:
         """The token's bytes at the start of a text, where SentencePiece drops the space before a word."""

@@ -69,7 +69,7 @@ class Service:
         """The text of a prompt that has been served. Every adapter has the same vocabulary."""
         assert self.engine.serving
         work = messages.Decode(token_ids, self.engine.serving.info.default_output.skip_special_tokens)
-        text: str = await self._ask_without_a_slot(work, "tokenize", record.tenant, record)
+        text: str = await self._ask_without_a_slot(work, "tokenize", record)
         return text
 
     async def generate(self, raw: RawRequest, record: Record) -> Chunk:
@@ -109,12 +109,12 @@ class Service:
     async def load_adapter(self, name: str, source: str, record: Record) -> AdapterInfo:
         self._serving()
         change = messages.LoadAdapter(name, source)
-        adapter: AdapterInfo = await self._ask_without_a_slot(change, "adapters", "", record)
+        adapter: AdapterInfo = await self._ask_without_a_slot(change, "adapters", record)
         return adapter
 
     async def unload_adapter(self, name: str, record: Record) -> None:
         self._serving()
-        await self._ask_without_a_slot(messages.UnloadAdapter(name), "adapters", "", record)
+        await self._ask_without_a_slot(messages.UnloadAdapter(name), "adapters", record)
 
     def set_fault(self, fault: str) -> None:
         """Record a backend fault, or clear it with "". A fault ends open calls, so callers can fail over."""
@@ -134,7 +134,7 @@ class Service:
     ) -> Tokenized:
         self.models().find(adapter)
         with self._admitted(record) as mailbox:
-            tokenized: Tokenized = await self._ask(mailbox, work, pool, record.tenant, adapter, record)
+            tokenized: Tokenized = await self._ask(mailbox, work, pool, adapter, record)
         record.reservation.take(estimates.tokenized_bytes(tokenized), "the reply")
         return tokenized
 
@@ -153,9 +153,7 @@ class Service:
         self, mailbox: Mailbox, request: messages.Work, pool: messages.Pool, record: Record
     ) -> Sequence[int]:
         """Have a job prepared, count its memory, and start it. Returns its prompt."""
-        prepared: messages.Prepared = await self._ask(
-            mailbox, request, pool, record.tenant, record.adapter, record
-        )
+        prepared: messages.Prepared = await self._ask(mailbox, request, pool, record.adapter, record)
         record.prompt_tokens = prepared.prompt_tokens
         for what, size in prepared.sizes.items():
             record.reservation.take(size, what)
@@ -163,26 +161,19 @@ class Service:
         mailbox.remote.start()
         return prepared.prompt_ids
 
-    async def _ask_without_a_slot(
-        self, work: messages.Work, pool: messages.Pool, tenant: str, record: Record
-    ) -> Any:
+    async def _ask_without_a_slot(self, work: messages.Work, pool: messages.Pool, record: Record) -> Any:
         with closing(Mailbox()) as mailbox:
-            return await self._ask(mailbox, work, pool, tenant, "", record)
+            return await self._ask(mailbox, work, pool, "", record)
 
     async def _ask(
-        self,
-        mailbox: Mailbox,
-        work: messages.Work,
-        pool: messages.Pool,
-        tenant: str,
-        adapter: str,
-        record: Record,
+        self, mailbox: Mailbox, work: messages.Work, pool: messages.Pool, adapter: str, record: Record
     ) -> Any:
         """Send work to the engine process and await its answer. The pickled copy is counted meanwhile."""
         data = await record.reservation.convert(partial(pickle.dumps, work, pickle.HIGHEST_PROTOCOL))
         mailbox.raise_if_failed()  # admission may have displaced the call meanwhile
         if pool == "tokenize" and len(data) > _LARGE_INPUT_BYTES:
             pool = "large"
+        tenant = "" if pool == "adapters" else record.tenant  # one tenant's tasks run in order
         with record.reservation.borrowed(len(data), "the request"):
             opened = messages.Open(data, pool, tenant, adapter, record.request_id[:MAX_LABEL_BYTES])
             mailbox.remote = self.engine.open(

@@ -7,11 +7,7 @@ from typing import Any
 from tokenwire_server.api.conversation import Chat, Message, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.decoding.constraints.grammar import Grammar
-from tokenwire_server.decoding.tools.enforcing import (
-    bare_grammar,
-    callable_tools,
-    form_grammar,
-)
+from tokenwire_server.decoding.tools.enforcing import bare_grammar, callable_tools, form_grammar
 from tokenwire_server.decoding.tools.other_syntaxes import BareSyntax, SavedSyntax
 from tokenwire_server.decoding.tools.reading import MALFORMED, FormSyntax, Syntax
 from tokenwire_server.decoding.tools.rules import FIELD, Rules

@@ -49,7 +49,7 @@ _THREADS: dict[m.Pool, int] = {
     "compile": 4,
     # A vision tower takes seconds too, and uses every core by itself.
     "images": 1,
-    # Changes of the adapters come from one tenant, and so are made one at a time and in order.
+    # Changes of the adapters all count as one tenant's, and so are made one at a time and in order.
     "adapters": 1,
 }
 _NICENESS: dict[m.Pool, int] = {"large": 10}

@@ -7,7 +7,6 @@ and a list of events, so that all of a step's tokens cost one write.
 import pickle
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from tokenwire_server.api.errors import RequestError
@@ -37,31 +36,26 @@ def read_frame(stream: BinaryIO) -> Any:
     raise EOFError
 
 
-@dataclass(frozen=True, slots=True)
-class Tokenize:
+class Tokenize(NamedTuple):
     source: Input
     envelope: Envelope
 
 
-@dataclass(frozen=True, slots=True)
-class TokenizeBare:
+class TokenizeBare(NamedTuple):
     text: str
 
 
-@dataclass(frozen=True, slots=True)
-class Decode:
+class Decode(NamedTuple):
     token_ids: Sequence[int]
     skip_special_tokens: bool
 
 
-@dataclass(frozen=True, slots=True)
-class LoadAdapter:
+class LoadAdapter(NamedTuple):
     name: str
     source: str
 
 
-@dataclass(frozen=True, slots=True)
-class UnloadAdapter:
+class UnloadAdapter(NamedTuple):
     name: str
 
 

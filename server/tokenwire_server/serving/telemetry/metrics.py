@@ -16,6 +16,11 @@ from tokenwire_server.engine.backend import EngineStats
 from tokenwire_server.serving.telemetry.record import Record
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
+_VLLM_NAMES = {
+    "requests_waiting": "vllm:num_requests_waiting",
+    "requests_running": "vllm:num_requests_running",
+    "kv_cache_usage_ratio": "vllm:kv_cache_usage_perc",
+}
 
 
 @dataclass(frozen=True)
@@ -109,26 +114,16 @@ class Metrics(Collector):
         stats = state.stats
         model_name = next(iter(self._config.model_name), self._config.model)
         gauges = [
-            ("ready", "", "1 while readiness is SERVING.", state.ready),
-            (
-                "requests_waiting",
-                "num_requests_waiting",
-                "Calls admitted and not yet running.",
-                state.waiting,
-            ),
-            ("requests_running", "num_requests_running", "Requests being computed.", stats.running),
-            (
-                "kv_cache_usage_ratio",
-                "kv_cache_usage_perc",
-                "Share held by requests, 0 to 1.",
-                stats.cache_usage,
-            ),
-            ("adapters", "", "Named adapters that are loaded.", len(state.adapters)),
+            ("ready", "1 while readiness is SERVING.", state.ready),
+            ("requests_waiting", "Calls admitted and not yet running.", state.waiting),
+            ("requests_running", "Requests being computed.", stats.running),
+            ("kv_cache_usage_ratio", "Share held by requests, 0 to 1.", stats.cache_usage),
+            ("adapters", "Named adapters that are loaded.", len(state.adapters)),
         ]
-        for name, vllm_name, about, value in gauges:
+        for name, about, value in gauges:
             yield GaugeMetricFamily(f"tokenwire_{name}", about, value)
-            if vllm_name and self._config.vllm_metrics:
-                alias = GaugeMetricFamily(f"vllm:{vllm_name}", about, labels=["model_name"])
+            if name in _VLLM_NAMES and self._config.vllm_metrics:
+                alias = GaugeMetricFamily(_VLLM_NAMES[name], about, labels=["model_name"])
                 alias.add_metric([model_name], value)
                 yield alias
         if self._config.vllm_metrics:

@@ -185,11 +185,7 @@ def _write_summary(summary: Summary) -> pb.Summary:
 
 
 def write_tokenized(tokenized: Tokenized) -> pb.TokenizeResponse:
-    return pb.TokenizeResponse(
-        token_ids=tokenized.token_ids,
-        rendered_prompt=tokenized.rendered_prompt,
-        token_bytes=tokenized.token_bytes,
-    )
+    return pb.TokenizeResponse(**_same_fields(pb.TokenizeResponse, tokenized))
 
 
 def _same_fields(kind: type[ProtoMessage], source: object) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tokenwire_server.api.errors import NotFoundError
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.config.settings import Config
-from tokenwire_server.serving.served_models import BASE
+from tokenwire_server.serving.served_models import BASE, ModelCard
 from tokenwire_server.serving.service import Service
 
 # What Hugging Face's clients and examples send when they have only an address.
@@ -18,8 +18,7 @@ class Model:
 
     name: str
     adapter: str
-    special_ids: frozenset[int]
-    do_sample_temperature: float
+    card: ModelCard
 
 
 class Models:
@@ -38,5 +37,4 @@ class Models:
                 known = ", ".join(self.names())
                 raise NotFoundError(f"there is no model {name[:MAX_LABEL_BYTES]!r}; the server has {known}")
             name = self._served_names[0]
-        card = models.find(adapter)
-        return Model(name, adapter, card.special_ids, card.do_sample_temperature)
+        return Model(name, adapter, models.find(adapter))

@@ -32,10 +32,15 @@ _PROBLEMS = {
 }
 
 
-def _as_texts(value: object) -> object:
-    if not isinstance(value, str | list):
-        raise ValueError("must be a string or a list of strings")
-    return [value] if isinstance(value, str) else value
+def string_or_list(of: str, as_entry: Callable[[str], object]) -> BeforeValidator:
+    """Validates a list, for which a lone string may stand as its one entry."""
+
+    def as_list(value: object) -> object:
+        if not isinstance(value, str | list):
+            raise ValueError(f"must be a string or a list of {of}")
+        return [as_entry(value)] if isinstance(value, str) else value
+
+    return BeforeValidator(as_list)
 
 
 def _as_biases(value: object) -> dict[int, float]:
@@ -61,7 +66,7 @@ Json = dict[str, Any]
 Neutral = Mapping[str, Container[Any]]
 ANY = _Anything()  # the neutral values of a field that cannot change a reply
 Items = Annotated[list[_Item], Field(fail_fast=True)]  # one error, even for a million wrong items
-Texts = Annotated[Items[str], BeforeValidator(_as_texts)]
+Texts = Annotated[Items[str], string_or_list("strings", str)]
 TruncationName = Annotated[Truncation, BeforeValidator(_as_truncation)]
 # The types of the sampling parameters in JSON. Only those that are not plain scalars differ from Sampling's.
 _JSON_TYPES: dict[str, Any] = SAMPLING_TYPES | {

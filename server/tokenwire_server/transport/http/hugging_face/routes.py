@@ -41,7 +41,7 @@ class HuggingFaceApi:
 
     async def _generate(self, call: HttpCall, record: Record, body: InputsBody, shape: str) -> None:
         model = self._models.find(body.parameters.adapter_id)
-        parsed = await record.reservation.convert(lambda: body.parsed(model.do_sample_temperature))
+        parsed = await record.reservation.convert(lambda: body.parsed(model.card.do_sample_temperature))
         if body.stream or body.parameters.stream:
             async with aclosing(self._replies.stream(parsed, model, record)) as stream:
                 await _send_tokens(call, stream, model)
@@ -93,7 +93,7 @@ def _reasoning(chunk: Chunk) -> Json:
 
 
 def _token(token_id: int, text: str, logprob: float | None, model: Model) -> Json:
-    special = token_id in model.special_ids
+    special = token_id in model.card.special_ids
     return {"id": token_id, "text": text, "logprob": logprob, "special": special}
 
 

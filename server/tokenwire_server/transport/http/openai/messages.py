@@ -10,10 +10,11 @@ from tokenwire_server.api.conversation import Message, Tool, ToolCall, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.image_inputs import Image
 from tokenwire_server.api.limits import MAX_MESSAGES, MAX_TOOLS, write_json
-from tokenwire_server.transport.http.body.base import ANY, Body, Items, Json, Neutral
+from tokenwire_server.transport.http.body.base import ANY, Body, Items, Json, Neutral, string_or_list
 
 # Where a hosted API should cut its prompt cache. Here every prefix is cached.
 CACHE_HINTS: Neutral = {"cache_control": ANY, "prompt_cache_breakpoint": ANY}
+AS_PARTS = string_or_list("parts", lambda text: {"type": "text", "text": text})
 
 
 class _TextPart(Body):
@@ -84,16 +85,10 @@ class _Call(Body):
         return ToolCall(self.id, self.function.name, text)
 
 
-def as_parts(content: object) -> object:
-    if not isinstance(content, str | list):
-        raise ValueError("must be a string or a list of parts")
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
-
-
 class _Message(Body):
     neutral: ClassVar[Neutral] = {**CACHE_HINTS, "annotations": ANY, "provider_specific_fields": ANY}
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Items[_Part], BeforeValidator(as_parts)] | None = None
+    content: Annotated[Items[_Part], AS_PARTS] | None = None
     tool_calls: Items[_Call] = Field([], max_length=MAX_TOOLS)
     tool_call_id: str = ""
     name: str = ""

@@ -26,12 +26,10 @@ class OpenAiApi:
         await call.reply(self._described(self._models.find(call.request.path_params["name"]).name))
 
     async def chat_completions(self, call: HttpCall, record: Record) -> None:
-        body = await call.body(ChatBody.read)
-        await self.complete(call, record, body)
+        await self.complete(call, record, await call.body(ChatBody.read))
 
     async def completions(self, call: HttpCall, record: Record) -> None:
-        body = await call.body(CompletionBody.read)
-        await self.complete(call, record, body)
+        await self.complete(call, record, await call.body(CompletionBody.read))
 
     async def complete(self, call: HttpCall, record: Record, body: ChatBody | CompletionBody) -> None:
         model = self._models.find(body.model)

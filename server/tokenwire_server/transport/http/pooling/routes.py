@@ -36,12 +36,10 @@ class PoolingApi:
         body = await call.body(EmbeddingsBody.read)
 
         def entry(index: int, result: Pooled) -> Json:
-            packs = body.encoding_format == "base64"
-            vector = (
-                base64.b64encode(result.values.astype("<f4").tobytes()).decode()
-                if packs
-                else result.values.tolist()
-            )
+            if body.encoding_format == "base64":
+                vector: object = base64.b64encode(result.values.astype("<f4").tobytes()).decode()
+            else:
+                vector = result.values.tolist()
             return {"object": "embedding", "index": index, "embedding": vector}
 
         await self._answer(call, record, body, "embed", _INPUT_NAMES, lambda results: _listed(entry, results))
@@ -58,15 +56,11 @@ class PoolingApi:
                 "scores": result.values.tolist(),
             }
 
+        def described(results: list[Pooled]) -> Json:
+            return _listed(entry, results) | {"labels": results[0].labels}
+
         names = _CHAT_NAMES if isinstance(body, ClassifyChatBody) else _INPUT_NAMES
-        await self._answer(
-            call,
-            record,
-            body,
-            "classify",
-            names,
-            lambda results: _listed(entry, results) | {"labels": results[0].labels},
-        )
+        await self._answer(call, record, body, "classify", names, described)
 
     async def rerank(self, call: HttpCall, record: Record) -> None:
         body = await call.body(RerankBody.read)

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import Field, PlainValidator
 
 from tokenwire_server.api.conversation import Message, ToolCall
 from tokenwire_server.api.image_inputs import Image
 from tokenwire_server.api.limits import MAX_MESSAGES
-from tokenwire_server.transport.http.body.base import ANY, Body, Items, Neutral
+from tokenwire_server.transport.http.body.base import ANY, Body, Items, Neutral, string_or_list
 from tokenwire_server.transport.http.openai.messages import (
+    AS_PARTS,
     CACHE_HINTS,
     DETAIL,
-    as_parts,
     by_type,
     read_data_url,
 )
@@ -37,7 +37,7 @@ class _ImagePart(Body):
         return read_data_url(f"{field}.image_url", self.image_url)
 
 
-_Parts = Annotated[Items[_Part], BeforeValidator(as_parts)]
+_Parts = Annotated[Items[_Part], AS_PARTS]
 _AnyPart = Annotated[_Part | _ImagePart, by_type("input_image", _ImagePart, _Part)]
 
 
@@ -48,7 +48,7 @@ class _Item(Body):
 
 class _Message(_Item):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Items[_AnyPart], BeforeValidator(as_parts)]
+    content: Annotated[Items[_AnyPart], AS_PARTS]
 
     def as_message(self, field: str) -> Message:
         parts = [part.as_part(f"{field}.content[{n}]") for n, part in enumerate(self.content)]
@@ -102,16 +102,10 @@ def _as_item(value: Any) -> _AnyItem:
     return _KINDS[kind].model_validate(value)
 
 
-def _as_items(value: object) -> object:
-    if not isinstance(value, str | list):
-        raise ValueError("must be a string or a list of items")
-    return [{"role": "user", "content": value}] if isinstance(value, str) else value
-
-
 InputItems = Annotated[
     Items[Annotated[_AnyItem, PlainValidator(_as_item)]],
     Field(max_length=MAX_MESSAGES),
-    BeforeValidator(_as_items),
+    string_or_list("items", lambda text: {"role": "user", "content": text}),
 ]
 
 
