@@ -22,6 +22,8 @@ from tokenwire_server.startup.deployment import deploy
 PATIENCE = 120
 # A channel whose window stays small, so that the server's writes block after a few tokens.
 SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+# A tiny model gains nothing from a second thread, which spins on the core of another pytest worker.
+_VARIABLES = {"TOKENWIRE_LISTEN": "127.0.0.1:0", "TOKENWIRE_THREADS": "1"}
 
 
 def wait_until(condition):
@@ -87,7 +89,7 @@ class EngineThread:
 
 class Server:
     def __init__(self, model, *flags, deploy=deploy, wait=True, **connection):
-        config = read_config(["--model", str(model), *map(str, flags)], {"TOKENWIRE_LISTEN": "127.0.0.1:0"})
+        config = read_config(["--model", str(model), *map(str, flags)], _VARIABLES)
         started = Future()
         self.ended = Future()
         self._engine = EngineThread(deploy)
