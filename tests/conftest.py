@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,6 +34,24 @@ def pytest_sessionstart():
             pytest.exit("torch finds no GPU; `make test-gpu-kernels` needs none", pytest.ExitCode.USAGE_ERROR)
         # cuDNN rounds a convolution's float32 inputs to 11 bits, and the references are from a CPU.
         torch.backends.cudnn.allow_tf32 = False
+
+
+_FROZEN_MODULES = pytest.StashKey()
+
+
+def pytest_runtest_setup(item):
+    """Keep the garbage collector off what has been imported, as the engine process does.
+
+    Each server runs a full collection as it starts, which would walk all of torch and transformers.
+    """
+    if item.config.stash.get(_FROZEN_MODULES, 0) != len(sys.modules):
+        item.config.stash[_FROZEN_MODULES] = len(sys.modules)
+        gc.collect()
+        gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton's bindings report their frozen objects as leaks at exit
 
 
 @pytest.fixture(scope="session", autouse=True)
