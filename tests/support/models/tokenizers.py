@@ -11,12 +11,12 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 )
+_LETTERS = bytes_to_unicode()
 
 
 def spell(piece):
     """A piece of text or bytes as byte-level BPE writes it in a vocabulary."""
-    letters = bytes_to_unicode()
-    return "".join(letters[byte] for byte in (piece.encode() if isinstance(piece, str) else piece))
+    return "".join(_LETTERS[byte] for byte in (piece.encode() if isinstance(piece, str) else piece))
 
 
 def _numbered(tokens):
