@@ -3,7 +3,6 @@
 As with a real graph, a replay runs none of the model's Python and touches only the tensors of the capture.
 """
 
-from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -15,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
-from tests.support import ptx
+from tests.support import ptx, quick_interpreter
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models import gpu
 from tokenwire_server.runners.cpu import runner as native
@@ -75,20 +74,6 @@ def _not_on_a_cpu(model):
     raise UnsupportedError("the model is not on a CPU")
 
 
-def _quicken_the_interpreter(patch):
-    """Half of its time goes to overflow checks that it ignores, and to setting itself up at each call."""
-    builder, call, set_up = interpreter.interpreter_builder, interpreter.InterpretedFunction.__call__, set()
-
-    def quick_call(function, *args, **kwargs):
-        if function in set_up:
-            return function.rewrite()(*args, **kwargs)
-        set_up.add(function)
-        return call(function, *args, **kwargs)
-
-    patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
-    patch.setattr(interpreter.InterpretedFunction, "__call__", quick_call)
-
-
 def _inline_asm(builder, text, constraints, values, types, is_pure, pack):
     """Each call of the PTX takes `pack` neighbouring elements of each operand, in one register."""
     shape, kinds = values[0].data.shape if values else (1,), [kind.scalar for kind in types]
@@ -118,7 +103,7 @@ def multiply_like_tensor_cores(patch):
 
 
 def simulate(patch):
-    _quicken_the_interpreter(patch)
+    quick_interpreter.quicken(patch)
     patch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", _inline_asm)
     # It runs programs one by one.
     patch.setattr(attention, "_PROGRAMS", 1)
