@@ -9,10 +9,13 @@ VERSIONS ?= oldest newest
 HYBRID_TESTS := tests/contract $(patsubst %,--ignore tests/contract/test_%.py,adapters fine_tunes parity rope_scaling)
 # The Python of a GPU host, for test-gpu-kit.
 HOST_PYTHON ?= python3.12
+# The processes of a test suite. With 0, pytest's own runs the tests.
+WORKERS ?= 2
 # More flags for the server, pytest or the benchmark.
 ARGS ?=
 
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS)
 FAMILY_MODELS := $(addprefix $(PEERS)/models/random-,gemma3-270m qwen3.5-0.8b qwen3-moe-1b)
 PROTOS := $(wildcard protos/tokenwire/v1/*.proto)
 RELEASED := protos/released.binpb
@@ -37,25 +40,25 @@ run: .venv/.server ## serve MODEL on 127.0.0.1:50051
 	@$(BIN)/tokenwire-server --model "$(MODEL)" $(ARGS)
 
 test: .build/kernels/.ready ## run the tests
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) --dist loadfile $(ARGS)
 
 test-families: .build/kernels/.ready ## check every model family, and its LoRAs, against transformers
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 tests/families $(ARGS)
+	$(PYTEST) tests/families $(ARGS)
 
 test-hybrid: .build/kernels/.ready ## run the contract suite on a model with recurrent state
-	TEST_MODEL=hybrid OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(HYBRID_TESTS) $(ARGS)
+	TEST_MODEL=hybrid $(PYTEST) --dist loadfile $(HYBRID_TESTS) $(ARGS)
 
 test-clients: .build/kernels/.ready .build/clients/.ready ## run LiteLLM, LangChain, lm-eval and other clients against a server
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/third_party $(ARGS)
 
 test-tasks: .build/kernels/.ready .build/references/.ready ## check Classify, Embed and `tokenwire eval` against their libraries
-	PYTHONPATH=$(CURDIR)/.build/references OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile tests/tasks $(ARGS)
+	PYTHONPATH=$(CURDIR)/.build/references $(PYTEST) --dist loadfile tests/tasks $(ARGS)
 
 test-kernels: ## check the NEON and AVX-512 kernels under emulation; see tests/kernels/run
 	tests/kernels/run
 
 test-gpu-kernels: .venv/.dev ## check the GPU path without a GPU: interpreted, and compiled ahead of time
-	TEST_GPU=simulated OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile tests/gpu $(ARGS)
+	TEST_GPU=simulated $(PYTEST) --dist loadfile tests/gpu $(ARGS)
 
 # -v names each test as it ends, so that a run that is cut short still shows what failed.
 test-gpu: ## run the GPU tests and the contract suite on CUDA
@@ -76,7 +79,7 @@ test-gpu-kit: .build/gpu-host/.ready ## after gpu-kit, rehearse it with a GPU ho
 
 test-versions: $(VERSIONS:%=.build/%/.ready) ## run the contract and GPU tests on the oldest and the newest dependencies
 	for versions in $(VERSIONS); do \
-		pytest="env OMP_NUM_THREADS=1 .build/$$versions/bin/pytest --numprocesses 2 --dist loadfile $(ARGS)"; \
+		pytest="env OMP_NUM_THREADS=1 .build/$$versions/bin/pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)"; \
 		$$pytest tests/contract && TEST_GPU=simulated $$pytest tests/gpu || exit; \
 	done
 
@@ -183,15 +186,16 @@ $(PEERS)/models/%/tokenizer.json: | .venv/.bench
 
 .build/references/.ready: .build/protoc/.ready
 	rm -rf $(@D)
-	.build/protoc/bin/pip install -q --no-deps --target $(@D) --group references
+	.build/protoc/bin/pip install -q --no-compile --no-deps --target $(@D) --group references
 	@touch $@
 
-# guidellm depends on torch, and pip alone would take a CUDA build.
+# guidellm depends on torch, and pip alone would take a CUDA build. The jobs import little of what is
+# installed, so Python compiles that and pip nothing.
 .build/clients/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	scripts/install_torch $(@D) cpu
+	PIP_COMPILE=0 scripts/install_torch $(@D) cpu
 	$(@D)/bin/pip install -q 'pip>=25.1'
-	$(@D)/bin/pip install -q --group clients
+	$(@D)/bin/pip install -q --no-compile --group clients
 	@touch $@
 
 # What the kit brings is removed, in case that a host's package pulled it in.
