@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from benchmarks.gpu.compiled import compile_launches
-from tokenwire_server.hf.quantized.bnb_layers import bitsandbytes, four_bit_parts
+from tokenwire_server.models.weights.bnb import bitsandbytes
+from tokenwire_server.hf.quantized.bnb_layers import four_bit_parts
 from tokenwire_server.models import gpu
 from tokenwire_server.models.lora.low_rank import LowRank
 from tokenwire_server.runners.torch.kernels.linear import lora

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tokenwire_server.hf.quantized.bnb_layers import bitsandbytes
+from tokenwire_server.models.weights.bnb import bitsandbytes
 
 
 def projection_shapes(model: str) -> dict[str, tuple[int, ...]]:

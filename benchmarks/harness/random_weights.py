@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from transformers import BitsAndBytesConfig
 
-from tokenwire_server.hf.quantized.bnb_layers import bitsandbytes
+from tokenwire_server.models.weights.bnb import bitsandbytes
 
 
 def noise(*shape: int, device: str = "cpu") -> torch.Tensor:

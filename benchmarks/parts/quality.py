@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tokenwire
 from benchmarks.harness.results import Results, markdown
 from benchmarks.harness.systems import tokenwire_server
-from tokenwire_server.hf.quantized import bnb_layers
+from tokenwire_server.hf.quantized import bnb_layers, methods
 
 # Written for this benchmark, so that no model has learnt it by heart.
 TEXT = Path(__file__).parents[1] / "text.txt"
@@ -23,7 +23,7 @@ TEXT = Path(__file__).parents[1] / "text.txt"
 
 def _reference(model_name: str, quantize: str, token_ids: list[int]) -> tuple[float, float]:
     """The perplexity, and the most that an input of a linear layer exceeds the median of its row."""
-    options = bnb_layers.load_options(quantize, None, on_cpu=True, keeps_fp8=False)
+    options = methods.load_options(quantize, None, on_cpu=True, keeps_fp8=False)
     model: Any = AutoModelForCausalLM.from_pretrained(
         model_name, dtype=torch.float32, device_map="cpu", **options
     )

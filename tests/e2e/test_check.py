@@ -97,7 +97,7 @@ def test_a_dropped_adapter_fails_even_within_16_bit_tolerances(checked, fine_tun
 
 def test_the_servers_model_is_gone_before_the_reference_loads(checked, fine_tunes, monkeypatch):
     hosts = []
-    init, load = adapter_loader.AdapterLoader.__init__, command.load_plainly
+    init, load = adapter_loader.AdapterLoader.__init__, command.load_with_peft
     monkeypatch.setattr(
         adapter_loader.AdapterLoader,
         "__init__",
@@ -105,7 +105,7 @@ def test_the_servers_model_is_gone_before_the_reference_loads(checked, fine_tune
             hosts.append(weakref.ref(started.host._model)) or init(self, started, config)
         ),
     )
-    monkeypatch.setattr(command, "load_plainly", lambda *given: hosts.append(hosts[0]()) or load(*given))
+    monkeypatch.setattr(command, "load_with_peft", lambda *given: hosts.append(hosts[0]()) or load(*given))
     gc.collect()
     assert checked(fine_tunes["lora"].folder, "--runner", "torch")[0]
     assert hosts[1] is None

@@ -13,12 +13,14 @@ from tests.support.models.checkpoints import save_random
 from tests.support.models.fine_tunes import CASES, FineTune, load, peft
 from tests.support.models.int4 import edit_quantization, save_4_bit, save_w4a16
 from tests.support.models.reference import Reference
+from tests.support.runners import loaded_by_transformers
 from tests.support.server import Server
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
-from tokenwire_server.hf.checkpoint import load_checkpoint
+from tokenwire_server.hf.quantized.packed_tensor import Int4Weight
 from tokenwire_server.models.files import formats
 from tokenwire_server.models.weights import int4
+from tokenwire_server.startup.deployment import deploy
 
 
 def answers_of(model, folder):
@@ -70,8 +72,8 @@ def test_gptq_and_awq_stay_4_bit_and_take_a_lora(tmp_path, layout, group, act_or
     dense = save_4_bit(tmp_path, layout, group, act_order)
     monkeypatch.setattr(formats, "find_spec", lambda package: None)
     check_with_a_lora(tmp_path, dense, *PATHS["native"])
-    model = load_checkpoint(Config(model=str(tmp_path), device="cpu")).model
-    assert isinstance(model.model.layers[1].mlp.down_proj.weight, int4.Int4Weight)
+    model = loaded_by_transformers(tmp_path)
+    assert isinstance(model.model.layers[1].mlp.down_proj.weight, Int4Weight)
 
 
 def test_layers_that_order_one_input_differently_are_not_run_natively(tmp_path):
@@ -144,7 +146,7 @@ def test_a_layout_that_we_would_misread_is_refused(tmp_path, settings, message, 
     edit_quantization(tmp_path, **settings)
     monkeypatch.setattr(formats, "find_spec", lambda package: None)
     with pytest.raises(StartupError, match=message):
-        load_checkpoint(Config(model=str(tmp_path)))
+        deploy(Config(model=str(tmp_path)))
 
 
 def test_a_missing_tensor_is_named(tmp_path):
@@ -153,7 +155,7 @@ def test_a_missing_tensor_is_named(tmp_path):
     del tensors["model.layers.1.mlp.up_proj.qzeros"]
     save_file(tensors, tmp_path / "model.safetensors")
     with pytest.raises(StartupError, match=r"model\.layers\.1\.mlp\.up_proj.* lacks its qzeros"):
-        load_checkpoint(Config(model=str(tmp_path)))
+        deploy(Config(model=str(tmp_path)))
 
 
 def test_act_order_without_its_order_is_refused(tmp_path):
@@ -162,7 +164,7 @@ def test_act_order_without_its_order_is_refused(tmp_path):
     tensors = load_file(tmp_path / "model.safetensors")
     save_file({n: t for n, t in tensors.items() if "g_idx" not in n}, tmp_path / "model.safetensors")
     with pytest.raises(StartupError, match="lacks its g_idx"):
-        load_checkpoint(Config(model=str(tmp_path)))
+        deploy(Config(model=str(tmp_path)))
 
 
 def test_w4a16_with_a_note_of_sparsity_is_read_if_it_is_stored_dense(tmp_path, monkeypatch):
@@ -173,10 +175,10 @@ def test_w4a16_with_a_note_of_sparsity_is_read_if_it_is_stored_dense(tmp_path, m
         answers_of(dense, tmp_path).check(server.client.generate)
     edit_quantization(tmp_path, sparsity_config={"format": "sparse-24-bitmask"})
     with pytest.raises(StartupError, match="pip install compressed-tensors"):
-        load_checkpoint(Config(model=str(tmp_path)))
+        deploy(Config(model=str(tmp_path)))
 
 
 def test_a_width_that_int4_cannot_hold_is_named(tmp_path):
     save_random(tmp_path, "llama", intermediate_size=100)
     with pytest.raises(StartupError, match="multiples of 8, and one is 100"):
-        load_checkpoint(Config(model=str(tmp_path), quantize="int4"))
+        deploy(Config(model=str(tmp_path), quantize="int4"))

@@ -104,7 +104,7 @@ def test_the_folder_above_an_adapter_counts_if_it_fits_the_base(
         (adapter.parent / "tokenizer.json").write_text("{}")
     (adapter.parent / "chat_template.jinja").write_text("tuned")
     (adapter.parent / "generation_config.json").write_text('{"eos_token_id": 77}')
-    found = checkpoint.load_checkpoint(
+    found = checkpoint.Checkpoint(
         Config(str(adapter), base_model=str(base), device="cpu")
     ).metadata.generation
     fits = above not in ("unrelated", "broken")
@@ -255,7 +255,7 @@ def test_a_named_adapter_finds_its_parts_by_the_same_rule_and_takes_none_from_th
 
 
 def test_trained_token_rows_survive_the_hooks_that_spread_a_model_over_devices(fine_tunes, monkeypatch):
-    load = checkpoint._load_weights
+    load = checkpoint.load_model
 
     def spread(*arguments):
         model = load(*arguments)
@@ -263,7 +263,7 @@ def test_trained_token_rows_survive_the_hooks_that_spread_a_model_over_devices(f
             add_hook_to_module(table, AlignDevicesHook("cpu"))
         return model
 
-    monkeypatch.setattr(checkpoint, "_load_weights", spread)
+    monkeypatch.setattr(checkpoint, "load_model", spread)
     assert_serves(
         fine_tunes["token_rows"], fine_tunes["token_rows"].folder, "--runner", "torch", "--device", "cpu"
     )

@@ -20,9 +20,9 @@ from tokenwire import Client
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.hf import footprint
-from tokenwire_server.hf.checkpoint import load_checkpoint
-from tokenwire_server.hf.quantized import bnb_layers
 from tokenwire_server.models import placement
+from tokenwire_server.models.weights import bnb
+from tokenwire_server.startup.deployment import deploy
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
 
@@ -62,14 +62,14 @@ def test_fp8_stays_fp8_on_a_new_card_only_if_code_from_the_hub_may_run(tmp_path,
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", note_options)
     with pytest.raises(StartupError, match=f"dequantize: {not trusted}"):
-        load_checkpoint(Config(str(tmp_path), trust_remote_code=trusted))
+        deploy(Config(str(tmp_path), trust_remote_code=trusted))
 
 
 def test_a_format_that_only_a_hub_kernel_runs_needs_trust(tmp_path):
     save_random(tmp_path, "llama")
     edit_quantization(tmp_path, quant_method="fbgemm_fp8")
     with pytest.raises(StartupError, match="fetches from the hub and runs; give --trust-remote-code"):
-        load_checkpoint(Config(str(tmp_path)))
+        deploy(Config(str(tmp_path)))
 
 
 def test_the_engine_process_can_fetch_no_kernel(fine_tunes):
@@ -93,12 +93,12 @@ def test_fp8_on_a_cpu_is_sized_as_it_will_be_held(tmp_path, monkeypatch):
     byte_level().save_pretrained(tmp_path)
     monkeypatch.setattr(footprint, "available_memory", lambda: 32 * 2**30)
     with pytest.raises(StartupError, match=r"need at least 61\.0 GiB.*give it more$"):
-        load_checkpoint(Config(str(tmp_path), device="cpu"))
+        deploy(Config(str(tmp_path), device="cpu"))
 
 
 def save_dynamic(base, folder, bits):
     """Gemma 3 as unsloth saved it: some layers are skipped, under the names of transformers 4."""
-    bnb_layers.bitsandbytes()
+    bnb.bitsandbytes()
     skipped = [
         "lm_head",
         "model.multi_modal_projector",
@@ -138,4 +138,4 @@ def test_codes_without_their_scales_are_refused(families, tmp_path):
         {n: t for n, t in tensors.items() if "1.mlp.up_proj.weight." not in n}, tmp_path / "model.safetensors"
     )
     with pytest.raises(StartupError, match="up_proj is saved as quantized codes, without their scales"):
-        load_checkpoint(Config(str(tmp_path), device="cpu"))
+        deploy(Config(str(tmp_path), device="cpu"))

@@ -13,10 +13,9 @@ from tests.support.models.checkpoints import save_random
 from tests.support.models.fine_tunes import FineTune
 from tests.support.models.reference import STORY, Reference
 from tests.support.models.tokenizers import byte_level
+from tests.support.runners import loaded_by_transformers
 from tests.support.server import Server
 from tokenwire_server.api.errors import StartupError
-from tokenwire_server.config.settings import Config
-from tokenwire_server.hf.checkpoint import load_checkpoint
 from tokenwire_server.models.files import formats
 
 
@@ -88,7 +87,7 @@ def test_a_saved_copy_of_a_computed_buffer_is_passed_over(tmp_path, prefix):
     edit_tensors(
         tmp_path, lambda old: {prefix + n.removeprefix("model."): t for n, t in (old | buffer).items()}
     )
-    loaded = load_checkpoint(Config(model=str(tmp_path), device="cpu", dtype="float32")).model
+    loaded = loaded_by_transformers(tmp_path, dtype="float32")
     token_ids = torch.tensor([[50, 60, 70]])
     torch.testing.assert_close(loaded(token_ids).logits, saved(token_ids).logits)
 

@@ -15,16 +15,12 @@ from tests.support.models.family_configs import FAMILIES
 from tests.support.models.fine_tunes import FineTune, peft
 from tests.support.models.reference import Reference
 from tests.support.models.tokenizers import byte_level
+from tests.support.runners import loaded_by_transformers
 from tests.support.server import Server
 from tokenwire_server.api.errors import StartupError
-from tokenwire_server.config.reading import read_config
 from tokenwire_server.hf import checkpoint
 
 LOADED = "model.language_model"
-
-
-def loaded(folder, *flags):
-    return checkpoint.load_checkpoint(read_config(["--model", str(folder), "--device", "cpu", *flags], {}))
 
 
 def trained(base, folder, **settings):
@@ -45,7 +41,7 @@ def rename(folder, decoder):
 def test_no_tower_is_held_or_counted_and_the_logits_are_the_saving_classes(families, name, monkeypatch):
     counted = []
     monkeypatch.setattr(checkpoint, "check_fits_in_memory", lambda size, _: counted.append(size))
-    model, whole = loaded(families[name].folder).model, load_as_saved(families[name].folder)
+    model, whole = loaded_by_transformers(families[name].folder), load_as_saved(families[name].folder)
     text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
     assert set(model.parameters()) == text
     assert counted == [sum(parameter.nbytes for parameter in text)]
@@ -138,7 +134,7 @@ def test_gemma_3n_needs_no_timm_and_keeps_the_embedders_that_text_passes_through
         whole = Gemma3nForConditionalGeneration(config).eval()
     whole.save_pretrained(tmp_path)
     byte_level().save_pretrained(tmp_path)
-    model, token_ids = loaded(tmp_path).model, torch.tensor([[50, first, first + 3, 70]])
+    model, token_ids = loaded_by_transformers(tmp_path), torch.tensor([[50, first, first + 3, 70]])
     assert not [name for name, _ in model.named_parameters() if "tower" in name]
     torch.testing.assert_close(model(token_ids).logits, whole(token_ids).logits, atol=1e-4, rtol=0)
 
@@ -166,5 +162,5 @@ def test_added_tokens_get_the_mean_row_of_the_per_layer_table(tmp_path, name, ro
     model.resize_token_embeddings(size, mean_resizing=False)
     settings = peft.LoraConfig(target_modules=r".*(language_model|^model)\.layers.*q_proj")
     peft.get_peft_model(model, settings).save_pretrained(tmp_path / "lora", save_embedding_layers=True)
-    table = loaded(tmp_path / "lora").model.get_decoder().embed_tokens_per_layer.weight
+    table = loaded_by_transformers(tmp_path / "lora").get_decoder().embed_tokens_per_layer.weight
     torch.testing.assert_close(table, torch.cat([saved, saved.mean(dim=0).expand(size - rows, -1)]))

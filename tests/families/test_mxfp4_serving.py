@@ -17,7 +17,7 @@ from tokenwire_server.api.errors import LoadError, StartupError
 from tokenwire_server.api.request import Adapter
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.hf.quantized import packed_tensor
-from tokenwire_server.models.weights.mxfp4 import Mxfp4Stack
+from tokenwire_server.hf.quantized.packed_tensor import Mxfp4Stack
 
 STACK = "model.layers.1.mlp.experts.down_proj"
 LORAS = {

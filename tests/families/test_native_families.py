@@ -25,21 +25,21 @@ from tests.support.models.reference import Reference
 from tests.support.runners import (
     native_runner,
     paged_logits,
+    quantized,
     random_sequences,
     random_updates,
-    stock_logits,
+    reference_logits,
     worst_error,
 )
 from tests.support.server import Server
 from tokenwire_server.api.request import Adapter
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.hf.lora.hooks import AdapterHooks
+from tokenwire_server.hf.placed import convert
 from tokenwire_server.hf.quantized import packed_tensor
-from tokenwire_server.hf.quantized.bnb_layers import bitsandbytes
-from tokenwire_server.hf.quantized.packed_layers import quantize_layers
-from tokenwire_server.models.placement import convert
 from tokenwire_server.models.rope import recompute_after
 from tokenwire_server.models.weights import int4
+from tokenwire_server.models.weights.bnb import bitsandbytes
 
 ODD = {"hidden_size": 90, "intermediate_size": 203, "num_attention_heads": 6, "num_key_value_heads": 3}
 # What a family needs beside ODD for its heads to be whole.
@@ -102,7 +102,7 @@ def check_with_mixed_adapters(model):
     expected = []
     for tokens, updates in zip(sequences, chosen, strict=True):
         with hooks.applied_throughout(updates and hooks.prepare(updates)):
-            expected += stock_logits(model, [tokens])
+            expected += reference_logits(model, [tokens])
     packed = [updates and runner.prepare(updates) for updates in chosen]
     # A gated delta head norms a result that can be near zero. There transformers' own two forms differ too.
     tolerance = 1e-3 if model.config.model_type.startswith("qwen3_5") else 3e-4
@@ -157,7 +157,7 @@ def test_quantize_gives_the_answers_of_the_same_weights_in_transformers(families
 def test_int4_gives_the_answers_of_the_same_weights_in_transformers(families, name):
     folder = families[name].folder
     model = load_as_saved(folder)
-    quantize_layers(model, "int4")
+    quantized(model, "int4")
     packed_tensor.dequantize(model)
     round_experts(model, "int4")
     reference = Reference(folder, model)

@@ -5,7 +5,7 @@ import torch
 
 from tests.support.models.families import random_family_model
 from tests.support.models.family_configs import FULL, LINEAR, rope
-from tests.support.runners import native_runner, paged_logits, random_sequences, stock_logits, worst_error
+from tests.support.runners import native_runner, paged_logits, random_sequences, reference_logits, worst_error
 
 QWEN3_5 = {
     "layer_types": [LINEAR, LINEAR, FULL],
@@ -65,15 +65,15 @@ SHAPES = {
 
 def error_of(model):
     sequences = random_sequences([290, 33, 1])
-    return worst_error(paged_logits(native_runner(model), sequences, 1), stock_logits(model, sequences))
+    return worst_error(paged_logits(native_runner(model), sequences, 1), reference_logits(model, sequences))
 
 
 @pytest.mark.parametrize("name", SHAPES)
-def test_logits_equal_the_stock_models(name):
+def test_logits_equal_transformers(name):
     assert error_of(random_family_model(name, **SHAPES[name])) < 3e-4
 
 
-def test_heads_that_forget_at_once_equal_the_stock_models():
+def test_heads_that_forget_at_once_equal_transformers():
     model = random_family_model("granite4_mamba")
     model.model.layers[0].mamba.A_log.copy_(torch.linspace(1, 128, 8).log())
     assert error_of(model) < 3e-4

@@ -5,11 +5,11 @@ from functools import partial
 import torch
 
 from tokenwire_server.engine.batch import Batch, Span
-from tokenwire_server.hf.lora.experts import Routing
+from tokenwire_server.runners.torch.operations import Routing
 from tokenwire_server.models.lora.low_rank import LowRank
 from tokenwire_server.models.spec import Activation
 from tokenwire_server.runners.torch.adapters import PlacedAdapter
-from tokenwire_server.runners.torch.attention import Scoring
+from tokenwire_server.runners.torch.operations import Scoring
 from tokenwire_server.runners.torch.kernels import activation, recurrence, rope
 from tokenwire_server.runners.torch.kernels.linear import experts
 from tokenwire_server.runners.torch.kernels.linear.four_bit import FourBit, repack

@@ -6,7 +6,7 @@ import torch
 from tests.support.devices import DEVICE, REAL_GPU
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import BLOCK_TOKENS
-from tokenwire_server.runners.torch.attention import Scoring
+from tokenwire_server.runners.torch.operations import Scoring
 from tokenwire_server.runners.torch.kernels import attention
 from tokenwire_server.runners.torch.kernels.self_test import AttentionShape, random_step, widened
 from tokenwire_server.runners.torch.kernels.step import KernelStep

@@ -6,7 +6,7 @@ import torch
 from tests.gpu.test_attention import TOLERANCES
 from tests.support.devices import DEVICE
 from tests.support.models.families import random_family_model
-from tokenwire_server.hf.lora.experts import Routing
+from tokenwire_server.runners.torch.operations import Routing
 from tokenwire_server.hf.lora.hooks import AdapterHooks
 from tokenwire_server.runners.torch.kernels.linear.experts import grouped_linear
 from tokenwire_server.runners.torch.runner import TorchRunner

@@ -13,7 +13,7 @@ from tests.support.models.reference import Reference
 from tokenwire_server.api.errors import StartupError, UnsupportedError
 from tokenwire_server.models import gpu
 from tokenwire_server.runners.torch import plain
-from tokenwire_server.runners.torch.attention import Scoring
+from tokenwire_server.runners.torch.operations import Scoring
 from tokenwire_server.runners.torch.graph_inputs import GraphInputs
 from tokenwire_server.runners.torch.kernels import attention, launching, pages, rope, self_test, step
 from tokenwire_server.runners.torch.kernels.linear import lora

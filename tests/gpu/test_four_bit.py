@@ -16,7 +16,9 @@ from tests.support.engines import backend_for
 from tests.support.models.int4 import save_4_bit
 from tests.support.models.reference import Reference
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.hf.quantized.bnb_layers import bitsandbytes, compute_in_model_dtype, dense_weight
+from tokenwire_server.models.weights.bnb import bitsandbytes
+from tokenwire_server.hf.quantized.bnb_layers import compute_in_model_dtype
+from tokenwire_server.hf.quantized.bnb_layers import dense_weight
 from tokenwire_server.models.weights import int4
 from tokenwire_server.runners.torch.kernels.linear import four_bit as layout
 from tokenwire_server.runners.torch.kernels.linear.product import HOPPER_TILINGS, TILINGS, Product

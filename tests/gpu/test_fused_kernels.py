@@ -9,7 +9,7 @@ from transformers.models.phi3 import modeling_phi3
 from tests.gpu.test_attention import TOLERANCES, step_for
 from tests.support.devices import DEVICE
 from tokenwire_server.models.spec import Activation
-from tokenwire_server.runners.torch.attention import Scoring
+from tokenwire_server.runners.torch.operations import Scoring
 from tokenwire_server.runners.torch.kernels import activation, rope
 from tokenwire_server.runners.torch.kernels.residual import Residual, RmsNorm
 from tokenwire_server.runners.torch.kernels.self_test import widened

@@ -15,7 +15,7 @@ from tests.support.engines import backend_for
 from tests.support.models.int4 import save_4_bit
 from tests.support.runners import random_sequences, random_updates
 from tokenwire_server.engine.batch import Batch, Span
-from tokenwire_server.runners.torch.attention import Scoring
+from tokenwire_server.runners.torch.operations import Scoring
 from tokenwire_server.runners.torch.kernels import attention
 from tokenwire_server.runners.torch.kernels.self_test import AttentionShape, random_step
 from tokenwire_server.runners.torch.kernels.step import KernelStep

@@ -14,10 +14,10 @@ from tests.support.server import Server
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.hf import checkpoint
+from tokenwire_server.hf.lora import opening
 from tokenwire_server.hf.lora.renaming import fit_adapter
 from tokenwire_server.hf.mapped_weights import unmap_weights
 from tokenwire_server.models.files.source import Source
-from tokenwire_server.models.lora import files
 from tokenwire_server.startup import adapter_loader
 from tokenwire_server.startup.deployment import deploy
 
@@ -122,9 +122,9 @@ def test_an_adapter_that_changes_while_it_loads_is_served_as_it_was_read(
 def test_an_adapter_that_is_written_while_it_is_read_is_refused(fine_tunes, tmp_path, monkeypatch):
     folder = shutil.copytree(fine_tunes["lora"].folder, tmp_path / "adapter")
     weights, other = folder / "adapter_model.safetensors", doubled(folder, tmp_path / "other")
-    monkeypatch.setattr(files, "check_size", lambda *_: weights.write_bytes(other.read_bytes()))
+    monkeypatch.setattr(opening, "check_size", lambda *_: weights.write_bytes(other.read_bytes()))
     with pytest.raises(LoadError, match="changed while it was being loaded"):
-        files.open_adapter(Source(str(folder)))
+        opening.open_adapter(Source(str(folder)))
 
 
 @pytest.mark.parametrize("name", ["base/model.safetensors", "served/adapter_model.safetensors"])

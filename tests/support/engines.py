@@ -10,9 +10,9 @@ from tokenwire_server.api.request import Adapter, Envelope, Output, Request, Sam
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.decoding.generation_job import GenerationJob
 from tokenwire_server.engine.blocking_job import BlockingJob
-from tokenwire_server.hf.lora.plain import read_shared
+from tokenwire_server.hf.lora.opening import open_adapter
+from tokenwire_server.hf.lora.plain import read_plain
 from tokenwire_server.models.files.source import Source
-from tokenwire_server.models.lora.files import open_adapter
 from tokenwire_server.prompts.vocabulary import Vocabulary
 from tokenwire_server.startup.selection import start_backend
 
@@ -24,7 +24,7 @@ class Backend:
         self.served = started.served_adapter and Adapter(1, started.served_adapter)
 
     def load(self, folder, version):
-        updates = read_shared(open_adapter(Source.find(str(folder))), self.started.host.layers())
+        updates = read_plain(open_adapter(Source.find(str(folder))), self.started.host.layers())
         return Adapter(version, self.started.host.prepare(updates))
 
     def submit(self, prompt_ids, adapter=None, **sampling):

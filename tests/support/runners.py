@@ -5,15 +5,50 @@ import random
 import numpy as np
 import torch
 
+from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import Batch, Span, blocks_for
+from tokenwire_server.hf.bridge import Bridge
+from tokenwire_server.hf.checkpoint import Checkpoint
+from tokenwire_server.hf.quantized import packed_tensor
+from tokenwire_server.hf.quantized.methods import quantizable_layers
 from tokenwire_server.models.lora.low_rank import LowRank
+from tokenwire_server.models.weights.quantize import quantize
 from tokenwire_server.runners.cpu import build
 from tokenwire_server.runners.cpu.runner import NativeRunner
+from tokenwire_server.runners.torch.decoder import Decoder
+from tokenwire_server.runners.torch.runner import TorchRunner
+
+
+def loaded_by_transformers(folder, **settings):
+    """The model as the fallbacks get it."""
+    return Checkpoint(Config(str(folder), **{"backend": "generate", "device": "cpu"} | settings)).take_model()
+
+
+def quantized(model, kind):
+    """In place, to int4 or int8."""
+    packed_tensor.quantize_layers(model, quantizable_layers(model), kind, quantize)
+    return model
+
+
+def plain_data(model):
+    """A transformers model's spec and weights, which share its tensors."""
+    bridge = Bridge(model)
+    return bridge.spec, bridge.weights
+
+
+def torch_runner(model, use_kernels=False, context=1024):
+    """On our decoder. With kernels it has passed their self-test."""
+    spec, weights = plain_data(model)
+    runner = TorchRunner(Decoder(spec, weights.dequantized("mxfp4"), use_kernels))
+    if use_kernels:
+        runner.use_kernels(context, None)
+    runner.allocate(blocks_for(context), 16)
+    return runner
 
 
 def native_runner(model, context=1024, threads=2):
     """On the best instruction set, with a cache of NaN, which shows a kernel that looks where it must not."""
-    runner = NativeRunner(model, context, threads, build.best_flags())
+    runner = NativeRunner(*plain_data(model), context, threads, build.best_flags())
     runner.allocate(blocks_for(context), 16)
     for memory in (runner._cache, runner._windows, runner._states):
         memory.fill_(0xFF)
@@ -43,7 +78,7 @@ def random_sequences(lengths, vocabulary=260):
     return [draw.choices(range(vocabulary), k=length) for length in lengths]
 
 
-def stock_logits(model, sequences):
+def reference_logits(model, sequences):
     with torch.inference_mode():
         return [model(input_ids=torch.tensor([tokens])).logits[0].float().numpy() for tokens in sequences]
 

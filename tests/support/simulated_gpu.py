@@ -70,7 +70,7 @@ class GraphRecorder:
         return replay
 
 
-def _not_on_a_cpu(model):
+def _not_on_a_cpu(spec, devices):
     raise UnsupportedError("the model is not on a CPU")
 
 

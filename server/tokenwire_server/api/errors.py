@@ -174,3 +174,9 @@ def explained(action: str) -> Iterator[None]:
 
 class UnsupportedError(Exception):
     """A runner cannot serve this model on this machine. Start-up may fall back to a slower one."""
+
+
+def cause_of(error: Exception) -> str:
+    """Why a runner cannot serve a model, in one line. The traceback goes to the debug log."""
+    logging.getLogger(__name__).debug("a runner failed", exc_info=error)
+    return str(error) if isinstance(error, UnsupportedError) else f"it raised {error!r:.200}"

@@ -1,8 +1,11 @@
 """Chooses the transformers class that loads a saved model for its task."""
 
+import copy
+import logging
 import re
 from typing import Any
 
+import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -17,6 +20,8 @@ from transformers import (
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.pooling import Task
 from tokenwire_server.hf.towers import without_towers
+
+log = logging.getLogger(__name__)
 
 _OTHER_TASK = re.compile(r"For\w*(Classification|QuestionAnswering|MaskedLM|MultipleChoice|Reward|Retrieval)")
 
@@ -48,3 +53,14 @@ def model_class(name: str, config: Any, trust_remote_code: bool, task: Task = "g
     if config.is_encoder_decoder or not (causal or auto_map):
         raise LoadError(f"{name!r} is a {config.model_type} model, which does not generate text from text")
     return AutoModelForCausalLM
+
+
+def skeleton_of(loader: Any, config: Any, dtype: torch.dtype | None) -> Any:
+    """The model on the meta device, with its names and shapes and no memory. None if that fails."""
+    try:
+        with torch.device("meta"):
+            # Remote code is left out: this call would fetch it without the pinned revision.
+            return loader.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False)
+    except Exception:  # loading it for real gives the better message
+        log.debug("cannot build the model on the meta device", exc_info=True)
+        return None

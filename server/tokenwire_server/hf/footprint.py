@@ -1,7 +1,5 @@
 """Estimates the memory that a model's weights need, before they are loaded."""
 
-import copy
-import logging
 from typing import Any
 
 import torch
@@ -9,24 +7,15 @@ from transformers.pytorch_utils import Conv1D
 
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.resources import available_memory, return_freed_memory
-from tokenwire_server.hf.quantized.bnb_layers import FP8_KINDS, UNPACKED_KIND
-from tokenwire_server.models import placement
+from tokenwire_server.hf.quantized.methods import FP8_KINDS, UNPACKED_KIND
 from tokenwire_server.models.weights import mxfp4
 
-log = logging.getLogger(__name__)
 
-
-def weight_bytes(loader: Any, model_config: Any, dtype: torch.dtype | str, quantization: str) -> float | None:
-    """A lower bound on the weights' size, so that no model that fits is refused. None if unknown."""
-    try:
-        with torch.device("meta"):
-            # Remote code is not sized: this call would fetch it without the pinned revision.
-            skeleton = loader.from_config(copy.deepcopy(model_config), trust_remote_code=False)
-    except Exception:  # loading it for real gives the better message
-        log.debug("cannot size the model", exc_info=True)
+def weight_bytes(skeleton: Any, plain: int, quantization: str) -> float | None:
+    """A lower bound on the weights' size, so that none that fit are refused. A float has `plain` bytes."""
+    if skeleton is None:
         return None
-    plain = placement.value_bytes(model_config, dtype)
-    if quantization == mxfp4.KIND:  # it covers the stacks of experts, and nothing else
+    if quantization == mxfp4.KIND:  # MXFP4 covers the stacks of experts, and nothing else
         return sum(
             p.numel() * (mxfp4.BYTES_PER_WEIGHT if p.ndim == 3 else plain) for p in skeleton.parameters()
         )

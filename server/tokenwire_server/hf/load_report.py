@@ -7,9 +7,9 @@ from typing import Any
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.pooling import Task
 from tokenwire_server.hf.module_tree import ModuleTree
+from tokenwire_server.hf.quantized.packed_tensor import Int4Weight
 from tokenwire_server.models.files.formats import ADVICE
 from tokenwire_server.models.files.source import ADAPTER_CONFIG
-from tokenwire_server.models.weights.int4 import Int4Weight
 
 # Saved tensors that have no part in next-token logits, beyond those that a class lists itself.
 _HARMLESS = re.compile(
@@ -31,7 +31,7 @@ def check_tensors(name: str, model: Any, report: Mapping[str, Collection[str]]) 
     saved_as = (model.config.architectures or [""])[0]
     missing, unexpected = sorted(report["missing_keys"]), sorted(report["unexpected_keys"])
     tree, config = ModuleTree.of(model), model.config.get_text_config(decoder=True)
-    if scales := [t for t in unexpected if _SCALE.search(t) and not _is_spare(t, tree, config)]:
+    if scales := [t for t in unexpected if _SCALE.search(t) and not is_spare(t, tree, config)]:
         raise LoadError(
             f"{name!r} has scales, such as {scales[0]}, of a quantization that transformers cannot read from "
             f"its config.json; {ADVICE}"
@@ -55,7 +55,7 @@ def check_tensors(name: str, model: Any, report: Mapping[str, Collection[str]]) 
     quantized = (path for path, weight in model.named_parameters() if isinstance(weight, Int4Weight))
     zero_biases = {path.removesuffix("weight") + "bias" for path in quantized}
     unexpected = [tensor for tensor in unexpected if tensor not in zero_biases]
-    if unused := [tensor for tensor in unexpected if not _is_spare(tensor, tree, config)]:
+    if unused := [tensor for tensor in unexpected if not is_spare(tensor, tree, config)]:
         raise LoadError(
             f"{name!r} has {len(unused)} tensors that {type(model).__name__} does not use, such as "
             f"{unused[0]}; correct its config.json, or remove them if they are leftovers"
@@ -90,7 +90,8 @@ def without_other_heads(
     }
 
 
-def _is_spare(tensor: str, tree: ModuleTree, config: Any) -> bool:
+def is_spare(tensor: str, tree: ModuleTree, config: Any) -> bool:
+    """Whether a saved tensor has no part in a text's logits."""
     return bool(_HARMLESS.search(tensor)) or tree.is_left_out(tensor) or _drafts(tensor, config)
 
 

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tokenwire_server.models.weights import Weight
+
 _CHUNK_BYTES = 16 * 2**20
 
 
@@ -24,7 +26,7 @@ def unmap_weights(model: torch.nn.Module) -> None:
     for tensor in _tensors_in(model, set()):
         if tensor.device.type == "cpu" and tensor.layout == torch.strided and tensor.data_ptr():
             storage = tensor.untyped_storage()
-            if not storage.resizable():  # so torch has not allocated it
+            if not storage.resizable():  # only memory that torch has allocated is resizable
                 by_storage[storage.data_ptr(), storage.nbytes()].append(tensor)
     files = _mapped_files()
     for (address, _), tensors in by_storage.items():
@@ -63,16 +65,16 @@ def _mapped_files() -> list[range]:
 
 
 def _tensors_in(value: Any, seen: set[int]) -> Iterator[Tensor]:
-    """Parameters and buffers, and the tensors that bitsandbytes keeps beside them, such as its scales."""
+    """Parameters and buffers, and the codes and scales that quantized ones keep beside them."""
     if id(value) in seen:
         return
     seen.add(id(value))
     if isinstance(value, Tensor):
         yield value
-        yield from _tensors_in(value._base, seen)  # it would keep the file open
+        yield from _tensors_in(value._base, seen)  # a view's base would keep the file open
     if isinstance(value, dict):
         parts = value.values()
-    elif isinstance(value, Tensor | torch.nn.Module) or type(value).__module__.startswith("bitsandbytes."):
+    elif isinstance(value, Weight | torch.nn.Module) or type(value).__module__.startswith("bitsandbytes."):
         parts = getattr(value, "__dict__", {}).values()
     else:
         return

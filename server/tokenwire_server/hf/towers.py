@@ -57,8 +57,8 @@ def without_towers(wrapper: Any) -> Any:
         vars(config).update(timm)
         _drop_towers(self)
 
-    def from_config(cls: Any, /, config: Any, **_: Any) -> Any:
-        return cls(config)
+    def from_config(cls: Any, /, config: Any, dtype: torch.dtype | None = None, **_: Any) -> Any:
+        return cls._from_config(config, dtype=dtype)
 
     def set_attn_implementation(self: Any, *args: Any, **kwargs: Any) -> None:
         # The wrapper's own method warns of each tower that it cannot find.
@@ -116,7 +116,7 @@ def _drop_towers(model: Any) -> None:
         for copy, original in model.all_tied_weights_keys.items()
         if not copy.startswith(tuple(dropped))
     }
-    # Otherwise transformers would print a table of every tower tensor as unexpected.
+    # transformers prints a table of all unexpected tensors that no pattern here excuses.
     model._keys_to_ignore_on_load_unexpected = {
         *(model._keys_to_ignore_on_load_unexpected or ()),
         *(rf"^(model\.)?{re.escape(prefix.removeprefix('model.'))}" for prefix in dropped),

@@ -3,6 +3,7 @@
 import logging
 import math
 import os
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from tokenwire_server.models import gpu
 
 log = logging.getLogger(__name__)
 
-# Of a card's free memory. Weights within the first always stay on it, and others if their KV cache also fits.
+# Fractions of a card's free memory: weights within the first stay on it, as do weights and cache in the second.
 _SMALL_WEIGHTS, _WEIGHTS_AND_CACHE = 0.7, 0.92
 _USUAL_CACHE_TOKENS = 32768
 _DEVICE_FILES = Path("/dev")
@@ -33,9 +34,8 @@ def device_map(device: str) -> str:
     if device == "mps" and not torch.backends.mps.is_available():
         raise StartupError("--device mps: torch finds no MPS device")
     if device.startswith("cuda") and (torch.device(device).index or 0) >= gpus:
-        raise StartupError(
-            f"--device {device}: torch finds {gpus} CUDA devices" + f"; {problem}" * bool(problem)
-        )
+        cause = f"; {problem}" if problem else ""
+        raise StartupError(f"--device {device}: torch finds {gpus} CUDA devices{cause}")
     return device
 
 
@@ -96,54 +96,22 @@ def load_dtype(dtype: str, saved: torch.dtype | None, devices: str) -> torch.dty
     return torch.float32 if (saved, devices) == (torch.float16, "mps") else "auto"
 
 
-def log_faster_dtype(model: Any, dtype: str) -> None:
-    if dtype == "auto" and model.dtype == torch.float32 and gpu.is_gpu(model.device):
-        faster = "bfloat16" if all(map(gpu.is_ampere_or_newer, devices_of(model))) else "float16"
+def computing_dtype(flag: str, saved: torch.dtype, devices: Iterable[torch.device]) -> torch.dtype:
+    """What torch computes in. It is slow in float16 on a CPU, where the native runner widens as it goes."""
+    widens = flag == "auto" and saved == torch.float16 and not any(map(gpu.is_gpu, devices))
+    return torch.float32 if widens else saved
+
+
+def log_faster_dtype(flag: str, saved: torch.dtype, devices: Collection[torch.device]) -> None:
+    if flag == "auto" and saved == torch.float32 and any(map(gpu.is_gpu, devices)):
+        faster = "bfloat16" if all(map(gpu.is_ampere_or_newer, devices)) else "float16"
         log.info(
             "computing in float32, as saved; --dtype %s is faster and smaller, but rounds answers", faster
         )
 
 
-def avoid_float16(model: Any, dtype: str) -> None:
-    """Widen float16 weights before torch computes with them on a CPU. The native runner does as it goes."""
-    if dtype == "auto" and model.dtype == torch.float16 and not gpu.is_gpu(model.device):
-        convert(model, torch.float32)
-
-
-def convert(model: Any, dtype: torch.dtype) -> None:
-    """Cast the parameters that have the model's dtype. A quantized model refuses `model.to(dtype)`."""
-    current = model.dtype
-    for tensor in model.parameters():
-        # 4-bit codes can be stored under a floating type.
-        if tensor.dtype == current != dtype and not hasattr(tensor, "quant_state"):
-            tensor.data = tensor.data.to(dtype)
-
-
-def check_not_offloaded(model: Any) -> None:
-    """Refuse weights that are offloaded to the CPU or disk, which is slow and not thread-safe."""
-    places = set(map(str, (getattr(model, "hf_device_map", None) or {}).values()))
-    if "disk" in places or ("cpu" in places and len(places) > 1):
-        raise StartupError(f"the model does not fit in GPU memory; try --device cpu{nf4_advice(model)}")
-
-
-def nf4_advice(model: Any) -> str:
-    """The end of an error about GPU memory: what `--quantize nf4` would do for this model."""
-    if getattr(model.config, "quantization_config", None):
-        return ""
-    halving = ", or --dtype bfloat16" if model.dtype == torch.float32 else ""
-    # bitsandbytes quantizes linear layers, and transformers holds a layer's experts in one tensor instead.
-    stacked = sum(p.numel() for name, p in model.named_parameters() if p.ndim == 3 and ".experts." in name)
-    if 2 * stacked > sum(parameter.numel() for parameter in model.parameters()):
-        return f"{halving}. --quantize nf4 would save little, as it leaves experts in 16 bits on a GPU"
-    return f"{halving}, or --quantize nf4"
-
-
-def devices_of(model: Any) -> set[torch.device]:
-    return {parameter.device for parameter in model.parameters()}
-
-
-def device_names(model: Any) -> str:
-    return ",".join(sorted(map(str, devices_of(model))))
+def device_names(devices: Iterable[torch.device]) -> str:
+    return ",".join(sorted(map(str, devices)))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

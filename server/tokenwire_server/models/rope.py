@@ -1,7 +1,5 @@
 """Rotary embeddings: their frequencies from a config, their angles, and those that change with length."""
 
-from functools import wraps
-from types import MethodType
 from typing import Any
 
 import torch
@@ -36,17 +34,23 @@ def read_rope(config: Any, rotated: int, layer_type: str | None = None, interlea
 
 
 def cos_sin(rope: Rope, rope_positions: Tensor, frequencies: Tensor) -> tuple[Tensor, Tensor]:
-    """Both [..., pairs], rounded as in transformers. `frequencies` is `frequency_table(rope)`.
+    """Both [rows, pairs], rounded as in transformers. `frequencies` is `frequency_table(rope)`.
 
-    The rope positions of a sequence that is past the switch are its positions plus the switch.
+    `rope_positions` is [rows], or [rows, pairs] for a multimodal rope. Those of a sequence that is past the
+    switch are its positions plus the switch.
     """
-    positions = rope_positions[..., None]
+    positions = rope_positions.reshape(len(rope_positions), -1)
     if rope.switch is None:
         angles = positions.float() * frequencies[0]
     else:
         long = positions >= rope.switch
         angles = (positions - long * rope.switch).float() * torch.where(long, frequencies[1], frequencies[0])
     return angles.cos() * rope.scale, angles.sin() * rope.scale
+
+
+def axes_of_pairs(pairs: int, sections: tuple[int, int]) -> list[int]:
+    """Under a multimodal rope, pairs take turns at time (0), row and column, while the sections last."""
+    return [pair % 3 if pair % 3 and pair < 3 * sections[pair % 3 - 1] else 0 for pair in range(pairs)]
 
 
 def frequency_table(rope: Rope) -> Tensor:
@@ -74,24 +78,6 @@ def recompute_after(config: Any) -> int | None:
     rope, switch = getattr(config, "rope_parameters", None) or {}, config.original_max_position_embeddings
     agreed = rope.get("rope_type") == "longrope" and rope["original_max_position_embeddings"] == switch
     return switch if agreed else None
-
-
-def keep_context_at_switch(model: Any) -> None:
-    """Make `generate` pass the whole sequence when it drops its cache at LongRoPE's switch.
-
-    transformers 5.17 passes only the last token there, and so forgets all that came before.
-    """
-    if not (switch := recompute_after(model.config)) or not model.can_generate():
-        return
-    prepare = type(model).prepare_inputs_for_generation
-
-    @wraps(prepare)  # `generate` reads its signature
-    def prepare_whole(self: Any, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if input_ids.shape[1] == switch + 1:
-            kwargs.pop("next_sequence_length", None)
-        return prepare(self, input_ids, *args, **kwargs)
-
-    model.prepare_inputs_for_generation = MethodType(prepare_whole, model)
 
 
 def parameters_by_layer_type(text_config: Any) -> list[dict[str, Any]]:

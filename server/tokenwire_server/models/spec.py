@@ -1,10 +1,10 @@
-"""ModelSpec: a decoder as plain data, layer by layer. The native runner computes exactly this.
+"""ModelSpec: a decoder as plain data, layer by layer. Both runners compute exactly this.
 
-A spec names tensors by their path in the loaded model and holds none. It knows no family: see families/.
+A spec names tensors by their paths in the model's Weights, and holds none. It knows no family: see families/.
 """
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from enum import Enum
 from functools import cached_property
 from typing import Any, TypeVar
@@ -16,6 +16,7 @@ class Activation(Enum):
     SILU = 0
     GELU_TANH = 1
     RELU_SQUARED = 2
+    SIGMOID = 3
 
 
 @dataclass(frozen=True)
@@ -26,15 +27,22 @@ class Linear:
     inputs: int
     outputs: int
     first_output: int = 0
-    run: int = 0  # if set, it alternates with another part, this many outputs at a time
+    # For a part that takes turns with others: the first output and the length of each of its runs, which
+    # repeat every `period` outputs. Its outputs are all repeats of the first run, then those of the next.
+    runs: tuple[tuple[int, int], ...] = ()
+    period: int = 0
     experts: int = 0  # if set, the path is that of a tensor that stacks this many experts' weights
-    transposed: bool = False  # those are [inputs, outputs]
+    transposed: bool = False  # each expert's weights are [inputs, outputs]
 
     def rows(self) -> slice | list[int]:
         """The rows of its module's weight that it has."""
-        if not self.run:
+        if not self.runs:
             return slice(self.first_output, self.first_output + self.outputs)
-        return [self.first_output + row + row // self.run * self.run for row in range(self.outputs)]
+        starts = range(0, self.outputs // sum(length for _, length in self.runs) * self.period, self.period)
+        return [at + first + row for first, length in self.runs for at in starts for row in range(length)]
+
+    def interleaved(self, period: int, *runs: tuple[int, int]) -> "Linear":
+        return replace(self, first_output=runs[0][0], runs=runs, period=period)
 
 
 @dataclass(frozen=True)
@@ -266,12 +274,20 @@ class ModelSpec:
     embedding: Embedding
     layers: tuple[Layer, ...]
     final_norm: Norm
-    head: Linear
+    head: Linear | None  # without one, the model gives its last hidden states
     vocabulary_rows: int  # of the embedding tables
     layer_inputs: LayerInputs | None = None
     logit_scale: float = 1
     logit_softcap: float | None = None  # after the scale
     token_aliases: Mapping[int, int] = field(default_factory=dict)  # tokens that are embedded as others
+
+    @property
+    def outputs(self) -> int:
+        """The width of a row of its logits, or else of its hidden states."""
+        return self.head.outputs if self.head else self.embedding.width
+
+    def with_layers(self, indices: Iterable[int]) -> "ModelSpec":
+        return replace(self, layers=tuple(self.layers[index] for index in indices))
 
     def all(self, kind: type[_Part]) -> list[_Part]:
         """Its distinct parts of one kind, such as Linear."""

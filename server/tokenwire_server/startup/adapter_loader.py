@@ -17,7 +17,8 @@ from tokenwire_server.api.request import Adapter
 from tokenwire_server.config.settings import PLAIN_CHAT, Config
 from tokenwire_server.decoding.constraints.guide import GrammarCompiler
 from tokenwire_server.decoding.reply_format import ReplyFormat
-from tokenwire_server.hf.lora.plain import ADVICE, read_shared
+from tokenwire_server.hf.lora.opening import open_adapter
+from tokenwire_server.hf.lora.plain import ADVICE, read_plain
 from tokenwire_server.hf.lora.renaming import fit_adapter
 from tokenwire_server.models.files.fingerprint import adapted_fingerprint, tokenizer_digest
 from tokenwire_server.models.files.metadata import (
@@ -26,7 +27,7 @@ from tokenwire_server.models.files.metadata import (
     read_generation_metadata,
 )
 from tokenwire_server.models.files.source import Source
-from tokenwire_server.models.lora.files import check_architecture, check_size, open_adapter
+from tokenwire_server.models.lora.files import check_architecture, check_size
 from tokenwire_server.models.lora.low_rank import Updates
 from tokenwire_server.prompts.chat.template import ChatTemplate
 from tokenwire_server.prompts.encoder import PromptEncoder
@@ -93,7 +94,7 @@ class AdapterLoader:
                 generation = read_generation_metadata(sources, tokenizer, metadata.generation_config)
                 images = self._images.reader(sources, tokenizer, None)
                 return self._preparer(tokenizer, generation, None, metadata.base_fingerprint, sources, images)
-        except LoadError as error:  # it is no reason not to serve the adapter
+        except LoadError as error:  # the adapter can be served without its base
             log.warning("the base cannot be asked for: %s", error)
             raise UnsupportedError(
                 "its own files cannot serve a request; the server's log has the cause"
@@ -120,7 +121,7 @@ class AdapterLoader:
             elif pooling:
                 updates, prepare, pooling = read_pooled_adapter(fitted, metadata, host)
             else:
-                updates = read_shared(fitted, host.layers())
+                updates = read_plain(fitted, host.layers())
                 prepare = partial(host.prepare, updates)
             size = sum(update.size_bytes for update in updates.values())
             on_tower = self._images.read_adapter(files)
@@ -144,7 +145,7 @@ class AdapterLoader:
     def _read_base_files(self) -> None:
         """Read what later adapters need of the base now, even if the served adapter brings its own."""
         metadata = self._metadata
-        with suppress(Exception):  # it is no reason not to serve, and loading an adapter will report it
+        with suppress(Exception):  # the model can still be served, and loading an adapter reports the fault
             read_generation_metadata(metadata.sources.base_sources, self._base_tokenizer, {})
 
     @cached_property

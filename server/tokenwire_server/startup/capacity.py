@@ -61,7 +61,7 @@ def plan_capacity(config: Config, spec: KVCacheSpec, context: int, gpu_room: int
         request_state_bytes = _USUAL_SLOTS * spec.state_bytes
         if gpu_room is None:
             states = (config.max_running or _LEAST_RUNNING) * request_state_bytes
-            # With sliding layers, twice: one context alone would leave them room for a single window.
+            # Count the full-attention blocks twice, so that the sliding-window pool holds several windows.
             blocks = min(unslid_bytes, context_bytes + context_blocks * spec.full_bytes)
             size = min(free // 2, max(_ROOMY_CPU_CACHE_BYTES, blocks + states, 2 * states))
         else:
@@ -130,12 +130,12 @@ def _plan_pools(
 ) -> tuple[int, int]:
     """Split `size` bytes into blocks of the layers that see the whole context, and of the sliding ones."""
     even = size // spec.block_bytes
-    if not spec.full_bytes:  # those blocks then take no memory, and only name prefixes
+    if not spec.full_bytes:  # full-attention blocks then take no memory, and only name prefixes
         return even + _LEAST_RUNNING * context_blocks, even
     # Sliding layers get a window for every running request, and at least half of an even share for prefixes.
     windows = (max_running + 1) * quota
     wanted = min(even, max(windows, even // 2))
-    # They yield to one whole context: all the way if that was asked for, since they then cap the batch.
+    # The sliding pool shrinks to fit one whole context, and down to one window if --max-context asks for it.
     least = quota if config.max_context else max(quota, min(windows, even // 2))
     spare = (size - context_blocks * spec.full_bytes) // spec.window_bytes
     window_count = min(wanted, max(spare, least))

@@ -1,25 +1,19 @@
-"""The start-up comparison: a runner serves a model only if it gives the stock model's logits."""
+"""The start-up comparison: a runner serves a model only if it gives transformers' logits."""
 
 import logging
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice, takewhile
 from math import isnan
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import Batch, Runner, Span, StepLogits, blocks_for
-from tokenwire_server.hf.quantized.bnb_layers import dense_weight, is_quantized, saved_kind
-from tokenwire_server.models import gpu, rope
-from tokenwire_server.models.weights import int4
 
 log = logging.getLogger(__name__)
 
@@ -30,56 +24,46 @@ _TEXT = (
 # Crosses an attention segment of the native runner, the GPU kernels' tiles and splits, and a small window.
 _LONG_TOKENS = 300
 _SHORT_TOKENS = 22  # crosses a block's edge
-# The head is costly on a CPU, so only the text's start and its end are compared there.
-_LAST_ROWS_ON_CPU = 48
+# The LM head is costly, so only the text's start and these last rows are compared with transformers.
+_LAST_ROWS = 48
 _MOST_COLUMNS = 8192  # of the logits; an even sample of them takes less memory
-# The worst row's error as a fraction of that row's spread. A wrong mask or a skipped layer gives about 1.
-_TOLERANCES = {torch.float32: 0.002, torch.float16: 0.05, torch.bfloat16: 0.25}
 _LEAST_SPREAD = 1e-6  # a token whose embedding is zero, as padding often is, can give a row of zeros
-_WIDENED_ROWS = 2048
+# In some models rounding can move a few rows far: a router's near-tie picks another expert, and a gated
+# delta head norms a result that may be near zero.
+_UNSTABLE_QUANTILE = 0.75
 _ENOUGH_ROWS = 16  # for a quantile of their errors to mean something
 STATE_SLOTS = 4  # two for each sequence
 
 
-class _Float32Arithmetic(TorchFunctionMode):
-    """Runs a dense decoder's 16-bit weights in float32, widening a slice at a time to spare memory."""
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        if func is functional.linear:
-            inputs, weight, *bias = args
-            output = torch.cat(
-                [func(inputs.float(), rows.float()) for rows in weight.split(_WIDENED_ROWS)], dim=-1
-            )
-            return output + bias[0] if bias and bias[0] is not None else output
-        output = func(*args, **(kwargs or {}))
-        return output.float() if func is functional.embedding else output
-
-
-@contextmanager
-def _in_float32(model: Any) -> Iterator[None]:
-    """Run the stock model in float32, as the native runner does. bitsandbytes would round activations."""
-    quantized = list(filter(is_quantized, model.modules()))
-    for module in quantized:
-        module.forward = lambda x, layer=module: functional.linear(x, dense_weight(layer), layer.bias)
-    try:
-        with _Float32Arithmetic():
-            yield
-    finally:
-        for module in quantized:
-            del module.forward
+def compared_text(tokenizer: Any, context: int) -> tuple[list[int], list[int]]:
+    """The text's tokens, and the positions whose logits are compared."""
+    length = min(_LONG_TOKENS, context)
+    positions = [p for p in range(length) if p < _SHORT_TOKENS or p >= length - _LAST_ROWS]
+    return list(islice(cycle(tokenizer.encode(_TEXT)), length)), positions
 
 
 @dataclass(frozen=True)
 class Expected:
-    """A text, and the stock model's logits for it."""
+    """A text, and the logits that a runner should give for it."""
 
     tokens: list[int]
     logits: dict[int, NDArray[np.float32]]  # by position
     tolerance: float
     rope_offset: int
     quantile: float = 1  # of the rows' errors, which the tolerance applies to
+
+    @classmethod
+    def of(
+        cls,
+        tokens: list[int],
+        positions: Sequence[int],
+        rows: Tensor,
+        tolerance: float,
+        rope_offset: int,
+        is_unstable: bool,
+    ) -> Self:
+        logits = dict(zip(positions, _sampled_columns(rows).float().cpu().numpy().copy(), strict=True))
+        return cls(tokens, logits, tolerance, rope_offset, _UNSTABLE_QUANTILE if is_unstable else 1)
 
     def shortened(self) -> "Expected":
         """The text's start, as a cheap second sequence."""
@@ -88,32 +72,6 @@ class Expected:
 
 def _sampled_columns(logits: Any) -> Any:
     return logits[:, :: -(-logits.shape[1] // _MOST_COLUMNS)]
-
-
-def expect(
-    model: Any, tokenizer: Any, context: int, widen: bool = False, int8_head: bool = False
-) -> Expected:
-    """Run the stock model on the text. Call it before a runner changes it, with any adapter applied."""
-    length = min(_LONG_TOKENS, context)
-    tokens = list(islice(cycle(tokenizer.encode(_TEXT)), length))
-    last_rows = length if gpu.is_gpu(model.device) else _LAST_ROWS_ON_CPU
-    positions = [p for p in range(length) if p < _SHORT_TOKENS or p >= length - last_rows]
-    # bitsandbytes' 8-bit layers choose their outliers by the whole batch, and so vary with it.
-    coarse = int8_head or (not widen and saved_kind(model.config) == "int8")
-    # The native runner rounds the inputs of int4 layers to 8 bits, and on some CPUs those of int8 ones.
-    coarse |= widen and saved_kind(model.config) in ("int8", int4.KIND) and model.dtype != torch.float32
-    input_ids = torch.tensor([tokens], device=model.device)
-    kept = 0 if len(positions) == length else torch.tensor(positions)  # 0 keeps all
-    with torch.inference_mode(), _in_float32(model) if widen else nullcontext():
-        output = model(input_ids=input_ids, use_cache=False, logits_to_keep=kept)
-    rows = _sampled_columns(output.logits[0]).float().cpu().numpy().copy()
-    switch = rope.recompute_after(model.config)
-    return Expected(
-        tokens=tokens,
-        logits=dict(zip(positions, rows, strict=True)),
-        tolerance=_TOLERANCES[torch.bfloat16 if coarse else model.dtype],
-        rope_offset=switch if switch and length > switch else 0,
-    )
 
 
 class Part(NamedTuple):
@@ -134,7 +92,10 @@ class RowError(NamedTuple):
 class Comparison:
     """Two sequences, each with its expected logits and adapter in the runner's form. The first is longer."""
 
-    def __init__(self, first: tuple[Expected, Any], second: tuple[Expected, Any]) -> None:
+    def __init__(
+        self, first: tuple[Expected, Any], second: tuple[Expected, Any], reference: str = "transformers'"
+    ) -> None:
+        self._reference = reference
         self._expected, self.adapters = (first[0], second[0]), (first[1], second[1])
         self.length = len(first[0].tokens)
         self._attempts = 0
@@ -144,6 +105,16 @@ class Comparison:
         """Compare the runner's logits with transformers'. This reallocates its KV cache."""
         runner.allocate(2 * blocks_for(self.length), STATE_SLOTS)
         self.judge(partial(self._feed, runner), self.length)
+
+    def on_own_logits(self, runner: Runner) -> "Comparison":
+        """A comparison with what this runner gives now, at every position. This reallocates its KV cache."""
+        runner.allocate(blocks := blocks_for(self.length), STATE_SLOTS)
+        pairs = []
+        for text, adapter in zip(self._expected, self.adapters, strict=True):
+            span = Span(text.tokens, 0, range(blocks), len(text.tokens), adapter, text.rope_offset)
+            rows = _sampled_columns(runner.run(Batch.of([span])).fetch()).copy()
+            pairs.append((replace(text, logits=dict(enumerate(rows))), adapter))
+        return Comparison(pairs[0], pairs[1], "those without a graph")
 
     def judge(self, errors_at: Callable[[int], Iterable[RowError]], length: int) -> None:
         """Raise unless each group passes. `errors_at` runs steps on the texts' first so many tokens.
@@ -162,14 +133,14 @@ class Comparison:
                     rows[row] = np.maximum(rows.get(row, 0), error)
             scores = {group: _score([*rows.values()], quantile) for group, rows in groups.items()}
             log.debug(
-                "the logits differ from the stock model's by %.3g of their spread", max(scores.values())
+                "the logits differ from %s by %.3g of their spread", self._reference, max(scores.values())
             )
             if not (failing := {group: score for group, score in scores.items() if not score <= tolerance}):
                 return
             if quantile == 1 or any(len(groups[g]) >= _ENOUGH_ROWS or isnan(s) for g, s in failing.items()):
                 break
         raise UnsupportedError(
-            f"its logits differ from the stock model's by {np.max([*failing.values()]):.3g} of their spread, "
+            f"its logits differ from {self._reference} by {np.max([*failing.values()]):.3g} of their spread, "
             f"and {tolerance} is allowed"
         )
 

@@ -28,7 +28,7 @@ _COPIES_OF_A_PROMPT = 6
 def deploy(config: Config) -> Deployment:
     torch.set_num_threads(config.threads or compute_threads())
     started = start_backend(config)
-    gc.collect()  # frees the stock model, if the native runner has replaced it
+    gc.collect()  # frees any transformers model that a runner has replaced
     return_freed_memory()
     try:
         started.metadata.stamps.check_unchanged()

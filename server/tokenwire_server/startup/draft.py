@@ -10,7 +10,8 @@ from tokenwire_server.api.errors import LoadError, StartupError, UnsupportedErro
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import Batch, Runner, Span
 from tokenwire_server.engine.speculation.draft_model import DraftModel
-from tokenwire_server.hf.checkpoint import ModelMetadata, load_checkpoint
+from tokenwire_server.hf.checkpoint import Checkpoint
+from tokenwire_server.hf.metadata import ModelMetadata
 from tokenwire_server.runners.cpu import build
 from tokenwire_server.runners.cpu.runner import NativeRunner
 
@@ -38,7 +39,7 @@ class Draft:
 def load_draft(config: Config, served: ModelMetadata) -> Draft:
     assert config.draft_model
     try:
-        checkpoint = load_checkpoint(
+        checkpoint = Checkpoint(
             Config(model=config.draft_model, runner="native", trust_remote_code=config.trust_remote_code)
         )
         metadata = checkpoint.metadata
@@ -46,10 +47,11 @@ def load_draft(config: Config, served: ModelMetadata) -> Draft:
             raise LoadError("it is an adapter; merge it into its base")
         _check_vocabulary(metadata, served)
         context = min(metadata.context_tokens, served.context_tokens)
-        flags = build.best_flags()
-        runner = NativeRunner(
-            checkpoint.model, context, torch.get_num_threads(), flags, consume=True, int8_head=True
-        )
+        if not checkpoint.spec:
+            raise UnsupportedError(checkpoint.why_no_spec)
+        (model := checkpoint.take_plain()).release()
+        threads, flags = torch.get_num_threads(), build.best_flags()
+        runner = NativeRunner(model.spec, model.weights, context, threads, flags, int8_head=True)
         if runner.cache_spec.state_bytes:
             raise LoadError("a wrong guess cannot be taken out of its recurrent state")
     except (StartupError, UnsupportedError) as error:

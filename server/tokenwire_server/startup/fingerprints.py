@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenwire_server.api.pooling import Pooling
 from tokenwire_server.config.settings import Config
-from tokenwire_server.hf.checkpoint import ModelMetadata
+from tokenwire_server.hf.metadata import ModelMetadata
 from tokenwire_server.hf.vision import processor
 from tokenwire_server.models.files import fingerprint
 from tokenwire_server.models.files.metadata import GenerationMetadata

@@ -8,7 +8,8 @@ import hashlib
 import json
 import logging
 import os
-import sys
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import tokenwire_server
@@ -20,19 +21,23 @@ log = logging.getLogger(__name__)
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes", "numpy")
 
 
+def _version(library: str) -> str | None:
+    with suppress(PackageNotFoundError):
+        return version(library)
+    return None
+
+
 class PassedComparison:
     """The record of one comparison, which may not exist yet."""
 
     def __init__(self, checkpoint: Checkpoint, *runner_settings: object) -> None:
-        model, metadata = checkpoint.model, checkpoint.metadata
-        adapter = metadata.sources.adapter
+        metadata = checkpoint.metadata
         parts = (
             metadata.fingerprint,
-            json.dumps(model.config.to_dict() | {"_name_or_path": ""}, default=str),
-            adapter and adapter.read("adapter_config.json"),
-            model.dtype,
+            json.dumps(checkpoint.model_config.to_dict() | {"_name_or_path": ""}, default=str),
+            checkpoint.spec,
             metadata.context_tokens,
-            [getattr(sys.modules.get(name), "__version__", None) for name in _LIBRARIES],
+            [_version(name) for name in _LIBRARIES],
             runner_settings,
         )
         digest = hashlib.sha256(repr(parts).encode())

@@ -15,21 +15,20 @@ from tokenwire_server.api.reply import Execution
 from tokenwire_server.config.settings import Config
 from tokenwire_server.hf.backends.padded.backend import PaddedBackend
 from tokenwire_server.hf.backends.padded.model import PaddedModel
-from tokenwire_server.hf.checkpoint import Checkpoint, ModelMetadata
-from tokenwire_server.hf.lora.plain import ADVICE, read_shared
-from tokenwire_server.hf.mapped_weights import unmap_weights
-from tokenwire_server.hf.quantized import packed_tensor
+from tokenwire_server.hf.checkpoint import Checkpoint
+from tokenwire_server.hf.lora.plain import ADVICE, read_plain
+from tokenwire_server.hf.metadata import ModelMetadata
+from tokenwire_server.hf.pooling import heads
 from tokenwire_server.models import placement, rope
 from tokenwire_server.models.lora.files import AdapterFiles
 from tokenwire_server.models.lora.low_rank import Updates
-from tokenwire_server.models.pooling import heads, sentence_folder
+from tokenwire_server.models.pooling import sentence_folder
+from tokenwire_server.models.tolerances import tolerances
 from tokenwire_server.startup.runners import AdapterHost
 
 log = logging.getLogger(__name__)
 
 _PADDED_RUNNING = 64
-# How far padding may move an output, as a fraction of the largest one, or of 1 if that is more.
-_PADDING_TOLERANCES = {"float32": 0.001, "float16": 0.02, "bfloat16": 0.1}
 
 
 def check_settings(config: Config, task: Task) -> None:
@@ -43,28 +42,25 @@ def check_settings(config: Config, task: Task) -> None:
 
 
 def start_padded(
-    checkpoint: Checkpoint, config: Config, refusals: list[str]
+    model: Any, checkpoint: Checkpoint, config: Config, refusals: list[str]
 ) -> tuple[PaddedBackend, Execution]:
-    model, metadata = checkpoint.model, checkpoint.metadata
+    metadata = checkpoint.metadata
     assert metadata.pooling
-    placement.avoid_float16(model, config.dtype)
-    packed_tensor.dequantize(model)
-    unmap_weights(model)
     padded = PaddedModel(model, metadata.pooling)
     dtype = placement.dtype_name(model.dtype)
     rope_changes = rope.changes_within(model.config, metadata.context_tokens)  # with a batch's longest input
-    pads = not rope_changes and _takes_padding(padded, metadata, _PADDING_TOLERANCES[dtype])
+    pads = not rope_changes and _takes_padding(padded, metadata, tolerances(dtype).answer)
     how = "in padded batches" if pads else "one input at a time, since it does not take padding"
     execution = Execution(
         backend="padded",
         reason="; ".join([f"transformers' own class, {how}", *(refusals or ["--backend asks for it"])]),
-        device=placement.device_names(model),
+        device=placement.device_names(checkpoint.devices),
         dtype=dtype,
         context_tokens=metadata.context_tokens,
         max_running=config.max_running or _PADDED_RUNNING,
         max_prompt_logprobs=0,
     )
-    # These keep a pass's state in their modules, where a second pass would overwrite it.
+    # Some models keep a pass's state in their modules, where a second lane would overwrite it.
     stateful = (
         checkpoint.needs_peft
         or (padded.has_own_head and config.takes_named_adapters)
@@ -92,13 +88,14 @@ def read_pooled_adapter(
     adapter: AdapterFiles, metadata: ModelMetadata, host: AdapterHost
 ) -> tuple[Updates, Callable[[], Any], Pooling]:
     """A fitted, named adapter's updates, what gives them the host's form, and its pooling."""
-    pooling, prefix = metadata.pooling, metadata.path_prefix
+    pooling = metadata.pooling
     assert pooling
-    layers = {path.removeprefix(prefix): layer for path, layer in host.layers().items()}
-    if not pooling.reads_logits:
-        layers.pop("lm_head", None)  # the identity matrix of a decoder that gives its hidden states
-    found = read_shared(heads.without_head(adapter, metadata.head_shapes), layers)
-    updates = {prefix + path: update for path, update in found.items()}
+    layers = host.layers()
+    if metadata.is_headless_decoder:  # the head is then a step of the pooling, where no LoRA reaches it
+        layers = {
+            path: layer for path, layer in layers.items() if f"{path}.weight" not in metadata.head_shapes
+        }
+    updates = read_plain(heads.without_head(adapter, metadata.head_shapes), layers)
     head = {name: tensor for name, tensor in adapter.tensors().items() if name in metadata.head_shapes}
     for name, tensor in head.items():
         if (shape := tuple(tensor.shape)) != (served := metadata.head_shapes[name]):

@@ -1,8 +1,7 @@
-"""Builds each runner from a loaded model, and compares it with transformers."""
+"""Builds each runner from a checkpoint, and compares it with transformers."""
 
 import logging
-from collections.abc import Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -13,27 +12,19 @@ from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import Runner
 from tokenwire_server.engine.speculation.draft_model import DraftModel
 from tokenwire_server.hf.checkpoint import Checkpoint
-from tokenwire_server.hf.lora.hooks import AdapterHooks
-from tokenwire_server.hf.mapped_weights import unmap_weights
-from tokenwire_server.hf.quantized import packed_tensor
 from tokenwire_server.models import placement
-from tokenwire_server.models.families import describe
 from tokenwire_server.models.lora.low_rank import BaseLayer, Updates
-from tokenwire_server.models.spec import GatedDelta, Router
+from tokenwire_server.models.weights import int4
 from tokenwire_server.runners.cpu import build
 from tokenwire_server.runners.cpu import runner as native
 from tokenwire_server.runners.torch.runner import TorchRunner
+from tokenwire_server.startup.candidates import Candidate, SpecCandidate, candidate_of
 from tokenwire_server.startup.capacity import Capacity, plan_capacity
-from tokenwire_server.startup.comparison import Comparison, Expected, expect
+from tokenwire_server.startup.comparison import Comparison, Expected
 from tokenwire_server.startup.draft import load_draft
-from tokenwire_server.startup.expert_reference import NativeExperts
 from tokenwire_server.startup.passed_comparisons import PassedComparison
 
 log = logging.getLogger(__name__)
-
-# In some models rounding can move a few rows far: a router's near-tie picks another expert, and a gated
-# delta head norms a result that may be near zero.
-_UNSTABLE_QUANTILE = 0.75
 
 
 class AdapterHost(Protocol):
@@ -51,10 +42,11 @@ class _HostingRunner(Runner, AdapterHost, Protocol): ...
 
 @dataclass(frozen=True)
 class VerifiedRunner:
-    """A runner that has matched the stock model, with its cache allocated."""
+    """A runner that has matched transformers, with its cache allocated."""
 
     runner: _HostingRunner
     title: str
+    dtype: torch.dtype
     capacity: Capacity
     served_adapter: Any
     instruction_set: str = ""
@@ -63,92 +55,97 @@ class VerifiedRunner:
     draft_model: DraftModel | None = None
 
 
-def cause_of(error: Exception) -> str:
-    """Why a runner failed, in one line. The traceback goes to the debug log."""
-    log.debug("a runner failed", exc_info=error)
-    return str(error) if isinstance(error, UnsupportedError) else f"it raised {error!r:.200}"
+def prepared(host: AdapterHost, updates: Updates | None) -> Any:
+    return host.prepare(updates) if updates else None
 
 
-def prepared(host: AdapterHost, checkpoint: Checkpoint) -> Any:
-    return host.prepare(checkpoint.updates) if checkpoint.updates else None
+def build_compared(
+    candidate: Candidate,
+    new_runner: Callable[[bool], TorchRunner],
+    adapters: Sequence[Updates | None],
+    expected: Sequence[Expected],
+) -> tuple[TorchRunner, list[Any]]:
+    """The whole model's torch runner and its form of the adapters, once its compared layers have matched.
+
+    `new_runner` is told whether to take the whole model. There are two `expected`, for the first adapter and
+    for the last.
+    """
+    runner = new_runner(False)
+    placed = [prepared(runner, candidate.compared(updates)) for updates in adapters]
+    Comparison((expected[0], placed[0]), (expected[1], placed[-1])).check(runner)
+    if candidate.is_sampled:
+        del runner, placed
+        candidate.release()
+        runner = new_runner(True)
+        placed = [prepared(runner, updates) for updates in adapters]
+    return runner, placed
 
 
-def expected_with(
-    updates: Updates | None, checkpoint: Checkpoint, hooks: AdapterHooks, **options: bool
-) -> Expected:
-    metadata = checkpoint.metadata
-    with hooks.applied_throughout(updates and hooks.prepare(updates)):
-        expected = expect(checkpoint.model, metadata.tokenizer, metadata.context_tokens, **options)
-    return replace(expected, quantile=_UNSTABLE_QUANTILE) if _is_unstable(checkpoint.model) else expected
-
-
-def _is_unstable(model: Any) -> bool:
-    with suppress(UnsupportedError):
-        spec = describe(model)
-        return any(spec.all(part) for part in (GatedDelta, Router))
-    return any(path.endswith(".experts") for path, _ in model.named_modules())
-
-
-def check_native(model: Any) -> None:
-    native.check_supported(model)
+def check_native(checkpoint: Checkpoint) -> None:
+    if not checkpoint.spec:
+        raise UnsupportedError(checkpoint.why_no_spec)
+    native.check_supported(checkpoint.spec, checkpoint.devices)
     build.library_path(build.best_flags())
 
 
 def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
-    model, context = checkpoint.model, checkpoint.metadata.context_tokens
-    int8_head = config.quantize != "auto" and model.dtype != torch.float32
-    kind = config.quantize.removeprefix("auto")
-    spec = native.check_supported(model, kind)
+    candidate, metadata, updates = SpecCandidate(checkpoint), checkpoint.metadata, checkpoint.updates
+    is_16_bit, kind = checkpoint.dtype != torch.float32, config.quantize.removeprefix("auto")
     instruction_set = build.runnable_instruction_sets()[0]
     flags, threads = build.INSTRUCTION_SETS[instruction_set], torch.get_num_threads()
-    passed, expected = PassedComparison(checkpoint, spec, build.library_path(flags).name), None
+    passed, expected = PassedComparison(checkpoint, build.library_path(flags).name), None
     if passed.exists():
-        log.info("the native runner matched the stock model at an earlier start, and is not compared again")
+        log.info("the native runner matched transformers at an earlier start, and is not compared again")
     else:
-        hooks = AdapterHooks(model)
-        with NativeExperts(model, kind, widen=True):
-            expected = expected_with(checkpoint.updates, checkpoint, hooks, widen=True, int8_head=int8_head)
-    runner = native.NativeRunner(
-        model, context, threads, flags, consume=True, int8_head=int8_head, quantize_experts=kind
-    )
+        # The runner rounds the inputs of int4 layers to 8 bits, and on some CPUs those of int8 ones.
+        is_coarse = is_16_bit and (bool(kind) or metadata.quantization in ("int8", int4.KIND))
+        (expected,) = candidate.expected([updates], is_coarse, as_native=kind)
+    candidate.release()
+    spec, weights, int8_head = candidate.spec(whole=True), candidate.weights, is_16_bit and bool(kind)
+    runner = native.NativeRunner(spec, weights, metadata.context_tokens, threads, flags, int8_head, kind)
+    adapter = prepared(runner, updates)
+    if expected:
+        sample = runner.with_spec(candidate.spec(whole=False), weights)
+        Comparison((expected, adapter), (expected.shortened(), adapter)).check(sample)
+        passed.save()
     if config.draft_model and runner.cache_spec.state_bytes:
         raise StartupError(
             "--draft-model cannot serve a hybrid: a wrong guess cannot be taken out of its state"
         )
-    draft = load_draft(config, checkpoint.metadata) if config.draft_model else None
-    draft_bytes = draft.runner.cache_spec.block_bytes if draft else 0
-    capacity, adapter = _compare_and_allocate(runner, expected, checkpoint, config, draft_bytes)
-    if expected:
-        passed.save()
+    draft = load_draft(config, metadata) if config.draft_model else None
+    capacity = _allocate(runner, checkpoint, config, draft.runner.cache_spec.block_bytes if draft else 0)
     draft_model = draft.beside(runner, capacity.block_count) if draft else None
     title = f"{instruction_set} native runner"
-    return VerifiedRunner(runner, title, capacity, adapter, instruction_set, draft_model=draft_model)
-
-
-def build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
-    placement.avoid_float16(checkpoint.model, config.dtype)
-    packed_tensor.dequantize(checkpoint.model)
-    unmap_weights(checkpoint.model)
-    hooks = AdapterHooks(checkpoint.model)
-    expected = expected_with(checkpoint.updates, checkpoint, hooks)
-    runner = TorchRunner(checkpoint.model, hooks)
     return VerifiedRunner(
-        runner, "torch runner", *_compare_and_allocate(runner, expected, checkpoint, config)
+        runner, title, checkpoint.dtype, capacity, adapter, instruction_set, draft_model=draft_model
     )
 
 
-def _compare_and_allocate(
-    runner: _HostingRunner,
-    expected: Expected | None,
-    checkpoint: Checkpoint,
-    config: Config,
-    draft_bytes: int = 0,
-) -> tuple[Capacity, Any]:
+def check_torch(checkpoint: Checkpoint) -> None:
+    if checkpoint.why_not_batched:
+        raise UnsupportedError(checkpoint.why_not_batched)
+
+
+def build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
+    """In plain torch, for a device without our kernels."""
+    candidate, updates = candidate_of(checkpoint), checkpoint.updates
+    candidate.cast(placement.computing_dtype(config.dtype, checkpoint.dtype, checkpoint.devices))
+    # bitsandbytes' 8-bit layers round their inputs too.
+    (expected,) = candidate.expected([updates], is_coarse=checkpoint.metadata.quantization == "int8")
+    runner, (adapter,) = build_compared(
+        candidate,
+        lambda whole: TorchRunner(candidate.torch_model(False, whole)),
+        [updates],
+        [expected, expected.shortened()],
+    )
+    return VerifiedRunner(
+        runner, "torch runner", candidate.dtype, _allocate(runner, checkpoint, config), adapter
+    )
+
+
+def _allocate(runner: Runner, checkpoint: Checkpoint, config: Config, draft_bytes: int = 0) -> Capacity:
     """`draft_bytes` is what a draft model adds to each block."""
-    adapter = prepared(runner, checkpoint)
-    if expected:
-        Comparison((expected, adapter), (expected.shortened(), adapter)).check(runner)
     cache_spec = replace(runner.cache_spec, full_bytes=runner.cache_spec.full_bytes + draft_bytes)
     capacity = plan_capacity(config, cache_spec, checkpoint.metadata.context_tokens)
     runner.allocate(capacity.block_count, capacity.state_count, capacity.window_count)
-    return capacity, adapter
+    return capacity

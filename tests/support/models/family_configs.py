@@ -240,6 +240,20 @@ FAMILIES = {
         vision_config=QWEN_VISION | {"deepstack_visual_indexes": [0]},
         **QWEN_TOKENS,
     ),
+    "qwen3_vl_moe": multimodal(
+        "qwen3_vl_moe",
+        QWEN_EXPERTS
+        | {"head_dim": 64, "rope_parameters": rope(mrope_section=[12, 10, 10], mrope_interleaved=True)},
+        vision_config=QWEN_VISION | {"deepstack_visual_indexes": [0]},
+        **QWEN_TOKENS,
+    ),
+    "qwen3_next": text(
+        "qwen3_next",
+        **QWEN3_5 | {"rope_parameters": rope(partial_rotary_factor=0.25), "linear_value_head_dim": 32},
+        **QWEN_EXPERTS,
+        shared_expert_intermediate_size=64,
+        mlp_only_layers=[0],
+    ),
     "qwen3_moe": text("qwen3_moe", head_dim=64, norm_topk_prob=True, **QWEN_EXPERTS),
     "qwen3_5": multimodal(  # and Qwen3.6 and Qwen3.8-27B
         "qwen3_5",

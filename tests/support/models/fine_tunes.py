@@ -11,7 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from tests.support.devices import DEVICE
 from tests.support.models.reference import INPUTS, Reference
-from tokenwire_server.hf.quantized.bnb_layers import bitsandbytes, is_quantized
+from tokenwire_server.hf.quantized.bnb_layers import is_quantized
+from tokenwire_server.models.weights.bnb import bitsandbytes
 
 with suppress(ModuleNotFoundError):  # only the quantized ones need it
     bitsandbytes()

@@ -8,8 +8,7 @@ from transformers import AutoModelForCausalLM, Mxfp4Config
 
 from tests.support.models.families import random_family_model
 from tests.support.models.tokenizers import byte_level
-from tokenwire_server.config.reading import read_config
-from tokenwire_server.hf.checkpoint import load_checkpoint
+from tests.support.runners import loaded_by_transformers
 
 # 5 and 11 blocks deep, so that neither the kernels' steps of 64 nor their words of 4 scales come out even.
 SIZES = {"hidden_size": 160, "intermediate_size": 352}
@@ -54,7 +53,5 @@ def load_dequantized(folder):
 
 
 def load_packed(folder, dtype="auto"):
-    """As the server does on a CPU."""
-    return load_checkpoint(
-        read_config(["--model", str(folder), "--device", "cpu", "--dtype", dtype], {})
-    ).model
+    """As the fallbacks get it on a CPU."""
+    return loaded_by_transformers(folder, dtype=dtype)

@@ -2,10 +2,9 @@
 
 import pytest
 
+from tests.support.runners import loaded_by_transformers
 from tokenwire_server.api.errors import LoadError
-from tokenwire_server.config.settings import Config
-from tokenwire_server.hf.checkpoint import load_checkpoint
-from tokenwire_server.hf.quantized.bnb_layers import bitsandbytes
+from tokenwire_server.models.weights.bnb import bitsandbytes
 
 
 @pytest.mark.parametrize("name", ["compute_dtype", "compute_type_is_set", "support_avx512bf16_for_cpu"])
@@ -20,4 +19,4 @@ def test_a_renamed_attribute_stops_the_start(fine_tunes, monkeypatch, name):
 
     monkeypatch.setattr(layer, "__init__", renaming)
     with pytest.raises(LoadError, match=f"has no Linear4bit.{name}, .* install bitsandbytes=="):
-        load_checkpoint(Config(str(folder)))
+        loaded_by_transformers(folder)

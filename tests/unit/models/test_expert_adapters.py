@@ -22,9 +22,9 @@ from tests.support.models.tokenizers import byte_level
 from tests.support.server import Server
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.hf.lora.hooks import adaptable_layers
-from tokenwire_server.hf.lora.plain import read_shared
+from tokenwire_server.hf.lora.opening import open_adapter
+from tokenwire_server.hf.lora.plain import read_plain
 from tokenwire_server.models.files.source import Source
-from tokenwire_server.models.lora.files import open_adapter
 
 ONE_CASE = CASES[:1]
 WEIGHTS = "adapter_model.safetensors"
@@ -102,9 +102,7 @@ def test_tensors_that_do_not_fit_the_config_are_refused(tunes, tmp_path, kind, c
     tensors = load_file(tunes[kind].folder / WEIGHTS)
     save_file({name: t for name, t in tensors.items() if f".{dropped}." not in name}, folder / WEIGHTS)
     with pytest.raises(LoadError, match=cause):
-        read_shared(
-            open_adapter(Source.find(str(folder))), adaptable_layers(random_family_model("qwen3_moe"))
-        )
+        read_plain(open_adapter(Source.find(str(folder))), adaptable_layers(random_family_model("qwen3_moe")))
 
 
 @pytest.mark.parametrize("logits", [lambda x, w: x @ w.T, lambda x, w: linear(x, normalize(w))])

@@ -8,7 +8,14 @@ from transformers import AutoModelForCausalLM
 from tests.support.models.families import random_family_model
 from tests.support.models.family_configs import FAMILIES
 from tests.support.models.family_table import NATIVE, ROW_OF, ROWS, TITLES
-from tests.support.runners import native_runner, paged_logits, random_sequences, stock_logits, worst_error
+from tests.support.runners import (
+    native_runner,
+    paged_logits,
+    plain_data,
+    random_sequences,
+    reference_logits,
+    worst_error,
+)
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.models import families
@@ -39,10 +46,10 @@ def test_the_docs_list_every_family_and_every_entry_has_a_test():
         "nemotron_h",
     ],
 )
-def test_logits_equal_the_stock_models(name):
+def test_logits_equal_transformers(name):
     model, sequences = random_family_model(name), random_sequences([280, 33, 1])
     assert (
-        worst_error(paged_logits(native_runner(model), sequences, 1), stock_logits(model, sequences)) < 3e-4
+        worst_error(paged_logits(native_runner(model), sequences, 1), reference_logits(model, sequences)) < 3e-4
     )
 
 
@@ -52,7 +59,7 @@ def test_nan_passes_through_a_router_and_stays_in_its_own_sequence(name):
     model.model.embed_tokens.weight[7] = torch.nan
     logits = native_runner(model).run(Batch.of([Span([7], 0, [0], 1), Span([8], 0, [1], 1)])).fetch()
     assert np.isnan(logits[0]).all()
-    np.testing.assert_allclose(logits[1:], stock_logits(model, [[8]])[0], atol=1e-4)
+    np.testing.assert_allclose(logits[1:], reference_logits(model, [[8]])[0], atol=1e-4)
 
 
 def test_layers_that_share_keys_and_values_take_no_cache():
@@ -84,32 +91,32 @@ def test_layers_that_share_keys_and_values_take_no_cache():
 def test_what_a_spec_cannot_express_is_refused_by_name(name, settings, cause):
     model = random_family_model(name, **settings)
     with pytest.raises(UnsupportedError, match=cause):
-        families.describe(model)
+        plain_data(model)
 
 
 def test_a_limit_that_only_the_mamba_module_has_is_refused():
     model = random_family_model("nemotron_h_dense")
     model.model.layers[3].mixer.time_step_limit = (0.001, float("inf"))  # as transformers 5.17 sets it
     with pytest.raises(UnsupportedError, match=r"time_step_limit \(0.001, inf\)"):
-        families.describe(model)
+        plain_data(model)
 
 
 @pytest.mark.filterwarnings("ignore:Initializing zero-element tensors")
 def test_a_shared_expert_of_width_0_is_refused():
     model = AutoModelForCausalLM.from_config(FAMILIES["glm4_moe"].config(n_shared_experts=0))
     with pytest.raises(UnsupportedError, match=r"width 0, as at model\.layers\.1\.mlp\.shared_experts"):
-        families.describe(model)
+        plain_data(model)
 
 
 def test_a_tensor_that_the_spec_would_ignore_is_refused():
     model = random_family_model("llama3")
     model.model.layers[1].self_attn.sinks = torch.nn.Parameter(torch.zeros(4))
     with pytest.raises(UnsupportedError, match=r"no use for the tensor model\.layers\.1\.self_attn\.sinks"):
-        families.describe(model)
+        plain_data(model)
 
 
-def test_remote_code_with_a_stock_name_is_refused():
+def test_remote_code_with_one_of_transformers_names_is_refused():
     model = random_family_model("llama3")
     model.__class__ = type("LlamaForCausalLM", (type(model),), {"__module__": "transformers_modules.mine"})
     with pytest.raises(UnsupportedError, match="not one of transformers' own classes"):
-        families.describe(model)
+        plain_data(model)

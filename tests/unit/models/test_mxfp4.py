@@ -5,8 +5,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.support.models.mxfp4 import load_dequantized, load_packed, save_mxfp4
+from tokenwire_server.hf.architecture import skeleton_of
 from tokenwire_server.hf.footprint import weight_bytes
-from tokenwire_server.models.weights.mxfp4 import Mxfp4Stack
+from tokenwire_server.hf.quantized.packed_tensor import Mxfp4Stack
 
 STACK = "model.layers.1.mlp.experts.down_proj"
 
@@ -26,7 +27,9 @@ def test_a_stack_reads_as_transformers_dequantizes_it_and_refuses_changes(folder
 
 
 def test_the_estimate_of_memory_is_the_size_of_the_files(folder):
-    estimate = weight_bytes(AutoModelForCausalLM, AutoConfig.from_pretrained(folder), "auto", "mxfp4")
+    estimate = weight_bytes(
+        skeleton_of(AutoModelForCausalLM, AutoConfig.from_pretrained(folder), None), 2, "mxfp4"
+    )
     assert estimate == pytest.approx(
         sum(path.stat().st_size for path in folder.glob("*.safetensors")), rel=0.01
     )

@@ -1,4 +1,4 @@
-"""The C++ decoder against the stock model, on every instruction set that this machine can run."""
+"""The C++ decoder against transformers, on every instruction set that this machine can run."""
 
 import copy
 import ctypes
@@ -12,15 +12,22 @@ from tests.support.models.families import random_family_model
 from tests.support.models.fine_tunes import QUANTIZATIONS, dequantize, load
 from tests.support.models.int4 import save_4_bit
 from tests.support.models.mxfp4 import load_dequantized, load_packed, save_mxfp4
-from tests.support.runners import paged_logits, random_sequences, random_updates, stock_logits, worst_error
+from tests.support.runners import (
+    loaded_by_transformers,
+    paged_logits,
+    plain_data,
+    quantized,
+    random_sequences,
+    random_updates,
+    reference_logits,
+    worst_error,
+)
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import Batch, Span
-from tokenwire_server.hf.checkpoint import load_checkpoint
 from tokenwire_server.hf.lora.hooks import AdapterHooks
+from tokenwire_server.hf.placed import convert
 from tokenwire_server.hf.quantized import packed_tensor
-from tokenwire_server.hf.quantized.packed_layers import quantize, quantize_layers
-from tokenwire_server.models.placement import convert
+from tokenwire_server.models.weights.quantize import quantize
 from tokenwire_server.runners.cpu import abi, build
 from tokenwire_server.runners.cpu.quantizer import quantize_with
 from tokenwire_server.runners.cpu.runner import NativeRunner
@@ -78,7 +85,7 @@ def flags(request):
 
 
 def make_runner(model, flags, threads=2):
-    runner = NativeRunner(model, CONTEXT, threads, flags)
+    runner = NativeRunner(*plain_data(model), CONTEXT, threads, flags)
     runner.allocate(BLOCKS, 2 * len(SEQUENCES))
     runner._cache.fill_(0xFF)  # NaN in every format, wherever a kernel must not look
     runner._states.fill_(0xFF)
@@ -96,19 +103,19 @@ def tiny(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_float32_logits_equal_the_stock_models(flags, name):
+def test_float32_logits_equal_transformers(flags, name):
     model = tiny(name)
     assert (
-        worst_error(paged_logits(make_runner(model, flags), SEQUENCES, 1), stock_logits(model, SEQUENCES))
+        worst_error(paged_logits(make_runner(model, flags), SEQUENCES, 1), reference_logits(model, SEQUENCES))
         < 1e-4
     )
 
 
 @pytest.mark.parametrize("name", ["gemma4_moe", "qwen3_5_moe", "lfm3", "nemotron_h", "gpt_oss"])
-def test_mixers_and_experts_equal_the_stock_models(flags, name):
+def test_mixers_and_experts_equal_transformers(flags, name):
     model = random_family_model(name)
     assert (
-        worst_error(paged_logits(make_runner(model, flags), SEQUENCES, 1), stock_logits(model, SEQUENCES))
+        worst_error(paged_logits(make_runner(model, flags), SEQUENCES, 1), reference_logits(model, SEQUENCES))
         < 3e-4
     )
 
@@ -120,7 +127,7 @@ def test_16_bit_weights_differ_only_by_the_rounding_of_the_cache(flags, name, dt
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     runner = make_runner(model, flags)
-    assert worst_error(paged_logits(runner, SEQUENCES, 1), stock_logits(model.float(), SEQUENCES)) < tolerance
+    assert worst_error(paged_logits(runner, SEQUENCES, 1), reference_logits(model.float(), SEQUENCES)) < tolerance
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -199,7 +206,7 @@ def test_quantized_weights_stay_small_and_equal_their_dense_values(flags, kind, 
         runner._model.struct.linears[0].format == abi.FORMATS[torch.int8 if kind == "int8" else torch.uint8]
     )
     dequantize(model)
-    assert worst_error(paged_logits(runner, SEQUENCES, 1), stock_logits(model, SEQUENCES)) < 1e-4
+    assert worst_error(paged_logits(runner, SEQUENCES, 1), reference_logits(model, SEQUENCES)) < 1e-4
     for path, layer in runner.layers().items():
         torch.testing.assert_close(layer.weight(), model.get_submodule(path).weight)
 
@@ -218,7 +225,7 @@ def test_integer_products_are_as_close_as_16_bit_arithmetic_and_change_no_bit(fl
     convert(model, torch.float32)
     dequantize(model)
     tolerance = 1.5 * error_of_8_bit_inputs(model) if kind == "int8" and has_byte_dot(flags) else 0.02
-    assert worst_error(paged, stock_logits(model, SEQUENCES)) < tolerance
+    assert worst_error(paged, reference_logits(model, SEQUENCES)) < tolerance
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -246,21 +253,21 @@ def error_of_8_bit_inputs(model):
     for path, layer in coarse.named_modules():
         if path.endswith("proj"):
             layer.register_forward_pre_hook(rounded)
-    moved = [dict(enumerate(rows)) for rows in stock_logits(coarse, SEQUENCES)]
-    return worst_error(moved, stock_logits(model, SEQUENCES))
+    moved = [dict(enumerate(rows)) for rows in reference_logits(coarse, SEQUENCES)]
+    return worst_error(moved, reference_logits(model, SEQUENCES))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize(("group", "act_order"), [(16, False), (32, True), (128, False), (-1, False)])
 def test_int4_equals_its_dense_values_and_changes_no_bit(flags, group, act_order, dtype, tmp_path):
     dense = save_4_bit(tmp_path, "gptq", group, act_order, hidden_size=128, intermediate_size=640)
-    runner = make_runner(load_checkpoint(Config(model=str(tmp_path), dtype=dtype)).model, flags)
+    runner = make_runner(loaded_by_transformers(tmp_path, dtype=dtype), flags)
     matrix = runner._model.struct.linears[0]
     assert matrix.format == abi.FORMATS[torch.bits4x2]
     assert matrix.integer_products == (dtype == "float16" and group != 16)
     paged = paged_logits(runner, SEQUENCES, 1)
     tolerance = 1e-4 if dtype == "float32" else 1.5 * error_of_8_bit_inputs(dense)
-    assert worst_error(paged, stock_logits(dense, SEQUENCES)) < tolerance
+    assert worst_error(paged, reference_logits(dense, SEQUENCES)) < tolerance
     for tokens, rows in zip(SEQUENCES, paged, strict=True):
         alone = runner.run(Batch.of([Span(tokens, 0, range(10), len(tokens))])).fetch()
         assert all(np.array_equal(row, alone[position]) for position, row in rows.items())
@@ -273,7 +280,7 @@ def test_int4_equals_its_dense_values_and_changes_no_bit(flags, group, act_order
 def test_mxfp4_experts_equal_their_dense_values_and_change_no_bit(flags, dtype, tolerance, tmp_path):
     runner = make_runner(load_packed(save_mxfp4(tmp_path), dtype), flags)
     paged = paged_logits(runner, SEQUENCES, 1)
-    assert worst_error(paged, stock_logits(load_dequantized(tmp_path), SEQUENCES)) < tolerance
+    assert worst_error(paged, reference_logits(load_dequantized(tmp_path), SEQUENCES)) < tolerance
     for tokens, rows in zip(SEQUENCES, paged, strict=True):
         alone = runner.run(Batch.of([Span(tokens, 0, range(10), len(tokens))])).fetch()
         assert all(np.array_equal(row, alone[position]) for position, row in rows.items())
@@ -281,12 +288,12 @@ def test_mxfp4_experts_equal_their_dense_values_and_change_no_bit(flags, dtype, 
 
 def test_an_int8_head_stays_close_and_leaves_a_tied_embedding_exact(flags):
     model = tiny("qwen2").half()
-    runner = NativeRunner(model, CONTEXT, 2, flags, int8_head=True)
+    runner = NativeRunner(*plain_data(model), CONTEXT, 2, flags, int8_head=True)
     runner.allocate(BLOCKS)
     struct = runner._model.struct
     formats = (struct.linears[struct.head].format, struct.embedding.table.format)
     assert formats == (abi.FORMATS[torch.int8], abi.FORMATS[torch.float16])
-    error = worst_error(paged_logits(runner, SEQUENCES, 1), stock_logits(model.float(), SEQUENCES))
+    error = worst_error(paged_logits(runner, SEQUENCES, 1), reference_logits(model.float(), SEQUENCES))
     assert error < (0.06 if has_byte_dot(flags) else 0.04)
 
 
@@ -296,23 +303,23 @@ def test_an_outlier_among_8_bit_inputs_coarsens_only_its_neighbours(flags):
         # A block of inputs a thousand times the others, which the weights ignore.
         layer.post_attention_layernorm.weight[:32] *= 1000
         layer.mlp.gate_proj.weight[:, :32] = layer.mlp.up_proj.weight[:, :32] = 0
-    quantize_layers(model, "int4")
+    quantized(model, "int4")
     paged = paged_logits(make_runner(model, flags), SEQUENCES, 1)
     packed_tensor.dequantize(model)
     model.float()
-    assert worst_error(paged, stock_logits(model, SEQUENCES)) < 1.5 * error_of_8_bit_inputs(model)
+    assert worst_error(paged, reference_logits(model, SEQUENCES)) < 1.5 * error_of_8_bit_inputs(model)
 
 
 def test_nan_survives_the_rounding_to_integers(flags):
     model = tiny("mistral").half()
     model.model.norm.weight[5] = torch.nan
-    runner = NativeRunner(model, CONTEXT, 1, flags, int8_head=True)
+    runner = NativeRunner(*plain_data(model), CONTEXT, 1, flags, int8_head=True)
     assert np.isnan(runner.run(Batch.of([Span([1], 0, [0], 1)])).fetch()).all()
 
 
 @pytest.mark.parametrize("window", [None, 21, 300])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.25)])
-def test_contexts_of_several_segments_equal_the_stock_model_and_change_no_bit(
+def test_contexts_of_several_segments_equal_transformers_and_change_no_bit(
     flags, window, dtype, tolerance
 ):
     model = random_model("mistral", sliding_window=window)
@@ -320,11 +327,11 @@ def test_contexts_of_several_segments_equal_the_stock_model_and_change_no_bit(
     sequences = random_sequences([600, 270, 40])
     paged = []
     for threads in (1, 5):  # with more threads, segments are shared out
-        runner = NativeRunner(model, 600, threads, flags)
+        runner = NativeRunner(*plain_data(model), 600, threads, flags)
         runner.allocate(60)
         runner._cache.fill_(0xFF)
         paged.append(paged_logits(runner, sequences, threads))
-    assert worst_error(paged[1], stock_logits(model.float(), sequences)) < tolerance
+    assert worst_error(paged[1], reference_logits(model.float(), sequences)) < tolerance
     for one, other in zip(*paged, strict=True):
         assert all(np.array_equal(one[position], other[position]) for position in one.keys() & other.keys())
 
@@ -338,7 +345,7 @@ def test_mixed_adapters_equal_torch_and_change_no_bit_of_each_other(flags):
     expected = []
     for tokens, update in zip(SEQUENCES, chosen, strict=True):
         with hooks.applied_throughout(update and hooks.prepare(update)):
-            expected += stock_logits(model, [tokens])
+            expected += reference_logits(model, [tokens])
     mixed = paged_logits(runner, SEQUENCES, 3, packed)
     assert worst_error(mixed, expected) < 1e-4
     for tokens, adapter, rows in zip(SEQUENCES, packed, mixed, strict=True):

@@ -8,9 +8,8 @@ import torch
 from tests.support.loads import CONTEXT, check_same_bits
 from tests.support.models.checkpoints import random_model
 from tests.support.models.fine_tunes import load
-from tests.support.runners import native_runner
-from tokenwire_server.hf.quantized.packed_layers import quantize_layers
-from tokenwire_server.models.placement import convert
+from tests.support.runners import native_runner, quantized
+from tokenwire_server.hf.placed import convert
 
 
 @pytest.mark.parametrize("weights", ["float32", "bfloat16", "int8", "int4", "nf4"])
@@ -22,12 +21,12 @@ def test_tokens_and_logprobs_are_those_of_a_request_alone(weights, tmp_path):
     if weights != "float32":
         convert(model, torch.bfloat16)
     if weights == "int4":
-        quantize_layers(model, "int4")
+        quantized(model, "int4")
     check_same_bits(cache(lambda threads: native_runner(model, CONTEXT, threads)))
 
 
 def test_a_draft_model_changes_no_bit():
     model, draft = (random_model("mistral", sliding_window=40) for _ in range(2))
-    quantize_layers(draft, "int4")  # so that it is often right, and often wrong
+    quantized(draft, "int4")  # so that it is often right, and often wrong
     runner_with = cache(lambda threads: native_runner(model, CONTEXT, threads))
     check_same_bits(runner_with, draft_runner=native_runner(draft, CONTEXT))

@@ -1,17 +1,16 @@
-"""Stock classes on the paged cache against their own eager attention."""
+"""The torch runner in plain torch, on our decoder or on transformers' class, against eager attention."""
 
 import numpy as np
 import pytest
 import torch
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from tests.support.models.checkpoints import GEMMA2, random_model
 from tests.support.models.families import random_family_model
-from tests.support.runners import paged_logits, random_sequences, stock_logits, worst_error
+from tests.support.runners import paged_logits, random_sequences, reference_logits, torch_runner, worst_error
 from tokenwire_server.engine.batch import Batch, Span
-from tokenwire_server.hf.lora.hooks import AdapterHooks
-from tokenwire_server.runners.torch import mixers, plain
-from tokenwire_server.runners.torch.norms import fuse_norms
+from tokenwire_server.hf.backends.batched import BatchedModel
+from tokenwire_server.models.families import family_of
+from tokenwire_server.runners.torch import attention, recurrence
 from tokenwire_server.runners.torch.runner import TorchRunner
 
 EXPERTS = {
@@ -41,39 +40,39 @@ SEQUENCES = random_sequences([300, 70, 33, 16, 1])
 
 
 def make_runner(model, block_count):
-    runner = TorchRunner(model, AdapterHooks(model))
+    runner = torch_runner(model) if family_of(model.config) else TorchRunner(BatchedModel(model))
     runner.allocate(block_count, 2 * block_count)
     with torch.inference_mode():
-        for layer in (*runner._cache.layers, runner._cache.states):
+        for layer in (*runner._cache.layers.values(), runner._cache.states.values()):
             for tensor in layer:
                 tensor.fill_(torch.nan)
     return runner
 
 
 @pytest.mark.parametrize("model_type", MODELS)
-def test_logits_equal_the_stock_models(model_type):
+def test_logits_equal_transformers(model_type):
     model = random_model(model_type, max_position_embeddings=512, **MODELS[model_type])
-    expected = stock_logits(model, SEQUENCES)
+    expected = reference_logits(model, SEQUENCES)
     assert worst_error(paged_logits(make_runner(model, 29), SEQUENCES, 1), expected) < 2e-4
 
 
 def test_attention_is_one_call_a_layer_however_many_sequences_decode(monkeypatch):
     runner = make_runner(random_model("llama"), 40)
     batch_sizes = []
-    stock = plain.scaled_dot_product_attention
+    original = attention.scaled_dot_product_attention
     monkeypatch.setattr(
-        plain,
+        attention,
         "scaled_dot_product_attention",
-        lambda q, *a, **k: batch_sizes.append(len(q)) or stock(q, *a, **k),
+        lambda q, *a, **k: batch_sizes.append(len(q)) or original(q, *a, **k),
     )
     runner.run(Batch.of([Span([5], block % 16, [block], 1) for block in range(40)]))
     assert batch_sizes == [40, 40]
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "lfm3", "granite4_hybrid", "nemotron_h"])
-def test_a_hybrids_logits_equal_the_stock_models(name):
+def test_a_hybrids_logits_equal_transformers(name):
     model = random_family_model(name)
-    expected = stock_logits(model, SEQUENCES)
+    expected = reference_logits(model, SEQUENCES)
     runner = make_runner(model, 29)
     assert worst_error(paged_logits(runner, SEQUENCES, 1), expected) < 1e-3
     # Two chunks of the scan, with the second sequence's padding in the later one.
@@ -87,33 +86,23 @@ def test_a_hybrids_logits_equal_the_stock_models(name):
 
 
 def test_a_recurrence_is_one_call_a_layer_however_many_sequences_decode(monkeypatch):
-    runner = make_runner(random_family_model("qwen3_5_text"), 40)
-    sizes, scan = [], mixers.scan
-    monkeypatch.setattr(mixers, "scan", lambda *args: sizes.append(len(args[2])) or scan(*args))
+    runner = make_runner(model := random_family_model("qwen3_5_text"), 40)
+    sizes, scan = [], recurrence.scan
+    monkeypatch.setattr(recurrence, "scan", lambda *args: sizes.append(len(args[2])) or scan(*args))
     runner.run(Batch.of([Span([5], n % 16, [n], 1, None, 0, (2 * n, 2 * n + 1)) for n in range(40)]))
-    assert sizes == [40] * runner._model.config.layer_types.count("linear_attention")
+    assert sizes == [40] * model.config.layer_types.count("linear_attention")
 
 
 def test_a_group_that_would_take_too_much_memory_is_split(monkeypatch):
-    monkeypatch.setattr(plain, "_GROUP_TOKENS", 300)
+    monkeypatch.setattr(attention, "_GROUP_TOKENS", 300)
     model = random_model("llama", max_position_embeddings=512)
-    expected = stock_logits(model, SEQUENCES)
+    expected = reference_logits(model, SEQUENCES)
     assert worst_error(paged_logits(make_runner(model, 29), SEQUENCES, 2), expected) < 2e-4
 
 
-class CentredRMSNorm(LlamaRMSNorm):
-    def forward(self, x):
-        return super().forward(x - x.mean(-1, keepdim=True))
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
-def test_norms_are_fused_unless_they_are_of_another_kind(model_type, dtype):
-    model = random_model(model_type).to(dtype)
-    model.model.norm = CentredRMSNorm(64).to(dtype)
-    norms = [module for module in model.modules() if type(module).__name__.endswith("RMSNorm")]
-    x = torch.randn(3, 64, dtype=dtype)
-    expected = [norm(x) for norm in norms]
-    fuse_norms(model)
-    assert [norm for norm in norms if "forward" not in vars(norm)] == [model.model.norm]
-    torch.testing.assert_close([norm(x) for norm in norms], expected)
+def test_a_class_with_sinks_and_a_softcap_runs_on_our_attention():
+    for model_type in ("gpt_oss", "gemma2"):
+        model = random_model(model_type, max_position_embeddings=512, **MODELS[model_type])
+        expected, runner = reference_logits(model, SEQUENCES), TorchRunner(BatchedModel(model))
+        runner.allocate(29)
+        assert worst_error(paged_logits(runner, SEQUENCES, 1), expected) < 2e-4

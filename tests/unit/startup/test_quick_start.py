@@ -10,13 +10,15 @@ import torch
 from tests.support.models.checkpoints import save_random
 from tests.support.models.fine_tunes import load
 from tests.support.processes import run
+from tests.support.runners import loaded_by_transformers
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
-from tokenwire_server.hf import footprint
-from tokenwire_server.hf.checkpoint import load_checkpoint
-from tokenwire_server.hf.quantized.bnb_layers import is_quantized, quantized_parts
-from tokenwire_server.runners.cpu import build, quantizer
-from tokenwire_server.startup import comparison, selection
+from tokenwire_server.hf import checkpoint, footprint
+from tokenwire_server.hf.checkpoint import Checkpoint
+from tokenwire_server.hf.quantized.bnb_layers import is_quantized
+from tokenwire_server.models.tolerances import Tolerances
+from tokenwire_server.runners.cpu import build
+from tokenwire_server.startup import candidates, comparison, passed_comparisons
 from tokenwire_server.startup.selection import start_backend
 
 
@@ -50,7 +52,7 @@ def test_a_comparison_is_repeated_only_after_a_change(compares, checkpoints, tmp
     model.model.layers[0].mlp.up_proj.weight.data *= 2
     model.save_pretrained(folder)
     assert (compares(folder), compares(folder)) == (True, False)
-    monkeypatch.setattr(torch, "__version__", "99.0.0")
+    monkeypatch.setattr(passed_comparisons, "version", lambda library: "99.0.0")
     assert compares(folder)
 
 
@@ -61,7 +63,7 @@ def test_an_adapter_is_compared_even_if_its_base_has_passed(compares, fine_tunes
 
 def test_a_failed_comparison_is_not_remembered(compares, checkpoints, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setitem(comparison._TOLERANCES, torch.float32, 0)
+        patch.setattr(candidates, "tolerances", lambda precision: Tolerances(0, 0, 0))
         with pytest.raises(Exception, match="logits differ"):
             compares(checkpoints["llama"])
     assert compares(checkpoints["llama"])
@@ -72,31 +74,15 @@ def test_a_cache_that_cannot_be_written_only_costs_the_comparison(compares, chec
     assert (compares(checkpoints["llama"]), compares(checkpoints["llama"])) == (True, True)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_int8_without_bitsandbytes_has_its_codes_in_the_same_layers(tmp_path, dtype):
-    save_random(tmp_path, "qwen2", dtype=dtype)
-    config = Config(str(tmp_path), quantize="int8", device="cpu")
-    ours, theirs = load_checkpoint(config, quantizer.quantize).model, load_checkpoint(config).model
-    expected = {path: quantized_parts(layer) for path, layer in theirs.named_modules() if is_quantized(layer)}
-    found = {path: weight.packed for path, weight in ours.named_parameters() if hasattr(weight, "packed")}
-    assert len(expected) == 14
-    assert found.keys() == {f"{path}.weight" for path in expected}
-    for path, parts in expected.items():
-        assert torch.equal(found[f"{path}.weight"].codes, parts.codes)
-        assert torch.equal(found[f"{path}.weight"].scales, parts.scales)
-
-
 @pytest.mark.parametrize("model_type", ["olmo2", "t5", "gpt2"])
-def test_int8_is_bitsandbytes_own_off_the_native_runner(tmp_path, model_type, monkeypatch):
+def test_int8_is_bitsandbytes_own_without_a_spec(tmp_path, model_type, monkeypatch):
     save_random(tmp_path, model_type)
-    load, loaded = selection.load_checkpoint, []
-    monkeypatch.setattr(
-        selection, "load_checkpoint", lambda *given: loaded.append(load(*given)) or loaded[-1]
-    )
+    load, loaded = checkpoint.load_model, []
+    monkeypatch.setattr(checkpoint, "load_model", lambda *given: loaded.append(load(*given)) or loaded[-1])
     started = start_backend(Config(str(tmp_path), quantize="int8", device="cpu"))
     started.backend.close()
     assert started.execution.runner != "native"
-    assert any(map(is_quantized, loaded[-1].model.modules()))
+    assert any(map(is_quantized, loaded[-1].modules()))
 
 
 def test_a_change_of_dtype_never_copies_more_than_the_memory_check_allowed(tmp_path, monkeypatch):
@@ -104,14 +90,10 @@ def test_a_change_of_dtype_never_copies_more_than_the_memory_check_allowed(tmp_p
     unquantized = 4 * load(tmp_path, None).num_parameters()
     monkeypatch.setattr(footprint, "available_memory", lambda: unquantized - 1)
 
-    def loaded(kind, dtype):
-        config = Config(str(tmp_path), quantize=kind, dtype=dtype, device="cpu")
-        return load_checkpoint(config, quantizer.quantize).model
-
-    assert any(map(is_quantized, loaded("int8", "float32").modules()))
-    assert not any(map(is_quantized, loaded("int8", "bfloat16").modules()))
+    model = loaded_by_transformers(tmp_path, quantize="int8", dtype="float32")
+    assert any(map(is_quantized, model.modules()))  # bitsandbytes quantizes each tensor as it arrives
     with pytest.raises(StartupError, match="weights need at least"):
-        loaded("int4", "float32")
+        Checkpoint(Config(str(tmp_path), quantize="int4", dtype="float32", device="cpu"))
 
 
 def test_a_full_model_starts_without_peft_and_bitsandbytes(checkpoints):

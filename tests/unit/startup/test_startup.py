@@ -19,10 +19,13 @@ from tests.support.server import Server, at_once
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import HostLogits
+from tokenwire_server.hf import checkpoint
 from tokenwire_server.models.families.llama import Llama
 from tokenwire_server.models.families.llama_like import Mistral
+from tokenwire_server.runners.cpu.runner import NativeRunner
 from tokenwire_server.startup import deployment, selection
 from tokenwire_server.startup.deployment import deploy
+from tokenwire_server.startup.passed_comparisons import PassedComparison
 
 LONGROPE = {
     "rope_parameters": {
@@ -75,8 +78,10 @@ def test_a_model_that_batching_would_get_wrong_runs_on_generate(tmp_path, model_
         Server(tmp_path, "--backend", "batching")
 
 
-def test_a_runner_that_differs_from_the_stock_model_is_passed_over(checkpoints, monkeypatch):
-    monkeypatch.setattr(Llama, "window", lambda *_: 8)
+def test_a_runner_that_differs_from_transformers_is_passed_over(checkpoints, monkeypatch):
+    run = NativeRunner.run
+    monkeypatch.setattr(NativeRunner, "run", lambda *args: HostLogits(-run(*args).fetch()))
+    monkeypatch.setattr(PassedComparison, "exists", lambda _: False)
     with Server(checkpoints["llama"], "--device", "cpu") as server:
         info = server.client.info()
         Reference(checkpoints["llama"]).answer({"prompt": "Hi"}).check(server.client.generate("Hi", **GREEDY))
@@ -84,7 +89,15 @@ def test_a_runner_that_differs_from_the_stock_model_is_passed_over(checkpoints, 
     assert "not the native runner, because its logits differ" in info.backend_reason
 
 
-def test_the_model_is_stock_again_after_the_torch_runner_fails(checkpoints, monkeypatch):
+def test_a_spec_that_differs_from_transformers_is_served_by_neither_runner(checkpoints, monkeypatch):
+    monkeypatch.setattr(Llama, "window", lambda *_: 8)
+    with Server(checkpoints["llama"], "--device", "cpu") as server:
+        info = server.client.info()
+        Reference(checkpoints["llama"]).answer({"prompt": "Hi"}).check(server.client.generate("Hi", **GREEDY))
+    assert (info.backend, info.backend_reason.count("because its logits differ")) == ("generate", 2)
+
+
+def test_the_model_is_loaded_anew_after_the_torch_runner_fails(checkpoints, monkeypatch):
     run = selection.torch_runner.TorchRunner.run
     monkeypatch.setattr(
         selection.torch_runner.TorchRunner, "run", lambda *args: HostLogits(-run(*args).fetch())
@@ -94,19 +107,17 @@ def test_the_model_is_stock_again_after_the_torch_runner_fails(checkpoints, monk
         Reference(checkpoints["gpt2"]).answer({"prompt": "Hi"}).check(server.client.generate("Hi", **GREEDY))
 
 
-def test_the_native_runner_lets_go_of_the_stock_model(checkpoints, monkeypatch):
-    models = []
-    load = selection.load_checkpoint
-
-    def spy(*given):
-        checkpoint = load(*given)
-        models.append(weakref.ref(checkpoint.model))
-        return checkpoint
-
-    monkeypatch.setattr(selection, "load_checkpoint", spy)
-    with Server(checkpoints["llama"], "--runner", "native"):
+@pytest.mark.parametrize("runner", ["native", "torch"])
+@pytest.mark.parametrize("name", ["llama", "new_tokens"])  # by the reader, and by the bridge
+def test_a_runner_lets_go_of_transformers_model(fine_tunes, monkeypatch, runner, name):
+    models, load = [], checkpoint.load_model
+    monkeypatch.setattr(
+        checkpoint, "load_model", lambda *given: (models.append(weakref.ref(model := load(*given))), model)[1]
+    )
+    monkeypatch.setattr(PassedComparison, "exists", lambda _: False)
+    with Server(fine_tunes[name].folder, "--runner", runner):
         gc.collect()
-        assert models[0]() is None
+        assert [model() for model in models] == [None]
 
 
 @pytest.mark.parametrize(

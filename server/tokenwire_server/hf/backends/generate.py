@@ -18,6 +18,7 @@ from transformers import (
     GenerationConfig,
     LogitsProcessor,
     LogitsProcessorList,
+    PreTrainedModel,
     StoppingCriteria,
     StoppingCriteriaList,
     TextIteratorStreamer,
@@ -30,9 +31,11 @@ from tokenwire_server.decoding.host_sampling import sample
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.backend import CLOSE_SECONDS, EngineStats
 from tokenwire_server.engine.fair_queue import FairQueue
+from tokenwire_server.hf import placed
 from tokenwire_server.hf.backends.beams import BeamSearch
+from tokenwire_server.hf.lora.attached import without_peft
 from tokenwire_server.hf.lora.hooks import AdapterHooks
-from tokenwire_server.models import gpu, placement
+from tokenwire_server.models import gpu
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +71,7 @@ class _JobIsOver(StoppingCriteria):
 
 
 class _ChunkStreamer(TextIteratorStreamer):
-    """Queues the job's chunks. The stock streamer holds text back, and knows nothing of stops."""
+    """Queues the job's chunks. transformers' own streamer holds text back, and knows nothing of stops."""
 
     def __init__(self, tokenizer: Any, job: GenerationJob, sampler: _JobSampler) -> None:
         super().__init__(tokenizer)
@@ -92,9 +95,8 @@ class _Towers(threading.local):
 
     current: Any = None
 
-    def lend_to(self, model: Any) -> None:
-        stock = model.get_base_model() if hasattr(model, "get_base_model") else model  # inside peft's wrapper
-        inner: Any = getattr(stock, "base_model", None)
+    def lend_to(self, model: torch.nn.Module) -> None:
+        inner: Any = getattr(without_peft(model), "base_model", None)
         if hasattr(inner, "get_image_features"):
 
             @wraps(inner.get_image_features)  # `generate` reads its signature
@@ -112,7 +114,7 @@ class ModelWrapper:
     """Runs `generate` for one job at a time on each calling thread."""
 
     def __init__(
-        self, model: Any, tokenizer: Any, hooks: AdapterHooks, take_turns: bool, reset_rope: bool
+        self, model: PreTrainedModel, tokenizer: Any, hooks: AdapterHooks, take_turns: bool, reset_rope: bool
     ) -> None:
         self._model = model
         self._tokenizer = tokenizer
@@ -135,7 +137,7 @@ class ModelWrapper:
         self.last_progress = time.monotonic()
 
     def check_devices(self) -> None:
-        gpu.check_usable(placement.devices_of(self._model))
+        gpu.check_usable(placed.devices_of(self._model))
 
     @contextmanager
     def _computing(self, job: Job) -> Iterator[None]:
@@ -161,7 +163,12 @@ class ModelWrapper:
             return
 
         mask = torch.ones_like(prompt)
-        generate = partial(self._model.generate, input_ids=prompt, attention_mask=mask, **_image_inputs(job))
+        generate = partial(
+            cast(Callable[..., Any], self._model.generate),
+            input_ids=prompt,
+            attention_mask=mask,
+            **_image_inputs(job),
+        )
         decode = self._search if job.request.sampling.num_beams > 1 else self._sample
         yield from decode(job, generate)
         if not job.over:

@@ -1,10 +1,11 @@
-"""Loads the adapter that is the --model. peft does it, so whatever peft saved comes back as it was."""
+"""Has peft load an adapter that is more than a plain LoRA, so that whatever it saved comes back."""
 
 import copy
 import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,16 @@ import torch
 
 from tokenwire_server.api.errors import LoadError, UnsupportedError
 from tokenwire_server.hf.lora.hooks import adaptable_layers
+from tokenwire_server.hf.lora.plain import LORA_TENSOR, read_plain
 from tokenwire_server.models.lora.files import PEFT_PREFIX, AdapterFiles
-from tokenwire_server.models.lora.low_rank import Updates, low_rank
+from tokenwire_server.models.lora.low_rank import BaseLayer, Updates
 
 _NAME = "default"
 # After a resize, peft saves these beside the copy that it loads into a wrapped module.
 _SPARE_COPY = re.compile(
     r"\.((original_module|modules_to_save)\.(weight|bias)|token_adapter\.trainable_tokens_delta)$"
 )
-# These change the base once, as it loads, and leave ordinary LoRA layers behind.
+# These settings change the base once, as it loads, and leave ordinary LoRA layers behind.
 _SETTLED_ON_LOADING = frozenset(
     ("bias", "init_lora_weights", "loftq_config", "modules_to_save", "trainable_token_indices")
 )
@@ -52,6 +54,12 @@ def attach(model: Any, adapter: AdapterFiles, token_count: int) -> Any:
             f"the adapter lacks {len(missing)} tensors that this base needs, such as {missing[0]}"
         )
     return wrapped.eval().requires_grad_(False)
+
+
+def without_peft(model: Any) -> torch.nn.Module:
+    """The transformers model inside a PeftModel, or else the model itself."""
+    inner: torch.nn.Module = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return inner
 
 
 @contextmanager
@@ -102,7 +110,7 @@ def _resize_embeddings(model: Any, adapter: AdapterFiles, token_count: int) -> N
 
 
 def detach(wrapped: Any, adapter: AdapterFiles) -> tuple[Any, Updates]:
-    """Split a peft model into a stock model and low-rank updates, or raise and leave it as it is."""
+    """Split a peft model into its changed base and a plain LoRA, or raise and leave it as it is."""
     from peft.tuners.lora import LoraLayer, ParamWrapper
     from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 
@@ -112,7 +120,7 @@ def detach(wrapped: Any, adapter: AdapterFiles) -> tuple[Any, Updates]:
     adaptable = {_unwrapped(path): layer for path, layer in adaptable_layers(model).items()}
     replacements: dict[str, Any] = {}
     tables = {}
-    updates = {}
+    targets = set()
     for path, module in model.named_modules():
         # peft nests a wrapper for each parameter that it targets in a module.
         is_nested = isinstance(module, ParamWrapper) and _unwrapped(path) in replacements
@@ -134,20 +142,25 @@ def detach(wrapped: Any, adapter: AdapterFiles) -> tuple[Any, Updates]:
             if target not in adaptable:
                 raise UnsupportedError(f"only peft can run the adapter's LoRA on {target}")
             replacements[owner] = layer.get_base_layer()
-            updates[target] = low_rank(
-                adaptable[target],
-                layer.lora_A[_NAME].weight,
-                layer.lora_B[_NAME].weight,
-                layer.scaling[_NAME],
-                layer.lora_B[_NAME].bias,
-                layer.lora_magnitude_vector[_NAME].weight if adapter.config.use_dora else None,
-            )
+            targets.add(target)
+    updates = _read_lora(adapter, {path: layer for path, layer in adaptable.items() if path in targets})
     for path, module in replacements.items():
         model.set_submodule(path, module)
     for path, weight in tables.items():
         # A new parameter, so that a table that was tied to this one is left as it was.
         replacements[path].weight = torch.nn.Parameter(weight, requires_grad=False)
     return model, updates
+
+
+def _read_lora(adapter: AdapterFiles, layers: dict[str, BaseLayer]) -> Updates:
+    """The adapter's LoRA on the layers that peft has wrapped, without what it has done to the base."""
+    assert adapter.names is not None
+    names = {saved: name for saved, name in adapter.names.items() if LORA_TENSOR.fullmatch(name)}
+    lora = replace(adapter, names=names, settings=adapter.settings | dict.fromkeys(_SETTLED_ON_LOADING))
+    try:
+        return read_plain(lora, layers)
+    except LoadError as error:
+        raise UnsupportedError(f"only peft can run the adapter ({error})") from error
 
 
 def _unwrapped(path: str) -> str:

@@ -4,29 +4,15 @@ peft adds a LoRA to the whole stack on every call, which is slow and allows one 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from tokenwire_server.models.tensors import FLOAT_TYPES
-
-
-@dataclass(frozen=True)
-class Routing:
-    """Which expert each row goes to."""
-
-    experts: Tensor  # [rows]
-    order: Tensor  # the rows, sorted by expert
-    ends: Tensor  # [experts]; where each one's rows end in that order
-
-    @classmethod
-    def of(cls, experts: Tensor, count: int) -> Self:
-        ascending, order = experts.sort()
-        numbers = torch.arange(count, device=experts.device)
-        return cls(experts, order, torch.searchsorted(ascending, numbers, right=True, out_int32=True))
+from tokenwire_server.models.lora.low_rank import by_expert
+from tokenwire_server.models.weights import FLOAT_TYPES
+from tokenwire_server.runners.torch.operations import Routing
 
 
 def stack_shapes(module: Any) -> dict[str, tuple[int, int, int]]:
@@ -40,12 +26,6 @@ def stack_shapes(module: Any) -> dict[str, tuple[int, int, int]]:
         return {}
     outputs, inputs = (2, 1) if module.is_transposed else (1, 2)
     return {name: (len(stack), stack.shape[outputs], stack.shape[inputs]) for name, stack in stacks.items()}
-
-
-def stack_at(module: Any, name: str) -> Tensor:
-    """One of a module's stacks, as [experts, outputs, inputs]."""
-    stack: Tensor = getattr(module, name)
-    return stack.mT if module.is_transposed else stack
 
 
 def avoid_copying_experts(model: Any) -> None:
@@ -85,11 +65,9 @@ def run_experts(
 
 
 def _project(module: Any, name: str, inputs: Tensor, routing: Routing) -> Tensor:
-    """Each row times its expert's matrix: on a runner's kernel if it has set one, or as the model does it."""
+    """Each row times its expert's matrix, as the model does it."""
     from transformers.integrations.moe import _grouped_linear
 
-    if kernel := getattr(module, "grouped_linear", None):
-        return kernel(inputs, stack_at(module, name), routing)  # type: ignore[no-any-return]
     stack = getattr(module, name)
     if module.config._experts_implementation == "eager":
         return by_expert(
@@ -99,11 +77,3 @@ def _project(module: Any, name: str, inputs: Tensor, routing: Routing) -> Tensor
         )
     output = _grouped_linear(inputs[routing.order], stack, routing.ends, is_transposed=module.is_transposed)
     return torch.empty_like(output).index_copy_(0, routing.order, output)
-
-
-def by_expert(compute: Callable[[int, Tensor], Tensor], inputs: Tensor, experts: Tensor) -> Tensor:
-    """Call compute(expert, its rows) for each expert that has any. The results are in the inputs' order."""
-    order = experts.argsort()
-    groups = inputs[order].split(experts.bincount().tolist())
-    output = torch.cat([compute(expert, rows) for expert, rows in enumerate(groups) if len(rows)])
-    return torch.empty_like(output).index_copy_(0, order, output)

@@ -1,10 +1,10 @@
-"""Applies adapters to a torch model, differently for each thread.
+"""Applies adapters to a transformers model, differently for each thread.
 
 peft's own `adapter_names` keeps its choice in the model, so threads overwrite each other's.
 """
 
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, Protocol
@@ -15,14 +15,17 @@ from tokenwire_server.hf.lora.experts import run_experts, stack_shapes
 from tokenwire_server.hf.lora.routers import RouterLogits, router_shape
 from tokenwire_server.hf.quantized.bnb_layers import dense_weight, linear_shape
 from tokenwire_server.models.lora.low_rank import BaseLayer, Updates
-from tokenwire_server.models.tensors import holder_at, weight_at
 
 
 class Adapt(Protocol):
     def __call__(
-        self, path: str, is_head: bool, inputs: Tensor, output: Tensor, experts: Tensor | None = None
+        self,
+        outputs: Mapping[str, Tensor],
+        inputs: Tensor,
+        is_head: bool = False,
+        experts: Tensor | None = None,
     ) -> None:
-        """Change a layer's output in place. A stack's is [top k, rows, width], from those `experts`."""
+        """As ForwardContext.adapt."""
 
 
 def adaptable_layers(model: Any) -> dict[str, BaseLayer]:
@@ -61,16 +64,16 @@ class AdapterHooks:
 
     def prepare(self, updates: Updates) -> Updates:
         """Move each update to its layer's device. A layer that no adapter touches gets no hook."""
-        if not self._hooked:  # all experts at once, so that the kernel self-test meets their shapes
-            for path, module in self._model.named_modules():
-                if stack_shapes(module):
-                    self._hook(path)
         placed = {}
         for path, update in updates.items():
-            placed[path] = update.to(weight_at(self._model, path).device)
-            if not update.is_stacked:
-                self._hook(path)
+            name = path if update.is_stacked else f"{path}.weight"
+            placed[path] = update.to(self._model.get_parameter(name).device)
+            self._hook(path.rpartition(".")[0] if update.is_stacked else path)
         return placed
+
+    def hook_all(self) -> None:
+        for path, layer in self.layers().items():
+            self._hook(path.rpartition(".")[0] if layer.experts else path)
 
     @contextmanager
     def applied(self, adapt: Adapt, paths: Collection[str]) -> Iterator[None]:
@@ -85,21 +88,21 @@ class AdapterHooks:
         chosen = updates or {}
 
         def adapt(
-            path: str, is_head: bool, inputs: Tensor, output: Tensor, experts: Tensor | None = None
+            outputs: Mapping[str, Tensor],
+            inputs: Tensor,
+            is_head: bool = False,
+            experts: Tensor | None = None,
         ) -> None:
-            chosen[path].apply(inputs, output, experts)
+            for path, output in outputs.items():
+                chosen[path].apply(inputs, output, experts)
 
         return self.applied(adapt, chosen)
-
-    def adapt_output(self, path: str, inputs: Tensor, output: Tensor) -> None:
-        """Do what a layer's hook would, for a caller that has computed the layer without its module."""
-        self._after_linear(path, False, None, (inputs,), output)
 
     def _hook(self, path: str) -> None:
         if path in self._hooked:
             return
         self._hooked.add(path)
-        module = holder_at(self._model, path)
+        module = self._model.get_submodule(path)
         if linear_shape(module):
             is_head = module is self._model.get_output_embeddings()
             module.register_forward_hook(partial(self._after_linear, path, is_head))
@@ -111,22 +114,22 @@ class AdapterHooks:
 
     def _after_linear(self, path: str, is_head: bool, _: Any, inputs: tuple[Tensor], output: Tensor) -> None:
         if path in self._active.paths:
-            self._active.adapt(path, is_head, inputs[0], output)
+            self._active.adapt({path: output}, inputs[0], is_head)
 
-    def _run_router(self, path: str, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run_router(self, path: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if path not in self._active.paths:
-            return stock(*args, **kwargs)
-        with RouterLogits(partial(self._active.adapt, path, False)):
-            return stock(*args, **kwargs)
+            return forward(*args, **kwargs)
+        with RouterLogits(lambda inputs, output: self._active.adapt({path: output}, inputs)):
+            return forward(*args, **kwargs)
 
     def _run_experts(
-        self, paths: dict[str, str], module: Any, stock: Callable[..., Any], *args: Any, **kwargs: Any
+        self, paths: dict[str, str], module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         if not any(path in self._active.paths for path in paths.values()):
-            return stock(*args, **kwargs)
+            return forward(*args, **kwargs)
 
         def adapt(name: str, inputs: Tensor, output: Tensor, experts: Tensor) -> None:
             if paths[name] in self._active.paths:
-                self._active.adapt(paths[name], False, inputs, output, experts)
+                self._active.adapt({paths[name]: output}, inputs, experts=experts)
 
         return run_experts(module, adapt, *args, **kwargs)

@@ -1,4 +1,4 @@
-"""Reads a named adapter. It shares its base with others, and so must leave that base untouched."""
+"""Reads a plain LoRA, whether it is the --model or named. It must leave its base untouched."""
 
 import math
 import re
@@ -18,7 +18,7 @@ ADVICE = "serve it as the --model instead"
 LORA_TENSOR = re.compile(r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|magnitude_vector)(?:\.weight)?")
 
 
-def read_shared(adapter: AdapterFiles, layers: Mapping[str, BaseLayer]) -> Updates:
+def read_plain(adapter: AdapterFiles, layers: Mapping[str, BaseLayer]) -> Updates:
     if settings := adapter.beyond_plain_lora():
         raise LoadError(f"the adapter uses {', '.join(settings)}, so it cannot share its base; {ADVICE}")
     config, by_wrapper = adapter.config, _tensors_by_wrapper(adapter, layers)

@@ -41,7 +41,7 @@ def router_shape(module: Any) -> tuple[int, int] | None:
     if not _CLASS_NAME.search(type(module).__name__) or weight is None or weight.ndim != 2:
         return None
     logits = RouterLogits(lambda *_: None)
-    with suppress(Exception), torch.inference_mode(), logits:  # its choice may need more arguments
+    with suppress(Exception), torch.inference_mode(), logits:  # a router may need more arguments
         module(weight.new_zeros(1, 1, weight.shape[1]))
     # A LoRA on the weight adds to the logits only if the weight is used as it is.
     if len(logits.weights) != 1 or not torch.equal(logits.weights[0].float(), weight.float()):

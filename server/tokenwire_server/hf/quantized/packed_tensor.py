@@ -1,19 +1,18 @@
 """Weights that stay quantized while transformers and peft take them for plain tensors."""
 
-import logging
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
+from transformers.pytorch_utils import Conv1D
 
-from tokenwire_server.api.errors import StartupError
-from tokenwire_server.config.resources import available_memory
+from tokenwire_server.hf.mapped_weights import discard
+from tokenwire_server.models.weights import check_room_to_dequantize, int4, mxfp4
+from tokenwire_server.models.weights.quantize import Quantizer
 
-log = logging.getLogger(__name__)
-
-DEQUANTIZED = "the 4-bit weights are dequantized, as no kernel in use can read them in this format"
 _aten = torch.ops.aten
 
 
@@ -21,6 +20,7 @@ class PackedTensor(Tensor):
     """A read-only float tensor that is stored as codes and scales. Each use dequantizes it for that use."""
 
     packed: Any
+    kind: str
     device_types: tuple[str, ...] = ("cpu",)  # where a runner has kernels for it
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -37,7 +37,8 @@ class PackedTensor(Tensor):
 
     def dense(self) -> Tensor:
         """Its values as a plain tensor."""
-        raise NotImplementedError
+        values: Tensor = self.packed.dense().to(self.dtype).contiguous()
+        return values
 
     def dense_at(self, index: int) -> Tensor:
         return self.dense()[index]
@@ -72,6 +73,57 @@ class PackedTensor(Tensor):
         return func(*args, **kwargs)
 
 
+class Int4Weight(PackedTensor):
+    """A linear layer's [outputs, inputs] weights, stored as int4."""
+
+    packed: int4.Int4
+    kind, device_types = int4.KIND, ("cpu", "cuda")
+
+    @staticmethod
+    def shape_of(packed: int4.Int4) -> tuple[int, ...]:
+        return len(packed.codes), 2 * packed.codes.shape[1]
+
+
+class Int8Weight(PackedTensor):
+    """A linear layer's weights with the codes that bitsandbytes would give it, which is slow to import."""
+
+    kind = "int8"
+
+    @staticmethod
+    def shape_of(packed: Any) -> tuple[int, ...]:
+        return tuple(packed.codes.shape)
+
+
+class Mxfp4Stack(PackedTensor):
+    """A tensor of [experts, inputs, outputs] that is stored as MXFP4. Indexing it dequantizes one expert."""
+
+    packed: mxfp4.Mxfp4  # [experts, outputs, inputs], as it is saved
+    kind = mxfp4.KIND
+
+    @staticmethod
+    def shape_of(packed: mxfp4.Mxfp4) -> tuple[int, ...]:
+        experts, outputs, blocks = packed.scales.shape
+        return experts, blocks * mxfp4.BLOCK, outputs
+
+    def dense_at(self, index: int) -> Tensor:
+        return self.packed[index].dense().to(self.dtype).T
+
+
+def quantize_layers(model: Any, layers: Mapping[str, Any], kind: str, quantizer: Quantizer) -> None:
+    """Make int4 or int8 of those linear layers."""
+    holder = Int4Weight if kind == int4.KIND else Int8Weight
+    uses = Counter(weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False))
+    for module in layers.values():
+        floats = module.weight.data
+        if type(module) is Conv1D:  # no fast path reads one
+            module.weight.data = quantizer(floats.T, kind).dense().T.to(floats.dtype).contiguous()
+            continue
+        module.weight = holder(quantizer(floats, kind), floats.dtype).as_parameter()
+        if floats.is_cpu and uses[floats.data_ptr()] == 1:
+            discard(floats)
+    model.config.quantization_config = {"quant_method": kind}
+
+
 def dequantize(model: Any) -> None:
     """Make any packed weights plain parameters. Otherwise torch would dequantize them for each token."""
     places = [
@@ -82,13 +134,6 @@ def dequantize(model: Any) -> None:
     ]
     if not places:
         return
-    needed = sum(getattr(*place).nbytes for place in places)
-    # A card that lacks the room raises an error, where the kernel would kill the process.
-    if getattr(*places[0]).is_cpu and needed > (free := available_memory()):
-        raise StartupError(
-            f"{DEQUANTIZED}; they need {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB of memory is "
-            "free. Give it more, or try --runner native, which says why if it cannot run"
-        )
-    log.warning("%s; they take %.1f GiB", DEQUANTIZED, needed / 2**30)
+    check_room_to_dequantize(sum(getattr(*place).nbytes for place in places), getattr(*places[0]).is_cpu)
     for module, name in places:
         setattr(module, name, torch.nn.Parameter(getattr(module, name).dense(), requires_grad=False))

@@ -18,7 +18,7 @@ from tokenwire_server.hf.module_tree import ModuleTree
 from tokenwire_server.models.lora.files import AdapterFiles
 from tokenwire_server.models.lora.low_rank import LowRank
 
-# These bring whole tensors, or none for a tower.
+# These settings bring whole tensors, or none for a tower.
 _PLAIN_ENOUGH = {"bias", "modules_to_save", "trainable_token_indices"}
 # What differs between the names that versions of transformers and peft give one tensor.
 _VARYING = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.|(?<=\.)base_layer\.")

@@ -27,6 +27,7 @@ BATCHED = {
     "smolvlm": _Family(),
     "gemma3": _Family(bidirectional=True),
     "qwen3_vl": _Family(rope_sections=(24, 20, 20)),
+    "qwen3_vl_moe": _Family(rope_sections=(24, 20, 20)),
     "qwen3_5": _Family(rope_sections=(11, 11, 10)),
     "qwen3_5_moe": _Family(rope_sections=(11, 11, 10)),
 }

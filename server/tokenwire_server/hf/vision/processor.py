@@ -22,7 +22,7 @@ def read_ahead(sources: Sequence[Source]) -> list[bytes]:
     found = []
     for source in sources:
         for name in _FILES:
-            with suppress(OSError):  # it is no reason not to serve text, and an image will report it
+            with suppress(OSError):  # text can still be served, and the first image reports the fault
                 found.append(source.read_spare(name))
     return list(filter(None, found))
 
@@ -41,18 +41,18 @@ def load_processor(sources: Sequence[Source], tokenizer: Any, model_config: Any)
         image_processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
 
     name = settings.get("processor_class") or image_settings.get("processor_class")
-    stock: Any = getattr(transformers, name) if name else transformers.PROCESSOR_MAPPING[type(model_config)]
+    found: Any = getattr(transformers, name) if name else transformers.PROCESSOR_MAPPING[type(model_config)]
     # Requests are using the tokenizer, and some processors add tokens that a saved one has already.
     tokenizer = copy.copy(tokenizer)
     vars(tokenizer)["add_special_tokens"] = lambda *_, **__: 0
-    parts = dict.fromkeys(stock.get_attributes()) | {
+    parts = dict.fromkeys(found.get_attributes()) | {
         "image_processor": image_processor,
         "tokenizer": tokenizer,
     }
-    known = inspect.signature(stock).parameters
+    known = inspect.signature(found).parameters
     # transformers finds a processor's defaults by its name and module.
-    members = {"__module__": stock.__module__, "check_argument_for_proper_class": lambda *_: None}
-    return type(stock.__name__, (stock,), members)(
+    members = {"__module__": found.__module__, "check_argument_for_proper_class": lambda *_: None}
+    return type(found.__name__, (found,), members)(
         **{k: v for k, v in settings.items() if k in known} | parts
     )
 

@@ -75,7 +75,7 @@ class TowerReader:
     ) -> PromptImages:
         if not self._is_batched:
             check()
-            return PromptImages(inputs=self._stock_inputs(images, prompt_ids), tower=self._tower)
+            return PromptImages(inputs=self._generate_inputs(images, prompt_ids), tower=self._tower)
         positions = np.flatnonzero(np.asarray(prompt_ids) == self._token_id).astype(np.int32)
         placed = []
         for image in images:
@@ -101,7 +101,7 @@ class TowerReader:
     def _features(self, image: Image) -> Features:
         return run_tower(self._tower, self._on_tower(self._processed([image])))
 
-    def _stock_inputs(self, images: Sequence[Image], prompt_ids: Sequence[int]) -> dict[str, Tensor]:
+    def _generate_inputs(self, images: Sequence[Image], prompt_ids: Sequence[int]) -> dict[str, Tensor]:
         """What the processor would give for the whole prompt, less its ids and mask."""
         inputs = self._processed(images)
         is_image = inputs.pop("input_ids") == self._token_id

@@ -6,17 +6,18 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.reply import Execution
 from tokenwire_server.config.settings import Config
+from tokenwire_server.hf import placed
 from tokenwire_server.hf.architecture import model_class
-from tokenwire_server.hf.checkpoint import ModelMetadata, load_options, without_adapter
-from tokenwire_server.hf.mapped_weights import unmap_weights
-from tokenwire_server.hf.quantized import bnb_layers, packed_tensor
+from tokenwire_server.hf.loading import load_options
+from tokenwire_server.hf.metadata import ModelMetadata
+from tokenwire_server.hf.quantized import bnb_layers, methods
+from tokenwire_server.hf.saved import read_config, without_adapter
 from tokenwire_server.hf.towers import without_decoder
-from tokenwire_server.models import placement
 from tokenwire_server.models.files.fingerprint import saved_fingerprint
 from tokenwire_server.models.files.weight_files import FileStamps
 
@@ -50,14 +51,12 @@ class Tower:
         if is_touched and saved_fingerprint(saved) != self._metadata.saved_fingerprint:
             raise LoadError("the model's files have changed since start-up, which --images on allows")
         with without_adapter(saved) as source:
-            model_config = AutoConfig.from_pretrained(
-                source.location, trust_remote_code=config.trust_remote_code, **source.options
-            )
-            stock: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(model_config), None)
+            model_config = read_config(source, config)
+            wrapper: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(model_config), None)
             served = model_class(source.location, model_config, config.trust_remote_code)
-            if not (stock and issubclass(served, stock)):
+            if not (wrapper and issubclass(served, wrapper)):
                 raise LoadError("it is not served as one of transformers' own image-and-text decoders")
-            model, report = without_decoder(stock).from_pretrained(
+            model, report = without_decoder(wrapper).from_pretrained(
                 source.location,
                 # Another would be the whole process's default for a while, under the running requests.
                 dtype=torch.float32,
@@ -67,13 +66,10 @@ class Tower:
         if missing := sorted(report["missing_keys"]):
             raise LoadError(f"it lacks {len(missing)} of its tower's tensors, such as {missing[0]}")
         if not hasattr(model.base_model, "get_image_features"):
-            raise LoadError(f"{stock.__name__} does not run its tower apart from its decoder")
+            raise LoadError(f"{wrapper.__name__} does not run its tower apart from its decoder")
         bnb_layers.restore_skipped_layers(model)
-        bnb_layers.unpack(model)
-        packed_tensor.dequantize(model)
-        placement.convert(model, self._dtype)
-        bnb_layers.compute_in_model_dtype(model)
-        unmap_weights(model)
+        methods.unpack(model)
+        placed.settle(model, self._dtype)
         stamps.check_unchanged()
         log.info("loaded the vision tower: %.0f MiB", sum(p.nbytes for p in model.parameters()) / 2**20)
         return model.eval().requires_grad_(False)

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models.families import gemma, hybrids, llama, llama_like, mixtures
 from tokenwire_server.models.families.validation import check_describes
 from tokenwire_server.models.spec import ModelSpec
+from tokenwire_server.models.weights import Weights
 
 # By the text config's model_type.
 FAMILIES: dict[str, type[llama.Llama]] = {
@@ -34,6 +34,8 @@ FAMILIES: dict[str, type[llama.Llama]] = {
     "granitemoehybrid": mixtures.Granite4,
     "nemotron_h": mixtures.NemotronH,
     "qwen3_moe": mixtures.Qwen3Moe,
+    "qwen3_vl_moe_text": mixtures.Qwen3VLMoe,
+    "qwen3_next": mixtures.Qwen3Next,
     "qwen3_5_moe_text": mixtures.Qwen3_5Moe,
     "gpt_oss": mixtures.GptOss,
     "glm4_moe": mixtures.Glm4Moe,
@@ -64,27 +66,25 @@ MULTIMODAL: dict[str, Callable[[ModelSpec, Any], ModelSpec]] = {
     "mistral3": _unchanged,
     "qwen2_5_vl": _unchanged,
     "qwen3_vl": _unchanged,
+    "qwen3_vl_moe": _unchanged,
     "qwen3_5": _unchanged,
     "qwen3_5_moe": _unchanged,
 }
 
 
-def describe(model: Any) -> ModelSpec:
-    """The spec of a loaded transformers model. Raises UnsupportedError, with the cause, if it has none."""
-    config, text = model.config, model.config.get_text_config(decoder=True)
-    # Remote code may take a stock name and compute something else.
-    if not type(model).__module__.startswith("transformers.models."):
-        raise UnsupportedError(f"{type(model).__name__} is not one of transformers' own classes")
-    if text.model_type not in FAMILIES or (text is not config and config.model_type not in MULTIMODAL):
-        raise UnsupportedError(f"{type(model).__name__} is not in its table of families")
-    paths = {module: path for path, module in model.named_modules()}
-    decoder_path = paths[model.get_input_embeddings()].rpartition(".")[0]
-    spec = FAMILIES[text.model_type](
-        text, decoder_path, paths[model.get_output_embeddings()], model.dtype
-    ).spec()
+def family_of(config: Any) -> type[llama.Llama] | None:
+    text = config.get_text_config(decoder=True)
+    return FAMILIES.get(text.model_type) if text is config or config.model_type in MULTIMODAL else None
+
+
+def describe(config: Any, weights: Weights, decoder_path: str, head_path: str | None) -> ModelSpec:
+    """The spec of a model that has a family. Raises UnsupportedError if it cannot express the model."""
+    family, text = family_of(config), config.get_text_config(decoder=True)
+    assert family
+    spec = family(text, decoder_path, head_path, weights.dtype).spec()
     if text is not config:
         spec = MULTIMODAL[config.model_type](spec, config)
-    if getattr(model, "gives_hidden_states", False):
-        spec = replace(spec, head=replace(spec.head, outputs=spec.head.inputs))
-    check_describes(spec, model, decoder_path)
+    if not head_path:
+        spec = replace(spec, logit_scale=1, logit_softcap=None)
+    check_describes(spec, weights)
     return spec

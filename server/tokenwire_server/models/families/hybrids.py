@@ -56,11 +56,36 @@ class Qwen3_5(Qwen3):
 
     def attention(self, index: int) -> Attention:
         plain = super().attention(index)
-        query = replace(plain.query, run=plain.head_size)
-        return replace(plain, query=query, gate=replace(query, first_output=plain.head_size))
+        size = plain.head_size
+        query, gate = (plain.query.interleaved(2 * size, (first, size)) for first in (0, size))
+        return replace(plain, query=query, gate=gate)
 
     def rope(self, index: int) -> Rope:
         return self.partial_rope(index)
+
+
+class Qwen3Next(Qwen3_5):
+    """Two fused projections, in which each key head's outputs lie together."""
+
+    def mixer(self, index: int) -> Mixer:
+        plain = super().mixer(index)
+        if not isinstance(plain, GatedDelta):
+            return plain
+        heads = plain.heads // plain.key_heads
+        key, values = plain.key_size, heads * plain.value_size
+
+        def part(of: Linear, name: str, period: int, *runs: tuple[int, int]) -> Linear:
+            return replace(of, path=self.path(index, f"linear_attn.in_proj_{name}")).interleaved(
+                period, *runs
+            )
+
+        return replace(
+            plain,
+            mixed=part(plain.mixed, "qkvz", 2 * (key + values), (0, key), (key, key), (2 * key, values)),
+            gate=part(plain.gate, "qkvz", 2 * (key + values), (2 * key + values, values)),
+            beta=part(plain.beta, "ba", 2 * heads, (0, heads)),
+            step=part(plain.step, "ba", 2 * heads, (heads, heads)),
+        )
 
 
 class Lfm3(Qwen3):

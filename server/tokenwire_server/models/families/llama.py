@@ -46,7 +46,7 @@ class Llama:
     # Config keys whose feature the spec cannot express, so that they must be absent or false.
     unsupported: tuple[str, ...] = ()
 
-    def __init__(self, config: Any, decoder_path: str, head_path: str, dtype: torch.dtype) -> None:
+    def __init__(self, config: Any, decoder_path: str, head_path: str | None, dtype: torch.dtype) -> None:
         self.config, self.dtype = config, dtype
         self.hidden: int = config.hidden_size
         self._decoder_path, self._head_path = decoder_path, head_path
@@ -63,7 +63,7 @@ class Llama:
             embedding=self.embedding(),
             layers=tuple(map(self.layer, range(self.config.num_hidden_layers))),
             final_norm=self.norm(None, self.final_norm_name),
-            head=Linear(self._head_path, self.hidden, self.config.vocab_size),
+            head=Linear(self._head_path, self.hidden, self.config.vocab_size) if self._head_path else None,
             vocabulary_rows=self.config.vocab_size,
         )
 
@@ -136,7 +136,8 @@ class Llama:
 
     def path(self, index: int | None, name: str) -> str:
         """The path of a module in a layer, or with no index in the decoder itself."""
-        return f"{self._decoder_path}.{name}" if index is None else self.path(None, f"layers.{index}.{name}")
+        inside = name if index is None else f"layers.{index}.{name}"
+        return f"{self._decoder_path}.{inside}".lstrip(".")
 
     def linear(self, index: int | None, name: str, inputs: int, outputs: int, first: int = 0) -> Linear:
         return Linear(self.path(index, name), inputs, outputs, first)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models.families import gemma, hybrids
 from tokenwire_server.models.families.llama import Llama
-from tokenwire_server.models.families.llama_like import Mistral, Qwen2, Qwen3
+from tokenwire_server.models.families.llama_like import Mistral, Qwen2, Qwen3, Qwen3VL
 from tokenwire_server.models.spec import (
     Attention,
     ClampedSwiglu,
@@ -27,8 +27,18 @@ class Qwen3Moe(Mistral, Qwen3):
         if index in config.mlp_only_layers or not count or (index + 1) % config.decoder_sparse_step:
             return self.mlp(index)
         logits = self.linear(index, "mlp.gate", self.hidden, count)
-        router = Router(logits, config.num_experts_per_tok, config.norm_topk_prob)
+        router = Router(logits, config.num_experts_per_tok, self.normalizes_weights())
         return Experts(router, self.stacked_mlps(index, "mlp.experts", count, config.moe_intermediate_size))
+
+    def normalizes_weights(self) -> bool:
+        return bool(self.config.norm_topk_prob)
+
+
+class Qwen3VLMoe(Qwen3VL, Qwen3Moe):
+    """Its router always normalizes."""
+
+    def normalizes_weights(self) -> bool:
+        return True
 
 
 class Qwen3_5Moe(hybrids.Qwen3_5):
@@ -36,12 +46,20 @@ class Qwen3_5Moe(hybrids.Qwen3_5):
 
     def feed_forward(self, index: int) -> Experts:
         config, count = self.config, self.config.num_experts
-        return Experts(
-            router=Router(self.linear(index, "mlp.gate", self.hidden, count), config.num_experts_per_tok),
-            routed=self.stacked_mlps(index, "mlp.experts", count, config.moe_intermediate_size),
-            shared=self.split_mlp(index, "mlp.shared_expert", config.shared_expert_intermediate_size),
-            shared_gate=self.linear(index, "mlp.shared_expert_gate", self.hidden, 1),
-        )
+        router = Router(self.linear(index, "mlp.gate", self.hidden, count), config.num_experts_per_tok)
+        routed = self.stacked_mlps(index, "mlp.experts", count, config.moe_intermediate_size)
+        return _with_gated_shared_expert(self, index, Experts(router, routed))
+
+
+class Qwen3Next(hybrids.Qwen3Next, Qwen3Moe):
+    """Qwen3's choice of layers with experts, and Qwen3.5's shared expert."""
+
+    def window(self, index: int) -> None:
+        return None
+
+    def feed_forward(self, index: int) -> FeedForward:
+        plain = super().feed_forward(index)
+        return _with_gated_shared_expert(self, index, plain) if isinstance(plain, Experts) else plain
 
 
 class Gemma4(gemma.Gemma4):
@@ -77,7 +95,7 @@ class GptOss(Qwen2):
     def feed_forward(self, index: int) -> Experts:
         config, count = self.config, self.config.num_local_experts
         plain = self.stacked_mlps(index, "mlp.experts", count, config.intermediate_size)
-        gate, down = replace(plain.gate, run=1, transposed=True), replace(plain.down, transposed=True)
+        gate, up = (replace(plain.gate, transposed=True).interleaved(2, (first, 1)) for first in (0, 1))
         # Older versions of transformers have neither key, and fix these values.
         activation = ClampedSwiglu(
             getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7.0)
@@ -85,7 +103,7 @@ class GptOss(Qwen2):
         if not activation.limit:  # to the kernels, that is no clamped SwiGLU
             raise UnsupportedError("it cannot run a model with a swiglu_limit of 0")
         router = Router(self.linear(index, "mlp.router", self.hidden, count), config.num_experts_per_tok)
-        return Experts(router, Mlp(gate, replace(gate, first_output=1), down, activation))
+        return Experts(router, Mlp(gate, up, replace(plain.down, transposed=True), activation))
 
 
 class Glm4Moe(Llama):
@@ -140,6 +158,12 @@ class NemotronH(hybrids.NemotronH):
         return Experts(
             _deepseek_router(self, index, "mixer.gate"), Mlp(up, None, down, self.activation()), shared
         )
+
+
+def _with_gated_shared_expert(family: Llama, index: int, experts: Experts) -> Experts:
+    shared = family.split_mlp(index, "mlp.shared_expert", family.config.shared_expert_intermediate_size)
+    gate = family.linear(index, "mlp.shared_expert_gate", family.hidden, 1)
+    return replace(experts, shared=shared, shared_gate=gate)
 
 
 def _deepseek_router(family: Llama, index: int, name: str) -> Router:

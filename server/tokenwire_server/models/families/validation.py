@@ -1,79 +1,44 @@
-"""Checks a spec against the model's tensors. The kernels trust its sizes, so none may be wrong."""
-
-import math
-from typing import Any
-
-import torch
+"""Checks a spec against its weights. The kernels trust its sizes, so none may be wrong."""
 
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.hf.quantized.bnb_layers import linear_shape
 from tokenwire_server.models.spec import (
     Attention,
     Convolution,
     Embedding,
     Linear,
-    Mamba2,
     ModelSpec,
     Norm,
     Recurrence,
     Router,
     Vector,
 )
-from tokenwire_server.models.tensors import FLOAT_TYPES, bias_at, holder_at, weight_at
-from tokenwire_server.models.weights.mxfp4 import Mxfp4Stack
+from tokenwire_server.models.weights import Weights
 
 
-def check_describes(spec: ModelSpec, model: Any, decoder_path: str) -> None:
-    """Raise unless the spec has every weight of the decoder, each at its real size."""
-    parts = spec.linears_by_path()
-    routers = {router.logits.path for router in spec.all(Router)}
-    for path, linears in parts.items():
-        _check_linear(model, linears, is_router=path in routers)
-    for embedding in spec.all(Embedding):
-        module = holder_at(model, embedding.path)
-        if type(module).__module__.partition(".")[0] not in ("torch", "transformers"):
-            raise UnsupportedError(f"it has no {type(module).__name__} layer")
+def check_describes(spec: ModelSpec, weights: Weights) -> None:
+    """Raise unless the spec has each of the weights, at its real size."""
     shapes: dict[str, tuple[int, ...]] = {
         **{table.path: (spec.vocabulary_rows, table.width) for table in spec.all(Embedding)},
         **{norm.path: (norm.groups * norm.size,) for norm in spec.all(Norm) if norm.path},
         **{vector.path: (vector.size,) for vector in spec.all(Vector)},
         **{part.path: (part.channels, 1, part.taps) for part in spec.all(Convolution)},
     }
-    for path, shape in shapes.items():
-        _check_shape(path, weight_at(model, path).shape, shape)
+    routers = {router.logits.path for router in spec.all(Router)}
+    for path, parts in spec.linears_by_path().items():
+        first, shape = parts[0], (sum(part.outputs for part in parts), parts[0].inputs)
+        if not (weights.entry(path).is_linear or first.experts or path in routers):
+            raise UnsupportedError(f"{path} is not a linear layer that it knows")
+        stacked = (first.experts, *(shape[::-1] if first.transposed else shape))
+        shapes[path] = stacked if first.experts else shape
+    for path, expected in shapes.items():
+        if (found := weights.entry(path).shape) != expected:
+            raise UnsupportedError(f"{path} has the shape {[*found]}, and the config implies {[*expected]}")
     _check_sizes(spec)
-    for mixer in spec.all(Mamba2):
-        _check_unlimited_steps(holder_at(model, mixer.convolution.path.rpartition(".")[0]))
-
-    biased = [*parts, *(convolution.path for convolution in spec.all(Convolution))]
-    used = {id(weight_at(model, path)) for path in (*parts, *shapes)} | {
-        id(bias_at(model, p)) for p in biased
-    }
-    for name, parameter in model.get_submodule(decoder_path).named_parameters(decoder_path):
-        if id(parameter) not in used:
+    biased = [*spec.linears_by_path(), *(convolution.path for convolution in spec.all(Convolution))]
+    used = {*map(weights.entry, shapes), *map(weights.bias_entry, biased)}
+    for name, entry in weights.entries.items():
+        if entry not in used:
             raise UnsupportedError(f"it has no use for the tensor {name}")
-
-
-def _check_linear(model: Any, parts: list[Linear], is_router: bool) -> None:
-    first = parts[0]
-    holder, expected = holder_at(model, first.path), (sum(part.outputs for part in parts), first.inputs)
-    if shape := linear_shape(holder):
-        return _check_shape(first.path, shape, expected)
-    weight: Any = weight_at(model, first.path) if first.experts or is_router else None
-    # A quantizer that we do not know leaves a tensor of another class or type.
-    if type(weight) not in (torch.nn.Parameter, Mxfp4Stack) or weight.dtype not in FLOAT_TYPES:
-        raise UnsupportedError(f"it has no {type(holder).__name__} layer, as at {first.path}")
-    stacked = (first.experts, *(expected[::-1] if first.transposed else expected))
-    return _check_shape(first.path, weight.shape, stacked if first.experts else expected)
-
-
-def _check_unlimited_steps(mixer: Any) -> None:
-    """transformers limits a prompt's time steps and not a reply's, so no one answer would be right.
-
-    The limit is read from the module, as older versions make Nemotron-H's from `time_step_min`.
-    """
-    if (limit := tuple(mixer.time_step_limit or (0, math.inf))) != (0, math.inf):
-        raise UnsupportedError(f"it cannot run a model with time_step_limit {limit}")
 
 
 def _check_sizes(spec: ModelSpec) -> None:
@@ -92,11 +57,6 @@ def _check_sizes(spec: ModelSpec) -> None:
     for placeholder, token_id in spec.token_aliases.items():
         if token_id not in range(spec.vocabulary_rows):
             raise UnsupportedError(f"token {placeholder} stands for {token_id}, which is no token")
-
-
-def _check_shape(path: str, shape: tuple[int, ...], expected: tuple[int, ...]) -> None:
-    if tuple(shape) != expected:
-        raise UnsupportedError(f"{path} has the shape {list(shape)}, and the config implies {list(expected)}")
 
 
 def _check_attention(attention: Attention) -> None:

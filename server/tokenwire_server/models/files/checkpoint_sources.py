@@ -25,7 +25,7 @@ class CheckpointSources:
     weights: Source
     adapter: Source | None
     base_sources: list[Source]  # where the base's tokenizer, chat template and settings may be, nearest first
-    trusted: tuple[Source, ...] = ()  # those whose code may run, which a named adapter's never does
+    trusted: tuple[Source, ...] = ()  # the sources whose code may run; never a named adapter
     base_tokenizer: Any = None  # once it is loaded, since its files may change
 
     @property

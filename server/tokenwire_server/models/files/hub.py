@@ -96,7 +96,7 @@ class HubRepository:
             return self._cached_file(name)
         is_new = self._cached(name) is None
         try:
-            # It retries what may pass, and falls back to a cached copy.
+            # The client retries passing faults, and falls back to a cached copy.
             path = Path(hf_hub_download(self._name, name, revision=self.revision))
             if is_new and path.suffix in (".safetensors", ".bin"):  # a log has no progress bars
                 log.info("downloaded %s of %r: %.0f MiB", name, self._name, path.stat().st_size / 2**20)

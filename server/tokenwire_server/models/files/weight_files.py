@@ -19,6 +19,7 @@ import xxhash
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.models.files import formats
 from tokenwire_server.models.files.source import ADAPTER_WEIGHT_FILES, WEIGHT_FILES, Source
+from tokenwire_server.models.weights.safetensors import changed_error, saved_tensors
 
 _CHUNK_BYTES = 2**20  # stays in the CPU's cache between the read and the hash
 _READERS = 8  # a network disk is slow with fewer
@@ -40,8 +41,8 @@ def download_weights(source: Source) -> None:
     if not source.hub:
         return
     if not (first := _first_file(source)):
-        lack = f"{source.location!r} has no {WEIGHT_FILES[0]}" + " in the local cache" * source.cache_only
-        raise LoadError(lack + formats.hint_from_name(source.location))
+        where = " in the local cache" if source.cache_only else ""
+        raise LoadError(f"{source.location!r} has no {WEIGHT_FILES[0]}{where}{formats.hint_from_name(source.location)}")
     with ThreadPoolExecutor(_READERS) as pool:
         list(pool.map(source.file, _shards(first)))
 
@@ -92,10 +93,6 @@ class FileStamps:
                 raise changed_error(path)
 
 
-def changed_error(path: Path) -> LoadError:
-    return LoadError(f"{path} changed while it was being loaded; try again once it is saved")
-
-
 def _stamp(path: Path) -> tuple[int, int] | None:
     with suppress(FileNotFoundError):
         status = path.stat()
@@ -143,16 +140,9 @@ def _extents(path: Path) -> Iterator[_Extent]:
     if path.suffix != ".safetensors":
         yield _Extent("", path, 0, path.stat().st_size, _SAMPLES_PER_PICKLE)
         return
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        data_start = file.tell()
-    header.pop("__metadata__", None)
-    # In the file's order, so that a cold disk reads ahead.
-    for name, tensor in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        start, end = (data_start + offset for offset in tensor["data_offsets"])
-        shape = tensor["shape"]
-        label = f"{name} {tensor['dtype']} {shape} "
-        if len(shape) == 2 and _EMBEDDING.search(name):
-            yield _Extent(label, path, start, end, shape[0], _ROW_SAMPLE_BYTES)
+    for tensor in saved_tensors([path]):  # in the file's order, so that a cold disk reads ahead
+        label = f"{tensor.name} {tensor.type_name} {list(tensor.shape)} "
+        if len(tensor.shape) == 2 and _EMBEDDING.search(tensor.name):
+            yield _Extent(label, path, tensor.start, tensor.end, tensor.shape[0], _ROW_SAMPLE_BYTES)
         else:
-            yield _Extent(label, path, start, end, _SAMPLES_PER_TENSOR)
+            yield _Extent(label, path, tensor.start, tensor.end, _SAMPLES_PER_TENSOR)

@@ -1,1 +1,1 @@
-"""peft adapters: their files, loading them with peft, and applying plain ones ourselves."""
+"""Adapters as plain data: their files, and the low-rank form that every runner applies."""

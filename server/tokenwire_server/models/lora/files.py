@@ -1,10 +1,7 @@
-"""Reads a saved adapter's config and tensors."""
+"""A saved adapter's config and tensors."""
 
-import hashlib
-import inspect
 import json
 import logging
-import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -17,10 +14,7 @@ from huggingface_hub import try_to_load_from_cache
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.pooling import Task
-from tokenwire_server.hf.quantized.bnb_layers import bitsandbytes
-from tokenwire_server.models.files import formats
-from tokenwire_server.models.files.source import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, COMPILED, Source
-from tokenwire_server.models.files.weight_files import changed_error, parse_tensors
+from tokenwire_server.models.files.source import COMPILED, Source
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +27,6 @@ TASK_TYPES: dict[str, Task] = {
 }
 # Initialisers that leave the base as it is. PiSSA, OLoRA, LoftQ and their kin rewrite it on loading.
 _HARMLESS_INITIALISERS = (True, False, "gaussian", "eva", "orthogonal")
-# These rewrote the base from training data or with a random SVD, neither of which is saved.
-_UNREPEATABLE_INITIALISERS = ("lora_ga", "corda", "pissa_niter_")
 # LoRA settings that our own code implements, or that matter in training only.
 _PLAIN_SETTINGS = frozenset(
     [
@@ -90,51 +82,6 @@ class AdapterFiles:
 
 def _unprefixed(name: str) -> str:
     return name.replace(COMPILED, "").removeprefix(PEFT_PREFIX)
-
-
-def open_adapter(source: Source, task: Task = "generate", max_bytes: int | None = None) -> AdapterFiles:
-    """Read an adapter, and refuse one that the installed peft cannot run as it was trained."""
-    with suppress(ModuleNotFoundError):  # an adapter does not need it
-        bitsandbytes()
-    from peft import PEFT_TYPE_TO_CONFIG_MAPPING
-
-    # unsloth adds notes on how it trained.
-    settings = {name: v for name, v in source.json(ADAPTER_CONFIG).items() if not name.startswith("unsloth_")}
-    if not settings:
-        raise LoadError(f"{source.location!r} has no {ADAPTER_CONFIG}, so it is not a saved adapter")
-    formats.check_adapter(source.location, settings)
-    kind: Any = PEFT_TYPE_TO_CONFIG_MAPPING.get(settings.get("peft_type", ""))
-    if kind is None:
-        raise LoadError(f"the installed peft does not know the peft_type {settings.get('peft_type')!r}")
-    known = inspect.signature(kind).parameters
-    # peft would warn and go on, giving answers that the adapter never gave.
-    if unknown := [name for name, value in settings.items() if name not in known and value]:
-        raise LoadError(f"{ADAPTER_CONFIG} sets {', '.join(unknown)}, which the installed peft does not know")
-    if (trained_for := settings.get("task_type")) and TASK_TYPES.get(trained_for) != task:
-        raise LoadError(f"the adapter was trained for {trained_for}, and the server's task is to {task}")
-    if (initialiser := str(settings.get("init_lora_weights"))).startswith(_UNREPEATABLE_INITIALISERS):
-        raise LoadError(
-            f"the initialiser {initialiser} changed the base in a way that peft cannot repeat; convert it to "
-            "plain LoRA, by saving it with path_initial_model_for_weight_conversion"
-        )
-    weights = source.file(*ADAPTER_WEIGHT_FILES)
-    if weights is None:
-        raise LoadError(f"{source.location!r} has no {ADAPTER_WEIGHT_FILES[0]}")
-    config = kind(**{name: value for name, value in settings.items() if name in known})
-    data = _read_once(weights, max_bytes)
-    saved = parse_tensors(weights.name, data)
-    return AdapterFiles(source, settings, config, weights, hashlib.sha256(data).hexdigest(), saved)
-
-
-def _read_once(path: Path, max_bytes: int | None) -> bytes:
-    with path.open("rb") as file:
-        before = os.fstat(file.fileno())
-        check_size(before.st_size, max_bytes, "on disk")
-        data = file.read(before.st_size)
-        after = os.fstat(file.fileno())
-    if (len(data), before.st_mtime_ns) != (after.st_size, after.st_mtime_ns):
-        raise changed_error(path)
-    return data
 
 
 def check_size(size: int, limit: int | None, where: str) -> None:

@@ -2,12 +2,22 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from tokenwire_server.hf.lora.experts import by_expert
+from tokenwire_server.models.spec import ModelSpec
+from tokenwire_server.models.weights import Weights, dense, moved
+
+
+def by_expert(compute: Callable[[int, Tensor], Tensor], inputs: Tensor, experts: Tensor) -> Tensor:
+    """Call compute(expert, its rows) for each expert that has any. The results are in the inputs' order."""
+    order = experts.argsort()
+    groups = inputs[order].split(experts.bincount().tolist())
+    output = torch.cat([compute(expert, rows) for expert, rows in enumerate(groups) if len(rows)])
+    return torch.empty_like(output).index_copy_(0, order, output)
 
 
 @dataclass(frozen=True)
@@ -74,6 +84,21 @@ class BaseLayer:
     def is_bare(self) -> bool:
         """Whether it is a tensor outside any linear module, which only `target_parameters` reaches."""
         return self.weight is None
+
+
+def base_layers(
+    spec: ModelSpec, weights: Weights, dense_at: Callable[[str], Tensor] | None = None
+) -> dict[str, BaseLayer]:
+    """What an adapter may change, by path. A runner gives `dense_at`, as files may change later."""
+    dense_at = dense_at or (lambda path: dense(moved(weights.entry(path).read(), "cpu")))
+    layers = {}
+    for path, parts in spec.linears_by_path().items():
+        shape = (sum(part.outputs for part in parts), parts[0].inputs)
+        if weights.entry(path).is_linear:
+            layers[path] = BaseLayer(shape, weights.bias(path), partial(dense_at, path))
+        else:
+            layers[path] = BaseLayer(shape, experts=parts[0].experts)
+    return layers
 
 
 def low_rank(

@@ -8,8 +8,8 @@ import torch
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.models.lora.low_rank import BaseLayer, LowRank, Updates
+from tokenwire_server.models.weights.names import expert_names
 
-_MODULES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}  # by stack
 _EXPERT_TENSOR = re.compile(r"\.experts\.\d+\.")
 # When peft stacks such an adapter, it refuses these or gives them another meaning.
 _UNSTACKABLE = ("use_dora", "use_rslora", "lora_bias", "rank_pattern", "alpha_pattern")
@@ -24,7 +24,7 @@ def expert_modules(
     modules = {
         module: BaseLayer((layer.shape[0] // len(parts), layer.shape[1]))
         for path, layer in layers.items()
-        for parts in _modules_of(path, layer)
+        for parts in expert_names(path, layer.experts)
         for module in parts
     }
     if modules and (settings := [name for name in _UNSTACKABLE if getattr(config, name)]):
@@ -39,7 +39,9 @@ def stack_experts(updates: Updates, layers: Mapping[str, BaseLayer]) -> Updates:
     """The updates, with those on an expert's modules joined into one on their stack."""
     joined = dict(updates)
     for path, layer in layers.items():
-        experts = [[joined.pop(module, None) for module in parts] for parts in _modules_of(path, layer)]
+        experts = [
+            [joined.pop(module, None) for module in parts] for parts in expert_names(path, layer.experts)
+        ]
         if found := next((update for parts in experts for update in parts if update), None):
             nothing = LowRank(torch.zeros_like(found.down), torch.zeros_like(found.up))
             whole = [[update or nothing for update in parts] for parts in experts]
@@ -48,10 +50,3 @@ def stack_experts(updates: Updates, layers: Mapping[str, BaseLayer]) -> Updates:
                 torch.stack([torch.block_diag(*(update.up for update in parts)) for parts in whole]),
             )
     return joined
-
-
-def _modules_of(path: str, layer: BaseLayer) -> list[list[str]]:
-    """For each expert of a stack, its modules' paths in the order of their outputs."""
-    owner, _, stack = path.rpartition(".")
-    names = _MODULES.get(stack, ())
-    return [[f"{owner}.{expert}.{name}" for name in names] for expert in range(layer.experts)]

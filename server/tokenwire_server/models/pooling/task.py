@@ -10,7 +10,7 @@ from tokenwire_server.models.files.source import ADAPTER_CONFIG
 from tokenwire_server.models.lora.files import TASK_TYPES
 from tokenwire_server.models.pooling.sentence_folder import SETTINGS, sentence_source, transformer_settings
 
-# Their heads can have a sequence classifier's names and shapes, and would load as one.
+# The heads of these classes can have a sequence classifier's names and shapes, and would load as one.
 _OTHER_HEAD = re.compile(r"\w*For(?!Sequence)\w*(Classification|QuestionAnswering|MultipleChoice)\w*")
 
 

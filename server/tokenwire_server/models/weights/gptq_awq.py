@@ -1,20 +1,14 @@
-"""Reads the 4-bit layouts of GPTQ, AWQ and compressed-tensors as int4. No value changes."""
+"""Reads the 4-bit formats of GPTQ, AWQ and compressed-tensors as int4. No value changes."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
-from tokenwire_server.models.weights.int4 import (
-    SMALLEST_BLOCK,
-    Int4,
-    Int4Weight,
-    pack_nibbles,
-    unpack_nibbles,
-)
+from tokenwire_server.models.weights.int4 import SMALLEST_BLOCK, Int4, pack_nibbles, unpack_nibbles
 
 # By `quant_method`, what stands in a checkpoint for a layer's weight.
 TENSORS = {
@@ -33,7 +27,7 @@ _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word has each of its eight ou
 
 
 def is_readable(config: dict[str, Any]) -> bool:
-    """Whether a config.json describes plain 4-bit weights in one of these layouts, and no experts."""
+    """Whether a config.json describes plain 4-bit weights in one of these formats, and no experts."""
     settings = config.get("quantization_config") or {}
     if any((config.get("text_config") or config).get(name) for name in _EXPERT_COUNTS):
         return False
@@ -51,12 +45,12 @@ def is_readable(config: dict[str, Any]) -> bool:
     )
 
 
-def _format(settings: dict[str, Any]) -> str:
+def _format(settings: Mapping[str, Any]) -> str:
     stated = filter(None, map(settings.get, ("checkpoint_format", "format", "version")))
     return str(next(stated, "gptq" if settings.get("quant_method") == "gptq" else "gemm")).lower()
 
 
-def _is_w4a16(settings: dict[str, Any]) -> bool:
+def _is_w4a16(settings: Mapping[str, Any]) -> bool:
     groups = list((settings.get("config_groups") or {}).values())
     return (
         settings.get("format") == "pack-quantized"
@@ -82,11 +76,9 @@ class _Unpacked:
     groups: Tensor | None = None  # each input's, if they are not in order
 
 
-def read_weight(settings: dict[str, Any], saved: dict[str, Tensor], model: Any, path: str) -> Tensor:
-    """The parameter at `path`, from the tensors that were saved for it."""
-    module, method = model.get_submodule(path.removesuffix(".weight")), settings["quant_method"]
-    transposed = type(module) is Conv1D and method != "compressed-tensors"
-    outputs, inputs = module.weight.shape[:: -1 if transposed else 1]
+def read_weight(settings: Mapping[str, Any], saved: dict[str, Tensor], shape: Sequence[int]) -> Int4 | Tensor:
+    """An [outputs, inputs] matrix from its saved tensors. It is float32 if no kernel takes its groups."""
+    (outputs, inputs), method = shape, settings["quant_method"]
     parts = {"gptq": _read_gptq, "awq": _read_awq}.get(method, _read_w4a16)(saved, settings)
     size = parts.group_size if parts.group_size and parts.group_size > 0 else inputs
     shapes = (parts.codes.shape, parts.scales.shape, parts.zeros.shape)
@@ -95,14 +87,10 @@ def read_weight(settings: dict[str, Any], saved: dict[str, Tensor], model: Any, 
     groups = torch.arange(inputs, device=parts.codes.device) // size
     if parts.groups is not None and parts.groups.min() >= 0:  # compressed-tensors saves -1 for none
         groups = parts.groups.long()
-    is_layer = type(module) is torch.nn.Linear and module is not model.get_output_embeddings()
-    if is_layer and (packed := _packed(parts, groups)):
-        return Int4Weight(packed, module.weight.dtype).as_parameter()
-    weight = (parts.codes.float() - parts.zeros[:, groups]) * parts.scales[:, groups]
-    return (weight.T if transposed else weight).to(module.weight.dtype).contiguous()
+    return _packed(parts, groups) or (parts.codes.float() - parts.zeros[:, groups]) * parts.scales[:, groups]
 
 
-def _read_gptq(saved: dict[str, Tensor], settings: dict[str, Any]) -> _Unpacked:
+def _read_gptq(saved: dict[str, Tensor], settings: Mapping[str, Any]) -> _Unpacked:
     # The first version stores each zero less one, and a zero of 0 borrows from its neighbour in the word.
     zeros = unpack_nibbles(saved["qzeros"] + 0x11111111 * (_format(settings) == "gptq")).T
     codes = unpack_nibbles(saved["qweight"].T)
@@ -112,7 +100,7 @@ def _read_gptq(saved: dict[str, Tensor], settings: dict[str, Any]) -> _Unpacked:
     return _Unpacked(codes, zeros, saved["scales"].T, size, groups)
 
 
-def _read_awq(saved: dict[str, Tensor], settings: dict[str, Any]) -> _Unpacked:
+def _read_awq(saved: dict[str, Tensor], settings: Mapping[str, Any]) -> _Unpacked:
     codes, zeros = (
         unpack_nibbles(saved[name]).unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1).T
         for name in ("qweight", "qzeros")
@@ -120,7 +108,7 @@ def _read_awq(saved: dict[str, Tensor], settings: dict[str, Any]) -> _Unpacked:
     return _Unpacked(codes, zeros, saved["scales"].T, settings.get("group_size", 128))
 
 
-def _read_w4a16(saved: dict[str, Tensor], settings: dict[str, Any]) -> _Unpacked:
+def _read_w4a16(saved: dict[str, Tensor], settings: Mapping[str, Any]) -> _Unpacked:
     (scheme,) = (group["weights"] for group in settings["config_groups"].values())
     (outputs, inputs), scales = saved["weight_shape"].tolist(), saved["weight_scale"]
     zeros = torch.full_like(scales, 8, dtype=torch.uint8)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from tokenwire_server.api.errors import LoadError
-from tokenwire_server.hf.quantized.packed_tensor import PackedTensor
 
 KIND = "int4"
 ZERO_STEPS = 16  # a zero is a whole number of sixteenths
@@ -39,20 +38,6 @@ class Int4:
         blocks = unpack_nibbles(self.codes).view(*self.scales.shape, -1).float()
         weight = blocks.sub_(self.zeros[..., None]).mul_(self.scales[..., None]).flatten(1)
         return weight if self.order is None else weight[:, self.order.argsort()]
-
-
-class Int4Weight(PackedTensor):
-    """A linear layer's [outputs, inputs] weights, stored as int4."""
-
-    packed: Int4
-    device_types = ("cpu", "cuda")
-
-    @staticmethod
-    def shape_of(packed: Int4) -> tuple[int, ...]:
-        return len(packed.codes), 2 * packed.codes.shape[1]
-
-    def dense(self) -> Tensor:
-        return self.packed.dense().to(self.dtype)
 
 
 def unpack_nibbles(words: Tensor) -> Tensor:

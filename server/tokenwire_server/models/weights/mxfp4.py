@@ -1,12 +1,10 @@
-"""MXFP4, the 4.25-bit format of gpt-oss's experts, and a tensor that keeps its values in it."""
+"""MXFP4, the 4.25-bit format of gpt-oss's experts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-
-from tokenwire_server.hf.quantized.packed_tensor import PackedTensor
 
 KIND = "mxfp4"  # its `quant_method`
 STACKS = ("gate_up_proj", "down_proj")
@@ -30,35 +28,21 @@ class Mxfp4:
         return Mxfp4(self.codes[index], self.scales[index])
 
     def dense(self) -> Tensor:
-        """The weights in bfloat16, which holds them exactly."""
+        """The weights in bfloat16, which holds them exactly. A stack is [experts, inputs, outputs]."""
+        if self.codes.ndim == 3:  # one expert at a time, which bounds the temporaries
+            return torch.stack([self[expert].dense() for expert in range(len(self.codes))]).mT
         values = _PAIRS.to(self.codes.device).index_select(0, self.codes.flatten().int()).view(torch.bfloat16)
-        scales = (self.scales.short() << 7).view(torch.bfloat16)  # its exponent has the same bias
+        scales = (self.scales.short() << 7).view(torch.bfloat16)  # bfloat16's exponent has the same bias
         return values.view(*scales.shape, BLOCK).mul_(scales[..., None]).flatten(-2)
 
 
-class Mxfp4Stack(PackedTensor):
-    """A tensor of [experts, inputs, outputs] that is stored as MXFP4. Indexing it dequantizes one expert."""
-
-    packed: Mxfp4  # [experts, outputs, inputs], as it is saved
-
-    @staticmethod
-    def shape_of(packed: Mxfp4) -> tuple[int, ...]:
-        experts, outputs, blocks = packed.scales.shape
-        return experts, blocks * BLOCK, outputs
-
-    def dense(self) -> Tensor:
-        stack = torch.empty(self.shape, dtype=self.dtype, device=self.device)
-        for expert, weight in enumerate(stack):
-            weight.copy_(self.packed[expert].dense().T)
-        return stack
-
-    def dense_at(self, index: int) -> Tensor:
-        return self.packed[index].dense().to(self.dtype).T
-
-
-def read_stack(saved: dict[str, Tensor], model: Any, path: str) -> Tensor:
-    """The parameter at `path`, from its saved `_blocks` and `_scales`."""
-    blocks, scales = (saved[f"{path.rpartition('.')[2]}_{part}"] for part in ("blocks", "scales"))
-    if {blocks.dtype, scales.dtype} != {torch.uint8} or blocks.shape != (*scales.shape, BLOCK // 2):
+def read_stack(blocks: Tensor, scales: Tensor, shape: Sequence[int]) -> Mxfp4:
+    """A stack of that shape, [experts, inputs, outputs], from its saved `_blocks` and `_scales`."""
+    experts, inputs, outputs = shape
+    expected = (experts, outputs, inputs / BLOCK, BLOCK // 2)
+    if {blocks.dtype, scales.dtype} != {torch.uint8} or (blocks.shape, scales.shape) != (
+        expected,
+        expected[:3],
+    ):
         raise ValueError("its blocks and scales are not in the MXFP4 layout")
-    return Mxfp4Stack(Mxfp4(blocks.flatten(-2), scales), model.get_parameter(path).dtype).as_parameter()
+    return Mxfp4(blocks.flatten(-2), scales)

@@ -30,9 +30,9 @@ COMMON_FLAGS = ("-std=c++20", "-O3", "-ffp-contract=off", "-fno-math-errno", "-W
 _LIBRARY_FLAGS = ("-shared", "-fPIC", "-pthread", "-fvisibility=hidden")
 _AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c", "-mbmi2")
 _AVX512_FLAGS = (*_AVX2_FLAGS, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")
-# Or GCC moves a tile's loads to the front, and runs out of registers.
+# GCC's scheduling pass moves a tile's loads to the front, and then runs out of registers.
 _NEON_FLAGS = ("-fno-schedule-insns",)
-# Each is a library of its own, so no wide instruction can stray into a narrower build.
+# Each instruction set is a library of its own, so no wide instruction can stray into a narrower build.
 INSTRUCTION_SETS: dict[str, Sequence[str]] = {
     "avx512_bf16": (*_AVX512_FLAGS, "-mavx512vnni", "-mavx512bf16"),
     "avx512_vnni": (*_AVX512_FLAGS, "-mavx512vnni"),
@@ -132,9 +132,7 @@ def _compile(flags: Sequence[str], cache: Path, key: str) -> Path:
             built = Path(folder) / f"{key}.so"
             command = [*compiler, *flags, str(_SOURCES / "library.cpp"), "-o", str(built)]
             result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-            if result.returncode and tells_of_full_disk(
-                result.stderr
-            ):  # its line with "error" may not say so
+            if result.returncode and tells_of_full_disk(result.stderr):
                 raise UnsupportedError(
                     f"it cannot be built, as the disk of {cache} or of {tempfile.gettempdir()} is full; "
                     "free some space, or set TOKENWIRE_KERNEL_CACHE or TMPDIR"

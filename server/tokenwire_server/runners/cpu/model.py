@@ -1,7 +1,6 @@
 """A ModelSpec and its tensors, turned into the structs that the C++ decoder runs."""
 
 from ctypes import CDLL
-from typing import Any
 
 import torch
 from torch.nn.functional import pad
@@ -26,7 +25,7 @@ from tokenwire_server.models.spec import (
     Sublayer,
     Vector,
 )
-from tokenwire_server.models.tensors import weight_at
+from tokenwire_server.models.weights import Weights
 from tokenwire_server.runners.cpu import abi
 from tokenwire_server.runners.cpu.packing import Packer
 from tokenwire_server.runners.cpu.rope_table import RopeTable
@@ -34,23 +33,23 @@ from tokenwire_server.runners.cpu.weights import PackedWeights
 
 
 class PackedModel:
-    """Owns all the memory that `struct` points to, and keeps no reference to the stock model."""
+    """Owns all the memory that `struct` points to."""
 
     def __init__(
-        self, spec: ModelSpec, model: Any, weights: PackedWeights, context: int, library: CDLL
+        self, spec: ModelSpec, weights: Weights, packed: PackedWeights, context: int, library: CDLL
     ) -> None:
-        self.weights = weights
+        self.weights = packed
         self.ropes = {rope: RopeTable(rope, context) for rope in spec.all(Rope)}
         self._library = library
         self._packer = Packer(library)
-        self._norms = {norm: self._pack_norm(norm, model) for norm in spec.all(Norm)}
+        self._norms = {norm: self._pack_norm(norm, weights) for norm in spec.all(Norm)}
         self._page_offsets: dict[KeysAndValues, int] = {}
         self._block_elements = [0 for _ in abi.POOLS]
         self._state_floats = 0
         # Keys that several layers share slide only if all of those do.
         self._kept_whole = {attention.kv for attention in spec.all(Attention) if not attention.window}
-        self._vectors = {vector: weight_at(model, vector.path).float().clone() for vector in spec.all(Vector)}
-        self._convolutions = {part: self._pack_convolution(part, model) for part in spec.all(Convolution)}
+        self._vectors = {vector: weights.floats(vector.path).float() for vector in spec.all(Vector)}
+        self._convolutions = {part: self._pack_convolution(part, weights) for part in spec.all(Convolution)}
 
         sublayers: list[abi.Sublayer] = []
         for count, layer in enumerate(spec.layers, 1):
@@ -62,30 +61,31 @@ class PackedModel:
             embedding=self._embedding(spec.embedding),
             layer_inputs=self._layer_inputs(spec.layer_inputs),
             final_norm=self._norm(spec.final_norm),
-            linears=weights.matrices,
+            linears=packed.matrices,
             sublayers=(abi.Sublayer * len(sublayers))(*sublayers),
             sublayer_count=len(sublayers),
             head=self._number(spec.head),
             block_elements=tuple(self._block_elements),
             state_floats=self._state_floats,
-            cache_format=abi.FORMATS[model.dtype],
+            cache_format=abi.FORMATS[weights.dtype],
             logit_scale=spec.logit_scale,
             logit_softcap=spec.logit_softcap or 0,
         )
 
-    def _pack_norm(self, norm: Norm, model: Any) -> abi.Norm:
-        weight = weight_at(model, norm.path).float() if norm.path else torch.ones(norm.size)
+    def _pack_norm(self, norm: Norm, weights: Weights) -> abi.Norm:
+        weight = weights.floats(norm.path).float() if norm.path else torch.ones(norm.size)
         stride = norm.size if norm.groups > 1 else 0
         return abi.Norm(
             self._packer.floats((weight + norm.offset) * norm.scale), norm.size, stride, norm.epsilon
         )
 
-    def _pack_convolution(self, convolution: Convolution, model: Any) -> abi.Convolution:
-        module, padding = model.get_submodule(convolution.path), -convolution.channels % abi.CHANNEL_STEP
-        bias = torch.zeros(1) if module.bias is None else module.bias
+    def _pack_convolution(self, convolution: Convolution, weights: Weights) -> abi.Convolution:
+        bias, padding = weights.bias(convolution.path), -convolution.channels % abi.CHANNEL_STEP
         struct = abi.Convolution(
-            weights=self._packer.floats(pad(module.weight[:, 0].T, (0, padding))),
-            bias=self._packer.floats(bias, convolution.channels + padding),
+            weights=self._packer.floats(pad(weights.floats(convolution.path)[:, 0].T, (0, padding))),
+            bias=self._packer.floats(
+                torch.zeros(1) if bias is None else bias, convolution.channels + padding
+            ),
             channels=convolution.channels,
             taps=convolution.taps,
             state_offset=self._state_floats,

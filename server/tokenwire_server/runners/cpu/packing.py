@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tokenwire_server.hf.quantized.bnb_layers import Quantized
+from tokenwire_server.models.weights.bnb import Quantized
 from tokenwire_server.models.weights.int4 import ZERO_STEPS, Int4
 from tokenwire_server.models.weights.mxfp4 import BLOCK, Mxfp4
 from tokenwire_server.runners.cpu import abi

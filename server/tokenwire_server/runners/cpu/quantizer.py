@@ -7,23 +7,22 @@ import torch
 from torch import Tensor
 
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.hf.quantized import packed_layers
-from tokenwire_server.hf.quantized.bnb_layers import Quantized
-from tokenwire_server.models.tensors import FLOAT_TYPES
-from tokenwire_server.models.weights import int4
+from tokenwire_server.models.weights import FLOAT_TYPES, int4
+from tokenwire_server.models.weights.bnb import Quantized
 from tokenwire_server.models.weights.int4 import Int4
+from tokenwire_server.models.weights.quantize import quantize as quantize_in_torch
 from tokenwire_server.runners.cpu import abi, build
 
 
 def quantize(weight: Tensor, kind: str) -> Quantized | Int4:
     """A Quantizer on this CPU's best kernels, or in torch if they cannot be built."""
     library = _best_library()
-    return quantize_with(library, weight, kind) if library else packed_layers.quantize(weight, kind)
+    return quantize_with(library, weight, kind) if library else quantize_in_torch(weight, kind)
 
 
 def quantize_with(library: CDLL, weight: Tensor, kind: str) -> Quantized | Int4:
     if kind not in ("int8", int4.KIND) or weight.dtype not in FLOAT_TYPES:
-        return packed_layers.quantize(weight, kind)
+        return quantize_in_torch(weight, kind)
     rows = weight.contiguous()
     outputs, inputs = rows.shape
     source = (rows.data_ptr(), abi.FORMATS[rows.dtype], torch.get_num_threads())
@@ -32,7 +31,7 @@ def quantize_with(library: CDLL, weight: Tensor, kind: str) -> Quantized | Int4:
         abi.check_ran(
             library.tokenwire_to_int8(*source, outputs, inputs, codes.data_ptr(), scales.data_ptr())
         )
-        return Quantized(codes, scales, None)
+        return Quantized(codes, scales)
     block = int4.block_size(inputs)
     codes = torch.empty(outputs, inputs // 2, dtype=torch.uint8)
     scales, zeros = (torch.empty(outputs, inputs // block, dtype=torch.bfloat16) for _ in range(2))

@@ -1,9 +1,9 @@
 """Runs a whole step in one call to the C++ decoder."""
 
+import copy
 import weakref
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from ctypes import addressof
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,81 +11,75 @@ import torch
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, HostLogits, KVCacheSpec
 from tokenwire_server.engine.image_rows import ImageRows
-from tokenwire_server.models.families import describe
-from tokenwire_server.models.lora.low_rank import BaseLayer, Updates
+from tokenwire_server.models.lora.low_rank import BaseLayer, Updates, base_layers
 from tokenwire_server.models.spec import Attention, Convolution, Linear, ModelSpec
-from tokenwire_server.models.tensors import weight_at
-from tokenwire_server.models.weights.int4 import Int4Weight
+from tokenwire_server.models.weights import Weights
 from tokenwire_server.runners.cpu import abi, build
 from tokenwire_server.runners.cpu.adapters import PackedAdapter
 from tokenwire_server.runners.cpu.model import PackedModel
 from tokenwire_server.runners.cpu.packing import huge_pages
 from tokenwire_server.runners.cpu.weights import PackedWeights
 
-# The kernels take one scale for a step of bitsandbytes' 4-bit codes, which is this deep.
-_SMALLEST_BLOCK = 4
 
-
-def check_supported(model: Any, quantize_experts: str = "") -> ModelSpec:
-    """The model's spec, if the kernels can read its weights."""
-    spec = describe(model)
+def check_supported(spec: ModelSpec, devices: Set[torch.device]) -> None:
+    if devices != {torch.device("cpu")}:
+        raise UnsupportedError("the model is not on the CPU")
     if not spec.all(Attention):
         raise UnsupportedError("it needs at least one attention layer")
     if any(convolution.taps > abi.MOST_TAPS for convolution in spec.all(Convolution)):
         raise UnsupportedError(f"it has no convolution of more than {abi.MOST_TAPS} taps")
-    for linear in spec.all(Linear):
-        weight = weight_at(model, linear.path)
-        if weight.device.type != "cpu":
-            raise UnsupportedError("the model is not on the CPU")
-        four_bit = hasattr(weight, "quant_state") or (linear.experts and quantize_experts == "nf4")
-        if four_bit and linear.inputs % _SMALLEST_BLOCK:
-            raise UnsupportedError(f"the 4-bit blocks of {linear.path} run across its rows")
-    for linears in spec.sharing_an_input():  # the kernels reorder and round an input once
-        weights = [weight_at(model, linear.path) for linear in linears]
-        orders = [weight.packed.order for weight in weights if isinstance(weight, Int4Weight)]
-        if len({order if order is None else order.numpy().tobytes() for order in orders}) > 1:
-            raise UnsupportedError(f"{linears[0].path} and a layer beside it have different act-orders")
-    return spec
 
 
 class NativeRunner:
-    """The CPU runner. It holds packed copies of the weights and no reference to the stock model."""
+    """The CPU runner. It holds packed copies of the weights."""
 
     def __init__(
         self,
-        model: Any,
+        spec: ModelSpec,
+        weights: Weights,
         context: int,
         threads: int,
         compiler_flags: Sequence[str],
-        consume: bool = False,
         int8_head: bool = False,
         quantize_experts: str = "",
     ) -> None:
-        """With `consume`, the stock model is unusable afterwards."""
-        self._spec = spec = check_supported(model, quantize_experts)
+        check_supported(spec, weights.devices)
+        self._context, self._threads = context, threads
         self._library = abi.bind(build.library_path(compiler_flags))
         kinds = {linear.path: quantize_experts for linear in spec.all(Linear) if linear.experts}
-        kinds[spec.head.path] = "int8" if int8_head else ""
-        weights = PackedWeights(spec, model, self._library, consume, kinds)
-        self._model = PackedModel(spec, model, weights, context, self._library)
-        self._context = context
+        if spec.head and int8_head:
+            kinds[spec.head.path] = "int8"
+        packed = PackedWeights(spec, weights, self._library, kinds)
+        self._layers = base_layers(spec, weights, packed.dense_at)
+        self._open(spec, weights, packed)
+
+    def with_spec(self, spec: ModelSpec, weights: Weights) -> "NativeRunner":
+        """A runner for some of the layers, on the same packed weights. It takes the same adapters."""
+        runner = copy.copy(self)
+        runner._open(spec, weights, self._model.weights)
+        return runner
+
+    def _open(self, spec: ModelSpec, weights: Weights, packed: PackedWeights) -> None:
+        self._spec, threads = spec, self._threads
+        self._model = PackedModel(spec, weights, packed, self._context, self._library)
         block_elements = self._model.struct.block_elements
         self.cache_spec = KVCacheSpec(
-            full_bytes=block_elements[abi.FULL_POOL] * model.dtype.itemsize,
-            window_bytes=block_elements[abi.WINDOW_POOL] * model.dtype.itemsize,
+            full_bytes=block_elements[abi.FULL_POOL] * weights.dtype.itemsize,
+            window_bytes=block_elements[abi.WINDOW_POOL] * weights.dtype.itemsize,
             window=max(attention.window or 0 for attention in spec.all(Attention)),
             state_bytes=self._model.struct.state_floats * torch.float32.itemsize,
         )
-        self._logits = np.empty((0, weights.matrices[self._model.struct.head].outputs), np.float32)
+        padded_outputs = packed.matrices[self._model.struct.head].outputs if spec.head else spec.outputs
+        self._logits = np.empty((0, padded_outputs), np.float32)
         self._decoder = self._library.tokenwire_open(self._model.struct, threads)
         if not self._decoder:
             raise UnsupportedError(f"it could not start {threads} threads")
-        # Not at exit, when the engine's thread may be inside a step.
+        # The decoder is not closed at exit, when the engine's thread may be inside a step.
         weakref.finalize(self, self._library.tokenwire_close, self._decoder).atexit = False
         self.allocate(1)
 
     def layers(self) -> dict[str, BaseLayer]:
-        return self._model.weights.layers()
+        return self._layers
 
     def prepare(self, updates: Updates) -> PackedAdapter:
         return PackedAdapter(updates, self._model.weights, self._library)
@@ -131,7 +125,7 @@ class NativeRunner:
             step.images = self._image_rows(batch.images)
         if not self._library.tokenwire_run(self._decoder, step):
             raise MemoryError(f"no memory for a step of {len(batch.token_ids)} tokens")
-        return HostLogits(self._logits[:wanted, : self._spec.head.outputs], batch.draws)
+        return HostLogits(self._logits[:wanted, : self._spec.outputs], batch.draws)
 
     def _image_rows(self, images: ImageRows) -> abi.ImageRows:
         count, depth, width = images.features.shape

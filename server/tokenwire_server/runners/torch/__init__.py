@@ -1,1 +1,1 @@
-"""The torch runner: stock transformers decoder classes over the paged cache."""
+"""The torch runner: a decoder over the paged KV cache, in plain torch or on Triton kernels."""

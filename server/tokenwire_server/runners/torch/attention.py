@@ -1,139 +1,138 @@
-"""What a stock model's attention layers call, through transformers' AttentionInterface."""
+"""Paged attention in plain torch.
 
-from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any, Protocol
+Sequences of similar shape are padded into one group and computed together. The number of groups follows
+the logarithm of the lengths and the memory that they take, not the number of sequences.
+"""
 
+from typing import Any
+
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from torch.nn.functional import scaled_dot_product_attention
 
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch
-from tokenwire_server.runners.torch.states import StateStep
+from tokenwire_server.models import gpu
+from tokenwire_server.runners.torch.cache import KVLayer
+from tokenwire_server.runners.torch.operations import Scoring
 
-IMPLEMENTATION = "tokenwire"
-
-
-@dataclass(frozen=True)
-class Scoring:
-    """How one layer weighs its keys."""
-
-    scale: float
-    window: int | None = None
-    softcap: float | None = None
-    sinks: Tensor | None = None
-    batch_invariant: bool = False  # whether a position's bits must be the same in any step
+# Padding a context shorter than this costs less than one more group does.
+_SHORTEST_CONTEXT = 256
+# A group copies its keys, a shared prefix once for each sequence, so a group of more tokens is split.
+_GROUP_TOKENS = 2**16
 
 
-def is_batch_invariant(module: torch.nn.Module) -> bool:
-    """Whether the patch for 4-bit models has marked this decoder or attention module."""
-    return getattr(module, "batch_invariant", False)
+class _Group:
+    """Sequences that attend together, each to its keys from the first that it can see.
 
-
-class Step(Protocol):
-    """One forward pass's view of its batch."""
-
-    batch: Batch
-    adapted_paths: Collection[str]
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, cache: "Layer", scoring: Scoring) -> Tensor:
-        """Store the keys and values, and attend. All but the cache are [rows, heads, head size].
-
-        A layer with a window finds its blocks in the batch's `window_tables`.
-        """
-
-    def adapt(
-        self, path: str, is_head: bool, inputs: Tensor, output: Tensor, experts: Tensor | None = None
-    ) -> None:
-        """Add each row's adapter to a layer's output; see `Adapt`."""
-
-
-Layer = tuple[Tensor, Tensor]
-
-
-class PagedCache:
-    """Keys and values as [slots, heads, head size], one pair for each attention call of a forward pass.
-
-    A hybrid also has a tensor of slots for each of its convolutions and recurrences.
+    Padding repeats a sequence's last row and last slot, so that it never reads stale memory.
     """
 
-    def __init__(self, block_count: int, state_count: int, window_count: int) -> None:
-        self._block_count, self._state_count, self._window_count = block_count, state_count, window_count
-        self.states: list[Tensor] = []
-        self.layers: list[Layer] = []
-        self.windows: list[int | None] = []  # of each layer
+    def __init__(
+        self, batch: Batch, spans: NDArray[np.intp], window: int | None, device: torch.device
+    ) -> None:
+        first, last = batch.row_starts[spans, None], batch.row_starts[spans + 1, None] - 1
+        rows = np.minimum(first + np.arange((last - first).max() + 1), last)
+        starts, ends = _first_visible(batch.positions[first], window), batch.positions[last]
+        columns = starts + np.arange((ends - starts).max() + 1)
+        self.rows = gpu.upload(rows, device)
+        self.slots = gpu.upload(_slots(batch, spans[:, None], np.minimum(columns, ends), window), device)
+        self._query_positions = gpu.upload(batch.positions[rows], device)[:, None, :, None]
+        self._last_visible = self._query_positions
+        if batch.images:
+            self._last_visible = gpu.upload((batch.positions + batch.images.ahead)[rows], device)[
+                :, None, :, None
+            ]
+        self._key_positions = gpu.upload(columns, device)[:, None, None, :]
+        self._window = window
+        self._masks: dict[int, Tensor] = {}
 
-    def layer(self, index: int, key: Tensor, value: Tensor, window: int | None) -> Layer:
-        # Shape, type and device come from the tensors themselves, which no config describes as reliably.
-        if index == len(self.layers):
-            slots = (self._window_count if window else self._block_count) * BLOCK_TOKENS
-            self.layers.append(
-                (key.new_empty(slots, *key.shape[1:]), value.new_empty(slots, *value.shape[1:]))
-            )
-            self.windows.append(window)
-        return self.layers[index]
-
-    def slots(self, index: int, shape: tuple[int, ...], device: torch.device) -> Tensor:
-        if index == len(self.states):
-            self.states.append(torch.empty(self._state_count, *shape, dtype=torch.float32, device=device))
-        return self.states[index]
-
-
-@dataclass
-class Pass:
-    """The one keyword of ours that the model hands down to its layers."""
-
-    step: Step
-    cache: PagedCache
-    states: StateStep
-    calls: int = 0
-    state_calls: int = 0
-    normed: tuple[Tensor, Tensor] | None = None  # a fused layer's result, and the next layer's norm of it
-
-    def next_layer(self, key: Tensor, value: Tensor, window: int | None) -> Layer:
-        """The cache of the next attention call."""
-        self.calls += 1
-        return self.cache.layer(self.calls - 1, key, value, window)
-
-    def next_slots(self, shape: tuple[int, ...], device: torch.device) -> Tensor:
-        """The slots of the next convolution or recurrence, whose state has this shape."""
-        self.state_calls += 1
-        return self.cache.slots(self.state_calls - 1, shape, device)
+    def visible(self, repeats: int) -> Tensor:
+        """[sequences, 1, repeats x queries, keys]"""
+        if repeats not in self._masks:
+            mask = self._key_positions <= self._last_visible
+            if self._window:
+                mask &= self._key_positions > self._query_positions - self._window
+            self._masks[repeats] = mask.repeat(1, 1, repeats, 1)
+        return self._masks[repeats]
 
 
-@dataclass(frozen=True)
-class CausalMask:
-    """Stands in for the mask. Some models tell a layer's window to their mask and to nothing else."""
-
-    window: int | None
+def _first_visible(positions: NDArray[Any], window: int | None) -> NDArray[Any]:
+    return np.maximum(positions.astype(np.int64) - window + 1, 0) if window else np.zeros_like(positions)
 
 
-def _describe_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> CausalMask:
-    if use_vmap:  # transformers sets it when a model lays a pattern of its own over the causal one
-        raise NotImplementedError("the model has a custom attention mask")
-    return CausalMask(local_size)
+def _slots(
+    batch: Batch, spans: NDArray[Any], positions: NDArray[Any], window: int | None
+) -> NDArray[np.int64]:
+    blocks = (batch.window_tables if window else batch.block_tables)[spans, positions // BLOCK_TOKENS]
+    return np.asarray(blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS, np.int64)
 
 
-def _paged_attention(
-    module: torch.nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: CausalMask,
-    *,
-    tokenwire: Pass,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    **_: Any,
-) -> tuple[Tensor, None]:
-    """Takes [1, heads, rows, head size] and returns [1, rows, heads, head size]."""
-    query, key, value = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    cache = tokenwire.next_layer(key, value, attention_mask.window)
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    scoring = Scoring(scale, attention_mask.window, softcap, s_aux, is_batch_invariant(module))
-    return tokenwire.step.attend(query, key, value, cache, scoring)[None], None
+class PlainAttention:
+    """The batch's layout is worked out once for each window, on each device that holds layers."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self._layouts: dict[tuple[int | None, torch.device], tuple[Tensor, list[_Group]]] = {}
+
+    def slots(self, window: int | None, device: torch.device) -> Tensor:
+        """Each row's place in the cache. A layer with a window has blocks of its own."""
+        return self._layout(window, device)[0]
+
+    def attend(self, query: Tensor, cache: KVLayer, scoring: Scoring) -> Tensor:
+        output = query.new_empty(*query.shape[:2], cache[1].shape[-1])
+        for group in self._layout(scoring.window, query.device)[1]:
+            output[group.rows] = _attend(query[group.rows], cache, group, scoring)
+        return output
+
+    def _layout(self, window: int | None, device: torch.device) -> tuple[Tensor, list[_Group]]:
+        if (window, device) not in self._layouts:
+            self._layouts[window, device] = self._lay_out(window, device)
+        return self._layouts[window, device]
+
+    def _lay_out(self, window: int | None, device: torch.device) -> tuple[Tensor, list[_Group]]:
+        batch = self.batch
+        counts = np.diff(batch.row_starts)
+        starts = batch.positions[batch.row_starts[:-1]]
+        contexts = np.maximum(starts + counts - _first_visible(starts, window), _SHORTEST_CONTEXT)
+        shapes = np.ceil(np.log2(counts) / 2) * 64 + np.ceil(np.log2(contexts))
+        groups = []
+        for shape in np.unique(shapes):
+            spans = np.flatnonzero(shapes == shape)
+            parts = min(len(spans), -(-int(contexts[spans].sum()) // _GROUP_TOKENS))
+            groups += [_Group(batch, part, window, device) for part in np.array_split(spans, parts)]
+        slots = _slots(batch, np.repeat(np.arange(len(counts)), counts), batch.positions, window)
+        return gpu.upload(slots, device), groups
 
 
-AttentionInterface.register(IMPLEMENTATION, _paged_attention)
-AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)
+def _attend(query: Tensor, cache: KVLayer, group: _Group, scoring: Scoring) -> Tensor:
+    """Takes and returns [sequences, queries, heads, head size]."""
+    (sequences, queries, heads, _), kv_heads = query.shape, cache[0].shape[1]
+    # Heads that share their keys become more queries of one head, so that no key is repeated.
+    q = query.transpose(1, 2).reshape(sequences, kv_heads, -1, query.shape[-1])
+    k, v = (_gather(tensor, group.slots) for tensor in cache)
+    visible = group.visible(heads // kv_heads)
+    if scoring.softcap is None and scoring.sinks is None:
+        mixed = scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scoring.scale)
+    else:
+        sinks = scoring.sinks
+        sinks = None if sinks is None else sinks.repeat_interleave(queries).view(1, kv_heads, -1, 1)
+        mixed = _attend_by_hand(q @ k.transpose(2, 3) * scoring.scale, v, visible, scoring.softcap, sinks)
+    return mixed.reshape(sequences, heads, queries, -1).transpose(1, 2)
+
+
+def _gather(cache: Tensor, slots: Tensor) -> Tensor:
+    return cache.index_select(0, slots.flatten()).unflatten(0, slots.shape).transpose(1, 2)  # type: ignore[no-any-return]
+
+
+def _attend_by_hand(
+    scores: Tensor, values: Tensor, visible: Tensor, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
+    if softcap is not None:
+        scores = torch.tanh(scores / softcap) * softcap
+    scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:  # a sink takes a share of the attention and adds no value
+        scores = torch.cat([scores, sinks.to(scores.dtype).expand(len(scores), -1, -1, -1)], dim=-1)
+    weights = scores.softmax(dim=-1, dtype=torch.float32)[..., : values.shape[2]]
+    return weights.to(values.dtype) @ values

@@ -14,9 +14,9 @@ from tokenwire_server.decoding.sampler_io import SETTINGS
 from tokenwire_server.engine.batch import Batch, Span, blocks_for
 from tokenwire_server.models import gpu
 from tokenwire_server.runners.torch.kernels import recurrence
+from tokenwire_server.runners.torch.kernels.context import KernelContext, Tables, tiles_between
 from tokenwire_server.runners.torch.kernels.linear import lora
 from tokenwire_server.runners.torch.kernels.pages import Pages
-from tokenwire_server.runners.torch.kernels.step import KernelStep, Tables, tiles_between
 
 _SPARE_ROWS = 2  # always of length 0, for the prefill tiles that are not in use to point at
 _ALIGNMENT = 16  # bytes; Triton compiles a kernel anew for a pointer that is less aligned
@@ -127,10 +127,10 @@ class GraphInputs:
         """The rows that get logits, which in a decode step are all."""
         return (self._arrays.device["logit rows"] if bucket.mixed else self._row_numbers)[: bucket.sequences]
 
-    def static_step(self, bucket: Bucket, new_step: Callable[[Batch], KernelStep]) -> KernelStep:
+    def static_step(self, bucket: Bucket, new_context: Callable[[Batch], KernelContext]) -> KernelContext:
         """A step that reads this buffer. Of its own batch, only the numbers of rows and logits count."""
         step, on = (
-            new_step(Batch.of([Span([0] * bucket.tokens, 0, [0], bucket.sequences)])),
+            new_context(Batch.of([Span([0] * bucket.tokens, 0, [0], bucket.sequences)])),
             self._arrays.device,
         )
         tables, body = on["tables"][:, None], on["body tiles"][: bucket.most_tiles(lora.TILE_ROWS)]
@@ -151,7 +151,7 @@ class GraphInputs:
             array.fill(self._spare_row if name in self._prefill_tiles.values() else 0)
         self._arrays.upload("tables", 0)
 
-    def fill(self, bucket: Bucket, step: KernelStep) -> None:
+    def fill(self, bucket: Bucket, step: KernelContext) -> None:
         batch, tokens, put = step.batch, bucket.tokens, self._arrays.put
         put("token ids", batch.token_ids, tokens)
         put("positions", batch.rope_positions, tokens)
@@ -171,7 +171,7 @@ class GraphInputs:
             tables[size : 2 * size] = batch.window_tables.ravel()
         self._arrays.upload("tables", (1 + self._slides) * size)
 
-    def _fill_mixed(self, bucket: Bucket, step: KernelStep) -> None:
+    def _fill_mixed(self, bucket: Bucket, step: KernelContext) -> None:
         batch, count, put = step.batch, len(step.batch.token_ids), self._arrays.put
         put("logit rows", batch.logit_rows, bucket.sequences)
         if step.adapted_paths:

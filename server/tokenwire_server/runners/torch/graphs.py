@@ -11,13 +11,12 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.models import gpu
 from tokenwire_server.runners.torch.adapters import PlacedAdapter
-from tokenwire_server.runners.torch.attention import PagedCache
+from tokenwire_server.runners.torch.cache import PagedCache
 from tokenwire_server.runners.torch.graph_inputs import Bucket, GraphInputs
-from tokenwire_server.runners.torch.kernels.step import KernelStep
+from tokenwire_server.runners.torch.kernels.context import KernelContext
 from tokenwire_server.runners.torch.sampling import DeviceSampler
 
 # Beyond this, a step takes longer on the device than its launches take in Python.
@@ -47,8 +46,8 @@ def _up_to(largest: int, sizes: Sequence[int]) -> list[int]:
 class StepGraphs:
     def __init__(
         self,
-        forward: Callable[[Tensor, Tensor, KernelStep, Tensor], Tensor],
-        new_step: Callable[[Batch], KernelStep],
+        forward: Callable[[Tensor, Tensor, KernelContext, Tensor], Tensor],
+        new_context: Callable[[Batch], KernelContext],
         cache: PagedCache,
         sampler: DeviceSampler,
         largest: Bucket,
@@ -56,21 +55,18 @@ class StepGraphs:
         adapters: Collection[PlacedAdapter | None],
     ) -> None:
         """`adapters` change every layer that any later one may, and hold None if a step may have none."""
-        self._forward, self._new_step, self._sampler = forward, new_step, sampler
+        self._forward, self._new_context, self._sampler = forward, new_context, sampler
         self._device = device = sampler.tokens.device
         self._variants = {adapter is not None for adapter in adapters}
         self._adapted_paths = {path for adapter in filter(None, adapters) for path in adapter.updates}
         self._most_rank = max([_LEAST_RANK_ROOM, *(adapter.rank for adapter in filter(None, adapters))])
         # A prefill shows the sizes of the layers' tiles, and of a row of logits.
         step, zeros = (
-            new_step(Batch.of([Span([0, 0], 0, [0], 2)])),
+            new_context(Batch.of([Span([0, 0], 0, [0], 2)])),
             torch.zeros(2, dtype=torch.long, device=device),
         )
         columns = forward(zeros, zeros, step, zeros).shape[1]
-        tables = step.tables_on(device)
-        if cache.states and tables.state_spans is None:
-            raise UnsupportedError("the model's recurrent layers run in plain torch")
-        tile_rows, slides = tables.prefill_tiles.keys(), any(cache.windows)
+        tile_rows, slides = step.tables_on(device).prefill_tiles.keys(), any(cache.windows.values())
         self._inputs = GraphInputs(largest, context_tokens, tile_rows, slides, bool(cache.states), device)
         self._logits = torch.zeros(largest.sequences, columns, dtype=torch.float32, device=device)
         self._replays: dict[tuple[Bucket, bool], Callable[[], None]] = {}
@@ -99,7 +95,7 @@ class StepGraphs:
     @torch.inference_mode()
     def replay(self, bucket: Bucket, batch: Batch) -> Tensor | None:
         """Run a batch that fits the bucket. None if its adapters go beyond those of the capture."""
-        step = self._new_step(batch)
+        step = self._new_context(batch)
         replay = self._replays.get((bucket, bool(step.adapted_paths)))
         if not (
             replay
@@ -113,7 +109,7 @@ class StepGraphs:
         return self._logits[: len(batch.logit_rows)]
 
     def _work(self, bucket: Bucket, adapted: bool) -> None:
-        inputs, step = self._inputs, self._inputs.static_step(bucket, self._new_step)
+        inputs, step = self._inputs, self._inputs.static_step(bucket, self._new_context)
         if adapted:
             step.adapted_paths, step.most_rank = self._adapted_paths, self._most_rank
         token_ids = self._sampler.fill_placeholders(inputs.token_ids(bucket))

@@ -36,7 +36,7 @@ class Group:
 Advance = Callable[..., tuple[Tensor, Tensor]]
 
 
-class StateStep:
+class StateGroups:
     """All decoding sequences form one group, so the work in Python does not grow with their number."""
 
     def __init__(self, batch: Batch) -> None:

@@ -20,10 +20,14 @@ from tokenwire_server.api.reply import ModelInfo
 from tokenwire_server.api.request import Envelope, Input, Options, RawRequest
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.blocking_job import BlockingJob
-from tokenwire_server.hf.checkpoint import load_plainly
+from tokenwire_server.hf import placed
+from tokenwire_server.hf.checkpoint import load_with_peft
+from tokenwire_server.hf.reference import NativeExperts
+from tokenwire_server.hf.saved import open_model
 from tokenwire_server.models import placement
 from tokenwire_server.models.files.checkpoint_sources import CheckpointSources, find_sources
 from tokenwire_server.models.files.source import Source
+from tokenwire_server.models.tolerances import tolerances
 from tokenwire_server.models.weights import int4
 from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.serving.adapter_registry import Deployment
@@ -31,7 +35,6 @@ from tokenwire_server.startup.check.pooling import PooledAnswers, ask_pooled, co
 from tokenwire_server.startup.check.prompts import compare_prompts
 from tokenwire_server.startup.check.replies import WholeReply, ask_whole, comparable_tables, compare_replies
 from tokenwire_server.startup.deployment import deploy
-from tokenwire_server.startup.expert_reference import NativeExperts
 
 _SAMPLES: list[Input] = [
     "The three primary colours are",
@@ -40,9 +43,7 @@ _SAMPLES: list[Input] = [
     Chat([Message("system", "Be brief."), Message("user", "Où est ma commande ? 📦")]),
 ]
 _NEW_TOKENS = 16
-# The mean logprob distance that each precision allows. One token may be off by _WORST_FACTOR times that.
-_TOLERANCES = {"float32": 0.001, "float16": 0.02, "bfloat16": 0.1, "int8": 0.2}
-_WORST_FACTOR = 6
+_WORST_FACTOR = 6  # one token may be off by this many times the mean distance that is allowed
 # Any trained adapter moves some logprob by more, and rounding cannot, as both sides are computed alike.
 _LEAST_ADAPTER_EFFECT = 0.001
 # The fraction of that move which the server makes: 1 with the adapter, 0 without, 0.5 if it is all rounding.
@@ -119,10 +120,10 @@ def _compare(
     gc.collect()
     torch.cuda.empty_cache()
     with explained(f"transformers and peft cannot load {config.model!r}"):
-        model, metadata, adapter = load_plainly(sources, config)
-    placement.avoid_float16(model, config.dtype)
-    if info.execution.dtype == "float32":  # a GPU widens float16 only if it might overflow
-        placement.convert(model, torch.float32)
+        model, metadata, adapter = load_with_peft(open_model(sources, config))
+    dtype = placement.computing_dtype(config.dtype, model.dtype, placed.devices_of(model))
+    # A GPU widens float16 only if it might overflow.
+    placed.convert(model, torch.float32 if info.execution.dtype == "float32" else dtype)
     experts: AbstractContextManager[Any] = nullcontext()
     if info.execution.runner == "native":
         experts = NativeExperts(model, config.quantize.removeprefix("auto"), widen=False)
@@ -142,7 +143,7 @@ def _compare(
     ours = torch.tensor([logprob for answer in answers for logprob in answer.logprobs])
     distances = (expected[positions, token_ids] - ours).abs()
     gaps = expected[:, : info.vocab_size].amax(dim=1) - expected[positions, best_ids]
-    allowed = _TOLERANCES[precision]
+    allowed = tolerances(precision).answer
     worst = allowed * _WORST_FACTOR
     agreement = f"{int((gaps == 0).sum())} of {len(gaps)} agree"
     if gaps.any():

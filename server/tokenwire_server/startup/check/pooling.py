@@ -15,7 +15,8 @@ from tokenwire_server.api.pooling import Pooling, TextTemplate, Vector
 from tokenwire_server.api.prefill import Pooled, PoolRequest, TextPair
 from tokenwire_server.api.request import Envelope, Truncation
 from tokenwire_server.decoding.readers import PoolingReader
-from tokenwire_server.hf.checkpoint import ModelMetadata
+from tokenwire_server.hf.metadata import ModelMetadata
+from tokenwire_server.models.tolerances import tolerances
 from tokenwire_server.prompts.texts import TextEncoder
 from tokenwire_server.serving.adapter_registry import Deployment
 from tokenwire_server.serving.prepare.pool import encode_texts, prepare_pooling, sample_input
@@ -25,8 +26,6 @@ _TEXTS = (
     "Yeast turns sugar into gas, which the dough traps.",
     "Où est ma commande ?",
 )
-# The distance that each precision allows, as a fraction of the reference's length.
-_TOLERANCES = {"float32": 0.001, "float16": 0.02, "bfloat16": 0.1, "int8": 0.2}
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def compare_pooled(
 ) -> list[tuple[str, str, bool]]:
     """The report's lines: a title, a figure, and whether it holds."""
     assert metadata.pooling
-    pooling, allowed = replace(metadata.pooling, template=answers.template), _TOLERANCES[precision]
+    pooling, allowed = replace(metadata.pooling, template=answers.template), tolerances(precision).answer
     expected = np.stack([_reference(model, metadata.tokenizer, pooling, x, context) for x in answers.inputs])
     ours = np.stack([result.values for result in answers.results])
     # A lone score may be near zero, and is then no measure of how far is far.

@@ -6,7 +6,7 @@ from typing import Any
 from tokenwire_server.api.conversation import Chat, Message
 from tokenwire_server.api.errors import RequestError
 from tokenwire_server.config.settings import Config
-from tokenwire_server.hf.checkpoint import ModelMetadata
+from tokenwire_server.hf.metadata import ModelMetadata
 from tokenwire_server.prompts.encoder import PromptEncoder
 
 _QUESTION = Message("user", "Why does bread rise?")
@@ -48,7 +48,7 @@ def compare_prompts(encoder: PromptEncoder, metadata: ModelMetadata, config: Con
                 False,
             )
     line = f"{len(_CHATS) - len(skipped)} of {len(_CHATS)} equal apply_chat_template's, token for token"
-    return line + f"; it refuses or drops text with {', '.join(skipped)}" * bool(skipped), True
+    return f"{line}; it refuses or drops text with {', '.join(skipped)}" if skipped else line, True
 
 
 def _with_system_prompt(messages: list[Message], system_prompt: str | None) -> list[Message]:

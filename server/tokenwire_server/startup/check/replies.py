@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, LogitsProcessorList
 
 from tokenwire_server.api.request import Envelope, Input, Options, RawRequest
 from tokenwire_server.config.settings import Config
 from tokenwire_server.decoding.sampler_io import SETTINGS
 from tokenwire_server.engine.blocking_job import BlockingJob
-from tokenwire_server.hf.checkpoint import ModelMetadata
+from tokenwire_server.hf.metadata import ModelMetadata
+from tokenwire_server.hf.reference import reference_reply
 from tokenwire_server.models.files.generation_settings import SHARED_NAMES, in_effect
 from tokenwire_server.serving.adapter_registry import Deployment
 
@@ -95,18 +95,8 @@ def _generate(
     model: Any, metadata: ModelMetadata, settings: Mapping[str, Any], reply: WholeReply, breaker: _TieBreaker
 ) -> list[int]:
     start = len(reply.prompt_ids) if metadata.decoder_start_id is None else 1
-    generation = GenerationConfig(**settings)
     stated = settings.get("max_new_tokens") or settings.get("max_length", torch.inf) - start
     if stated > (most := min(_MOST_TOKENS, reply.room)):
-        generation.update(max_new_tokens=most, max_length=None)
-    prompt = torch.tensor([reply.prompt_ids], device=model.device)
-    with torch.inference_mode():
-        sequences = model.generate(
-            input_ids=prompt,
-            attention_mask=torch.ones_like(prompt),
-            generation_config=generation,
-            logits_processor=LogitsProcessorList([breaker] if settings.get("num_beams", 1) == 1 else []),
-            **({"tokenizer": metadata.tokenizer} if settings.get("stop_strings") else {}),
-        )
-    token_ids: list[int] = sequences[0, start:].tolist()
-    return token_ids
+        settings = {**settings, "max_new_tokens": most, "max_length": None}
+    processors = [breaker] if settings.get("num_beams", 1) == 1 else []
+    return reference_reply(model, metadata.tokenizer, reply.prompt_ids, settings, processors)[start:]

@@ -1,6 +1,7 @@
-"""Captures CUDA graphs, and compares each with the stock model on the cache that it was captured over."""
+"""Captures CUDA graphs, and compares each with eager launches, on the cache that it was captured over."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import cycle, islice
 
@@ -12,9 +13,11 @@ from tokenwire_server.runners.torch.runner import TorchRunner
 from tokenwire_server.startup.capacity import Capacity
 from tokenwire_server.startup.comparison import STATE_SLOTS, Comparison, Part, RowError
 from tokenwire_server.startup.gpu.memory import run_largest_steps
-from tokenwire_server.startup.kernel_patches import Attempt
 
 _SHORTEST_TEXT = 4
+
+# Given a feature's name. It reports what is raised within it as a fallback, and goes on.
+Attempt = Callable[[str], AbstractContextManager[None]]
 
 
 def capture_graphs(

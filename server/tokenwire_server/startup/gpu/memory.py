@@ -1,5 +1,6 @@
 """Finds the GPU memory that is left for the KV cache, by running the largest steps."""
 
+import gc
 import logging
 from typing import Any
 
@@ -30,6 +31,7 @@ def room_for_cache(
     `advice` ends the error if there is no room.
     """
     runner.allocate(1)
+    gc.collect()  # transformers' reference model
     while True:
         torch.cuda.empty_cache()  # what loading, or the last try, left behind
         longest = min(context, max(BLOCK_TOKENS, _reach(runner, _free_blocks(runner))))

@@ -1,31 +1,28 @@
-"""Builds the torch runner on a GPU, with Triton kernels and CUDA graphs. Either can fall back."""
+"""Builds the torch runner on a GPU: on the Triton kernels in CUDA graphs, or else in plain torch."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
 
 import torch
 
-from tokenwire_server.api.errors import DeviceLostError, StartupError
+from tokenwire_server.api.errors import DeviceLostError, StartupError, UnsupportedError, cause_of
 from tokenwire_server.config.settings import Config
 from tokenwire_server.hf.checkpoint import Checkpoint
-from tokenwire_server.hf.lora.hooks import AdapterHooks
-from tokenwire_server.hf.quantized import packed_tensor
-from tokenwire_server.models import gpu, placement
+from tokenwire_server.hf.lora.opening import open_adapter
+from tokenwire_server.models import gpu
 from tokenwire_server.models.files.source import Source
-from tokenwire_server.models.lora.files import open_adapter
 from tokenwire_server.models.lora.low_rank import BaseLayer, LowRank, Updates
 from tokenwire_server.prompts.vocabulary import size_of
 from tokenwire_server.runners.torch.adapters import AdapterRoom
-from tokenwire_server.runners.torch.patches.patch import FOUR_BIT
 from tokenwire_server.runners.torch.runner import TorchRunner
+from tokenwire_server.startup.candidates import Candidate, candidate_of
 from tokenwire_server.startup.capacity import Capacity, plan_capacity
-from tokenwire_server.startup.comparison import Comparison
+from tokenwire_server.startup.comparison import Comparison, Expected
+from tokenwire_server.startup.gpu.dtype import use_float16_if_safe
 from tokenwire_server.startup.gpu.memory import room_for_cache
-from tokenwire_server.startup.kernel_patches import install_patches
-from tokenwire_server.startup.runners import VerifiedRunner, cause_of, expected_with
+from tokenwire_server.startup.runners import VerifiedRunner, build_compared
 
 log = logging.getLogger(__name__)
 
@@ -37,22 +34,24 @@ _PROBE_BODY, _PROBE_HEAD = 0.03, 2.0
 
 
 def build_on_gpu(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
-    gpus = placement.devices_of(checkpoint.model)
-    with _stopping_if_lost(gpus, "--backend generate"):
-        return _build_with_fallbacks(checkpoint, config, gpus)
+    with _stopping_if_lost(checkpoint.devices, "--backend generate"):
+        candidate = candidate_of(checkpoint)
+        use_float16_if_safe(candidate, config.dtype)
+        return _build_with_fallback(candidate, config)
 
 
-def _build_with_fallbacks(
-    checkpoint: Checkpoint, config: Config, gpus: Collection[torch.device]
-) -> VerifiedRunner:
-    runner, comparison = _runner_and_comparison(checkpoint, config)
-    context = checkpoint.metadata.context_tokens
+def _build_with_fallback(candidate: Candidate, config: Config) -> VerifiedRunner:
+    checkpoint, gpus = candidate.checkpoint, candidate.checkpoint.devices
+    adapters = [checkpoint.updates]
+    if config.takes_named_adapters:  # a random one stands in for them
+        adapters.append(_probe_adapter(candidate.layers(), checkpoint.metadata.tree.head, config))
+    # bitsandbytes' 8-bit layers round their inputs too.
+    expected = candidate.expected(adapters, is_coarse=checkpoint.metadata.quantization == "int8")
+    start = partial(_start, candidate, config, adapters, [expected[0], expected[-1]])
     fallbacks: list[str] = []
-    features: list[str] = []
-    compare, advice = partial(comparison.check, runner), placement.nf4_advice(checkpoint.model)
 
     @contextmanager
-    def optional(feature: str, flag: str = "--gpu-kernels") -> Iterator[None]:
+    def optional(feature: str, flag: str) -> Iterator[None]:
         try:
             with _stopping_if_lost(gpus, f"{flag} off"):
                 yield
@@ -62,54 +61,50 @@ def _build_with_fallbacks(
             fallbacks.append(f"no {feature}, because {cause_of(error)}")
             log.warning("%s", fallbacks[-1])
 
-    def allocate() -> Capacity:
-        room, fitting_context = room_for_cache(runner, config, context, comparison.adapters[1], advice)
-        capacity = plan_capacity(
-            config, runner.cache_spec, fitting_context, max(0, room - _named_bytes(config))
-        )
-        runner.allocate(capacity.block_count, capacity.state_count, capacity.window_count)
-        taken = capacity.kv_bytes(runner.cache_spec) + capacity.state_count * runner.cache_spec.state_bytes
-        runner.adapter_room = AdapterRoom(room * (1 - _SPARE_FRACTION) - taken)
-        return capacity
-
+    started, features = None, "plain attention"
     if config.gpu_kernels == "auto":
-        with optional("Triton kernels"), ExitStack() as undo:
-            runner.use_kernels(context)
-            patches = install_patches(runner.patches(), compare, optional, undo)
-            log.info("kernels beyond attention and adapters: %s", ", ".join(patches) or "none")
-            if FOUR_BIT not in patches:
-                packed_tensor.dequantize(checkpoint.model)
-            if not (metadata := checkpoint.metadata).pooling:
-                with optional("sampling kernels"):
-                    runner.use_sampling_kernels(size_of(metadata.tokenizer, metadata.vocabulary_rows))
-            capacity = allocate()
-            undo.pop_all()
-            features.append("Triton kernels")
-    if not features:
-        runner.use_plain_torch()
-        packed_tensor.dequantize(checkpoint.model)
-        compare()
-        capacity = allocate()
-    elif config.cuda_graphs == "auto":
+        with optional("Triton kernels", "--gpu-kernels"):
+            started, features = start(use_kernels=True), "Triton kernels"
+    runner, comparison, capacity = started or start(use_kernels=False)
+    if started and config.cuda_graphs == "auto":
         from tokenwire_server.startup.gpu.graphs import capture_graphs  # it needs Triton
 
         runner.graphs = capture_graphs(runner, comparison, capacity, partial(optional, flag="--cuda-graphs"))
-        features += ["CUDA graphs"] if runner.graphs else []
-    title = f"torch runner with {' and '.join(features) or 'plain attention'}"
-    return VerifiedRunner(runner, title, capacity, comparison.adapters[0], gpus=gpus, fallbacks=fallbacks)
+        features += " and CUDA graphs" if runner.graphs else ""
+    title, served = f"torch runner with {features}", comparison.adapters[0]
+    return VerifiedRunner(runner, title, candidate.dtype, capacity, served, gpus=gpus, fallbacks=fallbacks)
 
 
-def _runner_and_comparison(checkpoint: Checkpoint, config: Config) -> tuple[TorchRunner, Comparison]:
-    """The runner, and a comparison of the served model beside a stand-in for any named adapters."""
-    model = checkpoint.model
-    hooks = AdapterHooks(model)
-    subjects = [checkpoint.updates]
-    if config.takes_named_adapters:
-        subjects.append(_probe_adapter(model, _layers_to_adapt(model, hooks.layers(), config)))
-    expected = [expected_with(updates, checkpoint, hooks) for updates in subjects]
-    runner = TorchRunner(model, hooks)
-    adapters = [updates and runner.prepare(updates) for updates in subjects]
-    return runner, Comparison((expected[0], adapters[0]), (expected[-1], adapters[-1]))
+def _start(
+    candidate: Candidate,
+    config: Config,
+    adapters: Sequence[Updates | None],
+    expected: Sequence[Expected],
+    use_kernels: bool,
+) -> tuple[TorchRunner, Comparison, Capacity]:
+    """A runner that has matched transformers and has its cache, and the comparison for its graphs."""
+    metadata, context = candidate.checkpoint.metadata, candidate.checkpoint.metadata.context_tokens
+    if use_kernels and not all(map(gpu.is_ampere_or_newer, candidate.checkpoint.devices)):
+        raise UnsupportedError("the card is older than Ampere")
+
+    def new_runner(whole: bool) -> TorchRunner:
+        runner = TorchRunner(candidate.torch_model(use_kernels, whole))
+        if use_kernels:
+            runner.use_kernels(
+                context, None if metadata.pooling else size_of(metadata.tokenizer, metadata.vocabulary_rows)
+            )
+        return runner
+
+    runner, placed = build_compared(candidate, new_runner, adapters, expected)
+    comparison = Comparison((expected[0], placed[0]), (expected[1], placed[-1]))
+    if use_kernels and config.cuda_graphs == "auto":
+        comparison = comparison.on_own_logits(runner)
+    room, context = room_for_cache(runner, config, context, placed[-1], candidate.checkpoint.memory_advice)
+    capacity = plan_capacity(config, runner.cache_spec, context, max(0, room - _named_bytes(config)))
+    runner.allocate(capacity.block_count, capacity.state_count, capacity.window_count)
+    taken = capacity.kv_bytes(runner.cache_spec) + capacity.state_count * runner.cache_spec.state_bytes
+    runner.adapter_room = AdapterRoom(room * (1 - _SPARE_FRACTION) - taken)
+    return runner, comparison, capacity
 
 
 def _named_tensors(config: Config) -> Iterator[tuple[str, torch.Size]]:
@@ -125,28 +120,17 @@ def _named_bytes(config: Config) -> int:
     return sum(shape.numel() for _, shape in _named_tensors(config)) * torch.float32.itemsize
 
 
-def _layers_to_adapt(model: Any, layers: Mapping[str, BaseLayer], config: Config) -> Mapping[str, BaseLayer]:
-    """Those that a named adapter may change. A graph with adapters launches their kernels for each."""
-    if config.admin_key_file:
-        return layers
+def _probe_adapter(layers: Mapping[str, BaseLayer], head: str | None, config: Config) -> Updates:
+    """It is on the layers that a named adapter may change, for each of which a graph launches the kernels."""
     # By a module's own name, as the rest of its path may be another class's.
     names = {name.partition(".lora_")[0].rpartition(".")[2] for name, _ in _named_tensors(config)}
-    head = model.get_output_embeddings()  # where the probe shows best
-    return {
-        path: layer
-        for path, layer in layers.items()
-        if layer.is_bare or path.rpartition(".")[2] in names or model.get_submodule(path) is head
-    }
-
-
-def _probe_adapter(model: Any, layers: Mapping[str, BaseLayer]) -> Updates:
-    generator, head = torch.Generator().manual_seed(0), model.get_output_embeddings()
-    updates = {}
+    generator, updates = torch.Generator().manual_seed(0), {}
     for path, layer in layers.items():
-        if layer.experts:  # the graphs would then run every adapter's experts as if it had LoRA on them
+        may_change = config.admin_key_file or layer.is_bare or path.rpartition(".")[2] in names
+        # With experts, the graphs would run every adapter as if it had LoRA on them.
+        if layer.experts or not (may_change or path == head):
             continue
-        outputs, inputs = layer.shape
-        strength = _PROBE_HEAD if model.get_submodule(path) is head else _PROBE_BODY
+        (outputs, inputs), strength = layer.shape, _PROBE_HEAD if path == head else _PROBE_BODY
         down = torch.randn(_PROBE_RANK, inputs, generator=generator) / inputs**0.5
         up = torch.randn(outputs, _PROBE_RANK, generator=generator) * strength / _PROBE_RANK**0.5
         updates[path] = LowRank(down, up)

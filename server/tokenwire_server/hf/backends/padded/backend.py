@@ -13,9 +13,10 @@ from tokenwire_server.decoding.prefill_job import PrefillJob
 from tokenwire_server.decoding.sampler_io import Logits
 from tokenwire_server.engine.backend import CLOSE_SECONDS, EngineStats
 from tokenwire_server.engine.fair_queue import FairQueue
+from tokenwire_server.hf import placed
 from tokenwire_server.hf.backends.padded.lanes import Lanes
 from tokenwire_server.hf.backends.padded.model import PaddedModel
-from tokenwire_server.models import gpu, placement
+from tokenwire_server.models import gpu
 
 log = logging.getLogger(__name__)
 
@@ -160,7 +161,7 @@ class PaddedBackend:
                 [r.prompt_ids for r in requests], [r.type_ids for r in requests], adapter
             )
         except Exception as error:
-            gpu.check_usable(placement.devices_of(self.model.model))
+            gpu.check_usable(placed.devices_of(self.model.model))
             if len(jobs) == 1:
                 jobs[0].fail(error)
                 return

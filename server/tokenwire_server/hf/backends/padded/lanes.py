@@ -51,7 +51,7 @@ class Lanes:
         ready.wait()
         while work := self._work.get():
             work()
-            del work  # or an idle lane would keep its last inputs and their adapter alive
+            del work  # an idle lane must not keep its last inputs and their adapter alive
             with self._changed:
                 self.busy -= 1
                 self._changed.notify()

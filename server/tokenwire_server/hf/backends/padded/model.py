@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from tokenwire_server.api.pooling import Pooling
 from tokenwire_server.decoding.sampler_io import Logits
+from tokenwire_server.hf.lora.attached import without_peft
 from tokenwire_server.hf.lora.hooks import AdapterHooks
+from tokenwire_server.hf.pooling.heads import head_shapes
 from tokenwire_server.models.lora.low_rank import BaseLayer, Updates
-from tokenwire_server.models.pooling.heads import head_shapes
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +29,7 @@ class PaddedAdapter:
 class PaddedModel:
     """Threads may share it, unless an adapter has a head of its own, which is swapped in for a pass."""
 
-    def __init__(self, model: Any, pooling: Pooling) -> None:
+    def __init__(self, model: PreTrainedModel, pooling: Pooling) -> None:
         self.model = model
         self.has_own_head, self._reads_logits = not pooling.modes, pooling.reads_logits
         self._hooks = AdapterHooks(model)
@@ -40,8 +42,8 @@ class PaddedModel:
                 self._layers[path] = replace(layer, weight=layer.weight().detach)
         self._device = model.device
         self.pad_id = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
-        stock = model.get_base_model() if hasattr(model, "get_base_model") else self._module
-        self._accepted = signature(stock.forward).parameters.keys()
+        called = self._module if without_peft(model) is model else without_peft(model)
+        self._accepted = signature(called.forward).parameters.keys()
 
     def layers(self) -> dict[str, BaseLayer]:
         return self._layers

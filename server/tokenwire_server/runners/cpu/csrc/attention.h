@@ -106,7 +106,7 @@ class Attention {
   static constexpr size_t kScoreStride = kSegment + 16;
   static constexpr int kMostStreamedQueries = 2 * kTileRows;
   static constexpr int kParts = Pages<T>::kParts;
-  // Where that is an instruction, queries and weights are rounded to bfloat16, as they are in transformers.
+  // On a CPU with a bfloat16 dot product, queries and weights are rounded to bfloat16, as in transformers.
   static constexpr bool kInPairs = kHasBFloat16Dot && std::is_same_v<T, BFloat16>;
   using Dot = std::conditional_t<kInPairs, BFloat16Dot, Float32Dot>;
   static constexpr int kDepth = Dot::kDepthPerWord;

@@ -33,7 +33,7 @@ class AttentionTasks {
         sums_rows * sums_stride * sizeof(float) > kMostSumsBytes) {
       return pool_.run(tasks, [&](int task, int thread) { attention(task, thread).run(); });
     }
-    // So few tasks would leave threads idle, so each segment becomes one.
+    // With so few runs threads would be idle, so each segment becomes a task.
     const Rows sums = sums_.shape(sums_rows, sums_stride);  // [segment][kv head][row][head of the group]
     const auto sums_of = [&](int task, int segment) {
       const size_t rows_before = (size_t(segment) * spec.kv_heads + task % spec.kv_heads) * rows.size();

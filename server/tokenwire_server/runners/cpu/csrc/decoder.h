@@ -50,7 +50,8 @@ class Decoder {
       if (rows_.empty()) return;
       join_branch(sublayer, &sublayer == &sublayers().back() ? model_.final_norm : (&sublayer + 1)->input_norm);
     }
-    write_logits({step.logits, size_t(linears_.outputs(model_.head))});
+    if (model_.head != kNoLinear) return write_logits({step.logits, size_t(linears_.outputs(model_.head))});
+    for_rows([&](int row) { std::copy_n(normed_[row], hidden_size_, step.logits + size_t(row) * hidden_size_); });
   }
 
  private:
@@ -285,7 +286,7 @@ class Decoder {
   }
 
   void write_logits(Rows logits) {
-    // Not summed in place: rows of logits often lie a power of two apart, in the same cache sets.
+    // Logits are not summed in place: their rows often lie a power of two apart, in the same cache sets.
     linears_.project_strips(normed_, {&model_.head, 1}, [&](RowGroup group, int strip, Rows sums) {
       const Rows out = logits.from(group.first, strip * kStrip);
       for (int row = 0; row < group.count; ++row) {

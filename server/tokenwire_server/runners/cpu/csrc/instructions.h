@@ -18,7 +18,7 @@
 namespace tokenwire {
 
 // Keeps integer sums in the order that is written. The compiler would regroup them, and run out of registers.
-// As a function it makes GCC copy sums between registers; see benchmarks/instructions.py.
+// This is a macro because a function makes GCC copy sums between registers; see benchmarks/instructions.py.
 #if defined(__AVX512F__) || defined(TOKENWIRE_AVX2)
 #define TW_KEEP_ORDER(sums) asm("" : "+v"(sums))
 #else

@@ -36,7 +36,7 @@ class Linears {
 
   Linears(const Matrix* matrices, ThreadPool& pool) : matrices_(matrices), pool_(pool) {}
 
-  // With its padding.
+  // A layer's outputs, with their padding.
   int outputs(int linear) const { return linear == kNoLinear ? 0 : matrices_[linear].outputs; }
 
   int rows() const { return rows_; }

@@ -182,7 +182,7 @@ struct Step {
   const LowRank* const* adapters;  // for each span, or null
   void* caches[kPools];
   float* states;
-  float* logits;  // [logit_count][the head's outputs]
+  float* logits;  // [logit_count][the head's outputs, or without a head the hidden size]
   int32_t span_count, table_width, logit_count;
   int32_t max_rank;
   ImageRows images;  // all zero if there are none

@@ -86,7 +86,7 @@ TW_INLINE To read(const void* from) {
   return value;
 }
 
-// Not memcpy, after which the compiler would read every pointer and size again.
+// A store avoids memcpy, after which the compiler would read every pointer and size again.
 TW_INLINE void store(float* to, Vec value) {
   typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));
   *reinterpret_cast<Unaligned*>(to) = value;

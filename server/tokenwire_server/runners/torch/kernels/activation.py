@@ -1,19 +1,16 @@
-"""The gated activation of an MLP, activation(gate) * up, as one kernel."""
+"""activation(gate) * up as one kernel, for MLPs and for the sigmoid gates of attention and experts."""
 
-from functools import partial
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn.functional import gelu, silu
 
-from tokenwire_server.models.spec import Activation
+from tokenwire_server.models.spec import Activation, ClampedSwiglu
 from tokenwire_server.runners.torch.kernels import launching
-from tokenwire_server.runners.torch.kernels.tolerance import check_close, random_tensors
 
-PLAIN = {Activation.SILU: partial(silu), Activation.GELU_TANH: partial(gelu, approximate="tanh")}
 _TILE = tl.constexpr(2048)
+_GELU, _RELU_SQUARED, _SIGMOID = (
+    tl.constexpr(kind.value) for kind in (Activation.GELU_TANH, Activation.RELU_SQUARED, Activation.SIGMOID)
+)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -25,30 +22,54 @@ def _gated(
     gate_stride: tl.tensor,
     up_stride: tl.tensor,
     WIDTH: tl.constexpr,
-    GELU: tl.constexpr,
+    GROUP: tl.constexpr,
+    GATE_GROUP_STRIDE: tl.constexpr,
+    GATE_COLUMN_STRIDE: tl.constexpr,
+    UP_GROUP_STRIDE: tl.constexpr,
+    KIND: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
     offsets = tl.program_id(0) * _TILE + tl.arange(0, _TILE)
-    rows, columns = offsets // WIDTH, offsets % WIDTH
-    real = rows < row_count
-    x = tl.load(gate + rows * gate_stride + columns, real, other=0.0).to(tl.float32)
-    # GELU's (1 + tanh(y)) / 2 is sigmoid(2 y).
-    opening = tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x) if GELU else x)
-    tl.store(output + offsets, x * opening * tl.load(up + rows * up_stride + columns, real, other=0.0), real)
+    rows, columns = offsets // WIDTH, offsets % GROUP
+    groups, real = 0 if GROUP == WIDTH else offsets % WIDTH // GROUP, rows < row_count
+    at = gate + rows * gate_stride + groups * GATE_GROUP_STRIDE + columns * GATE_COLUMN_STRIDE
+    x = tl.load(at, real, other=0.0).to(tl.float32)
+    if LIMIT:
+        x = tl.where(x > LIMIT, LIMIT, x)  # unlike `minimum`, it keeps a NaN
+    if KIND == _RELU_SQUARED:
+        x = tl.where(x < 0, 0.0, x * x)
+    elif KIND == _SIGMOID:
+        x = tl.sigmoid(x)
+    else:  # GELU's (1 + tanh(y)) / 2 is sigmoid(2 y)
+        x *= tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x) if KIND == _GELU else ALPHA * x)
+    if up is not None:
+        factor = tl.load(up + rows * up_stride + groups * UP_GROUP_STRIDE + columns, real, 0.0).to(tl.float32)
+        x *= (
+            tl.where(factor > LIMIT, LIMIT, tl.where(factor < -LIMIT, -LIMIT, factor)) + 1
+            if LIMIT
+            else factor
+        )
+    tl.store(output + offsets, x, real)
 
 
-def gated(activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
-    """Both are [rows, width], and may be column ranges of a wider tensor."""
-    output = gate.new_empty(gate.shape)
+def activate(activation: Activation | ClampedSwiglu, gate: Tensor, up: Tensor | None) -> Tensor:
+    """Both may be views into a wider tensor, and `gate` may be expanded. See operations.activate."""
+    gate, other = (part[:, None] if part.ndim == 2 else part for part in (gate, gate if up is None else up))
+    output = gate.new_empty(len(gate), gate.shape[1] * gate.shape[2])
+    clamped = activation if isinstance(activation, ClampedSwiglu) else ClampedSwiglu(alpha=1, limit=0)
+    has_groups = gate.shape[1] > 1  # the stride of a dimension of 1 may be anything, and would recompile
     launching.launch(
         _gated,
-        (triton.cdiv(gate.numel(), _TILE.value),),
-        *(gate, up, output, len(gate), gate.stride(0), up.stride(0)),
-        WIDTH=gate.shape[1],
-        GELU=activation is Activation.GELU_TANH,
+        (triton.cdiv(output.numel(), _TILE.value),),
+        *(gate, up, output, len(gate), gate.stride(0), other.stride(0)),
+        WIDTH=output.shape[1],
+        GROUP=gate.shape[2],
+        GATE_GROUP_STRIDE=gate.stride(1) if has_groups else 0,
+        GATE_COLUMN_STRIDE=gate.stride(2),
+        UP_GROUP_STRIDE=other.stride(1) if has_groups else 0,
+        KIND=(activation if isinstance(activation, Activation) else Activation.SILU).value,
+        ALPHA=float(clamped.alpha),
+        LIMIT=float(clamped.limit),
     )
     return output
-
-
-def self_test(activation: Activation, width: int, dtype: torch.dtype, device: torch.device) -> None:
-    gate, up = (2 * random_tensors(device, dtype)(3, 2 * width)).chunk(2, dim=1)
-    check_close("activation", gated(activation, gate, up), PLAIN[activation](gate.float()) * up)

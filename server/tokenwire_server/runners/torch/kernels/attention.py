@@ -18,7 +18,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenwire_server.runners.torch.attention import Scoring
 from tokenwire_server.runners.torch.kernels import launching
 from tokenwire_server.runners.torch.kernels.online_softmax import (
     NO_SCORE,
@@ -29,6 +28,7 @@ from tokenwire_server.runners.torch.kernels.online_softmax import (
     used_splits,
 )
 from tokenwire_server.runners.torch.kernels.pages import Pages
+from tokenwire_server.runners.torch.operations import Scoring
 
 LARGEST_HEAD = 512
 # A decode row's context is split until there are about this many programs: several for each SM.

@@ -6,15 +6,13 @@ import torch
 from torch import Tensor
 
 from tokenwire_server.api.errors import UnsupportedError
-
-# The largest relative error allowed in any row: a few roundings of the output's dtype.
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+from tokenwire_server.models.tolerances import tolerances
 
 
 def check_close(name: str, actual: Tensor, expected: Tensor) -> None:
     """Raise UnsupportedError unless each row of a kernel's output is near that of `expected`, in float32."""
     errors, sizes = (actual - expected).norm(dim=-1), expected.norm(dim=-1)
-    error, allowed = float((errors / sizes.clamp(min=1e-20)).max()), _TOLERANCES[actual.dtype]
+    error, allowed = float((errors / sizes.clamp(min=1e-20)).max()), tolerances(actual.dtype).kernel
     if not error <= allowed:  # NaN fails too
         raise UnsupportedError(
             f"the {name} kernels differ from plain torch by {error:.3g}, and {allowed} is allowed"

@@ -8,14 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenwire_server.hf.lora.experts import Routing, by_expert
 from tokenwire_server.runners.torch.kernels import launching
-from tokenwire_server.runners.torch.kernels.tolerance import check_close, random_tensors
+from tokenwire_server.runners.torch.operations import Routing
 
-_FEW_ROWS, _MANY_ROWS = 16, 64  # in a tile, by how many an expert gets on average
+_FEW_ROWS, MANY_ROWS = 16, 64  # in a tile, by how many an expert gets on average
 _OUTPUT_TILE = tl.constexpr(64)
 _INPUT_TILE_BYTES = 256
-_TESTED_EXPERTS = 3
 
 
 @triton.jit
@@ -63,17 +61,8 @@ def grouped_linear(x: Tensor, stack: Tensor, routing: Routing) -> Tensor:
         INPUTS=inputs,
         OUTPUTS=outputs,
         **dict(zip(("EXPERT_STRIDE", "OUTPUT_STRIDE", "INPUT_STRIDE"), stack.stride(), strict=True)),
-        ROW_TILE=_FEW_ROWS if rows <= experts * _FEW_ROWS else _MANY_ROWS,
+        ROW_TILE=_FEW_ROWS if rows <= experts * _FEW_ROWS else MANY_ROWS,
         INPUT_TILE=_INPUT_TILE_BYTES // x.itemsize,
         num_stages=3,
     )
     return y
-
-
-def self_test(stack: Tensor) -> None:
-    """On a stack's last experts, which lie farthest into it, and with both sizes of tile."""
-    random, stack = random_tensors(stack.device, stack.dtype), stack[-_TESTED_EXPERTS:]
-    for count in (2, _TESTED_EXPERTS * _MANY_ROWS + 1):
-        x, experts = random(count, stack.shape[2]), random(count, len(stack)).argmax(dim=1)
-        expected = by_expert(lambda n, rows: rows @ stack[n].float().T, x.float(), experts)
-        check_close("expert", grouped_linear(x, stack, Routing.of(experts, len(stack))), expected)

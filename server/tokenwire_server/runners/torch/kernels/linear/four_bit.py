@@ -8,13 +8,15 @@ from it. float32, and blocks of under 32 weights, take plain Triton on the codes
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tokenwire_server.models.weights.int4 import pack_nibbles, unpack_nibbles
+from tokenwire_server.models.weights.bnb import Quantized
+from tokenwire_server.models.weights.int4 import Int4, pack_nibbles, unpack_nibbles
 from tokenwire_server.runners.torch.kernels.linear import four_bit_ptx as ptx
 
 # Four threads share a row. Of a run of 32 inputs, thread t takes 2t and 2t + 1 of each 8: a word of codes.
@@ -29,65 +31,50 @@ _LOOKUP_OPERANDS, _UNIFORM_OPERANDS = tl.constexpr(ptx.LOOKUP_OPERANDS), tl.cons
 
 @dataclass(frozen=True)
 class FourBit:
-    """A matrix as nf4 or fp4, which have `values`, or as int4, which has `zeros`.
+    """A 4-bit matrix as the kernel reads it: repacked, if the PTX covers it in the model's dtype."""
 
-    See `Quantized` and `Int4` for the two layouts as they are saved.
-    """
-
-    codes: Tensor  # two to a byte, row by row, under any shape and type
-    scales: Tensor  # [outputs, blocks]; a block is a power of two, or the whole row
-    values: Tensor | None = None  # once repacked, their low bytes and then their high bytes, twice over
-    zeros: Tensor | None = None
-    order: Tensor | None = None
+    matrix: Quantized | Int4  # a block is a power of two, or the whole row
+    # nf4's or fp4's values. Once repacked, their low bytes and then their high bytes, twice over.
+    table: Tensor | None
     group: int = 0  # the inputs that are shuffled together; 0 unless it is repacked
 
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.scales), 2 * self.codes.nbytes // len(self.scales)
+    @classmethod
+    def of(cls, saved: Quantized | Int4, dtype: torch.dtype) -> Self:
+        block, table = block_of(saved), saved.values if isinstance(saved, Quantized) else None
+        by_block = {
+            name: getattr(saved, name).contiguous() for name in ("scales", "zeros") if hasattr(saved, name)
+        }
+        if dtype.itemsize != 2 or block % _RUN:
+            return cls(replace(saved, codes=saved.codes.contiguous(), **by_block), table)
+        repeats, group = block // math.gcd(block, _LARGEST_BLOCK), math.gcd(2 * saved.codes.shape[1], _GROUP)
+        by_block = {name: part.to(dtype).repeat_interleave(repeats, 1) for name, part in by_block.items()}
+        if table is not None:
+            table = table.to(dtype).view(torch.uint8).view(16, 2).T.flatten().repeat(2).view(torch.int32)
+        return cls(
+            replace(saved, codes=_shuffled(saved, group, lambda order: order), **by_block), table, group
+        )
 
-    @property
-    def block(self) -> int:
-        return self.shape[1] // self.scales.shape[1]
-
-    @property
-    def bytes(self) -> Tensor:
-        """The codes as [outputs, inputs / 2], on the same memory."""
-        return self.codes.data.view(torch.uint8).view(len(self.scales), -1)
-
-
-@torch.inference_mode()
-def repack(saved: FourBit, dtype: torch.dtype) -> FourBit:
-    """Shuffle the codes of each row in place, if the PTX covers the matrix in `dtype`. See `saved_codes`."""
-    if dtype.itemsize != 2 or saved.block % _RUN:
-        return saved
-
-    def per_block(part: Tensor) -> Tensor:
-        repeats = saved.block // math.gcd(saved.block, _LARGEST_BLOCK)
-        # `data` is no view, which would keep its base's memory once layers are joined.
-        return part.to(dtype) if repeats == 1 else part.to(dtype).repeat_interleave(repeats, 1).data
-
-    values, zeros = saved.values, None if saved.zeros is None else per_block(saved.zeros)
-    if values is not None:
-        values = values.to(dtype).view(torch.uint8).view(16, 2).T.flatten().repeat(2).view(torch.int32)
-    group = math.gcd(saved.shape[1], _GROUP)
-    weight = replace(saved, scales=per_block(saved.scales), values=values, zeros=zeros, group=group)
-    weight.bytes.copy_(_shuffled(weight, lambda sources: sources))  # last, so that an error changes nothing
-    return weight
+    def saved(self) -> Quantized | Int4:
+        """With its codes in the order that they were saved in. Its scales stay rounded."""
+        matrix = self.matrix
+        return replace(matrix, codes=_shuffled(matrix, self.group, torch.argsort)) if self.group else matrix
 
 
-def saved_codes(weight: FourBit) -> Tensor:
-    """A copy of a repacked matrix's `bytes`, as they were saved."""
-    return _shuffled(weight, torch.argsort)
+def block_of(matrix: Quantized | Int4) -> int:
+    return 2 * matrix.codes.shape[1] // matrix.scales.shape[1]
 
 
-def _shuffled(weight: FourBit, direction: Callable[[Tensor], Tensor]) -> Tensor:
-    inputs = torch.arange(weight.group).view(-1, 4, 4, 2)  # by run, pair, thread, and place in the pair
+def _shuffled(matrix: Quantized | Int4, group: int, direction: Callable[[Tensor], Tensor]) -> Tensor:
+    inputs, codes = (
+        torch.arange(group).view(-1, 4, 4, 2),
+        matrix.codes,
+    )  # by run, pair, thread, place in the pair
     # For each repacked nibble, the saved one. bitsandbytes saves a byte's high nibble first.
-    sources = inputs.permute(2, 0, 3, 1) if weight.values is None else inputs.permute(2, 0, 1, 3) ^ 1
-    index, codes = direction(sources.flatten()).to(weight.codes.device), weight.bytes
-    result, rows = torch.empty_like(codes), max(1, _SLICE_BYTES // codes.shape[1])
+    sources = inputs.permute(2, 0, 3, 1) if isinstance(matrix, Int4) else inputs.permute(2, 0, 1, 3) ^ 1
+    index = direction(sources.flatten()).to(codes.device)
+    result, rows = codes.new_empty(codes.shape), max(1, _SLICE_BYTES // codes.shape[1])
     for old, new in zip(codes.split(rows), result.split(rows), strict=True):
-        new.copy_(pack_nibbles(unpack_nibbles(old).view(-1, weight.group)[:, index]).view_as(new))
+        new.copy_(pack_nibbles(unpack_nibbles(old).view(-1, group)[:, index]).view_as(new))
     return result
 
 

@@ -10,10 +10,7 @@ takes pieces of work in turn until it comes to the padding.
 On a stack of experts each row has an expert of its own, so a program takes one row of its tile (BGMV).
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -32,7 +29,7 @@ _ROWS, _RANKS = tl.constexpr(TILE_ROWS), tl.constexpr(16)
 _MAX_SPLITS = tl.constexpr(16)
 _INPUT_TILE, _OUTPUT_TILE = tl.constexpr(128), tl.constexpr(128)
 _PROGRAMS = 1024  # several for each SM
-_MOST_LAYERS = 3  # in one launch
+MOST_LAYERS = 3  # in one launch
 _RANK, _DOWN, _UP, _GAIN, _SHIFT, _ENTRY = map(tl.constexpr, range(6))
 
 
@@ -174,62 +171,31 @@ def _expand(
         work += tl.num_programs(0)
 
 
-class _Call(NamedTuple):
-    x: Tensor
-    y: Tensor
-    tiles: Tensor
-    layer: int
-    max_rank: int
-    experts: Tensor | None
-
-
-_postponed = ContextVar[list[_Call] | None]("postponed", default=None)
-
-
-@contextmanager
-def joined() -> Iterator[None]:
-    """Make the calls of `apply` within it share two launches, which come at its end.
-
-    They must be for at most three layers of one step, with the same input and column ranges of one output.
-    """
-    calls: list[_Call] = []
-    token = _postponed.set(calls)
-    try:
-        yield
-    finally:
-        _postponed.reset(token)
-    if calls:
-        _launch(calls)
-
-
-def apply(x: Tensor, y: Tensor, tiles: Tensor, layer: int, max_rank: int, experts: Tensor | None) -> None:
-    """Add the adapters to `y`, [rows, outputs], in place. It may be a column range of a wider tensor.
+def apply(
+    x: Tensor, outputs: Mapping[int, Tensor], tiles: Tensor, max_rank: int, experts: Tensor | None
+) -> None:
+    """Add the adapters to up to MOST_LAYERS outputs, by layer number. They are column ranges of one tensor.
 
     A tile is a first row, an end row and the address of their adapter's `directory`. Tiles of zeros may
     follow. On a stack, `experts` is [top k, tokens] with a row for each, and the tiles are of the tokens.
     """
-    call = _Call(x, y, tiles, layer, max_rank, experts)
-    if (calls := _postponed.get()) is None:
-        _launch([call])
-    else:
-        calls.append(call)
-
-
-def _launch(calls: Sequence[_Call]) -> None:
-    x, y, tiles, _, max_rank, experts = calls[0]
-    filled = [*calls, *[calls[0]] * (_MOST_LAYERS - len(calls))]  # one compiled kernel serves any count
-    ys, widths = [call.y for call in filled], [call.y.shape[1] for call in filled]
+    layers = [
+        *outputs,
+        *[min(outputs)] * (MOST_LAYERS - len(outputs)),
+    ]  # one compiled kernel serves any count
+    y, *_ = ys = [outputs[layer] for layer in layers]
+    widths = [each.shape[1] for each in ys]
     max_rank, inputs = triton.cdiv(max_rank, _RANKS.value) * _RANKS.value, x.shape[1]
     split_inputs = triton.cdiv(inputs, _MAX_SPLITS.value * _INPUT_TILE.value) * _INPUT_TILE.value
     splits = triton.cdiv(inputs, split_inputs)
-    parts = x.new_empty(len(x), len(calls), splits, max_rank, dtype=torch.float32)
+    parts = x.new_empty(len(x), len(outputs), splits, max_rank, dtype=torch.float32)
     routing = (tiles, 0) if experts is None else (experts, experts.shape[1])  # unread without a stack
-    shared = (parts, tiles, len(tiles), *(call.layer for call in filled), max_rank, *routing)
+    shared = (parts, tiles, len(tiles), *layers, max_rank, *routing)
     per_tile = 1 if experts is None else len(experts) * TILE_ROWS
     precision = "ieee" if y.dtype == torch.float32 else "tf32"  # tf32 is as precise as a 16-bit output
     options = {"STACKED": experts is not None, "SPLITS": splits, "PRECISION": precision}
-    grid = (min(len(tiles) * splits, _PROGRAMS), per_tile, len(calls))
+    grid = (min(len(tiles) * splits, _PROGRAMS), per_tile, len(outputs))
     launching.launch(_shrink, grid, x, *shared, INPUTS=inputs, SPLIT_INPUTS=split_inputs, **options)
-    grid = (min(len(tiles) * triton.cdiv(max(widths), _OUTPUT_TILE.value), _PROGRAMS), per_tile, len(calls))
+    grid = (min(len(tiles) * triton.cdiv(max(widths), _OUTPUT_TILE.value), _PROGRAMS), per_tile, len(outputs))
     # No pipelining: the loop mostly runs once, and prefetching the partial sums would fill shared memory.
     launching.launch(_expand, grid, *ys, *widths, y.stride(0), *shared, num_stages=1, **options)

@@ -1,10 +1,11 @@
-"""A linear layer on 4-bit or dense weights, whose result for a row does not depend on the other rows.
+"""A linear layer on 4-bit, 8-bit or dense weights, whose result for a row does not depend on the other rows.
 
 The inputs are cut into splits by the matrix's shape alone. Each split is summed from zero in the order of its
 inputs, and the splits are then added in order. With few rows each split has a program, and the last one to
 finish adds them up. With many rows one program takes them in turn.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -13,9 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from tokenwire_server.models import gpu
+from tokenwire_server.models.weights import Weight
+from tokenwire_server.models.weights.bnb import Quantized
+from tokenwire_server.models.weights.int4 import Int4
 from tokenwire_server.runners.torch.kernels import launching
 from tokenwire_server.runners.torch.kernels.linear.four_bit import (
     FourBit,
+    block_of,
     inside,
     load_table,
     repacked_tile,
@@ -53,8 +58,16 @@ _OTHER_TILE_BYTES = 128  # of a row of x, beside weights that are not repacked a
 
 @triton.jit
 def _finish(
-    total: tl.tensor, y: tl.tensor, bias: tl.tensor, outputs: tl.tensor, at: tl.tensor, real: tl.tensor
+    total: tl.tensor,
+    y: tl.tensor,
+    gains: tl.tensor,
+    bias: tl.tensor,
+    outputs: tl.tensor,
+    at: tl.tensor,
+    real: tl.tensor,
 ) -> None:
+    if gains is not None:
+        total *= tl.load(gains + outputs)[:, None]
     if bias is not None:
         total += tl.load(bias + outputs).to(tl.float32)[:, None]
     tl.store(y + at, total, real)
@@ -69,6 +82,7 @@ def _product(
     scales: tl.tensor,
     values: tl.tensor,
     zeros: tl.tensor,
+    gains: tl.tensor,
     bias: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
@@ -98,7 +112,7 @@ def _product(
             columns = (start + tl.arange(0, INPUT_TILE))[None, :]
             wanted = inside(columns, INPUTS, INPUT_TILE)
             if scales is None:
-                tile = tl.load(weights + outputs[:, None].to(tl.int64) * INPUTS + columns, wanted, other=0.0)
+                tile = tl.load(weights + outputs[:, None].to(tl.int64) * INPUTS + columns, wanted, other=0)
             elif GROUP:
                 tile = repacked_tile(
                     weights, scales, zeros, table, first_output, start,
@@ -113,7 +127,7 @@ def _product(
     at = tl.arange(0, ROW_TILE)[None, :] * OUTPUTS + places[:, None]
     real = (places < OUTPUTS)[:, None] & (rows < row_count)[None, :]
     if partials is None:
-        _finish(total, y + origin, bias, outputs, at, real)
+        _finish(total, y + origin, gains, bias, outputs, at, real)
     else:
         partials += origin
         tl.store(partials + tl.program_id(2) * row_count * OUTPUTS + at, total, real)
@@ -124,17 +138,41 @@ def _product(
             total = tl.zeros([OUTPUT_TILE, ROW_TILE], tl.float32)
             for split in tl.range(SPLITS, loop_unroll_factor=max(1, 64 // ROW_TILE)):
                 total += tl.load(partials + split * row_count * OUTPUTS + at, real, 0.0, cache_modifier=".cg")
-            _finish(total, y + origin, bias, outputs, at, real)
+            _finish(total, y + origin, gains, bias, outputs, at, real)
 
 
 class Product:
     """x times the transpose of a weight, plus a bias. Its launches must not overlap: they share counters."""
 
-    def __init__(self, weight: FourBit | Tensor, bias: Tensor | None, programs: int = PROGRAMS) -> None:
-        self.weight, self.bias = weight, bias
-        self.device = weight.scales.device if isinstance(weight, FourBit) else weight.device
+    def __init__(
+        self,
+        weight: Tensor | Quantized | Int4,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        programs: int = PROGRAMS,
+    ) -> None:
+        """`dtype` is that of the rows that it will be given."""
+        self.bias, self._order = bias, weight.order if isinstance(weight, Int4) else None
+        self._block, self._group = 0, 0
+        self.matrix: Callable[[], Weight]
+        # The kernel's weights, scales, values, zeros and gains.
+        self._parts: tuple[Tensor | None, ...]
+        if isinstance(weight, Tensor):
+            codes, self.matrix = weight.contiguous(), lambda: weight
+            self._parts, self.shape = (codes, None, None, None, None), codes.shape
+        elif isinstance(weight, Quantized) and weight.values is None:
+            codes, self.matrix = weight.codes.contiguous(), lambda: weight
+            self._parts, self.shape = (codes, None, None, None, weight.scales.contiguous()), codes.shape
+        else:
+            four_bit = FourBit.of(weight, dtype)
+            matrix, self.matrix = four_bit.matrix, four_bit.saved
+            codes = matrix.codes.view(torch.int32) if four_bit.group else matrix.codes
+            self._parts = (codes, matrix.scales, four_bit.table, getattr(matrix, "zeros", None), None)
+            self.shape = torch.Size([len(codes), 2 * matrix.codes.shape[1]])
+            self._block, self._group = block_of(matrix), four_bit.group
+        self.device = codes.device
         self.tilings = HOPPER_TILINGS if gpu.is_hopper(self.device) else TILINGS
-        outputs, inputs = weight.shape
+        outputs, inputs = self.shape
         tiles = triton.cdiv(outputs, _SMALLEST.outputs)
         splits = max(1, min(triton.next_power_of_2(triton.cdiv(programs, tiles)), inputs // _SHORTEST_SPLIT))
         self._split_inputs = triton.cdiv(inputs, splits * _SPLIT_STEP) * _SPLIT_STEP
@@ -150,19 +188,9 @@ class Product:
         return self.tilings[max((fewest for fewest in self.tilings if fewest <= rows), default=1)]
 
     def run(self, tiling: Tiling, x: Tensor) -> Tensor:
-        weight, (outputs, inputs), x = self.weight, self.weight.shape, x.to(self.device)
+        (outputs, inputs), parts, block, group = self.shape, self._parts, self._block, self._group
         y, rows = x.new_empty(*x.shape[:-1], outputs), x.numel() // inputs
-        parts: tuple[Tensor | None, ...]
-        if isinstance(weight, FourBit):
-            x = x if weight.order is None else x.index_select(-1, weight.order)
-            codes = weight.bytes.view(torch.int32) if weight.group else weight.bytes
-            parts, block, group = (
-                (codes, weight.scales, weight.values, weight.zeros),
-                weight.block,
-                weight.group,
-            )
-        else:
-            parts, block, group = (weight, None, None, None), 0, 0
+        x = x if self._order is None else x.index_select(-1, self._order)
         spread = self.splits if tiling.spread else 1
         partials = x.new_empty(spread, rows, outputs, dtype=torch.float32) if spread > 1 else None
         launching.launch(

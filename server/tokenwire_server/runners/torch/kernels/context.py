@@ -1,6 +1,6 @@
-"""One engine step on the Triton kernels: builds the index tables that they read, and launches them."""
+"""The forward context on the Triton kernels: builds the index tables that they read, and launches them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,13 +12,17 @@ from torch import Tensor
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import Batch
 from tokenwire_server.models import gpu
-from tokenwire_server.runners.torch.adapters import PlacedAdapter, adapted_paths, lora_segments
-from tokenwire_server.runners.torch.attention import Layer, Scoring
+from tokenwire_server.models.spec import Activation, ClampedSwiglu
+from tokenwire_server.runners.torch.adapters import PlacedAdapter, lora_segments
+from tokenwire_server.runners.torch.cache import KVLayer
+from tokenwire_server.runners.torch.context import ForwardContext
 from tokenwire_server.runners.torch.kernels import attention, pages, recurrence, rope
+from tokenwire_server.runners.torch.kernels.activation import activate
 from tokenwire_server.runners.torch.kernels.linear import lora
+from tokenwire_server.runners.torch.kernels.linear.experts import grouped_linear
 from tokenwire_server.runners.torch.kernels.pages import Pages
-from tokenwire_server.runners.torch.kernels.rope import Rotation
-from tokenwire_server.runners.torch.plain import PlainStep
+from tokenwire_server.runners.torch.kernels.residual import add_and_norm
+from tokenwire_server.runners.torch.operations import Residual, RmsNorm, Rotation, Routing, Scoring
 
 
 @dataclass
@@ -32,41 +36,39 @@ class Tables:
     adapter_tiles: dict[bool, Tensor] = field(default_factory=dict)  # by whether the layer is the LM head
     state_spans: Tensor | None = None
 
-    def pages_for(self, scoring: Scoring) -> Pages:
-        return self.window_pages if scoring.window else self.pages
+    def pages_for(self, window: int | None) -> Pages:
+        return self.window_pages if window else self.pages
 
 
-class KernelStep:
+class KernelContext(ForwardContext):
     def __init__(self, batch: Batch, layer_numbers: dict[str, int]) -> None:
         """`layer_numbers` gives a stable index to every linear layer that an adapter may change."""
-        self.batch = batch
+        super().__init__(batch)
         self._layer_numbers = layer_numbers
         self._counts = np.diff(batch.row_starts)
-        adapters = set(filter(None, batch.adapters))
-        self.adapted_paths: Collection[str] = adapted_paths(batch)
-        self.most_rank = max((adapter.rank for adapter in adapters), default=0)
-        # The attention kernels are causal, and the tokens of a Gemma 3 image all see each other.
-        self._plain = PlainStep(batch) if batch.images and batch.images.ahead.any() else None
+        self.most_rank = max((adapter.rank for adapter in set(filter(None, batch.adapters))), default=0)
         self.tables: dict[torch.device, Tables] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, cache: Layer, scoring: Scoring) -> Tensor:
-        _check_supported(query, key, value)
-        pages.write(key, value, *cache, self.tables_on(query.device).pages_for(scoring))
-        return self._attend_to_cache(query.contiguous(), cache, scoring)
+    def store(self, key: Tensor, value: Tensor, cache: KVLayer, window: int | None) -> None:
+        pages.write(key, value, *cache, self.tables_on(key.device).pages_for(window))
 
-    def rotate_and_attend(
-        self, query: Tensor, key: Tensor, value: Tensor, cache: Layer, scoring: Scoring, rotation: Rotation
+    def rotate_and_store(
+        self, query: Tensor, new: KVLayer | None, cache: KVLayer, window: int | None, rotation: Rotation
     ) -> Tensor:
-        """`attend`, for queries and keys that still lack their norm and rope."""
-        places = self.tables_on(query.device).pages_for(scoring)
-        query = rope.rotate_and_write(query, key, value, *cache, places, rotation)
-        return self._attend_to_cache(query, cache, scoring)
+        return rope.rotate_and_store(
+            query, new, cache, self.tables_on(query.device).pages_for(window), rotation
+        )
 
-    def _attend_to_cache(self, query: Tensor, cache: Layer, scoring: Scoring) -> Tensor:
-        if self._plain:
-            return self._plain.attend_to_cache(query, cache, scoring)
+    def attend(self, query: Tensor, cache: KVLayer, scoring: Scoring) -> Tensor:
+        # The kernels are causal, and the tokens of a Gemma 3 image all see each other.
+        if self.batch.images and self.batch.images.ahead.any():
+            return super().attend(query, cache, scoring)
+        _check_supported(query := query.contiguous(), *cache)
         tables = self.tables_on(query.device)
-        output, places = query.new_empty(*query.shape[:2], cache[1].shape[2]), tables.pages_for(scoring)
+        output, places = (
+            query.new_empty(*query.shape[:2], cache[1].shape[2]),
+            tables.pages_for(scoring.window),
+        )
         if len(tables.decoding_rows):
             attention.decode(query, output, tables.decoding_rows, *cache, places, scoring)
         if len(tables.decoding_rows) < len(query):
@@ -77,24 +79,49 @@ class KernelStep:
             attention.prefill(query, output, tables.prefill_tiles[size], *cache, places, scoring)
         return output
 
-    def state_spans(self, device: torch.device) -> Tensor:
-        """The recurrence kernels' `span_table`."""
+    def adapt(
+        self,
+        outputs: Mapping[str, Tensor],
+        inputs: Tensor,
+        is_head: bool = False,
+        experts: Tensor | None = None,
+    ) -> None:
+        device = next(iter(outputs.values())).device
+        known = self.tables_on(device).adapter_tiles
+        if is_head not in known:
+            known[is_head] = gpu.upload(self.adapter_tiles(is_head, device), device)
+        if not len(tiles := known[is_head]):
+            return
+        x = inputs.to(device).reshape(-1, inputs.shape[-1]).contiguous()
+        tokens = len(x) if experts is None else experts.shape[1]
+        if tokens != len(self.batch.logit_rows if is_head else self.batch.token_ids):
+            raise UnsupportedError(f"{min(outputs)} does not take one row for each token")
+        numbered = [(self._layer_numbers[path], y.view(len(x), -1)) for path, y in outputs.items()]
+        for first in range(0, len(numbered), lora.MOST_LAYERS):
+            lora.apply(x, dict(numbered[first : first + lora.MOST_LAYERS]), tiles, self.most_rank, experts)
+
+    def norm(self, norm: RmsNorm | None, x: Tensor) -> Tensor:
+        return add_and_norm(Residual(None, 1, 1, norm), x, None)[1] if norm else x
+
+    def add_and_norm(self, residual: Residual, hidden: Tensor, branch: Tensor) -> tuple[Tensor, Tensor]:
+        return add_and_norm(residual, hidden, branch)
+
+    def activate(self, activation: Activation | ClampedSwiglu, gate: Tensor, up: Tensor | None) -> Tensor:
+        return activate(activation, gate, up)
+
+    def grouped_linear(self, x: Tensor, stack: Tensor, routing: Routing) -> Tensor:
+        return grouped_linear(x, stack, routing)
+
+    def convolve(self, weights: Tensor, bias: Tensor, slots: Tensor, x: Tensor) -> Tensor:
+        return recurrence.convolve(self._state_spans(slots.device), weights, bias, slots, x)
+
+    def scan(self, delta_rule: bool, slots: Tensor, *inputs: Tensor) -> Tensor:
+        return recurrence.scan(self._state_spans(slots.device), delta_rule, slots, *inputs)
+
+    def _state_spans(self, device: torch.device) -> Tensor:
         if (tables := self.tables_on(device)).state_spans is None:
             tables.state_spans = gpu.upload(recurrence.span_table(self.batch), device)
         return tables.state_spans
-
-    def adapt(
-        self, path: str, is_head: bool, inputs: Tensor, output: Tensor, experts: Tensor | None = None
-    ) -> None:
-        known = self.tables_on(output.device).adapter_tiles
-        if is_head not in known:
-            known[is_head] = gpu.upload(self.adapter_tiles(is_head, output.device), output.device)
-        if len(tiles := known[is_head]):
-            x = inputs.to(output.device).reshape(-1, inputs.shape[-1]).contiguous()
-            tokens = len(x) if experts is None else experts.shape[1]
-            if tokens != len(self.batch.logit_rows if is_head else self.batch.token_ids):
-                raise UnsupportedError(f"{path} does not take one row for each token")
-            lora.apply(x, output.view(len(x), -1), tiles, self._layer_numbers[path], self.most_rank, experts)
 
     def adapter_tiles(self, is_head: bool, device: torch.device) -> NDArray[np.int64]:
         tiles = [

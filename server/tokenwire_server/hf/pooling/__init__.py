@@ -1,0 +1,1 @@
+"""Classifiers and embedders as transformers loads them."""

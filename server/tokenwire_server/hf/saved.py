@@ -1,0 +1,141 @@
+"""Opens a checkpoint without reading its weights, and plans where and in what form they are loaded."""
+
+import logging
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from tokenwire_server.api.errors import LoadError
+from tokenwire_server.api.pooling import Task
+from tokenwire_server.config.settings import Config
+from tokenwire_server.hf.architecture import model_class, skeleton_of
+from tokenwire_server.hf.footprint import check_fits_in_memory, weight_bytes
+from tokenwire_server.hf.lora.opening import open_adapter
+from tokenwire_server.hf.pooling import heads
+from tokenwire_server.hf.quantized import methods
+from tokenwire_server.models import placement
+from tokenwire_server.models.files import formats, generation_settings
+from tokenwire_server.models.files.checkpoint_sources import CheckpointSources
+from tokenwire_server.models.files.metadata import find_tokenizer
+from tokenwire_server.models.files.source import ADAPTER_CONFIG, Source
+from tokenwire_server.models.files.weight_files import FileStamps, download_weights
+from tokenwire_server.models.lora.files import AdapterFiles, check_architecture
+from tokenwire_server.models.pooling.task import find_task, head_task
+from tokenwire_server.models.weights import DEQUANTIZED, int4, mxfp4
+from tokenwire_server.models.weights.quantize import Quantizer, quantize
+from tokenwire_server.runners.cpu import quantizer as native
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadPlan:
+    devices: str  # a `device_map`
+    dtype: torch.dtype | str  # "auto" is as saved
+    saved_format: str  # how the files are quantized, if they are
+    keeps_fp8: bool
+    quantizer: Quantizer  # for --quantize
+    skeleton: Any  # the model on the meta device; None if it cannot be built there
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    config: Config
+    sources: CheckpointSources
+    stamps: FileStamps
+    task: Task
+    head: Task  # the task whose class holds the model
+    adapter: AdapterFiles | None
+    model_config: Any
+    loader: Any  # the class that has `from_pretrained`
+    tokenizer: Any
+    context_tokens: int
+    plan: LoadPlan
+
+
+def open_model(sources: CheckpointSources, config: Config) -> SavedModel:
+    stamps = FileStamps.of(sources.weights, sources.adapter)
+    task = find_task(sources, config.task)
+    head = head_task(sources, task)
+    adapter = open_adapter(sources.adapter, head) if sources.adapter else None
+    with without_adapter(sources.weights) as weights:
+        model_config = read_config(weights, config)
+    loader = model_class(sources.weights.location, model_config, config.trust_remote_code, head)
+    tokenizer = find_tokenizer(sources.all, config.trust_remote_code)
+    if tokenizer is None:
+        raise LoadError(
+            f"{config.model!r} has no tokenizer; save one there, or name its base with --base-model"
+        )
+    context = generation_settings.context_tokens(tokenizer, model_config, config.max_context)
+    if adapter:
+        check_architecture(adapter, sources.weights)
+        log.info("applying the adapter %s to %s", adapter.source.location, sources.weights.location)
+        if head == "classify":
+            heads.fit_config_to_adapter(model_config, adapter, tokenizer)
+    plan = _plan(loader, model_config, config)
+    download_weights(sources.weights)
+    # cuDNN's attention makes a plan for each new length, and every step has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    return SavedModel(
+        config, sources, stamps, task, head, adapter, model_config, loader, tokenizer, context, plan
+    )
+
+
+def read_config(source: Source, config: Config) -> Any:
+    return AutoConfig.from_pretrained(
+        source.location, trust_remote_code=config.trust_remote_code, **source.options
+    )
+
+
+@contextmanager
+def without_adapter(source: Source) -> Iterator[Source]:
+    """A view of the source without adapter files, which transformers would attach unchecked."""
+    if not source.file(ADAPTER_CONFIG):
+        yield source
+        return
+    with tempfile.TemporaryDirectory() as view:
+        for path in source.model_folder().iterdir():
+            if not path.name.startswith("adapter_"):
+                (Path(view) / path.name).symlink_to(path.resolve())
+        yield Source(view)
+
+
+def _plan(loader: Any, model_config: Any, config: Config) -> LoadPlan:
+    devices = placement.device_map(
+        "cpu" if (config.runner, config.device) == ("native", "auto") else config.device
+    )
+    dtype = placement.load_dtype(config.dtype, model_config.dtype, devices)
+    saved = methods.loaded_kind(model_config, devices == "cpu")
+    formats.check_hub_kernels(config.model, saved, config.trust_remote_code)
+    if saved and config.quantize not in ("auto", saved):
+        raise LoadError(f"--quantize {config.quantize} cannot apply to weights that were saved as {saved}")
+    held = kind = saved or config.quantize.removeprefix("auto")
+    # transformers' FP8 kernels are code from the hub.
+    keeps_fp8 = config.trust_remote_code and placement.has_fp8(devices)
+    if kind in methods.FP8_KINDS and not keeps_fp8:
+        log.warning(
+            "the FP8 weights are dequantized; keeping them takes an Ada or newer GPU and --trust-remote-code"
+        )
+        held = ""
+    elif (kind == mxfp4.KIND and devices != "cpu") or (kind, devices) == (int4.KIND, "mps"):
+        log.warning(DEQUANTIZED)
+        held = ""
+    # transformers loads all weights before we make int4 of them, and only mapped ones take no memory.
+    stays_mapped = devices == "cpu" and (isinstance(dtype, str) or model_config.dtype in (None, dtype))
+    if (saved, kind) == ("", int4.KIND) and not stays_mapped:
+        held = ""
+    skeleton = skeleton_of(loader, model_config, model_config.dtype if isinstance(dtype, str) else dtype)
+    size = weight_bytes(skeleton, placement.value_bytes(model_config, dtype), held)
+    if devices == "cpu":
+        check_fits_in_memory(size, kind)
+    elif devices == "auto":
+        cache = config.kv_cache_bytes or placement.cache_bytes(model_config, dtype, config.max_context)
+        devices = "cuda:0" if placement.fits_one_gpu(size, cache) else devices
+    is_native = devices == "cpu" and config.backend != "generate" and config.runner != "torch"
+    return LoadPlan(devices, dtype, saved, keeps_fp8, native.quantize if is_native else quantize, skeleton)
