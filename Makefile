@@ -170,7 +170,7 @@ clean: ## remove the environments and build products
 	@touch $@
 
 # Compiled once and ahead, or on a slow machine the first test's wait for its server could run out.
-.build/kernels/.ready: .venv/.dev $(wildcard server/tokenwire_server/runners/cpu/csrc/*)
+.build/kernels/.ready: .venv/.dev $(shell find server/tokenwire_server/runners/cpu/csrc -type f)
 	TOKENWIRE_KERNEL_CACHE=$${TOKENWIRE_KERNEL_CACHE:-$(@D)} $(BIN)/python -c \
 		'from tokenwire_server.runners.cpu import build; build.library_path(build.best_flags())'
 	@mkdir -p $(@D) && touch $@

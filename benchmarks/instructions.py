@@ -12,7 +12,7 @@ from benchmarks.harness.results import markdown
 from tokenwire_server.runners.cpu import build
 
 _SOURCE = """
-#include "matmul.h"
+#include "linear/matmul.h"
 using namespace tokenwire;
 void run(const Matrix& matrix, const Inputs& x, int rows, Rows out) {
   using Dot = std::conditional_t<takes_int8(FORMAT::kFormat), Int8Dot, Int16Dot>;

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "attention_tasks.h"
-#include "matmul.h"
-#include "packing.h"
+#include "linear/matmul.h"
+#include "linear/packing.h"
 
 using namespace tokenwire;
 

@@ -69,7 +69,7 @@ def quantize(weight: Tensor) -> Int4:
 
 
 def _sum(terms: Tensor) -> Tensor:
-    """Each row's sum, in the order of csrc/quantize.h. torch's own order depends on the CPU."""
+    """Each row's sum, in the order of csrc/linear/quantize.h. torch's own order depends on the CPU."""
     while terms.shape[1] > 1:
         terms = torch.add(*terms.chunk(2, dim=1))
     return terms

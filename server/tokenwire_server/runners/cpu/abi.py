@@ -17,7 +17,7 @@ FORMATS = {
     torch.float4_e2m1fn_x2: 5,
     torch.bits4x2: 6,  # int4
 }
-DEPTH_STEP = 64  # kDepthStep in csrc/arithmetic.h
+DEPTH_STEP = 64  # kDepthStep in csrc/simd/arithmetic.h
 INT8_BLOCK = 32  # Int8Dot::kBlock
 NO_LINEAR = -1
 ATTENTION, MLP, SHORT_CONVOLUTION, RECURRENCE, EXPERTS = range(5)

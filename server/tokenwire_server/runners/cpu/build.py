@@ -97,7 +97,7 @@ def library_path(flags: Sequence[str]) -> Path:
     digest = hashlib.sha256(
         repr((platform.system(), platform.machine(), platform.libc_ver(), flags)).encode()
     )
-    for source in sorted(_SOURCES.iterdir()):
+    for source in sorted(_SOURCES.rglob("*.*")):
         digest.update(source.read_bytes())
     folder, key = cache_folder(), digest.hexdigest()[:_DIGITS]
     cached = sorted(folder.glob(f"{key}-*.so"))

@@ -41,7 +41,7 @@ class Packer:
         return copy.data_ptr()
 
     def matrix(self, weight: Tensor, whole_strips: bool = True) -> abi.Matrix:
-        """Pack [outputs, depth] weights as csrc/panel.h describes."""
+        """Pack [outputs, depth] weights as csrc/linear/panel.h describes."""
         step = (4 if whole_strips else 2) * self._library.tokenwire_lanes()
         matrix = abi.Matrix(
             outputs=-(-len(weight) // step) * step,

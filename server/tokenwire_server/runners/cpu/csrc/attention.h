@@ -6,9 +6,9 @@
 
 #include <limits>
 
-#include "elementwise.h"
+#include "linear/tile.h"
 #include "pages.h"
-#include "tile.h"
+#include "simd/elementwise.h"
 
 namespace tokenwire {
 

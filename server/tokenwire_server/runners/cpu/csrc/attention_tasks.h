@@ -4,7 +4,7 @@
 #include <span>
 
 #include "attention.h"
-#include "buffer.h"
+#include "simd/buffer.h"
 #include "thread_pool.h"
 
 namespace tokenwire {

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "elementwise.h"
+#include "simd/elementwise.h"
 #include "thread_pool.h"
 
 namespace tokenwire {

@@ -7,7 +7,7 @@
 
 #include "attention_tasks.h"
 #include "experts.h"
-#include "packing.h"
+#include "linear/packing.h"
 #include "recurrence.h"
 
 namespace tokenwire {

@@ -1,8 +1,8 @@
 // The first half of an MLP: activation(gate(x)), times up(x) or other factors.
 #pragma once
 
-#include "elementwise.h"
-#include "linears.h"
+#include "linear/linears.h"
+#include "simd/elementwise.h"
 
 namespace tokenwire {
 

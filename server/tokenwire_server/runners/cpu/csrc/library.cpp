@@ -2,7 +2,7 @@
 #include <string_view>
 
 #include "decoder.h"
-#include "quantize.h"
+#include "linear/quantize.h"
 
 using namespace tokenwire;
 

@@ -5,7 +5,7 @@
 // attention are the ordinary tile, and need no shuffles.
 #pragma once
 
-#include "arithmetic.h"
+#include "simd/arithmetic.h"
 
 namespace tokenwire {
 

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "arithmetic.h"
+#include "../simd/arithmetic.h"
 
 namespace tokenwire {
 

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <array>
 
-#include "floats.h"
-#include "thread_pool.h"
+#include "../simd/floats.h"
+#include "../thread_pool.h"
 
 namespace tokenwire {
 

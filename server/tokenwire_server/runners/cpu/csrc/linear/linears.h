@@ -4,10 +4,10 @@
 #include <span>
 #include <vector>
 
-#include "buffer.h"
+#include "../pages.h"
+#include "../simd/buffer.h"
+#include "../thread_pool.h"
 #include "low_rank.h"
-#include "pages.h"
-#include "thread_pool.h"
 
 namespace tokenwire {
 

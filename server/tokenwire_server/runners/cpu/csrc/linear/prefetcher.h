@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "vectors.h"
+#include "../simd/vectors.h"
 
 namespace tokenwire {
 

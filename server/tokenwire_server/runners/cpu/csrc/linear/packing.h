@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
+#include "../thread_pool.h"
 #include "panel.h"
-#include "thread_pool.h"
 
 namespace tokenwire {
 

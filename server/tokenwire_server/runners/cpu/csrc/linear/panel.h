@@ -7,7 +7,7 @@
 #include <array>
 #include <cmath>
 
-#include "arithmetic.h"
+#include "../simd/arithmetic.h"
 
 namespace tokenwire {
 

@@ -4,8 +4,8 @@
 #include <bit>
 #include <type_traits>
 
+#include "../model.h"
 #include "instructions.h"
-#include "model.h"
 
 namespace tokenwire {
 
