@@ -49,7 +49,8 @@ def test_the_docs_list_every_family_and_every_entry_has_a_test():
 def test_logits_equal_transformers(name):
     model, sequences = random_family_model(name), random_sequences([280, 33, 1])
     assert (
-        worst_error(paged_logits(native_runner(model), sequences, 1), reference_logits(model, sequences)) < 3e-4
+        worst_error(paged_logits(native_runner(model), sequences, 1), reference_logits(model, sequences))
+        < 3e-4
     )
 
 

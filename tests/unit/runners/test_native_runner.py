@@ -127,7 +127,10 @@ def test_16_bit_weights_differ_only_by_the_rounding_of_the_cache(flags, name, dt
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     runner = make_runner(model, flags)
-    assert worst_error(paged_logits(runner, SEQUENCES, 1), reference_logits(model.float(), SEQUENCES)) < tolerance
+    assert (
+        worst_error(paged_logits(runner, SEQUENCES, 1), reference_logits(model.float(), SEQUENCES))
+        < tolerance
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -319,9 +322,7 @@ def test_nan_survives_the_rounding_to_integers(flags):
 
 @pytest.mark.parametrize("window", [None, 21, 300])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.25)])
-def test_contexts_of_several_segments_equal_transformers_and_change_no_bit(
-    flags, window, dtype, tolerance
-):
+def test_contexts_of_several_segments_equal_transformers_and_change_no_bit(flags, window, dtype, tolerance):
     model = random_model("mistral", sliding_window=window)
     convert(model, dtype)
     sequences = random_sequences([600, 270, 40])

@@ -42,7 +42,9 @@ def download_weights(source: Source) -> None:
         return
     if not (first := _first_file(source)):
         where = " in the local cache" if source.cache_only else ""
-        raise LoadError(f"{source.location!r} has no {WEIGHT_FILES[0]}{where}{formats.hint_from_name(source.location)}")
+        raise LoadError(
+            f"{source.location!r} has no {WEIGHT_FILES[0]}{where}{formats.hint_from_name(source.location)}"
+        )
     with ThreadPoolExecutor(_READERS) as pool:
         list(pool.map(source.file, _shards(first)))
 
