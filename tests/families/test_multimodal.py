@@ -18,7 +18,7 @@ from tests.support.models.tokenizers import byte_level
 from tests.support.runners import loaded_by_transformers
 from tests.support.server import Server
 from tokenwire_server.api.errors import StartupError
-from tokenwire_server.hf import checkpoint
+from tokenwire_server.hf import saved
 
 LOADED = "model.language_model"
 
@@ -40,7 +40,7 @@ def rename(folder, decoder):
 @pytest.mark.parametrize("name", ["gemma4_e", "qwen2_5_vl"])
 def test_no_tower_is_held_or_counted_and_the_logits_are_the_saving_classes(families, name, monkeypatch):
     counted = []
-    monkeypatch.setattr(checkpoint, "check_fits_in_memory", lambda size, _: counted.append(size))
+    monkeypatch.setattr(saved, "check_fits_in_memory", lambda size, _: counted.append(size))
     model, whole = loaded_by_transformers(families[name].folder), load_as_saved(families[name].folder)
     text = {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
     assert set(model.parameters()) == text

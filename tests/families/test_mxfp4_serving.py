@@ -16,8 +16,8 @@ from tests.support.server import Server
 from tokenwire_server.api.errors import LoadError, StartupError
 from tokenwire_server.api.request import Adapter
 from tokenwire_server.config.reading import read_config
-from tokenwire_server.hf.quantized import packed_tensor
-from tokenwire_server.hf.quantized.packed_tensor import Mxfp4Stack
+from tokenwire_server.models import weights
+from tokenwire_server.models.weights.mxfp4 import Mxfp4
 
 STACK = "model.layers.1.mlp.experts.down_proj"
 LORAS = {
@@ -54,7 +54,10 @@ def tunes(tmp_path_factory):
 
 @pytest.fixture
 def never_dequantized(monkeypatch):
-    monkeypatch.delattr(Mxfp4Stack, "dense")
+    dense = Mxfp4.dense
+    monkeypatch.setattr(
+        Mxfp4, "dense", lambda own: dense(own) if own.codes.ndim == 2 else pytest.fail("a stack")
+    )
 
 
 @pytest.mark.usefixtures("never_dequantized")
@@ -89,7 +92,7 @@ def test_other_paths_dequantize_it_and_say_so(tunes, flags, caplog):
 
 
 def test_dequantizing_is_refused_without_the_memory(tunes, monkeypatch):
-    monkeypatch.setattr(packed_tensor, "available_memory", lambda: 1000)
+    monkeypatch.setattr(weights, "available_memory", lambda: 1000)
     with pytest.raises(StartupError, match="no kernel in use can read them in this format; they need"):
         Server(tunes["base"].folder, "--backend", "generate")
 

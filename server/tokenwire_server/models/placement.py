@@ -14,7 +14,7 @@ from tokenwire_server.models import gpu
 
 log = logging.getLogger(__name__)
 
-# Fractions of a card's free memory: weights within the first stay on it, as do weights and cache in the second.
+# Fractions of a card's free memory: one for the weights alone, and one for the weights and a KV cache.
 _SMALL_WEIGHTS, _WEIGHTS_AND_CACHE = 0.7, 0.92
 _USUAL_CACHE_TOKENS = 32768
 _DEVICE_FILES = Path("/dev")
