@@ -9,10 +9,10 @@ import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from huggingface_hub import constants, snapshot_download
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tokenizers.processors import TemplateProcessing
 
-from tests.support.models.fine_tunes import CASES, load, peft
+from tests.support.models.fine_tunes import CASES, PROJECTIONS, load, peft
 from tests.support.models.tokenizers import byte_level, sentencepiece
 from tests.support.server import Server
 from tokenwire_server.api.errors import StartupError
@@ -33,6 +33,34 @@ def record_base(adapter, base):
 def assert_serves(fine_tune, *arguments):
     with Server(*arguments) as server:
         fine_tune.check(server.client.generate)
+
+
+def rewrite(adapter, rename=lambda name: name, **settings):
+    weights, config = adapter / "adapter_model.safetensors", adapter / "adapter_config.json"
+    save_file({rename(name): tensor.clone() for name, tensor in load_file(weights).items()}, weights)
+    config.write_text(json.dumps(json.loads(config.read_text()) | settings))
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(".weight", ".default.weight"), ("model.layers", "backbone.layers")]
+)
+def test_a_lora_under_other_names_is_still_batched(fine_tunes, adapter, old, new):
+    rewrite(adapter, lambda name: name.replace(old, new))
+    assert_serves(fine_tunes["lora"], adapter, "--backend", "batching")
+
+
+@pytest.mark.parametrize(
+    ("targets", "cause"),
+    [
+        (None, "match no layer of the base"),
+        ([*PROJECTIONS, "embed_tokens"], "no tensors for model.embed_tokens"),
+    ],
+)
+def test_a_lora_whose_targets_disagree_with_its_tensors_is_refused(adapter, targets, cause):
+    """Without targets peft takes the family's own, which are q_proj and v_proj."""
+    rewrite(adapter, target_modules=targets)
+    with pytest.raises(StartupError, match=cause):
+        Server(adapter)
 
 
 def test_a_merged_model_saved_over_its_adapter_has_it_once(fine_tunes, adapter):

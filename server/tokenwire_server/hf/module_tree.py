@@ -4,17 +4,20 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
+from torch.nn import Embedding
+
 # For towers that the loaded class never had, as when a text-only base meets a multimodal model's adapter.
 _TOWER = re.compile(r"(model\.)?\w*(vision|visual|audio|multi_modal|connector)\w*\.")
 
 
 @dataclass(frozen=True)
 class ModuleTree:
-    """A model's paths, and which of them are its decoder and its head."""
+    """A model's paths, and which of them are its decoder, embeddings and head."""
 
     modules: tuple[str, ...]
     parameters: tuple[str, ...]
     decoder: str
+    embeddings: str  # the first table
     head: str | None
     unused: tuple[str, ...]  # patterns of saved tensors that the class is known not to need
 
@@ -25,6 +28,7 @@ class ModuleTree:
             modules=tuple(filter(None, paths.values())),
             parameters=tuple(name for name, _ in model.named_parameters(remove_duplicate=False)),
             decoder=paths.get(model.get_decoder(), ""),
+            embeddings=next((path for module, path in paths.items() if isinstance(module, Embedding)), ""),
             head=paths.get(model.get_output_embeddings()),
             unused=tuple(model._keys_to_ignore_on_load_unexpected or ()),
         )

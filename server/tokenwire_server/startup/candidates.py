@@ -23,7 +23,7 @@ from tokenwire_server.models.weights import Weights, int4, mxfp4
 from tokenwire_server.runners.torch.decoder import Decoder
 from tokenwire_server.runners.torch.peaks import largest_activation
 from tokenwire_server.runners.torch.runner import TorchModel
-from tokenwire_server.startup.comparison import Expected, compared_text
+from tokenwire_server.startup.comparison import Expected, by_position, compared_text
 
 # A model with more weights than this in its layers is compared on a sample of them.
 MOST_COMPARED_WEIGHTS = 2**29
@@ -93,22 +93,14 @@ class Candidate:
         `is_coarse` says that one side rounds to 8 bits what the other does not.
         """
         model, switch = self._reference(), rope.recompute_after(self.checkpoint.model_config)
-        found = [
-            Expected.of(
-                self.tokens,
-                self._positions,
-                reference_rows(
-                    model, self.has_head, self.tokens, self._positions, self.compared(updates), as_native
-                ),
-                tolerances("int8" if is_coarse else self.dtype).logits,
-                switch if switch and len(self.tokens) > switch else 0,
-                self.is_unstable,
-            )
-            for updates in adapters
-        ]
-        if self.is_sampled:  # a large reference must be gone before the runner takes its memory
-            del model
-            gc.collect()
+        tolerance, found = tolerances("int8" if is_coarse else self.dtype).logits, []
+        offset = switch if switch and len(self.tokens) > switch else 0
+        for updates in map(self.compared, adapters):
+            rows = reference_rows(model, self.has_head, self.tokens, self._positions, updates, as_native)
+            logits = by_position(self._positions, rows.float().cpu().numpy())
+            found.append(Expected(self.tokens, logits, tolerance, offset, self.is_unstable))
+        del model
+        gc.collect()  # the reference must be gone before the runner takes its memory
         return found
 
 

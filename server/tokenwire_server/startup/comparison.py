@@ -6,11 +6,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice, takewhile
 from math import isnan
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import Batch, Runner, Span, StepLogits, blocks_for
@@ -28,9 +27,7 @@ _SHORT_TOKENS = 22  # crosses a block's edge
 _LAST_ROWS = 48
 _MOST_COLUMNS = 8192  # of the logits; an even sample of them takes less memory
 _LEAST_SPREAD = 1e-6  # a token whose embedding is zero, as padding often is, can give a row of zeros
-# In some models rounding can move a few rows far: a router's near-tie picks another expert, and a gated
-# delta head norms a result that may be near zero.
-_UNSTABLE_QUANTILE = 0.75
+_UNSTABLE_QUANTILE = 0.75  # of the rows' errors, which the tolerance then applies to
 _ENOUGH_ROWS = 16  # for a quantile of their errors to mean something
 STATE_SLOTS = 4  # two for each sequence
 
@@ -50,24 +47,17 @@ class Expected:
     logits: dict[int, NDArray[np.float32]]  # by position
     tolerance: float
     rope_offset: int
-    quantile: float = 1  # of the rows' errors, which the tolerance applies to
-
-    @classmethod
-    def of(
-        cls,
-        tokens: list[int],
-        positions: Sequence[int],
-        rows: Tensor,
-        tolerance: float,
-        rope_offset: int,
-        is_unstable: bool,
-    ) -> Self:
-        logits = dict(zip(positions, _sampled_columns(rows).float().cpu().numpy().copy(), strict=True))
-        return cls(tokens, logits, tolerance, rope_offset, _UNSTABLE_QUANTILE if is_unstable else 1)
+    # In some models rounding can move a few rows far: a router's near-tie picks another expert, and a gated
+    # delta head norms a result that may be near zero.
+    is_unstable: bool = False
 
     def shortened(self) -> "Expected":
         """The text's start, as a cheap second sequence."""
         return replace(self, tokens=self.tokens[:_SHORT_TOKENS])
+
+
+def by_position(positions: Iterable[int], rows: NDArray[np.float32]) -> dict[int, NDArray[np.float32]]:
+    return dict(zip(positions, _sampled_columns(rows).copy(), strict=True))
 
 
 def _sampled_columns(logits: Any) -> Any:
@@ -112,8 +102,8 @@ class Comparison:
         pairs = []
         for text, adapter in zip(self._expected, self.adapters, strict=True):
             span = Span(text.tokens, 0, range(blocks), len(text.tokens), adapter, text.rope_offset)
-            rows = _sampled_columns(runner.run(Batch.of([span])).fetch()).copy()
-            pairs.append((replace(text, logits=dict(enumerate(rows))), adapter))
+            logits = by_position(range(len(text.tokens)), runner.run(Batch.of([span])).fetch())
+            pairs.append((replace(text, logits=logits), adapter))
         return Comparison(pairs[0], pairs[1], "those without a graph")
 
     def judge(self, errors_at: Callable[[int], Iterable[RowError]], length: int) -> None:
@@ -122,7 +112,10 @@ class Comparison:
         In an unstable model a lone row may be far off by chance, while a wrong runner is wrong at every
         position. So a group of few rows that fails is given more, from ever shorter texts.
         """
-        tolerance, quantile = self._expected[0].tolerance, self._expected[0].quantile
+        tolerance, quantile = (
+            self._expected[0].tolerance,
+            _UNSTABLE_QUANTILE if self._expected[0].is_unstable else 1,
+        )
         groups: dict[Hashable, dict[tuple[int, int], float]] = {}
         failing: dict[Hashable, float] = {}
         for shorter in range(length, min(length - 1, max(length - _ENOUGH_ROWS, _ENOUGH_ROWS // 2)), -1):

@@ -1,6 +1,5 @@
 """Which path a model is put on, and the checkpoints that are refused."""
 
-import gc
 import json
 import os
 import shutil
@@ -23,7 +22,7 @@ from tokenwire_server.hf import checkpoint
 from tokenwire_server.models.families.llama import Llama
 from tokenwire_server.models.families.llama_like import Mistral
 from tokenwire_server.runners.cpu.runner import NativeRunner
-from tokenwire_server.startup import deployment, selection
+from tokenwire_server.startup import deployment, runners, selection
 from tokenwire_server.startup.deployment import deploy
 from tokenwire_server.startup.passed_comparisons import PassedComparison
 
@@ -108,16 +107,21 @@ def test_the_model_is_loaded_anew_after_the_torch_runner_fails(checkpoints, monk
 
 
 @pytest.mark.parametrize("runner", ["native", "torch"])
-@pytest.mark.parametrize("name", ["llama", "new_tokens"])  # by the reader, and by the bridge
-def test_a_runner_lets_go_of_transformers_model(fine_tunes, monkeypatch, runner, name):
-    models, load = [], checkpoint.load_model
+@pytest.mark.parametrize("name", ["lora", "new_tokens"])  # by the reader, and by the bridge
+def test_transformers_model_is_gone_before_the_cache_is_sized(fine_tunes, monkeypatch, runner, name):
+    models, alive, load, plan = [], [], checkpoint.load_model, runners.plan_capacity
+
+    def noted(*given):
+        models.append(weakref.ref(model := load(*given)))
+        return model
+
+    monkeypatch.setattr(checkpoint, "load_model", noted)
     monkeypatch.setattr(
-        checkpoint, "load_model", lambda *given: (models.append(weakref.ref(model := load(*given))), model)[1]
+        runners, "plan_capacity", lambda *given: alive.extend(m() for m in models) or plan(*given)
     )
     monkeypatch.setattr(PassedComparison, "exists", lambda _: False)
     with Server(fine_tunes[name].folder, "--runner", runner):
-        gc.collect()
-        assert [model() for model in models] == [None]
+        assert alive == [None]
 
 
 @pytest.mark.parametrize(

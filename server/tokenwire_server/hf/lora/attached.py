@@ -5,7 +5,6 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,8 @@ import torch
 
 from tokenwire_server.api.errors import LoadError, UnsupportedError
 from tokenwire_server.hf.lora.hooks import adaptable_layers
-from tokenwire_server.hf.lora.plain import LORA_TENSOR, read_plain
 from tokenwire_server.models.lora.files import PEFT_PREFIX, AdapterFiles
-from tokenwire_server.models.lora.low_rank import BaseLayer, Updates
+from tokenwire_server.models.lora.low_rank import Updates, low_rank
 
 _NAME = "default"
 # After a resize, peft saves these beside the copy that it loads into a wrapped module.
@@ -110,7 +108,7 @@ def _resize_embeddings(model: Any, adapter: AdapterFiles, token_count: int) -> N
 
 
 def detach(wrapped: Any, adapter: AdapterFiles) -> tuple[Any, Updates]:
-    """Split a peft model into its changed base and a plain LoRA, or raise and leave it as it is."""
+    """Split a peft model into its changed base and low-rank updates, or raise and leave it as it is."""
     from peft.tuners.lora import LoraLayer, ParamWrapper
     from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 
@@ -120,7 +118,7 @@ def detach(wrapped: Any, adapter: AdapterFiles) -> tuple[Any, Updates]:
     adaptable = {_unwrapped(path): layer for path, layer in adaptable_layers(model).items()}
     replacements: dict[str, Any] = {}
     tables = {}
-    targets = set()
+    updates = {}
     for path, module in model.named_modules():
         # peft nests a wrapper for each parameter that it targets in a module.
         is_nested = isinstance(module, ParamWrapper) and _unwrapped(path) in replacements
@@ -142,25 +140,21 @@ def detach(wrapped: Any, adapter: AdapterFiles) -> tuple[Any, Updates]:
             if target not in adaptable:
                 raise UnsupportedError(f"only peft can run the adapter's LoRA on {target}")
             replacements[owner] = layer.get_base_layer()
-            targets.add(target)
-    updates = _read_lora(adapter, {path: layer for path, layer in adaptable.items() if path in targets})
+            # The tensors come from peft's layer, since peft may have renamed or stacked the saved ones.
+            updates[target] = low_rank(
+                adaptable[target],
+                layer.lora_A[_NAME].weight,
+                layer.lora_B[_NAME].weight,
+                layer.scaling[_NAME],
+                layer.lora_B[_NAME].bias,
+                layer.lora_magnitude_vector[_NAME].weight if adapter.config.use_dora else None,
+            )
     for path, module in replacements.items():
         model.set_submodule(path, module)
     for path, weight in tables.items():
         # A new parameter, so that a table that was tied to this one is left as it was.
         replacements[path].weight = torch.nn.Parameter(weight, requires_grad=False)
     return model, updates
-
-
-def _read_lora(adapter: AdapterFiles, layers: dict[str, BaseLayer]) -> Updates:
-    """The adapter's LoRA on the layers that peft has wrapped, without what it has done to the base."""
-    assert adapter.names is not None
-    names = {saved: name for saved, name in adapter.names.items() if LORA_TENSOR.fullmatch(name)}
-    lora = replace(adapter, names=names, settings=adapter.settings | dict.fromkeys(_SETTLED_ON_LOADING))
-    try:
-        return read_plain(lora, layers)
-    except LoadError as error:
-        raise UnsupportedError(f"only peft can run the adapter ({error})") from error
 
 
 def _unwrapped(path: str) -> str:

@@ -68,12 +68,12 @@ class AdapterHooks:
         for path, update in updates.items():
             name = path if update.is_stacked else f"{path}.weight"
             placed[path] = update.to(self._model.get_parameter(name).device)
-            self._hook(path.rpartition(".")[0] if update.is_stacked else path)
+            self._hook(path, update.is_stacked)
         return placed
 
     def hook_all(self) -> None:
         for path, layer in self.layers().items():
-            self._hook(path.rpartition(".")[0] if layer.experts else path)
+            self._hook(path, bool(layer.experts))
 
     @contextmanager
     def applied(self, adapt: Adapt, paths: Collection[str]) -> Iterator[None]:
@@ -98,7 +98,8 @@ class AdapterHooks:
 
         return self.applied(adapt, chosen)
 
-    def _hook(self, path: str) -> None:
+    def _hook(self, path: str, is_stack: bool) -> None:
+        path = path.rpartition(".")[0] if is_stack else path
         if path in self._hooked:
             return
         self._hooked.add(path)

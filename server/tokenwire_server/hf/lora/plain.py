@@ -76,6 +76,8 @@ def _tensors_by_wrapper(
 def _targeted_modules(config: Any, paths: Collection[str]) -> list[str]:
     from peft.tuners.tuners_utils import check_target_module_exists
 
+    if not (config.target_modules or config.target_parameters):
+        raise LoadError(f"the adapter names no target_modules; {ADVICE}")
     if config.target_modules == "all-linear":
         return [path for path in paths if path.rpartition(".")[2] != "lm_head"]
     return [path for path in paths if check_target_module_exists(config, path)]

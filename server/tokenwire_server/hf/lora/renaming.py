@@ -11,19 +11,12 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+from tokenwire_server.api.errors import LoadError
 from tokenwire_server.hf.module_tree import ModuleTree
 from tokenwire_server.models.lora.files import AdapterFiles
+from tokenwire_server.models.weights.names import DECODER_FORMS
 
 log = logging.getLogger(__name__)
-
-# Where each form has the decoder, and the head.
-_FORMS = {
-    "model.language_model": "lm_head",
-    "model.text_model": "lm_head",
-    "language_model.model": "language_model.lm_head",
-    "model.language_model.model": "model.language_model.lm_head",
-    "model": "lm_head",
-}
 
 
 def fit_adapter(adapter: AdapterFiles, tree: ModuleTree) -> AdapterFiles | None:
@@ -44,22 +37,36 @@ def fit_adapter(adapter: AdapterFiles, tree: ModuleTree) -> AdapterFiles | None:
         for saved in left_out:
             del names[saved]
     config = _fitted_config(adapter.config, tree, {loaded: saved for saved, loaded in to_loaded.items()})
+    if _targets_embeddings(config, tree) and not any(
+        n.startswith(f"{tree.embeddings}.") for n in names.values()
+    ):
+        raise LoadError(f"the adapter has no tensors for {tree.embeddings}, which its target_modules name")
     settings = adapter.settings
     if not getattr(config, "modules_to_save", None):
         settings = settings | {"modules_to_save": None}
     return replace(adapter, settings=settings, config=config, names=names)
 
 
+def _targets_embeddings(config: Any, tree: ModuleTree) -> bool:
+    from peft.tuners.tuners_utils import check_target_module_exists
+
+    return bool(
+        getattr(config, "target_modules", None) and check_target_module_exists(config, tree.embeddings)
+    )
+
+
 def _prefixes(tensors: Collection[str], tree: ModuleTree) -> dict[str, str]:
     """The paths of the decoder and the head in training, each with its path in the loaded model."""
     inside = f"{tree.decoder}."
     children = {path.removeprefix(inside).split(".")[0] for path in tree.modules if path.startswith(inside)}
-    for decoder, head in [(tree.decoder, tree.head), *_FORMS.items()]:
+    for decoder, head in [(tree.decoder, tree.head), *DECODER_FORMS.items()]:
         starts = tuple(f"{decoder}.{child}." for child in children)
         if any(name.startswith(starts) for name in tensors):
             moves = {f"{decoder}.{child}": f"{inside}{child}" for child in children}
             return moves | ({head: tree.head} if head and tree.head else {})
-    on_head = [head for head in _FORMS.values() if any(name.startswith(f"{head}.") for name in tensors)]
+    on_head = [
+        head for head in DECODER_FORMS.values() if any(name.startswith(f"{head}.") for name in tensors)
+    ]
     return {on_head[0]: tree.head} if on_head and tree.head else {}
 
 

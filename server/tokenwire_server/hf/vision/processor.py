@@ -41,18 +41,20 @@ def load_processor(sources: Sequence[Source], tokenizer: Any, model_config: Any)
         image_processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
 
     name = settings.get("processor_class") or image_settings.get("processor_class")
-    found: Any = getattr(transformers, name) if name else transformers.PROCESSOR_MAPPING[type(model_config)]
+    saved_class: Any = (
+        getattr(transformers, name) if name else transformers.PROCESSOR_MAPPING[type(model_config)]
+    )
     # Requests are using the tokenizer, and some processors add tokens that a saved one has already.
     tokenizer = copy.copy(tokenizer)
     vars(tokenizer)["add_special_tokens"] = lambda *_, **__: 0
-    parts = dict.fromkeys(found.get_attributes()) | {
+    parts = dict.fromkeys(saved_class.get_attributes()) | {
         "image_processor": image_processor,
         "tokenizer": tokenizer,
     }
-    known = inspect.signature(found).parameters
+    known = inspect.signature(saved_class).parameters
     # transformers finds a processor's defaults by its name and module.
-    members = {"__module__": found.__module__, "check_argument_for_proper_class": lambda *_: None}
-    return type(found.__name__, (found,), members)(
+    members = {"__module__": saved_class.__module__, "check_argument_for_proper_class": lambda *_: None}
+    return type(saved_class.__name__, (saved_class,), members)(
         **{k: v for k, v in settings.items() if k in known} | parts
     )
 

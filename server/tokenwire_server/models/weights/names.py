@@ -2,8 +2,15 @@
 
 from collections.abc import Collection
 
-# Where a decoder was saved, with the head beside it, if not where its class has it now.
-_PREFIXES = {"language_model.model": "language_model.lm_head", "model": "lm_head", "backbone": "lm_head"}
+# The paths at which classes and their versions have had the decoder, each with that of the head.
+DECODER_FORMS = {
+    "model.language_model": "lm_head",
+    "model.text_model": "lm_head",
+    "language_model.model": "language_model.lm_head",
+    "model.language_model.model": "model.language_model.lm_head",
+    "model": "lm_head",
+    "backbone": "lm_head",
+}
 # A name's end in the class, and in the checkpoints.
 _RENAMED = {
     "block_sparse_moe.experts.gate_up_proj": "block_sparse_moe.input_linear.weight",
@@ -15,14 +22,9 @@ _RENAMED = {
 
 def saved_names(names: Collection[str], saved: Collection[str], decoder: str, head: str) -> dict[str, str]:
     """For each of the class's names, the one that it has if it was saved as a single tensor of floats."""
-    saved_decoder, saved_head = next(
-        (
-            form
-            for form in [(decoder, head), *_PREFIXES.items()]
-            if any(name.startswith(f"{form[0]}.layers.") for name in saved)
-        ),
-        (decoder, head),
-    )
+    forms = [(decoder, head), *DECODER_FORMS.items()]
+    found = (form for form in forms if any(name.startswith(f"{form[0]}.layers.") for name in saved))
+    saved_decoder, saved_head = next(found, forms[0])
 
     def saved_name(name: str) -> str:
         old, new = (head, saved_head) if name.startswith(f"{head}.") else (decoder, saved_decoder)

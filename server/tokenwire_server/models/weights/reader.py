@@ -115,7 +115,9 @@ class _Reader:
             codes, parts = self._take(name, [""]), self._take(f"{name}.", (*_FOUR_BIT_PARTS, state))
             return lambda: _four_bit(name, entry, codes()[""], parts())
         if kind == "int8" and f"{module}SCB" in self.left:
-            parts = self._take(module, ("weight", "SCB", "weight_format"))
+            if (order := self.left.pop(f"{module}weight_format", None)) and order.read().any():
+                raise UnsupportedError(f"{name} is in a tiled order of old versions of bitsandbytes")
+            parts = self._take(module, ("weight", "SCB"))
             return lambda: _int8(name, entry, parts())
         if kind == int4.KIND and name not in self.left:
             parts = self._take(module, gptq_awq.TENSORS[settings["quant_method"]])
@@ -148,9 +150,8 @@ def _four_bit(name: str, entry: Entry, codes: Tensor, parts: dict[str, Tensor]) 
 
 def _int8(name: str, entry: Entry, parts: dict[str, Tensor]) -> Weight:
     codes = parts["weight"]
-    # A `weight_format` other than 0 is a tiled order of old versions of bitsandbytes.
-    if (codes.dtype, codes.shape) != (torch.int8, entry.shape) or parts.get("weight_format"):
-        raise LoadError(f"{name} is not {list(entry.shape)} int8 codes, row by row")
+    if (codes.dtype, codes.shape) != (torch.int8, entry.shape):
+        raise LoadError(f"{name} is not {list(entry.shape)} int8 codes")
     return bnb.from_int8(codes, parts["SCB"])
 
 
