@@ -35,7 +35,7 @@ def _gated(
     groups, real = 0 if GROUP == WIDTH else offsets % WIDTH // GROUP, rows < row_count
     at = gate + rows * gate_stride + groups * GATE_GROUP_STRIDE + columns * GATE_COLUMN_STRIDE
     x = tl.load(at, real, other=0.0).to(tl.float32)
-    if LIMIT:
+    if LIMIT > 0:  # Triton takes no float as a condition
         x = tl.where(x > LIMIT, LIMIT, x)  # unlike `minimum`, it keeps a NaN
     if KIND == _RELU_SQUARED:
         x = tl.where(x < 0, 0.0, x * x)
@@ -45,11 +45,9 @@ def _gated(
         x *= tl.sigmoid(1.5957691216 * (x + 0.044715 * x * x * x) if KIND == _GELU else ALPHA * x)
     if up is not None:
         factor = tl.load(up + rows * up_stride + groups * UP_GROUP_STRIDE + columns, real, 0.0).to(tl.float32)
-        x *= (
-            tl.where(factor > LIMIT, LIMIT, tl.where(factor < -LIMIT, -LIMIT, factor)) + 1
-            if LIMIT
-            else factor
-        )
+        if LIMIT > 0:
+            factor = tl.where(factor > LIMIT, LIMIT, tl.where(factor < -LIMIT, -LIMIT, factor)) + 1
+        x *= factor
     tl.store(output + offsets, x, real)
 
 
