@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from tokenwire_server.models.weights import Weight, dense, moved
+from tokenwire_server.models.weights import Weight, dense
 from tokenwire_server.models.weights.mxfp4 import Mxfp4
 from tokenwire_server.runners.torch.kernels.linear.product import Product
 from tokenwire_server.runners.torch.kernels.tolerance import check_close, random_tensors
@@ -16,6 +16,7 @@ from tokenwire_server.runners.torch.kernels.tolerance import check_close, random
 log = logging.getLogger(__name__)
 
 _DISTINCT_ROWS = 7  # repeated to fill a step; it divides no tile, so each comes to lie in many places
+_SLICE_ROWS = 1024  # of weights that are dequantized at once
 _Plain = TypeVar("_Plain")
 
 
@@ -39,18 +40,17 @@ class TestedProducts(Generic[_Plain]):
         kind = tuple((p.shape, p.dtype, p.device) if isinstance(p, Tensor) else p for p in (*parts, bias))
         if kind not in self._kinds:
             self._kinds.add(kind)
-            _check(product, dense(moved(weight, "cpu")), bias, dtype)
+            _check(product, weight, bias, dtype)
         return product
 
 
-def _check(product: Product, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> None:
-    x = random_tensors(product.device, dtype)(_DISTINCT_ROWS, weight.shape[1])
-    first = product(x)
-    check_close(
-        "product", first.cpu(), linear(x.cpu().float(), weight, bias if bias is None else bias.cpu().float())
-    )
+def _check(product: Product, weight: Any, bias: Tensor | None, dtype: torch.dtype) -> None:
+    x = random_tensors(product.device, dtype)(_DISTINCT_ROWS, product.shape[1])
+    slices = (weight[at : at + _SLICE_ROWS] for at in range(0, product.shape[0], _SLICE_ROWS))
+    expected = torch.cat([linear(x.float(), dense(rows)) for rows in slices], dim=1)
+    check_close("product", first := product(x), expected if bias is None else expected + bias)
     for count, tiling in product.tilings.items():
         rows = torch.arange(count, device=x.device) % _DISTINCT_ROWS
         if not torch.equal(result := product(x[rows]), first[rows]):
             check_close("product", result, first[rows].float())
-            log.warning("on this card, a product of %s gives a row other bits in %s", weight.shape, tiling)
+            log.warning("on this card, a product of %s gives a row other bits in %s", product.shape, tiling)
