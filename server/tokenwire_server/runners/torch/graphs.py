@@ -7,6 +7,7 @@ have buckets of their own, whose graphs need no prefill kernel. Any other step i
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -60,6 +61,8 @@ class StepGraphs:
         self._variants = {adapter is not None for adapter in adapters}
         self._adapted_paths = {path for adapter in filter(None, adapters) for path in adapter.updates}
         self._most_rank = max([_LEAST_RANK_ROOM, *(adapter.rank for adapter in filter(None, adapters))])
+        for tensor in chain(*cache.layers.values()):
+            tensor.zero_()  # an earlier comparison's keys in this memory would hide a graph that stores none
         # A prefill shows the sizes of the layers' tiles, and of a row of logits.
         step, zeros = (
             new_context(Batch.of([Span([0, 0], 0, [0], 2)])),
