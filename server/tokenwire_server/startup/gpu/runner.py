@@ -1,5 +1,6 @@
 """Builds the torch runner on a GPU: on the Triton kernels in CUDA graphs, or else in plain torch."""
 
+import gc
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -65,6 +66,8 @@ def _build_with_fallback(candidate: Candidate, config: Config) -> VerifiedRunner
     if config.gpu_kernels == "auto":
         with optional("Triton kernels", "--gpu-kernels"):
             started, features = start(use_kernels=True), "Triton kernels"
+    if fallbacks:
+        gc.collect()  # from Python 3.12 on, a cycle in the traceback holds the failed runner's weights
     runner, comparison, capacity = started or start(use_kernels=False)
     if started and config.cuda_graphs == "auto":
         from tokenwire_server.startup.gpu.graphs import capture_graphs  # it needs Triton
