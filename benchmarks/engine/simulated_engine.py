@@ -65,8 +65,7 @@ def _deploy(config: Config) -> Deployment:
     mock.patch.multiple(
         gpu, is_gpu=lambda _: True, GraphRecorder=lambda _: device, download=device.download
     ).start()
-    runner.use_kernels(32)
-    runner.use_sampling_kernels(deployment.info.vocab_size)
+    runner.use_kernels(32, deployment.info.vocab_size)
     adapter = deployment.adapter_registry.preparer(config.adapter[0][0]).adapter
     assert adapter
     buckets = [*decode_buckets(execution.max_running), *mixed_buckets(execution.max_running, _STEP_TOKENS)]

@@ -49,13 +49,14 @@ def _compile(capability: int, kernel: Any, arguments: tuple[Any, ...], given: An
         name: constants.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in constants
     }
     signature = dict(zip(kernel.arg_names, map(mangle_type, arguments), strict=False))
-    # As at a real launch.
-    aligned = {
-        (index,): [["tt.divisibility", 16]]
-        for index, (value, parameter) in enumerate(zip(arguments, kernel.params, strict=False))
-        if torch.is_tensor(value) or (type(value) is int and not (parameter.do_not_specialize or value % 16))
-    }
-    constants |= {name: None for name, value in zip(signature, arguments, strict=True) if value is None}
+    # As at a real launch, None and 1 are constants, and pointers and multiples of 16 are aligned.
+    aligned = {}
+    for index, (value, parameter) in enumerate(zip(arguments, kernel.params, strict=False)):
+        is_special = type(value) is int and not parameter.do_not_specialize
+        if value is None or (is_special and value == 1):
+            constants[parameter.name] = value
+        elif torch.is_tensor(value) or (is_special and not value % 16):
+            aligned[index,] = [["tt.divisibility", 16]]
     signature = {name: "i32" if kind == "constexpr" else kind for name, kind in signature.items()}
     source = ASTSource(kernel, signature | dict.fromkeys(constants, "constexpr"), constants, aligned)
     compiled = triton.compile(source, GPUTarget("cuda", capability, 32), options | {"enable_fp_fusion": True})

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 from unittest import mock
@@ -14,12 +14,11 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from benchmarks.gpu.compiled import compile_launches
-from tokenwire_server.models.weights.bnb import bitsandbytes
-from tokenwire_server.hf.quantized.bnb_layers import four_bit_parts
 from tokenwire_server.models import gpu
 from tokenwire_server.models.lora.low_rank import LowRank
+from tokenwire_server.models.weights.bnb import Quantized, bitsandbytes, from_four_bit
+from tokenwire_server.models.weights.int4 import Int4
 from tokenwire_server.runners.torch.kernels.linear import lora
-from tokenwire_server.runners.torch.kernels.linear.four_bit import FourBit, repack
 from tokenwire_server.runners.torch.kernels.linear.product import PROGRAMS, Product, Tiling
 from tokenwire_server.runners.torch.kernels.tolerance import check_close
 
@@ -33,6 +32,7 @@ SHAPES = {
 TINY_SHAPES = {"qkv": ((32, 16, 16), 64)}
 LAYERS, ADAPTERS, RANK = 32, 8, 16
 _COLD_BYTES = 200 * 2**20  # of 4-bit copies of a matrix that are read in turn: four times an H100's L2 cache
+_BITS = {"nf4": 4.25, "bitsandbytes": 4.25, "int4": 5}  # of a weight, with its share of scales and zeros
 _REPLAYS, _TRIES = 5, 3
 
 Work = Callable[[], Any]
@@ -90,32 +90,29 @@ class Matrix:
     def _dense(self) -> list[Tensor]:
         return [self._functions.dequantize_4bit(self._codes, self._state) for _ in self._copies]
 
-    @cached_property
-    def _nf4(self) -> list[FourBit]:
-        parts = (four_bit_parts(self._codes.clone(), self._state) for _ in self._copies)
-        return [repack(FourBit(p.codes, p.scales, values=p.values), self._state.dtype) for p in parts]
-
-    def _weights(self, kind: str) -> Sequence[FourBit | Tensor]:
-        if kind == "int4":  # any codes will do for timing
-            blocks = ((weight, weight.scales.repeat_interleave(2, 1)) for weight in self._nf4)
-            return [replace(weight, scales=part, zeros=part.clone(), values=None) for weight, part in blocks]
-        return self._dense if kind in ("dense", "cuBLAS") else self._nf4
+    def _weights(self, kind: str) -> Iterator[Tensor | Quantized | Int4]:
+        for copy in self._copies:
+            if kind == "dense":
+                yield self._dense[copy]
+                continue
+            nf4 = from_four_bit(self._codes.clone(), self._state)
+            blocks = nf4.scales.repeat_interleave(2, 1)  # any codes will do for timing int4
+            yield Int4(nf4.codes, blocks, blocks.clone()) if kind == "int4" else nf4
 
     def calls(self, variant: Variant) -> tuple[list[Work], int]:
         """A call for each copy, and the bytes of weights that one must read."""
         x = self._random(variant.rows, self._state.shape[1])
         if variant.kind == "LoRA":
             return self._adapter_calls(x)
-        weights = self._weights(variant.kind)
-        first = weights[0]
-        parts = (first.codes, first.scales, first.zeros) if isinstance(first, FourBit) else (first,)
-        size = sum(part.nbytes for part in parts if part is not None)
+        size = int(self._state.shape.numel() * _BITS.get(variant.kind, 8 * x.itemsize) / 8)
         if variant.kind == "cuBLAS":
             return [partial(linear, x, weight) for weight in self._dense], size
         if variant.kind == "bitsandbytes":
             multiply = partial(bitsandbytes().matmul_4bit, x, quant_state=self._state)
             return [partial(multiply, self._codes.clone()) for _ in self._copies], size
-        products = [Product(weight, None, variant.programs) for weight in weights]
+        products = [
+            Product(weight, None, x.dtype, variant.programs) for weight in self._weights(variant.kind)
+        ]
         return [partial(p.run, variant.tiling or p.tiling_for(len(x)), x) for p in products], size
 
     def check(self, variant: Variant, call: Any) -> None:
@@ -142,9 +139,8 @@ class Matrix:
         )
 
         def call(copy: int, _kept_alive: Any) -> None:
-            with lora.joined():
-                for number, output in zip(numbers, y.split(self.widths, dim=1), strict=True):
-                    lora.apply(x, output, tiles, copy * len(numbers) + number, RANK, None)
+            outputs = dict(enumerate(y.split(self.widths, dim=1), copy * len(numbers)))
+            lora.apply(x, outputs, tiles, RANK, None)
 
         size = ADAPTERS * sum(adapters[0][number].size_bytes for number in numbers)
         return [partial(call, copy, (adapters, tables)) for copy in self._copies], size
