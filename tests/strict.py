@@ -5,7 +5,6 @@ import re
 import pytest
 
 _FALLBACK = re.compile(r"^WARNING .*? (no .*, because .*)$", re.MULTILINE)
-_EXPECTED = {"8_bit": "no CUDA graphs"}  # by a part of the test's name; those layers wait for the device
 
 
 def _problems(stats):
@@ -13,10 +12,8 @@ def _problems(stats):
         yield f"{report.nodeid} was skipped"
     for report in stats.get("passed", ()):
         if report.nodeid.startswith("tests/contract/"):
-            expected = tuple(start for name, start in _EXPECTED.items() if name in report.nodeid)
             for fallback in _FALLBACK.findall(report.caplog):
-                if not fallback.startswith(expected):
-                    yield f"{report.nodeid} ran with {fallback}"
+                yield f"{report.nodeid} ran with {fallback}"
 
 
 def pytest_sessionfinish(session):

@@ -11,15 +11,18 @@ from functools import partial
 from unittest import mock
 
 from benchmarks.gpu.compiled import compile_launches
-from tests.gpu.launches import LAUNCHERS
+from tests.gpu.launches import LAUNCHERS, VOCABULARIES, draw
 from tokenwire_server.models import gpu
 
-if __name__ == "__main__":
-    capability = int(sys.argv[1])
+
+def print_reports(capability, wanted):
+    cases = {case: (partial(work, dtype), 8 * dtype.itemsize) for case, (work, dtype) in LAUNCHERS.items()}
+    cases["sampling"] = partial(draw, *VOCABULARIES[capability]), 32
     with mock.patch.object(gpu, "is_hopper", return_value=capability == 90):
-        for case, (launcher, dtype) in LAUNCHERS.items():
-            if "".join(sys.argv[2:]) in case:
-                for report in compile_launches(partial(launcher, dtype), capability):
-                    print(
-                        json.dumps({"case": case, "bits": 8 * dtype.itemsize, **asdict(report)}), flush=True
-                    )
+        for case, (work, bits) in cases.items():
+            for report in compile_launches(work, capability) if wanted in case else ():
+                print(json.dumps({"case": case, "bits": bits, **asdict(report)}), flush=True)
+
+
+if __name__ == "__main__":
+    print_reports(int(sys.argv[1]), "".join(sys.argv[2:]))

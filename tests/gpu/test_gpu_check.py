@@ -10,7 +10,7 @@ from contextlib import nullcontext
 import psutil
 import pytest
 
-from benchmarks.gpu import servers, serving
+from benchmarks.gpu import four_bit_sweep, servers, serving
 from benchmarks.gpu.card import idle_share
 from benchmarks.gpu.options import SERVERS, read_options, saved_model
 from benchmarks.gpu.run import CheckError, Run
@@ -18,6 +18,7 @@ from benchmarks.gpu.shapes import SHAPES
 from benchmarks.gpu.summary import Figure, summary
 from benchmarks.harness.steady_load import LoadError, SteadyFigures
 from scripts.gpu_check.kit import ROOT
+from tests.support.devices import DEVICE
 from tests.support.server import PATIENCE, wait_until
 from tokenwire._load.figures import Percentiles
 
@@ -178,18 +179,16 @@ def test_a_command_that_fails_leaves_its_output_and_no_process(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "body", "problem"),
+    ("body", "problem"),
     [
-        ("test_it", "pass", None),
-        ("test_it", "pytest.importorskip('absent')", "test_it was skipped"),
-        ("test_it", "log.warning('no CUDA graphs, because x')", "test_it ran with no CUDA graphs, because x"),
-        ("test_8_bit", "log.warning('no CUDA graphs, because x')", None),
-        ("test_8_bit", "log.warning('no Triton kernels, because x')", "ran with no Triton kernels"),
+        ("pass", None),
+        ("pytest.importorskip('absent')", "test_it was skipped"),
+        ("log.warning('no CUDA graphs, because x')", "test_it ran with no CUDA graphs, because x"),
     ],
 )
-def test_a_skip_or_a_fallback_fails_the_contract_suite(tmp_path, name, body, problem):
+def test_a_skip_or_a_fallback_fails_the_contract_suite(tmp_path, body, problem):
     (folder := tmp_path / "tests" / "contract").mkdir(parents=True)
-    source = f"import logging, pytest\nlog = logging.getLogger('server')\ndef {name}(): {body}\n"
+    source = f"import logging, pytest\nlog = logging.getLogger('server')\ndef test_it(): {body}\n"
     (folder / "test_some.py").write_text(source)
     # Appended, since tests/http would hide Python's own package.
     code = (
@@ -206,10 +205,23 @@ def test_a_skip_or_a_fallback_fails_the_contract_suite(tmp_path, name, body, pro
 @pytest.mark.parametrize(
     ("path", "fails"),
     [
-        ("Triton kernels and CUDA graphs, which matches the stock model", False),
-        ("Triton kernels, which matches the stock model", True),
+        ("Triton kernels and CUDA graphs, which matches transformers", False),
+        ("Triton kernels, which matches transformers", True),
         ("Triton kernels and CUDA graphs, which matches; no CUDA graphs for prefill, because x", True),
     ],
 )
 def test_a_fallback_fails_the_benchmark(path, fails):
     assert servers.fell_back(f"batching on the torch runner with {path}", "cuda") == fails
+
+
+def test_the_sweep_checks_and_times_each_kind_of_product(monkeypatch, capsys, tensor_cores):
+    monkeypatch.setattr(sys, "argv", ["sweep", "--device", DEVICE, "--tiny"])
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    for repeats in ("_REPLAYS", "_TRIES"):
+        monkeypatch.setattr(f"benchmarks.gpu.four_bit_variants.{repeats}", 1)
+    four_bit_sweep.main()
+    lines = capsys.readouterr().out.splitlines()
+    times = {
+        cells[1]: float(cells[2]) for line in lines if (cells := line.split(" | "))[0] == "| 8" and cells[3:]
+    }
+    assert all(times[kind] > 0 for kind in ("nf4", "int4", "dense", "LoRA", "cuBLAS", "bitsandbytes"))

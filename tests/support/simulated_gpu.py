@@ -19,6 +19,7 @@ from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models import gpu
 from tokenwire_server.runners.cpu import runner as native
 from tokenwire_server.runners.torch.kernels import attention, launching
+from tokenwire_server.runners.torch.kernels.linear import lora
 from tokenwire_server.startup import capacity
 
 FREE_BYTES = 2**28
@@ -108,6 +109,7 @@ def simulate(patch):
     # It runs programs one by one.
     patch.setattr(attention, "_PROGRAMS", 1)
     patch.setattr(attention, "_MERGED_AT_ONCE", tl.constexpr(1))
+    patch.setattr(lora, "_PROGRAMS", 1)
     patch.setattr(capacity, "_STEP_TOKENS_GPU", 48)
     patch.setattr(capacity, "_RUNNING_GPU", 8)
     patch.setattr(gpu, "is_gpu", lambda device: True)

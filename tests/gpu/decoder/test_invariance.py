@@ -10,18 +10,18 @@ import numpy as np
 import pytest
 import torch
 
+from tests.gpu.support import KERNELS
 from tests.support.devices import DEVICE, REAL_GPU
 from tests.support.engines import backend_for
 from tests.support.models.int4 import save_4_bit
 from tests.support.runners import random_sequences, random_updates
 from tokenwire_server.engine.batch import Batch, Span
-from tokenwire_server.runners.torch.operations import Scoring
 from tokenwire_server.runners.torch.kernels import attention
+from tokenwire_server.runners.torch.kernels.context import KernelContext
 from tokenwire_server.runners.torch.kernels.self_test import AttentionShape, random_step
-from tokenwire_server.runners.torch.kernels.step import KernelStep
-from tokenwire_server.startup.gpu import memory
+from tokenwire_server.runners.torch.operations import Scoring
 
-pytestmark = pytest.mark.usefixtures("tensor_cores")
+pytestmark = pytest.mark.usefixtures("tensor_cores", "quick_starts")
 
 # float32 shows every difference. On a card it has no tensor cores, so 16 bits are another case there.
 DTYPES = [torch.float32, *[torch.bfloat16] * REAL_GPU]
@@ -41,8 +41,9 @@ def test_a_position_has_the_same_bits_in_any_chunk_and_when_decoded(cached, opti
     table = batch.block_tables[0].tolist()
 
     def attended(first, end):
-        step = KernelStep(Batch.of([Span([0] * (end - first), cached + first, table, 0)]), {})
-        return step.attend(*(part[first:end] for part in rows), cache, scoring)
+        step = KernelContext(Batch.of([Span([0] * (end - first), cached + first, table, 0)]), {})
+        step.store(*(part[first:end] for part in rows[1:]), cache, scoring.window)
+        return step.attend(rows[0][first:end], cache, scoring)
 
     whole = attended(0, CHUNK)
     assert torch.equal(attended(1, 3), whole[1:3])
@@ -54,16 +55,24 @@ def test_a_position_has_the_same_bits_in_any_chunk_and_when_decoded(cached, opti
 @pytest.mark.parametrize(
     ("kind", "dtype"), [("nf4", "float32"), ("gptq", "bfloat16" if REAL_GPU else "float16")]
 )
-def test_a_4_bit_model_with_adapters_has_the_same_logits_under_any_load(
-    kind, dtype, checkpoints, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(memory, "run_largest_steps", lambda *_: None)
+def test_a_4_bit_model_with_adapters_has_the_same_logits_under_any_load(kind, dtype, one_layer, tmp_path):
     if kind == "gptq":
         save_4_bit(tmp_path, kind, num_hidden_layers=1)
-    model = [tmp_path] if kind == "gptq" else [checkpoints["llama"], "--quantize", kind]
-    flags = ("--dtype", dtype, "--max-running", 2, "--max-context", 8, "--cuda-graphs", "off")
+    model = [tmp_path] if kind == "gptq" else [one_layer[0], "--quantize", kind]
+    flags = (
+        "--runner",
+        "torch",
+        "--dtype",
+        dtype,
+        "--max-running",
+        2,
+        "--max-context",
+        8,
+        "--cuda-graphs",
+        "off",
+    )
     with backend_for(*model, *flags) as backend:
-        assert "; no " not in backend.reason
+        assert backend.reason == KERNELS
         runner = backend.backend.runner
         runner.allocate(10)
         (long, short), blocks = random_sequences([135, 4]), [*range(9)]

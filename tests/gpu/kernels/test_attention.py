@@ -3,17 +3,16 @@
 import pytest
 import torch
 
-from tests.support.devices import DEVICE, REAL_GPU
+from tests.gpu.support import TOLERANCES
+from tests.support.devices import DEVICE
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import BLOCK_TOKENS
-from tokenwire_server.runners.torch.operations import Scoring
+from tokenwire_server.runners.torch.context import ForwardContext
 from tokenwire_server.runners.torch.kernels import attention
+from tokenwire_server.runners.torch.kernels.context import KernelContext
 from tokenwire_server.runners.torch.kernels.self_test import AttentionShape, random_step, widened
-from tokenwire_server.runners.torch.kernels.step import KernelStep
-from tokenwire_server.runners.torch.plain import PlainStep
+from tokenwire_server.runners.torch.operations import Scoring
 
-# The interpreter's tl.dot is wrong in bfloat16.
-TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, **({torch.bfloat16: 3e-2} if REAL_GPU else {})}
 MERGED_AT_ONCE = attention._MERGED_AT_ONCE  # before a simulated GPU lowers it
 # Each is the tokens that are cached and those that are new.
 DECODING = [(0, 1), (15, 1), (16, 1), (127, 1), (128, 1), (300, 1)]
@@ -37,12 +36,17 @@ def step_for(spans, heads, kv_heads, head, dtype, value=None):
     return random_step(shape, spans)
 
 
+def attended(context, rows, cache, scoring):
+    context.store(*rows[1:], cache, scoring.window)
+    return context.attend(rows[0], cache, scoring)
+
+
 def compare(spans, shape, dtype, value=None, **options):
     batch, rows, cache = step_for(spans, *shape, dtype, value)
     scoring = Scoring(2 * shape[2] ** -0.5, **options)
     plain_cache = widened(cache)
-    expected = PlainStep(batch).attend(*(tensor.float() for tensor in rows), plain_cache, scoring)
-    actual = KernelStep(batch, {}).attend(*rows, cache, scoring)
+    expected = attended(ForwardContext(batch), [tensor.float() for tensor in rows], plain_cache, scoring)
+    actual = attended(KernelContext(batch, {}), rows, cache, scoring)
     torch.testing.assert_close(widened(cache), plain_cache, rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(actual.float(), expected, rtol=0, atol=TOLERANCES[dtype])
 
@@ -73,7 +77,7 @@ def test_a_long_context_is_split(monkeypatch, window, programs, batch_invariant)
 def test_nan_reaches_its_own_sequence_and_no_other(spoiled):
     batch, rows, cache = step_for([(200, 1), (200, 1), (20, 3), (20, 3)], 2, 1, 64, torch.float32)
     cache[spoiled][batch.block_tables[[0, 2], 0] * BLOCK_TOKENS] = torch.nan
-    output = KernelStep(batch, {}).attend(*rows, cache, Scoring(0.1, softcap=5.0))
+    output = attended(KernelContext(batch, {}), rows, cache, Scoring(0.1, softcap=5.0))
     assert output.isnan().flatten(1).any(1).tolist() == [True, False, True, True, True, False, False, False]
 
 
@@ -82,6 +86,6 @@ def test_nan_reaches_its_own_sequence_and_no_other(spoiled):
     [(64, torch.float16, "differ in type"), (520, torch.float32, "wider than 512")],
 )
 def test_what_the_kernels_lack_is_refused(head, value_type, cause):
-    batch, (query, key, value), cache = step_for([(0, 1)], 1, 1, head, torch.float32)
+    batch, (query, *_), (keys, values) = step_for([(0, 1)], 1, 1, head, torch.float32)
     with pytest.raises(UnsupportedError, match=cause):
-        KernelStep(batch, {}).attend(query, key, value.to(value_type), cache, Scoring(1))
+        KernelContext(batch, {}).attend(query, (keys, values.to(value_type)), Scoring(1))

@@ -3,13 +3,12 @@
 import pytest
 import torch
 
-from tests.gpu.test_attention import TOLERANCES
+from tests.gpu.support import TOLERANCES
 from tests.support.devices import DEVICE
 from tests.support.models.families import random_family_model
-from tokenwire_server.runners.torch.operations import Routing
-from tokenwire_server.hf.lora.hooks import AdapterHooks
+from tokenwire_server.hf.backends.batched import BatchedModel
 from tokenwire_server.runners.torch.kernels.linear.experts import grouped_linear
-from tokenwire_server.runners.torch.runner import TorchRunner
+from tokenwire_server.runners.torch.operations import Routing
 
 EXPERTS, INPUTS, OUTPUTS = 5, 150, 70
 
@@ -31,8 +30,8 @@ def test_each_row_gets_its_own_expert(counts, transposed, dtype):
 
 
 @pytest.mark.parametrize(("loaded", "used"), [("auto", "grouped_mm"), ("eager", "eager")])
-def test_without_the_kernel_no_expert_is_copied(loaded, used):
-    model = random_family_model("qwen3_moe", num_hidden_layers=1).to(DEVICE)
+def test_a_family_without_a_spec_copies_no_expert(loaded, used):
+    model = random_family_model("deepseek_v3", num_hidden_layers=1, first_k_dense_replace=0).to(DEVICE)
     model.config._experts_implementation = loaded
-    TorchRunner(model, AdapterHooks(model))
+    BatchedModel(model)
     assert model.model.layers[0].mlp.experts.config._experts_implementation == used

@@ -1,107 +1,86 @@
-"""The product kernel and its PTX against dequantized weights, repacking and its undoing, and 4-bit models."""
+"""The product kernel and its PTX against dequantized weights, repacking, and the kernel's self-test."""
 
-import subprocess
-import sys
-from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.functional import linear
 
-from tests.gpu.test_engine import AT_FULL_SPEED
 from tests.support.devices import DEVICE, REAL_GPU
-from tests.support.engines import backend_for
-from tests.support.models.int4 import save_4_bit
-from tests.support.models.reference import Reference
 from tokenwire_server.api.errors import UnsupportedError
-from tokenwire_server.models.weights.bnb import bitsandbytes
-from tokenwire_server.hf.quantized.bnb_layers import compute_in_model_dtype
-from tokenwire_server.hf.quantized.bnb_layers import dense_weight
-from tokenwire_server.models.weights import int4
-from tokenwire_server.runners.torch.kernels.linear import four_bit as layout
+from tokenwire_server.models.weights import bnb, dense, int4
+from tokenwire_server.runners.torch.decoder.linear import PlainProduct, joined
+from tokenwire_server.runners.torch.kernels.linear import four_bit, tested
 from tokenwire_server.runners.torch.kernels.linear.product import HOPPER_TILINGS, TILINGS, Product
-from tokenwire_server.runners.torch.patches import four_bit, products, projections
 
 pytestmark = pytest.mark.usefixtures("tensor_cores")
 
-SMALL = ("--max-running", 1, "--max-context", 20)
 OUTPUTS = 70
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 4e-2}
 HALVES = [torch.float16, torch.bfloat16]
 
 
-def bnb_layer(inputs, dtype=torch.float32, **options):
-    layer = bitsandbytes().nn.Linear4bit(inputs, OUTPUTS, **{"quant_type": "nf4"} | options).to(DEVICE)
-    compute_in_model_dtype(layer)
-    layer.bias.data = layer.bias.data.to(dtype)
-    return layer.eval().requires_grad_(False)
+def floats(inputs):
+    return ((2 * torch.rand(OUTPUTS, inputs) - 1) / inputs**0.5).to(DEVICE)
 
 
-def int4_layer(inputs, dtype, block=None, ordered=False):
-    layer = torch.nn.Linear(inputs, OUTPUTS, device=DEVICE, dtype=dtype).requires_grad_(False)
-    packed = int4.quantize(layer.weight)
+def bnb_weight(inputs, **options):
+    quantize = bnb.bitsandbytes().functional.quantize_4bit
+    return bnb.from_four_bit(*quantize(floats(inputs), **{"quant_type": "nf4"} | options))
+
+
+def int4_weight(inputs, block=None, ordered=False):
+    weight = int4.quantize(floats(inputs))
     if block:
         blocks = inputs // block
-        packed = replace(packed, scales=packed.scales[:, :blocks], zeros=packed.zeros[:, :blocks].byte())
-    packed = replace(packed, order=torch.randperm(inputs).to(DEVICE) if ordered else None)
-    layer.weight = int4.Int4Weight(packed, dtype).as_parameter()
-    return layer
+        weight = replace(weight, scales=weight.scales[:, :blocks], zeros=weight.zeros[:, :blocks].byte())
+    return replace(weight, order=torch.randperm(inputs).to(DEVICE) if ordered else None)
 
 
 # Each with the inputs that are repacked together in 16 bits.
-LAYERS = {
-    "nf4, in two splits": (lambda dtype: bnb_layer(1152, dtype), 128),
-    "nf4, of no whole tiles": (lambda dtype: bnb_layer(320, dtype), 64),
-    "nf4, blocks across rows": (lambda dtype: bnb_layer(80, dtype, compress_statistics=False), 0),
-    "fp4 in bfloat16 storage": (
-        lambda dtype: bnb_layer(128, dtype, quant_type="fp4", quant_storage=torch.bfloat16),
-        128,
-    ),
-    "int4": (lambda dtype: int4_layer(256, dtype), 128),
-    "int4, blocks of 8": (lambda dtype: int4_layer(72, dtype), 0),
-    "int4, blocks of 128, act-order": (lambda dtype: int4_layer(384, dtype, 128, ordered=True), 128),
-    "int4, a block a row": (lambda dtype: int4_layer(288, dtype, 288), 32),
+WEIGHTS = {
+    "nf4, in two splits": (lambda: bnb_weight(1152, compress_statistics=True), 128),
+    "nf4, of no whole tiles": (lambda: bnb_weight(320), 64),
+    "nf4, blocks across rows": (lambda: bnb_weight(80), 0),
+    "fp4 in bfloat16 storage": (lambda: bnb_weight(128, quant_type="fp4", quant_storage=torch.bfloat16), 128),
+    "int4": (lambda: int4_weight(256), 128),
+    "int4, blocks of 8": (lambda: int4_weight(72), 0),
+    "int4, blocks of 128, act-order": (lambda: int4_weight(384, 128, ordered=True), 128),
+    "int4, a block a row": (lambda: int4_weight(288, 288), 32),
+    "int8, in two splits": (lambda: bnb.to_int8(floats(1040)), 0),
 }
 
 
-def made(name, dtype):
+def made(name):
     torch.manual_seed(0)
-    return LAYERS[name][0](dtype)
+    return WEIGHTS[name][0]()
 
 
-def product_of(module, dtype, bias=None):
-    return Product(layout.repack(four_bit.saved_weight(module), dtype), bias)
+# The interpreter casts integers to bfloat16 wrongly.
+CASES = [(n, t) for n in WEIGHTS for t in TOLERANCES if REAL_GPU or not ("int8" in n and t == torch.bfloat16)]
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(("name", "dtype"), CASES, ids=str)
 def test_each_tiling_equals_the_dequantized_weights(name, dtype):
-    module = made(name, dtype)
-    weight, product = dense_weight(module), product_of(module, dtype, module.bias)
-    assert product.weight.group == (0 if dtype == torch.float32 else LAYERS[name][1])
+    weight, bias = made(name), torch.rand(OUTPUTS).to(DEVICE, dtype)
+    product = Product(weight, bias, dtype)
+    assert product._group == (0 if dtype == torch.float32 else WEIGHTS[name][1])
     for tiling in product.tilings.values():
-        x = torch.randn(1, tiling.rows + 3, module.in_features).to(DEVICE, dtype)
-        expected = linear(x.float().cpu(), weight, module.bias.float().cpu())
-        actual = product.run(tiling, x).float().cpu()
-        torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCES[dtype])
+        x = torch.randn(1, tiling.rows + 3, product.shape[1]).to(DEVICE, dtype)
+        expected = linear(x.float(), dense(weight), bias.float())
+        torch.testing.assert_close(product.run(tiling, x).float(), expected, rtol=0, atol=TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("name", ["nf4, of no whole tiles", "fp4 in bfloat16 storage", "int4"])
 def test_the_ptx_gives_each_weight_as_its_value_times_its_scale_in_16_bits(name, dtype):
-    module = made(name, dtype)
-    saved, exact = four_bit.saved_weight(module), dense_weight(module)
-    if saved.values is None:
-        values = int4.Int4(saved.codes, torch.ones_like(saved.scales), saved.zeros).dense()
-    else:
-        values = saved.values[torch.stack([saved.bytes >> 4, saved.bytes & 15], dim=-1).flatten(1).int()]
-    expected = values.to(dtype) * saved.scales.to(dtype).repeat_interleave(saved.block, dim=1)
-    actual = product_of(module, dtype)(torch.eye(module.in_features, device=DEVICE, dtype=dtype)).T
+    saved = made(name)
+    values = dense(replace(saved, scales=torch.ones_like(saved.scales)), dtype)
+    expected = values * saved.scales.to(dtype).repeat_interleave(four_bit.block_of(saved), dim=1)
+    actual = Product(saved, None, dtype)(torch.eye(values.shape[1], device=DEVICE, dtype=dtype)).T
     assert torch.equal(actual, expected)
     # Three roundings, each of half a unit in the last place.
-    torch.testing.assert_close(actual.float().cpu(), exact, rtol=1.5 * torch.finfo(dtype).eps, atol=1e-7)
+    torch.testing.assert_close(actual.float(), dense(saved), rtol=1.5 * torch.finfo(dtype).eps, atol=1e-7)
 
 
 @pytest.mark.parametrize("kind", ["nf4", "int4", "dense"])
@@ -112,13 +91,12 @@ def test_a_row_has_the_same_bits_in_any_tiling_and_place(kind):
     if kind == "dense":
         weight = torch.randn(OUTPUTS, half).to(DEVICE, dtype).repeat(1, 2)
     else:
-        saved = four_bit.saved_weight((bnb_layer if kind == "nf4" else int4_layer)(half, dtype))
-        zeros = None if saved.zeros is None else saved.zeros.repeat(1, 2)
-        twice = replace(saved, codes=saved.bytes.repeat(1, 2), scales=saved.scales.repeat(1, 2), zeros=zeros)
-        weight = layout.repack(twice, dtype)
+        saved = (bnb_weight if kind == "nf4" else int4_weight)(half)
+        parts = vars(saved).keys() & {"codes", "scales", "zeros"}
+        weight = replace(saved, **{part: getattr(saved, part).repeat(1, 2) for part in parts})
     x = 100 * torch.randn(5, half).to(DEVICE, dtype)
-    x, product = torch.cat([x, -x], dim=1), Product(weight, None, programs=8)
-    product_in_one_split = Product(weight, None, programs=1)
+    x, product = torch.cat([x, -x], dim=1), Product(weight, None, dtype, programs=8)
+    product_in_one_split = Product(weight, None, dtype, programs=1)
     alone = torch.cat([product(row[None]) for row in x])
     assert product.splits == 4
     assert not torch.equal(product_in_one_split(x), alone)
@@ -128,117 +106,55 @@ def test_a_row_has_the_same_bits_in_any_tiling_and_place(kind):
 
 
 def test_the_rule_takes_a_tiling_by_the_rows_alone():
-    product = Product(torch.empty(6144, 4096, device="meta"), None)
+    product = Product(torch.empty(6144, 4096, device="meta"), None, torch.float32)
     assert [product.tiling_for(rows).rows for rows in (1, 16, 17, 32, 33, 256)] == [16, 16, 32, 32, 64, 64]
     assert [product.tiling_for(rows).spread for rows in (256, 257)] == [True, False]
     assert product.tilings is TILINGS
     assert product.splits == 4
 
 
-@pytest.mark.parametrize("name", [name for name, (_, group) in LAYERS.items() if group])
-def test_repacking_holds_no_second_copy_keeps_the_weights_readable_and_is_undone(name, monkeypatch):
-    monkeypatch.setattr(layout, "_SLICE_BYTES", 4000)
-    monkeypatch.setattr(products.ProductTests, "check", lambda *_: None)
-    module = made(name, torch.float16)
-    codes, weight = four_bit.saved_weight(module).bytes, dense_weight(module)
-    before, x = codes.clone(), torch.randn(2, module.in_features).to(DEVICE, torch.float16)
-    stock = module(x)
-    with ExitStack() as undo:
-        four_bit.install([module], torch.float16, undo)
-        assert module.forward.weight.bytes.data_ptr() == codes.data_ptr()
-        assert not torch.equal(codes, before)
-        torch.testing.assert_close(dense_weight(module), weight, rtol=1e-6, atol=0)
-    assert torch.equal(codes, before)
-    assert torch.equal(module(x), stock)
+@pytest.mark.parametrize("name", [name for name, (_, group) in WEIGHTS.items() if group])
+def test_repacking_leaves_its_source_alone_and_can_be_read_back(name, monkeypatch):
+    monkeypatch.setattr(four_bit, "_SLICE_BYTES", 4000)
+    weight = made(name)
+    before, repacked = weight.codes.clone(), four_bit.FourBit.of(weight, torch.float16)
+    assert torch.equal(weight.codes, before)
+    assert not torch.equal(repacked.matrix.codes, before)
+    assert torch.equal(repacked.saved().codes, before)
+    torch.testing.assert_close(dense(repacked.saved()), dense(weight), rtol=1e-3, atol=1e-7)
 
 
-def test_the_self_test_finds_codes_in_a_wrong_order_and_the_layer_is_left_as_it_was(monkeypatch):
-    module, shuffled = bnb_layer(128, torch.float16), layout._shuffled
-    monkeypatch.setattr(layout, "_shuffled", lambda weight, way: shuffled(weight, lambda s: way(s.flip(0))))
-    weight = dense_weight(module)
-    with pytest.raises(UnsupportedError, match="the 4-bit kernels differ"), ExitStack() as undo:
-        four_bit.install([module], torch.float16, undo)
-    assert torch.equal(dense_weight(module), weight)
+@pytest.mark.parametrize("make", [bnb_weight, int4_weight])
+def test_joined_layers_give_the_bits_that_they_give_apart(make):
+    weights, x = [make(128), make(128)], torch.randn(2, 128).to(DEVICE, torch.bfloat16)
+    *apart, together = (Product(weight, None, x.dtype)(x) for weight in (*weights, joined(weights)))
+    assert torch.equal(together, torch.cat(apart, dim=1))
+
+
+def self_test(weight, dtype):
+    tested.TestedProducts(dtype, True, PlainProduct)(weight, None)
+
+
+def test_the_self_test_finds_codes_in_a_wrong_order(monkeypatch):
+    shuffled = four_bit._shuffled
+    monkeypatch.setattr(four_bit, "_shuffled", lambda *given: shuffled(*given[:2], lambda at: at.flip(0)))
+    with pytest.raises(UnsupportedError, match="the product kernels differ"):
+        self_test(bnb_weight(128), torch.float16)
 
 
 def test_the_self_test_warns_of_a_tiling_that_is_right_but_for_the_last_bits(monkeypatch, caplog):
-    with ExitStack() as undo:
-        four_bit.install([bnb_layer(64)], torch.float32, undo)
-        assert not caplog.text
-        run = Product.run
-        monkeypatch.setattr(Product, "run", lambda *given: run(*given) * (1 if given[1].spread else 1.00001))
-        four_bit.install([bnb_layer(64)], torch.float32, undo)
+    self_test(bnb_weight(64), torch.float32)
+    assert not caplog.text
+    run = Product.run
+    monkeypatch.setattr(Product, "run", lambda *given: run(*given) * (1 if given[1].spread else 1.00001))
+    self_test(bnb_weight(64), torch.float32)
     assert caplog.text.count("gives a row other bits") == 1
 
 
-@pytest.mark.parametrize("make", [bnb_layer, int4_layer])
-def test_joined_layers_free_their_own_codes_and_scales_and_can_still_be_undone(make, monkeypatch):
-    monkeypatch.setattr(products.ProductTests, "check", lambda *_: None)
-    modules = [make(128, torch.bfloat16) for _ in range(2)]
-    weights, x = list(map(dense_weight, modules)), torch.randn(2, 128).to(DEVICE, torch.bfloat16)
-    with ExitStack() as undo:
-        four_bit.install(modules, torch.bfloat16, undo)
-        apart, first = torch.cat([module(x) for module in modules], dim=1), modules[0].forward.weight
-        old = [StorageWeakRef(part.untyped_storage()) for part in (first.codes, first.scales)]
-        assert torch.equal(projections._joined(modules)(x), apart)
-        assert [storage.expired() for storage in old] == [True, True]
-    assert all(map(torch.equal, map(dense_weight, modules), weights))
-
-
-def test_the_sweep_checks_and_times_each_kind_of_product():
-    command = [sys.executable, "-m", "benchmarks.gpu.four_bit_sweep", "--device", DEVICE, "--tiny"]
-    lines = subprocess.check_output(command, text=True).splitlines()
-    times = {
-        cells[1]: float(cells[2]) for line in lines if (cells := line.split(" | "))[0] == "| 8" and cells[3:]
-    }
-    assert all(times[kind] > 0 for kind in ("nf4", "int4", "dense", "LoRA", "cuBLAS", "bitsandbytes"))
-
-
-@pytest.fixture(scope="module")
-def gptq(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("gptq")
-    dense = save_4_bit(folder, "gptq", act_order=True, num_hidden_layers=1)
-    return folder, Reference(folder, dense).answer({"prompt": "Hi"})
-
-
-def packed_layers(backend):
-    return sum(isinstance(weight, int4.Int4Weight) for weight in backend.backend.runner._model.parameters())
-
-
-def wrong_kernel(patch):
-    right = Product.run
-
-    def wrong(product, *given):
-        return right(product, *given) * (1.01 if isinstance(product.weight, layout.FourBit) else 1)
-
-    patch.setattr(Product, "run", wrong)
-
-
-def test_int4_stays_packed_and_is_never_dequantized_in_a_step(gptq, monkeypatch):
-    with backend_for(gptq[0], *SMALL) as backend:
-        assert backend.reason.startswith(AT_FULL_SPEED), backend.reason
-        assert "; no " not in backend.reason
-        assert packed_layers(backend) == 7
-        monkeypatch.delattr(int4.Int4, "dense")
-        backend.check((gptq[1], None))
-
-
-def test_int4_is_dequantized_once_if_its_kernel_is_wrong(gptq, monkeypatch):
-    wrong_kernel(monkeypatch)
-    with backend_for(gptq[0], *SMALL) as backend:
-        assert backend.reason.startswith(AT_FULL_SPEED), backend.reason
-        assert "no 4-bit kernel, because the 4-bit kernels differ from plain torch" in backend.reason
-        assert packed_layers(backend) == 0
-        backend.check((gptq[1], None))
-
-
-def test_nf4_stays_with_bitsandbytes_if_the_kernel_is_wrong(checkpoints, monkeypatch):
-    flags = (*SMALL, "--quantize", "nf4", "--cuda-graphs", "off", "--dtype", "float16")  # which is repacked
-    with backend_for(checkpoints["llama"], *flags) as backend:
-        assert "no 4-bit kernel" not in backend.reason
-        on_the_kernel = backend.submit([5, 6], max_new_tokens=4)()
-    wrong_kernel(monkeypatch)
-    with backend_for(checkpoints["llama"], *flags) as backend:
-        assert "no 4-bit kernel, because the 4-bit kernels differ from plain torch" in backend.reason
-        assert "no fused layers" not in backend.reason
-        assert backend.submit([5, 6], max_new_tokens=4)().token_ids == on_the_kernel.token_ids
+def test_the_self_test_never_dequantizes_a_whole_matrix(monkeypatch):
+    """A 70B model's gate and up would take 2 GB in float32, and several times that on the way."""
+    heights, whole = [], bnb.Quantized.dense
+    monkeypatch.setattr(tested, "_SLICE_ROWS", 32)
+    monkeypatch.setattr(bnb.Quantized, "dense", lambda part: heights.append(len(part.codes)) or whole(part))
+    self_test(bnb_weight(64), torch.float32)
+    assert heights == [32, 32, OUTPUTS - 64]

@@ -7,9 +7,8 @@ from torch.nn.functional import normalize
 
 from tests.support.devices import DEVICE
 from tokenwire_server.engine.batch import Batch, Span
+from tokenwire_server.runners.torch.context import ForwardContext
 from tokenwire_server.runners.torch.kernels import recurrence
-from tokenwire_server.runners.torch.mixers import PlainRecurrences
-from tokenwire_server.runners.torch.states import StateStep
 
 # Each is a start, a length, and the slots that it reads and writes. Two go on from one snapshot.
 SPANS = [(0, 1, (1, 2)), (7, 1, (3, 4)), (7, 2, (3, 5)), (0, 2, (1, 6)), (4, 35, (0, 7))]
@@ -26,7 +25,7 @@ def compare(name, state_shape, before, after):
     slots = random(8, *state_shape)
     slots[[1, 2, 4, 5, 6, 7]] = torch.nan  # never written so far
     plain_slots = slots.clone()
-    expected = getattr(PlainRecurrences(StateStep(BATCH)), name)(*before, plain_slots, *after)
+    expected = getattr(ForwardContext(BATCH), name)(*before, plain_slots, *after)
     padded = torch.from_numpy(np.pad(recurrence.span_table(BATCH), ((0, 2), (0, 0)))).to(DEVICE)
     actual = getattr(recurrence, name)(padded, *before, slots, *after)
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)

@@ -1,19 +1,12 @@
-"""The sampling kernels against the host's sampler. Run as a module, this compiles them ahead of time."""
+"""The sampling kernels against the host's sampler."""
 
 import itertools
-import json
-import os
-import subprocess
-import sys
-from dataclasses import asdict
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from benchmarks.gpu.compiled import compile_launches
-from tests.gpu.test_compiling import SHARED_BYTES
 from tests.support.devices import DEVICE
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.api.request import Sampling
@@ -175,23 +168,3 @@ def test_the_self_test_notices_a_filter_that_does_nothing(monkeypatch, size, ign
     monkeypatch.setattr(sampling, "draw", faulty)
     with pytest.raises(UnsupportedError, match="the sampling kernels drew"):
         sampling.self_test(size, size, torch.device(DEVICE))
-
-
-@pytest.mark.parametrize(
-    ("capability", "columns", "size"),
-    [("80", "49155", "49155"), ("89", "262208", "262145"), ("90", "128256", "128256")],
-)
-def test_the_kernels_compile_without_spills(capability, columns, size, tmp_path):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.gpu.test_sampling_kernel", capability, columns, size]
-    reports = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
-    found = [(report["kernel"], report["target"], report["spilled_bytes"]) for report in reports]
-    assert found == [("_group_maxima", capability, 0), ("_draw", capability, 0)]
-    assert max(report["shared_bytes"] for report in reports) <= SHARED_BYTES["89"]
-
-
-if __name__ == "__main__":
-    capability, columns, size = map(int, sys.argv[1:])
-    rest = torch.empty(2, 6, dtype=torch.float64), torch.empty(2, dtype=torch.int64), True
-    for report in compile_launches(partial(sampling.draw, torch.empty(2, columns), size, *rest), capability):
-        print(json.dumps(asdict(report)))

@@ -4,54 +4,44 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.devices import REAL_GPU
+from tests.gpu.support import GRAPHS, HALF, count_replays, flags_for, note_steps
 from tests.support.engines import backend_for
-from tests.support.models.reference import INPUTS, Reference
+from tests.support.models.reference import STORY, Reference
 from tests.support.runners import random_sequences
 from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.models.lora.low_rank import LowRank
 
-AT_FULL_SPEED = "batching on the torch runner with Triton kernels and CUDA graphs"
-SMALL = ("--max-running", 4, "--max-context", 64)
+pytestmark = pytest.mark.usefixtures("quick_starts")
 
 
-def count_replays(runner, mixed=False):
-    """A list that gets the padded size of each decode or mixed replay, and whether it had adapters."""
-    seen, replays = [], runner.graphs._replays
-    for (bucket, adapted), replay in [*replays.items()]:
-        if bucket.mixed == mixed:
-            replays[bucket, adapted] = lambda k=(bucket.tokens, adapted), r=replay: seen.append(k) or r()
-    return seen
-
-
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_answers_equal_transformers(checkpoints, name):
+@pytest.mark.parametrize("name", ["gemma2", "hybrid", "gpt2"], ids=["window", "hybrid", "without a spec"])
+def test_decode_and_mixed_steps_replay_graphs_and_give_transformers_answers(checkpoints, name):
+    """The long prompt takes two steps."""
     reference = Reference(checkpoints[name])
-    answers = [reference.answer(entry) for entry in INPUTS[::2]]
-    with backend_for(checkpoints[name], *SMALL) as backend:
-        assert backend.reason.startswith(AT_FULL_SPEED), backend.reason
+    answers = [reference.answer({"prompt": STORY[n:][:n]}) for n in (2, 50, 9, 1)]
+    with backend_for(checkpoints[name], *flags_for(3, 56)) as backend:
+        assert backend.reason == GRAPHS
         assert backend.backend.overlap
-        replays = count_replays(backend.backend.runner)
-        backend.check(*((answer, None) for answer in answers), new_tokens=6)
-        assert (4, False) in replays
-        backend.check((answers[2], None))  # now over a cached prefix
-        assert replays[-1] == (1, False)
+        steps = note_steps(backend.backend.runner)
+        backend.check(*((answer, None) for answer in answers))
+        assert {bucket and bucket.mixed for bucket in steps} == {False, True}
+        backend.check((answers[1], None), new_tokens=2)  # now over a cached prefix
+    assert [(bucket.tokens, bucket.mixed) for bucket in steps[-2:]] == [(16, True), (1, False)]
 
 
 def test_16_bits_pass_the_start_up_comparison(fine_tunes):
-    dtype = "bfloat16" if REAL_GPU else "float16"
-    flags = ("--dtype", dtype, "--max-running", 1, "--max-context", 32)
+    flags = ("--dtype", HALF, *flags_for(1, 20))
     with backend_for(fine_tunes["gemma2_lora"].folder, *flags) as backend:
-        assert backend.reason.startswith(AT_FULL_SPEED), backend.reason
-        assert backend.started.execution.dtype == dtype
+        assert backend.reason == GRAPHS
+        assert backend.started.execution.dtype == HALF
 
 
 @pytest.fixture(scope="module")
 def with_adapters(fine_tunes, tmp_path_factory):
     (keys := tmp_path_factory.mktemp("keys") / "admin").write_text("an-admin-key")
-    flags = ("--admin-key-file", keys, "--max-running", 4, "--max-context", 64)
+    flags = ("--admin-key-file", keys, *flags_for(4, 40))
     with backend_for(fine_tunes["llama"].folder, *flags) as backend:
-        assert backend.reason.startswith(AT_FULL_SPEED), backend.reason
+        assert backend.reason == GRAPHS
         yield backend
 
 
@@ -76,9 +66,9 @@ def test_padding_and_an_earlier_step_change_nothing(with_adapters):
     runner.run(decode(39, 38, 37, 36))
     with torch.inference_mode():
         runner._cache.layers[0][0][36] = 7  # where the row that is now padding wrote
-    before = [tensor.clone() for layer in runner._cache.layers for tensor in layer]
+    before = [tensor.clone() for layer in runner._cache.layers.values() for tensor in layer]
     padded = runner.run(decode(20, 3, 9)).fetch().copy()
-    after = [tensor for layer in runner._cache.layers for tensor in layer]
+    after = [tensor for layer in runner._cache.layers.values() for tensor in layer]
     torch.testing.assert_close(after, before, rtol=0, atol=1e-4, equal_nan=True)
     whole = runner.run(Batch.of([Span(tokens[:21], 0, [0, 1], 21)])).fetch()
     np.testing.assert_allclose(padded, whole[[20, 3, 9]], atol=1e-3)
@@ -99,9 +89,44 @@ def test_an_adapter_too_wide_for_the_graphs_runs_without_them(with_adapters):
     np.testing.assert_allclose(adapted[0] + base, adapted[1] + adapted[2], atol=1e-3)
 
 
-def test_a_served_qlora_runs_in_the_graphs(fine_tunes):
-    with backend_for(fine_tunes["qlora"].folder, "--max-running", 1, "--max-context", 48) as backend:
-        assert backend.reason.startswith(AT_FULL_SPEED), backend.reason
-        replays = count_replays(backend.backend.runner)
-        backend.check((fine_tunes["qlora"].answers[0], None))
-    assert replays == [(1, True)] * 3
+@pytest.mark.parametrize(
+    ("spans", "tokens"),
+    [
+        pytest.param([(1, 1), (14, 1), (1, 1)], 16, id="no padding"),
+        pytest.param([(17, 0), (2, 2), (1, 1)], 32, id="a chunk without logits, and a scored one"),
+        pytest.param([(1, 0), (1, 1)], 16, id="single tokens of which one has no logits"),
+        pytest.param([(3, 0)], 16, id="no logits"),
+        pytest.param([(5, 5)], None, id="more logits than sequences may run"),
+    ],
+    ids=str,
+)
+def test_a_mixed_graph_gives_and_stores_what_the_kernels_do_without_it(
+    with_adapters, fine_tunes, monkeypatch, spans, tokens
+):
+    """Each span is its tokens and its rows of logits. Every other one has an adapter."""
+    adapter = with_adapters.load(fine_tunes["head"].folder, 2).weights
+    runner, texts = with_adapters.backend.runner, random_sequences([24, 24, 24])
+    cache = [tensor for layer in runner._cache.layers.values() for tensor in layer]
+    batch = Batch.of(
+        [
+            Span(texts[n][5 : 5 + count], 5, [2 * n + 1, 2 * n], logits, adapter if n % 2 else None)
+            for n, (count, logits) in enumerate(spans)
+        ]
+    )
+
+    @torch.inference_mode()
+    def outcome():
+        torch.manual_seed(0)
+        for tensor in cache:
+            tensor.normal_()
+        return runner.run(batch).fetch().copy(), [tensor.clone() for tensor in cache]
+
+    filling = Batch.of([Span(texts[n][:22], 0, [n, 2 + n], 1, adapter) for n in (0, 1)])
+    with torch.inference_mode():  # leave the buffers full
+        runner.graphs._inputs.fill(runner.graphs.buckets[-1], runner._new_context(filling))
+    assert next((bucket.tokens for bucket in runner.graphs.buckets if bucket.fits(batch)), None) == tokens
+    logits, stored = outcome()
+    monkeypatch.setattr(runner, "graphs", None)
+    expected_logits, expected_stored = outcome()
+    np.testing.assert_allclose(logits, expected_logits, atol=1e-3)
+    torch.testing.assert_close(stored, expected_stored, rtol=0, atol=1e-4)

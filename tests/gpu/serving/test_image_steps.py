@@ -4,18 +4,14 @@ from functools import partial
 
 import pytest
 
-from tests.gpu.test_graphs import note_steps
+from tests.gpu.support import note_steps
 from tests.support.devices import PATHS
 from tests.support.models.images import ImageReference, ask, picture, save_image_model, user
 from tests.support.server import Server
-from tokenwire_server.runners.torch.kernels import self_test
-from tokenwire_server.startup.gpu import memory
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_vl", "qwen3_5"])
-def test_an_image_beside_a_text_gets_transformers_answer(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(self_test, "self_test", lambda *_: None)  # other tests are for these two
-    monkeypatch.setattr(memory, "run_largest_steps", lambda *_: None)
+def test_an_image_beside_a_text_gets_transformers_answer(tmp_path, quick_starts, name):
     chats = [[user(picture(0), "What?")], [{"role": "user", "content": "Hi"}]]
     reference = ImageReference.of(name, save_image_model(name, tmp_path))
     answers = [reference.about(chat, 3) for chat in chats]

@@ -149,8 +149,8 @@ EDITED = {"repetition_penalty": 1.2, "presence_penalty": 1, "logit_bias": {9: 1}
 
 
 @pytest.fixture(scope="module")
-def runner(checkpoints):
-    with backend_for(checkpoints["llama"], "--max-running", 4, "--max-context", 32) as backend:
+def runner(one_layer, quick_starts):
+    with backend_for(one_layer[0], "--max-running", 4, "--max-context", 17) as backend:
         yield backend.backend.runner
 
 

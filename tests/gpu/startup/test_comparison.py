@@ -5,11 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.gpu.test_engine import AT_FULL_SPEED
+from tests.gpu.support import GRAPHS, saved
 from tests.support.engines import backend_for
 from tests.support.fake_model import WINDOW, FakeRunner, logits_after
 from tests.support.models.families import random_family_model
-from tests.support.models.tokenizers import byte_level
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import HostLogits
 from tokenwire_server.runners.torch.graphs import StepGraphs
@@ -72,9 +71,10 @@ def test_which_faults_pass(runner, as_dense, as_mixture):
 
 
 @pytest.mark.parametrize(("wrong", "kept"), [({10}, True), (range(12), False)], ids=["one flip", "every row"])
-def test_one_routing_flip_keeps_the_graphs_and_a_wrong_graph_loses_them(tmp_path, monkeypatch, wrong, kept):
-    random_family_model("qwen3_moe", num_hidden_layers=1, hidden_size=64).save_pretrained(tmp_path)
-    byte_level().save_pretrained(tmp_path)
+def test_one_routing_flip_keeps_the_graphs_and_a_wrong_graph_loses_them(
+    quick_starts, tmp_path, monkeypatch, wrong, kept
+):
+    saved(random_family_model("qwen3_moe", num_hidden_layers=1, hidden_size=64), tmp_path)
     replay, spoiled = StepGraphs.replay, []
 
     def flipping(graphs, bucket, batch):
@@ -87,5 +87,5 @@ def test_one_routing_flip_keeps_the_graphs_and_a_wrong_graph_loses_them(tmp_path
 
     monkeypatch.setattr(StepGraphs, "replay", flipping)
     with backend_for(tmp_path, "--max-running", 2, "--max-context", 12) as backend:
-        assert backend.reason.startswith(AT_FULL_SPEED) == kept, backend.reason
+        assert backend.reason.startswith(GRAPHS) == kept, backend.reason
     assert spoiled

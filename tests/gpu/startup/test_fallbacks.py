@@ -1,4 +1,4 @@
-"""Each fault costs only the speed-up that has it: the graphs, then the kernels, then batching."""
+"""A fault costs the graphs, or else all kernels, or else batching. test_self_test.py spoils each kernel."""
 
 import sys
 from dataclasses import replace
@@ -6,35 +6,25 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.support.devices import DEVICE, REAL_GPU
+from tests.gpu.support import GRAPHS, KERNELS, PLAIN, raising
 from tests.support.engines import backend_for
 from tests.support.models.checkpoints import save_random
 from tests.support.models.reference import Reference
-from tokenwire_server.api.errors import StartupError, UnsupportedError
+from tokenwire_server.api.errors import StartupError
 from tokenwire_server.models import gpu
-from tokenwire_server.runners.torch import plain
-from tokenwire_server.runners.torch.operations import Scoring
+from tokenwire_server.runners.torch import attention as plain
 from tokenwire_server.runners.torch.graph_inputs import GraphInputs
-from tokenwire_server.runners.torch.kernels import attention, launching, pages, rope, self_test, step
-from tokenwire_server.runners.torch.kernels.linear import lora
+from tokenwire_server.runners.torch.kernels import attention, context, launching, rope
+from tokenwire_server.runners.torch.kernels.self_test import SelfTest
 from tokenwire_server.runners.torch.runner import TorchRunner
 from tokenwire_server.runners.torch.sampling import DeviceSampler
 from tokenwire_server.startup.gpu import graphs
 
-SMALL = ("--max-running", 2, "--max-context", 40)
-GRAPHS = "batching on the torch runner with Triton kernels and CUDA graphs,"
-KERNELS = "batching on the torch runner with Triton kernels,"
-PLAIN = "batching on the torch runner with plain attention,"
+pytestmark = pytest.mark.usefixtures("quick_starts")
+
+SMALL = ("--max-running", 2, "--max-context", 10)
 GENERATE = "transformers' generate;"
 DIFFERS = "because its logits differ"
-WRONG_ATTENTION = "no Triton kernels, because the attention kernels differ from plain torch"
-
-
-def raising(message):
-    def fail(*_, **__):
-        raise RuntimeError(message)
-
-    return fail
 
 
 def failing_capture(patch):
@@ -59,16 +49,23 @@ def graph_that_carries_no_token(patch):
 
 
 def graph_that_stores_no_keys(patch):
-    record, write = gpu.GraphRecorder.record, rope.rotate_and_write
+    record, write = gpu.GraphRecorder.record, rope.rotate_and_store
 
-    def into_another_cache(query, key, value, keys, values, *rest):
-        return write(query, key, value, keys.clone(), values.clone(), *rest)
+    def into_another_cache(query, new, cache, *rest):
+        return write(query, new, [part.clone() for part in cache], *rest)
 
     def without_write(self, work):
         with patch.context() as inner:
-            inner.setattr(rope, "rotate_and_write", into_another_cache)
+            inner.setattr(rope, "rotate_and_store", into_another_cache)
             return record(self, work)
 
+    def with_the_last_contents(runner, *counts):
+        """torch's allocator may hand out the memory in which the comparison stored the same text."""
+        allocate(runner, *counts)
+        runner._cache.layers = kept.setdefault(len(runner._cache.layers[0][0]), runner._cache.layers)
+
+    allocate, kept = TorchRunner.allocate, {}
+    patch.setattr(TorchRunner, "allocate", with_the_last_contents)
     patch.setattr(gpu.GraphRecorder, "record", without_write)
 
 
@@ -90,7 +87,7 @@ def mixed_graphs_that_leave_no_memory(patch):
 def one_wrong_mixed_graph(patch):
     fill = GraphInputs.fill
     patch.setattr(
-        GraphInputs, "fill", lambda self, b, step: (b.mixed and b.tokens == 32) or fill(self, b, step)
+        GraphInputs, "fill", lambda self, b, step: (b.mixed and b.tokens == 20) or fill(self, b, step)
     )
 
 
@@ -104,21 +101,13 @@ def failing_compiler(patch):
 
 
 def no_triton(patch):
-    patch.setitem(sys.modules, step.__name__, None)
-
-
-def wrong_kernel(name, module=attention):
-    def spoil(patch):
-        kernel = getattr(module, name)
-        patch.setattr(module, name, lambda query, *rest: kernel(-query, *rest))
-
-    spoil.__name__ = f"wrong_{name}"
-    return spoil
+    patch.setitem(sys.modules, context.__name__, None)
 
 
 def kernel_that_only_the_model_shows_wrong(patch):
-    wrong_kernel("decode")(patch)
-    patch.setattr(self_test, "self_test", lambda *_: None)
+    decode = attention.decode
+    patch.setattr(attention, "decode", lambda query, *rest: decode(-query, *rest))
+    patch.setattr(SelfTest, "_once", lambda *_: None)
 
 
 def old_card(patch):
@@ -134,7 +123,7 @@ def nothing_attends(patch):
     ("inject", "path", "cause"),
     [
         (failing_capture, KERNELS, "no CUDA graphs, because it raised RuntimeError('operation not permitted"),
-        (graph_that_does_nothing, KERNELS, f"no CUDA graphs, {DIFFERS}"),
+        (graph_that_does_nothing, KERNELS, f"no CUDA graphs, {DIFFERS} from those without a graph"),
         (graph_that_draws_nothing, KERNELS, "no CUDA graphs, because the graph of 1 tokens does not draw"),
         (graph_that_carries_no_token, KERNELS, f"no CUDA graphs, {DIFFERS}"),
         (graph_that_stores_no_keys, KERNELS, f"no CUDA graphs, {DIFFERS}"),
@@ -148,46 +137,24 @@ def nothing_attends(patch):
         (one_wrong_mixed_graph, GRAPHS, f"no CUDA graphs for mixed steps, {DIFFERS}"),
         (failing_compiler, PLAIN, "no Triton kernels, because it raised RuntimeError('Failed to find C"),
         (no_triton, PLAIN, "no Triton kernels, because it raised ModuleNotFoundError"),
-        (wrong_kernel("decode"), PLAIN, WRONG_ATTENTION),
-        (wrong_kernel("prefill"), PLAIN, WRONG_ATTENTION),
-        (wrong_kernel("write", pages), PLAIN, WRONG_ATTENTION),
         (kernel_that_only_the_model_shows_wrong, PLAIN, f"no Triton kernels, {DIFFERS}"),
         (old_card, PLAIN, "no Triton kernels, because the card is older than Ampere"),
         (nothing_attends, GENERATE, f"not the torch runner, {DIFFERS}"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_fault_fallbacks_and_the_answer_is_right(fine_tunes, monkeypatch, caplog, inject, path, cause):
+def test_a_fault_is_reported_and_the_answer_is_right(one_layer, monkeypatch, caplog, inject, path, cause):
     inject(monkeypatch)
-    with backend_for(fine_tunes["llama"].folder, *SMALL) as backend:
+    with backend_for(one_layer[0], *SMALL) as backend:
         assert backend.reason.startswith(path), backend.reason
         assert cause in backend.reason
         assert cause in caplog.text
         assert getattr(backend.backend, "overlap", False) == (path == GRAPHS)
-        backend.check((fine_tunes["llama"].answers[0], None))
-
-
-def test_an_adapter_kernel_that_fails_on_one_shape_is_found_before_any_is_loaded(fine_tunes, monkeypatch):
-    apply = lora.apply
-    monkeypatch.setattr(lora, "apply", lambda x, *rest: None if x.shape[1] == 128 else apply(x, *rest))
-    adapted = fine_tunes["lora"]
-    with backend_for(fine_tunes["llama"].folder, *SMALL, f"--adapter=a={adapted.folder}") as backend:
-        assert "no Triton kernels, because the adapter kernels differ" in backend.reason
-        backend.check((adapted.answers[0], backend.load(adapted.folder, 2)))
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, *[torch.bfloat16] * REAL_GPU], ids=str)
-def test_a_window_that_only_a_long_context_shows_is_tried(monkeypatch, dtype):
-    shapes = [self_test.AttentionShape(2, 1, 64, 64, Scoring(0.1, 4096), dtype, torch.device(DEVICE))]
-    self_test.self_test(shapes, 8192)
-    decode = attention.decode
-    monkeypatch.setattr(attention, "decode", lambda *given: decode(*given[:-1], Scoring(0.1)))
-    with pytest.raises(UnsupportedError, match="attention kernels differ"):
-        self_test.self_test(shapes, 8192)
+        backend.check((one_layer[1], None), new_tokens=2)
 
 
 def test_a_model_that_the_kernels_do_not_cover_gets_plain_attention(tmp_path):
-    save_random(tmp_path, "llama", head_dim=520)
+    save_random(tmp_path, "llama", num_hidden_layers=1, head_dim=520)
     with backend_for(tmp_path, *SMALL) as backend:
         assert backend.reason.startswith(PLAIN), backend.reason
         assert "no Triton kernels, because the model's heads are wider than 512" in backend.reason
@@ -195,8 +162,8 @@ def test_a_model_that_the_kernels_do_not_cover_gets_plain_attention(tmp_path):
 
 
 @pytest.mark.parametrize(("flag", "path"), [("--cuda-graphs", KERNELS), ("--gpu-kernels", PLAIN)])
-def test_the_operator_can_step_down(checkpoints, flag, path):
-    with backend_for(checkpoints["llama"], *SMALL, flag, "off") as backend:
+def test_the_operator_can_step_down(one_layer, flag, path):
+    with backend_for(one_layer[0], *SMALL, flag, "off") as backend:
         assert backend.reason.startswith(path), backend.reason
 
 
@@ -209,9 +176,9 @@ def test_the_operator_can_step_down(checkpoints, flag, path):
     ],
 )
 def test_a_trial_that_loses_the_device_ends_the_start_with_a_remedy(
-    checkpoints, monkeypatch, inject, flags, remedy
+    one_layer, monkeypatch, inject, flags, remedy
 ):
     inject(monkeypatch)
     monkeypatch.setattr(torch.cuda, "synchronize", raising("CUDA error: an illegal memory access\nadvice"))
     with pytest.raises(StartupError, match=f"failed for good: .* illegal memory access; try {remedy}$"):
-        backend_for(checkpoints["llama"], *SMALL, *flags).__enter__()
+        backend_for(one_layer[0], *SMALL, *flags).__enter__()

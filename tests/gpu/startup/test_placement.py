@@ -4,8 +4,10 @@ import logging
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, modeling_utils
 
+from tests.gpu.support import raising
+from tests.support.devices import DEVICE
 from tests.support.engines import backend_for
 from tests.support.models.checkpoints import random_model
 from tests.support.models.families import random_family_model
@@ -13,7 +15,8 @@ from tests.support.models.reference import Reference
 from tests.support.models.tokenizers import byte_level
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
-from tokenwire_server.hf.checkpoint import load_checkpoint
+from tokenwire_server.hf import checkpoint, placed
+from tokenwire_server.hf.checkpoint import Checkpoint
 from tokenwire_server.models import gpu, placement
 
 H100_BYTES = 81000 * 2**20
@@ -97,9 +100,10 @@ def test_a_32b_model_is_spread_only_if_one_card_cannot_hold_its_cache(
     (tmp_path / "model.safetensors").touch()
     cards((9, 0), (9, 0))
     monkeypatch.setattr(gpu, "free_bytes", lambda device: free)
+    monkeypatch.setattr(checkpoint, "open_directly", raising("the file is empty"))
     monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", note_options)
     with pytest.raises(StartupError, match=f"{expected} auto"):
-        load_checkpoint(Config(str(tmp_path), **settings))
+        Checkpoint(Config(str(tmp_path), **settings))
 
 
 @pytest.mark.parametrize("saved", [torch.float32, torch.float16, torch.bfloat16])
@@ -133,10 +137,13 @@ def test_a_model_is_served_as_saved(tmp_path, caplog, saved, path):
     ],
     ids=str,
 )
+@pytest.mark.parametrize("kind", ["reader", "bridge", "without a spec"])
 def test_a_t4_computes_in_float16_unless_that_would_overflow(
-    monkeypatch, tmp_path, saved, gain, flag, served
+    monkeypatch, tmp_path, kind, saved, gain, flag, served
 ):
-    model = random_model("llama")
+    if kind == "bridge":
+        monkeypatch.setattr(checkpoint, "open_directly", raising("an unknown layout"))
+    model = random_model("cohere" if kind == "without a spec" else "llama")
     mlp = model.model.layers[0].mlp
     for layer in (mlp.up_proj, mlp.down_proj):
         layer.weight.data *= gain
@@ -144,7 +151,7 @@ def test_a_t4_computes_in_float16_unless_that_would_overflow(
     byte_level().save_pretrained(tmp_path)
     monkeypatch.setattr(gpu, "is_ampere_or_newer", lambda device: False)
     with backend_for(tmp_path, "--runner", "torch", "--dtype", flag, "--max-context", 32) as backend:
-        assert backend.started.execution.dtype == served
+        assert (backend.started.execution.runner, backend.started.execution.dtype) == ("torch", served)
         answer = Reference(tmp_path).answer({"prompt": "Hi"})
         reply = backend.submit(answer.prompt_ids, max_new_tokens=1)()
     assert reply.logprobs[0].logprob == pytest.approx(answer.logprobs[0], abs=0.1)
@@ -154,7 +161,7 @@ def test_nf4_is_advised_only_where_it_would_help():
     def error_for(model):
         model.hf_device_map = {"model": 0, "lm_head": "cpu"}
         with pytest.raises(StartupError, match="does not fit in GPU memory") as refusal:
-            placement.check_not_offloaded(model)
+            placed.check_not_offloaded(model)
         return str(refusal.value)
 
     dense = random_model("llama")
@@ -162,3 +169,11 @@ def test_nf4_is_advised_only_where_it_would_help():
     assert error_for(random_family_model("qwen3_moe", num_experts=32)).endswith("in 16 bits on a GPU")
     dense.config.quantization_config = {"load_in_4bit": True}
     assert "nf4" not in error_for(dense)
+
+
+def test_transformers_reserves_no_one_block_for_all_weights(checkpoints, monkeypatch):
+    monkeypatch.setattr(modeling_utils, "caching_allocator_warmup", warm_up := raising("one block"))
+    with pytest.raises(RuntimeError, match="one block"):
+        AutoModelForCausalLM.from_pretrained(checkpoints["llama"], device_map=DEVICE)
+    Checkpoint(Config(str(checkpoints["llama"]), backend="generate", device=DEVICE))
+    assert modeling_utils.caching_allocator_warmup is warm_up
