@@ -134,5 +134,6 @@ def rotate_and_store(
         PAIRS=0 if cos is None else cos.shape[1],
         INTERLEAVED=rotation.interleaved,
         TILE=tile,
+        maxnreg=launching.ALL_REGISTERS,
     )
     return output
