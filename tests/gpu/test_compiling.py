@@ -33,20 +33,37 @@ def check_dequantizing(report):
         assert report["instructions_a_weight"] <= 6, report
 
 
-@pytest.mark.parametrize("capability", ["80", "89", "90"])
-def test_each_kernel_compiles_ahead_of_time(capability, tmp_path):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+def is_repacked(report):
+    return report["kernel"] == "_product" and report["constants"]["GROUP"] == 128
+
+
+@pytest.fixture(scope="module", params=SHARED_BYTES)
+def capability(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def reports(capability, tmp_path_factory):
+    variables = {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path_factory.mktemp("triton"))}
     command = [sys.executable, "-m", "tests.gpu.ahead_of_time", capability]
-    reports = [json.loads(line) for line in subprocess.check_output(command, env=environment).splitlines()]
-    assert {report["case"] for report in reports} == {*LAUNCHERS, "sampling"}
+    return [*map(json.loads, subprocess.check_output(command, env=os.environ | variables).splitlines())]
+
+
+def test_no_kernel_is_left_out(reports):
     assert {report["kernel"] for report in reports} == ON_TENSOR_CORES | OTHERS | SAMPLING
-    for report in reports:
+    assert sum(map(is_repacked, reports)) >= 7
+
+
+# A test for each case also makes xdist, which begins with the files of most tests, take this slow one first.
+@pytest.mark.parametrize("case", [*LAUNCHERS, "sampling"])
+def test_each_kernel_compiles_ahead_of_time(reports, capability, case):
+    own = [report for report in reports if report["case"] == case]
+    assert own
+    for report in own:
         assert report["target"] == capability
         assert report["shared_bytes"] <= SHARED_BYTES[capability], report
         if report["bits"] == 16 or report["kernel"] in SAMPLING:
             check_spills(report)
             assert report["tensor_cores"] == (report["kernel"] in ON_TENSOR_CORES), report
-    repacked = [r for r in reports if r["kernel"] == "_product" and r["constants"]["GROUP"] == 128]
-    assert len(repacked) >= 7
-    for report in repacked:
-        check_dequantizing(report)
+        if is_repacked(report):
+            check_dequantizing(report)
