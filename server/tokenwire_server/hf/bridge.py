@@ -34,6 +34,8 @@ class _Held(dict[str, Any]):
             raise UnsupportedError("an earlier attempt has taken the weights")
         held = self.pop(name) if self.is_releasing and is_matrix else self[name]
         weight: Weight = quantized_parts(held) if isinstance(held, torch.nn.Module) else held
+        if name not in self and isinstance(held, torch.nn.Module):
+            vars(held).clear()  # a cycle between the layer and its weight would keep the codes in memory
         return weight
 
 

@@ -46,7 +46,8 @@ def compared_layers(spec: ModelSpec, weights: Weights, updates: Updates | None) 
         forms = tuple((weights.entry(part.path).format, part.path in (updates or ())) for part in parts)
         shape = re.sub(r"layers\.\d+|index=\d+", "", repr(own.layers))
         kinds[shape, forms, len(needed)] = needed
-    return sorted(set[int]().union(*kinds.values()))
+    # In a model that is spread over cards, the first layer shows the move from one to another.
+    return sorted(set([0] if len(weights.devices) > 1 else []).union(*kinds.values()))
 
 
 class Candidate:

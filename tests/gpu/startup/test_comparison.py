@@ -44,8 +44,8 @@ class DecodesWithoutStoring(Spoiled):
         return super().run(batch)
 
 
-def passes(runner, quantile):
-    text = Expected(TOKENS, LOGITS, 0.25, 0, quantile), None
+def passes(runner, is_unstable):
+    text = Expected(TOKENS, LOGITS, 0.25, 0, is_unstable), None
     try:
         Comparison(text, text).check(runner)
     except UnsupportedError:
@@ -67,7 +67,7 @@ def passes(runner, quantile):
     ],
 )
 def test_which_faults_pass(runner, as_dense, as_mixture):
-    assert (passes(runner, 1), passes(runner, 0.75)) == (as_dense, as_mixture)
+    assert (passes(runner, False), passes(runner, True)) == (as_dense, as_mixture)
 
 
 @pytest.mark.parametrize(("wrong", "kept"), [({10}, True), (range(12), False)], ids=["one flip", "every row"])

@@ -93,7 +93,7 @@ def test_a_whole_model_that_fails_on_the_kernels_is_gone_before_plain_torch_read
 
 @pytest.mark.parametrize(
     ("source", "quantize"),
-    [("reader", "auto"), ("reader", "nf4"), ("bridge", "auto")],
+    [("reader", "auto"), ("reader", "nf4"), ("bridge", "auto"), ("bridge", "nf4")],
     indirect=["source"],
 )
 def test_weights_that_were_joined_or_repacked_are_freed_at_once(large, source, monkeypatch, quantize):
