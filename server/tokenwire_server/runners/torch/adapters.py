@@ -17,7 +17,7 @@ from tokenwire_server.models.lora.low_rank import Updates
 @dataclass(eq=False)
 class PlacedAdapter:
     updates: Updates  # each on its layer's device
-    directories: dict[torch.device, torch.Tensor] = field(default_factory=dict)  # the kernels fill it
+    directories: dict[torch.device, torch.Tensor] = field(default_factory=dict)  # LoRA pointer tables
 
     @cached_property
     def rank(self) -> int:

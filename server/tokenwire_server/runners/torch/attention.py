@@ -70,7 +70,7 @@ def _slots(
 
 
 class PlainAttention:
-    """The batch's layout is worked out once for each window, on each device that holds layers."""
+    """One step's attention. It groups the batch once for each window size, on each device with layers."""
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch

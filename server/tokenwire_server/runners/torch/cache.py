@@ -9,7 +9,7 @@ KVLayer = tuple[Tensor, Tensor]  # keys and values, each [slots, heads, head siz
 
 
 class PagedCache:
-    """Its tensors are made by the first forward pass, which shows their shapes, types and devices.
+    """The KV cache and state slots. The first forward pass makes the tensors, as it knows their shapes.
 
     The decoder gives each attention layer, convolution and recurrence a number.
     """

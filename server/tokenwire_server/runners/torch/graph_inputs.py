@@ -18,7 +18,7 @@ from tokenwire_server.runners.torch.kernels.context import KernelContext, Tables
 from tokenwire_server.runners.torch.kernels.linear import lora
 from tokenwire_server.runners.torch.kernels.pages import Pages
 
-_SPARE_ROWS = 2  # always of length 0, for the prefill tiles that are not in use to point at
+_SPARE_ROWS = 2  # rows that always have length 0, for unused prefill tiles to point at
 _ALIGNMENT = 16  # bytes; Triton compiles a kernel anew for a pointer that is less aligned
 
 
@@ -44,7 +44,7 @@ class Bucket:
         return tokens == sequences == logits
 
     def most_tiles(self, rows: int) -> int:
-        """For tiles of that many rows, if each sequence and the padding start one of their own."""
+        """The most tiles of `rows` rows in a step, where each sequence and the padding start a new tile."""
         return min(self.tokens, self.tokens // rows + self.sequences + 1)
 
 
@@ -79,7 +79,9 @@ class _Arrays:
 
 
 class GraphInputs:
-    """Zeros are padding: a row of no length, a tile or a span of no rows, and greedy settings.
+    """The static inputs of all CUDA graphs.
+
+    Zeros are padding: a row of no length, a tile or a span of no rows, and greedy settings.
 
     The block tables come last and are packed to the step's own width, so that a short context uploads little.
     The kernels therefore get them with a row stride of 1, and each row's owner as an offset.

@@ -20,20 +20,20 @@ from tokenwire_server.runners.torch.graph_inputs import Bucket, GraphInputs
 from tokenwire_server.runners.torch.kernels.context import KernelContext
 from tokenwire_server.runners.torch.sampling import DeviceSampler
 
-# Beyond this, a step takes longer on the device than its launches take in Python.
+# With more sequences, a step takes longer on the device than its launches take in Python.
 _MOST_SEQUENCES = 256
 # A step with an adapter of higher rank, loaded after the capture, goes without a graph.
 _LEAST_RANK_ROOM = 256
 
 
 def decode_buckets(max_running: int) -> list[Bucket]:
-    """Few, since each costs a capture. A small step is bound by reading the weights, so padding is cheap."""
+    """Decode buckets are few: each costs a capture, and padding is cheap in a memory-bound step."""
     sizes = _up_to(min(max_running, _MOST_SEQUENCES), (1, 2, 4, 8, 16, 24, *range(32, _MOST_SEQUENCES, 16)))
     return [Bucket(size, size) for size in sizes]
 
 
 def mixed_buckets(max_running: int, step_tokens: int) -> list[Bucket]:
-    """Closer together, since from a few hundred rows on each one of padding takes its own time."""
+    """Mixed buckets lie closer together: from a few hundred rows on, each padded row costs time."""
     sizes = _up_to(
         step_tokens, (16, *range(32, 256, 32), *range(256, 1024, 64), *range(1024, step_tokens, 256))
     )
@@ -55,7 +55,7 @@ class StepGraphs:
         context_tokens: int,
         adapters: Collection[PlacedAdapter | None],
     ) -> None:
-        """`adapters` change every layer that any later one may, and hold None if a step may have none."""
+        """`adapters` cover every layer that a later adapter may change. A None adds graphs without LoRA."""
         self._forward, self._new_context, self._sampler = forward, new_context, sampler
         self._device = device = sampler.tokens.device
         self._variants = {adapter is not None for adapter in adapters}
@@ -73,11 +73,11 @@ class StepGraphs:
         self._inputs = GraphInputs(largest, context_tokens, tile_rows, slides, bool(cache.states), device)
         self._logits = torch.zeros(largest.sequences, columns, dtype=torch.float32, device=device)
         self._replays: dict[tuple[Bucket, bool], Callable[[], None]] = {}
-        self.buckets: list[Bucket] = []  # those in use; a step takes the first that it fits
+        self.buckets: list[Bucket] = []  # the buckets in use; a step takes the first that it fits
 
     @torch.inference_mode()
     def add(self, buckets: Sequence[Bucket], check: Callable[[], None]) -> None:
-        """Capture a graph for each, and use them unless `check`, which may `replay` them, raises."""
+        """Capture each bucket's graphs, and use them unless `check`, which may `replay` them, raises."""
         recorder, before = gpu.GraphRecorder(self._device), dict(self._replays)
         self._inputs.clear()  # a capture also runs the step
         try:
@@ -91,7 +91,7 @@ class StepGraphs:
         self.buckets += buckets
 
     def run(self, batch: Batch) -> Tensor | None:
-        """None if no graph fits the batch."""
+        """The batch's logits from a graph, or None if no graph fits it."""
         bucket = next((bucket for bucket in self.buckets if bucket.fits(batch)), None)
         return self.replay(bucket, batch) if bucket else None
 

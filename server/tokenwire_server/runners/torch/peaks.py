@@ -14,7 +14,7 @@ from tokenwire_server.runners.torch.operations import Residual
 
 @torch.inference_mode()
 def largest_activation(decoder: Decoder, tokens: Sequence[int]) -> float:
-    """Over the residual stream and the inputs and outputs of the linear layers. NaN if any is."""
+    """The largest magnitude in the residual stream and linear layers' inputs and outputs, or NaN."""
     peaks: list[Tensor] = []
 
     def note(*tensors: Tensor) -> None:

@@ -114,7 +114,7 @@ class TorchRunner:
     def new_graphs(
         self, largest: "Bucket", context_tokens: int, adapters: Collection[PlacedAdapter | None]
     ) -> "StepGraphs":
-        """A set of CUDA graphs with none captured yet. They need the kernels, and go with the cache."""
+        """A set of CUDA graphs with none captured yet. It needs `use_kernels`; `allocate` drops it."""
         from tokenwire_server.runners.torch.graphs import StepGraphs
 
         if len(self.devices) > 1:

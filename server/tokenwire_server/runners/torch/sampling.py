@@ -29,7 +29,7 @@ from tokenwire_server.models import gpu
 # The kernels' `draw`: scores, the vocabulary's size, settings, the tokens to write, and `check_finite`.
 Draw = Callable[[Tensor, int, Tensor, Tensor, bool], None]
 
-# Beyond this, selecting the best is no faster than sorting all.
+# For a larger k, `topk` is no faster than a full sort.
 _MOST_SELECTED = 1024
 
 
@@ -77,7 +77,7 @@ class DeviceSampler:
         self.is_captured = False  # whether graphs have the address of `tokens`
 
     def reserve(self, rows: int, device: torch.device) -> None:
-        """Make room for a step's tokens. Graphs need it for the largest step before they are captured."""
+        """Make room for a step's tokens. Call it with the largest step's size before graphs are captured."""
         if rows > len(self.tokens) or device != self.tokens.device:
             if self.is_captured:
                 raise ValueError(
@@ -179,7 +179,7 @@ def _weights(scores: Tensor, best: Tensor, inputs: Sequence[SamplerInput]) -> Te
     if depth := max((kept(s) for s in sampled if kept(s) < size or s.sampling.top_p < 1), default=0):
         ranked = (scores.topk(depth) if depth <= _MOST_SELECTED else scores.sort(descending=True)).values
         count = _column(inputs, kept, scores).long()
-        # By value, so that a tie with the last one stays, as in transformers.
+        # Cut top-k by value, so that tokens that tie with the k-th stay, as in transformers.
         floor = ranked.gather(1, count.clamp(max=ranked.shape[1]) - 1).masked_fill(count == size, -torch.inf)
         weights.masked_fill_(scores < floor, 0)
         if any(each.sampling.top_p < 1 for each in sampled):

@@ -49,7 +49,7 @@ class StateGroups:
             self._groups[slots.device] = [Group(self._batch, spans, slots.device) for spans in self._spans]
         output = torch.empty_like(inputs[0])
         for group in self._groups[slots.device]:
-            # Filled, not multiplied: a slot that was never written may hold NaN.
+            # Zero fresh states by a fill, not a product: a slot that was never written may hold NaN.
             states = slots[group.before].masked_fill_(group.fresh.view(-1, *[1] * (slots.ndim - 1)), 0)
             padded, slots[group.after] = advance(group, states, *(rows[group.rows] for rows in inputs))
             output[group.real_rows] = padded.flatten(0, 1)[group.real_places]

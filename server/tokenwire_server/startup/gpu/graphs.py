@@ -16,21 +16,21 @@ from tokenwire_server.startup.gpu.memory import run_largest_steps
 
 _SHORTEST_TEXT = 4
 
-# Given a feature's name. It reports what is raised within it as a fallback, and goes on.
+# Takes a feature's name. Its context manager logs any error as that feature's fallback, and suppresses it.
 Attempt = Callable[[str], AbstractContextManager[None]]
 
 
 def capture_graphs(
     runner: TorchRunner, comparison: Comparison, capacity: Capacity, attempt: Attempt
 ) -> StepGraphs | None:
-    """The graphs that pass. Those of decode steps stay in use if those of mixed steps fail."""
+    """Capture and check the graphs. The decode graphs stay in use if the mixed ones fail."""
     # No step is larger than all running requests' contexts.
     step_tokens = min(capacity.step_tokens, capacity.max_running * capacity.context_tokens)
     decode, mixed = decode_buckets(capacity.max_running), mixed_buckets(capacity.max_running, step_tokens)
 
     def check(graphs: StepGraphs, buckets: Sequence[Bucket]) -> None:
         _compare(comparison, runner, graphs, buckets, capacity)
-        if buckets is mixed:  # their memory must leave room for sampling, and for a step without a graph
+        if buckets is mixed:  # the graphs must leave memory for sampling, and for an eager step
             limits = capacity.max_running, capacity.step_tokens, capacity.context_tokens
             run_largest_steps(runner, *limits, comparison.adapters[1])
 
@@ -54,7 +54,7 @@ def _compare(
     buckets: Sequence[Bucket],
     capacity: Capacity,
 ) -> None:
-    """Each graph gets a step of both sequences, or of the first if it is for steps without adapters."""
+    """Replay each graph on both compared sequences. A graph without LoRA gets only the first."""
     blocks = capacity.window_count or capacity.block_count  # the smaller pool
     longest = min(comparison.length, capacity.context_tokens, blocks // 2 * BLOCK_TOKENS)
     has_states = bool(capacity.state_count)
@@ -66,7 +66,7 @@ def _compare(
     drawing_wrongly: list[Bucket] = []
 
     def run(bucket: Bucket, batch: Batch) -> StepLogits:
-        """The batch's last token is carried on the device, and its greedy tokens are checked too."""
+        """Replay with the last token as a placeholder id, and check the graph's greedy tokens too."""
         sampler = runner.sampler
         sampler.tokens[0], batch.token_ids[-1] = int(batch.token_ids[-1]), placeholder_id(0)
         if (values := graphs.replay(bucket, batch)) is None:
@@ -95,7 +95,7 @@ def _compare(
 
 
 def _parts(bucket: Bucket, tokens: int, sequences: Sequence[int], known: int, has_states: bool) -> list[Part]:
-    """Up to that many tokens of the sequences, whose first `known` are in the cache.
+    """A step of up to `tokens` tokens, from sequences whose first `known` tokens are cached.
 
     Rows are computed again, so that no more blocks are needed. A recurrent model has a state only at `known`.
     """

@@ -26,12 +26,12 @@ _SHORTEST_CONTEXT = 512
 def room_for_cache(
     runner: TorchRunner, config: Config, context: int, adapter: Any, advice: str
 ) -> tuple[int, int]:
-    """The bytes, and the context that they were found for: shorter if plain attention needs too much.
+    """The bytes free for the KV cache, and the context, which is halved while a step leaves too few.
 
     `advice` ends the error if there is no room.
     """
     runner.allocate(1)
-    gc.collect()  # transformers' reference model
+    gc.collect()  # frees transformers' reference model
     while True:
         torch.cuda.empty_cache()  # what loading, or the last try, left behind
         longest = min(context, max(BLOCK_TOKENS, _reach(runner, _free_blocks(runner))))
@@ -67,7 +67,7 @@ def _reach(runner: TorchRunner, blocks: int) -> int:
 
 
 def run_largest_steps(runner: TorchRunner, running: int, tokens: int, context: int, adapter: Any) -> None:
-    """Every sequence is at the end of the context. They share one block, since the values do not matter."""
+    """The profiling run. All sequences end at `context` and share one block, as values do not matter."""
     blocks = [0] * blocks_for(context)
     tokens = min(tokens, running * context)
     lengths = [1] * running

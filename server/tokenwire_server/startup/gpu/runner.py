@@ -29,8 +29,8 @@ log = logging.getLogger(__name__)
 
 _SPARE_FRACTION = 0.05  # of the memory beside the largest step: for the graphs, and for fragmentation
 _PROBE_RANK = 8
-# Relative to a layer's input. Light in the body, where rounding would grow with it, and heavy in the head,
-# so that leaving the adapter out shows even in bfloat16.
+# The probe LoRA's strength, relative to a layer's input. It is weak in the decoder's layers, where it would
+# add rounding error, and strong in the LM head, so that a missing adapter shows even in bfloat16.
 _PROBE_BODY, _PROBE_HEAD = 0.03, 2.0
 
 
@@ -44,7 +44,7 @@ def build_on_gpu(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
 def _build_with_fallback(candidate: Candidate, config: Config) -> VerifiedRunner:
     checkpoint, gpus = candidate.checkpoint, candidate.checkpoint.devices
     adapters = [checkpoint.updates]
-    if config.takes_named_adapters:  # a random one stands in for them
+    if config.takes_named_adapters:  # a random LoRA stands in for the named adapters
         adapters.append(_probe_adapter(candidate.layers(), checkpoint.metadata.tree.head, config))
     # bitsandbytes' 8-bit layers round their inputs too.
     expected = candidate.expected(adapters, is_coarse=checkpoint.metadata.quantization == "int8")
@@ -113,24 +113,24 @@ def _start(
 def _named_tensors(config: Config) -> Iterator[tuple[str, torch.Size]]:
     """The names and shapes of the LoRA tensors of the --adapter flags."""
     for _, source in config.adapter:
-        with suppress(Exception):  # loading it gives the error
+        with suppress(Exception):  # a bad adapter is reported when it is loaded
             shapes = open_adapter(Source.find(source)).shapes
             yield from ((name, shape) for name, shape in shapes.items() if ".lora_" in name)
 
 
 def _named_bytes(config: Config) -> int:
-    """What the --adapter flags will take, in float32."""
+    """The bytes that the adapters of the --adapter flags take in float32."""
     return sum(shape.numel() for _, shape in _named_tensors(config)) * torch.float32.itemsize
 
 
 def _probe_adapter(layers: Mapping[str, BaseLayer], head: str | None, config: Config) -> Updates:
-    """It is on the layers that a named adapter may change, for each of which a graph launches the kernels."""
-    # By a module's own name, as the rest of its path may be another class's.
+    """A random LoRA on each layer that a named adapter may change. Graphs get LoRA kernels only there."""
+    # Match modules by their last name: the adapter may have been trained under another class's prefix.
     names = {name.partition(".lora_")[0].rpartition(".")[2] for name, _ in _named_tensors(config)}
     generator, updates = torch.Generator().manual_seed(0), {}
     for path, layer in layers.items():
         may_change = config.admin_key_file or layer.is_bare or path.rpartition(".")[2] in names
-        # With experts, the graphs would run every adapter as if it had LoRA on them.
+        # Skip expert stacks, or the graphs would launch the experts' LoRA kernels for every adapter.
         if layer.experts or not (may_change or path == head):
             continue
         (outputs, inputs), strength = layer.shape, _PROBE_HEAD if path == head else _PROBE_BODY
@@ -142,7 +142,7 @@ def _probe_adapter(layers: Mapping[str, BaseLayer], head: str | None, config: Co
 
 @contextmanager
 def _stopping_if_lost(gpus: Collection[torch.device], remedy: str) -> Iterator[None]:
-    """Stop start-up if a fault has lost the device, and name the flag that leaves its cause out."""
+    """Stop start-up if a fault has lost the device, and name the flag that avoids the failing code."""
     try:
         yield
     except StartupError:

@@ -24,11 +24,11 @@ from tokenwire_server.runners.torch.operations import Residual, RmsNorm
 class _Sublayer:
     operation: Operation
     residual: Residual
-    finished_layers: int  # how many layers are complete after it, if it ends one
+    finished_layers: int  # how many layers are complete after this sublayer; 0 unless it ends a layer
 
 
 class Decoder:
-    """Each layer runs on the device that its weights are on."""
+    """A spec's forward pass. Each layer runs on the device that its weights are on."""
 
     def __init__(self, spec: parts.ModelSpec, weights: Weights, use_kernels: bool = False) -> None:
         """With `use_kernels`, weights are joined and repacked for the Triton kernels, each after a test."""

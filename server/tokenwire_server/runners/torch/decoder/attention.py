@@ -15,7 +15,7 @@ from tokenwire_server.runners.torch.operations import Rotation, Scoring
 class Attention:
     def __init__(self, spec: parts.Attention, load: Loader) -> None:
         self._spec, kv = spec, spec.kv
-        self._stores = kv not in load.stored  # otherwise it reads an earlier layer's cache
+        self._stores = kv not in load.stored  # otherwise this layer reads an earlier layer's cache
         self._number = load.stored.setdefault(kv, next(load.cache_numbers))
         new = (kv.key, kv.value or kv.key) if self._stores else ()
         self._inputs = load.projection(spec.query, *new, *filter(None, [spec.gate]))

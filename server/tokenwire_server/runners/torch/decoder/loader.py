@@ -18,7 +18,7 @@ class Loader:
     def __init__(self, spec: ModelSpec, weights: Weights, use_kernels: bool) -> None:
         self.weights, self._joins = weights, use_kernels
         self._widths = {path: sum(p.outputs for p in parts) for path, parts in spec.linears_by_path().items()}
-        # cuBLAS picks its kernel by the number of rows, so a 4-bit model's other layers take ours too.
+        # cuBLAS picks its kernel by the number of rows, so a 4-bit model's dense layers use our kernel too.
         formats = {entry.format for entry in weights.entries.values()}
         self.batch_invariant = use_kernels and not formats.isdisjoint(("nf4", "fp4", "int4"))
         self._new_product: Callable[[Weight, Tensor | None], Product] = PlainProduct
@@ -31,7 +31,7 @@ class Loader:
         self._modules: dict[str, tuple[Product, slice]] = {}
         self.devices: dict[str, torch.device] = {}  # of the layers that take adapters
         self.cache_numbers = count()
-        self.stored: dict[KeysAndValues, int] = {}  # the cache's numbers of those that a layer has claimed
+        self.stored: dict[KeysAndValues, int] = {}  # the cache's layer number for each K and V in use
 
     def finish(self) -> None:
         """Let go of the weights, which a bridge may still hold in memory."""
@@ -49,13 +49,13 @@ class Loader:
         return RmsNorm(((weight + norm.offset) * norm.scale).to(device), norm.epsilon)
 
     def frequencies(self, spec: Rope, device: torch.device) -> Tensor:
-        """One tensor for all layers of a rope, by which a step knows angles that it has already."""
+        """A rope's frequencies. Its layers share one tensor, whose id keys a step's cache of angles."""
         if (spec, device) not in self._frequencies:
             self._frequencies[spec, device] = rope.frequency_table(spec).to(device)
         return self._frequencies[spec, device]
 
     def projection(self, *parts: Linear, is_head: bool = False, widen: bool = False) -> Projection:
-        """With `widen`, the weights are held in float32."""
+        """The projection of linear layers that share an input. `widen` holds its weights in float32."""
         paths = list(dict.fromkeys(part.path for part in parts))
         entries = list(map(self.weights.entry, paths))
         matrices = [self._tables[entry] if entry in self._tables else entry.read() for entry in entries]

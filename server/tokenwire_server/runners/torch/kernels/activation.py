@@ -52,7 +52,7 @@ def _gated(
 
 
 def activate(activation: Activation | ClampedSwiglu, gate: Tensor, up: Tensor | None) -> Tensor:
-    """Both may be views into a wider tensor, and `gate` may be expanded. See operations.activate."""
+    """operations.activate as a kernel. `gate` and `up` may be views, and `gate` may be expanded."""
     gate, other = (part[:, None] if part.ndim == 2 else part for part in (gate, gate if up is None else up))
     output = gate.new_empty(len(gate), gate.shape[1] * gate.shape[2])
     clamped = activation if isinstance(activation, ClampedSwiglu) else ClampedSwiglu(alpha=1, limit=0)

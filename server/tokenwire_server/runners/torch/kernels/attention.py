@@ -34,7 +34,7 @@ LARGEST_HEAD = 512
 # A decode row's context is split until there are about this many programs: several for each SM.
 _PROGRAMS = 2048
 _MAX_SPLITS = 32
-_MIN_SPLITS = 4  # or one long context would hold up a whole batch of short ones
+_MIN_SPLITS = 4  # with fewer splits, one long context would hold up a whole batch of short ones
 _MERGED_AT_ONCE = tl.constexpr(8)  # splits whose loads are in flight together
 # With two tiles each of keys and values in flight, a program fits a small GPU's 99 KiB of shared memory.
 _KEY_TILE_BYTES = 16 * 2**10
@@ -212,7 +212,7 @@ def prefill(
     A tile is the first and the end row of up to `rows_in_a_tile` rows of one sequence.
     """
     shape = _shape(query, values, scoring)
-    # Beside a full tile of queries, more keys spill registers on Ampere. Equal bits need decode's tile.
+    # A key tile over 32 spills registers on Ampere, but batch invariance needs the same one as decode.
     if shape["HEAD_TILE"] >= 64 and not scoring.batch_invariant:
         shape["KEY_TILE"] = min(shape["KEY_TILE"], 32)
     launching.launch(

@@ -4,7 +4,7 @@ from typing import Any
 
 from tokenwire_server.models import gpu
 
-# As `maxnreg`. Without one, ptxas may spill a few bytes to fit more programs on an SM.
+# A value for `maxnreg`. Without that option, ptxas may spill a few bytes to fit more programs on an SM.
 ALL_REGISTERS = 255
 
 

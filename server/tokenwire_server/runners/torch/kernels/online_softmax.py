@@ -106,6 +106,6 @@ def merged(one: tl.tuple, other: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.ten
 def normalized(total: tl.tuple, sinks: tl.tensor, heads: tl.tensor) -> tl.tensor:
     acc, row_max, row_sum = total
     if sinks is not None:
-        excess = tl.minimum(tl.load(sinks + heads).to(tl.float32) - row_max, 80.0)  # padding's would overflow
+        excess = tl.minimum(tl.load(sinks + heads).to(tl.float32) - row_max, 80.0)  # or padded rows overflow
         row_sum += tl.exp(excess)
     return acc / tl.where(row_sum == 0, 1.0, row_sum)[:, None]  # padding has no keys

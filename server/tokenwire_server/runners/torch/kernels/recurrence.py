@@ -17,7 +17,7 @@ from tokenwire_server.runners.torch.kernels import launching
 SPAN_COLUMNS = 4
 _SPAN = tl.constexpr(SPAN_COLUMNS)
 _ROW_TILE, _CHANNEL_TILE = tl.constexpr(16), tl.constexpr(128)
-_STATE_TILE_VALUES = 4096  # of the state, which a program keeps in registers
+_STATE_TILE_VALUES = 4096  # how many values of the state a program keeps in registers
 
 
 def span_table(batch: Batch) -> NDArray[np.int32]:
@@ -45,7 +45,7 @@ def _inputs(
     earliest: tl.tensor,
     CHANNELS: tl.constexpr,
 ) -> tl.tensor:
-    """The inputs of a span's `tokens`. Those before it count back from the end of its `history`."""
+    """The inputs of a span's `tokens`. A negative token counts back from the end of its `history`."""
     new = tl.load(x + tokens * CHANNELS, wanted & (tokens >= 0), other=0.0)
     return new + tl.load(history + tokens * CHANNELS, wanted & (tokens < 0) & (tokens >= earliest), other=0.0)
 

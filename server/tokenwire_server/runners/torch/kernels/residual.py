@@ -54,7 +54,7 @@ def _add_and_norm(
 
 
 def add_and_norm(residual: Residual, hidden: Tensor, branch: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Without a branch it only norms `hidden`, which may be a column range of a wider tensor."""
+    """Add `branch`, if any, to `hidden` and norm it. `hidden` may be columns of a wider tensor."""
     rows, width = hidden.shape
     total = hidden if branch is None else hidden.new_empty(rows, width)
     normed = hidden.new_empty(rows, width) if residual.next_norm else total

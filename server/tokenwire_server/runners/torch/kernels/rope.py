@@ -27,7 +27,7 @@ def _rotated(
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> tl.tensor:
-    """Load the heads at these addresses, and norm and rotate them. The first three are [heads, 1]."""
+    """Load, norm and rotate the heads at these addresses. The first three arguments are [heads, 1]."""
     columns = tl.arange(0, HEAD_TILE)[None, :]
     x = tl.load(heads + columns, real & (columns < HEAD), other=0.0).to(tl.float32)
     if weight is not None:
@@ -82,7 +82,7 @@ def _rotate_and_write(
     INTERLEAVED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """Heads are numbered through all rows. There are fewer of keys, so the later programs have none."""
+    """Heads are numbered through all rows. KV heads are fewer, so the later programs get only queries."""
     numbers = (tl.program_id(0) * TILE + tl.arange(0, TILE))[:, None]
     columns = tl.arange(0, HEAD_TILE)[None, :]
     rows = numbers // HEADS

@@ -36,7 +36,7 @@ _MOST_GROUPS = 4096  # a program holds all of a row's maxima in registers
 _TILE = 4096  # columns for each program that finds maxima
 _WARP_LANES = 32 * 4  # a thread loads 4 columns at once
 _LANES = 16 * _WARP_LANES
-_DEPTH = 4  # such loads that a thread has in flight
+_DEPTH = 4  # how many 4-column loads a thread has in flight
 _THRESHOLDS = 8  # for each pass of a search; more would cost more instructions than the passes they save
 
 _GREEDY_BELOW = tl.constexpr(GREEDY_BELOW)

@@ -27,7 +27,7 @@ _LONGEST = 4500  # past the usual window, and enough for every split
 _CHUNK = 20
 _EXPERTS, _TOP_K = 3, 2
 _SCORE_SPREAD = 2.0  # so that some keys matter far more than others
-# Each is a span's start and length. They cross a tile of rows, and some are shorter than a convolution.
+# Each span's start and length. The spans cross a tile of rows, and some are shorter than a convolution.
 _RECURRENT_SPANS = ((0, 1), (9, 1), (0, 2), (9, 18))
 
 
@@ -43,7 +43,7 @@ class AttentionShape:
 
 
 class SelfTest(KernelContext):
-    """A forward pass on it tests each kernel, the first time that the pass launches it in some form."""
+    """A forward context that tests each kernel the first time that it is launched in a new form."""
 
     def __init__(self, layer_numbers: dict[str, int], context_tokens: int) -> None:
         super().__init__(Batch.of([Span([0] * 3, 0, [0], 3)]), layer_numbers)
@@ -125,7 +125,7 @@ def _contexts(batch: Batch) -> tuple[KernelContext, ForwardContext]:
 
 
 def _random_like(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Other values in the same strides. The model's own could be too small to show a fault."""
+    """Random values in the same strides. The model's own values could be too small to show a fault."""
     random = random_tensors(tensors[0].device, tensors[0].dtype)
     return [
         (2 * random(len(t) * max(t.stride(0), t[0].numel()))).as_strided(t.shape, t.stride()) for t in tensors
@@ -211,7 +211,7 @@ def check_adapters(
 
 
 def _check_rows(operation: str, settings: object, *tensors: Tensor | None) -> None:
-    """For an operation that takes each row alone."""
+    """Test the kernel of a row-wise operation against plain torch."""
     rows = _random_like([tensor for tensor in tensors if tensor is not None])
     absent = [None] * (len(tensors) - len(rows))
     kernels, plain = (getattr(context, operation) for context in _contexts(Batch.of([Span([0], 0, [0], 0)])))
@@ -220,7 +220,7 @@ def _check_rows(operation: str, settings: object, *tensors: Tensor | None) -> No
 
 
 def _check_experts(stack: Tensor) -> None:
-    """On a stack's last experts, which lie farthest into it, and with both sizes of tile."""
+    """Test the experts' kernel with both tile sizes, on the last experts, whose offsets are largest."""
     random, stack = random_tensors(stack.device, stack.dtype), stack[-_EXPERTS:]
     kernels, plain = _contexts(Batch.of([Span([0], 0, [0], 0)]))
     for count in (2, _EXPERTS * MANY_ROWS + 1):

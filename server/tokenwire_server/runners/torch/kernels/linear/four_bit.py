@@ -55,7 +55,7 @@ class FourBit:
         )
 
     def saved(self) -> Quantized | Int4:
-        """With its codes in the order that they were saved in. Its scales stay rounded."""
+        """The matrix with its codes back in the checkpoint's order. Its scales stay rounded."""
         matrix = self.matrix
         return replace(matrix, codes=_shuffled(matrix, self.group, torch.argsort)) if self.group else matrix
 

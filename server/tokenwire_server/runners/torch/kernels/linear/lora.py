@@ -57,7 +57,7 @@ def _tile(
     entry = tl.load(tile + 2).to(tl.pointer_type(tl.int64)) + layer * _ENTRY
     expert = 0
     if STACKED:
-        start = tl.program_id(1) // _ROWS * tokens  # of the rows for one of the top k
+        start = tl.program_id(1) // _ROWS * tokens  # the first row of this top-k choice
         first += start + tl.program_id(1) % _ROWS
         end = tl.minimum(start + end, first + 1)
         expert = tl.load(experts + first, first < end, other=0).to(tl.int32)
@@ -67,7 +67,7 @@ def _tile(
 
 @triton.jit
 def _own(first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
-    """Of an argument for each layer, this program's."""
+    """Of three arguments, one for each layer in the launch, the one for this program's layer."""
     return tl.where(tl.program_id(2) == 0, first, tl.where(tl.program_id(2) == 1, second, third))
 
 

@@ -34,11 +34,11 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     spread: bool = True  # whether each split has a program
-    inputs: int = 128  # of repacked weights. With 256, Triton 3.6 waits for each of Hopper's products
+    inputs: int = 128  # the K tile of repacked weights. At 256, Triton 3.6 waits for each Hopper product
 
 
-# By the fewest rows that each serves. Each tile of outputs reads all rows from L2, so more rows want wider
-# tiles. Only Hopper has the shared memory for a tile of 128 rows.
+# Tilings, by the fewest rows that each serves. Each tile of outputs reads all rows from L2, so more rows want
+# wider tiles. Only Hopper has the shared memory for a tile of 128 rows.
 TILINGS = {
     1: Tiling(16, 64, 4, 6),
     17: Tiling(32, 128, 4, 4),
@@ -50,10 +50,10 @@ HOPPER_TILINGS = TILINGS | {
     65: Tiling(128, 128, 8, 3),
     257: Tiling(128, 128, 8, 3, spread=False),
 }
-PROGRAMS = 256  # that the splits should come to with the smallest tiles: two for each SM of an H100
+PROGRAMS = 256  # split-K aims at this many programs with the smallest tiles: two for each SM of an H100
 _SMALLEST = TILINGS[1]
 _SPLIT_STEP, _SHORTEST_SPLIT = 256, 512  # in inputs; every tile's width divides the step
-_OTHER_TILE_BYTES = 128  # of a row of x, beside weights that are not repacked and so take more room
+_OTHER_TILE_BYTES = 128  # a tile's bytes of each row of x, where weights are not repacked and take more room
 
 
 @triton.jit
