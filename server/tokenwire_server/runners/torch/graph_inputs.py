@@ -52,18 +52,18 @@ class _Arrays:
     """Named arrays in one block of bytes, on the host and on the device alike."""
 
     def __init__(self, shapes: dict[str, tuple[type, tuple[int, ...]]], device: torch.device) -> None:
-        self._running_set: dict[str, slice] = {}
+        self._slices: dict[str, slice] = {}
         end = 0
         for name, (kind, shape) in shapes.items():
             start = end + -end % _ALIGNMENT
-            self._running_set[name] = slice(start, end := start + np.dtype(kind).itemsize * math.prod(shape))
+            self._slices[name] = slice(start, end := start + np.dtype(kind).itemsize * math.prod(shape))
         self._host, self._device = np.zeros(end, np.uint8), torch.zeros(end, dtype=torch.uint8, device=device)
         self.host: dict[str, NDArray[Any]] = {}
         self.device: dict[str, Tensor] = {}
         for name, (kind, shape) in shapes.items():
-            self.host[name] = self._host[self._running_set[name]].view(kind).reshape(shape)
+            self.host[name] = self._host[self._slices[name]].view(kind).reshape(shape)
             self.device[name] = (
-                self._device[self._running_set[name]].view(getattr(torch, kind.__name__)).view(shape)
+                self._device[self._slices[name]].view(getattr(torch, kind.__name__)).view(shape)
             )
 
     def put(self, name: str, values: Any, length: int, padding: int = 0) -> None:
@@ -74,7 +74,7 @@ class _Arrays:
 
     def upload(self, last: str, used: int) -> None:
         """Copy all to the device, up to the first `used` values of the array `last`."""
-        end = self._running_set[last].start + used * self.host[last].itemsize
+        end = self._slices[last].start + used * self.host[last].itemsize
         gpu.upload_into(self._device[:end], self._host[:end])
 
 
