@@ -11,6 +11,7 @@ import psutil
 _MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
 # The kernel lists shared memory and tmpfs files with the file cache, but cannot drop them.
 _HELD_V2, _HELD_V1 = ("anon", "shmem"), ("total_rss", "total_shmem")
+_OMP_PAUSE_SOFT = 1
 
 
 def compute_threads(root: Path = Path("/")) -> int:
@@ -46,6 +47,16 @@ def return_freed_memory() -> None:
     """Return freed heap memory to the OS. After loading, glibc can hold more than the model's size."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def end_compute_threads() -> None:
+    """End the OpenMP threads that torch has started for the calling thread, which has done its computing.
+
+    While more of them exist than there are CPUs, GNU OpenMP sleeps between operations and does not spin.
+    That doubles the time of a small model's step on another thread.
+    """
+    if pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None):
+        pause(_OMP_PAUSE_SOFT)
 
 
 def _core_of(cpu: int, root: Path) -> str:

@@ -9,7 +9,12 @@ from tokenwire_server.api.errors import LoadError, RequestError, StartupError
 from tokenwire_server.api.prefill import PoolRequest
 from tokenwire_server.api.reply import ModelInfo
 from tokenwire_server.api.request import Envelope, Truncation
-from tokenwire_server.config.resources import available_memory, compute_threads, return_freed_memory
+from tokenwire_server.config.resources import (
+    available_memory,
+    compute_threads,
+    end_compute_threads,
+    return_freed_memory,
+)
 from tokenwire_server.config.settings import MOST_DEFAULT_QUEUED, Config
 from tokenwire_server.engine.backend import Backend
 from tokenwire_server.engine.blocking_job import BlockingJob
@@ -39,6 +44,7 @@ def deploy(config: Config) -> Deployment:
                 registry.load(name, source)
             except LoadError as error:
                 raise LoadError(f"--adapter {name}: {error}") from None
+        end_compute_threads()
         _warm_up(started.backend, registry.preparer(""))
     except BaseException:
         started.backend.close()

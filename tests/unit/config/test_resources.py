@@ -3,9 +3,11 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
 
+from tests.support.server import at_once, wait_until
 from tokenwire_server.api.errors import StartupError
-from tokenwire_server.config.resources import available_memory, compute_threads
+from tokenwire_server.config.resources import available_memory, compute_threads, end_compute_threads
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import KVCacheSpec
 from tokenwire_server.startup import capacity
@@ -116,3 +118,24 @@ def test_the_running_requests_follow_the_threads(monkeypatch):
 def test_a_cache_that_cannot_work_is_refused(monkeypatch, settings, cause):
     with pytest.raises(StartupError, match=cause):
         plan(monkeypatch, 2, 32, **settings)
+
+
+def test_a_thread_can_end_its_compute_threads_and_compute_again():
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    def compute_twice():
+        torch.set_num_threads(2)
+        before = threads()
+        torch.ones(2**20).sum()
+        started = threads() - before
+        assert started
+        end_compute_threads()
+        wait_until(lambda: not started & threads())
+        assert torch.ones(2**20).sum() == 2**20
+
+    usual = torch.get_num_threads()
+    try:
+        at_once(compute_twice)
+    finally:
+        torch.set_num_threads(usual)

@@ -22,7 +22,7 @@ from tokenwire_server.api.errors import (
 from tokenwire_server.api.prefill import PoolRequest, ScoreRequest
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.api.request import RawRequest
-from tokenwire_server.config.resources import return_freed_memory
+from tokenwire_server.config.resources import end_compute_threads, return_freed_memory
 from tokenwire_server.config.settings import Config
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.backend import Status
@@ -206,6 +206,8 @@ class EngineHost:
                 registry.unload(change.name)
         except LoadError as error:
             raise InvalidRequestError("source", str(error)) from None
+        finally:
+            end_compute_threads()
         self._announce()
         return loaded
 
