@@ -16,9 +16,9 @@ def server():
         yield server
 
 
-def test_it_streams_through_generate_as_transformers_answers(server):
+def test_it_streams_as_transformers_answers(server):
     info = server.client.info()
-    assert (info.backend, info.encoder_decoder, info.context_tokens) == ("generate", True, 512)
+    assert (info.backend, info.encoder_decoder, info.context_tokens) == ("batching", True, 512)
     ask = partial(server.client.generate, PROMPT, temperature=0, max_new_tokens=30, top_logprobs=0)
     reference = Reference(FLAN)
     expected = reference.answer({"prompt": PROMPT}, 30)

@@ -1,6 +1,7 @@
 """A job that generates a reply: its sampler, its detokenizer and its reply parser."""
 
 import time
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tokenwire_server.api.errors import NonFiniteLogitsError
@@ -35,7 +36,7 @@ class GenerationJob(Job):
         parser: ReplyParser | None = None,
     ) -> None:
         super().__init__(request, deliver)
-        self.vocabulary = vocabulary
+        self.vocabulary, self.decoder_start_id = vocabulary, decoder_start_id
         # An encoder-decoder model's reply is a text of its own, and its penalties do not see the prompt.
         history = request.prompt_ids
         if decoder_start_id is not None:
@@ -130,6 +131,14 @@ class GenerationJob(Job):
         if reason is not None:
             chunk.summary, self.over = self._summary(reason), True
         return chunk
+
+    def accept_all(self, outputs: Iterable[SamplerOutput]) -> Iterator[Chunk]:
+        """The chunks of a whole reply, such as a search's best beam."""
+        for output in outputs:
+            if not self.over:
+                yield self.accept(self.advance(output))
+        if not self.over:
+            raise RuntimeError("the search returned before the reply ended")
 
     def _summary(self, reason: FinishReason) -> Summary:
         request, arrival = self.request, self.request.envelope.arrival

@@ -102,7 +102,7 @@ def candidates(scores: Logits, sampling: Sampling) -> tuple[NDArray[np.intp], Lo
     """The ids that survive top-k, top-p, min-p and typical-p, ascending, and their weights, up to 1."""
     token_ids = None  # all of them
     if 0 < sampling.top_k < scores.size:
-        token_ids = _top(scores, sampling.top_k)
+        token_ids = top_indices(scores, sampling.top_k)
         scores = scores[token_ids]
     weights = scores - scores.max()
     with np.errstate(over="ignore"):  # a huge gap becomes -inf, which is the right weight of 0
@@ -120,7 +120,7 @@ def candidates(scores: Logits, sampling: Sampling) -> tuple[NDArray[np.intp], Lo
     return kept if token_ids is None else token_ids[kept], weights
 
 
-def _top(scores: Logits, count: int) -> NDArray[np.intp]:
+def top_indices(scores: Logits, count: int) -> NDArray[np.intp]:
     """Indices of the `count` best scores, and of any that tie with the last of those."""
     # The column maxima are distinct entries, so the count-th largest is a lower bound that few scores pass.
     columns = min(scores.size, max(CHUNK, 4 * count))
@@ -182,15 +182,20 @@ def _locate(weights: Logits, fraction: float) -> int:
     return start + int(bounds.searchsorted(fraction * bounds[-1], side="right"))
 
 
+def log_softmax(logits: Logits) -> Logits:
+    logprobs: Logits = logits - logits.max()
+    logprobs -= np.log(np.exp(logprobs).sum())
+    return logprobs
+
+
 def logprobs_of(logits: Logits, token_id: int, top: int, size: int, gaps: Ids) -> tuple[float, TopLogprobs]:
     """The token's logprob under the raw logits, and those of the `top` likeliest real tokens."""
-    logprobs = logits - logits.max()
-    logprobs -= np.log(np.exp(logprobs).sum())
+    logprobs = log_softmax(logits)
     if not top:
         return float(logprobs[token_id]), ()
     real = logprobs[:size]
     real[gaps] = -np.inf
     top = min(top, real.size - gaps.size)
-    top_ids = _top(real, top)
+    top_ids = top_indices(real, top)
     ranked = top_ids[np.argsort(-real[top_ids], kind="stable")[:top]].tolist()
     return float(logprobs[token_id]), tuple((other, float(real[other])) for other in ranked)

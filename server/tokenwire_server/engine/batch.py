@@ -40,6 +40,11 @@ class Span:
     # The sliding-window layers' block table, if not `blocks`. Entries before the window are arbitrary.
     window_blocks: Sequence[int] = ()
     images: Sequence[PlacedImage] = ()  # all of the sequence's
+    # An encoder-decoder model's sequence starts with the encoder's tokens, which are always in one span
+    # with the decoder's first. Their slots in the KV cache hold the keys and values of cross-attention.
+    encoder_length: int = 0
+    # In a beam search, the decoder's tokens are a tree. This has each one's parent among them, or -1.
+    parents: Sequence[int] = ()
 
 
 class Spans(NamedTuple):
@@ -52,6 +57,8 @@ class Spans(NamedTuple):
     rope_offsets: Sequence[int]
     state_slots: Sequence[Sequence[int]] | None  # None if the model has no recurrent state
     images: Sequence[Sequence[PlacedImage]]
+    encoder_lengths: Sequence[int]
+    parents: Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +76,8 @@ class Batch:
     adapters: Sequence[Any]  # [spans]
     images: ImageRows | None = None
     draws: Draws | None = None  # lets a runner sample in the same launch
+    encoder_lengths: Sequence[int] = ()  # [spans]
+    parents: Sequence[Sequence[int]] = ()  # [spans]
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> Self:
@@ -83,6 +92,8 @@ class Batch:
             [span.rope_offset for span in spans],
             [span.state_slots for span in spans],
             [span.images for span in spans],
+            [span.encoder_length for span in spans],
+            [span.parents for span in spans],
         )
         token_ids = [token_id for span in spans for token_id in span.token_ids]
         return cls.laid_out(token_ids, columns, block_tables, window_tables)
@@ -123,6 +134,8 @@ class Batch:
             adapters=spans.adapters,
             images=image_rows,
             draws=draws,
+            encoder_lengths=spans.encoder_lengths,
+            parents=spans.parents,
         )
 
 

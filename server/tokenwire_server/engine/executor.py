@@ -12,11 +12,12 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
-from tokenwire_server.api.errors import RequestError
+from tokenwire_server.api.errors import InvalidRequestError, RequestError
+from tokenwire_server.decoding.beams import BeamSearch
 from tokenwire_server.decoding.generation_job import GenerationJob
 from tokenwire_server.decoding.host_sampling import sample
 from tokenwire_server.decoding.sampler_io import SamplerInput, SamplerOutput
-from tokenwire_server.engine.batch import Runner, StepLogits, placeholder_id
+from tokenwire_server.engine.batch import Runner, StepLogits, blocks_for, placeholder_id
 from tokenwire_server.engine.persistent_batch import Work
 from tokenwire_server.engine.scheduler import Scheduler
 from tokenwire_server.engine.sequence import Sequence
@@ -119,7 +120,7 @@ class Executor:
             job, end = sequence.generation, end + logit_count
             if not _is_running(work):
                 continue
-            if not (logit_count and job and start + length >= len(sequence.tokens)):
+            if sequence.search or not (logit_count and job and start + length >= len(sequence.tokens)):
                 parts.append((work, end, None))
                 continue
             row = end - 1 - len(draft)
@@ -160,6 +161,8 @@ class Executor:
                         _score(work, sampled.logits, end)
                     if job and work.draft:
                         self._verify(work, job, sampled.logits, end, drawn)
+                    elif job and sequence.search and work.logit_count:
+                        self._search(work, job, sequence.search, sampled.logits, end)
                     elif job and row is not None:
                         _take(sequence, job, drawn[row])
                     succeeded.append(work)
@@ -195,6 +198,20 @@ class Executor:
                 break
         self._cache.commit(sequence, 1 + index)
 
+    def _search(
+        self, work: Work, job: GenerationJob, search: BeamSearch, logits: StepLogits, end: int
+    ) -> None:
+        """Take one step of a beam search, and send the best reply once it has ended."""
+        work.sequence.tokens += search.step(logits.fetch(end - work.logit_count, end))
+        if not search.beams:
+            for chunk in job.accept_all(search.best.outputs):
+                job.emit(chunk)
+        elif blocks_for(len(work.sequence.tokens)) > self._cache.pool.size:
+            raise InvalidRequestError(
+                "sampling.num_beams",
+                "the beams have outgrown the KV cache; ask for fewer, or for fewer tokens",
+            )
+
     def _withdraw(self, keys: list[bytes]) -> None:
         """Uncache blocks that may hold NaN, and preempt each sequence that has had a prefix hit on them."""
         self._cache.forget(keys)
@@ -217,13 +234,13 @@ def _is_running(work: Work) -> bool:
 
 def _needs_the_host(work: Work) -> bool:
     """Whether the host reads this work's logits, which the next step would overwrite."""
-    return work.sequence.job.scoring_prompt or bool(work.draft)
+    return work.sequence.job.scoring_prompt or bool(work.draft or work.sequence.search)
 
 
 def _score(work: Work, logits: StepLogits, end: int) -> None:
     if count := work.logit_count:
-        job = work.sequence.job
-        chunk = job.score_prompt(logits.fetch(end - count, end), work.start + work.length - count)
+        job, position = work.sequence.job, work.start + work.length - count - work.sequence.encoder_length
+        chunk = job.score_prompt(logits.fetch(end - count, end), position)
         if chunk.prompt_logprobs:
             job.emit(chunk)
 

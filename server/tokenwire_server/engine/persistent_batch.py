@@ -75,6 +75,8 @@ class PersistentBatch:
             [sequence.rope_offset for sequence in sequences],
             [sequence.state_slots for sequence in sequences] if sequences[0].state_slots else None,
             [sequence.images for sequence in sequences],
+            [sequence.encoder_length for sequence in sequences],
+            [sequence.search.parents if sequence.search else () for sequence in sequences],
         )
         draws = self._draws(sequences, rows, logit_counts)
         return Batch.laid_out(token_ids, spans, tables[0], tables[-1], draws)

@@ -30,8 +30,8 @@ class _Budget:
     """One step's token budget, and how much of it each sequence has been given."""
 
     def __init__(self, tokens: int, cache: KVCache, decoding: list[Sequence]) -> None:
-        """Each of the `decoding` sequences gets its one token."""
-        self.given = dict.fromkeys(decoding[:tokens], 1)
+        """Each of the `decoding` sequences gets its token, or one for each beam, which count as one."""
+        self.given = {sequence: sequence.sampled_rows for sequence in decoding[:tokens]}
         self.left, self._scorable, self._cache = tokens - len(self.given), MAX_SCORED_TOKENS, cache
 
     def has_any_for(self, sequence: Sequence) -> bool:
@@ -39,12 +39,12 @@ class _Budget:
 
     def give(self, sequence: Sequence, most: int) -> None:
         job, start = sequence.job, sequence.computed + self.given.get(sequence, 0)
-        unscored = max(0, job.first_scored_row - start) if job.scoring_prompt else most
+        unscored = max(0, sequence.first_scored_row - start) if job.scoring_prompt else most
         end = self._cache.span_end(sequence)
         count = min(end - start, most, self.left, unscored + self._scorable)
-        if sequence.images and count and (image := sequence.image_around(start + count)):
-            # A bidirectional image cannot be split. It may exceed the budget, or decodes would starve it.
-            count = image.stop - start if image.stop <= end else max(0, image.start - start)
+        if count and (run := sequence.unsplittable_around(start + count)):
+            # The run may exceed the budget, or decodes would starve it.
+            count = run.stop - start if run.stop <= end else max(0, run.start - start)
         if count:
             self.given[sequence] = self.given.get(sequence, 0) + count
             self.left = max(0, self.left - count)
@@ -77,7 +77,7 @@ class Scheduler:
         decoding, prefills = list[Sequence](), list[Sequence]()
         for sequence in self.running_set.running:
             count = len(sequence.tokens) - sequence.computed
-            if count > 1 or sequence.job.scoring_prompt:
+            if count > sequence.sampled_rows or sequence.job.scoring_prompt:
                 prefills.append(sequence)
             elif count and not sequence.is_masking:
                 decoding.append(sequence)
@@ -87,9 +87,9 @@ class Scheduler:
         step = []
         for sequence, count in budget.given.items():
             start = sequence.computed
-            logit_count = 1 if start + count == len(sequence.tokens) else 0
+            logit_count = sequence.sampled_rows if start + count == len(sequence.tokens) else 0
             if sequence.job.scoring_prompt:
-                logit_count = min(count, max(0, start + count - sequence.job.first_scored_row))
+                logit_count = min(count, max(0, start + count - sequence.first_scored_row))
             step.append(Work(sequence, start, count, logit_count))
         if self._speculate and (drafts := self._drafts(step, budget.left)):
             step = [work.with_draft(draft) if (draft := drafts.get(work.sequence)) else work for work in step]

@@ -1,5 +1,6 @@
 """A request's tokens as the scheduler and the KV cache see them."""
 
+from tokenwire_server.decoding.beams import BeamSearch
 from tokenwire_server.decoding.generation_job import GenerationJob
 from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.batch import BLOCK_TOKENS
@@ -9,7 +10,11 @@ from tokenwire_server.engine.speculation.prompt_lookup import PromptLookup
 
 
 class Sequence:
-    """A prompt and its reply so far, of which the first `computed` tokens are in its blocks."""
+    """A prompt and its reply so far, of which the first `computed` tokens are in its blocks.
+
+    An encoder-decoder model's tokens are the encoder's and then the decoder's. A beam search appends one
+    token for each beam in each step, so its beams share their blocks and nothing is ever reordered.
+    """
 
     def __init__(self, job: Job, number: int) -> None:
         self.job = job
@@ -17,7 +22,12 @@ class Sequence:
         self.number = number  # in the order of arrival
         self.tenant = job.tenant
         self.is_masking = False  # whether its next grammar mask is being computed on another thread
-        self.tokens = list(job.request.prompt_ids)
+        encoder_ids, prompt_ids = job.request.encoder_ids, job.request.prompt_ids
+        if self.generation and (start_id := self.generation.decoder_start_id) is not None:
+            encoder_ids, prompt_ids = prompt_ids, [start_id]
+        self.tokens, self.encoder_length = [*encoder_ids, *prompt_ids], len(encoder_ids)
+        has_beams = job.request.sampling.num_beams > 1
+        self.search = BeamSearch(self.generation) if self.generation and has_beams else None
         self.awaits_token = (
             False  # whether the last token is a placeholder for one that a step in flight samples
         )
@@ -46,6 +56,15 @@ class Sequence:
     def tokens_to_compute(self) -> int:
         return len(self.tokens) - self.computed
 
+    @property
+    def first_scored_row(self) -> int:
+        return self.encoder_length + self.job.first_scored_row
+
+    @property
+    def sampled_rows(self) -> int:
+        """How many of the last tokens need logits for the next."""
+        return len(self.search.beams) if self.search else 1
+
     def append(self, token_id: int) -> None:
         """Add a token, in place of the placeholder if there is one."""
         if self.awaits_token:
@@ -71,7 +90,11 @@ class Sequence:
             keys.append(block_key(keys[-1], self.tokens[start:end], digests))
         return keys[index + 1]
 
-    def image_around(self, position: int) -> range | None:
-        """The bidirectional image tokens that a span would split if it stopped at `position`."""
-        runs = (run for image in self.images for run in image.bidirectional)
+    def unsplittable_around(self, position: int) -> range | None:
+        """The tokens that must share a step, and that a span would split if it stopped at `position`.
+
+        They are a bidirectional image, an encoder's input with the decoder's first token, or the beams' last.
+        """
+        runs = [run for image in self.images for run in image.bidirectional]
+        runs += range(self.encoder_length + 1), range(len(self.tokens) - self.sampled_rows, len(self.tokens))
         return next((run for run in runs if run.start < position < run.stop), None)

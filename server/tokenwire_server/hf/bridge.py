@@ -1,7 +1,7 @@
 """The bridge from a transformers model to plain data: its ModelSpec and its Weights."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -39,33 +39,26 @@ class _Held(dict[str, Any]):
         return weight
 
 
-class Bridge:
-    """Shares the model's tensors. Raises UnsupportedError, with the cause, if it has no spec."""
+class WeightBridge:
+    """Shares the tensors of the modules at `roots`. The head goes first, so that a tied entry is linear."""
 
-    def __init__(self, model: Any, with_head: bool = True) -> None:
-        _check_family(model)
-        self.decoder_path = decoder_path(model)
-        self.head_path = _path_of(model, model.get_output_embeddings()) if with_head else None
+    def __init__(self, model: Any, roots: Iterable[str | None]) -> None:
         self._held = _Held()
         entries, by_memory, devices = {}, dict[object, Entry](), set()
-        for name, module, tensor in self._tensors(model):
+        for name, module, tensor in self._tensors(model, roots):
             memory = (tensor.data_ptr() or id(tensor), tensor.shape)  # which tied weights share
             entries[name] = by_memory[memory] = by_memory.get(memory) or self._entry(
                 name, module, tensor, model.dtype
             )
             devices.add(tensor.device)
         self.weights = Weights(entries, model.dtype, frozenset(devices))
-        self.spec: ModelSpec = families.describe(
-            model.config, self.weights, self.decoder_path, self.head_path
-        )
 
     def release(self) -> None:
         """From now on let go of each matrix as it is read, so that memory never holds it twice."""
         self._held.is_releasing = True
 
-    def _tensors(self, model: Any) -> Iterator[tuple[str, Any, Any]]:
-        """The decoder's and the head's saved tensors. The head's are first, so a tied entry is linear."""
-        for root in (self.head_path, self.decoder_path):
+    def _tensors(self, model: Any, roots: Iterable[str | None]) -> Iterator[tuple[str, Any, Any]]:
+        for root in roots:
             if root is not None:
                 for path, module in model.get_submodule(root).named_modules(prefix=root):
                     for name, tensor in (*module._parameters.items(), *module._buffers.items()):
@@ -88,10 +81,27 @@ class Bridge:
         return Entry(shape, tensor.dtype, read, tensor.kind if is_packed else "", is_linear)
 
 
-def _check_family(model: Any) -> None:
+class Bridge(WeightBridge):
+    """A decoder's weights and spec. Raises UnsupportedError, with the cause, if it has no spec."""
+
+    def __init__(self, model: Any, with_head: bool = True) -> None:
+        _check_family(model)
+        self.decoder_path = decoder_path(model)
+        self.head_path = _path_of(model, model.get_output_embeddings()) if with_head else None
+        super().__init__(model, (self.head_path, self.decoder_path))
+        self.spec: ModelSpec = families.describe(
+            model.config, self.weights, self.decoder_path, self.head_path
+        )
+
+
+def check_own_class(model: Any) -> None:
     # Remote code may take the name of one of transformers' classes and compute something else.
     if not type(model).__module__.startswith("transformers.models."):
         raise UnsupportedError(f"{type(model).__name__} is not one of transformers' own classes")
+
+
+def _check_family(model: Any) -> None:
+    check_own_class(model)
     if not families.family_of(model.config):
         raise UnsupportedError(f"{type(model).__name__} is not in its table of families")
     # transformers limits a prompt's Mamba time steps and not a reply's, so no one answer would be right.

@@ -69,6 +69,15 @@ def reference_rows(
 
 
 @torch.inference_mode()
+def decoder_rows(model: Any, tokens: Sequence[int], encoder_length: int, updates: Updates | None) -> Tensor:
+    """An encoder-decoder model's logits. The first `encoder_length` tokens go to its encoder."""
+    hooks, ids = AdapterHooks(model), torch.tensor([tokens], device=model.device)
+    with hooks.applied_throughout(updates and hooks.prepare(updates)):
+        inputs = {"input_ids": ids[:, :encoder_length], "decoder_input_ids": ids[:, encoder_length:]}
+        return model(**inputs, use_cache=False).logits[0]  # type: ignore[no-any-return]
+
+
+@torch.inference_mode()
 def reference_reply(
     model: Any, tokenizer: Any, prompt_ids: Sequence[int], settings: Mapping[str, Any], processors: list[Any]
 ) -> list[int]:

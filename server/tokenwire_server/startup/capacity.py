@@ -49,8 +49,13 @@ def step_limits(config: Config, on_gpu: bool) -> tuple[int, int]:
     return max_running, max(_STEP_TOKENS_GPU if on_gpu else _STEP_TOKENS_CPU, 2 * max_running)
 
 
-def plan_capacity(config: Config, spec: KVCacheSpec, context: int, gpu_room: int | None = None) -> Capacity:
-    """Size the engine. `gpu_room` is the bytes free on the GPUs for a cache, beside the largest step."""
+def plan_capacity(
+    config: Config, spec: KVCacheSpec, context: int, gpu_room: int | None = None, beams: int = 1
+) -> Capacity:
+    """Size the engine. `gpu_room` is the bytes free on the GPUs for a cache, beside the largest step.
+
+    A request may fill a context for each of its `beams`.
+    """
     max_running, step_tokens = step_limits(config, gpu_room is not None)
     free = available_memory() if gpu_room is None else gpu_room
     context_blocks, quota = blocks_for(context), window_quota(spec.window, step_tokens)
@@ -66,7 +71,7 @@ def plan_capacity(config: Config, spec: KVCacheSpec, context: int, gpu_room: int
             size = min(free // 2, max(_ROOMY_CPU_CACHE_BYTES, blocks + states, 2 * states))
         else:
             size = int(free * _GPU_FRACTION)
-        size = min(size, max_running * (unslid_bytes + request_state_bytes))
+        size = min(size, max_running * (beams * unslid_bytes + request_state_bytes))
     elif size > free:
         raise StartupError(f"--kv-cache-bytes is {size}, and only {free} bytes of memory are free")
 

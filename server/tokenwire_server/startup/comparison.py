@@ -50,6 +50,7 @@ class Expected:
     # In some models rounding can move a few rows far: a router's near-tie picks another expert, and a gated
     # delta head norms a result that may be near zero.
     is_unstable: bool = False
+    encoder_length: int = 0  # how many of the tokens go to an encoder
 
     def shortened(self) -> "Expected":
         """The text's start, as a cheap second sequence."""
@@ -178,9 +179,8 @@ class Comparison:
             # Sliding layers take the other sequence's numbers, which shows a runner that mixes the pools up.
             own, other, adapter = self._tables[index], self._tables[1 - index], self.adapters[index]
             tokens = text.tokens[start:end]
-            spans.append(
-                Span(tokens, start, own, min(known, most_logits), adapter, text.rope_offset, slots, other)
-            )
+            span = Span(tokens, start, own, min(known, most_logits), adapter, text.rope_offset, slots, other)
+            spans.append(replace(span, encoder_length=text.encoder_length))
         return Batch.of(spans)
 
 

@@ -26,6 +26,7 @@ from tokenwire_server.models import gpu, placement, rope
 from tokenwire_server.runners.torch import runner as torch_runner
 from tokenwire_server.serving.prepare.sampling_defaults import SamplingDefaults
 from tokenwire_server.startup.capacity import log_capacity
+from tokenwire_server.startup.encoder_decoder import build_encoder_decoder, check_encoder_decoder
 from tokenwire_server.startup.gpu.runner import build_on_gpu
 from tokenwire_server.startup.pooling import check_settings, start_padded
 from tokenwire_server.startup.runners import (
@@ -59,8 +60,9 @@ class StartedBackend:
 
 def start_backend(config: Config) -> StartedBackend:
     refusals: list[str] = []
-    runners = [name for name in _RUNNERS if config.backend != "generate" and config.runner in ("auto", name)]
     checkpoint = Checkpoint(config)
+    builders = _RUNNERS if checkpoint.metadata.decoder_start_id is None else _ENCODER_DECODER_RUNNERS
+    runners = [name for name in builders if config.backend != "generate" and config.runner in ("auto", name)]
     placement.log_faster_dtype(config.dtype, checkpoint.dtype, checkpoint.devices)
     if pooling := checkpoint.metadata.pooling:
         check_settings(config, pooling.task)
@@ -69,7 +71,7 @@ def start_backend(config: Config) -> StartedBackend:
     for name in runners:
         if config.draft_model and name != "native":
             break
-        check, verify = _RUNNERS[name]
+        check, verify = builders[name]
         was_built = False
         try:
             check(checkpoint)
@@ -101,7 +103,7 @@ def start_backend(config: Config) -> StartedBackend:
 def _why_not_batching(checkpoint: Checkpoint) -> str | None:
     config, metadata = checkpoint.model_config, checkpoint.metadata
     if config.is_encoder_decoder:
-        return "the model has an encoder"
+        return "the model has an encoder" if metadata.pooling else checkpoint.needs_peft
     if metadata.pooling and not (metadata.pooling.reads_logits or metadata.is_headless_decoder):
         return checkpoint.needs_peft or "the model is not a plain decoder"
     if rope.changes_within(config, metadata.context_tokens) and not rope.recompute_after(config):
@@ -112,7 +114,7 @@ def _why_not_batching(checkpoint: Checkpoint) -> str | None:
 def _why_beams(checkpoint: Checkpoint, config: Config) -> str | None:
     generation = checkpoint.metadata.generation
     beams = SamplingDefaults(generation.sampling, generation.rules, config).sampling.num_beams
-    return f"num_beams is {beams}" if beams > 1 else None
+    return f"num_beams is {beams}" if beams > 1 and checkpoint.metadata.decoder_start_id is None else None
 
 
 def _build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
@@ -124,6 +126,7 @@ _RUNNERS: dict[str, tuple[Callable[[Checkpoint], None], Callable[[Checkpoint, Co
     "native": (check_native, build_native),
     "torch": (check_torch, _build_torch),
 }
+_ENCODER_DECODER_RUNNERS = _RUNNERS | {"torch": (check_encoder_decoder, build_encoder_decoder)}
 
 
 def _start_batching(
@@ -132,6 +135,7 @@ def _start_batching(
     runner, capacity = verified.runner, verified.capacity
     log_capacity(capacity, runner.cache_spec)
     choice = f"batching on the {verified.title}, which matches transformers"
+    scores_prompts = not (checkpoint.metadata.pooling or checkpoint.model_config.is_encoder_decoder)
     execution = Execution(
         backend="batching",
         runner=name,
@@ -141,7 +145,7 @@ def _start_batching(
         dtype=placement.dtype_name(verified.dtype),
         context_tokens=capacity.context_tokens,
         max_running=capacity.max_running,
-        max_prompt_logprobs=0 if checkpoint.metadata.pooling else capacity.context_tokens,
+        max_prompt_logprobs=capacity.context_tokens if scores_prompts else 0,
     )
     # Speculate only on the native runner: it is batch-invariant, so draft tokens cannot change the output.
     speculate = config.speculation == "auto" and name == "native"

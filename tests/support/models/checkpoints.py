@@ -81,6 +81,14 @@ BART = {
     for side in ("encoder", "decoder")
     for name, size in {"layers": 2, "attention_heads": 4, "ffn_dim": 128}.items()
 }
+T5 = {
+    "d_kv": 8,
+    "d_ff": 96,
+    "num_hidden_layers": 3,
+    "num_decoder_layers": 2,
+    "pad_token_id": 2,
+    "decoder_start_token_id": 2,
+}
 RECIPES = {
     "llama": partial(save_random, model_type="llama"),
     "hybrid": partial(save_random, model_type="qwen3_5_text", head_dim=16, **scripted.HYBRID),
@@ -90,6 +98,7 @@ RECIPES = {
     "mistral": partial(save_random, model_type="mistral", sliding_window=32, shard_size="100KB"),
     "gpt2": partial(save_random, model_type="gpt2"),
     "bart": partial(save_random, model_type="bart", forced_eos_token_id=None, **BART),
+    "t5": partial(save_random, model_type="t5", feed_forward_proj="gated-gelu", **T5),
     "resized": save_resized,
     "scripted": scripted.save_scripted,
     "scripted_sentencepiece": scripted.save_scripted_sentencepiece,

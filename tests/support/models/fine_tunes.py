@@ -7,7 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+)
 
 from tests.support.devices import DEVICE
 from tests.support.models.reference import INPUTS, Reference
@@ -36,7 +42,8 @@ def load(folder, quantization=None, dtype="float32"):
     options = (
         {"quantization_config": BitsAndBytesConfig(**QUANTIZATIONS[quantization])} if quantization else {}
     )
-    model = AutoModelForCausalLM.from_pretrained(
+    seq2seq = AutoConfig.from_pretrained(folder).is_encoder_decoder
+    model = (AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM).from_pretrained(
         folder, dtype=dtype, attn_implementation="eager", device_map=device, **options
     )
     return model.requires_grad_(False)
@@ -106,6 +113,13 @@ RECIPES = {
     "ia3": Recipe("llama", kind="IA3Config"),
     "prompt_tuning": Recipe("llama", {"num_virtual_tokens": 4}, "PromptTuningConfig"),
 }
+ENCODER_DECODER_RECIPES = {
+    "t5_lora": lora("t5", target_modules="all-linear"),
+    "t5_dora": lora("t5", target_modules=["k", "v", "wi_1", "lm_head"], use_dora=True),
+    "t5_ia3": Recipe("t5", kind="IA3Config"),
+    "bart_dora": lora("bart", target_modules=["q_proj", "v_proj", "fc2"], use_dora=True),
+}
+_ALL_RECIPES = RECIPES | ENCODER_DECODER_RECIPES
 
 
 @dataclass(frozen=True)
@@ -130,8 +144,8 @@ class FineTunes:
     def __getitem__(self, name):
         if name not in self._built:
             folder = self._root / name
-            if name in RECIPES:
-                model = self._train(folder, RECIPES[name])
+            if name in _ALL_RECIPES:
+                model = self._train(folder, _ALL_RECIPES[name])
             elif name in QUANTIZATIONS:
                 model = load(self._checkpoints["llama"], name)
                 model.save_pretrained(folder)
@@ -141,10 +155,10 @@ class FineTunes:
                 folder = self._checkpoints[name]
                 model = load(folder)
             has_tokenizer = (folder / "tokenizer.json").exists()
-            reference = Reference(folder if has_tokenizer else self[RECIPES[name].base].folder, model)
+            reference = Reference(folder if has_tokenizer else self[_ALL_RECIPES[name].base].folder, model)
             answers = [reference.answer(case) for case in CASES]
-            if name in RECIPES:
-                base = self[RECIPES[name].base].answers
+            if name in _ALL_RECIPES:
+                base = self[_ALL_RECIPES[name].base].answers
                 assert [a.token_ids for a in answers] != [a.token_ids for a in base], (
                     "the adapter does nothing"
                 )
@@ -165,7 +179,8 @@ class FineTunes:
                 table.weight.data[-len(NEW_TOKENS) :].normal_(std=0.2)
         if "init_lora_weights" in recipe.settings:
             model.to(DEVICE)  # the server decomposes the base again there, and each device rounds its own way
-        config = getattr(peft, recipe.kind)(task_type="CAUSAL_LM", **recipe.settings)
+        task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+        config = getattr(peft, recipe.kind)(task_type=task, **recipe.settings)
         model = peft.get_peft_model(model, config).cpu()
         # In place of training. A fresh adapter changes nothing, and so would prove nothing.
         for parameter in model.parameters():

@@ -97,7 +97,7 @@ class KVCache:
         """Mark `count` more tokens as computed, cache the blocks that they fill, and return their keys."""
         start, sequence.computed = sequence.computed, sequence.computed + count
         filled, keys = range(start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS), []
-        for index in filled:
+        for index in () if sequence.encoder_length else filled:
             keys.append(sequence.prefix_key(index))
             self.pool.publish(sequence.blocks[index], keys[-1])
         if (len(sequence.blocks) - 1) * BLOCK_TOKENS >= len(sequence.tokens):  # rejected draft tokens
@@ -138,6 +138,8 @@ class KVCache:
         # The last token is always computed, for its logits; so is every token that has to be scored.
         job = sequence.job
         reusable = (job.first_scored_row if job.scoring_prompt else len(sequence.tokens) - 1) // BLOCK_TOKENS
+        if sequence.encoder_length:  # an encoder's block depends on the tokens after it, so none is cached
+            reusable = 0
         shared = self.pool.match(map(sequence.prefix_key, range(reusable)))
         if self.states:
             self.states.plan_snapshots(sequence, len(shared))

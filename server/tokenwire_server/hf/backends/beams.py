@@ -1,19 +1,17 @@
-"""Beam search by transformers' `generate`. A fork of the job's sampler edits each beam's scores."""
+"""Beam search by transformers' `generate`: for decoders, and as the reference for the engine's."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from tokenwire_server.api.errors import NonFiniteLogitsError
-from tokenwire_server.api.limits import MAX_STOP_BYTES
+from tokenwire_server.decoding.beams import Beam
 from tokenwire_server.decoding.generation_job import GenerationJob
-from tokenwire_server.decoding.host_sampling import edited, is_finite, sample
 from tokenwire_server.decoding.sampler import ending_ids
-from tokenwire_server.decoding.sampler_io import Logits, SamplerInput, SamplerOutput
+from tokenwire_server.decoding.sampler_io import Logits, SamplerOutput
 
 _Reply = tuple[int, ...]
 
@@ -26,13 +24,13 @@ class _Node:
     children: dict[int, "_Node"] = field(default_factory=dict)
 
 
-class BeamSearch:
+class ReferenceSearch:
     def __init__(self, job: GenerationJob) -> None:
         self._job = job
         self._root = _Node(SamplerOutput(0))
         self._start = 0  # of the reply, in `generate`'s sequences
-        self._beams = {_Reply(): (job.sampler.fork(), self._root)}
-        self._steps: dict[_Reply, tuple[Logits, SamplerInput]] = {}
+        self._beams = {_Reply(): (Beam.first(job), self._root)}
+        self._logprobs: dict[_Reply, Logits] = {}
 
     def run(self, generate: Callable[..., Any]) -> list[SamplerOutput]:
         """The tokens of the best beam. `generate` is the model's, with its inputs bound."""
@@ -67,40 +65,18 @@ class BeamSearch:
     def _edit(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         """A logits processor. In beam search, `scores` are logprobs."""
         self._start = self._start or input_ids.shape[1]
-        rows = scores.float().cpu().numpy()
-        if not is_finite(rows):
-            raise NonFiniteLogitsError
-        results, self._steps = np.full_like(rows, -np.inf), {}
-        for reply, row, result in zip(self._replies(input_ids), rows, results, strict=True):
-            inputs = self._beams[reply][0].next_input()
-            self._steps[reply] = row, inputs
-            if inputs.forced is None:
-                result[: inputs.size] = edited(row, inputs)
-            else:
-                result[inputs.forced] = 0
-        return torch.from_numpy(results).to(scores)
+        rows = [*zip(self._replies(input_ids), scores.float().cpu().numpy(), strict=True)]
+        self._logprobs = dict(rows)
+        edited = np.stack([self._beams[reply][0].scores(row) for reply, row in rows])
+        return torch.from_numpy(edited).to(scores)
 
     def _extend(self, input_ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
         """A stopping criterion, which sees all of a step's candidates before the best of them go on."""
         replies, beams = self._replies(input_ids), {}
         for reply in dict.fromkeys(replies):
-            (parent, node), (row, inputs) = self._beams[reply[:-1]], self._steps[reply[:-1]]
-            output, sampler = sample(row, replace(inputs, forced=reply[-1])), parent.fork()
-            sampler.advance(output)
-            beams[reply] = sampler, node.children.setdefault(reply[-1], _Node(output))
+            parent, node = self._beams[reply[:-1]]
+            beam = parent.after(reply[-1], self._logprobs[reply[:-1]])
+            beams[reply] = beam, node.children.setdefault(reply[-1], _Node(beam.outputs[-1]))
         self._beams = beams
-        ended = [self._job.over or self._has_stop(reply) for reply in replies]
+        ended = [self._job.over or beams[reply][0].has_stop for reply in replies]
         return torch.tensor(ended, device=input_ids.device)
-
-    def _has_stop(self, reply: _Reply) -> bool:
-        """Whether the job is sure to find a stop string. One that this misses still cuts the best beam."""
-        stops, vocabulary = self._job.request.sampling.stop, self._job.vocabulary
-        if not stops or self._job.stops_skip_thought:
-            return False
-        text = b""
-        for token_id in reply[-MAX_STOP_BYTES:]:
-            is_text = token_id in vocabulary and token_id not in vocabulary.special_ids
-            text = text + vocabulary.bytes_of(token_id) if is_text else b""
-        # The space that starts an encoder-decoder model's reply is not part of its text.
-        text = text if self._start > 1 else text.removeprefix(b" ")
-        return any(stop.encode() in text for stop in stops)

@@ -32,7 +32,7 @@ from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.backend import CLOSE_SECONDS, EngineStats
 from tokenwire_server.engine.fair_queue import FairQueue
 from tokenwire_server.hf import placed
-from tokenwire_server.hf.backends.beams import BeamSearch
+from tokenwire_server.hf.backends.beams import ReferenceSearch
 from tokenwire_server.hf.lora.attached import without_peft
 from tokenwire_server.hf.lora.hooks import AdapterHooks
 from tokenwire_server.models import gpu
@@ -177,10 +177,8 @@ class ModelWrapper:
     def _search(self, job: GenerationJob, generate: Callable[..., Any]) -> Iterator[Chunk]:
         """No token of a beam search is certain until it has ended, so its chunks all come then."""
         with self._computing(job):
-            outputs = BeamSearch(job).run(generate)
-        for output in outputs:
-            if not job.over:
-                yield job.accept(job.advance(output))
+            outputs = ReferenceSearch(job).run(generate)
+        yield from job.accept_all(outputs)
 
     def _sample(self, job: GenerationJob, generate: Callable[..., Any]) -> Iterator[Chunk]:
         sampler = _JobSampler(job)

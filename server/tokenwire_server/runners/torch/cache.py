@@ -30,6 +30,10 @@ class PagedCache:
             self.windows[number] = window
         return self.layers[number]
 
+    def joined_layer(self, number: int, rows: Tensor) -> Tensor:
+        """A layer whose slots have a token's keys and values side by side, so that one copy moves both."""
+        return (self.layers.get(number) or self.layer(number, rows, rows[:, :0], None))[0]
+
     def slots(self, number: int, shape: tuple[int, ...], device: torch.device) -> Tensor:
         if number not in self.states:
             self.states[number] = torch.empty(self._state_count, *shape, dtype=torch.float32, device=device)

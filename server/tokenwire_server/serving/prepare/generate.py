@@ -195,7 +195,7 @@ class RequestPreparer:
     def _settle_beams(
         self, sampling: Sampling, requested: Mapping[str, Any], grammar_field: str = ""
     ) -> Sampling:
-        if sampling.num_beams > 1 and self.execution.backend != "generate":
+        if sampling.num_beams > 1 and self.execution.backend != "generate" and self.decoder_start_id is None:
             raise InvalidRequestError(
                 "sampling.num_beams", "must be 1: beam search needs a server with --backend generate"
             )

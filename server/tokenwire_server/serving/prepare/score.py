@@ -66,7 +66,7 @@ def prepare_score(
         ]
 
     value_count = sum(len(each.token_ids) - start for each in wholes)
-    is_cached = execution.backend == "batching"
+    is_cached = execution.backend == "batching" and not encoder_ids
     return Prefills(preparer, request.envelope, inputs, finish, value_count, overridden, is_cached)
 
 
