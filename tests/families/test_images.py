@@ -1,5 +1,7 @@
 """Each family that takes images answers as transformers and peft do, on every path."""
 
+import json
+import shutil
 from functools import cache, partial
 from itertools import count
 
@@ -8,12 +10,14 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from tests.support.models.families import random_lora
-from tests.support.models.images import ImageReference, ask, picture, save_image_model, user
+from tests.support.models.family_configs import FAMILIES
+from tests.support.models.images import KINDS, ImageReference, ask, picture, save_image_model, user
 from tests.support.models.reference import STORY
 from tests.support.server import Server, at_once
 from tokenwire import InvalidRequestError
+from tokenwire_server.hf.vision.families import BATCHED
+from tokenwire_server.models.families import MULTIMODAL
 
-BATCHED = ["idefics3", "smolvlm", "gemma3", "qwen3_vl", "qwen3_5", "qwen3_5_moe"]
 PATHS = {"native": ["--runner=native"], "torch": ["--runner=torch"], "generate": ["--backend=generate"]}
 FIRST_TURN = user(STORY[:30], picture(0), "What is this, and what is it for?")
 CHATS = [
@@ -35,7 +39,7 @@ def models(tmp_path_factory):
 
 
 @pytest.mark.parametrize("runner", ["native", "torch"])
-@pytest.mark.parametrize("name", BATCHED)
+@pytest.mark.parametrize("name", KINDS)
 def test_a_runner_matches_through_prefix_hits_chunks_and_preemption(models, name, runner):
     folder, answers = models(name)
     assert answers[0].prompt_ids == answers[1].prompt_ids
@@ -65,7 +69,7 @@ def test_a_runner_matches_through_prefix_hits_chunks_and_preemption(models, name
         server.settle()
 
 
-@pytest.mark.parametrize("name", ["idefics3", "gemma3", "qwen3_vl", "qwen3_5", "qwen2_5_vl"])
+@pytest.mark.parametrize("name", ["idefics3", "gemma3", "qwen3_vl", "qwen3_5", "gemma4", "ministral3"])
 def test_generate_matches_with_several_calls_at_once(models, name):
     folder, answers = models(name)
     with Server(folder, *PATHS["generate"]) as server:
@@ -85,12 +89,52 @@ def test_every_path_scores_a_prompt_with_an_image_alike(models, name):
     assert scores[:2] == [pytest.approx(scores[2], abs=1e-3)] * 2
 
 
-def test_another_family_is_sent_to_generate(models):
+def test_another_family_is_sent_to_generate(models, monkeypatch):
     folder, answers = models("qwen2_5_vl")
+    monkeypatch.delitem(BATCHED, "qwen2_5_vl")
     with Server(folder) as server:
         with pytest.raises(InvalidRequestError, match=r"parts\[1\].image.*--backend generate"):
             ask(server.client, CHATS[0])
         answers[3].check(ask(server.client, CHATS[3]))
+
+
+def test_every_multimodal_family_with_a_spec_is_batched_and_tested():
+    assert set(MULTIMODAL) == set(BATCHED) == {FAMILIES[name].model_type for name in KINDS}
+
+
+def with_soft_tokens(folder, copy, count):
+    path = shutil.copytree(folder, copy) / "preprocessor_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"max_soft_tokens": count}))
+    return copy
+
+
+def test_a_bidirectional_image_may_be_longer_than_a_step(models, tmp_path):
+    folder = with_soft_tokens(models("gemma4")[0], tmp_path / "model", 560)
+    answer = ImageReference.of("gemma4", folder).about(CHATS[0])
+    with Server(folder) as server:
+        assert len(answer.prompt_ids) > 2 * server.backend.scheduler._step_tokens
+        answer.check(ask(server.client, CHATS[0]))
+
+
+def test_an_image_that_would_attend_past_the_window_is_sent_to_generate(models, tmp_path):
+    with (
+        Server(with_soft_tokens(models("gemma4_unified")[0], tmp_path / "model", 140)) as server,
+        pytest.raises(InvalidRequestError, match="more than 72 need a server with --backend generate"),
+    ):
+        ask(server.client, CHATS[0])
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("name", ["gemma4", "qwen2_5_vl"])
+def test_score_gives_transformers_logprobs(models, name, path):
+    folder, _ = models(name)
+    reference, candidates = ImageReference.of(name, folder), ["A rug.", "Some coloured patches, blurred."]
+    with Server(folder, *PATHS[path]) as server:
+        scored = server.client.score(messages=CHATS[0], candidates=candidates)
+    for text, score in zip(candidates, scored.scores, strict=True):
+        expected = reference.reply_logprobs(CHATS[0], text)
+        assert list(score.token_logprobs) == pytest.approx(expected, abs=3e-4)
+    assert path == "generate" or scored.summary.cached_prompt_tokens > 64
 
 
 @pytest.mark.parametrize(
@@ -99,6 +143,14 @@ def test_another_family_is_sent_to_generate(models):
         ("idefics3", "native", {"use_dora": True}),
         ("qwen3_vl", "torch", {"use_rslora": True}),
         ("qwen3_5", "generate", {}),
+        ("gemma4_e", "native", {}),
+        ("gemma4", "torch", {}),
+        ("gemma4_unified", "native", {}),
+        ("ministral3", "native", {}),
+        ("mistral3", "torch", {}),
+        ("qwen2_5_vl", "native", {}),
+        ("muse_glimmer", "torch", {}),
+        ("qwen3_vl_moe", "native", {}),
         ("gemma3", "native", {"target_modules": ["q_proj"], "modules_to_save": ["multi_modal_projector"]}),
     ],
 )

@@ -147,9 +147,12 @@ def test_only_data_urls_are_read(server):
             ask(server.client, chat)
 
 
-def test_score_refuses_an_image(server):
-    with pytest.raises(InvalidRequestError, match="only generating and tokenizing"):
-        server.client.score(messages=CHAT, candidates=["a"])
+def test_score_takes_an_image_and_no_candidate_that_adds_image_tokens(folder, server):
+    reference = ImageReference.of("qwen3_vl", folder)
+    (score,) = server.client.score(messages=CHAT, candidates=["A rug."]).scores
+    assert list(score.token_logprobs) == pytest.approx(reference.reply_logprobs(CHAT, "A rug."), abs=3e-4)
+    with pytest.raises(InvalidRequestError, match=r"candidates\[1\].*image tokens"):
+        server.client.score(messages=CHAT, candidates=["a", [reference.model.config.image_token_id, 5]])
 
 
 def test_a_typed_image_token_stays_text(server):

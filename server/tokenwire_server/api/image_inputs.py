@@ -37,7 +37,7 @@ class RopeGrid:
 
     rows: int
     columns: int
-    sections: tuple[int, int]  # how many pairs rotate by the row, and by the column
+    pair_axes: tuple[int, ...]  # 0 for time, 1 for row and 2 for column. Any later pairs rotate by time.
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +50,7 @@ class PlacedImage:
     features: NDArray[np.float32]
     grid: RopeGrid | None = None
     bidirectional: Sequence[range] = ()  # runs of positions that all attend to each other
+    causal_without_window: bool = False  # they do so only in sliding layers
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,8 +17,12 @@ class ImageRows:
     features: NDArray[np.float32]  # [image rows, depth, hidden]; see PlacedImage
     # A multimodal rope's other two axes: [2, all rows]. On text they equal the batch's `rope_positions`.
     rope_axes: NDArray[np.int32]
-    rope_sections: tuple[int, int] | None  # None for an ordinary rope
-    ahead: NDArray[np.int32]  # [all rows]: how many later positions each one sees
+    pair_axes: NDArray[np.int32]  # see RopeGrid; empty for an ordinary rope
+    # How many later positions each row sees, in layers without a window and with one: [2, all rows].
+    ahead: NDArray[np.int32]
+
+    def ahead_in(self, window: int | None) -> NDArray[np.int32]:
+        return self.ahead[1 if window else 0, :]
 
 
 def lay_out(
@@ -28,8 +32,9 @@ def lay_out(
     rope_positions: NDArray[np.int32],
 ) -> ImageRows | None:
     """Find the rows of each span's images, and correct `rope_positions` in place. None if all are text."""
-    axes, ahead = np.tile(rope_positions, (3, 1)), np.zeros_like(rope_positions)
-    rows, features, sections = [], [], None
+    axes, ahead = np.tile(rope_positions, (3, 1)), np.zeros((2, len(rope_positions)), np.int32)
+    rows, features = [], []
+    pair_axes: tuple[int, ...] = ()
     for placed, first, last in zip(images, row_starts, row_starts[1:], strict=False):
         start, end = positions[first], positions[last - 1] + 1
         for image in placed:
@@ -40,7 +45,7 @@ def lay_out(
                 features.append(image.features[low:high])
             if grid := image.grid:
                 # An image's tokens share one time position, and text resumes after its longer side.
-                sections, index = grid.sections, np.arange(low, high)
+                pair_axes, index = grid.pair_axes, np.arange(low, high)
                 axes[:, own] += np.stack([0 * index, *divmod(index, grid.columns)]) - index
                 after = first + max(0, int(image.positions[-1]) + 1 - start)
                 axes[:, after:last] -= len(image.positions) - max(grid.rows, grid.columns)
@@ -49,10 +54,9 @@ def lay_out(
                     if run.stop > end:
                         raise IndexError("a span ends inside an image whose tokens all see each other")
                     inside = np.arange(max(start, run.start), run.stop)
-                    ahead[inside - start + first] = run.stop - 1 - inside
+                    ahead[int(image.causal_without_window) :, inside - start + first] = run.stop - 1 - inside
     rope_positions[:] = axes[0]
     if not rows:
         return None
-    return ImageRows(
-        np.concatenate(rows).astype(np.int32), np.concatenate(features), axes[1:], sections, ahead
-    )
+    all_rows = np.concatenate(rows).astype(np.int32)
+    return ImageRows(all_rows, np.concatenate(features), axes[1:], np.array(pair_axes, np.int32), ahead)

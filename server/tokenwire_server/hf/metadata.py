@@ -9,6 +9,7 @@ from tokenwire_server.api.pooling import Pooling
 from tokenwire_server.hf.module_tree import ModuleTree
 from tokenwire_server.hf.pooling import heads
 from tokenwire_server.hf.saved import SavedModel
+from tokenwire_server.hf.vision.families import bidirectional_tokens
 from tokenwire_server.models.files.checkpoint_sources import CheckpointSources
 from tokenwire_server.models.files.fingerprint import (
     adapted_fingerprint,
@@ -41,6 +42,7 @@ class ModelMetadata:
     changed_base: Sequence[str] = ()  # how the served adapter has made the base unfit for other adapters
     on_towers: AdapterFiles | None = None  # the part of the served adapter that text does not pass through
     is_tower_only: bool = False  # the served adapter has no other part
+    bidirectional_tokens: int = 0  # the most of one image, which a step cannot split
     # Only for a model that classifies or embeds.
     pooling: Pooling | None = None
     head_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # of a classifier's head
@@ -65,6 +67,7 @@ def metadata_of(
     elif saved.model_config.is_encoder_decoder:
         stated = (generation.get("decoder_start_token_id"), generation.get("bos_token_id"))
         start_id = next(token_id for token_id in stated if token_id is not None)
+    takes_images = task == "generate" and saved.config.images != "off"
     of_files = saved_fingerprint(sources.weights)
     fingerprint = loaded_fingerprint(of_files, saved.config.quantize, model.dtype)
     return ModelMetadata(
@@ -84,6 +87,7 @@ def metadata_of(
         fingerprint=adapted_fingerprint(fingerprint, as_saved) if as_saved else fingerprint,
         on_towers=as_saved and as_saved.only(tree.is_left_out),
         is_tower_only=bool(as_saved and not adapter),
+        bidirectional_tokens=bidirectional_tokens(saved.model_config, sources.all) if takes_images else 0,
         pooling=pooling,
         head_shapes=head_shapes,
         replaced_head=frozenset(head_shapes).intersection(adapter.shapes if adapter else ()),

@@ -48,11 +48,6 @@ def cos_sin(rope: Rope, rope_positions: Tensor, frequencies: Tensor) -> tuple[Te
     return angles.cos() * rope.scale, angles.sin() * rope.scale
 
 
-def axes_of_pairs(pairs: int, sections: tuple[int, int]) -> list[int]:
-    """Under a multimodal rope, pairs take turns at time (0), row and column, while the sections last."""
-    return [pair % 3 if pair % 3 and pair < 3 * sections[pair % 3 - 1] else 0 for pair in range(pairs)]
-
-
 def frequency_table(rope: Rope) -> Tensor:
     """[1 or 2, pairs]: the frequencies, then any long ones."""
     return torch.tensor([*filter(None, (rope.frequencies, rope.long_frequencies))], dtype=torch.float32)

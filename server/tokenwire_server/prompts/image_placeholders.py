@@ -42,5 +42,5 @@ def check_image_tokens(token_ids: list[int], images: Sequence[Image]) -> None:
 def _texts(images: Sequence[Image]) -> list[ImageText]:
     texts = [image.text for image in images if image.text]
     if len(texts) < len(images):
-        raise InvalidRequestError(images[0].field, "is an image, which only generating and tokenizing take")
+        raise InvalidRequestError(images[0].field, "is an image, which Classify and Embed do not take")
     return texts

@@ -144,7 +144,8 @@ class Service:
         """Run a call that generates nothing. It holds one slot, however many inputs it has."""
         self._check(task, request.envelope.adapter, record)
         with self._admitted(record) as mailbox:
-            await self._start(mailbox, request, "tokenize", record)
+            pool = _pool_for(request.input) if isinstance(request, ScoreRequest) else "tokenize"
+            await self._start(mailbox, request, pool, record)
             results: Results[Any] = await mailbox.answer()
         self.metrics.note_prefills(record, results.summary)
         return results

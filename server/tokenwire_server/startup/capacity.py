@@ -32,6 +32,7 @@ _GPU_FRACTION = 0.85
 class Capacity:
     max_running: int
     step_tokens: int
+    span_tokens: int  # the most of one sequence in a step, which exceeds its budget for an image
     block_count: int
     context_tokens: int
     state_count: int = 0
@@ -50,15 +51,21 @@ def step_limits(config: Config, on_gpu: bool) -> tuple[int, int]:
 
 
 def plan_capacity(
-    config: Config, spec: KVCacheSpec, context: int, gpu_room: int | None = None, beams: int = 1
+    config: Config,
+    spec: KVCacheSpec,
+    context: int,
+    gpu_room: int | None = None,
+    bidirectional_tokens: int = 0,
+    beams: int = 1,
 ) -> Capacity:
     """Size the engine. `gpu_room` is the bytes free on the GPUs for a cache, beside the largest step.
 
     A request may fill a context for each of its `beams`.
     """
     max_running, step_tokens = step_limits(config, gpu_room is not None)
+    span_tokens = max(step_tokens, bidirectional_tokens)
     free = available_memory() if gpu_room is None else gpu_room
-    context_blocks, quota = blocks_for(context), window_quota(spec.window, step_tokens)
+    context_blocks, quota = blocks_for(context), window_quota(spec.window, span_tokens)
     unslid_bytes = context_blocks * spec.block_bytes
     context_bytes = context_blocks * spec.full_bytes + min(context_blocks, quota) * spec.window_bytes
     size = config.kv_cache_bytes
@@ -91,7 +98,9 @@ def plan_capacity(
         if config.max_context or not held:
             raise StartupError(f"{problem} {needed}; change --kv-cache-bytes or --max-context")
         log.warning("%s %d; serving a context of %d", problem, needed, held)
-    return Capacity(max_running, step_tokens, block_count, min(context, held), state_count, window_count)
+    return Capacity(
+        max_running, step_tokens, span_tokens, block_count, min(context, held), state_count, window_count
+    )
 
 
 def log_capacity(capacity: Capacity, spec: KVCacheSpec) -> None:

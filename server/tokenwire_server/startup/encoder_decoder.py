@@ -71,7 +71,7 @@ def _allocate(runner: TorchRunner, config: Config, context: int, card: torch.dev
         _run_largest_step(runner, *step_limits(config, on_gpu=True), context)
         room = gpu.free_bytes(card)  # torch keeps what the step took, so that counts as used
     spec = replace(runner.cache_spec, full_bytes=2 * runner.cache_spec.full_bytes)
-    capacity = plan_capacity(config, spec, context, room, MAX_BEAMS)
+    capacity = plan_capacity(config, spec, context, room, beams=MAX_BEAMS)
     runner.allocate(2 * capacity.block_count)
     if room is not None:
         runner.adapter_room = AdapterRoom((room - capacity.kv_bytes(spec)) / 2)

@@ -8,11 +8,10 @@ from tokenwire_server.api.image_inputs import ImageReader, NoImages
 from tokenwire_server.config.settings import Config
 from tokenwire_server.hf.vision.adapters import TowerAdapter
 from tokenwire_server.hf.vision.cache import ImageCache
-from tokenwire_server.hf.vision.features import BATCHED
+from tokenwire_server.hf.vision.families import BATCHED
 from tokenwire_server.hf.vision.tower import Tower
 from tokenwire_server.models.files.source import Source
 from tokenwire_server.models.lora.files import AdapterFiles
-from tokenwire_server.startup.capacity import step_limits
 from tokenwire_server.startup.selection import StartedBackend
 
 
@@ -47,7 +46,15 @@ class ImageReaders:
             return NoImages(self._refusal)
         from tokenwire_server.hf.vision.reader import TowerReader  # only this needs Pillow
 
-        reader = TowerReader(self._tower, self._cache, sources, tokenizer, adapter, self._is_batched)
+        reader = TowerReader(
+            self._tower,
+            self._cache,
+            sources,
+            tokenizer,
+            adapter,
+            self._is_batched,
+            self._metadata.bidirectional_tokens,
+        )
         if self._config.images == "on":
             reader.load()
         return reader
@@ -59,11 +66,6 @@ class ImageReaders:
             return "this model takes only text here"
         if self._config.images == "off":
             return "the server runs with --images off"
-        if not self._is_batched:
-            return ""
-        family = BATCHED.get(metadata.model_type)
-        # An image whose tokens all see each other must fit in one step.
-        _, step_tokens = step_limits(self._config, on_gpu=False)
-        if not family or (family.bidirectional and saved.get("mm_tokens_per_image", 0) > step_tokens):
+        if self._is_batched and metadata.model_type not in BATCHED:
             return f"this {metadata.model_type} model takes images only on a server with --backend generate"
         return ""

@@ -146,6 +146,7 @@ def build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
 def _allocate(runner: Runner, checkpoint: Checkpoint, config: Config, draft_bytes: int = 0) -> Capacity:
     """`draft_bytes` is what a draft model adds to each block."""
     cache_spec = replace(runner.cache_spec, full_bytes=runner.cache_spec.full_bytes + draft_bytes)
-    capacity = plan_capacity(config, cache_spec, checkpoint.metadata.context_tokens)
+    metadata = checkpoint.metadata
+    capacity = plan_capacity(config, cache_spec, metadata.context_tokens, None, metadata.bidirectional_tokens)
     runner.allocate(capacity.block_count, capacity.state_count, capacity.window_count)
     return capacity

@@ -154,7 +154,7 @@ def _start_batching(
         speculate = False
     windows = None
     if capacity.window_count:
-        windows = WindowCache(capacity.window_count, runner.cache_spec.window, capacity.step_tokens)
+        windows = WindowCache(capacity.window_count, runner.cache_spec.window, capacity.span_tokens)
     rope_switch = rope.recompute_after(checkpoint.model_config)
     cache = KVCache(capacity.block_count, rope_switch, capacity.state_count, windows)
     scheduler = Scheduler(cache, capacity.max_running, capacity.step_tokens, speculate, verified.draft_model)

@@ -107,7 +107,11 @@ class _Towers(threading.local):
 
 
 def _image_inputs(job: Job) -> dict[str, Any]:
-    return dict(images.inputs or {}) if (images := job.request.images) else {}
+    inputs = dict(images.inputs or {}) if (images := job.request.images) else {}
+    for name, values in inputs.items():
+        if name.endswith("token_type_ids"):  # they are the prompt's, and Score appends a candidate
+            inputs[name] = torch.nn.functional.pad(values, (0, len(job.request.prompt_ids) - values.shape[1]))
+    return inputs
 
 
 class ModelWrapper:

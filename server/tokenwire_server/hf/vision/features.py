@@ -11,26 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenwire_server.api.image_inputs import PlacedImage, RopeGrid
-
-
-@dataclass(frozen=True)
-class _Family:
-    """What a family's decoder does with image tokens, beyond taking the tower's features as embeddings."""
-
-    rope_sections: tuple[int, int, int] | None = None  # of a multimodal rope, if the config names none
-    bidirectional: bool = False
-
-
-# The families that the batching runners take images for, by model_type.
-BATCHED = {
-    "idefics3": _Family(),
-    "smolvlm": _Family(),
-    "gemma3": _Family(bidirectional=True),
-    "qwen3_vl": _Family(rope_sections=(24, 20, 20)),
-    "qwen3_vl_moe": _Family(rope_sections=(24, 20, 20)),
-    "qwen3_5": _Family(rope_sections=(11, 11, 10)),
-    "qwen3_5_moe": _Family(rope_sections=(11, 11, 10)),
-}
+from tokenwire_server.hf.vision.families import ImageFamily, image_family
 
 
 @dataclass(frozen=True)
@@ -40,12 +21,12 @@ class Features:
     values: NDArray[np.float32]  # [tokens, depth, hidden]
     grid: RopeGrid | None
 
-    def placed(self, digest: bytes, positions: NDArray[np.int32], model_type: str) -> PlacedImage:
+    def placed(self, digest: bytes, positions: NDArray[np.int32], family: ImageFamily) -> PlacedImage:
         if len(positions) != len(self.values):
             raise ValueError(f"the processor wrote {len(positions)} tokens for {len(self.values)} features")
         runs = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)
-        whole = [range(run[0], run[-1] + 1) for run in runs] if BATCHED[model_type].bidirectional else []
-        return PlacedImage(digest, positions, self.values, self.grid, whole)
+        whole = [range(run[0], run[-1] + 1) for run in runs] if family.bidirectional else []
+        return PlacedImage(digest, positions, self.values, self.grid, whole, family.causal_without_window)
 
 
 def token_bytes(config: Any) -> int:
@@ -63,8 +44,7 @@ def run_tower(tower: Any, inputs: Mapping[str, Tensor]) -> Features:
     levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
     joined = (level if isinstance(level, Tensor) else torch.cat(list(level)) for level in levels)
     values = torch.stack([level.flatten(0, -2) for level in joined], dim=1).float().cpu().numpy()
-    if not (usual := BATCHED[config.model_type].rope_sections):
+    if not (family := image_family(config)).rope_sections:
         return Features(values, None)
-    _, by_row, by_column = config.get_text_config().rope_parameters.get("mrope_section", usual)
     _, rows, columns = (inputs["image_grid_thw"][0] // config.vision_config.spatial_merge_size).tolist()
-    return Features(values, RopeGrid(rows, columns, (by_row, by_column)))
+    return Features(values, RopeGrid(rows, columns, family.pair_axes(config)))

@@ -27,15 +27,21 @@ def read_ahead(sources: Sequence[Source]) -> list[bytes]:
     return list(filter(None, found))
 
 
+def saved_image_settings(sources: Sequence[Source]) -> dict[str, Any]:
+    """The image processor's settings, from the nearest source that has them."""
+    for source in sources:
+        if settings := source.json(_FILES[0]).get("image_processor") or source.json(_FILES[1]):
+            return dict(settings)
+    raise LoadError(f"the model has no {_FILES[1]}; save its processor beside it")
+
+
 def load_processor(sources: Sequence[Source], tokenizer: Any, model_config: Any) -> Any:
     """The processor, with the settings of the nearest source that has each part."""
     # Without torchvision, transformers 5.17 exports only a placeholder under this name.
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     settings: dict[str, Any] = next(filter(None, (source.json(_FILES[0]) for source in sources)), {})
-    found = (source.json(_FILES[0]).get("image_processor") or source.json(_FILES[1]) for source in sources)
-    if not (image_settings := next(filter(None, found), None)):
-        raise LoadError(f"the model has no {_FILES[1]}; save its processor beside it")
+    image_settings = saved_image_settings(sources)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, _FILES[1]).write_text(json.dumps(image_settings))
         image_processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)

@@ -17,6 +17,7 @@ from tokenwire_server.api.image_inputs import Image, ImageText, PromptImages
 from tokenwire_server.hf.vision import files
 from tokenwire_server.hf.vision.adapters import TowerAdapter
 from tokenwire_server.hf.vision.cache import ImageCache
+from tokenwire_server.hf.vision.families import image_family
 from tokenwire_server.hf.vision.features import Features, run_tower, token_bytes
 from tokenwire_server.hf.vision.processor import largest_copy, load_processor, read_ahead
 from tokenwire_server.hf.vision.tower import Tower
@@ -38,10 +39,12 @@ class TowerReader:
         tokenizer: Any,
         adapter: TowerAdapter | None,
         is_batched: bool,
+        bidirectional_tokens: int,
     ) -> None:
         read_ahead(sources)
         self._base, self._cache, self._sources = tower, cache, sources
         self._tokenizer, self._adapter, self._is_batched = tokenizer, adapter, is_batched
+        self._bidirectional_tokens = bidirectional_tokens
         # In each digest, since two readers' towers may differ where their decoders share prefixes.
         self._identity = uuid.uuid4().bytes
         self._lock = threading.Lock()
@@ -84,7 +87,7 @@ class TowerReader:
             key = ("features", cache_salt, image.text.digest)
             features = self._cache.get(key, partial(self._features, image), lambda each: each.values.nbytes)
             own, positions = np.split(positions, [image.text.token_count])
-            placed.append(features.placed(image.text.digest, own, self._tower.config.model_type))
+            placed.append(features.placed(image.text.digest, own, image_family(self._tower.config)))
         return PromptImages(placed)
 
     def _describe(self, image: Image, digest: bytes) -> ImageText:
@@ -96,6 +99,9 @@ class TowerReader:
         size = sum(tensor.nbytes for tensor in inputs.values())
         if self._is_batched:
             size = count * token_bytes(self._tower.config)
+            if image_family(self._tower.config).bidirectional and count > self._bidirectional_tokens:
+                problem = f"has {count} tokens, and more than {self._bidirectional_tokens}"
+                raise InvalidRequestError(image.field, f"{problem} need a server with --backend generate")
         return ImageText(self._placeholder, text, self._token_id, count, digest, size)
 
     def _features(self, image: Image) -> Features:

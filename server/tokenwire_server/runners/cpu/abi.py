@@ -142,10 +142,8 @@ class Model(Structure):
 
 
 class ImageRows(Structure):
-    _fields_ = (
-        _all(c_void_p, "rows features rope_axes ahead")
-        + _all(c_int32, "count depth")
-        + _all(c_int32 * 2, "rope_sections")
+    _fields_ = _all(c_void_p, "rows features rope_axes pair_axes ahead") + _all(
+        c_int32, "count depth pair_count"
     )
 
 

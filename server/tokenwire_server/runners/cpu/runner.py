@@ -133,10 +133,8 @@ class NativeRunner:
             raise IndexError("an image's features do not fit its rows")
         for rope in self._model.ropes.values():
             rope.fill_through(int(images.rope_axes.view(np.uint32).max()))
-        arrays = (images.rows, images.features, images.rope_axes, images.ahead)
-        return abi.ImageRows(
-            *(array.ctypes.data for array in arrays), count, depth, images.rope_sections or (0, 0)
-        )
+        arrays = (images.rows, images.features, images.rope_axes, images.pair_axes, images.ahead)
+        return abi.ImageRows(*(array.ctypes.data for array in arrays), count, depth, len(images.pair_axes))
 
     def _check_bounds(self, batch: Batch) -> None:
         """The kernels trust their indices, so a mistake here would end the process and not one request."""

@@ -41,9 +41,8 @@ class _Group:
         self._query_positions = gpu.upload(batch.positions[rows], device)[:, None, :, None]
         self._last_visible = self._query_positions
         if batch.images:
-            self._last_visible = gpu.upload((batch.positions + batch.images.ahead)[rows], device)[
-                :, None, :, None
-            ]
+            last_visible = batch.positions + batch.images.ahead_in(window)
+            self._last_visible = gpu.upload(last_visible[rows], device)[:, None, :, None]
         self._key_positions = gpu.upload(columns, device)[:, None, None, :]
         self._window = window
         self._masks: dict[int, Tensor] = {}

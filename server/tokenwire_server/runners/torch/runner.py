@@ -143,7 +143,7 @@ class TorchRunner:
 
     def _logits(self, batch: Batch) -> Tensor:
         images, ropes = batch.images, batch.rope_positions
-        if images and images.rope_sections:
+        if images and len(images.pair_axes):
             ropes = np.vstack([ropes, images.rope_axes])
         token_ids, positions = (
             gpu.upload(values.astype(np.int64), self._device) for values in (batch.token_ids, ropes)

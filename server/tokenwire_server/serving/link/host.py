@@ -185,7 +185,7 @@ class EngineHost:
                 prompt_ids = job.request.prompt_ids
                 return m.Prepared(prompt_ids, len(prompt_ids), estimates.of_request(job.request))
             case ScoreRequest():
-                return _prepared(call, prepare_score(preparer, work, call.is_over))
+                return _prepared(call, prepare_score(preparer, work, call, call.is_over))
             case PoolRequest():
                 return _prepared(call, prepare_pooling(preparer, work, call.is_over))
             case m.Tokenize(source, envelope):

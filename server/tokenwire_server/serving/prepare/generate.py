@@ -57,7 +57,7 @@ class RequestPreparer:
         pooling: Pooling | None = None,
         images: ImageReader = _TEXT_ONLY,
     ) -> None:
-        self._images = images
+        self.images = images
         self.prompts = prompts
         self.pooling = pooling
         self.reply_format = reply_format
@@ -86,7 +86,7 @@ class RequestPreparer:
     def tokenize(
         self, source: Input, envelope: Envelope, account: MemoryAccount, is_over: Callable[[], bool]
     ) -> Tokenized:
-        images = ImagePreparer(self._images, envelope, account, is_over)
+        images = ImagePreparer(self.images, envelope, account, is_over)
         return self._tokenized(self.prompts.encode(images.described(self.settled(source)[1])))
 
     def tokenize_bare(self, text: str) -> Tokenized:
@@ -120,7 +120,7 @@ class RequestPreparer:
             truncation = Truncation.REFUSE  # the deployment's default applies to raw prompts only
 
         source, prompt, overridden_in_chat = self.settled(raw.input)
-        images = ImagePreparer(self._images, raw.envelope, account or MemoryAccount(), is_over)
+        images = ImagePreparer(self.images, raw.envelope, account or MemoryAccount(), is_over)
         prompt = images.described(prompt)
         untruncated = self.prompts.encode(prompt)
         prompt_ids = self._fit(prompt, untruncated, truncation, sampling, raw.max_prompt_tokens)

@@ -9,6 +9,7 @@ from queue import SimpleQueue
 from typing import Generic, TypeVar
 
 from tokenwire_server.api.errors import RequestError, UnavailableError
+from tokenwire_server.api.image_inputs import PromptImages
 from tokenwire_server.api.limits import MAX_INPUT_TOKENS, check_size
 from tokenwire_server.api.pooling import Vector
 from tokenwire_server.api.prefill import PrefillSummary, Results
@@ -31,6 +32,7 @@ class Prefill:
     encoded: Encoded
     reader: Reader
     encoder_ids: Sequence[int] = ()
+    images: PromptImages | None = None
 
 
 def collected(
@@ -167,4 +169,5 @@ def _request(preparer: RequestPreparer, envelope: Envelope, prefill: Prefill) ->
         truncated_tokens=prefill.encoded.truncated_tokens,
         type_ids=prefill.encoded.type_ids,
         encoder_ids=prefill.encoder_ids,
+        images=prefill.images,
     )

@@ -15,7 +15,9 @@ from tokenwire_server.api.request import Input, TokenIds
 from tokenwire_server.decoding.readers import ReplyReader
 from tokenwire_server.prompts.encoder import field_of
 from tokenwire_server.prompts.texts import Encoded
+from tokenwire_server.serving.memory.buffers import MemoryAccount
 from tokenwire_server.serving.prepare.generate import RequestPreparer
+from tokenwire_server.serving.prepare.image_encoding import ImagePreparer, images_of
 from tokenwire_server.serving.prepare.prefills import Prefill, Prefills, collected
 
 
@@ -28,14 +30,17 @@ class _Answered:
 
 
 def prepare_score(
-    preparer: RequestPreparer, request: ScoreRequest, is_over: Callable[[], bool]
+    preparer: RequestPreparer, request: ScoreRequest, account: MemoryAccount, is_over: Callable[[], bool]
 ) -> Prefills[CandidateScore]:
     _, prompt, overridden = preparer.settled(request.input)
+    images = ImagePreparer(preparer.images, request.envelope, account, is_over)
+    prompt = images.described(prompt)
     prompt_ids = preparer.prompts.encode(prompt)
     execution = preparer.execution
     encoder_ids = [] if preparer.decoder_start_id is None else prompt_ids
     limit = execution.context_tokens if encoder_ids else execution.max_prompt_logprobs
     check_size(field_of(prompt), len(prompt_ids), limit, "tokens", ContextLengthError)
+    image_positions = _image_positions(prompt, prompt_ids)
 
     def answered(index: int, candidate: Candidate) -> _Answered:
         with _blaming(f"candidates[{index}]"):
@@ -43,6 +48,8 @@ def prepare_score(
             preparer.vocabulary.check("", found.token_ids[found.start :])
             if found.start >= len(found.token_ids):
                 raise InvalidRequestError("", "is empty: it has 0 tokens, and at least 1 is needed")
+            if _image_positions(prompt, found.token_ids) != image_positions:
+                raise InvalidRequestError("", "would add to the prompt's image tokens, or move them")
             unit = "tokens" if encoder_ids else "tokens with the prompt"
             check_size("", len(found.token_ids), limit, unit, ContextLengthError)
         return found
@@ -51,8 +58,11 @@ def prepare_score(
     wholes = collected("candidates", tokenized, lambda each: len(each.token_ids) + len(encoder_ids), is_over)
     # A candidate may merge with the prompt's last token. Probabilities compare only from a common start.
     start = min(each.start for each in wholes)
+    shown = images.encoded(prompt, prompt_ids)  # the tower runs once for all candidates
     inputs = [
-        Prefill(Encoded(each.token_ids[:-1]), ReplyReader(start - 1, each.token_ids[start:]), encoder_ids)
+        Prefill(
+            Encoded(each.token_ids[:-1]), ReplyReader(start - 1, each.token_ids[start:]), encoder_ids, shown
+        )
         for each in wholes
     ]
 
@@ -68,6 +78,11 @@ def prepare_score(
     value_count = sum(len(each.token_ids) - start for each in wholes)
     is_cached = execution.backend == "batching" and not encoder_ids
     return Prefills(preparer, request.envelope, inputs, finish, value_count, overridden, is_cached)
+
+
+def _image_positions(prompt: Input, token_ids: list[int]) -> list[int]:
+    wanted = {image.text.token_id for image in images_of(prompt) if image.text}
+    return [n for n, token_id in enumerate(token_ids) if token_id in wanted] if wanted else []
 
 
 @contextmanager

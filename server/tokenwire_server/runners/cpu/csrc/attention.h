@@ -40,7 +40,7 @@ class Attention {
         count_(row_count * group_),
         width_(padded_head_size(spec.head_size)),
         first_(first_visible(rows[0].position)),
-        last_(rows[row_count - 1].position + rows[row_count - 1].ahead),
+        last_(last_visible(rows[row_count - 1])),
         heads_(heads),
         queries_{scratch, sums_stride(spec)},
         merged_(queries_.from(count_)),
@@ -73,7 +73,7 @@ class Attention {
     count_ > kMostStreamedQueries && !kInPairs ? score_widened(blocks, from, to) : score(blocks, from, to);
     for (int query = 0; query < count_; ++query) {
       const Row& row = rows_[query / group_];
-      weigh(scores_[query], from, to, first_visible(row.position) - base, row.position + row.ahead + 1 - base,
+      weigh(scores_[query], from, to, first_visible(row.position) - base, last_visible(row) + 1 - base,
             sums[query] + width_);
       if constexpr (kInPairs) BFloat16Dot::convert(scores_[query] + from, to - from, scores_[query] + from / 2);
     }
@@ -114,6 +114,7 @@ class Attention {
   static constexpr float kNoPeak = std::numeric_limits<float>::lowest();
 
   float* head(int query) const { return heads_[query / group_] + query % group_ * spec_.head_size; }
+  int last_visible(const Row& row) const { return row.position + row.ahead[spec_.window != 0]; }
   int first_visible(int position) const { return spec_.window ? std::max(0, position - spec_.window + 1) : 0; }
 
   void score(const int32_t* blocks, int from, int to) const {

@@ -84,9 +84,10 @@ class Decoder {
       const int index = images_.rows[i];
       Row& row = rows_[index];
       row.features = images_.features + size_t(i) * images_.depth * hidden_size_;
-      row.rope_axes[0] = images_.rope_axes[index];
-      row.rope_axes[1] = images_.rope_axes[rows_.size() + index];
-      row.ahead = images_.ahead[index];
+      for (const int which : {0, 1}) {
+        row.rope_axes[which] = images_.rope_axes[which * rows_.size() + index];
+        row.ahead[which] = images_.ahead[which * rows_.size() + index];
+      }
     }
     linears_.set_rows(rows_, step.max_rank);
     hidden_ = buffers_.hidden.shape(rows_.size(), hidden_size_);
@@ -152,12 +153,12 @@ class Decoder {
     return heads;
   }
 
-  // Under a multimodal rope, an image's pairs take turns at its time, row and column, while the sections last.
+  // Under a multimodal rope, each of an image token's pairs rotates by its time, its row or its column.
   void rotate_head(const Rope& rope, const Row& row, float* head) const {
     if (!row.features) return rotate(rope, [position = row.rope_position](int) { return position; }, head);
     const auto position_of = [&](int pair) {
-      const int axis = pair % 3 - 1;
-      return axis >= 0 && pair < 3 * images_.rope_sections[axis] ? row.rope_axes[axis] : row.rope_position;
+      const int axis = pair < images_.pair_count ? images_.pair_axes[pair] : 0;
+      return axis ? row.rope_axes[axis - 1] : row.rope_position;
     };
     rotate(rope, position_of, head);
   }

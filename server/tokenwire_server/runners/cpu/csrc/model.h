@@ -165,9 +165,9 @@ struct ImageRows {
   const int32_t* rows;
   const float* features;
   const int32_t* rope_axes;
+  const int32_t* pair_axes;
   const int32_t* ahead;
-  int32_t count, depth;
-  int32_t rope_sections[2];
+  int32_t count, depth, pair_count;
 };
 
 // See Batch in batch.py.

@@ -17,7 +17,7 @@ struct Row {
   // Only for an image's token.
   const float* features = nullptr;
   int rope_axes[2] = {};  // its row and column under a multimodal rope
-  int ahead = 0;          // how many later positions it sees
+  int ahead[2] = {};      // how many later positions it sees, in layers without a window and with one
 };
 
 struct Cache {

@@ -60,8 +60,9 @@ class Attention:
             return None
         if id(frequencies) not in step.angles:
             positions, images = step.positions.to(self.device), step.context.batch.images
-            if images and images.rope_sections:
-                positions = positions[rope.axes_of_pairs(frequencies.shape[1], images.rope_sections)].T
+            if images and len(images.pair_axes):
+                pairs = frequencies.shape[1]
+                positions = positions[(images.pair_axes.tolist() + [0] * pairs)[:pairs]].T
             step.angles[id(frequencies)] = rope.cos_sin(self._spec.rope, positions, frequencies)
         return step.angles[id(frequencies)]
 

@@ -60,8 +60,8 @@ class KernelContext(ForwardContext):
         )
 
     def attend(self, query: Tensor, cache: KVLayer, scoring: Scoring) -> Tensor:
-        # The kernels are causal, and the tokens of a Gemma 3 image all see each other.
-        if self.batch.images and self.batch.images.ahead.any():
+        # The kernels are causal, and the tokens of a Gemma image all see each other.
+        if self.batch.images and self.batch.images.ahead_in(scoring.window).any():
             return super().attend(query, cache, scoring)
         _check_supported(query := query.contiguous(), *cache)
         tables = self.tables_on(query.device)
