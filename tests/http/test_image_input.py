@@ -3,12 +3,14 @@
 import asyncio
 import base64
 import json
+import os
 import shutil
 import struct
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from io import BytesIO
+from unittest.mock import patch
 
 import grpc
 import openai
@@ -25,6 +27,7 @@ from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.hf.vision import reader
 from tokenwire_server.hf.vision.cache import ImageCache
+from tokenwire_server.models.weights.safetensors import SavedTensor
 
 PICTURE = picture(0)
 CHAT = [user(PICTURE, "What?")]
@@ -191,6 +194,12 @@ def test_text_is_served_while_the_tower_runs_and_an_image_is_encoded_once(server
     assert len(runs) == 2
 
 
+def test_a_new_image_is_decoded_once(server):
+    with patch.object(reader.files, "decode", wraps=reader.files.decode) as decode:
+        ask(server.client, [user(picture(11))], 1)
+    assert decode.call_count == 1
+
+
 def test_tokenize_stops_reading_images_at_its_deadline(server, monkeypatch):
     read, released, decode = [], threading.Event(), reader.files.decode
 
@@ -261,6 +270,21 @@ def test_the_tower_loads_at_the_first_image_unless_images_are_on(folder, server,
         assert refusal.value.code == "FAILED_PRECONDITION"
         assert "files have changed since start-up" in caplog.text
         assert ask(lazy.client, HELLO).token_ids == ask(server.client, HELLO).token_ids
+
+
+def test_a_file_that_is_cut_while_the_tower_loads_leaves_text_served(folder, tmp_path, monkeypatch, caplog):
+    copy, read = shutil.copytree(folder, tmp_path / "model"), SavedTensor.read
+
+    def cutting(saved):
+        os.truncate(saved.path, 4096)
+        return read(saved)
+
+    with Server(copy, "--backend", "generate") as lazy:
+        monkeypatch.setattr(SavedTensor, "read", cutting)
+        with pytest.raises(TokenwireError, match="cannot take images"):
+            ask(lazy.client, CHAT)
+        assert "changed while it was being loaded" in caplog.text
+        assert ask(lazy.client, HELLO).token_ids
 
 
 def test_a_server_without_images_says_why(folder, checkpoints):

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from tokenwire_server.api.errors import LoadError
+from tokenwire_server.hf.onednn import OneDnnLinear
 from tokenwire_server.hf.quantized.packed_tensor import PackedTensor
 from tokenwire_server.models.weights.bnb import (
     Quantized,
@@ -75,7 +76,7 @@ def linear_shape(module: Any) -> tuple[int, int] | None:
     """A linear layer's (outputs, inputs); None for another module, or if its weights cannot be read."""
     if is_quantized(module):
         return module.out_features, module.in_features
-    if type(module) is torch.nn.Linear:
+    if type(module) in (torch.nn.Linear, OneDnnLinear):
         return module.weight.shape[0], module.weight.shape[1]
     return (module.nf, module.weight.shape[0]) if type(module) is Conv1D else None
 

@@ -17,6 +17,15 @@ class ImageCache:
         self._free = most_bytes
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._lock = threading.Lock()
+        self._pixels: dict[Hashable, Any] = {}
+
+    def keep_pixels(self, key: Hashable, pixels: Any) -> None:
+        """Hold the latest image's pixels for its tower. They are large, so they evict no features."""
+        self._pixels = {key: pixels}
+
+    def take_pixels(self, key: Hashable) -> Any:
+        """None unless that image is the latest."""
+        return self._pixels.pop(key, None)
 
     def get(self, key: Hashable, compute: Callable[[], _Value], size_of: Callable[[_Value], int]) -> _Value:
         with self._lock:

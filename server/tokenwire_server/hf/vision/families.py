@@ -15,10 +15,11 @@ _GEMMA4_SOFT_TOKENS = 280  # its processor's default
 
 @dataclass(frozen=True)
 class ImageFamily:
-    """What a decoder does with image tokens, beyond taking the tower's features as embeddings."""
+    """How a family differs from a tower that takes one image, whose features are causal embeddings."""
 
     rope_sections: tuple[int, int, int] | None = None  # of a multimodal rope, if the config names none
     interleaved_sections: bool = True
+    tiled: bool = False  # its tower takes [1, tiles, ...], and no tile sees another
     bidirectional: bool = False
     causal_without_window: bool = False  # only the sliding layers are bidirectional
 
@@ -34,8 +35,8 @@ class ImageFamily:
 _PLAIN = ImageFamily()
 # By the multimodal config's model_type.
 BATCHED = {
-    "idefics3": _PLAIN,
-    "smolvlm": _PLAIN,
+    "idefics3": ImageFamily(tiled=True),
+    "smolvlm": ImageFamily(tiled=True),
     "mistral3": _PLAIN,
     "muse_glimmer": _PLAIN,
     "gemma3": ImageFamily(bidirectional=True),

@@ -38,13 +38,21 @@ def token_bytes(config: Any) -> int:
 @torch.inference_mode()
 def run_tower(tower: Any, inputs: Mapping[str, Tensor]) -> Features:
     """`inputs` are the processor's, for one image. Alone, it gives the same bits under any load."""
-    config, function = tower.config, tower.base_model.get_image_features
-    wanted = inspect.signature(function).parameters
-    output = function(**{name: value for name, value in inputs.items() if name in wanted}, return_dict=True)
-    levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-    joined = (level if isinstance(level, Tensor) else torch.cat(list(level)) for level in levels)
-    values = torch.stack([level.flatten(0, -2) for level in joined], dim=1).float().cpu().numpy()
-    if not (family := image_family(config)).rope_sections:
+    config, family = tower.config, image_family(tower.config)
+    wanted = inspect.signature(tower.base_model.get_image_features).parameters
+    parts = [{name: value for name, value in inputs.items() if name in wanted}]
+    if family.tiled and tower.device.type == "cpu":  # one tile's activations stay in the cache
+        tiles = range(inputs["pixel_values"].shape[1])
+        parts = [{name: value[:, n : n + 1] for name, value in parts[0].items()} for n in tiles]
+    values = torch.cat([_features(tower, part) for part in parts]).float().cpu().numpy()
+    if not family.rope_sections:
         return Features(values, None)
     _, rows, columns = (inputs["image_grid_thw"][0] // config.vision_config.spatial_merge_size).tolist()
     return Features(values, RopeGrid(rows, columns, family.pair_axes(config)))
+
+
+def _features(tower: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+    output = tower.base_model.get_image_features(**inputs, return_dict=True)
+    levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+    joined = (level if isinstance(level, Tensor) else torch.cat(list(level)) for level in levels)
+    return torch.stack([level.flatten(0, -2) for level in joined], dim=1)

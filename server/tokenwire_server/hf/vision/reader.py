@@ -70,8 +70,8 @@ class TowerReader:
 
     def describe(self, image: Image, cache_salt: str) -> ImageText:
         digest = self._identity + hashlib.sha256(image.data).digest()
-        key = ("text", cache_salt, digest)
-        return self._cache.get(key, partial(self._describe, image, digest), lambda text: len(text.expansion))
+        compute = partial(self._describe, image, digest, cache_salt)
+        return self._cache.get(("text", cache_salt, digest), compute, lambda text: len(text.expansion))
 
     def encode(
         self, images: Sequence[Image], prompt_ids: Sequence[int], cache_salt: str, check: Callable[[], None]
@@ -85,13 +85,14 @@ class TowerReader:
             check()
             assert image.text
             key = ("features", cache_salt, image.text.digest)
-            features = self._cache.get(key, partial(self._features, image), lambda each: each.values.nbytes)
+            compute = partial(self._features, image, image.text.digest, cache_salt)
+            features = self._cache.get(key, compute, lambda each: each.values.nbytes)
             own, positions = np.split(positions, [image.text.token_count])
             placed.append(features.placed(image.text.digest, own, image_family(self._tower.config)))
         return PromptImages(placed)
 
-    def _describe(self, image: Image, digest: bytes) -> ImageText:
-        """The pixels are not kept, so that a chat that proves too long has held only one image's."""
+    def _describe(self, image: Image, digest: bytes, cache_salt: str) -> ImageText:
+        """Only the latest pixels are kept, so that a chat that proves too long has held no more."""
         inputs = self._processed([image])
         token_ids = inputs["input_ids"][0].tolist()
         text = self._tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
@@ -102,10 +103,12 @@ class TowerReader:
             if image_family(self._tower.config).bidirectional and count > self._bidirectional_tokens:
                 problem = f"has {count} tokens, and more than {self._bidirectional_tokens}"
                 raise InvalidRequestError(image.field, f"{problem} need a server with --backend generate")
+            self._cache.keep_pixels((cache_salt, digest), inputs)
         return ImageText(self._placeholder, text, self._token_id, count, digest, size)
 
-    def _features(self, image: Image) -> Features:
-        return run_tower(self._tower, self._on_tower(self._processed([image])))
+    def _features(self, image: Image, digest: bytes, cache_salt: str) -> Features:
+        inputs = self._cache.take_pixels((cache_salt, digest)) or self._processed([image])
+        return run_tower(self._tower, self._on_tower(inputs))
 
     def _generate_inputs(self, images: Sequence[Image], prompt_ids: Sequence[int]) -> dict[str, Tensor]:
         """What the processor would give for the whole prompt, less its ids and mask."""

@@ -15,11 +15,16 @@ from tokenwire_server.hf import placed
 from tokenwire_server.hf.architecture import model_class
 from tokenwire_server.hf.loading import load_options
 from tokenwire_server.hf.metadata import ModelMetadata
+from tokenwire_server.hf.onednn import move_to_onednn
 from tokenwire_server.hf.quantized import bnb_layers, methods
 from tokenwire_server.hf.saved import read_config, without_adapter
 from tokenwire_server.hf.towers import without_decoder
+from tokenwire_server.hf.vision.families import BATCHED
 from tokenwire_server.models.files.fingerprint import saved_fingerprint
-from tokenwire_server.models.files.weight_files import FileStamps
+from tokenwire_server.models.files.source import COMPILED, Source
+from tokenwire_server.models.files.weight_files import FileStamps, weight_files
+from tokenwire_server.models.weights.safetensors import saved_tensors
+from tokenwire_server.runners.cpu.build import cpu_features, runnable_instruction_sets
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +35,13 @@ class Tower:
     def __init__(self, metadata: ModelMetadata, config: Config, execution: Execution) -> None:
         self._metadata, self._config = metadata, config
         self._device = execution.device.split(",")[0]
-        # Few CPUs are fast in 16 bits, but `generate` mixes the tower's tensors with the decoder's.
+        # `generate` is the reference, and mixes the tower's tensors with the decoder's.
         is_apart = execution.backend == "batching" and self._device == "cpu"
-        self._dtype = torch.float32 if is_apart else getattr(torch, execution.dtype)
+        self._dtype = getattr(torch, execution.dtype)
+        # Few CPUs are fast in 16 bits. The native runner makes the same choice for its own products.
+        if is_apart and (self._dtype, runnable_instruction_sets()[0]) != (torch.bfloat16, "avx512_bf16"):
+            self._dtype = torch.float32
+        self._uses_onednn = is_apart and "AuthenticAMD" in cpu_features()
         self._lock = threading.Lock()
         self._model: Any = None
 
@@ -57,11 +66,11 @@ class Tower:
             if not (wrapper and issubclass(served, wrapper)):
                 raise LoadError("it is not served as one of transformers' own image-and-text decoders")
             model, report = without_decoder(wrapper).from_pretrained(
-                source.location,
                 # Another would be the whole process's default for a while, under the running requests.
                 dtype=torch.float32,
                 device_map=self._device,
-                **load_options(source, "auto", model_config, self._device == "cpu"),
+                **load_options(source, "auto", model_config, self._device == "cpu")
+                | self._weights(source, model_config),
             )
         if missing := sorted(report["missing_keys"]):
             raise LoadError(f"it lacks {len(missing)} of its tower's tensors, such as {missing[0]}")
@@ -71,5 +80,22 @@ class Tower:
         methods.unpack(model)
         placed.settle(model, self._dtype)
         stamps.check_unchanged()
+        if self._uses_onednn:
+            move_to_onednn(model)
         log.info("loaded the vision tower: %.0f MiB", sum(p.nbytes for p in model.parameters()) / 2**20)
         return model.eval().requires_grad_(False)
+
+    def _weights(self, source: Source, model_config: Any) -> dict[str, Any]:
+        """Where `from_pretrained` finds them. It would map the files, and one that is cut raises SIGBUS."""
+        paths, is_tower = weight_files(source), self._metadata.tree.is_left_out
+        # Of other families, nothing tells which saved names are the tower's.
+        is_known = model_config.model_type in BATCHED and not getattr(
+            model_config, "quantization_config", None
+        )
+        if not is_known or {path.suffix for path in paths} != {".safetensors"}:
+            return {"pretrained_model_name_or_path": source.location}
+        named = {saved.name.replace(COMPILED, ""): saved for saved in saved_tensors(paths) if saved.dtype}
+        tensors = {
+            name: saved.read() for name, saved in named.items() if is_tower(name) and "audio" not in name
+        }
+        return {"pretrained_model_name_or_path": None, "config": model_config, "state_dict": tensors}

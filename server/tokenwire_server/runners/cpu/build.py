@@ -65,7 +65,7 @@ def buildable_instruction_sets() -> list[str]:
 
 def runnable_instruction_sets() -> list[str]:
     """Best first."""
-    features = _cpu_features()
+    features = cpu_features()
     return [name for name in buildable_instruction_sets() if _NEEDS.get(name, set()) <= features]
 
 
@@ -74,7 +74,7 @@ def best_flags() -> Sequence[str]:
     return INSTRUCTION_SETS[runnable_instruction_sets()[0]]
 
 
-def _cpu_features() -> set[str]:
+def cpu_features() -> set[str]:
     import torch
 
     # torch also knows whether the system has enabled the registers, and obeys ATEN_CPU_CAPABILITY.
