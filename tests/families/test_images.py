@@ -4,7 +4,9 @@ import json
 import shutil
 from functools import cache, partial
 from itertools import count
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
@@ -15,8 +17,12 @@ from tests.support.models.images import KINDS, ImageReference, ask, picture, sav
 from tests.support.models.reference import STORY
 from tests.support.server import Server, at_once
 from tokenwire import InvalidRequestError
+from tokenwire_server.hf.vision import int8, reader
 from tokenwire_server.hf.vision.families import BATCHED
+from tokenwire_server.hf.vision.features import run_tower
 from tokenwire_server.models.families import MULTIMODAL
+from tokenwire_server.models.tolerances import Tolerances
+from tokenwire_server.runners.cpu.build import runnable_instruction_sets
 
 PATHS = {"native": ["--runner=native"], "torch": ["--runner=torch"], "generate": ["--backend=generate"]}
 FIRST_TURN = user(STORY[:30], picture(0), "What is this, and what is it for?")
@@ -195,3 +201,21 @@ def test_an_adapter_that_only_peft_runs_takes_images(models, tmp_path):
     model.save_pretrained(tmp_path, save_embedding_layers=False)
     with Server(tmp_path) as server:
         ImageReference.of("qwen3_vl", base, model).about(CHATS[0]).check(ask(server.client, CHATS[0]))
+
+
+@pytest.mark.skipif("avx512_vnni" not in runnable_instruction_sets(), reason="the tower needs VNNI for int8")
+@pytest.mark.parametrize("is_close", [True, False])
+def test_an_int8_tower_takes_adapters_or_stays_in_float32(models, tmp_path, monkeypatch, caplog, is_close):
+    base, _ = models("idefics3")
+    model = random_lora(base, target_modules=["fc1"], modules_to_save=["fc2"])
+    model.save_pretrained(tmp_path)
+    if not is_close:
+        monkeypatch.setattr(int8, "tolerances", lambda _: Tolerances(0, 0, 0))
+    with Server(tmp_path, "--quantize=int8") as server, patch.object(reader, "run_tower") as run:
+        run.side_effect = run_tower
+        ask(server.client, CHATS[0], 1)
+    tower, inputs = run.call_args.args
+    found, expected = run_tower(tower, inputs).values, run_tower(model.get_base_model(), inputs).values
+    distance = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+    assert 1e-3 < distance < 0.03 if is_close else distance < 1e-5
+    assert ("stays in float32" not in caplog.text) == is_close

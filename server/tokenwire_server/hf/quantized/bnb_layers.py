@@ -76,7 +76,7 @@ def linear_shape(module: Any) -> tuple[int, int] | None:
     """A linear layer's (outputs, inputs); None for another module, or if its weights cannot be read."""
     if is_quantized(module):
         return module.out_features, module.in_features
-    if type(module) in (torch.nn.Linear, OneDnnLinear):
+    if type(module) is torch.nn.Linear or isinstance(module, OneDnnLinear):
         return module.weight.shape[0], module.weight.shape[1]
     return (module.nf, module.weight.shape[0]) if type(module) is Conv1D else None
 

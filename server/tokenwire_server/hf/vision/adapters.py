@@ -15,6 +15,7 @@ from tokenwire_server.api.errors import LoadError
 from tokenwire_server.hf.lora.hooks import adaptable_layers
 from tokenwire_server.hf.lora.plain import LORA_TENSOR, read_update
 from tokenwire_server.hf.module_tree import ModuleTree
+from tokenwire_server.hf.vision.int8 import Int8Linear
 from tokenwire_server.models.lora.files import AdapterFiles
 from tokenwire_server.models.lora.low_rank import LowRank
 
@@ -84,6 +85,8 @@ def _replace(model: Any, path: str | None, saved: str, tensor: Tensor) -> None:
     new = tensor.to(old.device, old.dtype)
     is_parameter = isinstance(old, torch.nn.Parameter)
     setattr(model.get_submodule(owner), name, torch.nn.Parameter(new, False) if is_parameter else new)
+    if isinstance(layer := model.get_submodule(owner), Int8Linear):
+        layer.round_weight()
 
 
 def _add(update: LowRank, _: Any, inputs: tuple[Tensor], output: Tensor) -> None:

@@ -19,7 +19,8 @@ from tokenwire_server.hf.onednn import move_to_onednn
 from tokenwire_server.hf.quantized import bnb_layers, methods
 from tokenwire_server.hf.saved import read_config, without_adapter
 from tokenwire_server.hf.towers import without_decoder
-from tokenwire_server.hf.vision.families import BATCHED
+from tokenwire_server.hf.vision.families import BATCHED, image_family
+from tokenwire_server.hf.vision.int8 import quantize_tower
 from tokenwire_server.models.files.fingerprint import saved_fingerprint
 from tokenwire_server.models.files.source import COMPILED, Source
 from tokenwire_server.models.files.weight_files import FileStamps, weight_files
@@ -42,6 +43,9 @@ class Tower:
         if is_apart and (self._dtype, runnable_instruction_sets()[0]) != (torch.bfloat16, "avx512_bf16"):
             self._dtype = torch.float32
         self._uses_onednn = is_apart and "AuthenticAMD" in cpu_features()
+        # torch has no fast int8 product without VNNI, and bfloat16 is as fast where the tower keeps that.
+        wants_int8 = is_apart and config.quantize == "int8" and self._dtype == torch.float32
+        self._uses_int8 = wants_int8 and "avx512_vnni" in runnable_instruction_sets()
         self._lock = threading.Lock()
         self._model: Any = None
 
@@ -80,10 +84,13 @@ class Tower:
         methods.unpack(model)
         placed.settle(model, self._dtype)
         stamps.check_unchanged()
+        model.eval().requires_grad_(False)
+        if self._uses_int8 and image_family(model_config).tiled:
+            quantize_tower(model)
         if self._uses_onednn:
             move_to_onednn(model)
         log.info("loaded the vision tower: %.0f MiB", sum(p.nbytes for p in model.parameters()) / 2**20)
-        return model.eval().requires_grad_(False)
+        return model
 
     def _weights(self, source: Source, model_config: Any) -> dict[str, Any]:
         """Where `from_pretrained` finds them. It would map the files, and one that is cut raises SIGBUS."""
