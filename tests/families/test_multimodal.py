@@ -61,7 +61,7 @@ def test_an_adapter_that_is_only_on_a_tower_is_refused_where_no_image_is_taken(f
     random_lora(base, target_modules=["qkv"]).save_pretrained(tmp_path)
     for arguments in ([tmp_path], [base, f"--adapter=a={tmp_path}"]):
         with pytest.raises(StartupError, match=r"only on modules that text does not pass through.*visual"):
-            Server(*arguments)
+            Server(*arguments, "--images=off")
 
 
 @pytest.mark.parametrize("decoder", [LOADED, "language_model.model", "model.text_model", "model"])

@@ -10,12 +10,12 @@ from tests.support.models.images import ImageReference, ask, picture, save_image
 from tests.support.server import Server
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_vl", "qwen3_5"])
 def test_an_image_beside_a_text_gets_transformers_answer(tmp_path, quick_starts, name):
     chats = [[user(picture(0), "What?")], [{"role": "user", "content": "Hi"}]]
     reference = ImageReference.of(name, save_image_model(name, tmp_path))
     answers = [reference.about(chat, 3) for chat in chats]
-    with Server(tmp_path, *PATHS["torch"], "--max-running", "2", "--max-context", "72") as server:
+    with Server(tmp_path, *PATHS["torch"], "--max-running", "2", "--max-context", "96") as server:
         assert server.backend.overlap
         steps = note_steps(server.backend.runner)
         replies, _ = server.together([partial(ask, server.client, chat, 3) for chat in chats])
