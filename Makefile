@@ -30,7 +30,7 @@ TS_MISSING := $(call missing,npm)
 
 .PHONY: help run test test-families test-hybrid test-kernels soak lint format bench bench-paths bench-adapters bench-memory clean
 .PHONY: test-clients test-gpu test-gpu-kernels test-image test-versions gpu-kit gpu-check test-gpu-check test-gpu-kit
-.PHONY: test-tasks bench-embed
+.PHONY: test-tasks bench-features
 .PHONY: bench-engine stubs stubs-python check-stubs check-breaking baseline example-go example-ts
 
 help: ## list these targets
@@ -125,7 +125,7 @@ example-go: .build/go/client ## build the Go client
 
 example-ts: $(TS)/dist/main.js ## build the TypeScript client
 
-bench: .venv/.bench $(FAMILY_MODELS:%=%/tokenizer.json) ## measure BENCH_MODEL beside llama.cpp and OpenVINO GenAI
+bench: .venv/.bench $(PEERS)/site/.ready $(FAMILY_MODELS:%=%/tokenizer.json) ## measure BENCH_MODEL beside llama.cpp and OpenVINO GenAI
 	benchmarks/prepare_peers "$(PEERS)" "$(BENCH_MODEL)"
 	benchmarks/prepare_peers "$(PEERS)" "$(LARGER_MODEL)" 4
 	for model in $(FAMILY_MODELS); do benchmarks/prepare_peers "$(PEERS)" "$$model" gguf || exit; done
@@ -138,8 +138,8 @@ bench-paths: .venv/.server ## measure the native runner beside the torch runner 
 bench-adapters: .venv/.server ## measure a batch over 8 adapters beside the base alone
 	$(BIN)/python -m benchmarks.adapters --model "$(BENCH_MODEL)" $(ARGS)
 
-bench-embed: .venv/.server .build/references/.ready ## measure Embed with 32 callers beside sentence-transformers
-	PYTHONPATH=$(CURDIR)/.build/references $(BIN)/python -m benchmarks.embedding $(ARGS)
+bench-features: .venv/.server $(PEERS)/site/.ready ## measure every feature through every interface, beside a peer
+	$(BIN)/python -m benchmarks.features --peers "$(PEERS)" --out .build/bench $(ARGS)
 
 bench-engine: .venv/.dev ## measure the Python around a model, beside the commit AGAINST and on a simulated device
 	$(BIN)/python -m benchmarks.engine --model "$(BENCH_MODEL)" --against "$(AGAINST)" $(ARGS)
@@ -184,9 +184,11 @@ $(PEERS)/models/%/tokenizer.json: | .venv/.bench
 	.build/protoc/bin/pip install -q --group protoc
 	@touch $@
 
-.build/references/.ready: .build/protoc/.ready
+.build/references/.ready: GROUP := references
+$(PEERS)/site/.ready: GROUP := peers
+.build/references/.ready $(PEERS)/site/.ready: .build/protoc/.ready
 	rm -rf $(@D)
-	.build/protoc/bin/pip install -q --no-compile --no-deps --target $(@D) --group references
+	.build/protoc/bin/pip install -q --no-compile --no-deps --target $(@D) --group $(GROUP)
 	@touch $@
 
 # guidellm depends on torch, and pip alone would take a CUDA build. The jobs import little of what is

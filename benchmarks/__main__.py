@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from benchmarks import structured
+from benchmarks.features import table as features
 from benchmarks.harness.results import Results
 from benchmarks.harness.workload import workload_parser
 from benchmarks.parts import (
@@ -31,6 +32,7 @@ _PARTS = {
     "larger-model": larger_model.report,
     "families": families.report,
 }
+_NAMES = [*_PARTS, "features"]
 
 
 def main() -> None:
@@ -38,19 +40,23 @@ def main() -> None:
     parser.add_argument("--peers", type=Path, required=True, help="the folder that prepare_peers filled")
     parser.add_argument("--larger-model", required=True, help="one that --model can draft for")
     parser.add_argument("--out", type=Path, required=True, help="the folder for the results")
-    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=list(_PARTS))
+    parser.add_argument("--parts", nargs="+", choices=_NAMES, default=_NAMES)
     parser.add_argument("--bits", type=int, nargs="+", choices=GGUF_TYPES, default=list(GGUF_TYPES))
     parser.add_argument("--four-bit", choices=("int4", "nf4"), default="int4", help="our 4-bit format")
     parser.add_argument("--long-prompt-tokens", type=int, default=2048)
+    features.add_arguments(parser)
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
-    for part in options.parts:
+    for part in filter(_PARTS.__contains__, options.parts):
         findings = list(_PARTS[part](options))
         text = "\n\n".join(item.table() if isinstance(item, Results) else item for item in findings)
         rounds = {item.title: item.rounds for item in findings if isinstance(item, Results)}
         print(f"\n## {part}\n\n{text}", flush=True)
         (options.out / f"{part}.md").write_text(text + "\n")
         (options.out / f"{part}.json").write_text(json.dumps(rounds, indent=1))
+    if "features" in options.parts:  # last, since it loads its peers into this process
+        print("\n## features\n")
+        features.write(options)
 
 
 if __name__ == "__main__":

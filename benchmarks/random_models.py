@@ -37,6 +37,15 @@ _SHAPES: dict[str, dict[str, Any]] = {
         "linear_num_value_heads": 16,
         "max_position_embeddings": 32768,
     },
+    "random-pythia-160m": {
+        "model_type": "gpt_neox",
+        "vocab_size": 50304,
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 12,
+        "tie_word_embeddings": False,
+    },
     # 1.04 billion parameters, of which a token uses 0.44.
     "random-qwen3-moe-1b": {
         "model_type": "qwen3_moe",

@@ -5,16 +5,20 @@ import sys
 from collections.abc import Iterable, Sequence
 
 
+def markdown_line(cells: Sequence[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
 def markdown(rows: Iterable[Sequence[str]]) -> str:
     header, *body = rows
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *body))
+    return "\n".join(map(markdown_line, (header, ["---"] * len(header), *body)))
 
 
 def streams_column(streams: int) -> str:
     return "1 stream" if streams == 1 else f"{streams} streams"
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     return f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
@@ -25,7 +29,7 @@ class Results:
 
     def add(self, row: str, column: str, value: float) -> None:
         self.rounds.setdefault(row, {}).setdefault(column, []).append(value)
-        print(f"{self.title}: {row}, {column}: {_figure(value)}", file=sys.stderr)
+        print(f"{self.title}: {row}, {column}: {figure(value)}", file=sys.stderr)
 
     def median(self, row: str, column: str) -> float:
         return statistics.median(self.rounds[row][column])
@@ -43,8 +47,8 @@ class Results:
         """Each cell is a median with its range."""
 
         def cell(values: Sequence[float]) -> str:
-            spread = f" ({_figure(min(values))}-{_figure(max(values))})" if values[1:] else ""
-            return _figure(statistics.median(values)) + spread if values else ""
+            spread = f" ({figure(min(values))}-{figure(max(values))})" if values[1:] else ""
+            return figure(statistics.median(values)) + spread if values else ""
 
         body = [[row, *(cell(cells.get(c, ())) for c in self.columns)] for row, cells in self.rounds.items()]
         return markdown([[self.title, *self.columns], *body])

@@ -1,0 +1,1 @@
+"""Each feature as a call through each interface. Building the request and reading the reply are timed."""
