@@ -70,8 +70,9 @@ class Message:
 
     def with_parts(self, parts: Sequence[str | Image]) -> Self:
         """The message with this content. Several texts stay apart, since each template joins them its way."""
-        message = replace(self, content="", parts=parts)
-        return message if len(parts) > 1 or message.images else replace(self, content=message.text, parts=())
+        if len(parts) == 1 and isinstance(parts[0], str):
+            return replace(self, content=parts[0], parts=())
+        return replace(self, content="", parts=parts or ())
 
 
 @dataclass(frozen=True, slots=True)

@@ -101,5 +101,5 @@ def _is_shallow(value: Any) -> bool:
     return False
 
 
-def write_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+# json.dumps would build an encoder for each call.
+write_json = json.JSONEncoder(ensure_ascii=False).encode

@@ -19,7 +19,7 @@ from tokenwire_server.prompts.image_placeholders import (
     with_images_expanded,
 )
 from tokenwire_server.prompts.texts import TextEncoder
-from tokenwire_server.prompts.vocabulary import Vocabulary
+from tokenwire_server.prompts.vocabulary import Vocabulary, encoder_of
 
 
 def field_of(source: Input) -> str:
@@ -36,6 +36,7 @@ class PromptEncoder:
         context_tokens: int,
     ) -> None:
         self._tokenizer = tokenizer
+        self._encode = encoder_of(tokenizer)
         self._vocabulary = vocabulary
         self.template = template
         self.texts = TextEncoder(tokenizer)
@@ -49,7 +50,7 @@ class PromptEncoder:
         bare, framed = self._encode("a", framed=False), self._encode("a", framed=True)
         start = next((n for n in range(len(framed)) if framed[n : n + len(bare)] == bare), 0)
         self._opening, self._closing = framed[:start], framed[start + len(bare) :]
-        encode_bare = partial(tokenizer.encode, add_special_tokens=False, verbose=False)
+        encode_bare = partial(self._encode, framed=False)
         # A call's tag is a control token only in a chat with tools. Elsewhere people type it on purpose.
         reply_ids = set(encode_bare(template.reply_tags)) - set(encode_bare(template.turn_frame()))
         reply_ids -= vocabulary.end_ids
@@ -190,6 +191,3 @@ class PromptEncoder:
         if count and token_ids[count : 2 * count] == self._opening:  # the text brought its own start token
             return token_ids[count:]
         return token_ids
-
-    def _encode(self, text: str, framed: bool) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=framed, verbose=False))

@@ -23,10 +23,30 @@ def _byte_level_alphabet() -> dict[str, int]:
 BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
 
 
+def _has_methods(tokenizer: Any, *qualified_names: str) -> bool:
+    """Whether no subclass overrides these methods."""
+    methods = (getattr(tokenizer, name.partition(".")[2], None) for name in qualified_names)
+    return tuple(getattr(method, "__qualname__", "") for method in methods) == qualified_names
+
+
+def encoder_of(tokenizer: Any) -> Callable[..., list[int]]:
+    """The tokenizer's `encode` of a text, with or without its special tokens."""
+    is_rust = _has_methods(tokenizer, "PreTrainedTokenizerBase.encode", "TokenizersBackend._encode_plus")
+    backend = tokenizer.backend_tokenizer if is_rust else None
+
+    def encode(text: str, framed: bool) -> list[int]:
+        # transformers also builds offsets and masks, which takes a third of its time. It is still called
+        # while the Rust tokenizer has settings that transformers would first reset.
+        if backend is None or backend.truncation or backend.padding or tokenizer.split_special_tokens:
+            return list(tokenizer.encode(text, add_special_tokens=framed, verbose=False))
+        return list(backend.encode_batch_fast([text], add_special_tokens=framed)[0].ids)
+
+    return encode
+
+
 def _decoder_of(tokenizer: Any) -> Callable[..., str]:
     """The tokenizer's `decode`, or directly the Rust one if transformers would only wrap that, slowly."""
-    methods = [getattr(getattr(tokenizer, name, None), "__qualname__", "") for name in ("decode", "_decode")]
-    if methods == ["PreTrainedTokenizerBase.decode", "TokenizersBackend._decode"]:
+    if _has_methods(tokenizer, "PreTrainedTokenizerBase.decode", "TokenizersBackend._decode"):
         return partial(tokenizer.backend_tokenizer.decode)
     return partial(tokenizer.decode, clean_up_tokenization_spaces=False)
 
@@ -84,7 +104,7 @@ class Vocabulary:
         return {known: i for i, known in self.special_texts.items() if len(known) > 1 and known in text}
 
     def check(self, field: str, token_ids: Iterable[int]) -> None:
-        for token_id in token_ids:
+        for token_id in dict.fromkeys(token_ids):
             if token_id not in self:
                 shown = shortened(str(token_id), 40)
                 raise InvalidRequestError(

@@ -39,6 +39,8 @@ class Sanitizer:
         )
 
     def _message(self, message: Message) -> Message:
+        if not (message.tool_calls or message.name or message.tool_call_id):
+            return message
         calls = [
             replace(call, id=self._text(call.id), arguments_json=self._json(call.arguments_json))
             for call in message.tool_calls
@@ -48,8 +50,9 @@ class Sanitizer:
 
     def _json(self, text: str, keep_words: bool = False) -> str:
         def sanitized(string: re.Match[str]) -> str:
-            value = json.loads(string[0])
-            return string[0] if keep_words and value.isidentifier() else write_json(self._text(value))
+            value = json.loads(string[0]) if "\\" in string[0] else string[0][1:-1]
+            harmless = value if keep_words and value.isidentifier() else self._text(value)
+            return string[0] if harmless == value else write_json(harmless)
 
         return _JSON_STRING.sub(sanitized, text)
 
