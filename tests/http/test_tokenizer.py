@@ -63,3 +63,8 @@ def test_the_end_token_that_info_names_is_one_token(llama):
 def test_a_fault_is_named(llama, path, body, status, message):
     response = call(llama, path, body)
     assert (response.status, response.json["error"]["message"][: len(message)]) == (status, message)
+
+
+def test_a_long_list_of_tokens_comes_whole(llama):
+    prompt = "Hé, there. " * 300
+    assert tokens(llama, prompt=prompt) == list(llama.client.tokenize(prompt).token_ids)

@@ -1,8 +1,8 @@
 """The I/O of one HTTP call: a bounded JSON body in, and JSON or server-sent events out."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -19,6 +19,7 @@ from tokenwire_server.transport.http.errors import headers_of, status_of
 
 _Body = TypeVar("_Body", bound=Body)
 _PIECE_BYTES = 64 * 2**10
+_ITEMS_AT_ONCE = 1024
 _STREAM_HEADERS = {
     "content-type": "text/event-stream",
     "cache-control": "no-cache",
@@ -26,10 +27,34 @@ _STREAM_HEADERS = {
 }
 
 
+def _json_pieces(value: Any) -> Iterator[str]:
+    """`json.dumps` in short pieces. A whole reply at once would hold the GIL, stalling all streams."""
+    if isinstance(value, dict) and _nests(value.values()):
+        for index, (key, item) in enumerate(value.items()):
+            yield f"{', ' if index else '{'}{json.dumps(key)}: "
+            yield from _json_pieces(item)
+        yield "}"
+    elif isinstance(value, list | tuple) and value:
+        for start in range(0, len(value), _ITEMS_AT_ONCE):
+            items = value[start : start + _ITEMS_AT_ONCE]
+            if not _nests(items):
+                yield f"{', ' if start else '['}{json.dumps(items)[1:-1]}"
+                continue
+            for index, item in enumerate(items, start):
+                yield ", " if index else "["
+                yield from _json_pieces(item)
+        yield "]"
+    else:
+        yield json.dumps(value)
+
+
+def _nests(items: Iterable[object]) -> bool:
+    return not {dict, list, tuple}.isdisjoint(map(type, items))
+
+
 def _serialized(value: object) -> bytearray:
-    """Serialize in Python steps. `json.dumps` would hold the GIL for a whole reply, stalling all streams."""
     data = bytearray()
-    for piece in json.JSONEncoder().iterencode(value):
+    for piece in _json_pieces(value):
         data += piece.encode()
     return data
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from functools import cache
 from itertools import islice
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
@@ -91,7 +92,8 @@ class Body(BaseModel):
         if not isinstance(data, dict):
             return data
         kept = {k: v for k, v in data.items() if v is not None and v not in cls.neutral.get(k, ())}
-        known = {field.alias or name for name, field in cls.model_fields.items()}
+        if kept.keys() <= (known := _keys_of(cls)):
+            return kept
         # Keep one unknown key more than a reply can name, which is enough to refuse the call.
         unknown = set(islice((key for key in kept if key not in known), MAX_IGNORED_FIELDS + 1))
         return {key: value for key, value in kept.items() if key in known or key in unknown}
@@ -112,9 +114,11 @@ class Body(BaseModel):
     def unknown_fields(self, prefix: str = "") -> Iterator[str]:
         """The paths of the keys that were set aside, here and in nested bodies."""
         for name, value in vars(self).items():
+            if not value or type(value) is str:  # most are, and pydantic's isinstance is slow
+                continue
             if isinstance(value, Body):
                 yield from value.unknown_fields(f"{prefix}{name}.")
-            elif isinstance(value, list) and value and isinstance(value[0], Body):
+            elif isinstance(value, list) and isinstance(value[0], Body):
                 for index, item in enumerate(value):
                     yield from item.unknown_fields(f"{prefix}{name}[{index}].")
         for key in self.model_extra or ():
@@ -127,6 +131,11 @@ class Body(BaseModel):
             for api_name, body_name in ({n: n for n in names} | renamed).items()
         }
         return {name: value for name, value in values.items() if value is not None}
+
+
+@cache
+def _keys_of(body: type[Body]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in body.model_fields.items())
 
 
 def with_sampling(names: Iterable[str]) -> Callable[[type[_Body]], type[_Body]]:

@@ -4,7 +4,7 @@ import base64
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator, WrapValidator
 
 from tokenwire_server.api.conversation import Message, Tool, ToolCall, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
@@ -65,6 +65,8 @@ def by_type(image_type: str, image: type[Body], text: type[Body]) -> PlainValida
 
 
 _Part = Annotated[_TextPart | _ImagePart, by_type("image_url", _ImagePart, _TextPart)]
+# A string stays one. As a part, it would double the time to read a long chat.
+_OR_TEXT = WrapValidator(lambda value, as_parts: value if isinstance(value, str) else as_parts(value))
 
 
 class _CalledFunction(Body):
@@ -88,8 +90,8 @@ class _Call(Body):
 class _Message(Body):
     neutral: ClassVar[Neutral] = {**CACHE_HINTS, "annotations": ANY, "provider_specific_fields": ANY}
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Items[_Part], AS_PARTS] | None = None
-    tool_calls: Items[_Call] = Field([], max_length=MAX_TOOLS)
+    content: Annotated[Items[_Part], AS_PARTS, _OR_TEXT] | None = None
+    tool_calls: Items[_Call] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_call_id: str = ""
     name: str = ""
     reasoning_content: str = ""
@@ -102,15 +104,18 @@ class _Message(Body):
             raise InvalidRequestError(f"{field}.reasoning", "differs from reasoning_content")
         if self.content is None and not (self.tool_calls or reasoning):
             raise InvalidRequestError(f"{field}.content", "is required")
-        parts = [part.as_part(f"{field}.content[{n}]") for n, part in enumerate(self.content or ())]
-        return Message(
+        content: str | list[_Part] = self.content or ""
+        message = Message(
             "system" if self.role == "developer" else self.role,
-            "",
+            content if isinstance(content, str) else "",
             [call.as_call() for call in self.tool_calls],
             self.tool_call_id,
             reasoning=reasoning,
             name="" if self.role == "tool" else self.name,  # a result is named by its call
-        ).with_parts(parts)
+        )
+        if isinstance(content, str):
+            return message
+        return message.with_parts([part.as_part(f"{field}.content[{n}]") for n, part in enumerate(content)])
 
 
 class Function(Body):
