@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tokenwire_server.hf import placed
 from tokenwire_server.hf.backends.batched import BatchedModel
+from tokenwire_server.hf.backends.onednn_linears import use_onednn
 from tokenwire_server.hf.checkpoint import Checkpoint
 from tokenwire_server.hf.lora.hooks import adaptable_layers
 from tokenwire_server.hf.reference import reference_rows
@@ -180,6 +181,8 @@ class ClassCandidate(Candidate):
         return float(torch.stack(peaks).max())
 
     def torch_model(self, use_kernels: bool, whole: bool) -> TorchModel:
+        if not use_kernels:
+            use_onednn(self._model)
         return self._batched
 
     def _reference(self) -> Any:

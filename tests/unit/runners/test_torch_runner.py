@@ -8,6 +8,7 @@ from tests.support.models.checkpoints import GEMMA2, random_model
 from tests.support.models.families import random_family_model
 from tests.support.runners import paged_logits, random_sequences, reference_logits, torch_runner, worst_error
 from tokenwire_server.engine.batch import Batch, Span
+from tokenwire_server.hf.backends import onednn_linears
 from tokenwire_server.hf.backends.batched import BatchedModel
 from tokenwire_server.models.families import family_of
 from tokenwire_server.runners.torch import attention, recurrence
@@ -106,3 +107,14 @@ def test_a_class_with_sinks_and_a_softcap_runs_on_our_attention():
         expected, runner = reference_logits(model, SEQUENCES), TorchRunner(BatchedModel(model))
         runner.allocate(29)
         assert worst_error(paged_logits(runner, SEQUENCES, 1), expected) < 2e-4
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
+@pytest.mark.parametrize("model_type", ["gpt2", "gpt_neox", "qwen2_moe"])
+def test_a_class_gives_the_same_logits_on_onednn(model_type, monkeypatch):
+    monkeypatch.setattr(onednn_linears, "cpu_features", lambda: {"AuthenticAMD"})
+    model = random_model(model_type, max_position_embeddings=512, **MODELS[model_type])
+    expected = reference_logits(model, SEQUENCES)
+    onednn_linears.use_onednn(model)
+    monkeypatch.setattr(torch.nn.Linear, "forward", None)
+    assert worst_error(paged_logits(make_runner(model, 29), SEQUENCES, 1), expected) < 2e-4
