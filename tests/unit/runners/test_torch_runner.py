@@ -115,6 +115,8 @@ def test_a_class_gives_the_same_logits_on_onednn(model_type, monkeypatch):
     monkeypatch.setattr(onednn_linears, "cpu_features", lambda: {"AuthenticAMD"})
     model = random_model(model_type, max_position_embeddings=512, **MODELS[model_type])
     expected = reference_logits(model, SEQUENCES)
+    weights = {name: weight.clone() for name, weight in model.named_parameters()}
     onednn_linears.use_onednn(model)
+    assert all(torch.equal(weight, weights[name]) for name, weight in model.named_parameters())
     monkeypatch.setattr(torch.nn.Linear, "forward", None)
     assert worst_error(paged_logits(make_runner(model, 29), SEQUENCES, 1), expected) < 2e-4

@@ -1,41 +1,80 @@
 """Runs a transformers model's float32 linear layers on oneDNN, which torch ships.
 
-torch would use MKL, which takes twice as long on AMD's CPUs. The weights stay ordinary tensors, so tied
-embeddings are not copied, and adapters can read them.
+torch would use MKL, which takes twice as long on AMD's CPUs.
 """
 
 import logging
+from collections import Counter
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from tokenwire_server.hf import placed
+from tokenwire_server.hf.mapped_weights import discard
+from tokenwire_server.hf.quantized.packed_tensor import PackedTensor
 from tokenwire_server.runners.cpu.build import cpu_features
 
 log = logging.getLogger(__name__)
 
+_USUAL_ROWS = 16  # oneDNN lays a weight out for this many, and takes any number
+
+
+@dataclass(frozen=True)
+class _Blocked:
+    codes: Tensor  # [outputs, inputs], in oneDNN's layout
+    is_transposed: bool  # in its module
+
+    def dense(self) -> Tensor:
+        return self.codes.to_dense()
+
+
+class _BlockedWeight(PackedTensor):
+    """Stands in for the weight, which a model or an adapter may read."""
+
+    packed: _Blocked
+
+    @staticmethod
+    def shape_of(packed: _Blocked) -> tuple[int, ...]:
+        return tuple(packed.codes.shape[:: -1 if packed.is_transposed else 1])
+
+    def dense(self) -> Tensor:
+        return super().dense().T.contiguous() if self.packed.is_transposed else super().dense()
+
+
+def _blocked(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)  # type: ignore[no-any-return]
+
 
 def _product(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     if not x.numel():  # an expert that no row chose
-        return linear(x, weight, bias)
+        return x.new_empty(*x.shape[:-1], len(weight))
     y: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", (), "")
     return y
 
 
 def use_onednn(model: Any) -> None:
-    """Change the layers that gain from it. Their weights must not be cast or moved afterwards."""
+    """Change the layers that gain from it. The model must not be cast or moved afterwards."""
     if placed.devices_of(model) != {torch.device("cpu")} or "AuthenticAMD" not in cpu_features():
         return
     try:
-        _product(torch.ones(2, 2), None, torch.ones(1, 2))
-    except Exception as error:  # the operator is private to torch
+        _product(_blocked(torch.ones(2, 2)), None, torch.ones(1, 2))
+    except Exception as error:  # the operators are private to torch
         log.warning("the linear layers stay on torch's own product, because oneDNN's failed: %s", error)
         return
+    uses = Counter(weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False))
     for module in model.modules():
-        if type(module) in (torch.nn.Linear, Conv1D) and module.weight.dtype == torch.float32:
-            weight = module.weight.data.T if type(module) is Conv1D else module.weight.data
-            module.forward = partial(_product, weight, module.bias)
+        if type(module) not in (torch.nn.Linear, Conv1D) or module.weight.dtype != torch.float32:
+            continue
+        floats, is_transposed = module.weight.data, type(module) is Conv1D
+        weight = floats.T if is_transposed else floats
+        if (
+            uses[floats.data_ptr()] == 1
+        ):  # a tied head keeps its layout, or the embeddings would be held twice
+            weight = _blocked(weight)
+            module.weight = _BlockedWeight(_Blocked(weight, is_transposed), floats.dtype).as_parameter()
+            discard(floats)
+        module.forward = partial(_product, weight, module.bias)
