@@ -140,12 +140,14 @@ SUITES = (
         "transformers",
         Pictures,
         [
-            # The processor cuts these into 5 and 13 tiles.
+            # The processor cuts these into 5 and 9 tiles.
             Row("picture/strip", partial(_describe, (512, 128)), warm_up=_describe),
-            Row("picture/photo", partial(_describe, (1024, 768)), warm_up=_describe),
+            Row("picture/photo", partial(_describe, (1024, 512)), warm_up=_describe),
         ],
         flags=("--images", "on"),
     ),
+    Suite("openai-community/gpt2", "CTranslate2", CTranslate2, _caller_rows("gpt2")),
+    Suite(_gpt_neox, "CTranslate2", CTranslate2, _caller_rows("gpt-neox")),
     Suite(
         _SMOL,
         "transformers",
@@ -158,16 +160,14 @@ SUITES = (
             Row("tokenize/short", lambda: Tokenize(text(20)), repeats=50),
             Row("tokenize/long", lambda: Tokenize(text(6000)), repeats=5),
             Row("tokenize/chat", lambda: TokenizeChat(turns(199), tools(50)), repeats=5),
-            _chat_row("chat/4-turns", 4, 2),
-            _chat_row("chat/200-turns", 200, 50),
-            Row("context/8000", partial(_complete, 6900, 6900, 16), warm_up=_complete),
             Row("batch/4-rows", _batch),
             Row("batch/64-rows", partial(_batch, 64), 2 / 64, warm_up=_batch),
             Row("eval/4-rows", _evaluate, _CLOSE),
             Row("eval/64-rows", partial(_evaluate, 64), _CLOSE, warm_up=_evaluate),
+            _chat_row("chat/4-turns", 4, 2),
+            _chat_row("chat/200-turns", 200, 50),
+            Row("context/8000", partial(_complete, 6850, 6850, 16), warm_up=_complete),
         ],
         flags=("--chat-template", str(CHAT_TEMPLATE)),
     ),
-    Suite("openai-community/gpt2", "CTranslate2", CTranslate2, _caller_rows("gpt2")),
-    Suite(_gpt_neox, "CTranslate2", CTranslate2, _caller_rows("gpt-neox")),
 )

@@ -28,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     names = ", ".join(row.name for suite in SUITES for row in suite.rows)
     help_text = f"names or patterns, such as 'embed/*' or embed/one:int8. The rows are {names}"
     group.add_argument("--rows", nargs="+", default=["*"], help=help_text)
-    group.add_argument("--row-seconds", type=float, default=3, help="for a row's rounds; it has at least one")
+    group.add_argument(
+        "--row-seconds", type=float, default=2.5, help="for a row's rounds; it has at least one"
+    )
 
 
 def _name(row: Row, quantize: str) -> str:

@@ -28,6 +28,7 @@ Burst = Callable[[list[list[int]], int], list[Timeline]]
 GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True}
 SERVER = (sys.executable, "-m", "tokenwire_server")
 _START_SECONDS = 1800
+_given_ports: set[int] = set()
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -43,8 +44,12 @@ class System:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+    """Never the same one twice, since its first taker may not have bound it yet."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            if (port := int(probe.getsockname()[1])) not in _given_ports:
+                _given_ports.add(port)
+                return port
 
 
 @contextmanager
