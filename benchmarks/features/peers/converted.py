@@ -48,6 +48,9 @@ class OpenVinoEncoder:
                 example_input=tuple(example[name] for name in _INPUT_NAMES),
             )
             openvino.save_model(traced, path, compress_to_fp16=False)
+        # MiniLM's tokenizer.json pads every text to 128 tokens.
+        self._tokenizer.backend_tokenizer.no_padding()
+        self._tokenizer.backend_tokenizer.no_truncation()
         settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
         self._request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
 
@@ -89,12 +92,12 @@ class CTranslate2:
         tokenizer, length = self._tokenizer, calls[0].new_tokens
         prompts = [each.tokens for each in tokenizer([call.prompt for call in calls]).encodings]
         if self._has_encoder:
-            replies = map(tokenizer.convert_tokens_to_ids, self._translate(prompts, length))
+            replies = [*map(tokenizer.convert_tokens_to_ids, self._translate(prompts, length))]
         else:
             results = self._engine.generate_batch(
                 prompts, min_length=length, max_length=length, include_prompt_in_result=False
             )
-            replies = (result.sequences_ids[0] for result in results)
+            replies = [result.sequences_ids[0] for result in results]
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         return [tokenizer.decode(ids, **options).strip() for ids in replies]
 
