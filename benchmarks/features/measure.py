@@ -81,11 +81,12 @@ def measure(
                 if is_command:
                     cell.start_up_seconds.append(_timed(partial(servers[server].command, "health"))[0])
 
-        warm_up = [(row.warm_up or row.draw)() for _ in range(row.callers)]
-        peer(warm_up)
-        for server, interface in sides:
-            if interface != "command":
-                send(server, interface, warm_up)
+        for _ in range(row.repeats):
+            warm_up = [(row.warm_up or row.draw)() for _ in range(row.callers)]
+            peer(warm_up)
+            for server, interface in sides:
+                if interface != "command":
+                    send(server, interface, warm_up)
         end, taken = time.monotonic() + seconds * len(servers), 0.0
         while time.monotonic() + taken / 2 < end or not taken:
             lineups = [[side] for side in sides] if row.shares_cache else [sides]

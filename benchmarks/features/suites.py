@@ -98,9 +98,10 @@ SUITES = (
         [
             Row("embed/one", _embed, _CLOSE, repeats=20),
             Row("embed/256-short", partial(_embed, 256), _CLOSE, warm_up=_embed),
-            Row("embed/64-long", partial(_embed, 64, 60, 75), _CLOSE, warm_up=_embed),
+            Row("embed/64-long", partial(_embed, 64, 60, 90), _CLOSE, warm_up=_embed),
             Row("embed/32-callers", _embed, _CLOSE, calls=128, callers=32),
         ],
+        flags=("--max-context", "256"),
         quantized={"int8": 0.05},
     ),
     Suite(
