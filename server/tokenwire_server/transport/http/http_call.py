@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+from pydantic_core import to_json
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import Send
@@ -44,12 +46,14 @@ def _json_pieces(value: Any) -> Iterator[str]:
                 yield ", " if index else "["
                 yield from _json_pieces(item)
         yield "]"
+    elif isinstance(value, np.ndarray):  # pydantic writes floats much faster than json does
+        yield to_json(value.tolist()).decode()
     else:
         yield json.dumps(value)
 
 
 def _nests(items: Iterable[object]) -> bool:
-    return not {dict, list, tuple}.isdisjoint(map(type, items))
+    return not {dict, list, tuple, np.ndarray}.isdisjoint(map(type, items))
 
 
 def _serialized(value: object) -> bytearray:

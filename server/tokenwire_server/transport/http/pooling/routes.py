@@ -39,7 +39,7 @@ class PoolingApi:
             if body.encoding_format == "base64":
                 vector: object = base64.b64encode(result.values.astype("<f4").tobytes()).decode()
             else:
-                vector = result.values.tolist()
+                vector = result.values
             return {"object": "embedding", "index": index, "embedding": vector}
 
         await self._answer(call, record, body, "embed", _INPUT_NAMES, lambda results: _listed(entry, results))
