@@ -1,5 +1,6 @@
 """OpenVINO for encoders, and CTranslate2 for generation. A model is converted once, into its folder."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,7 @@ class OpenVinoEncoder:
     """A classifier's scores, or else the normalized mean of the hidden states."""
 
     def __init__(self, model: str, folder: Path) -> None:
+        sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]  # OpenVINO then uses a stub
         import openvino
 
         self._tokenizer: Any = AutoTokenizer.from_pretrained(model)
