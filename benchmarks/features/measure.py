@@ -1,4 +1,4 @@
-"""Times one row: the peer and each interface take turns on the same inputs."""
+"""Times one row: the peer and each interface take turns, and are compared on the same inputs."""
 
 import statistics
 import time
@@ -89,7 +89,8 @@ def measure(
                     send(server, interface, warm_up)
         end, taken = time.monotonic() + seconds * len(servers), 0.0
         while time.monotonic() + taken / 2 < end or not taken:
-            lineups = [[side] for side in sides] if row.shares_cache else [sides]
+            apart = [[side for side in sides if side[1] == name] for name in offered]
+            lineups = apart if row.own_inputs else [sides]
             taken = sum(_timed(partial(run_round, lineup))[0] for lineup in lineups)
-            sides = [*sides[1:], sides[0]]  # so that no interface always follows the peer
+            sides = [*sides[1:], sides[0]]  # so that no side always follows the peer
     return cells

@@ -21,8 +21,9 @@ class Row:
     callers: int = 1  # who share those calls
     repeats: int = 1  # in a turn, so that a short call is timed on warm threads
     warm_up: Callable[[], Any] | None = None  # a cheaper call than `draw` makes
-    # Calls that share a prefix cache must not repeat an input, so each interface then gets its own.
-    shares_cache: bool = False
+    # Each interface gets inputs of its own, where a repeat would gain from a cache that no salt empties:
+    # a chat's prefix, or the kernels that an encoder has compiled for a shape.
+    own_inputs: bool = False
 
 
 @dataclass(frozen=True)

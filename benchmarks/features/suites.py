@@ -18,6 +18,7 @@ from benchmarks.random_models import save_random_model
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CLOSE = 0.002  # for a vector's entries, scores and logprobs in float32
 _QUESTION = "Describe this picture."
+_encoder_row = partial(Row, tolerance=_CLOSE, own_inputs=True)
 
 
 def _bert_classifier(models: Path) -> str:
@@ -78,7 +79,7 @@ def _chat_row(name: str, turn_count: int, tool_count: int) -> Row:
     def draw() -> NextTurn:
         return NextTurn([*earlier, {"role": "user", "content": text(12)}], offered, new_tokens=1)
 
-    return Row(name, draw, shares_cache=True)
+    return Row(name, draw, own_inputs=True)
 
 
 def _caller_rows(name: str, task: str = "", new_tokens: int = 16) -> list[Row]:
@@ -96,10 +97,10 @@ SUITES = (
         "OpenVINO",
         OpenVinoEncoder,
         [
-            Row("embed/one", _embed, _CLOSE, repeats=20),
-            Row("embed/256-short", partial(_embed, 256), _CLOSE, warm_up=_embed),
-            Row("embed/64-long", partial(_embed, 64, 60, 90), _CLOSE, warm_up=_embed),
-            Row("embed/32-callers", _embed, _CLOSE, calls=128, callers=32),
+            _encoder_row("embed/one", _embed, repeats=20),
+            _encoder_row("embed/256-short", partial(_embed, 256), warm_up=_embed),
+            _encoder_row("embed/64-long", partial(_embed, 64, 60, 90), warm_up=_embed),
+            _encoder_row("embed/32-callers", _embed, calls=128, callers=32),
         ],
         flags=("--max-context", "256"),
         quantized={"int8": 0.05},
@@ -109,8 +110,8 @@ SUITES = (
         "OpenVINO",
         OpenVinoEncoder,
         [
-            Row("classify/one", _classify, _CLOSE, repeats=10),
-            Row("classify/16-long", partial(_classify, 16, 40, 90), _CLOSE, warm_up=_classify),
+            _encoder_row("classify/one", _classify, repeats=10),
+            _encoder_row("classify/16-long", partial(_classify, 16, 40, 90), warm_up=_classify),
         ],
         quantized={"int8": 0.25},
     ),
@@ -119,8 +120,8 @@ SUITES = (
         "OpenVINO",
         OpenVinoEncoder,
         [
-            Row("rerank/4-short", _rerank, _CLOSE, repeats=10),
-            Row("rerank/32-long", partial(_rerank, 32, 50, 150), _CLOSE, warm_up=_rerank),
+            _encoder_row("rerank/4-short", _rerank, repeats=10),
+            _encoder_row("rerank/32-long", partial(_rerank, 32, 50, 150), warm_up=_rerank),
         ],
         quantized={"int8": 1},
     ),
