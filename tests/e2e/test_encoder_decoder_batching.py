@@ -52,7 +52,7 @@ def test_callers_of_each_family_share_their_steps(tmp_path, model_type):
 
 
 def test_so_they_do_on_plain_products_and_in_small_groups(checkpoints, reference, monkeypatch):
-    monkeypatch.setattr(linear.PackedProduct, "takes", lambda weight: False)
+    monkeypatch.setattr(linear.onednn, "can_pack", lambda weight: False)
     monkeypatch.setattr(attention, "_CPU_GROUP_BYTES", 2**14)
     with Server(checkpoints["t5"], "--backend", "batching") as server:
         check_answers(server, reference)

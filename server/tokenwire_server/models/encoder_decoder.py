@@ -13,9 +13,7 @@ class Sublayer:
     """Attention or an MLP, with its norm."""
 
     norm: str
-    inputs: Sequence[
-        str
-    ]  # the query, key and value layers; or an MLP's first layer, and a gated one's second
+    inputs: Sequence[str]  # the query, key and value layers; or an MLP's first layer or two
     output: str
 
 

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from tests.support.models.family_configs import FAMILIES
-from tokenwire_server.hf import onednn
+from tokenwire_server.hf.vision import onednn
 from tokenwire_server.hf.vision.features import run_tower
 from tokenwire_server.models.tolerances import tolerances
 from tokenwire_server.runners.cpu.build import cpu_features
@@ -37,7 +37,7 @@ def test_the_features_are_transformers(monkeypatch, dtype, masked):
     with torch.inference_mode():
         expected = torch.cat(list(plain.model.get_image_features(**inputs).pooler_output)).flatten(0, -2)
     onednn.move_to_onednn(moved := copy.deepcopy(plain))
-    with patch.object(onednn, "_product", wraps=onednn._product) as product:
+    with patch.object(onednn, "product", wraps=onednn.product) as product:
         found = torch.from_numpy(run_tower(moved, inputs).values[:, 0])
     assert (found - expected).norm() / expected.norm() < (
         1e-5 if dtype.itemsize == 4 else tolerances(dtype).kernel
@@ -47,8 +47,8 @@ def test_the_features_are_transformers(monkeypatch, dtype, masked):
 
 
 def test_a_wrong_product_leaves_the_tower_as_it_was(monkeypatch, caplog):
-    product, (tower, _) = onednn._product, tower_and_tiles(torch.float32)
-    monkeypatch.setattr(onednn, "_product", lambda *args, **options: product(*args, **options) * 1.01)
+    product, (tower, _) = onednn.product, tower_and_tiles(torch.float32)
+    monkeypatch.setattr(onednn, "product", lambda *args, **options: product(*args, **options) * 1.01)
     onednn.move_to_onednn(tower)
     assert "stays on torch's own layers" in caplog.text
     assert not any(isinstance(module, onednn.OneDnnLinear) for module in tower.modules())

@@ -112,7 +112,7 @@ def test_a_class_with_sinks_and_a_softcap_runs_on_our_attention():
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch has no oneDNN")
 @pytest.mark.parametrize("model_type", ["gpt2", "gpt_neox", "qwen2_moe"])
 def test_a_class_gives_the_same_logits_on_onednn(model_type, monkeypatch):
-    monkeypatch.setattr(onednn_linears, "cpu_features", lambda: {"AuthenticAMD"})
+    monkeypatch.setattr(onednn_linears.onednn, "is_mkl_slow", lambda: True)
     model = random_model(model_type, max_position_embeddings=512, **MODELS[model_type])
     expected = reference_logits(model, SEQUENCES)
     weights = {name: weight.clone() for name, weight in model.named_parameters()}

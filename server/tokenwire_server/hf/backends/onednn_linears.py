@@ -1,7 +1,4 @@
-"""Runs a transformers model's float32 linear layers on oneDNN, which torch ships.
-
-torch would use MKL, which takes twice as long on AMD's CPUs.
-"""
+"""Runs a transformers model's float32 linear layers on oneDNN, where that halves their time."""
 
 import logging
 from collections import Counter
@@ -16,11 +13,9 @@ from transformers.pytorch_utils import Conv1D
 from tokenwire_server.hf import placed
 from tokenwire_server.hf.mapped_weights import discard
 from tokenwire_server.hf.quantized.packed_tensor import PackedTensor
-from tokenwire_server.runners.cpu.build import cpu_features
+from tokenwire_server.runners.torch import onednn
 
 log = logging.getLogger(__name__)
-
-_USUAL_ROWS = 16  # oneDNN lays a weight out for this many, and takes any number
 
 
 @dataclass(frozen=True)
@@ -45,23 +40,18 @@ class _BlockedWeight(PackedTensor):
         return super().dense().T.contiguous() if self.packed.is_transposed else super().dense()
 
 
-def _blocked(weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)  # type: ignore[no-any-return]
-
-
 def _product(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
     if not x.numel():  # an expert that no row chose
         return x.new_empty(*x.shape[:-1], len(weight))
-    y: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", (), "")
-    return y
+    return onednn.product(x, weight, bias)
 
 
 def use_onednn(model: Any) -> None:
     """Change the layers that gain from it. The model must not be cast or moved afterwards."""
-    if placed.devices_of(model) != {torch.device("cpu")} or "AuthenticAMD" not in cpu_features():
+    if placed.devices_of(model) != {torch.device("cpu")} or not onednn.is_mkl_slow():
         return
     try:
-        _product(_blocked(torch.ones(2, 2)), None, torch.ones(1, 2))
+        _product(onednn.packed(torch.ones(2, 2)), None, torch.ones(1, 2))
     except Exception as error:  # the operators are private to torch
         log.warning("the linear layers stay on torch's own product, because oneDNN's failed: %s", error)
         return
@@ -71,10 +61,9 @@ def use_onednn(model: Any) -> None:
             continue
         floats, is_transposed = module.weight.data, type(module) is Conv1D
         weight = floats.T if is_transposed else floats
-        if (
-            uses[floats.data_ptr()] == 1
-        ):  # a tied head keeps its layout, or the embeddings would be held twice
-            weight = _blocked(weight)
+        # A tied head keeps its layout, or the embeddings would be held twice.
+        if uses[floats.data_ptr()] == 1:
+            weight = onednn.packed(weight)
             module.weight = _BlockedWeight(_Blocked(weight, is_transposed), floats.dtype).as_parameter()
             discard(floats)
         module.forward = partial(_product, weight, module.bias)

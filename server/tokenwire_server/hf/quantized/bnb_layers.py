@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from tokenwire_server.api.errors import LoadError
-from tokenwire_server.hf.onednn import OneDnnLinear
 from tokenwire_server.hf.quantized.packed_tensor import PackedTensor
+from tokenwire_server.hf.vision.onednn import OneDnnLinear
 from tokenwire_server.models.weights.bnb import (
     Quantized,
     bitsandbytes,

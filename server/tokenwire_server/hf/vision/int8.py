@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tokenwire_server.hf.onednn import OneDnnLinear
 from tokenwire_server.hf.vision.features import run_tower
+from tokenwire_server.hf.vision.onednn import OneDnnLinear
 from tokenwire_server.models.tolerances import tolerances
 
 log = logging.getLogger(__name__)

@@ -15,17 +15,18 @@ from tokenwire_server.hf import placed
 from tokenwire_server.hf.architecture import model_class
 from tokenwire_server.hf.loading import load_options
 from tokenwire_server.hf.metadata import ModelMetadata
-from tokenwire_server.hf.onednn import move_to_onednn
 from tokenwire_server.hf.quantized import bnb_layers, methods
 from tokenwire_server.hf.saved import read_config, without_adapter
 from tokenwire_server.hf.towers import without_decoder
 from tokenwire_server.hf.vision.families import BATCHED, image_family
 from tokenwire_server.hf.vision.int8 import quantize_tower
+from tokenwire_server.hf.vision.onednn import move_to_onednn
 from tokenwire_server.models.files.fingerprint import saved_fingerprint
 from tokenwire_server.models.files.source import COMPILED, Source
 from tokenwire_server.models.files.weight_files import FileStamps, weight_files
 from tokenwire_server.models.weights.safetensors import saved_tensors
-from tokenwire_server.runners.cpu.build import cpu_features, runnable_instruction_sets
+from tokenwire_server.runners.cpu.build import runnable_instruction_sets
+from tokenwire_server.runners.torch.onednn import is_mkl_slow
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +43,7 @@ class Tower:
         # Few CPUs are fast in 16 bits. The native runner makes the same choice for its own products.
         if is_apart and (self._dtype, runnable_instruction_sets()[0]) != (torch.bfloat16, "avx512_bf16"):
             self._dtype = torch.float32
-        self._uses_onednn = is_apart and "AuthenticAMD" in cpu_features()
+        self._uses_onednn = is_apart and is_mkl_slow()
         # torch has no fast int8 product without VNNI, and bfloat16 is as fast where the tower keeps that.
         wants_int8 = is_apart and config.quantize == "int8" and self._dtype == torch.float32
         self._uses_int8 = wants_int8 and "avx512_vnni" in runnable_instruction_sets()

@@ -11,41 +11,29 @@ from torch import Tensor
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models.lora.low_rank import BaseLayer
 from tokenwire_server.models.weights import Weight, Weights, dense, moved
+from tokenwire_server.runners.torch import onednn
 from tokenwire_server.runners.torch.adapters import PlacedAdapter
 from tokenwire_server.runners.torch.decoder.linear import PlainProduct, Product, joined
 
 AdaptedRows = Sequence[tuple[slice, PlacedAdapter]]
-
-_USUAL_ROWS = 16  # oneDNN lays a weight out for this many, and takes any number
 
 
 class PackedProduct:
     """The weight is in oneDNN's own layout. torch's `linear` would pack it again in each call."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.device, self._bias = weight.device, bias
-        self._weight: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
-        self._linear = torch.ops.mkldnn._linear_pointwise.default
-
-    @staticmethod
-    def takes(weight: Weight) -> bool:
-        if not (isinstance(weight, Tensor) and weight.is_cpu and torch.backends.mkldnn.is_available()):
-            return False
-        has_type = weight.dtype == torch.float32 or (
-            weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-        )
-        return has_type and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        self.device, self._weight, self._bias = weight.device, onednn.packed(weight), bias
 
     def __call__(self, x: Tensor) -> Tensor:
-        y: Tensor = self._linear(x, self._weight, self._bias, "none", (), "")
-        return y
+        return onednn.product(x, self._weight, self._bias)
 
     def matrix(self) -> Weight:
         return self._weight.to_dense()
 
 
 def _product(weight: Any, bias: Tensor | None) -> Product:
-    return (PackedProduct if PackedProduct.takes(weight) else PlainProduct)(weight, bias)
+    is_packable = isinstance(weight, Tensor) and onednn.can_pack(weight)
+    return (PackedProduct if is_packable else PlainProduct)(weight, bias)
 
 
 class JoinedLinear:

@@ -1,7 +1,4 @@
-"""An encoder's linear layers and attention on oneDNN, which torch ships.
-
-torch multiplies through MKL in float32 and in its fused attention, and MKL uses no AVX-512 on AMD.
-"""
+"""A vision tower's linear layers and attention on oneDNN."""
 
 import logging
 from typing import Any
@@ -15,6 +12,7 @@ from transformers.masking_utils import sdpa_mask
 
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models.tolerances import tolerances
+from tokenwire_server.runners.torch.onednn import product
 
 log = logging.getLogger(__name__)
 
@@ -24,17 +22,11 @@ _FEWEST_KEYS = 256  # with fewer, the Python for each head costs more than oneDN
 _MOST_SCORES = 2**20  # of one head at a time, so that they stay in the cache
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None, gelu: bool = False) -> Tensor:
-    after = ("gelu", (), "tanh") if gelu else ("none", (), "")
-    y: Tensor = torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight, bias, *after)
-    return y
-
-
 class OneDnnLinear(torch.nn.Linear):
     """Its weight stays an ordinary tensor, which an adapter can read or replace."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return _product(input, self.weight, self.bias)
+        return product(input, self.weight, self.bias)
 
 
 class _FusedMlp(torch.nn.Module):
@@ -47,7 +39,7 @@ class _FusedMlp(torch.nn.Module):
     def forward(self, x: Tensor) -> Any:
         if self.fc1._forward_hooks:  # a LoRA is added before the activation
             return self.fc2(self.activation_fn(self.fc1(x)))
-        return self.fc2(_product(x, self.fc1.weight, self.fc1.bias, gelu=True))
+        return self.fc2(product(x, self.fc1.weight, self.fc1.bias, gelu=True))
 
 
 def attend(
@@ -63,9 +55,9 @@ def attend(
     mixed = []
     for queries, keys, values in zip(*heads, strict=True):
         for part in queries.split(rows):
-            scores = _product(part, keys)
+            scores = product(part, keys)
             # In place, since malloc gives a second buffer of this size back to the system every time.
-            mixed.append(_product(torch.softmax(scores, -1, out=scores), values.T))
+            mixed.append(product(torch.softmax(scores, -1, out=scores), values.T))
     return torch.cat(mixed).view(*query.shape[:3], -1).transpose(1, 2).contiguous(), None
 
 
@@ -101,7 +93,7 @@ def _self_test(dtype: torch.dtype) -> None:
     query, key, value = values
     attended = functional.scaled_dot_product_attention(query, key, value).transpose(1, 2)
     for ours, plain in [
-        (_product(*linear, gelu=True), functional.gelu(functional.linear(*linear), approximate="tanh")),
+        (product(*linear, gelu=True), functional.gelu(functional.linear(*linear), approximate="tanh")),
         (attend(None, query, key, value, None, is_causal=False)[0], attended),
     ]:
         if not (distance := (ours - plain).norm() / plain.norm()) <= tolerances(dtype).kernel:
