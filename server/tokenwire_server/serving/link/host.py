@@ -220,8 +220,10 @@ class EngineHost:
     def _finish_prefills(self, call: _Call, prefills: Prefills[Any], last: Chunk | RequestError) -> None:
         if isinstance(last, RequestError):
             return call.send(last)
-        # Build the results off the backend's thread, since a call can have millions of values.
         answer = partial(_guarded, call, lambda: call.send(m.Answer(prefills.results())))
+        if len(prefills.jobs) == 1:  # handing it to another thread would cost more than building it
+            return answer()
+        # Build the results off the backend's thread, since a call can have millions of values.
         self._pools["tokenize"].submit(call.tenant, answer)
         return None
 
