@@ -12,6 +12,7 @@ from tokenwire_server.models.weights.int4 import Int4
 from tokenwire_server.runners.torch.adapters import PlacedAdapter
 from tokenwire_server.runners.torch.kernels import sampling
 from tokenwire_server.runners.torch.kernels.context import KernelContext
+from tokenwire_server.runners.torch.kernels.encoder_attention import packed_attention
 from tokenwire_server.runners.torch.kernels.linear.product import Product
 from tokenwire_server.runners.torch.operations import Residual, RmsNorm, Rotation, Routing, Scoring
 
@@ -35,6 +36,13 @@ def attention(heads, kv_heads, head, dtype, value=None, softcap=None, sinks=Fals
     scoring = Scoring(0.1, 4096, softcap, torch.empty(heads, dtype=dtype) if sinks else None, invariant)
     context_of().store(*cache, cache, None)
     context_of().attend(rows_of(dtype, heads, head), cache, scoring)
+
+
+def encoder_attention(heads, head, dtype, biased=False):
+    bias = torch.empty(heads, 1029, dtype=dtype) if biased else None
+    packed_attention(
+        rows_of(dtype, 3 * heads * head), torch.empty(2, 64, dtype=torch.int32), heads, bias, 512
+    )
 
 
 def adapters(inputs, outputs, dtype, stacked=False):
@@ -122,6 +130,8 @@ LAUNCHERS = {
     "Gemma 4 31B's wide attention": (partial(attention, 32, 4, 512), BF16),
     "gpt-oss's attention": (partial(attention, 64, 8, 64, sinks=True), BF16),
     "DeepSeek V3's attention": (partial(attention, 128, 128, 192, value=128), BF16),
+    "MPNet's encoder attention": (partial(encoder_attention, 12, 64, biased=True), BF16),
+    "MiniLM's encoder attention": (partial(encoder_attention, 12, 32), F32),
     "Llama 3.1 8B's adapters": (partial(adapters, 14336, 4096), BF16),
     "SmolLM2 135M's adapters": (partial(adapters, 576, 1536), F16),
     "Gemma 2 2B's adapters": (partial(adapters, 2304, 2048), F32),

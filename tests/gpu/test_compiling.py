@@ -9,7 +9,15 @@ import pytest
 
 from tests.gpu.launches import LAUNCHERS
 
-ON_TENSOR_CORES = {"_decode", "_prefill", "_shrink", "_expand", "_product", "_grouped_linear"}
+ON_TENSOR_CORES = {
+    "_decode",
+    "_prefill",
+    "_shrink",
+    "_expand",
+    "_product",
+    "_grouped_linear",
+    "_packed_attention",
+}
 OTHERS = {"_write", "_merge", "_add_and_norm", "_gated", "_rotate_and_write", "_convolve", "_scan"}
 SAMPLING = {"_group_maxima", "_draw"}
 SHARED_BYTES = {"80": 99 * 2**10, "89": 99 * 2**10, "90": 227 * 2**10}  # sm_86 has as little as sm_89

@@ -73,7 +73,7 @@ def test_a_decoder_with_a_lora_and_a_named_one(checkpoints, tmp_path, base, path
     [
         ("llama", {"num_labels": 1, "pad_token_id": None}, "native"),
         ("gpt2", {"problem_type": "multi_label_classification"}, "torch"),
-        ("roberta", {"num_labels": 1, "problem_type": "regression", "type_vocab_size": 2}, ""),
+        ("roberta", {"num_labels": 1, "problem_type": "regression", "type_vocab_size": 2}, "openvino"),
         ("modernbert", {}, ""),
         ("qwen3_5_text", {"num_labels": 1, "head_dim": 16, "num_key_value_heads": 1, **HYBRID}, "native"),
     ],
@@ -216,7 +216,7 @@ def test_an_adapter_loads_in_the_middle_of_anothers_pass(encoder):
         finally:
             loaded.set()
 
-    with server.backend.model.model.base_model.register_forward_pre_hook(hold):
+    with server.backend._runner_for("b").model.base_model.register_forward_pre_hook(hold):
         during, _ = at_once(partial(server.client.classify, ["Hi"], adapter="b"), load)
     [pooled] = ask_pooled(server._engine.host.deployment, "c", ["Hi"]).results
     server.adapter_registry.unload("c")
@@ -226,7 +226,7 @@ def test_an_adapter_loads_in_the_middle_of_anothers_pass(encoder):
 
 def test_callers_share_passes_take_turns_and_are_counted(encoder, monkeypatch):
     server, _, _ = encoder
-    passes, run, others = [], server.backend.model.run, 3
+    passes, run, others = [], server.backend._runner_for(None).run, 3
 
     def noted(token_ids, *rest):
         passes.append([len(ids) for ids in token_ids])
@@ -239,7 +239,7 @@ def test_callers_share_passes_take_turns_and_are_counted(encoder, monkeypatch):
         with tokenwire.Client(server.address) as client:
             return client.classify(["Hello"])
 
-    monkeypatch.setattr(server.backend.model, "run", noted)
+    monkeypatch.setattr(server.backend._runner_for(None), "run", noted)
     before = scrape(server.http_address)
     results = at_once(partial(server.client.classify, ["Hi"] * 80), *[newcomer] * others)
     assert passes[1].count(len("Hello") + 2) == others, "they waited for the large call, or ran one by one"
@@ -254,7 +254,7 @@ def test_callers_share_passes_take_turns_and_are_counted(encoder, monkeypatch):
 
 def test_an_input_that_breaks_a_pass_fails_only_its_own_call(encoder, monkeypatch):
     server, _, _ = encoder
-    run, passes = server.backend.model.run, []
+    run, passes = server.backend._runner_for(None).run, []
 
     def fragile(token_ids, *rest):
         passes.append(len(token_ids))
@@ -271,7 +271,7 @@ def test_an_input_that_breaks_a_pass_fails_only_its_own_call(encoder, monkeypatc
         except tokenwire.InternalError as error:
             return "secret" in str(error)
 
-    monkeypatch.setattr(server.backend.model, "run", fragile)
+    monkeypatch.setattr(server.backend._runner_for(None), "run", fragile)
     results = at_once(
         partial(server.client.classify, ["Hi"]), partial(later, [5, 5, 5]), partial(later, [5, 6])
     )

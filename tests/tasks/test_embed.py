@@ -1,7 +1,6 @@
 """Embed on tiny folders that sentence-transformers has saved, against its own vectors."""
 
 import json
-import threading
 
 import numpy as np
 import peft
@@ -20,7 +19,7 @@ from transformers import AutoModel
 import tokenwire
 from tests.support.devices import PATHS
 from tests.support.models.tokenizers import byte_level
-from tests.support.server import PATIENCE, Server, at_once, wait_until
+from tests.support.server import Server
 from tests.tasks.tiny_models import PAD_ID, TEXTS, encoder_tokenizer, random_weights
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.api.pooling import POOLING_MODES
@@ -75,9 +74,9 @@ def test_every_pooling_mode_with_prompts_that_are_left_out(tmp_path, model_type,
             server.client.embed(TEXTS, prompt_name="q")
 
 
-@pytest.mark.parametrize(("model_type", "runner"), [("bert", ""), ("qwen3", "native")])
+@pytest.mark.parametrize(("model_type", "runner"), [("bert", "openvino"), ("qwen3", "native")])
 def test_loras_with_dense_layers_and_fewer_dimensions(tmp_path, model_type, runner, capsys):
-    settings = {"num_key_value_heads": 1, "head_dim": 16} if runner else {}
+    settings = {"num_key_value_heads": 1, "head_dim": 16} if model_type == "qwen3" else {}
     models = [
         with_lora(
             build(
@@ -98,31 +97,6 @@ def test_loras_with_dense_layers_and_fewer_dimensions(tmp_path, model_type, runn
             server.client.embed(TEXTS, dimensions=25)
     assert run_check(read_config(["--check", "--model", str(tmp_path / "model"), *flags], {}))
     assert capsys.readouterr().out.count("ok    worst distance of a vector") == 2
-
-
-def test_two_passes_share_the_cores_and_a_lone_one_has_them_all(tmp_path, monkeypatch):
-    model, passes, both = build(tmp_path, "bert", Pooling(32)), [], threading.Barrier(2)
-    texts = [TEXTS[1], TEXTS[0], TEXTS[-1]]
-    with Server(saved(model, tmp_path / "model"), "--threads", 3) as server:
-        run = server.backend.model.run
-
-        def noted(*arguments):
-            passes.append(torch.get_num_threads())
-            if len(passes) > 1:
-                both.wait(PATIENCE)
-            else:
-                wait_until(lambda: len([*server.backend._waiting]) == 2)
-            return run(*arguments)
-
-        def short_and_long():
-            wait_until(lambda: passes)
-            return server.client.embed(texts[1:]).vectors
-
-        monkeypatch.setattr(server.backend.model, "run", noted)
-        first, others = at_once(lambda: server.client.embed(texts[0]).vectors, short_and_long)
-    torch.set_num_threads(1)
-    np.testing.assert_allclose(first + others, model.encode(texts), atol=2e-4)
-    assert (passes[0], sorted(passes[1:])) == (3, [1, 2])
 
 
 def test_a_decoder_that_looks_both_ways_is_not_run_as_a_causal_one(tmp_path):

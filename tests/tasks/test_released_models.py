@@ -56,7 +56,7 @@ def test_an_embedder():
             results = await asyncio.gather(*(client.embed(text, truncation="keep_start") for text in texts))
         return [result.vectors[0] for result in results]
 
-    with serve(EMBEDDER, "--threads", 2) as server:  # two threads run as two lanes
+    with serve(EMBEDDER, "--threads", 2) as server:
         assert_close(asyncio.run(one_each(server.address)), expected, 1e-5)
         with pytest.raises(tokenwire.InvalidRequestError, match=r"inputs\[5\]: .* the model takes 256"):
             server.client.embed(texts)

@@ -1,1 +1,1 @@
-"""The ways to run a model: the native CPU runner, the torch runner, `generate` and padded batches."""
+"""The ways to run a model: a decoder on the native CPU runner or the torch runner, and an encoder."""

@@ -103,6 +103,7 @@ class AdapterLoader:
     def read_adapter(self, name: str, location: str, version: int) -> Entry:
         """Load a named adapter. For its requests it replaces the served adapter, on the same base."""
         metadata, host, max_bytes = self._metadata, self._started.host, self._config.max_adapter_bytes
+        assert host
         if metadata.changed_base:
             raise LoadError(
                 f"the served adapter has changed the base ({metadata.changed_base[0]}), "

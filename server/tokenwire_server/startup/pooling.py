@@ -1,4 +1,4 @@
-"""The start-up of a classifier or an embedder: its settings, its padded backend and its named adapters."""
+"""The start-up of a classifier or an embedder: its settings, its backend and its named adapters."""
 
 import logging
 from collections.abc import Callable
@@ -7,28 +7,29 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from tokenwire_server.api.errors import LoadError, StartupError
 from tokenwire_server.api.pooling import Pooling, Task
 from tokenwire_server.api.reply import Execution
 from tokenwire_server.config.settings import Config
-from tokenwire_server.hf.backends.padded.backend import PaddedBackend
-from tokenwire_server.hf.backends.padded.model import PaddedModel
+from tokenwire_server.engine.pass_backend import PassBackend, PassRunner
+from tokenwire_server.hf.backends.padded import PaddedModel
 from tokenwire_server.hf.checkpoint import Checkpoint
 from tokenwire_server.hf.lora.plain import ADVICE, read_plain
 from tokenwire_server.hf.metadata import ModelMetadata
 from tokenwire_server.hf.pooling import heads
-from tokenwire_server.models import placement, rope
+from tokenwire_server.models import gpu, placement, rope
 from tokenwire_server.models.lora.files import AdapterFiles
 from tokenwire_server.models.lora.low_rank import Updates
 from tokenwire_server.models.pooling import sentence_folder
 from tokenwire_server.models.tolerances import tolerances
-from tokenwire_server.startup.runners import AdapterHost
+from tokenwire_server.startup.encoders import verified_encoder
+from tokenwire_server.startup.runners import AdapterHost, prepared
 
 log = logging.getLogger(__name__)
 
-_PADDED_RUNNING = 64
+_ENCODER_RUNNING, _PADDED_RUNNING = 256, 64
+_CPU_ROUND_TOKENS, _GPU_ROUND_TOKENS = 4096, 32768
 
 
 def check_settings(config: Config, task: Task) -> None:
@@ -41,34 +42,53 @@ def check_settings(config: Config, task: Task) -> None:
         raise StartupError(f"{unused[0]} is for a model that generates, and this one's task is to {task}")
 
 
-def start_padded(
+def start_passes(
     model: Any, checkpoint: Checkpoint, config: Config, refusals: list[str]
-) -> tuple[PaddedBackend, Execution]:
+) -> tuple[PassBackend, Execution, PaddedModel | None, Any]:
+    """The backend, its description, the host of any named adapters, and the served adapter in that host."""
     metadata = checkpoint.metadata
-    assert metadata.pooling
-    padded = PaddedModel(model, metadata.pooling)
-    dtype = placement.dtype_name(model.dtype)
-    rope_changes = rope.changes_within(model.config, metadata.context_tokens)  # with a batch's longest input
-    pads = not rope_changes and _takes_padding(padded, metadata, tolerances(dtype).answer)
-    how = "in padded batches" if pads else "one input at a time, since it does not take padding"
+    encoder, why_not = verified_encoder(model, checkpoint, config, config.max_running or _ENCODER_RUNNING)
+    max_running = config.max_running or (_ENCODER_RUNNING if encoder else _PADDED_RUNNING)
+    padded, how = None, ""
+    if not encoder or config.takes_named_adapters:
+        padded, how = _padded(model, metadata)
+    if encoder:
+        reasons = [f"unpadded on {encoder.title}, which matches transformers", *why_not]
+        reasons += [f"named adapters run on {how}"] if padded else []
+    else:
+        reasons = [how, *(why_not or refusals or ["--backend asks for it"])]
     execution = Execution(
-        backend="padded",
-        reason="; ".join([f"transformers' own class, {how}", *(refusals or ["--backend asks for it"])]),
+        backend="encoder" if encoder else "padded",
+        runner=encoder.name if encoder else "",
+        reason="; ".join(reasons),
         device=placement.device_names(checkpoint.devices),
-        dtype=dtype,
+        dtype=placement.dtype_name(encoder.dtype if encoder else model.dtype),
         context_tokens=metadata.context_tokens,
-        max_running=config.max_running or _PADDED_RUNNING,
+        max_running=max_running,
         max_prompt_logprobs=0,
     )
-    # Some models keep a pass's state in their modules, where a second lane would overwrite it.
-    stateful = (
-        checkpoint.needs_peft
-        or (padded.has_own_head and config.takes_named_adapters)
-        or metadata.quantization == "int8"
-        or rope_changes
-    )
-    in_lanes = execution.device == "cpu" and torch.get_num_threads() > 1 and not stateful
-    return PaddedBackend(padded, execution.max_running, pads, in_lanes), execution
+
+    def runner_for(adapter: Any) -> PassRunner:
+        runner = encoder.runner if encoder and adapter is None else padded
+        assert runner
+        return runner
+
+    devices = checkpoint.devices
+    round_tokens = _GPU_ROUND_TOKENS if any(map(gpu.is_gpu, devices)) else _CPU_ROUND_TOKENS
+    # An encoder has the served adapter in its weights.
+    served = prepared(padded, checkpoint.updates) if padded and not encoder else None
+    backend = PassBackend(runner_for, max_running, round_tokens, partial(gpu.check_usable, devices))
+    return backend, execution, padded, served
+
+
+def _padded(model: Any, metadata: ModelMetadata) -> tuple[PaddedModel, str]:
+    assert metadata.pooling
+    padded, tolerance = PaddedModel(model, metadata.pooling), tolerances(model.dtype).answer
+    rope_changes = rope.changes_within(model.config, metadata.context_tokens)  # with a batch's longest input
+    padded.takes_padding = not rope_changes and _takes_padding(padded, metadata, tolerance)
+    if padded.takes_padding:
+        return padded, "transformers' own class, in padded batches"
+    return padded, "transformers' own class, one input at a time, since it does not take padding"
 
 
 def _takes_padding(model: PaddedModel, metadata: ModelMetadata, tolerance: float) -> bool:
@@ -77,7 +97,7 @@ def _takes_padding(model: PaddedModel, metadata: ModelMetadata, tolerance: float
     short, long = (metadata.tokenizer.encode(text)[-metadata.context_tokens :] for text in texts)
     try:
         alone = model.run([short], [()], None)[0]
-        beside = model.run([short, long], [(), ()], None)[0][: len(alone)]
+        beside = model.run([short, long], [(), ()], None)[0]
     except Exception:  # a decoder's head refuses a batch if it has no pad token
         log.debug("a padded batch failed", exc_info=True)
         return False

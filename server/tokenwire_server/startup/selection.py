@@ -1,4 +1,4 @@
-"""Backend selection: the native runner, else the torch runner, else `generate` or padded batches."""
+"""Backend selection: the native runner, else the torch runner, else `generate` or a pass for each input."""
 
 import logging
 import os
@@ -28,7 +28,7 @@ from tokenwire_server.serving.prepare.sampling_defaults import SamplingDefaults
 from tokenwire_server.startup.capacity import log_capacity
 from tokenwire_server.startup.encoder_decoder import build_encoder_decoder, check_encoder_decoder
 from tokenwire_server.startup.gpu.runner import build_on_gpu
-from tokenwire_server.startup.pooling import check_settings, start_padded
+from tokenwire_server.startup.pooling import check_settings, start_passes
 from tokenwire_server.startup.runners import (
     AdapterHost,
     VerifiedRunner,
@@ -54,7 +54,7 @@ class StartedBackend:
     backend: Backend
     execution: Execution
     metadata: ModelMetadata
-    host: AdapterHost
+    host: AdapterHost | None  # None only if the server takes no named adapters
     served_adapter: Any
 
 
@@ -92,11 +92,8 @@ def start_backend(config: Config) -> StartedBackend:
     model = checkpoint.take_model()
     placed.settle(model, placement.computing_dtype(config.dtype, checkpoint.dtype, checkpoint.devices))
     if pooling:
-        backend, execution = start_padded(model, checkpoint, config, refusals)
-        host = backend.model
-        return StartedBackend(
-            backend, execution, checkpoint.metadata, host, prepared(host, checkpoint.updates)
-        )
+        backend, execution, host, served_adapter = start_passes(model, checkpoint, config, refusals)
+        return StartedBackend(backend, execution, checkpoint.metadata, host, served_adapter)
     return _start_generate(model, checkpoint, config, refusals)
 
 

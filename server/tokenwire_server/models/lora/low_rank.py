@@ -1,4 +1,4 @@
-"""The one form in which LoRA, rsLoRA and DoRA are applied. Nothing is ever merged into the base."""
+"""The one form in which LoRA, rsLoRA and DoRA are applied. A base that adapters share is never changed."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -61,6 +61,14 @@ class LowRank:
         if self.shift is not None:
             result += self.shift.to(y.device)
         y.copy_(result)
+
+    def merged(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """Copies of a linear layer's weight and bias that include the update."""
+        own = self.to(weight.device)
+        matrix, offset = torch.addmm(weight.float(), own.up, own.down), bias.float()
+        if own.gain is not None:
+            matrix, offset = matrix * own.gain[:, None], offset * own.gain
+        return matrix.to(weight), (offset if own.shift is None else offset + own.shift).to(bias)
 
     def _change_of(self, expert: int, x: Tensor) -> Tensor:
         return linear(linear(x, self.down[expert]), self.up[expert])

@@ -1,4 +1,4 @@
-"""A classifier or an embedder, run on a batch that is padded on the right."""
+"""The fallback for a classifier or an embedder: transformers' class, on a batch padded on the right."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,25 @@ from tokenwire_server.decoding.sampler_io import Logits
 from tokenwire_server.hf.lora.attached import without_peft
 from tokenwire_server.hf.lora.hooks import AdapterHooks
 from tokenwire_server.hf.pooling.heads import head_shapes
+from tokenwire_server.models import gpu
 from tokenwire_server.models.lora.low_rank import BaseLayer, Updates
+
+# What one more pass costs, counted in tokens.
+_CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 32, 2048
+
+
+def batches_of(lengths: Sequence[int], pass_tokens: int) -> list[range]:
+    """Cut ascending lengths into the batches that cost least, as padded tokens plus `pass_tokens` each."""
+    costs, starts = [0], [0]  # of the best cut of each first few: its cost, and where its last batch starts
+    for end, longest in enumerate(lengths, 1):
+        cost, start = min((costs[n] + pass_tokens + (end - n) * longest, n) for n in range(end))
+        costs.append(cost)
+        starts.append(start)
+    batches, end = [], len(lengths)
+    while end:
+        batches.append(range(starts[end], end))
+        end = starts[end]
+    return batches[::-1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +45,9 @@ class PaddedAdapter:
 
 
 class PaddedModel:
-    """Threads may share it, unless an adapter has a head of its own, which is swapped in for a pass."""
+    """One thread may run it at a time, since an adapter's own head is swapped in for a pass."""
+
+    takes_padding = True  # otherwise each input has a pass of its own
 
     def __init__(self, model: PreTrainedModel, pooling: Pooling) -> None:
         self.model = model
@@ -52,16 +72,18 @@ class PaddedModel:
         placed = {name: each.to(self._head[name]) for name, each in (head or {}).items()}
         return PaddedAdapter(self._hooks.prepare(updates), placed)
 
+    def passes(self, lengths: Sequence[int]) -> list[range]:
+        if not self.takes_padding:
+            return [range(n, n + 1) for n in range(len(lengths))]
+        return batches_of(lengths, _GPU_PASS_TOKENS if gpu.is_gpu(self._device) else _CPU_PASS_TOKENS)
+
     def run(
         self,
         token_ids: Sequence[Sequence[int]],
         type_ids: Sequence[Sequence[int]],
         adapter: PaddedAdapter | None,
-    ) -> Logits:
-        """The head's scores as [inputs, labels], or else the hidden states as [inputs, longest, width].
-
-        A causal reranker gives its last token's logits, as [inputs, 1, vocabulary].
-        """
+    ) -> list[Logits]:
+        """Each input's scores, or else its hidden states. A causal reranker gives its last token's logits."""
         ids, mask, types = np.zeros((3, len(token_ids), max(map(len, token_ids))), np.int64)
         ids[:] = self.pad_id
         for row, (tokens, segments) in enumerate(zip(token_ids, type_ids, strict=True)):
@@ -92,4 +114,6 @@ class PaddedModel:
             else:
                 rows = output.logits if self.has_own_head else output[0]
             values: Logits = rows.float().cpu().numpy()
-        return values
+        if self.has_own_head:
+            return list(values)
+        return [own[: len(tokens)] for own, tokens in zip(values, token_ids, strict=True)]
