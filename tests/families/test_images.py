@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
@@ -22,6 +23,7 @@ from tokenwire_server.hf.vision.families import BATCHED
 from tokenwire_server.hf.vision.features import run_tower
 from tokenwire_server.models.families import MULTIMODAL
 from tokenwire_server.models.tolerances import Tolerances
+from tokenwire_server.models.weights.safetensors import SavedTensor
 from tokenwire_server.runners.cpu.build import runnable_instruction_sets
 
 PATHS = {"native": ["--runner=native"], "torch": ["--runner=torch"], "generate": ["--backend=generate"]}
@@ -128,6 +130,24 @@ def test_an_image_that_would_attend_past_the_window_is_sent_to_generate(models, 
         pytest.raises(InvalidRequestError, match="more than 72 need a server with --backend generate"),
     ):
         ask(server.client, CHATS[0])
+
+
+def test_mistral_takes_an_image_of_one_token(models):
+    folder, chat = models("ministral3")[0], [user(picture(0, 10, 10), picture(1), "What?")]
+    with Server(folder) as server:
+        ImageReference.of("ministral3", folder).about(chat).check(ask(server.client, chat))
+
+
+def test_a_tower_is_read_without_the_layers_that_draft_tokens(models, tmp_path):
+    folder, answers = models("qwen3_5")
+    file = shutil.copytree(folder, tmp_path / "model") / "model.safetensors"
+    save_file(load_file(file) | {"mtp.fc.weight": torch.ones(4, 4)}, file, {"format": "pt"})
+    spy = patch.object(SavedTensor, "read", autospec=True, side_effect=SavedTensor.read)
+    with Server(file.parent) as server, spy as read:
+        answers[0].check(ask(server.client, CHATS[0]))
+    assert {call.args[0].name for call in read.call_args_list} == {
+        n for n in load_file(file) if "visual" in n
+    }
 
 
 @pytest.mark.parametrize("path", PATHS)

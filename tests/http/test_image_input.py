@@ -194,10 +194,14 @@ def test_text_is_served_while_the_tower_runs_and_an_image_is_encoded_once(server
     assert len(runs) == 2
 
 
-def test_a_new_image_is_decoded_once(server):
+@pytest.mark.parametrize(("most_bytes", "decodes"), [(2**20, 1), (1000, 2)])
+def test_a_new_image_is_decoded_once_unless_its_pixels_are_too_large_to_keep(
+    server, monkeypatch, most_bytes, decodes
+):
+    monkeypatch.setattr("tokenwire_server.hf.vision.cache._MOST_PIXEL_BYTES", most_bytes)
     with patch.object(reader.files, "decode", wraps=reader.files.decode) as decode:
-        ask(server.client, [user(picture(11))], 1)
-    assert decode.call_count == 1
+        ask(server.client, [user(picture(100 + decodes))], 1)
+    assert decode.call_count == decodes
 
 
 def test_tokenize_stops_reading_images_at_its_deadline(server, monkeypatch):

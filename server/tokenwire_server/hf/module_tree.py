@@ -10,6 +10,11 @@ from torch.nn import Embedding
 _TOWER = re.compile(r"(model\.)?\w*(vision|visual|audio|multi_modal|connector)\w*\.")
 
 
+def is_in_tower(tensor: str) -> bool:
+    """Whether a saved name is that of a tower's or a projector's tensor, in the usual families."""
+    return bool(_TOWER.match(tensor))
+
+
 @dataclass(frozen=True)
 class ModuleTree:
     """A model's paths, and which of them are its decoder, embeddings and head."""
@@ -35,7 +40,7 @@ class ModuleTree:
 
     def is_left_out(self, tensor: str) -> bool:
         """Whether a saved tensor belongs to a module that text does not pass through, such as a tower."""
-        if not (_TOWER.match(tensor) or any(re.search(pattern, tensor) for pattern in self.unused)):
+        if not (is_in_tower(tensor) or any(re.search(pattern, tensor) for pattern in self.unused)):
             return False
         owner = re.split(r"\.(?:lora_|base_layer\.|[^.]*$)", tensor)[0]
         return not any(name.startswith(f"{owner}.") for name in self.parameters)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 _Value = TypeVar("_Value")
 _MOST_BYTES = 256 * 2**20
+_MOST_PIXEL_BYTES = 128 * 2**20
 _ENTRY_BYTES = 1024
 
 
@@ -19,12 +20,12 @@ class ImageCache:
         self._lock = threading.Lock()
         self._pixels: dict[Hashable, Any] = {}
 
-    def keep_pixels(self, key: Hashable, pixels: Any) -> None:
-        """Hold the latest image's pixels for its tower. They are large, so they evict no features."""
-        self._pixels = {key: pixels}
+    def keep_pixels(self, key: Hashable, pixels: Any, size: int) -> None:
+        """Hold the latest image's pixels for its tower. They have a bound, as no tower may come for them."""
+        self._pixels = {key: pixels} if size <= _MOST_PIXEL_BYTES else {}
 
     def take_pixels(self, key: Hashable) -> Any:
-        """None unless that image is the latest."""
+        """None unless they were kept."""
         return self._pixels.pop(key, None)
 
     def get(self, key: Hashable, compute: Callable[[], _Value], size_of: Callable[[_Value], int]) -> _Value:

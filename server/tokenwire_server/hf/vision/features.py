@@ -52,6 +52,10 @@ def run_tower(tower: Any, inputs: Mapping[str, Tensor]) -> Features:
 
 
 def _features(tower: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+    if tower.config.model_type == "mistral3":
+        side = tower.config.vision_config.patch_size * tower.config.spatial_merge_size
+        if inputs["image_sizes"].tolist() == [[side, side]]:  # transformers squeezes a lone token away
+            return _features(tower, {name: torch.cat([value, value]) for name, value in inputs.items()})[:1]
     output = tower.base_model.get_image_features(**inputs, return_dict=True)
     levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
     joined = (level if isinstance(level, Tensor) else torch.cat(list(level)) for level in levels)

@@ -99,11 +99,11 @@ class TowerReader:
         count = token_ids.count(self._token_id)
         size = sum(tensor.nbytes for tensor in inputs.values())
         if self._is_batched:
-            size = count * token_bytes(self._tower.config)
             if image_family(self._tower.config).bidirectional and count > self._bidirectional_tokens:
                 problem = f"has {count} tokens, and more than {self._bidirectional_tokens}"
                 raise InvalidRequestError(image.field, f"{problem} need a server with --backend generate")
-            self._cache.keep_pixels((cache_salt, digest), inputs)
+            self._cache.keep_pixels((cache_salt, digest), inputs, size)
+            size = count * token_bytes(self._tower.config)
         return ImageText(self._placeholder, text, self._token_id, count, digest, size)
 
     def _features(self, image: Image, digest: bytes, cache_salt: str) -> Features:

@@ -15,6 +15,7 @@ from tokenwire_server.hf import placed
 from tokenwire_server.hf.architecture import model_class
 from tokenwire_server.hf.loading import load_options
 from tokenwire_server.hf.metadata import ModelMetadata
+from tokenwire_server.hf.module_tree import is_in_tower
 from tokenwire_server.hf.quantized import bnb_layers, methods
 from tokenwire_server.hf.saved import read_config, without_adapter
 from tokenwire_server.hf.towers import without_decoder
@@ -95,7 +96,7 @@ class Tower:
 
     def _weights(self, source: Source, model_config: Any) -> dict[str, Any]:
         """Where `from_pretrained` finds them. It would map the files, and one that is cut raises SIGBUS."""
-        paths, is_tower = weight_files(source), self._metadata.tree.is_left_out
+        paths = weight_files(source)
         # Of other families, nothing tells which saved names are the tower's.
         is_known = model_config.model_type in BATCHED and not getattr(
             model_config, "quantization_config", None
@@ -104,6 +105,6 @@ class Tower:
             return {"pretrained_model_name_or_path": source.location}
         named = {saved.name.replace(COMPILED, ""): saved for saved in saved_tensors(paths) if saved.dtype}
         tensors = {
-            name: saved.read() for name, saved in named.items() if is_tower(name) and "audio" not in name
+            name: saved.read() for name, saved in named.items() if is_in_tower(name) and "audio" not in name
         }
         return {"pretrained_model_name_or_path": None, "config": model_config, "state_dict": tensors}

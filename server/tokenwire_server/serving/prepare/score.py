@@ -58,7 +58,7 @@ def prepare_score(
     wholes = collected("candidates", tokenized, lambda each: len(each.token_ids) + len(encoder_ids), is_over)
     # A candidate may merge with the prompt's last token. Probabilities compare only from a common start.
     start = min(each.start for each in wholes)
-    shown = images.encoded(prompt, prompt_ids)  # the tower runs once for all candidates
+    shown = images.encoded(prompt, prompt_ids)
     inputs = [
         Prefill(
             Encoded(each.token_ids[:-1]), ReplyReader(start - 1, each.token_ids[start:]), encoder_ids, shown
