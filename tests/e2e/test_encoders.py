@@ -63,6 +63,17 @@ def test_int8_is_near_and_no_input_changes_anothers_result(tmp_path):
         np.testing.assert_allclose(alone[0], together[0], atol=1e-5)
 
 
+@pytest.mark.parametrize("is_named", [False, True])
+def test_int8_takes_an_adapters_head_of_two_layers(tmp_path, is_named):
+    base, folder = tmp_path / "base", tmp_path / "adapter"
+    save_encoder(base, "roberta", "classify", num_labels=3)
+    model = save_classifier_lora(folder, base, 1)
+    arguments = [base, "--adapter", f"named={folder}"] if is_named else [folder]
+    with Server(*arguments, "--quantize", "int8") as server:
+        assert server.client.info().runner == "openvino"
+        assert worst_distance(server, model, "classify", adapter="named" * is_named) < 0.05
+
+
 def test_bfloat16_is_near(tmp_path):
     model = save_encoder(tmp_path, "bert", "embed")
     with Server(tmp_path, "--task", "embed", "--dtype", "bfloat16") as server:

@@ -10,6 +10,7 @@ from transformers import modeling_utils
 from tokenwire_server.api.errors import explained
 from tokenwire_server.hf import placed
 from tokenwire_server.hf.load_report import check_tensors, without_other_heads
+from tokenwire_server.hf.pooling.heads import head_shapes
 from tokenwire_server.hf.quantized import bnb_layers, methods, packed_tensor
 from tokenwire_server.hf.saved import SavedModel, without_adapter
 from tokenwire_server.models.files.source import COMPILED, Source
@@ -46,13 +47,18 @@ def load_model(saved: SavedModel, reference_class: Any = None) -> Any:
         _weights_allocated_apart(),
     ):
         flag = "auto" if quantizes_later else config.quantize
+        options = load_options(source, flag, model_config, plan.devices == "cpu", plan.keeps_fp8)
+        if labelled and flag != "auto" and not plan.saved_format and plan.skeleton is not None:
+            # An adapter brings its own head in floats, and transformers spares only a head's last layer.
+            head = {name.rpartition(".")[0] for name in head_shapes(plan.skeleton)}
+            options["quantization_config"].llm_int8_skip_modules = sorted(head)
         model, report = (reference_class or saved.loader).from_pretrained(
             source.location,
             dtype=plan.dtype,
             device_map=plan.devices,
             attn_implementation="eager" if softcapped else None,
             trust_remote_code=config.trust_remote_code,
-            **labelled | load_options(source, flag, model_config, plan.devices == "cpu", plan.keeps_fp8),
+            **labelled | options,
         )
     if saved.head != "generate":
         report = without_other_heads(model, report, saved.head, saved.adapter.shapes if saved.adapter else ())
