@@ -33,7 +33,8 @@ def _json_pieces(value: Any) -> Iterator[str]:
     """`json.dumps` in short pieces. A whole reply at once would hold the GIL, stalling all streams."""
     if isinstance(value, dict) and _nests(value.values()):
         for index, (key, item) in enumerate(value.items()):
-            yield f"{', ' if index else '{'}{json.dumps(key)}: "
+            name = key if isinstance(key, str) else json.dumps(key)
+            yield f"{', ' if index else '{'}{json.dumps(name)}: "
             yield from _json_pieces(item)
         yield "}"
     elif isinstance(value, list | tuple) and value:
