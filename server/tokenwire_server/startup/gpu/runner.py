@@ -103,8 +103,8 @@ def _start(
     if use_kernels and config.cuda_graphs == "auto":
         comparison = comparison.on_own_logits(runner)
     room, context = room_for_cache(runner, config, context, placed[-1], candidate.checkpoint.memory_advice)
-    room = max(0, room - _named_bytes(config))
-    capacity = plan_capacity(config, runner.cache_spec, context, room, metadata.bidirectional_tokens)
+    cache_room = max(0, room - _named_bytes(config))
+    capacity = plan_capacity(config, runner.cache_spec, context, cache_room, metadata.bidirectional_tokens)
     runner.allocate(capacity.block_count, capacity.state_count, capacity.window_count)
     taken = capacity.kv_bytes(runner.cache_spec) + capacity.state_count * runner.cache_spec.state_bytes
     runner.adapter_room = AdapterRoom(room * (1 - _SPARE_FRACTION) - taken)
