@@ -10,6 +10,7 @@ from tests.support.server import Server
 from tokenwire_server.models import gpu
 from tokenwire_server.runners.encoder import cuda_graphs
 from tokenwire_server.runners.encoder.plain import plain_attention
+from tokenwire_server.runners.torch.kernels import encoder_attention
 from tokenwire_server.runners.torch.kernels.encoder_attention import packed_attention
 
 KERNEL = "unpadded on the torch runner with a Triton kernel"
@@ -53,3 +54,15 @@ def test_a_failed_capture_leaves_the_kernel(tmp_path, monkeypatch):
         assert worst_distance(server, model, "embed", TEXTS) < 1e-3
     with Server(tmp_path, "--task", "embed", "--gpu-kernels", "off", *SMALL) as server:
         assert server.client.info().backend == "padded"
+
+
+def test_a_wrong_kernel_leaves_the_model_to_transformers(tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        encoder_attention, "packed_attention", lambda *args, **options: -packed_attention(*args, **options)
+    )
+    model = save_encoder(tmp_path, "bert", "embed", num_hidden_layers=1)
+    with Server(tmp_path, "--task", "embed", *SMALL) as server:
+        info = server.client.info()
+        assert info.backend == "padded"
+        assert "it differs from transformers" in info.backend_reason
+        assert worst_distance(server, model, "embed", TEXTS) < 1e-3

@@ -36,8 +36,8 @@ KERNELS = {
 
 
 def test_no_kernel_is_left_out():
-    """The sampler's first kernel only tells the second where to look."""
-    assert {*KERNELS, "_group_maxima"} == ON_TENSOR_CORES | OTHERS | SAMPLING
+    """The sampler's first kernel only tells the second where to look. An encoder's has its own tests."""
+    assert {*KERNELS, "_group_maxima", "_packed_attention"} == ON_TENSOR_CORES | OTHERS | SAMPLING
 
 
 def spoil(patch, name):
