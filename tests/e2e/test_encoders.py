@@ -99,20 +99,14 @@ def test_the_padded_backend_takes_over_and_says_why(tmp_path, monkeypatch, setti
         assert worst_distance(server, model, "classify") < 1e-4
 
 
-@pytest.mark.parametrize(
-    ("lengths", "halved"), [([2, 3, 4], False), ([5, 30, 40, 9], True), ([5, 9, 90], False)]
-)
-def test_a_nan_stays_in_its_input_and_the_rest_equal_plain_torch(monkeypatch, lengths, halved):
+@pytest.mark.parametrize("lengths", [[2, 3, 4], [5, 30, 40, 9], [5, 9, 90]])
+def test_a_nan_stays_in_its_input_and_the_rest_equal_plain_torch(monkeypatch, lengths):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     model = random_weights(AutoModel, "bert")
     model.embeddings.word_embeddings.weight[11] = torch.nan
     encoder = read_encoder(model, None, False)
     token_ids, type_ids = [[10 + n] * size for n, size in enumerate(lengths)], [[0, 1]] * len(lengths)
     runner = OpenVinoEncoder(encoder, torch.float32, None)
-    if halved:  # the other way to run it would raise
-        runner._whole = None
-    else:
-        runner._streams = [None, None]
     ours, plain = (each.run(token_ids, type_ids) for each in (runner, TorchEncoder(encoder)))
     runner.run([[5] * size for size in lengths], type_ids)  # which must leave those results alone
     for index, (found, expected) in enumerate(zip(ours, plain, strict=True)):

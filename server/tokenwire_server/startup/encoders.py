@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 _Compare = Callable[[EncoderRunner], EncoderRunner]
 
-_OPENVINO_COPIES = 3  # of the weights: the graph's own, and a packed one for each number of streams
+_OPENVINO_COPIES = 2  # of the weights: the graph's own, and a packed one
 _COMPARED_TOKENS = (7, 16, 50, 70)
 _CALIBRATION_TEXT = (
     "Why does bread rise? In 1984, Dr. Okafor measured 37.5 degrees in her kitchen; she didn't like it! "

@@ -22,19 +22,13 @@ class EncoderRunner(ABC):
     def run(
         self, token_ids: Sequence[Sequence[int]], type_ids: Sequence[Sequence[int]], adapter: None = None
     ) -> list[Logits]:
-        inputs = self._packed(token_ids, type_ids)
-        return self._unpacked(inputs, self._rows(inputs))
-
-    def _packed(self, token_ids: Sequence[Sequence[int]], type_ids: Sequence[Sequence[int]]) -> PackedInputs:
         inputs = PackedInputs(token_ids, type_ids, self._pad_position)
         # OpenVINO would take zeros for such a row, and CUDA would fail for good.
         if any(
             largest >= size for largest, size in zip(inputs.ids.max(axis=1), self._table_sizes, strict=False)
         ):
             raise IndexError("a token, a position or a token type has no embedding")
-        return inputs
-
-    def _unpacked(self, inputs: PackedInputs, rows: Logits) -> list[Logits]:
+        rows = self._rows(inputs)
         return list(rows) if self.has_own_head else np.split(rows, inputs.starts[1:])
 
     @abstractmethod

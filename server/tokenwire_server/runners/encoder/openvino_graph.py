@@ -130,21 +130,20 @@ def _largest_code() -> int:
     """63 on a CPU without VNNI, where the sum of two products saturates at 16 bits. Otherwise 127."""
     ones = np.ones((64, 64), np.float32)
     x = _openvino().opset13.parameter([-1, len(ones)], np.float32)
-    [request] = compiled(_openvino().Model([_int8_product(x, ones, 127)], [x]), torch.float32, 1)
+    request = compiled(_openvino().Model([_int8_product(x, ones, 127)], [x]), torch.float32, 1)
     return 127 if np.allclose(request.infer([ones])[0], len(ones), rtol=0.01) else 63
 
 
-def compiled(model: Any, dtype: torch.dtype, threads: int, streams: int = 1) -> list[Any]:
-    """An infer request for each stream. The streams divide the threads, and share their weights."""
+def compiled(model: Any, dtype: torch.dtype, threads: int) -> Any:
+    """An infer request on one stream. Two streams are a little faster, but suspected of rare wrong results."""
     settings = {
         "INFERENCE_PRECISION_HINT": "bf16" if dtype == torch.bfloat16 else "f32",
         "INFERENCE_NUM_THREADS": threads,
-        "NUM_STREAMS": streams,
+        "NUM_STREAMS": 1,
         "ENABLE_CPU_PINNING": False,  # the front end shares the cores
         "CPU_RUNTIME_CACHE_CAPACITY": 512,  # bounds the kernels, which are made for each shape
     }
-    program = _openvino().Core().compile_model(model, "CPU", settings)
-    return [program.create_infer_request() for _ in range(streams)]
+    return _openvino().Core().compile_model(model, "CPU", settings).create_infer_request()
 
 
 def graph_inputs(inputs: PackedInputs) -> list[NDArray[Any]]:
