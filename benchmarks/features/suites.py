@@ -113,7 +113,7 @@ SUITES = (
             _encoder_row("classify/one", _classify, repeats=10),
             _encoder_row("classify/16-long", partial(_classify, 16, 40, 90), warm_up=_classify),
         ],
-        quantized={"int8": 0.25},
+        quantized={"int8": 0.5},
     ),
     Suite(
         "cross-encoder/ms-marco-MiniLM-L6-v2",
