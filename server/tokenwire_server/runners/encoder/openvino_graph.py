@@ -135,7 +135,7 @@ def _largest_code() -> int:
 
 
 def compiled(model: Any, dtype: torch.dtype, threads: int) -> Any:
-    """An infer request on one stream. Two streams are a little faster, but suspected of rare wrong results."""
+    """An infer request on one stream. Two are a little faster, but suspected of rare wrong results."""
     settings = {
         "INFERENCE_PRECISION_HINT": "bf16" if dtype == torch.bfloat16 else "f32",
         "INFERENCE_NUM_THREADS": threads,
