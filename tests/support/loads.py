@@ -73,7 +73,6 @@ def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25
             count = window_quota(window, limits["step_tokens"]) + 3 * spare_blocks
             windows = WindowCache(count, window, limits["step_tokens"])
         runner.allocate(blocks, states, windows.pool.size if windows else 0)
-        limits["speculate"] &= not states
         if draft_runner and limits["speculate"]:
             draft_runner.allocate(blocks)
             limits["draft_model"] = DraftModel(_Counted(draft_runner, seen), 0.05, 250, CONTEXT - 20)
@@ -104,7 +103,7 @@ def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25
         assert answers(requests, seen, **load) == alone
 
     check()
-    drafts = set() if runner_with(1).cache_spec.state_bytes else {"right drafts", "wrong drafts"}
+    drafts = {"right drafts", "wrong drafts"}
     drafts |= {"draft model's steps"} if draft_runner else set()
     assert set(+seen) == {"preemptions", "prefix hits", "failed steps", *drafts}
 

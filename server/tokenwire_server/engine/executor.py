@@ -196,7 +196,7 @@ class Executor:
             output = drawn.get(start + index) or sample(rows[index], job.sampler.next_input())
             if _take(sequence, job, output) != guess or job.over:
                 break
-        self._cache.commit(sequence, 1 + index)
+        self._cache.commit(sequence, work.length, rejected=len(work.draft) - index)
 
     def _search(
         self, work: Work, job: GenerationJob, search: BeamSearch, logits: StepLogits, end: int

@@ -30,9 +30,10 @@ class _Budget:
     """One step's token budget, and how much of it each sequence has been given."""
 
     def __init__(self, tokens: int, cache: KVCache, decoding: list[Sequence]) -> None:
-        """Each of the `decoding` sequences gets its token, or one for each beam, which count as one."""
-        self.given = {sequence: sequence.sampled_rows for sequence in decoding[:tokens]}
-        self.left, self._scorable, self._cache = tokens - len(self.given), MAX_SCORED_TOKENS, cache
+        """Each of the `decoding` sequences gets all its tokens. Those of several beams count as one."""
+        self.given = {sequence: sequence.tokens_to_compute for sequence in decoding[:tokens]}
+        self.left = max(0, tokens - sum([1 + sequence.recomputed for sequence in self.given]))
+        self._scorable, self._cache = MAX_SCORED_TOKENS, cache
 
     def has_any_for(self, sequence: Sequence) -> bool:
         return bool(self.left and (self._scorable or not sequence.job.scoring_prompt))
@@ -77,7 +78,7 @@ class Scheduler:
         decoding, prefills = list[Sequence](), list[Sequence]()
         for sequence in self.running_set.running:
             count = len(sequence.tokens) - sequence.computed
-            if count > sequence.sampled_rows or sequence.job.scoring_prompt:
+            if count > sequence.sampled_rows + sequence.recomputed or sequence.job.scoring_prompt:
                 prefills.append(sequence)
             elif count and not sequence.is_masking:
                 decoding.append(sequence)
@@ -130,7 +131,7 @@ class Scheduler:
         drafts, asked = dict[Sequence, list[int]](), dict[Sequence, int]()
         for work in step if least_chance < BEST_CHANCE else ():  # in a larger step, no draft can pay
             sequence, job = work.sequence, work.sequence.generation
-            is_decoding = work.start + 1 == len(sequence.tokens)
+            is_decoding = work.start + sequence.recomputed + 1 == len(sequence.tokens)
             if not (job and is_decoding and sequence.may_draft) or job.scoring_prompt or job.has_slow_masks:
                 continue
             sequence.prompt_lookup = sequence.prompt_lookup or PromptLookup(sequence.tokens)

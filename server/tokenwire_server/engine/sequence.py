@@ -40,6 +40,8 @@ class Sequence:
         self.may_draft = True
         # Only the KVCache changes these.
         self.computed = 0
+        # A hybrid's tokens that its next decode computes again: their state was lost with a rejected draft.
+        self.recomputed = 0
         self.blocks: list[int] = []
         self.prefix_keys: list[bytes] = []  # the root's, then those of its full blocks, as far as needed
         self.rope_offset = 0

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import torch
 
-from tokenwire_server.api.errors import StartupError, UnsupportedError
+from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import Runner
 from tokenwire_server.engine.speculation.draft_model import DraftModel
@@ -108,10 +108,6 @@ def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
         sample = runner.with_spec(candidate.spec(whole=False), weights)
         Comparison((expected, adapter), (expected.shortened(), adapter)).check(sample)
         passed.save()
-    if config.draft_model and runner.cache_spec.state_bytes:
-        raise StartupError(
-            "--draft-model cannot serve a hybrid: a wrong guess cannot be taken out of its state"
-        )
     draft = load_draft(config, metadata) if config.draft_model else None
     capacity = _allocate(runner, checkpoint, config, draft.runner.cache_spec.block_bytes if draft else 0)
     draft_model = draft.beside(runner, capacity.block_count) if draft else None

@@ -146,9 +146,6 @@ def _start_batching(
     )
     # Speculate only on the native runner: it is batch-invariant, so draft tokens cannot change the output.
     speculate = config.speculation == "auto" and name == "native"
-    if speculate and capacity.state_count:
-        log.info("speculation is off, because a wrong guess cannot be taken out of a recurrent state")
-        speculate = False
     windows = None
     if capacity.window_count:
         windows = WindowCache(capacity.window_count, runner.cache_spec.window, capacity.span_tokens)

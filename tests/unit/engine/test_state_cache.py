@@ -1,11 +1,10 @@
 """Recurrent state under the engine: which snapshots are kept and reused, and how much memory it takes."""
 
-from functools import cache, partial
+from functools import partial
 
 import pytest
 
 from tests.support.jobs import make_job
-from tests.support.loads import CONTEXT, check_same_bits
 from tests.support.models.families import random_family_model
 from tests.support.models.reference import STORY, Reference
 from tests.support.runners import native_runner, random_sequences
@@ -51,12 +50,7 @@ def test_a_long_reply_keeps_its_last_snapshot_and_evicts_no_other(ask):
     assert ask(SYSTEM[:-5] + QUESTIONS[1])[1] == 80  # as a template that drops `<think>` renders it
 
 
-def test_no_load_changes_a_bit():
-    check_same_bits(cache(partial(native_runner, random_family_model("qwen3_5_text"), CONTEXT)))
-
-
-def test_a_chats_second_turn_gets_most_of_its_prompt_from_the_cache(families, caplog):
-    caplog.set_level("INFO", "tokenwire_server")
+def test_a_chats_second_turn_gets_most_of_its_prompt_from_the_cache(families):
     folder = families["lfm2"].folder
     messages = [{"role": "user", "content": STORY * 3}]
     with Server(folder) as server:
@@ -67,7 +61,6 @@ def test_a_chats_second_turn_gets_most_of_its_prompt_from_the_cache(families, ca
         server.settle()
     Reference(folder).answer({"messages": messages}).check(reply)
     assert reply.summary.usage.cached_prompt_tokens > 0.75 * reply.summary.usage.prompt_tokens
-    assert "speculation is off" in caplog.text
 
 
 @pytest.mark.parametrize("size", [5000, 20_000, 10**6])

@@ -1,12 +1,13 @@
 """On the native runner, no load changes a bit of a reply."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
 
 from tests.support.loads import CONTEXT, check_same_bits
 from tests.support.models.checkpoints import random_model
+from tests.support.models.families import random_family_model
 from tests.support.models.fine_tunes import load
 from tests.support.runners import native_runner, quantized
 from tokenwire_server.hf.placed import convert
@@ -23,6 +24,10 @@ def test_tokens_and_logprobs_are_those_of_a_request_alone(weights, tmp_path):
     if weights == "int4":
         quantized(model, "int4")
     check_same_bits(cache(lambda threads: native_runner(model, CONTEXT, threads)))
+
+
+def test_a_hybrids_state_survives_wrong_drafts():
+    check_same_bits(cache(partial(native_runner, random_family_model("qwen3_5_text"), CONTEXT)))
 
 
 def test_a_draft_model_changes_no_bit():

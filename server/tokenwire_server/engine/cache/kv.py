@@ -87,15 +87,21 @@ class KVCache:
     def room_after(self, sequence: Sequence) -> int:
         """How many draft tokens fit after the sequence without a preemption or a change of rope."""
         limit = (len(sequence.blocks) + self.pool.free) * BLOCK_TOKENS
-        if self.windows:
-            limit = min(limit, self.windows.reach(sequence))
+        for part in self._parts:
+            limit = min(limit, part.reach(sequence))
         if self._rope_switch and not sequence.rope_offset:
             limit = min(limit, self._rope_switch)
         return limit - len(sequence.tokens)
 
-    def commit(self, sequence: Sequence, count: int) -> list[bytes]:
-        """Mark `count` more tokens as computed, cache the blocks that they fill, and return their keys."""
+    def commit(self, sequence: Sequence, length: int, rejected: int = 0) -> list[bytes]:
+        """Mark a span as computed, cache the blocks that it fills, and return their keys.
+
+        Its last `rejected` tokens do not count. A recurrent state cannot give them up, so a hybrid then keeps
+        the state that it had, and its next span starts where this one did.
+        """
+        count = 0 if rejected and self.states else length - rejected
         start, sequence.computed = sequence.computed, sequence.computed + count
+        sequence.recomputed = length - rejected - count
         filled, keys = range(start // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS), []
         for index in () if sequence.encoder_length else filled:
             keys.append(sequence.prefix_key(index))
@@ -104,7 +110,7 @@ class KVCache:
             used = blocks_for(len(sequence.tokens))
             self.pool.release(sequence.blocks[used:])
             del sequence.blocks[used:]
-        if self.states:
+        if self.states and count:
             self.states.commit(sequence)
         if self.windows:
             self.windows.commit(sequence, filled)
@@ -115,6 +121,7 @@ class KVCache:
         self.pool.release(sequence.blocks)
         self.batch.remove(sequence)
         sequence.blocks, sequence.computed, sequence.draft_state.computed = [], 0, 0
+        sequence.recomputed = 0
         for part in self._parts:
             part.release(sequence)
 

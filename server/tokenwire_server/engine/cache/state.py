@@ -1,7 +1,7 @@
 """Recurrent state for hybrid models: the slots that sequences compute in, and snapshots of prefixes.
 
-A step reads a sequence's state from one slot and writes it to another, so a step that fails leaves it as it
-was. A written slot never changes, and a snapshot is just such a slot kept under its prefix's key.
+A step reads a sequence's state from one slot and writes it to another, so a failed step or a rejected draft
+leaves it as it was. A committed slot never changes, and a snapshot is such a slot under its prefix's key.
 """
 
 from collections.abc import Iterable
@@ -13,6 +13,8 @@ from tokenwire_server.engine.sequence import Sequence
 SLOTS_PER_SEQUENCE = 2
 # A chat's next turn often renders the last few tokens of this prompt differently, as with `<think>`.
 _UNSTABLE_TAIL_TOKENS = 8
+# No draft crosses a multiple of this. A reply then leaves a snapshot near its end, however long its drafts.
+_DRAFT_STRIDE = 4 * BLOCK_TOKENS
 
 
 class StateCache:
@@ -45,6 +47,11 @@ class StateCache:
         """Where the sequence's next span must stop. A snapshot can be taken only at the end of a step."""
         ahead = (point for point in sequence.snapshot_points if point > sequence.computed)
         return min(ahead, default=len(sequence.tokens))
+
+    def reach(self, sequence: Sequence) -> int:
+        """Where the sequence's draft must stop. That also bounds what a rejection makes it compute again."""
+        end = len(sequence.tokens)
+        return min(end + -end % _DRAFT_STRIDE, sequence.computed + _DRAFT_STRIDE)
 
     def commit(self, sequence: Sequence) -> None:
         """Make the slot that the step has written the one that the next step reads."""
