@@ -22,13 +22,14 @@ from tokenwire._options import (
     TemplateOptions,
 )
 from tokenwire._prefill_results import Classifications, Embeddings, Scores
-from tokenwire._results import Adapter, AdapterList, ModelInfo, Reply, Tokenization
+from tokenwire._results import Adapter, AdapterList, ModelInfo, ReloadedModel, Reply, Tokenization
 from tokenwire._streams import AsyncStream
 from tokenwire._wire import prefills
 from tokenwire._wire.requests import (
     generate_request,
     health_request,
     load_adapter_request,
+    reload_request,
     repeated_requests,
     tokenize_request,
     unload_adapter_request,
@@ -38,6 +39,7 @@ from tokenwire._wire.responses import (
     to_adapter,
     to_adapter_list,
     to_model_info,
+    to_reloaded_model,
     to_reply,
     to_tokenization,
 )
@@ -213,6 +215,11 @@ class AsyncClient:
         """Lists the adapters that requests can choose, and the limits on them."""
         request = adapters_pb2.ListAdaptersRequest()
         return to_adapter_list(await self._admin_call(self._stubs().adapters.ListAdapters, request, timeout))
+
+    async def reload(self, source: str | os.PathLike[str], *, timeout: float | None = None) -> ReloadedModel:
+        """Serves `source`, a full checkpoint of the same shape. Requests that have begun finish as before."""
+        request = reload_request(source)
+        return to_reloaded_model(await self._admin_call(self._stubs().adapters.ReloadModel, request, timeout))
 
     async def close(self) -> None:
         """Closes the connection and cancels its open calls."""

@@ -21,13 +21,14 @@ from tokenwire._options import (
     TemplateOptions,
 )
 from tokenwire._prefill_results import Classifications, Embeddings, Scores
-from tokenwire._results import Adapter, AdapterList, ModelInfo, Reply, Tokenization
+from tokenwire._results import Adapter, AdapterList, ModelInfo, ReloadedModel, Reply, Tokenization
 from tokenwire._streams import Stream
 from tokenwire._wire import prefills
 from tokenwire._wire.requests import (
     generate_request,
     health_request,
     load_adapter_request,
+    reload_request,
     repeated_requests,
     tokenize_request,
     unload_adapter_request,
@@ -37,6 +38,7 @@ from tokenwire._wire.responses import (
     to_adapter,
     to_adapter_list,
     to_model_info,
+    to_reloaded_model,
     to_reply,
     to_tokenization,
 )
@@ -49,8 +51,8 @@ class Client:
     """A connection to a tokenwire server, opened by the first call. Threads may share it.
 
     `timeout` is the seconds that a whole call may take, unless the call gives its own. None is no limit.
-    `admin_key` is sent with the three adapter calls, and `api_key` with the rest. `tls`, `tls_ca`, `tls_cert`
-    and `tls_key` secure the connection, and `balance` spreads calls over replicas.
+    `admin_key` is sent with `reload` and the adapter calls, and `api_key` with the rest. `tls`, `tls_ca`,
+    `tls_cert` and `tls_key` secure the connection, and `balance` spreads calls over replicas.
     """
 
     def __init__(
@@ -205,6 +207,11 @@ class Client:
         """Lists the adapters that requests can choose, and the limits on them."""
         request = adapters_pb2.ListAdaptersRequest()
         return to_adapter_list(self._admin_call(self._stubs.adapters.ListAdapters, request, timeout))
+
+    def reload(self, source: str | os.PathLike[str], *, timeout: float | None = None) -> ReloadedModel:
+        """Serves `source`, a full checkpoint of the same shape. Requests that have begun finish as before."""
+        request = reload_request(source)
+        return to_reloaded_model(self._admin_call(self._stubs.adapters.ReloadModel, request, timeout))
 
     def close(self) -> None:
         """Closes the connection and cancels its open calls."""

@@ -257,3 +257,13 @@ class AdapterList:
     adapters: tuple[Adapter, ...]
     max_adapters: int
     max_adapter_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReloadedModel:
+    """The model that a reload has put in service. `changed` is what differs beside its weights."""
+
+    model: str
+    fingerprint: str
+    changed: tuple[str, ...]
+    adapters: tuple[str, ...]

@@ -7,7 +7,7 @@ import pytest
 
 import tokenwire
 from tests.client.support.fake_adapters import CHAT, KEY, LIMITS, SQL
-from tokenwire import Adapter, AdapterList
+from tokenwire import Adapter, AdapterList, ReloadedModel
 
 ADMIN_CALLS = [("load_adapter", "sql", "/srv/sql"), ("unload_adapter", "chat"), ("list_adapters",)]
 KINDS = [tokenwire.Client, tokenwire.AsyncClient]
@@ -20,6 +20,12 @@ def test_load_list_and_unload(call, server, source):
     assert listing == AdapterList(adapters=(Adapter(**CHAT), Adapter(**SQL)), **LIMITS)
     assert call("unload_adapter", "chat", admin_key=KEY) is None
     assert server.adapters.loaded == {"sql": SQL}
+
+
+def test_reload(call):
+    assert call("reload", PurePosixPath("/srv/v3"), admin_key=KEY) == ReloadedModel(
+        model="/srv/v3", fingerprint="a-b", changed=("chat template", "dtype"), adapters=()
+    )
 
 
 def test_only_the_adapter_calls_carry_the_key(call, server):

@@ -5,7 +5,7 @@ from functools import partial
 from typing import NoReturn
 
 from tokenwire._cli import terminal
-from tokenwire._cli.commands import adapters, bench, completion, generate, health, info, tokenize
+from tokenwire._cli.commands import adapters, bench, completion, generate, health, info, reload, tokenize
 from tokenwire._cli.commands.batch import command as batch
 from tokenwire._cli.commands.chat import command as chat
 from tokenwire._cli.commands.evaluation import command as evaluation
@@ -21,6 +21,7 @@ _COMMANDS = {
     "info": info,
     "health": health,
     "adapters": adapters,
+    "reload": reload,
     "bench": bench,
 }
 

@@ -82,8 +82,15 @@ def tokenize_request(
 
 
 def load_adapter_request(name: object, source: object) -> adapters_pb2.LoadAdapterRequest:
-    folder_or_id = os.fspath(source) if isinstance(source, os.PathLike) else source
-    return adapters_pb2.LoadAdapterRequest(name=as_text("name", name), source=as_text("source", folder_or_id))
+    return adapters_pb2.LoadAdapterRequest(name=as_text("name", name), source=_source(source))
+
+
+def reload_request(source: object) -> adapters_pb2.ReloadModelRequest:
+    return adapters_pb2.ReloadModelRequest(source=_source(source))
+
+
+def _source(source: object) -> str:
+    return as_text("source", os.fspath(source) if isinstance(source, os.PathLike) else source)
 
 
 def unload_adapter_request(name: object) -> adapters_pb2.UnloadAdapterRequest:

@@ -15,6 +15,7 @@ from tokenwire._results import (
     Limits,
     ModelInfo,
     OutputOptions,
+    ReloadedModel,
     Reply,
     SamplingParams,
     Summary,
@@ -94,6 +95,12 @@ def to_adapter(adapter: adapters_pb2.Adapter) -> Adapter:
 
 def to_adapter_list(response: adapters_pb2.ListAdaptersResponse) -> AdapterList:
     return to_dataclass(AdapterList, response, adapters=tuple(map(to_adapter, response.adapters)))
+
+
+def to_reloaded_model(response: adapters_pb2.ReloadModelResponse) -> ReloadedModel:
+    return to_dataclass(
+        ReloadedModel, response, changed=tuple(response.changed), adapters=tuple(response.adapters)
+    )
 
 
 def is_serving(response: health_pb2.HealthCheckResponse) -> bool:

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class AdapterServiceStub(object):
-    """Changes the set of adapters while the server runs.
+    """Changes the adapters, or the model's weights, while the server runs.
 
     It exists only on a server that was started with --admin-key-file, and is UNIMPLEMENTED elsewhere. Every
     call needs the metadata "authorization: Bearer KEY", and is UNAUTHENTICATED without a right key.
@@ -53,10 +53,15 @@ class AdapterServiceStub(object):
                 request_serializer=tokenwire_dot_v1_dot_adapters__pb2.ListAdaptersRequest.SerializeToString,
                 response_deserializer=tokenwire_dot_v1_dot_adapters__pb2.ListAdaptersResponse.FromString,
                 _registered_method=True)
+        self.ReloadModel = channel.unary_unary(
+                '/tokenwire.v1.AdapterService/ReloadModel',
+                request_serializer=tokenwire_dot_v1_dot_adapters__pb2.ReloadModelRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_adapters__pb2.ReloadModelResponse.FromString,
+                _registered_method=True)
 
 
 class AdapterServiceServicer(object):
-    """Changes the set of adapters while the server runs.
+    """Changes the adapters, or the model's weights, while the server runs.
 
     It exists only on a server that was started with --admin-key-file, and is UNIMPLEMENTED elsewhere. Every
     call needs the metadata "authorization: Bearer KEY", and is UNAUTHENTICATED without a right key.
@@ -87,6 +92,17 @@ class AdapterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReloadModel(self, request, context):
+        """Serves another full checkpoint of the same shape, and answers once new requests get it. Requests that
+        have begun finish on the old weights, and a reload that fails or is cancelled changes nothing.
+
+        A source outside the places that the operator allows is PERMISSION_DENIED, a checkpoint that cannot be
+        served is INVALID_ARGUMENT, and too little memory for both versions is FAILED_PRECONDITION.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdapterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -105,6 +121,11 @@ def add_AdapterServiceServicer_to_server(servicer, server):
                     request_deserializer=tokenwire_dot_v1_dot_adapters__pb2.ListAdaptersRequest.FromString,
                     response_serializer=tokenwire_dot_v1_dot_adapters__pb2.ListAdaptersResponse.SerializeToString,
             ),
+            'ReloadModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReloadModel,
+                    request_deserializer=tokenwire_dot_v1_dot_adapters__pb2.ReloadModelRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_adapters__pb2.ReloadModelResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'tokenwire.v1.AdapterService', rpc_method_handlers)
@@ -114,7 +135,7 @@ def add_AdapterServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AdapterService(object):
-    """Changes the set of adapters while the server runs.
+    """Changes the adapters, or the model's weights, while the server runs.
 
     It exists only on a server that was started with --admin-key-file, and is UNIMPLEMENTED elsewhere. Every
     call needs the metadata "authorization: Bearer KEY", and is UNAUTHENTICATED without a right key.
@@ -191,6 +212,33 @@ class AdapterService(object):
             '/tokenwire.v1.AdapterService/ListAdapters',
             tokenwire_dot_v1_dot_adapters__pb2.ListAdaptersRequest.SerializeToString,
             tokenwire_dot_v1_dot_adapters__pb2.ListAdaptersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReloadModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.AdapterService/ReloadModel',
+            tokenwire_dot_v1_dot_adapters__pb2.ReloadModelRequest.SerializeToString,
+            tokenwire_dot_v1_dot_adapters__pb2.ReloadModelResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.client.support.fake_adapters import CHAT, KEY, LIMITS, SQL
+from tests.client.support.fake_adapters import CHAT, KEY, LIMITS, RELOADED, SQL
 from tokenwire._cli.flags.common import client_settings
 from tokenwire._cli.parser import build_parser
 
@@ -39,6 +39,12 @@ def test_load_list_and_unload(cli, server):
     )
     assert cli("adapters", "unload", "chat") == (0, "unloaded chat\n", "")
     assert server.adapters.loaded == {"sql": SQL}
+
+
+def test_reload(cli):
+    text = "serving: /srv/v2\nfingerprint: a-b\nalso changed: chat template, dtype\n"
+    assert cli("reload", "/srv/v2") == (0, text, "")
+    assert json.loads(cli("reload", "/srv/v2", "--json")[1]) == RELOADED
 
 
 def test_an_empty_list(cli, server):

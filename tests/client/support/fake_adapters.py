@@ -10,6 +10,7 @@ CHAT = {"name": "chat", "source": "org/chat", "version": 1, "rank": 16, "size_by
 # What loading "/srv/sql" as "sql" gives.
 SQL = {"name": "sql", "source": "/srv/sql", "version": 2, "rank": 8, "size_bytes": 3 * 2**19}
 LIMITS = {"max_adapters": 4, "max_adapter_bytes": 2**30}
+RELOADED = {"model": "/srv/v2", "fingerprint": "a-b", "changed": ["chat template", "dtype"], "adapters": []}
 
 
 class FakeAdapters(adapters_pb2_grpc.AdapterServiceServicer):
@@ -35,6 +36,10 @@ class FakeAdapters(adapters_pb2_grpc.AdapterServiceServicer):
     def ListAdapters(self, request, context):
         self._admit(context)
         return pb.ListAdaptersResponse(adapters=self.loaded.values(), **LIMITS)
+
+    def ReloadModel(self, request, context):
+        self._admit(context)
+        return pb.ReloadModelResponse(**RELOADED | {"model": request.source})
 
     def _admit(self, context):
         self._resume.wait()
