@@ -157,9 +157,9 @@ def test_a_guess_that_spoils_its_step_costs_only_that_step():
 def test_an_engine_that_dies_fails_its_jobs():
     engine = Engine(FakeRunner(4), Scheduler(KVCache(4), 1, 8))
     engine.scheduler.schedule = lambda: 1 / 0
-    engine.start()
     job, delivered = make_job([4])
     engine.submit(job)
+    engine.start()
     wait_until(lambda: not engine.alive)
     assert [type(item) for item in delivered] == [InternalError]
 
