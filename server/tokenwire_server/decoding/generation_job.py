@@ -60,7 +60,7 @@ class GenerationJob(Job):
         self._completion = Completion(request, vocabulary, decoder_start_id is None, shown, stops)
         self.stops_skip_thought = isinstance(stops, AnswerStopScanner)
         self._parser = parser
-        self._guide = guide
+        self.guide = guide
         self._echo = ""
         if request.output.echo_prompt:
             self._echo = vocabulary.decode(request.prompt_ids, request.output.skip_special_tokens)
@@ -73,7 +73,7 @@ class GenerationJob(Job):
     @property
     def has_slow_masks(self) -> bool:
         """Whether the next grammar mask should be computed ahead, by `next_input` on another thread."""
-        return bool(self._guide and self._guide.is_slow)
+        return bool(self.guide and self.guide.is_slow)
 
     @property
     def tokens_left(self) -> int:

@@ -2,14 +2,13 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import repeat
+from collections.abc import Sequence
 from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenwire_server.api.errors import InvalidRequestError, NonFiniteLogitsError
+from tokenwire_server.api.errors import InvalidRequestError, NonFiniteLogitsError, RequestError
 from tokenwire_server.api.request import Sampling, TokenRules
 from tokenwire_server.decoding.history_rules import HistoryRules, bias_arrays
 from tokenwire_server.decoding.sampler_io import (
@@ -38,16 +37,25 @@ class Guide(Protocol):
 
     def dead_end(self) -> Exception: ...
 
+    def fork(self) -> Self:
+        """A copy that can follow draft tokens, and leaves this one where it is."""
+
 
 def ending_ids(sampling: Sampling, vocabulary: Vocabulary) -> frozenset[int]:
     return frozenset(sampling.stop_token_ids) | (frozenset() if sampling.ignore_eos else vocabulary.end_ids)
 
 
-def _uniforms(seed: int) -> Iterator[float]:
-    """The seed's random numbers. They are made in bulk, since a call costs as much as dozens of them."""
-    generator = np.random.Generator(np.random.PCG64(seed % 2**64))
-    while True:
-        yield from generator.random(_UNIFORMS_AT_ONCE).tolist()
+class _Uniforms:
+    """A seed's random numbers, by position in the reply."""
+
+    def __init__(self, seed: int) -> None:
+        self._generator = np.random.Generator(np.random.PCG64(seed % 2**64))
+        self._values: list[float] = []
+
+    def at(self, position: int) -> float:
+        while position >= len(self._values):  # in bulk, since a call costs as much as dozens of numbers
+            self._values += self._generator.random(_UNIFORMS_AT_ONCE).tolist()
+        return self._values[position]
 
 
 class Sampler:
@@ -75,9 +83,7 @@ class Sampler:
         self._sampling = sampling
         self._guide = guide
         self._vocabulary = vocabulary
-        self._random = repeat(0.0) if sampling.temperature < GREEDY_BELOW else _uniforms(seed)
-        # Random numbers for the next two tokens: with overlap, a step is queued before the last has ended.
-        self.uniforms = next(self._random), next(self._random)
+        self._uniforms = None if sampling.temperature < GREEDY_BELOW else _Uniforms(seed)
         self.sampled = 0
         # By position in the reply. As in transformers, `first` comes only straight after a lone start token.
         self._forced = {0: rules.first} if rules.first is not None and len(history) == 1 else {}
@@ -121,11 +127,37 @@ class Sampler:
         )
         return is_plain and self._sampling.temperature < GREEDY_BELOW
 
-    def fork(self) -> Self:
-        """A copy for one beam. Beams draw no random numbers and follow no guide."""
-        beam = copy.copy(self)
-        beam._counts, beam._guide = self._counts.copy(), None
-        return beam
+    def uniform(self, ahead: int = 0) -> float:
+        """The random number of the next token, or of a later one."""
+        return self._uniforms.at(self.sampled + ahead) if self._uniforms else 0.0
+
+    def fork(self, guide: Guide | None = None) -> Self:
+        """A copy for one beam or for a draft, which follows `guide`."""
+        other = copy.copy(self)
+        other._counts, other._guide = self._counts.copy(), guide
+        return other
+
+    def inputs_along(self, draft: Sequence[int]) -> list[SamplerInput | None]:
+        """The inputs for the next token, and for the one after each draft token, if that were accepted.
+
+        An entry is None where `settings` and a uniform are enough. The list ends early at a draft token that
+        the grammar forbids, or after which it fails: no later row could be used.
+        """
+        inputs = [self.next_input() if self.edits_logits else None]
+        if not draft:
+            return inputs
+        if not (self._guide or inputs[0] or self._forced):
+            return inputs * (1 + len(draft))
+        ahead = self.fork(self._guide and self._guide.fork())
+        for token_id in draft:
+            if (last := inputs[-1]) and last.allowed is not None and not last.allowed[token_id]:
+                break
+            try:
+                ahead.advance(SamplerOutput(token_id))
+                inputs.append(ahead.next_input() if ahead.edits_logits else None)
+            except RequestError:  # the reply fails only if it really gets here, in a later step
+                break
+        return inputs
 
     def next_input(self) -> SamplerInput:
         """The input for sampling the next token. It is idempotent, so a failed step can be repeated."""
@@ -148,7 +180,7 @@ class Sampler:
             barred=self._barred_next(),
             allowed=self._guide.allowed() if self._guide and forced is None else None,
             sampling=sampling,
-            uniform=self.uniforms[0],
+            uniform=self.uniform(),
             forced=forced,
             top_logprobs=self._top_logprobs,
         )
@@ -179,5 +211,4 @@ class Sampler:
         if self._history_rules:
             self._history_rules = self._history_rules.after(token_id)
         self.sampled += 1
-        self.uniforms = self.uniforms[1], next(self._random)
         return token_id

@@ -3,10 +3,12 @@
 The sampler may be ahead of the text, so this cannot ask the reply parser.
 """
 
+import copy
 from collections import deque
 from collections.abc import Callable, Collection
 from enum import Enum, auto
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -97,6 +99,12 @@ class ThoughtGuide:
             self._advance_thought(token_id)
         elif self._answer:
             self._answer.advance(token_id)
+
+    def fork(self) -> Self:
+        other = copy.copy(self)
+        other._start, other._forced = self._start.copy(), self._forced.copy()
+        other._answer = self._answer and self._answer.fork()
+        return other
 
     def dead_end(self) -> Exception:
         if self._answer and not self._forced:

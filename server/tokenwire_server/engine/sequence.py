@@ -76,7 +76,7 @@ class Sequence:
 
     def next_uniform(self) -> float:
         """The random number for sampling the token after the last one, which may be a placeholder."""
-        return self.generation.sampler.uniforms[self.awaits_token] if self.generation else 0.0
+        return self.generation.sampler.uniform(self.awaits_token) if self.generation else 0.0
 
     def prefix_key(self, index: int) -> bytes:
         """The prefix cache's key for its block `index`, which must be full."""

@@ -1,10 +1,12 @@
 """Compiles grammars, and computes the token mask for each step of a constrained reply."""
 
+import copy
 import re
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -62,13 +64,13 @@ class Guide:
         self.end_ids = sorted(end_ids)
         self._depth = depth
         self._budget_seconds = MASK_RESERVE_SECONDS
-        self._quick_seconds = _QUICK_RESERVE_SECONDS
+        self._quick_seconds = [_QUICK_RESERVE_SECONDS]  # shared with forks, so that slow drafts count too
         self._has_begun = False  # the first mask is much slower than the rest, and so does not count
         self._allowed: NDArray[np.bool_] | None = None
 
     @property
     def is_slow(self) -> bool:
-        return self._quick_seconds < 0
+        return self._quick_seconds[0] < 0
 
     def allowed(self) -> NDArray[np.bool_]:
         """The token mask. End tokens are allowed only where the text is a complete match."""
@@ -86,6 +88,11 @@ class Guide:
             if self._depth:
                 self._depth.advance(token_id)
 
+    def fork(self) -> Self:
+        other = copy.copy(self)
+        other._matcher, other._depth = self._matcher.deep_copy(), copy.copy(self._depth)
+        return other
+
     def restart(self) -> None:
         """Forget the tokens so far, which turned out to open a thought."""
         self._allowed = None
@@ -100,8 +107,8 @@ class Guide:
         spent = time.thread_time() - started
         self._budget_seconds = min(self._budget_seconds + MASK_SECONDS, MASK_RESERVE_SECONDS) - spent
         if self._has_begun:
-            left = min(self._quick_seconds + QUICK_SECONDS, _QUICK_RESERVE_SECONDS) - spent
-            self._quick_seconds = max(left, -_QUICK_RESERVE_SECONDS)
+            left = min(self._quick_seconds[0] + QUICK_SECONDS, _QUICK_RESERVE_SECONDS) - spent
+            self._quick_seconds[0] = max(left, -_QUICK_RESERVE_SECONDS)
         if self._matcher.is_error():
             raise _refusal(self.field, self._matcher.get_error())
         if self._budget_seconds < 0:
