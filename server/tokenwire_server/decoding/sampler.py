@@ -119,14 +119,6 @@ class Sampler:
             or (self._guide is not None and self._guide.allowed() is not None)
         )
 
-    @property
-    def takes_the_best(self) -> bool:
-        """Whether every token from now on is just the best of its logits, whatever came before it."""
-        is_plain = (
-            self._guide is None and not self.edits_logits and max(self._forced, default=-1) < self.sampled
-        )
-        return is_plain and self._sampling.temperature < GREEDY_BELOW
-
     def uniform(self, ahead: int = 0) -> float:
         """The random number of the next token, or of a later one."""
         return self._uniforms.at(self.sampled + ahead) if self._uniforms else 0.0

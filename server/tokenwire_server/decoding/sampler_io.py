@@ -1,6 +1,7 @@
 """The sampler's input and output as plain data, so that a runner can sample a whole batch on its device."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -63,6 +64,8 @@ class Draws:
 
     size: int  # the vocabulary's
     settings: NDArray[np.float64]  # [rows of logits, SETTINGS]
+    # The draft token of each row that has one. Such a row is of use only if the row before draws that token.
+    guesses: Mapping[int, int] = field(default_factory=dict)
 
     def of_row(self, row: int) -> tuple[Sampling, float]:
         """The row's parameters, and its random number."""

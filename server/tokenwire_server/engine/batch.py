@@ -14,6 +14,7 @@ from tokenwire_server.engine.image_rows import ImageRows, lay_out
 
 # Tokens in a block of the KV cache. Position p of a sequence lives in its block p // 16, at p % 16.
 BLOCK_TOKENS = 16
+_UNSAMPLED = SamplerOutput(0)
 
 
 def blocks_for(tokens: int) -> int:
@@ -157,8 +158,8 @@ class StepLogits(Protocol):
     ) -> Callable[[], list[SamplerOutput]]:
         """Queue the sampling of these rows, which are ascending, and return what waits for their tokens.
 
-        A row that has no entry in `edits` is sampled as the batch's `draws` say. The wait stays valid after
-        the runner's next step has been queued.
+        A row that has no entry in `edits` is sampled as the batch's `draws` say. A row after a wrong guess
+        may get any token. The wait stays valid after the runner's next step has been queued.
         """
 
     def fetch(self, start: int = 0, end: int | None = None) -> Logits:
@@ -175,8 +176,13 @@ class HostLogits:
     def sample(
         self, rows: Sequence[int], edits: Mapping[int, SamplerInput]
     ) -> Callable[[], list[SamplerOutput]]:
-        outputs = sample_rows(self.values, rows, edits, self.draws)
-        return lambda: outputs
+        guesses = self.draws.guesses if self.draws else {}
+        outputs, due = dict.fromkeys(rows, _UNSAMPLED), [row for row in rows if row not in guesses]
+        while due:  # a draft's rows go one by one, so that those after a wrong guess cost nothing
+            outputs.update(zip(due, sample_rows(self.values, due, edits, self.draws), strict=True))
+            due = [row + 1 for row in due if guesses.get(row + 1) == outputs[row].token_id]
+            due = [row for row in due if row in outputs]
+        return lambda: [*outputs.values()]
 
     def fetch(self, start: int = 0, end: int | None = None) -> Logits:
         return self.values[start:end]

@@ -5,8 +5,7 @@ Its tokens reach that next step on the device, so the device never waits for the
 """
 
 import logging
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,7 +14,6 @@ from typing import TypeVar
 from tokenwire_server.api.errors import InvalidRequestError, RequestError
 from tokenwire_server.decoding.beams import BeamSearch
 from tokenwire_server.decoding.generation_job import GenerationJob
-from tokenwire_server.decoding.host_sampling import sample
 from tokenwire_server.decoding.sampler_io import SamplerInput, SamplerOutput
 from tokenwire_server.engine.batch import Runner, StepLogits, blocks_for, placeholder_id
 from tokenwire_server.engine.persistent_batch import Work
@@ -34,7 +32,7 @@ class Sampled:
     logits: StepLogits
     rows: list[int]  # the rows of logits that are being sampled
     wait: Callable[[], list[SamplerOutput]]
-    # Each Work that is still running, the end of its logits, and the row that it samples from, if any.
+    # Each Work that is still running, the end of its logits, and the first row that it samples, if any.
     parts: list[tuple[Work, int, int | None]]
     published: dict[Sequence, list[bytes]] = field(
         default_factory=dict
@@ -123,17 +121,16 @@ class Executor:
             if sequence.search or not (logit_count and job and start + length >= len(sequence.tokens)):
                 parts.append((work, end, None))
                 continue
-            row = end - 1 - len(draft)
             try:
-                if job.sampler.edits_logits:
-                    edits[row] = job.sampler.next_input()
+                inputs = job.sampler.inputs_along(draft)
             except Exception as error:
                 self._fail(sequence, error)
                 continue
-            rows.append(row)
-            if draft and job.sampler.takes_the_best:  # greedy, so all draft rows are sampled at once
-                rows += range(row + 1, end)
-            parts.append((work, end, row))
+            parts.append((work, end, first := end - 1 - len(draft)))
+            for row, edit in enumerate(inputs, first):
+                rows.append(row)
+                if edit:
+                    edits[row] = edit
         return Sampled(logits, rows, logits.sample(rows, edits), parts)
 
     def _leave_in_flight(self, sampled: Sampled) -> None:
@@ -160,7 +157,7 @@ class Executor:
                     if sequence.job.scoring_prompt:
                         _score(work, sampled.logits, end)
                     if job and work.draft:
-                        self._verify(work, job, sampled.logits, end, drawn)
+                        self._verify(work, job, map(drawn.get, range(end - work.logit_count, end)))
                     elif job and sequence.search and work.logit_count:
                         self._search(work, job, sequence.search, sampled.logits, end)
                     elif job and row is not None:
@@ -181,22 +178,21 @@ class Executor:
                 sequence.is_masking = True
                 self._make_mask(sequence)
 
-    def _verify(
-        self, work: Work, job: GenerationJob, logits: StepLogits, end: int, drawn: dict[int, SamplerOutput]
-    ) -> None:
-        """Accept tokens for as long as they equal the draft's. The work's logits stop at row `end`."""
-        sequence, start = work.sequence, end - work.logit_count
-        rows = logits.fetch(start, end)
-        if not math.isfinite(sum(rows[:, 0].tolist())):
-            # A draft token that overflows can put NaN in the rows before it, so repeat the step without one.
-            sequence.may_draft = False
-            return
-        # The sampler chooses as it would without a draft. A matching draft token only validates the next row.
-        for index, guess in enumerate([*work.draft, None]):
-            output = drawn.get(start + index) or sample(rows[index], job.sampler.next_input())
+    def _verify(self, work: Work, job: GenerationJob, outputs: Iterable[SamplerOutput | None]) -> None:
+        """Take the tokens of a draft's rows, up to the first that differs from the draft's next.
+
+        Each row was sampled as it would be without a draft. A right guess only validates the next row.
+        """
+        sequence, taken = work.sequence, 0
+        for output, guess in zip(filter(None, outputs), [*work.draft, None], strict=False):
+            if not output.finite:
+                # A draft token that overflows can put NaN in earlier rows, so repeat this one without drafts.
+                sequence.may_draft = False
+                break
+            taken += 1
             if _take(sequence, job, output) != guess or job.over:
                 break
-        self._cache.commit(sequence, work.length, rejected=len(work.draft) - index)
+        self._cache.commit(sequence, work.length, work.logit_count - taken if taken else work.length)
 
     def _search(
         self, work: Work, job: GenerationJob, search: BeamSearch, logits: StepLogits, end: int
@@ -233,7 +229,7 @@ def _is_running(work: Work) -> bool:
 
 
 def _needs_the_host(work: Work) -> bool:
-    """Whether the host reads this work's logits, which the next step would overwrite."""
+    """Whether the next step must wait: it would overwrite logits that the host reads, or follow a draft."""
     return work.sequence.job.scoring_prompt or bool(work.draft or work.sequence.search)
 
 

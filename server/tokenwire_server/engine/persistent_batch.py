@@ -1,6 +1,7 @@
 """The running sequences' block tables and sampling settings, in arrays that are updated in place."""
 
 from collections import abc
+from itertools import accumulate, compress
 from typing import NamedTuple
 
 import numpy as np
@@ -59,7 +60,7 @@ class PersistentBatch:
             sequence.row = None
 
     def batch_of(self, step: list[Work]) -> Batch:
-        sequences, starts, lengths, logit_counts, _ = zip(*step, strict=True)
+        sequences, starts, lengths, logit_counts, drafts = zip(*step, strict=True)
         token_ids: list[int] = []
         for sequence, start, length, _, draft in step:
             token_ids += sequence.tokens[start : start + length]
@@ -78,16 +79,27 @@ class PersistentBatch:
             [sequence.encoder_length for sequence in sequences],
             [sequence.search.parents if sequence.search else () for sequence in sequences],
         )
-        draws = self._draws(sequences, rows, logit_counts)
+        draws = self._draws(sequences, rows, logit_counts, drafts)
         return Batch.laid_out(token_ids, spans, tables[0], tables[-1], draws)
 
     def _draws(
-        self, sequences: abc.Sequence[Sequence], rows: NDArray[np.intp], logit_counts: abc.Sequence[int]
+        self,
+        sequences: abc.Sequence[Sequence],
+        rows: NDArray[np.intp],
+        logit_counts: abc.Sequence[int],
+        drafts: abc.Sequence[abc.Sequence[int]],
     ) -> Draws | None:
         sampler = next((sequence.generation.sampler for sequence in sequences if sequence.generation), None)
         if not sampler:
             return None
         settings = self._settings[rows]
-        if settings[:, 0].any():  # some row has a temperature; greedy rows use no random number
+        if is_random := settings[:, 0].any():  # some row has a temperature; greedy rows use no random number
             settings[:, -1] = [sequence.next_uniform() for sequence in sequences]
-        return Draws(sampler.size, settings.repeat(logit_counts, axis=0))
+        settings, guesses = settings.repeat(logit_counts, axis=0), dict[int, int]()
+        for sequence, draft, end in compress(
+            zip(sequences, drafts, accumulate(logit_counts), strict=True), drafts
+        ):
+            guesses.update(enumerate(draft, first := end - len(draft)))
+            if is_random and (job := sequence.generation):
+                settings[first:end, -1] = [job.sampler.uniform(1 + index) for index in range(len(draft))]
+        return Draws(sampler.size, settings, guesses)

@@ -107,13 +107,13 @@ def test_ngrams_that_bar_every_token_are_an_error():
 
 
 @pytest.mark.parametrize(
-    ("rules", "edited", "plain_from"),
-    [(TokenRules(), [], 0), (TokenRules(last=1), [3], 4), (TokenRules(first=9, not_first=[10]), [0, 1], 2)],
+    ("rules", "edited"),
+    [(TokenRules(), []), (TokenRules(last=1), [3]), (TokenRules(first=9, not_first=[10]), [0, 1])],
 )
-def test_a_rule_costs_only_the_tokens_that_it_applies_to(rules, edited, plain_from):
+def test_a_rule_costs_only_the_tokens_that_it_applies_to(rules, edited):
     sampler = Sampler(Sampling(), 0, [0], byte_vocabulary(), rules, token_limit=4)
     for position in range(4):
-        assert (sampler.edits_logits, sampler.takes_the_best) == (position in edited, position >= plain_from)
+        assert sampler.edits_logits == (position in edited)
         sampler.advance(sample(logits_with({10: 3}), sampler.next_input()))
 
 

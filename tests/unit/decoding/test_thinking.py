@@ -65,7 +65,8 @@ def test_a_fine_tune_that_thinks_under_a_plain_template_is_separated_in_a_chat_o
 @pytest.mark.parametrize("name", ["smollm2", "qwen3"])
 def test_a_free_thought_leaves_the_sampler_on_its_quickest_path(name):
     job = player_of(name).preparer.prepare(RawRequest(Envelope("test"), Chat(ASKED), Options()), None)
-    assert job.sampler.takes_the_best
+    assert job.guide is None
+    assert not job.sampler.edits_logits
 
 
 @pytest.mark.parametrize("name", FRAMES)
