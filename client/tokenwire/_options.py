@@ -61,6 +61,7 @@ class GenerateOptions(TemplateOptions, total=False):
     echo_prompt: bool | None
     skip_special_tokens: bool | None
     separate_reasoning: bool | None
+    processed_logprobs: bool | None
 
     truncation: TruncationName | None
     request_id: str | None

@@ -163,6 +163,7 @@ class OutputOptions:
     echo_prompt: bool | None
     skip_special_tokens: bool | None
     separate_reasoning: bool | None = None
+    processed_logprobs: bool | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

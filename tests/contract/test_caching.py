@@ -22,6 +22,17 @@ def test_a_prefix_is_reused_within_one_salt(tiny, tiny_reference, path):
     assert [cached_tokens(*call) for call in calls] == expected
 
 
+def test_samples_that_arrive_together_compute_their_prompt_once(tiny, tiny_reference, path):
+    prompt = STORY[:66]  # four whole blocks and three tokens, with the start token
+    ask = partial(tiny.client.generate, prompt, cache_salt="group", max_new_tokens=12, **GREEDY)
+    replies, _ = tiny.together([ask] * 4)
+    for reply in replies:
+        tiny_reference.answer({"prompt": prompt}).check(reply)
+    # A hybrid's first snapshot lies some tokens before the prompt's end. The second sample leaves another.
+    expected = [0] * 4 if path == "generate" else [0, 48 if TINY == "hybrid" else 64, 64, 64]
+    assert sorted(reply.summary.usage.cached_prompt_tokens for reply in replies) == expected
+
+
 def test_more_requests_than_the_cache_holds_all_get_their_answers(shared, tiny_reference, path):
     batching = path != "generate"
     server = shared(TINY, *["--kv-cache-bytes", "64KiB"] * batching)

@@ -237,18 +237,20 @@ class SamplingParams(_message.Message):
     def __init__(self, max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., ignore_eos: bool = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., max_reasoning_tokens: _Optional[int] = ..., typical_p: _Optional[float] = ..., no_repeat_ngram_size: _Optional[int] = ..., num_beams: _Optional[int] = ..., length_penalty: _Optional[float] = ..., early_stopping: bool = ...) -> None: ...
 
 class OutputOptions(_message.Message):
-    __slots__ = ("top_logprobs", "prompt_logprobs", "echo_prompt", "skip_special_tokens", "separate_reasoning")
+    __slots__ = ("top_logprobs", "prompt_logprobs", "echo_prompt", "skip_special_tokens", "separate_reasoning", "processed_logprobs")
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ECHO_PROMPT_FIELD_NUMBER: _ClassVar[int]
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SEPARATE_REASONING_FIELD_NUMBER: _ClassVar[int]
+    PROCESSED_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     top_logprobs: int
     prompt_logprobs: bool
     echo_prompt: bool
     skip_special_tokens: bool
     separate_reasoning: bool
-    def __init__(self, top_logprobs: _Optional[int] = ..., prompt_logprobs: bool = ..., echo_prompt: bool = ..., skip_special_tokens: bool = ..., separate_reasoning: bool = ...) -> None: ...
+    processed_logprobs: bool
+    def __init__(self, top_logprobs: _Optional[int] = ..., prompt_logprobs: bool = ..., echo_prompt: bool = ..., skip_special_tokens: bool = ..., separate_reasoning: bool = ..., processed_logprobs: bool = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ("text", "token_ids", "logprobs", "prompt_logprobs", "summary", "tool_calls", "reasoning")

@@ -121,6 +121,7 @@ class Output:
     echo_prompt: bool = False
     skip_special_tokens: bool = True
     separate_reasoning: bool = False
+    processed_logprobs: bool = False
     strip: bool = False  # a deployment's choice; callers can strip for themselves
 
     def __post_init__(self) -> None:

@@ -55,6 +55,7 @@ class GenerationJob(Job):
             request.output.top_logprobs,
             request.prompt_ids,
             request.token_limit,
+            request.output.processed_logprobs,
         )
         shown, stops = (parser.markers, parser.stop_scanner(request.sampling.stop)) if parser else ((), None)
         self._completion = Completion(request, vocabulary, decoder_start_id is None, shown, stops)

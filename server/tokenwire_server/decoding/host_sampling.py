@@ -48,17 +48,24 @@ def sample(logits: Logits, inputs: SamplerInput) -> SamplerOutput:
     """Sample one token from a row of logits."""
     if not is_finite(logits):
         return SamplerOutput(0, finite=False)
-    token_id = _choose(logits, inputs) if inputs.forced is None else inputs.forced
-    if token_id is None:
-        return SamplerOutput(0, possible=False)
+    if (token_id := inputs.forced) is None:
+        scores, token_ids = _allowed_scores(logits, inputs)
+        if inputs.allowed is not None and scores.max(initial=-np.inf) == -np.inf:
+            return SamplerOutput(0, possible=False)
+        if inputs.processed_logprobs:
+            return _sample_with_processed_logprobs(scores, token_ids, inputs)
+        index = scores.argmax() if inputs.greedy else _draw(scores, inputs.sampling, inputs.uniform)
+        token_id = int(index if token_ids is None else token_ids[index])
+    elif inputs.processed_logprobs:  # a forced token is certain
+        return SamplerOutput(token_id, top=((token_id, 0.0),) if inputs.top_logprobs else ())
     if inputs.top_logprobs is None:
         return SamplerOutput(token_id)
     logprob, top = logprobs_of(logits, token_id, inputs.top_logprobs, inputs.size, inputs.gaps)
     return SamplerOutput(token_id, logprob=logprob, top=top)
 
 
-def _choose(logits: Logits, inputs: SamplerInput) -> int | None:
-    """None if the grammar's mask leaves no token."""
+def _allowed_scores(logits: Logits, inputs: SamplerInput) -> tuple[Logits, Ids | None]:
+    """The edited scores under the grammar's mask, and their token ids if they are not the vocabulary's."""
     scores, token_ids = edited(logits, inputs), None
     if (allowed := inputs.allowed) is not None:
         # Most masks allow nearly all tokens or nearly none. Top-k is slow over thousands of ties at -inf.
@@ -67,10 +74,22 @@ def _choose(logits: Logits, inputs: SamplerInput) -> int | None:
             scores = scores.take(token_ids)
         else:
             scores[np.flatnonzero(~allowed)] = -np.inf
-        if scores.max(initial=-np.inf) == -np.inf:
-            return None
-    index = scores.argmax() if inputs.greedy else _draw(scores, inputs.sampling, inputs.uniform)
-    return int(index if token_ids is None else token_ids[index])
+    return scores, token_ids
+
+
+def _sample_with_processed_logprobs(
+    scores: Logits, token_ids: Ids | None, inputs: SamplerInput
+) -> SamplerOutput:
+    indices, weights = candidates(scores, inputs.warpers)
+    drawn = int(scores.argmax()) if inputs.greedy else _locate(weights, inputs.uniform)
+    listed = [drawn]
+    if inputs.top_logprobs:
+        best = top_indices(weights, min(inputs.top_logprobs, int(np.count_nonzero(weights))))
+        listed += best[np.argsort(-weights[best], kind="stable")[: inputs.top_logprobs]].tolist()
+    ids = indices[listed] if token_ids is None else token_ids[indices[listed]]
+    logprobs = np.log(weights[listed]) - np.log(weights.sum())
+    (token_id, logprob), *top = zip(ids.tolist(), logprobs.tolist(), strict=True)
+    return SamplerOutput(token_id, logprob=logprob, top=tuple(top))
 
 
 def edited(logits: Logits, inputs: SamplerInput) -> Logits:

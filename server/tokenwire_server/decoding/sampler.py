@@ -75,11 +75,13 @@ class Sampler:
         top_logprobs: int | None = None,
         prompt_ids: Sequence[int] = (),
         token_limit: int | None = None,
+        processed_logprobs: bool = False,
     ) -> None:
         """`history` is what the reply continues: the prompt, or an encoder-decoder model's start token."""
         self.size = vocabulary.size
         self.settings = settings_of(sampling, 0.0)
         self._top_logprobs = top_logprobs
+        self._processed_logprobs = processed_logprobs and top_logprobs is not None
         self._sampling = sampling
         self._guide = guide
         self._vocabulary = vocabulary
@@ -175,6 +177,7 @@ class Sampler:
             uniform=self.uniform(),
             forced=forced,
             top_logprobs=self._top_logprobs,
+            processed_logprobs=self._processed_logprobs,
         )
 
     def _barred_next(self) -> Ids:

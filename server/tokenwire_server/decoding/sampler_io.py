@@ -22,6 +22,7 @@ BELOW_ONE = 1 - 2**-53
 NO_IDS, NO_AMOUNTS = np.empty(0, np.int64), np.empty(0, np.float32)
 # The columns of a row of settings: all that sampling needs once the logits have been edited.
 SETTINGS = (*WARPERS, "uniform")
+UNWARPED = Sampling(temperature=1, top_k=0)
 
 
 def settings_of(sampling: Sampling, uniform: float) -> list[float]:
@@ -52,10 +53,16 @@ class SamplerInput:
     uniform: float  # a random number in [0, 1)
     forced: int | None
     top_logprobs: int | None = None
+    processed_logprobs: bool = False
 
     @property
     def greedy(self) -> bool:
         return self.sampling.temperature < GREEDY_BELOW
+
+    @property
+    def warpers(self) -> Sampling:
+        """What shapes the processed logprobs. As in `generate`'s scores, greedy decoding warps nothing."""
+        return UNWARPED if self.greedy else self.sampling
 
 
 @dataclass(frozen=True, slots=True)

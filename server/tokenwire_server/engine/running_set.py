@@ -66,7 +66,7 @@ class RunningSet:
     def admit(self, sequence: Sequence) -> tuple[bool, list[Sequence]]:
         """Try to admit a waiting sequence. Returns whether that worked, and the sequences preempted."""
         held, preempted = self._held[sequence.tenant], list[Sequence]()
-        if held >= self._admit_below:
+        if held >= self._admit_below or self._cache.awaits_prefill(sequence):
             return False, preempted
         while (full := len(self.running) >= self._max_running) or not self._cache.reserve(sequence):
             victim = self._victim_for_slot(held) if full else self._victim_for_blocks(sequence)

@@ -30,6 +30,7 @@ OUTPUT = {
     "echo_prompt": True,
     "skip_special_tokens": False,
     "separate_reasoning": False,
+    "processed_logprobs": True,
 }
 LABELS = {"request_id": "r1", "cache_salt": "team", "adapter": "sql"}
 KEYWORDS = SAMPLING | OUTPUT | LABELS | {"truncation": "keep_end"}

@@ -3,7 +3,15 @@
 from functools import partial
 
 import pytest
-from transformers import TypicalLogitsWarper
+import torch
+from transformers import (
+    LogitsProcessorList,
+    SequenceBiasLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+    TypicalLogitsWarper,
+)
 
 from tests.support.models.reference import STORY
 from tests.support.models.scripted import prompt_for
@@ -45,6 +53,21 @@ def test_typical_p_keeps_what_transformers_keeps(tiny, tiny_reference):
     kept = TypicalLogitsWarper(1e-6, min_tokens_to_keep=2)(None, logprobs).isfinite()
     assert kept[range(12), reply.token_ids].all()
     assert list(reply.token_ids) != logprobs.argmax(-1).tolist()
+
+
+def test_processed_logprobs_are_those_after_transformers_processors(tiny, tiny_reference):
+    sampling = {"temperature": 1.7, "top_k": 30, "top_p": 0.8, "logit_bias": {77: 3.0}, "seed": 1}
+    ask = partial(tiny.client.generate, "Hello", max_new_tokens=12, ignore_eos=True, **sampling)
+    reply = ask(processed_logprobs=True)
+    assert reply.token_ids == ask().token_ids
+    token_ids = [*tiny_reference.encode("Hello"), *reply.token_ids]
+    raw = tiny_reference.logprobs(token_ids[:-1])[-12:, : tiny.client.info().vocab_size]
+    warpers = [TemperatureLogitsWarper(1.7), TopKLogitsWarper(30), TopPLogitsWarper(0.8)]
+    processors = LogitsProcessorList([SequenceBiasLogitsProcessor([[[77], 3.0]]), *warpers])
+    expected = processors(torch.zeros(12, 1, dtype=torch.long), raw).log_softmax(-1)
+    assert [entry.logprob for entry in reply.logprobs] == pytest.approx(
+        expected[range(12), reply.token_ids].tolist(), abs=3e-4
+    )
 
 
 def test_each_seed_equals_its_solo_run_whatever_its_neighbours_do(tiny):

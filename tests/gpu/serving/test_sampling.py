@@ -55,7 +55,8 @@ def random_draw(random, logits, sampling):
     return SamplerInput(
         *(size, GAPS, biased, amounts(biased), some(), counted, amounts(counted), np.append(GAPS, some())),
         *(allowed, sampling, random.random(), 7 if random.random() < 0.1 else None),
-        top_logprobs=random.choice([None, 0, 3]),
+        top_logprobs=(top := random.choice([None, 0, 3])),
+        processed_logprobs=top is not None and random.random() < 0.5,
     )
 
 
@@ -109,7 +110,15 @@ def check_batch(seed, samplings, size, kernel):
             True,
             True,
         )
-        if draw.top_logprobs is not None:
+        if draw.processed_logprobs:
+            expected = host_sampling.sample(row, draw)
+            assert drawn.logprob == pytest.approx(expected.logprob, abs=1e-4)
+            ours, theirs = (
+                [logprob for _, logprob in each.top if logprob > -80] for each in (drawn, expected)
+            )
+            assert ours == pytest.approx(theirs, abs=1e-4)
+            assert np.isfinite([logprob for _, logprob in drawn.top]).all()
+        elif draw.top_logprobs is not None:
             logprobs = torch.tensor(row).log_softmax(0).numpy()
             assert drawn.logprob == pytest.approx(logprobs[drawn.token_id], abs=1e-5)
             best = np.sort(np.delete(logprobs[: draw.size], GAPS))[::-1][: draw.top_logprobs]
@@ -128,7 +137,7 @@ def test_the_extreme_random_numbers_pick_a_token_that_was_kept(share, token_id):
 def test_a_bad_row_is_reported_and_harms_no_other(value):
     logits = np.tile(np.arange(600.0), (4, 1))
     logits[0], logits[1, 3] = value, value
-    draw = replace(plain_draw(600, top_p=0.1, typical_p=0.5), top_logprobs=2)
+    draw = replace(plain_draw(600, top_p=0.1, typical_p=0.5), top_logprobs=2, processed_logprobs=True)
     drawn = on_device(logits, [draw, draw, replace(draw, allowed=np.zeros(600, np.bool_)), draw])
     assert [entry.finite for entry in drawn] == [False, False, True, True]
     assert (drawn[2].possible, drawn[3].possible, drawn[3].token_id) == (False, True, 599)

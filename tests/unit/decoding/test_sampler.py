@@ -60,6 +60,33 @@ def test_the_distribution_equals_transformers(seed, temperature, top_k, top_p, m
     ours[token_ids] = weights / weights.sum()
     np.testing.assert_allclose(ours, warped[0].softmax(-1), atol=1e-5)
 
+    draws = Draws(size, np.array([[temperature, top_k, top_p, min_p, typical_p, seed / 2**33]]))
+    plain = draws.input_of(0)
+    drawn = sample(scores, replace(plain, top_logprobs=8, processed_logprobs=True))
+    logprobs = warped[0].log_softmax(-1)
+    assert drawn.token_id == sample(scores, plain).token_id
+    assert drawn.logprob == pytest.approx(logprobs[drawn.token_id].item(), abs=1e-3)
+    best = [
+        (int(i), pytest.approx(value.item(), abs=1e-3)) for value, i in zip(*logprobs.topk(8), strict=True)
+    ]
+    likely = int((logprobs > -80).sum())  # float32 loses the rest
+    assert [*drawn.top[:likely]] == best[:likely]
+    assert np.isfinite([logprob for _, logprob in drawn.top]).all()
+
+
+@pytest.mark.parametrize("allowed", [3, 200])
+@pytest.mark.parametrize("temperature", [0, 0.5])
+def test_processed_logprobs_follow_the_mask_and_a_forced_token_is_certain(allowed, temperature):
+    scores = np.arange(300, dtype=np.float32)
+    plain = Draws(300, np.array([[temperature, 0, 1, 0, 1, 0.9]])).input_of(0)
+    mask = (scores >= 50) & (scores < 50 + allowed)
+    inputs = replace(plain, allowed=mask, top_logprobs=4, processed_logprobs=True)
+    expected = (torch.tensor(scores[mask]) / (temperature or 1)).log_softmax(0).flip(0)[:4].tolist()
+    drawn = sample(scores, inputs)
+    assert dict(drawn.top) == pytest.approx({49 + allowed - i: v for i, v in enumerate(expected)}, abs=1e-5)
+    assert (drawn.token_id, drawn.logprob) == drawn.top[0]
+    assert sample(scores, replace(inputs, forced=7)) == (7, True, True, 0, ((7, 0),))
+
 
 @pytest.mark.parametrize("typical_p", [0, 0.1])
 def test_typical_p_may_drop_the_best_token_and_keeps_ties(typical_p):

@@ -106,6 +106,25 @@ def test_a_long_prompt_is_chunked_and_never_pauses_a_stream():
     assert run_to_the_end(engine) == [[1, 31], [1, 31], [1, 18], [1, 1], [1]]
 
 
+def test_samples_wait_for_their_prompt_and_no_other_request_does():
+    engine = stepped_by_hand(32, 8, 64)
+    for prompt in [*[[5] * 40] * 4, [5] * 10]:
+        add(engine, prompt, 1)
+    assert [sorted(step) for step in run_to_the_end(engine)] == [[10, 40], [8, 8, 8]]
+
+
+def test_the_next_sample_takes_over_a_cancelled_prefill():
+    engine = stepped_by_hand(32, 8, 32)
+    first, _ = make_job([5] * 70)
+    engine.submit(first)
+    others = [add(engine, [5] * 70, 2) for _ in range(2)]
+    engine.step()
+    first.cancel()
+    run_to_the_end(engine)
+    assert [Chunk.join(delivered).token_ids for delivered in others] == [plain_answer([5] * 70, 2)] * 2
+    assert [delivered[-1].summary.usage.cached_prompt_tokens for delivered in others] == [32, 64]
+
+
 def test_a_full_cache_preempts_the_youngest_and_both_finish():
     engine = stepped_by_hand(4, 4, 64)
     old, young = add(engine, [4] * 10, 50), add(engine, [5] * 10, 50)

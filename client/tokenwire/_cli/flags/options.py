@@ -84,6 +84,7 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "early_stopping": (_SWITCH, "end a beam search as soon as it has a whole reply for each beam"),
     "top_logprobs": (_INTEGER, "give each token's logprob and the N likeliest tokens; needs --json"),
     "prompt_logprobs": (_SWITCH, "give the logprob of each prompt token; needs --json"),
+    "processed_logprobs": (_SWITCH, "give logprobs after penalties, temperature and filters; needs --json"),
     "echo_prompt": (_SWITCH, "start the text with the prompt as the model saw it"),
     "skip_special_tokens": (_SWITCH, "leave special tokens out of the text"),
     "separate_reasoning": (_SWITCH, "keep the model's thinking apart from the text"),
@@ -148,5 +149,7 @@ def check_usable(args: argparse.Namespace) -> None:
         return
     if args.top_logprobs is not None or args.prompt_logprobs:
         raise ValueError("--top-logprobs and --prompt-logprobs need --json, which shows the logprobs")
+    if args.processed_logprobs:
+        raise ValueError("--processed-logprobs needs --json, which shows the logprobs")
     if args.tools is not None:
         raise ValueError("--tools needs --json, which shows the calls")

@@ -1,6 +1,7 @@
 """The KV cache manager: allocates each sequence's blocks, with prefix caching."""
 
 from collections.abc import Collection
+from weakref import WeakValueDictionary
 
 from tokenwire_server.engine.batch import BLOCK_TOKENS, blocks_for
 from tokenwire_server.engine.cache.blocks import BlockPool
@@ -13,6 +14,15 @@ from tokenwire_server.engine.sequence import Sequence
 def _has_crossed(sequence: Sequence, rope_switch: int) -> bool:
     """Whether the sequence has outgrown the rope frequencies that its blocks were computed with."""
     return len(sequence.tokens) > rope_switch and not sequence.rope_offset
+
+
+def _reusable_blocks(sequence: Sequence) -> int:
+    """The most blocks that a prefix hit can give the sequence."""
+    if sequence.encoder_length:  # an encoder's block depends on the tokens after it, so none is cached
+        return 0
+    # The last token is always computed, for its logits; so is every token that has to be scored.
+    job = sequence.job
+    return (job.first_scored_row if job.scoring_prompt else len(sequence.tokens) - 1) // BLOCK_TOKENS
 
 
 class KVCache:
@@ -35,6 +45,8 @@ class KVCache:
         self.batch = PersistentBatch(windows is not None)
         self._parts = [part for part in (self.states, windows) if part]
         self._rope_switch = rope_switch
+        # The last sequence to be admitted with each prompt, by the key of the prompt's last reusable block.
+        self._prefilling: WeakValueDictionary[bytes, Sequence] = WeakValueDictionary()
 
     @property
     def usage(self) -> float:
@@ -52,19 +64,26 @@ class KVCache:
             or (switch and _has_crossed(sequence, switch))
         ]
 
+    def awaits_prefill(self, sequence: Sequence) -> bool:
+        """Whether a running sequence is still computing this waiting one's prompt, for it to reuse."""
+        self._switch_rope(sequence)
+        blocks = _reusable_blocks(sequence)
+        other = self._prefilling.get(sequence.prefix_key(blocks - 1)) if blocks else None
+        return bool(other and other.blocks and other.computed < blocks * BLOCK_TOKENS)
+
     def reserve(self, sequence: Sequence) -> bool:
         """Hold blocks for all of a sequence's tokens, or return false if there are too few.
 
         A whole prompt is reserved at once, so that a prefill does not start only to be preempted.
         """
-        if self._rope_switch and _has_crossed(sequence, self._rope_switch):
-            self.release(sequence)
-            sequence.rope_offset, sequence.prefix_keys = self._rope_switch, []
+        self._switch_rope(sequence)
         if sequence.blocks:
             return self.extend(sequence, 0)
         self._resume(sequence)
         if reserved := self.extend(sequence, 0):
             self.batch.add(sequence)
+            if blocks := _reusable_blocks(sequence):
+                self._prefilling[sequence.prefix_key(blocks - 1)] = sequence
         else:
             self.release(sequence)
         return reserved
@@ -140,14 +159,14 @@ class KVCache:
         for part in self._parts:
             part.audit(sequences)
 
+    def _switch_rope(self, sequence: Sequence) -> None:
+        if self._rope_switch and _has_crossed(sequence, self._rope_switch):
+            self.release(sequence)
+            sequence.rope_offset, sequence.prefix_keys = self._rope_switch, []
+
     def _resume(self, sequence: Sequence) -> None:
         """Take the longest prefix hit that every kind of layer has cached."""
-        # The last token is always computed, for its logits; so is every token that has to be scored.
-        job = sequence.job
-        reusable = (job.first_scored_row if job.scoring_prompt else len(sequence.tokens) - 1) // BLOCK_TOKENS
-        if sequence.encoder_length:  # an encoder's block depends on the tokens after it, so none is cached
-            reusable = 0
-        shared = self.pool.match(map(sequence.prefix_key, range(reusable)))
+        shared = self.pool.match(map(sequence.prefix_key, range(_reusable_blocks(sequence))))
         if self.states:
             self.states.plan_snapshots(sequence, len(shared))
         while shared and not all(part.can_resume(sequence, len(shared)) for part in self._parts):

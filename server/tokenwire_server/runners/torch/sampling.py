@@ -6,7 +6,7 @@ all NaN, and an index out of range is fatal on CUDA, so every index that comes f
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from torch.nn.functional import pad
 from tokenwire_server.decoding.sampler_io import (
     BELOW_ONE,
     CHUNK,
+    UNWARPED,
     Draws,
     Ids,
     Logits,
@@ -122,7 +123,7 @@ def sample(logits: Tensor, inputs: Sequence[SamplerInput], draw: Draw | None = N
         token_ids = torch.where(forced < 0, token_ids, forced)
     columns = [token_ids, logits.isfinite().all(dim=1, keepdim=True), best > -torch.inf]
     if any(each.top_logprobs is not None for each in inputs):
-        columns += _logprobs(logits, token_ids, inputs)
+        columns += _logprobs(logits, scores, token_ids, inputs)
     return torch.cat([column.double() for column in columns], dim=1)
 
 
@@ -232,20 +233,44 @@ def _locate(weights: Tensor, fraction: Tensor) -> Tensor:
     return (chunk * CHUNK + passing(bounds, fraction * bounds[:, -1:])).clamp(max=weights.shape[1] - 1)
 
 
-def _logprobs(logits: Tensor, token_ids: Tensor, inputs: Sequence[SamplerInput]) -> list[Tensor]:
+def _logprobs(
+    logits: Tensor, scores: Tensor, token_ids: Tensor, inputs: Sequence[SamplerInput]
+) -> list[Tensor]:
     """The sampled token's logprob, and the ids and logprobs of the likeliest real tokens."""
     size, gaps = inputs[0].size, inputs[0].gaps
     logprobs = logits.log_softmax(dim=1)
     own, real = logprobs.gather(1, token_ids), logprobs[:, :size]
+    if any(each.processed_logprobs for each in inputs):
+        wanted = _column(inputs, lambda each: each.processed_logprobs, logits) > 0
+        processed_own, processed = _processed_logprobs(scores[:, :size], token_ids, inputs)
+        own, real = torch.where(wanted, processed_own, own), torch.where(wanted, processed, real)
     if gaps.size:
         real.index_fill_(1, gpu.upload(gaps, logits.device), -torch.inf)
     top = real.topk(min(max(each.top_logprobs or 0 for each in inputs), size - gaps.size))
     return [own, top.indices, top.values]
 
 
+def _processed_logprobs(
+    scores: Tensor, token_ids: Tensor, inputs: Sequence[SamplerInput]
+) -> tuple[Tensor, Tensor]:
+    """The sampled token's logprob and every token's, under the distribution that it was sampled from."""
+    inputs = [
+        replace(each, sampling=each.warpers if each.processed_logprobs else UNWARPED) for each in inputs
+    ]
+    is_forced = _column(inputs, lambda each: each.forced is not None, scores) > 0
+    scores = torch.where(is_forced, torch.full_like(scores, -torch.inf).scatter_(1, token_ids, 0), scores)
+    best = scores.amax(dim=1, keepdim=True)
+    weights = _weights(scores, best, inputs)
+    log_total = weights.sum(dim=1, keepdim=True).log()
+    # The token's comes from its score, since the kernels may keep a token at the edge that torch drops.
+    temperature = _column(inputs, lambda each: each.sampling.temperature, scores).float()
+    return (scores.gather(1, token_ids) - best) / temperature - log_total, weights.log_() - log_total
+
+
 def output_of(row: list[float], each: SamplerInput) -> SamplerOutput:
     token_id, finite, possible, *rest = row
     logprob, *top = rest or [0.0]
     pairs = zip(map(int, top[: len(top) // 2]), top[len(top) // 2 :], strict=True)
-    ranked = sorted(pairs, key=lambda pair: (-pair[1], pair[0]))[: each.top_logprobs or 0]
+    likely = (pair for pair in pairs if pair[1] > -np.inf)
+    ranked = sorted(likely, key=lambda pair: (-pair[1], pair[0]))[: each.top_logprobs or 0]
     return SamplerOutput(int(token_id), bool(finite), bool(possible), logprob, tuple(ranked))

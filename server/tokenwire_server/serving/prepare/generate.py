@@ -110,6 +110,8 @@ class RequestPreparer:
         sampling = self._defaults.under(requested.sampling, raw.api_defaults)
         self._check_tokens(sampling)
         output = replace(self.default_output, **requested.output)
+        if requested.output.get("processed_logprobs") and output.top_logprobs is None:
+            output = replace(output, top_logprobs=0)
         is_raw = not isinstance(raw.input, Chat)  # a raw completion is taken apart only on request
         if is_raw and "separate_reasoning" not in {**self._configured_output, **requested.output}:
             output = replace(output, separate_reasoning=False)
@@ -142,6 +144,10 @@ class RequestPreparer:
         sampling = self._settle_beams(
             sampling, requested.sampling, plan.grammar.field if plan.grammar else ""
         )
+        if sampling.num_beams > 1 and output.processed_logprobs and output.top_logprobs is not None:
+            raise InvalidRequestError(
+                "output.processed_logprobs", "must be false with beam search, which samples nothing"
+            )
         guide = None
         if grammar := plan.grammar:
             for name in ("ignore_eos", "min_new_tokens"):

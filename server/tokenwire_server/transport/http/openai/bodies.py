@@ -51,6 +51,7 @@ class _ChoicesBody(GenerationBody):
     # Extensions to OpenAI's API.
     truncation: TruncationName | None = None
     separate_reasoning: bool | None = None
+    processed_logprobs: bool | None = None
     return_token_ids: bool = False
 
     def _parsed(
@@ -62,7 +63,7 @@ class _ChoicesBody(GenerationBody):
         return ParsedBody(
             inputs=inputs,
             sampling=self.sampling(limit),
-            output=output | self.set_values("separate_reasoning"),
+            output=output | self.set_values("separate_reasoning", "processed_logprobs"),
             truncation=self.truncation,
             constraint=constraint,
             field_names=FieldNames(
