@@ -10,11 +10,12 @@ from tokenwire._errors import (
     NotFoundError,
     OverloadedError,
     PermissionDeniedError,
+    StartupError,
     TokenwireError,
     UnauthenticatedError,
     UnavailableError,
 )
-from tokenwire._options import ClassifyOptions, EmbedOptions, GenerateOptions, ScoreOptions
+from tokenwire._options import ClassifyOptions, EmbedOptions, GenerateOptions, ManyOptions, ScoreOptions
 from tokenwire._prefill_results import (
     CandidateScore,
     Classification,
@@ -64,17 +65,20 @@ __all__ = [
     "InternalError",
     "InvalidRequestError",
     "Limits",
+    "ManyOptions",
     "ModelInfo",
     "NotFoundError",
     "OutputOptions",
     "OverloadedError",
     "PermissionDeniedError",
     "PrefillSummary",
+    "PrivateClient",
     "ReloadedModel",
     "Reply",
     "SamplingParams",
     "ScoreOptions",
     "Scores",
+    "StartupError",
     "Stream",
     "Summary",
     "Timings",
@@ -86,11 +90,13 @@ __all__ = [
     "UnauthenticatedError",
     "UnavailableError",
     "Usage",
+    "serve",
 ]
 
 if typing.TYPE_CHECKING:
     from tokenwire._async_client import AsyncClient
     from tokenwire._client import Client
+    from tokenwire._private_server import PrivateClient, serve
     from tokenwire._streams import AsyncStream, Stream
 else:
     # These names are imported lazily: grpc and protobuf are slow to load, and `--help` does not need them.
@@ -98,7 +104,9 @@ else:
         "AsyncClient": "tokenwire._async_client",
         "AsyncStream": "tokenwire._streams",
         "Client": "tokenwire._client",
+        "PrivateClient": "tokenwire._private_server",
         "Stream": "tokenwire._streams",
+        "serve": "tokenwire._private_server",
     }
 
     def __getattr__(name: str) -> object:

@@ -2,8 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, Self, Unpack, overload
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, Self, Unpack, overload
 from weakref import WeakSet
 
 import grpc
@@ -11,13 +12,16 @@ import grpc
 from tokenwire._address import DEFAULT_ADDRESS
 from tokenwire._endpoint import ConnectionOptions, Endpoint, Stubs, timeout_seconds
 from tokenwire._keys import Metadata
+from tokenwire._many.generation import DEFAULT_WAIT_SECONDS, ManyReplies
 from tokenwire._options import (
     Candidate,
     ClassifyInput,
     ClassifyOptions,
     EmbedInput,
     EmbedOptions,
+    GenerateInput,
     GenerateOptions,
+    ManyOptions,
     ScoreOptions,
     TemplateOptions,
 )
@@ -59,6 +63,8 @@ class _LoopChannel:
 
 class AsyncClient:
     """The asyncio form of `Client`. Build it anywhere; it binds to the event loop of its first call."""
+
+    _wait_seconds = DEFAULT_WAIT_SECONDS
 
     def __init__(
         self,
@@ -124,6 +130,47 @@ class AsyncClient:
                 call.cancel()
             await asyncio.gather(*calls, return_exceptions=True)
 
+    @overload
+    async def generate_many(
+        self,
+        inputs: Iterable[GenerateInput],
+        *,
+        n: None = None,
+        return_exceptions: Literal[False] = False,
+        timeout: float | None = None,
+        **options: Unpack[ManyOptions],
+    ) -> list[Reply]: ...
+
+    @overload
+    async def generate_many(
+        self,
+        inputs: Iterable[GenerateInput],
+        *,
+        n: int | None = None,
+        return_exceptions: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[ManyOptions],
+    ) -> list[Any]: ...
+
+    async def generate_many(
+        self,
+        inputs: Iterable[GenerateInput],
+        *,
+        n: int | None = None,
+        return_exceptions: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[ManyOptions],
+    ) -> list[Any]:
+        """Returns each input's reply, or with `n` a list of them, in order. Overload and faults are retried.
+
+        An input is raw text, messages, token ids, or a dict of `generate`'s keywords, which beat `options`.
+        With `return_exceptions`, an input that fails has its error in place of a reply.
+        """
+        many = ManyReplies(inputs, n, options, self._wait_seconds)
+        max_running = (await self.info(timeout=timeout)).limits.max_running
+        generate = partial(self._call, self._stubs().inference.Generate, timeout=timeout)
+        return await many.run(generate, max_running, return_exceptions)
+
     def stream(
         self,
         prompt: str | None = None,
@@ -137,7 +184,7 @@ class AsyncClient:
         request = generate_request(prompt, messages, token_ids, options)
         seconds = timeout_seconds(timeout, self._timeout)
         start = self._stubs().inference.GenerateStream
-        stream = AsyncStream(start(request, timeout=seconds, metadata=self._endpoint.metadata))
+        stream = AsyncStream(start(request, timeout=seconds, metadata=self._endpoint.metadata), self)
         self._streams.add(stream)
         return stream
 

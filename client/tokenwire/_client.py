@@ -1,22 +1,27 @@
 """The blocking client."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from queue import SimpleQueue
-from typing import Any, Self, Unpack, overload
+from typing import Any, Literal, Self, Unpack, overload
 
 import grpc
 
 from tokenwire._address import DEFAULT_ADDRESS
 from tokenwire._endpoint import ConnectionOptions, Endpoint, Stubs, timeout_seconds
 from tokenwire._keys import Metadata
+from tokenwire._many.blocking import response_of, run_blocking
+from tokenwire._many.generation import DEFAULT_WAIT_SECONDS, ManyReplies
 from tokenwire._options import (
     Candidate,
     ClassifyInput,
     ClassifyOptions,
     EmbedInput,
     EmbedOptions,
+    GenerateInput,
     GenerateOptions,
+    ManyOptions,
     ScoreOptions,
     TemplateOptions,
 )
@@ -54,6 +59,8 @@ class Client:
     `admin_key` is sent with `reload` and the adapter calls, and `api_key` with the rest. `tls`, `tls_ca`,
     `tls_cert` and `tls_key` secure the connection, and `balance` spreads calls over replicas.
     """
+
+    _wait_seconds = DEFAULT_WAIT_SECONDS
 
     def __init__(
         self,
@@ -122,6 +129,47 @@ class Client:
             for call in calls:
                 call.cancel()
 
+    @overload
+    def generate_many(
+        self,
+        inputs: Iterable[GenerateInput],
+        *,
+        n: None = None,
+        return_exceptions: Literal[False] = False,
+        timeout: float | None = None,
+        **options: Unpack[ManyOptions],
+    ) -> list[Reply]: ...
+
+    @overload
+    def generate_many(
+        self,
+        inputs: Iterable[GenerateInput],
+        *,
+        n: int | None = None,
+        return_exceptions: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[ManyOptions],
+    ) -> list[Any]: ...
+
+    def generate_many(
+        self,
+        inputs: Iterable[GenerateInput],
+        *,
+        n: int | None = None,
+        return_exceptions: bool = False,
+        timeout: float | None = None,
+        **options: Unpack[ManyOptions],
+    ) -> list[Any]:
+        """Returns each input's reply, or with `n` a list of them, in order. Overload and faults are retried.
+
+        An input is raw text, messages, token ids, or a dict of `generate`'s keywords, which beat `options`.
+        With `return_exceptions`, an input that fails has its error in place of a reply.
+        """
+        many = ManyReplies(inputs, n, options, self._wait_seconds)
+        max_running = self.info(timeout=timeout).limits.max_running
+        start = partial(self._call, self._stubs.inference.Generate.future, timeout=timeout)
+        return run_blocking(many.run(lambda each: response_of(start(each)), max_running, return_exceptions))
+
     def stream(
         self,
         prompt: str | None = None,
@@ -133,7 +181,7 @@ class Client:
     ) -> Stream:
         """Like `generate`, but gives the reply as it is made. The server's errors come while reading."""
         request = generate_request(prompt, messages, token_ids, options)
-        return Stream(self._call(self._stubs.inference.GenerateStream, request, timeout))
+        return Stream(self._call(self._stubs.inference.GenerateStream, request, timeout), self)
 
     def score(
         self,

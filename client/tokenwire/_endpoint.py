@@ -78,6 +78,8 @@ class Endpoint:
         self._admin_metadata = key_metadata("admin_key", options.get("admin_key"))
         self._credentials = _credentials(options)
         self._options = [*_CHANNEL_OPTIONS, *_KEEPALIVE.items()]
+        if address.startswith("127."):  # gRPC would send these calls, and their keys, to $http_proxy too
+            self._options.append(("grpc.enable_http_proxy", 0))
         is_list = "," in address
         self._balances = is_list if options.get("balance") is None else bool(options["balance"])
         if is_list:  # the name that each certificate is checked against

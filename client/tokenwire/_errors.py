@@ -1,4 +1,4 @@
-"""The errors of a failed call."""
+"""The errors of a failed call, and of a failed start."""
 
 
 class TokenwireError(Exception):
@@ -66,3 +66,7 @@ class DeadlineExceededError(TokenwireError):
 
 class InternalError(TokenwireError):
     """An internal server error. The server's log has the cause, under `request_id`."""
+
+
+class StartupError(RuntimeError):
+    """`serve` could not start the server. The message is the server's own."""

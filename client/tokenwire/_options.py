@@ -78,6 +78,17 @@ class GenerateOptions(TemplateOptions, total=False):
     parallel_tool_calls: bool | None
 
 
+MAX_CONCURRENCY = 1024
+
+
+class ManyOptions(GenerateOptions, total=False):
+    """The keywords of `generate_many`."""
+
+    concurrency: int | None  # calls kept open; by default as many as the server runs at once
+    wait: float | None  # seconds to wait for a server that went away
+    progress: bool | None  # whether to draw a bar; by default in a terminal or a notebook
+
+
 class _CallOptions(TypedDict, total=False):
     request_id: str | None
     cache_salt: str | None
@@ -104,6 +115,8 @@ class EmbedOptions(ClassifyOptions, total=False):
     dimensions: int | None
 
 
+# Raw text, a list of messages, token ids, or a mapping of `generate`'s keywords.
+GenerateInput = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any]
 # Text, an assistant's message, or token ids.
 Candidate = str | Mapping[str, Any] | Sequence[int]
 # Text, a pair of texts, a list of messages, a mapping of `messages` and their chat options, or token ids.

@@ -15,8 +15,9 @@ class Stream:
     on after that raises, so that a part of a reply never passes for the whole.
     """
 
-    def __init__(self, call: Any) -> None:
+    def __init__(self, call: Any, client: object) -> None:
         self._call = call
+        self._client = client  # a private server ends when its client is dropped
 
     def __iter__(self) -> Iterator[Chunk]:
         # Iterate through a generator: a loop that exits drops it, and that cancels even a named stream.
@@ -55,8 +56,9 @@ class AsyncStream:
     It is cancelled in the same ways as a `Stream`, and with the task that reads it.
     """
 
-    def __init__(self, call: Any) -> None:
+    def __init__(self, call: Any, client: object) -> None:
         self._call = call
+        self._client = client  # a private server ends when its client is dropped
         self._responses = aiter(call)
 
     async def __aiter__(self) -> AsyncIterator[Chunk]:

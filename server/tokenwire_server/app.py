@@ -5,6 +5,7 @@ import logging
 import shlex
 import sysconfig
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -49,8 +50,11 @@ def _sample_command(address: str, config: Config, task: str) -> str:
 class App:
     """One server: its ports, its service and its backend watchdog. Build and run it on the event loop."""
 
-    def __init__(self, config: Config, process: EngineProcess) -> None:
+    def __init__(
+        self, config: Config, process: EngineProcess, on_ready: Callable[["App"], None] = lambda _: None
+    ) -> None:
         check_exposure(config)
+        self._on_ready = on_ready
         self._config = config
         self._process = process
         self._service = service = Service(config, process.pid)
@@ -119,6 +123,7 @@ class App:
             await self._report_health()
             sample = _sample_command(self.address, self._config, engine.serving.info.task)
             log.info("ready after %.1f s. Try: %s", time.monotonic() - started, sample)
+            self._on_ready(self)
             await self._watch()
         self._service.set_fault(ENDED)
         await self._report_health()

@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable
 
-from tokenwire_server.config.process import forbid_hub_kernels, set_up_process
+from tokenwire_server.config.process import forbid_hub_kernels, set_log_level, set_up_process
 from tokenwire_server.config.settings import Config
 from tokenwire_server.serving.adapter_registry import Deployment
 from tokenwire_server.serving.link.host import EngineHost
@@ -20,6 +20,7 @@ def load(config: Config) -> Deployment:
 
     A full collection would walk all of torch and transformers, and hold up the start and every stream.
     """
+    set_log_level(config.log_level)
     if not config.trust_remote_code:
         forbid_hub_kernels()
     gc.disable()

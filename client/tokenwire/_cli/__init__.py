@@ -5,7 +5,7 @@ import sys
 
 import tokenwire
 from tokenwire._cli import failures, terminal
-from tokenwire._cli.flags.common import client_settings
+from tokenwire._cli.connection import open_client
 from tokenwire._cli.parser import build_parser
 
 
@@ -20,7 +20,7 @@ def main() -> int:
         return failures.INTERRUPTED
     except BrokenPipeError:
         return failures.PIPE_CLOSED
-    except OSError as error:
+    except (OSError, tokenwire.StartupError) as error:
         terminal.note(str(error))
         return failures.FAILED
     except ValueError as error:
@@ -34,13 +34,8 @@ def _run(argv: list[str]) -> int:
     args = build_parser().parse_args(argv)
     if "run_offline" in args:
         return int(args.run_offline(args))
-    args.client_settings = client_settings(args)  # read once, since a key file may be a pipe
     try:
-        client = tokenwire.Client(args.address, **args.client_settings)
-    except OSError as error:  # a TLS file cannot be read
-        raise ValueError(f"cannot read {error.filename}: {error.strerror}") from None
-    try:
-        with client:
+        with open_client(args) as client:
             status: int = args.run(client, args)
     except tokenwire.TokenwireError as error:
         terminal.note(failures.describe(error, args.address))

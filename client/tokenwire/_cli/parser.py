@@ -9,6 +9,7 @@ from tokenwire._cli.commands import adapters, bench, completion, generate, healt
 from tokenwire._cli.commands.batch import command as batch
 from tokenwire._cli.commands.chat import command as chat
 from tokenwire._cli.commands.evaluation import command as evaluation
+from tokenwire._cli.connection import add_model_argument
 from tokenwire._cli.flags.common import add_common_arguments, default_address
 
 # Each module has HELP, add_arguments(parser) and run(client, args), which returns the exit status.
@@ -51,6 +52,8 @@ def build_parser() -> argparse.ArgumentParser:
             name, help=command.HELP, description=command.HELP, allow_abbrev=False
         )
         add_common_arguments(subparser)
+        if command in (generate, chat, batch, evaluation):
+            add_model_argument(subparser)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run, address=default_address())
     # The one command without a server, and so without the flags that find one.

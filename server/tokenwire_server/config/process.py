@@ -17,9 +17,12 @@ def log_to_stderr() -> None:
     )
 
 
+def set_log_level(name: str) -> None:
+    logging.getLogger("tokenwire_server").setLevel(name.upper())
+
+
 def set_up_process() -> None:
     log_to_stderr()
-    logging.getLogger("tokenwire_server").setLevel(logging.INFO)
     sys.setswitchinterval(_SWITCH_INTERVAL_SECONDS)
     if not (sys.stderr and sys.stderr.isatty()):  # the libraries read these as they are imported
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

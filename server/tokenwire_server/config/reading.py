@@ -10,7 +10,7 @@ from tokenwire_server.api.reply import VERSION
 from tokenwire_server.config import values
 from tokenwire_server.config.checkpoints import with_checkpoints
 from tokenwire_server.config.settings import SETTINGS, Config
-from tokenwire_server.config.toml_file import read_file
+from tokenwire_server.config.toml_file import read_document, read_file
 
 # An empty variable counts as unset, except for these, where that would silently turn security off.
 _SECURITY_SETTINGS = ("api_key_file", "tls_cert", "tls_key", "tls_client_ca")
@@ -93,7 +93,13 @@ def _mounted(folder: str | None) -> tuple[str | None, str | None]:
         ) from None
 
 
-def read_config(arguments: Sequence[str], environment: Mapping[str, str]) -> Config:
+def read_config(
+    arguments: Sequence[str], environment: Mapping[str, str], keywords: Mapping[str, Any] | None = None
+) -> Config:
+    """`keywords` are those of `tokenwire.serve`. They override the rest, and None restores the default."""
+    keywords = keywords or {}
+    set_keywords = {name: value for name, value in keywords.items() if value is not None}
+    in_keywords, keyword_tables = read_document(set_keywords, "serve", Path())
     flags = vars(_parser().parse_args(arguments))
     names_model = "model" in flags or environment.get("TOKENWIRE_MODEL")
     folder, found_file = _mounted(None if names_model else environment.get("TOKENWIRE_REPOSITORY"))
@@ -105,10 +111,15 @@ def read_config(arguments: Sequence[str], environment: Mapping[str, str]) -> Con
             f"{file_name} came with the model, and so may not set {min(barred)}; "
             "if you trust the file, name it in --config or TOKENWIRE_CONFIG"
         )
-    chosen: dict[str, Any] = {"model": folder or "", **tables}  # a file's `model` overrides the folder
+    # A file's `model` overrides the folder.
+    chosen: dict[str, Any] = {"model": folder or "", **tables, **keyword_tables}
     for name, setting in SETTINGS.items():
         variable = f"TOKENWIRE_{name.upper()}"
-        if name in flags:
+        if name in in_keywords:
+            source, texts = name, in_keywords[name]
+        elif name in keywords:
+            continue
+        elif name in flags:
             source, texts = _flag(name), flags[name] if setting.repeats else [str(flags[name])]
         elif text := environment.get(variable):
             source, texts = variable, text.split(",") if setting.repeats else [text]

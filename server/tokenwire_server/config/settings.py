@@ -139,6 +139,7 @@ class Config:
     max_connection_seconds: int | None = _setting(
         None, count(1, 10**6), "S", "ask callers to reconnect this often, so that they find new replicas"
     )
+    log_level: str = _choice(("info", "warning", "error"), "info logs the start and a line for each request")
     vllm_metrics: bool = _switch("also give the queue, cache and adapter gauges under vLLM's names")
     otlp_endpoint: str | None = _setting(None, values.url, "URL", "send spans to this OTLP/gRPC collector")
 

@@ -30,8 +30,13 @@ def read_file(name: str) -> tuple[dict[str, list[str]], dict[str, Options]]:
         raise StartupError(f"{name} is nested too deeply") from None
     except ValueError as error:
         raise StartupError(f"--config {name} {error}") from None
+    return read_document(document, name, Path(name).expanduser().parent)
 
-    folder = Path(name).expanduser().parent
+
+def read_document(
+    document: dict[str, Any], name: str, folder: Path
+) -> tuple[dict[str, list[str]], dict[str, Options]]:
+    """As `read_file`, for parsed values. Errors start with `name`, and paths are tried in `folder` first."""
     texts, tables = {}, {}
     for key, value in document.items():
         try:

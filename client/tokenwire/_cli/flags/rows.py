@@ -4,8 +4,7 @@ import argparse
 import math
 
 from tokenwire._cli.flags.numbers import count_up_to, number_between
-
-_MAX_CONCURRENCY = 1024
+from tokenwire._options import MAX_CONCURRENCY
 
 
 def add_reading_arguments(group: argparse._ArgumentGroup) -> None:
@@ -16,7 +15,7 @@ def add_reading_arguments(group: argparse._ArgumentGroup) -> None:
 def add_calling_arguments(group: argparse._ArgumentGroup) -> None:
     group.add_argument(
         "--concurrency",
-        type=count_up_to(_MAX_CONCURRENCY),
+        type=count_up_to(MAX_CONCURRENCY),
         metavar="N",
         help="calls kept open (default: as many as the server runs at once)",
     )
@@ -30,4 +29,4 @@ def add_calling_arguments(group: argparse._ArgumentGroup) -> None:
 
 
 def chosen_concurrency(args: argparse.Namespace, max_running: int) -> int:
-    return args.concurrency or min(max_running, _MAX_CONCURRENCY)
+    return args.concurrency or min(max_running, MAX_CONCURRENCY)

@@ -1,1 +1,1 @@
-"""What `tokenwire batch` and `tokenwire eval` share: the rows of a file, and retries of their calls."""
+"""What `tokenwire batch` and `tokenwire eval` share: the rows of a file."""

@@ -9,9 +9,10 @@ from tokenwire import (
     TokenwireError,
     UnavailableError,
 )
-from tokenwire._cli.rows.retries import Retries
+from tokenwire._cli import terminal
 from tokenwire._cli.rows.row import Defaults, Row
 from tokenwire._cli.terminal.summary_notes import overridden_note
+from tokenwire._many.retries import Retries
 
 
 class RowError(Exception):
@@ -24,7 +25,8 @@ class RowError(Exception):
 
 class Caller:
     def __init__(self, client: "tokenwire.AsyncClient", defaults: Defaults, wait_seconds: float) -> None:
-        self._client, self._defaults, self._retries = client, defaults, Retries(wait_seconds)
+        self._client, self._defaults = client, defaults
+        self._retries = Retries(wait_seconds, terminal.note)
 
     async def answer(self, row: Row) -> Reply:
         """The row's reply. Raises RowError if the row is bad, and TokenwireError if the run has to stop."""

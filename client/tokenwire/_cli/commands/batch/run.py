@@ -3,9 +3,7 @@
 import argparse
 import asyncio
 import hashlib
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from itertools import islice
 from typing import Any
 
 import tokenwire
@@ -20,9 +18,7 @@ from tokenwire._cli.rows.input import BatchInput, read_batch
 from tokenwire._cli.rows.row import Columns, Defaults, Row, normal_name
 from tokenwire._cli.terminal.json_output import write_json
 from tokenwire._cli.terminal.progress import progress_bar
-
-# Bounds the read-ahead past a slow row, since a kill loses the finished replies queued behind it.
-_ROWS_AHEAD_PER_CALL = 16
+from tokenwire._many.ordered import run_in_order
 
 _Result = dict[str, Any]
 
@@ -151,7 +147,6 @@ async def _answer(
     record: Callable[[_Result], None],
     advance: Callable[[], None],
 ) -> None:
-    slots = asyncio.Semaphore(concurrency)
     client = tokenwire.AsyncClient(args.address, **args.client_settings)
     caller = Caller(client, defaults, args.wait)
 
@@ -161,22 +156,12 @@ async def _answer(
             result["kept"] = {name: row.fields.get(name) for name in kept}
         if defaults.hold_out:
             result["held_out"] = defaults.final_reply(row)
-        async with slots:
-            try:
-                result |= vars(await caller.answer(row))
-            except RowError as error:
-                result["error"] = {"code": error.code, "message": error.message}
+        try:
+            result |= vars(await caller.answer(row))
+        except RowError as error:
+            result["error"] = {"code": error.code, "message": error.message}
         advance()
         return result
 
-    tasks = (asyncio.create_task(result_of(row)) for row in rows)
     async with client:
-        started = deque(islice(tasks, concurrency * _ROWS_AHEAD_PER_CALL))
-        try:
-            while started:
-                record(await started.popleft())
-                started.extend(islice(tasks, 1))
-        finally:
-            for task in started:
-                task.cancel()
-            await asyncio.gather(*started, return_exceptions=True)
+        await run_in_order(rows, result_of, concurrency, record)

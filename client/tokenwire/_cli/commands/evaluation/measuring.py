@@ -11,9 +11,10 @@ from unicodedata import normalize
 
 import tokenwire
 from tokenwire import InvalidRequestError
+from tokenwire._cli import terminal
 from tokenwire._cli.commands.evaluation.examples import Example
-from tokenwire._cli.rows.retries import Retries
 from tokenwire._cli.terminal.summary_notes import overridden_note
+from tokenwire._many.retries import Retries
 
 _SPARE_TOKENS = 16  # the same text can be tokenized in a longer way
 _THOUGHT_END = "</think>"
@@ -45,7 +46,7 @@ class Measurer:
         self._args, self._thinks, self._end_ids = args, info.supports_thinking, info.eos_token_ids
         self._token_texts: dict[int, str] = {}
         self._client = tokenwire.AsyncClient(args.address, **args.client_settings)
-        self._retries = Retries(args.wait)
+        self._retries = Retries(args.wait, terminal.note)
         self.measures: dict[Model, dict[int, Measure]] = {}  # by line
         self.refused: dict[int, str] = {}
 

@@ -6,8 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from tokenwire import InternalError, OverloadedError, TokenwireError
-from tokenwire._cli import terminal
+from tokenwire._errors import InternalError, OverloadedError, TokenwireError
 
 _Result = TypeVar("_Result")
 _INTERNAL_ERROR_ATTEMPTS = 3
@@ -18,8 +17,8 @@ _SERVER_GONE_CODES = ("UNAVAILABLE", "CANCELLED")
 
 
 class Retries:
-    def __init__(self, wait_seconds: float) -> None:
-        self._wait_seconds = wait_seconds
+    def __init__(self, wait_seconds: float, note: Callable[[str], None]) -> None:
+        self._wait_seconds, self._note = wait_seconds, note
         self._noted: set[str] = set()
 
     async def call(self, attempt: Callable[[], Awaitable[_Result]]) -> _Result:
@@ -46,4 +45,4 @@ class Retries:
     def note_once(self, message: str) -> None:
         if message not in self._noted:
             self._noted.add(message)
-            terminal.note(message)
+            self._note(message)
