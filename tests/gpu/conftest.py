@@ -15,6 +15,14 @@ def tensor_cores(monkeypatch):
         multiply_like_tensor_cores(monkeypatch)
 
 
+@pytest.fixture(scope="module", autouse=True)
+def no_rows_for_drafts():
+    """Rows for drafts add large decode buckets, which would take the short prompts from the mixed graphs."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("tokenwire_server.startup.capacity._DRAFT_STEP_TOKENS_GPU", 0)
+        yield
+
+
 @pytest.fixture(scope="module")
 def quick_starts():
     """For a file whose tests spoil no kernel. It spares the interpreter what each start would repeat."""

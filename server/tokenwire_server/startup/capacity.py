@@ -19,6 +19,9 @@ _RUNNING_GPU = 64
 # Large enough to keep the arithmetic busy, and small enough that streams hardly pause for a prefill.
 _STEP_TOKENS_CPU = 256
 _STEP_TOKENS_GPU = 1024
+# On a GPU, drafts fill a step up to this many rows, in all and for each request that may run. Each row needs
+# memory for its logits, and in a larger step a row is no longer nearly free.
+_DRAFT_STEP_TOKENS_GPU, _DRAFT_ROWS_PER_REQUEST = 128, 16
 # Reusable prefixes fill whatever the cache is given, so on a CPU it does not take all that it could.
 _ROOMY_CPU_CACHE_BYTES = 4 * 2**30
 # Slots of recurrent state for each running request: its own, and some for snapshots.
@@ -37,6 +40,7 @@ class Capacity:
     context_tokens: int
     state_count: int = 0
     window_count: int = 0  # the sliding layers' blocks, if they have a pool of their own
+    draft_step_tokens: int = 0  # the most in a step that has drafts
 
     def kv_bytes(self, spec: KVCacheSpec) -> int:
         window_count = self.window_count or self.block_count
@@ -48,6 +52,10 @@ def step_limits(config: Config, on_gpu: bool) -> tuple[int, int]:
     usual = _RUNNING_GPU if on_gpu else _RUNNING_PER_THREAD * torch.get_num_threads()
     max_running = config.max_running or min(usual, MOST_DEFAULT_RUNNING)
     return max_running, max(_STEP_TOKENS_GPU if on_gpu else _STEP_TOKENS_CPU, 2 * max_running)
+
+
+def draft_step_tokens_on_gpu(max_running: int) -> int:
+    return min(_DRAFT_STEP_TOKENS_GPU, _DRAFT_ROWS_PER_REQUEST * max_running)
 
 
 def plan_capacity(
@@ -98,8 +106,10 @@ def plan_capacity(
         if config.max_context or not held:
             raise StartupError(f"{problem} {needed}; change --kv-cache-bytes or --max-context")
         log.warning("%s %d; serving a context of %d", problem, needed, held)
+    with_drafts = step_tokens if gpu_room is None else draft_step_tokens_on_gpu(max_running)
+    context = min(context, held)
     return Capacity(
-        max_running, step_tokens, span_tokens, block_count, min(context, held), state_count, window_count
+        max_running, step_tokens, span_tokens, block_count, context, state_count, window_count, with_drafts
     )
 
 

@@ -37,9 +37,9 @@ TOO_NEW = (
 )
 # Plain torch stores this many tokens first, so that the kernels work past the windows and rope's switch.
 KNOWN = SHORT_CONTEXT + 1
-TEXTS = [[20 + token for token in text] for text in random_sequences([KNOWN + 3, KNOWN + 2], 200)]
-BLOCKS = blocks_for(KNOWN + 3)
-BUCKETS = [Bucket(2, 2), Bucket(4, 3, mixed=True)]
+TEXTS = [[20 + token for token in text] for text in random_sequences([KNOWN + 4, KNOWN + 2], 200)]
+BLOCKS = blocks_for(KNOWN + 4)
+BUCKETS = [Bucket(3, 3), Bucket(4, 3, mixed=True)]
 # What the decoder leaves to torch. In any model: the embedding, rope's angles, and cuBLAS.
 ANYWHERE = {"index_select", "to", "mul", "cos", "sin", "linear"}
 ROUTING = {"softmax", "sigmoid", "add", "add_", "topk", "gather", "sum", "div", "index", "contiguous"}
@@ -87,7 +87,7 @@ def kernels_of(spec):
 
 
 def check_graphs(runner, model, adapted):
-    """A mixed and a decode graph against `model`. The first text has a LoRA on the `adapted` layers."""
+    """A mixed graph, and a decode graph with a draft. The first text has a LoRA on the `adapted` layers."""
     switch = rope.recompute_after(model.config) or 0
     updates = [
         random_updates({p: layer for p, layer in runner.layers().items() if adapted(p, layer)}, 3),
@@ -110,13 +110,13 @@ def check_graphs(runner, model, adapted):
 
     runner.allocate(2 * BLOCKS, 4)
     runner.use_kernels(4, None)
-    graphs = runner.new_graphs(BUCKETS[-1], KNOWN + 3, adapters[:1])
+    graphs = runner.new_graphs(BUCKETS[-1], KNOWN + 4, adapters[:1])
     graphs.add(BUCKETS, lambda: None)
     with mock.patch.object(runner, "_new_context", ForwardContext):
         runner.run(batch(0, (0, KNOWN), (0, KNOWN)))
     steps = [
         (BUCKETS[1], batch(1, (KNOWN, KNOWN + 2), (KNOWN, KNOWN + 1)), [first[0], first[1], second[0]]),
-        (BUCKETS[0], batch(2, (KNOWN + 2, KNOWN + 3), (KNOWN + 1, KNOWN + 2)), [first[2], second[1]]),
+        (BUCKETS[0], batch(2, (KNOWN + 2, KNOWN + 4), (KNOWN + 1, KNOWN + 2)), [*first[2:], second[1]]),
     ]
     for bucket, step, rows in steps:
         expected = torch.stack(rows)

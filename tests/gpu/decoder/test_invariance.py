@@ -40,13 +40,15 @@ def test_a_position_has_the_same_bits_in_any_chunk_and_when_decoded(cached, opti
     batch, rows, cache = random_step(AttentionShape(2, 1, 64, 64, scoring, dtype, DEVICE), [(cached, CHUNK)])
     table = batch.block_tables[0].tolist()
 
-    def attended(first, end):
+    def attended(first, end, as_draft=False):
         step = KernelContext(Batch.of([Span([0] * (end - first), cached + first, table, 0)]), {})
+        step.decodes_all = as_draft
         step.store(*(part[first:end] for part in rows[1:]), cache, scoring.window)
         return step.attend(rows[0][first:end], cache, scoring)
 
     whole = attended(0, CHUNK)
     assert torch.equal(attended(1, 3), whole[1:3])
+    assert torch.equal(attended(1, CHUNK, as_draft=True), whole[1:])
     for row, programs in ((2, 2048), (CHUNK - 1, 1)):  # as in the smallest bucket, and in the largest
         monkeypatch.setattr(attention, "_PROGRAMS", programs)
         assert torch.equal(attended(row, row + 1), whole[row : row + 1])

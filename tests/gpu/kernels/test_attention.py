@@ -41,12 +41,14 @@ def attended(context, rows, cache, scoring):
     return context.attend(rows[0], cache, scoring)
 
 
-def compare(spans, shape, dtype, value=None, **options):
+def compare(spans, shape, dtype, value=None, decodes_all=False, **options):
     batch, rows, cache = step_for(spans, *shape, dtype, value)
     scoring = Scoring(2 * shape[2] ** -0.5, **options)
     plain_cache = widened(cache)
     expected = attended(ForwardContext(batch), [tensor.float() for tensor in rows], plain_cache, scoring)
-    actual = attended(KernelContext(batch, {}), rows, cache, scoring)
+    kernels = KernelContext(batch, {})
+    kernels.decodes_all = decodes_all
+    actual = attended(kernels, rows, cache, scoring)
     torch.testing.assert_close(widened(cache), plain_cache, rtol=0, atol=0, equal_nan=True)
     torch.testing.assert_close(actual.float(), expected, rtol=0, atol=TOLERANCES[dtype])
 
@@ -57,6 +59,15 @@ def compare(spans, shape, dtype, value=None, **options):
 def test_attention_and_the_cache_equal_plain_torch(name, spans, dtype):
     shape, options = SHAPES[name]
     compare(spans[-2:] if shape[0] * shape[2] >= 4096 else spans, shape, dtype, **options)
+
+
+@pytest.mark.parametrize("name", ["llama", "ungrouped", "gemma", "groups of 7, head of 80", "gpt-oss"])
+def test_the_rows_of_drafts_share_tiles_of_the_decode_kernel(name, monkeypatch):
+    """One draft crosses the end of a segment, and one fills more than a tile."""
+    shape, options = SHAPES[name]
+    monkeypatch.delattr(attention, "prefill")
+    spans = [(126, 3), (20, 1), (140, 16 * shape[1] // shape[0] + 1)]
+    compare(spans, shape, torch.float32, decodes_all=True, **options)
 
 
 @pytest.mark.parametrize("name", ["gemma", "gpt-oss", "deepseek"])

@@ -94,13 +94,15 @@ def test_an_adapter_too_wide_for_the_graphs_runs_without_them(with_adapters):
     [
         pytest.param([(1, 1), (14, 1), (1, 1)], 16, id="no padding"),
         pytest.param([(17, 0), (2, 2), (1, 1)], 32, id="a chunk without logits, and a scored one"),
-        pytest.param([(1, 0), (1, 1)], 16, id="single tokens of which one has no logits"),
-        pytest.param([(3, 0)], 16, id="no logits"),
+        pytest.param([(1, 0), (1, 1)], 2, id="single tokens of which one has no logits"),
+        pytest.param([(5, 0)], 16, id="no logits"),
+        pytest.param([(1, 1), (2, 2)], 4, id="a draft"),
+        pytest.param([(1, 1), (3, 2)], 4, id="a draft after a token that is computed again"),
         pytest.param([(5, 5)], None, id="more logits than sequences may run"),
     ],
     ids=str,
 )
-def test_a_mixed_graph_gives_and_stores_what_the_kernels_do_without_it(
+def test_a_graph_gives_and_stores_what_the_kernels_do_without_it(
     with_adapters, fine_tunes, monkeypatch, spans, tokens
 ):
     """Each span is its tokens and its rows of logits. Every other one has an adapter."""

@@ -32,7 +32,7 @@ def test_steps_of_64_callers_who_keep_arriving_replay_a_graph(monkeypatch):
     model = random_model("llama", num_hidden_layers=1).to(DEVICE)
     runner = torch_runner(model, use_kernels=True, context=4)
     runner.allocate(blocks := callers * context // 16)
-    buckets = [*decode_buckets(callers), *mixed_buckets(callers, step_tokens)]
+    buckets = [*decode_buckets(callers), *mixed_buckets(callers, step_tokens, above=callers)]
     runner.graphs = runner.new_graphs(buckets[-1], context, [None])
     runner.graphs.add(buckets, lambda: None)
     engine = Engine(runner, Scheduler(KVCache(blocks), callers, step_tokens), overlap=True)

@@ -13,7 +13,7 @@ from torch import Tensor
 from tokenwire_server.decoding.sampler_io import SETTINGS
 from tokenwire_server.engine.batch import Batch, Span, blocks_for
 from tokenwire_server.models import gpu
-from tokenwire_server.runners.torch.kernels import recurrence
+from tokenwire_server.runners.torch.kernels import attention, recurrence
 from tokenwire_server.runners.torch.kernels.context import KernelContext, Tables, tiles_between
 from tokenwire_server.runners.torch.kernels.linear import lora
 from tokenwire_server.runners.torch.kernels.pages import Pages
@@ -28,7 +28,9 @@ class Bucket:
 
     tokens: int
     sequences: int  # at most; the graph has as many rows of logits
-    mixed: bool = False  # whether a sequence may have several tokens, and any of them logits
+    mixed: bool = (
+        False  # whether it has the prefill kernel; if not, every row is a decode row and may have logits
+    )
 
     @property
     def decoding_rows(self) -> int:
@@ -39,9 +41,7 @@ class Bucket:
         tokens, sequences, logits = len(batch.token_ids), len(batch.adapters), len(batch.logit_rows)
         if tokens > self.tokens or max(sequences, logits) > self.sequences:
             return False
-        if self.mixed:
-            return tokens > sequences or sequences <= self.decoding_rows
-        return tokens == sequences == logits
+        return tokens > sequences or sequences <= self.decoding_rows
 
     def most_tiles(self, rows: int) -> int:
         """The most tiles of `rows` rows in a step, where each sequence and the padding start a new tile."""
@@ -66,7 +66,7 @@ class _Arrays:
                 self._device[self._slices[name]].view(getattr(torch, kind.__name__)).view(shape)
             )
 
-    def put(self, name: str, values: Any, length: int, padding: int = 0) -> None:
+    def put(self, name: str, values: Any, length: int, padding: Any = 0) -> None:
         """Fill the first `length` rows on the host."""
         array = self.host[name]
         array[: len(values)] = values
@@ -100,14 +100,13 @@ class GraphInputs:
         self._device, self._slides, self._has_states = device, slides, has_states
         self._prefill_tiles = {rows: f"prefill tiles of {rows}" for rows in prefill_tile_rows}
         self._spare_row = tokens + 1  # a tile also reads the length of the row before its end
-        self._row_numbers = torch.arange(tokens + _SPARE_ROWS, dtype=torch.int32, device=device)
         shapes: dict[str, tuple[type, tuple[int, ...]]] = {
             "token ids": (np.int64, (tokens,)),
             "positions": (np.int64, (tokens,)),
             "logit rows": (np.int64, (sequences,)),
             "settings": (np.float64, (sequences, len(SETTINGS))),
             **dict.fromkeys(["lengths", "owners", "window owners"], (np.int32, (tokens + _SPARE_ROWS,))),
-            "decoding rows": (np.int32, (sequences,)),
+            "decoding rows": (np.int32, (sequences, attention.DECODE_COLUMNS)),
             "state spans": (np.int32, (sequences, recurrence.SPAN_COLUMNS)),
             **{name: (np.int32, (largest.most_tiles(rows), 2)) for rows, name in self._prefill_tiles.items()},
             "body tiles": (np.int64, (largest.most_tiles(lora.TILE_ROWS), 3)),
@@ -126,8 +125,7 @@ class GraphInputs:
         return self._arrays.device["settings"][: bucket.sequences]
 
     def kept_rows(self, bucket: Bucket) -> Tensor:
-        """The rows that get logits, which in a decode step are all."""
-        return (self._arrays.device["logit rows"] if bucket.mixed else self._row_numbers)[: bucket.sequences]
+        return self._arrays.device["logit rows"][: bucket.sequences]
 
     def static_step(self, bucket: Bucket, new_context: Callable[[Batch], KernelContext]) -> KernelContext:
         """A step that reads this buffer. Of its own batch, only the numbers of rows and logits count."""
@@ -139,10 +137,9 @@ class GraphInputs:
         step.tables[self._device] = Tables(
             Pages(on["lengths"], on["owners"], tables),
             Pages(on["lengths"], on["window owners" if self._slides else "owners"], tables),
-            (on["decoding rows"] if bucket.mixed else self._row_numbers)[: bucket.decoding_rows],
+            on["decoding rows"][: bucket.decoding_rows],
             {rows: on[name][: bucket.most_tiles(rows)] for rows, name in self._prefill_tiles.items()},
-            # In a decode step the LM head sees every row, as the other layers do.
-            {False: body, True: on["head tiles"][: bucket.sequences] if bucket.mixed else body},
+            {False: body, True: on["head tiles"][: bucket.sequences]},
             on["state spans"][: bucket.sequences] if self._has_states else None,
         )
         return step
@@ -161,10 +158,23 @@ class GraphInputs:
         put("settings", batch.draws.settings if batch.draws else np.zeros((0, 1)), bucket.sequences)
         if self._has_states:
             put("state spans", recurrence.span_table(batch), bucket.sequences)
+        put("logit rows", batch.logit_rows, bucket.sequences)
         if step.adapted_paths:
-            put("body tiles", step.adapter_tiles(False, self._device), bucket.most_tiles(lora.TILE_ROWS))
+            put(
+                "body tiles",
+                tiles := step.adapter_tiles(False, self._device),
+                bucket.most_tiles(lora.TILE_ROWS),
+            )
+            if len(batch.logit_rows) < len(batch.token_ids):
+                tiles = step.adapter_tiles(True, self._device)
+            put("head tiles", tiles, bucket.sequences)
         if bucket.mixed:
             self._fill_mixed(bucket, step)
+        else:
+            put("decoding rows", step.decoding_rows(every_row=True), tokens)
+            self._arrays.host["decoding rows"][:tokens, 0] = np.arange(
+                tokens
+            )  # the padding needs an output too
         tables, size = self._arrays.host["tables"], batch.block_tables.size
         put("owners", owners := step.owners() * batch.block_tables.shape[1], tokens)
         tables[:size] = batch.block_tables.ravel()
@@ -175,12 +185,9 @@ class GraphInputs:
 
     def _fill_mixed(self, bucket: Bucket, step: KernelContext) -> None:
         batch, count, put = step.batch, len(step.batch.token_ids), self._arrays.put
-        put("logit rows", batch.logit_rows, bucket.sequences)
-        if step.adapted_paths:
-            put("head tiles", step.adapter_tiles(True, self._device), bucket.sequences)
         # Decoding any row gives its right output, so spare programs take the one with the least to read.
         cheapest = count if count < bucket.tokens else int(batch.positions.argmin())
-        put("decoding rows", step.decoding_rows(), bucket.decoding_rows, cheapest)
+        put("decoding rows", step.decoding_rows(every_row=False), bucket.decoding_rows, (cheapest, 0, 0))
         for rows, name in self._prefill_tiles.items():
             # The padding gets tiles too, or its output would be whatever the memory held.
             tiles = np.array(

@@ -1,8 +1,8 @@
 """Steps as CUDA graphs, which spare the launch of each kernel from Python.
 
 A graph repeats its launches on the same memory. So a batch is padded to a captured bucket and copied into
-buffers that stay, and the logits and the sampled tokens come back in buffers that stay too. Decode steps
-have buckets of their own, whose graphs need no prefill kernel. Any other step is a mixed one.
+buffers that stay, and the logits and the sampled tokens come back in buffers that stay too. A small step
+takes a decode bucket, in which every row may have logits, as a draft's must. A larger step takes a mixed one.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -26,18 +26,20 @@ _MOST_SEQUENCES = 256
 _LEAST_RANK_ROOM = 256
 
 
-def decode_buckets(max_running: int) -> list[Bucket]:
+def decode_buckets(most_rows: int) -> list[Bucket]:
     """Decode buckets are few: each costs a capture, and padding is cheap in a memory-bound step."""
-    sizes = _up_to(min(max_running, _MOST_SEQUENCES), (1, 2, 4, 8, 16, 24, *range(32, _MOST_SEQUENCES, 16)))
+    sizes = _up_to(min(most_rows, _MOST_SEQUENCES), (1, 2, 4, 8, 16, 24, *range(32, _MOST_SEQUENCES, 16)))
     return [Bucket(size, size) for size in sizes]
 
 
-def mixed_buckets(max_running: int, step_tokens: int) -> list[Bucket]:
+def mixed_buckets(max_running: int, step_tokens: int, above: int = 0) -> list[Bucket]:
     """Mixed buckets lie closer together: from a few hundred rows on, each padded row costs time."""
     sizes = _up_to(
         step_tokens, (16, *range(32, 256, 32), *range(256, 1024, 64), *range(1024, step_tokens, 256))
     )
-    return [Bucket(size, min(size, max_running, _MOST_SEQUENCES), mixed=True) for size in sizes]
+    return [
+        Bucket(size, min(size, max_running, _MOST_SEQUENCES), mixed=True) for size in sizes if size > above
+    ]
 
 
 def _up_to(largest: int, sizes: Sequence[int]) -> list[int]:

@@ -26,7 +26,9 @@ def capture_graphs(
     """Capture and check the graphs. The decode graphs stay in use if the mixed ones fail."""
     # No step is larger than all running requests' contexts.
     step_tokens = min(capacity.step_tokens, capacity.max_running * capacity.context_tokens)
-    decode, mixed = decode_buckets(capacity.max_running), mixed_buckets(capacity.max_running, step_tokens)
+    decode = decode_buckets(min(max(capacity.max_running, capacity.draft_step_tokens), step_tokens))
+    mixed = mixed_buckets(capacity.max_running, step_tokens, above=decode[-1].tokens)
+    largest = Bucket(step_tokens, decode[-1].sequences)
 
     def check(graphs: StepGraphs, buckets: Sequence[Bucket]) -> None:
         _compare(comparison, runner, graphs, buckets, capacity)
@@ -40,8 +42,8 @@ def capture_graphs(
 
     graphs = None
     with attempt("CUDA graphs"):
-        graphs = add(runner.new_graphs(mixed[-1], capacity.context_tokens, comparison.adapters), decode)
-    if graphs:
+        graphs = add(runner.new_graphs(largest, capacity.context_tokens, comparison.adapters), decode)
+    if graphs and mixed:
         with attempt("CUDA graphs for mixed steps"):
             add(graphs, mixed)
     return graphs
@@ -100,14 +102,16 @@ def _parts(bucket: Bucket, tokens: int, sequences: Sequence[int], known: int, ha
     Rows are computed again, so that no more blocks are needed. A recurrent model has a state only at `known`.
     """
     chunks = []
-    if bucket.mixed:
+    if bucket.mixed or tokens >= 3:  # in a decode bucket the chunks are like drafts, with several logits
         tokens = max(tokens, 3)
         decoding = min(bucket.sequences, tokens) // 2
         left = tokens - decoding
         for sequence in islice(cycle(sequences), bucket.sequences - decoding):
             if count := min(left, known):
                 start = 0 if has_states else (known - count) // 2  # so that each size ends elsewhere
-                chunks.append(Part(sequence, start, start + count, most_logits=1))
+                chunks.append(
+                    Part(sequence, start, start + count, most_logits=1 if bucket.mixed else count - 1)
+                )
                 left -= count
         tokens = decoding
     stride = 0 if has_states else max(1, known // max(1, tokens))

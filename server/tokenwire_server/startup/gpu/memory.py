@@ -16,7 +16,7 @@ from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, Span, blocks_for
 from tokenwire_server.engine.scheduler import MAX_SCORED_TOKENS
 from tokenwire_server.models import gpu
 from tokenwire_server.runners.torch.runner import TorchRunner
-from tokenwire_server.startup.capacity import step_limits
+from tokenwire_server.startup.capacity import draft_step_tokens_on_gpu, step_limits
 
 log = logging.getLogger(__name__)
 
@@ -83,9 +83,10 @@ def run_largest_steps(runner: TorchRunner, running: int, tokens: int, context: i
             ]
         )
 
-    logits = runner.run(batch(MAX_SCORED_TOKENS))
+    logits = runner.run(largest := batch(MAX_SCORED_TOKENS))
     size = runner.sampler.vocabulary_size or logits.fetch(0, 1).shape[1]
-    logits.sample(range(running), dict.fromkeys(range(running), _costliest_input(size)))()
+    rows = range(min(max(running, draft_step_tokens_on_gpu(running)), len(largest.logit_rows)))
+    logits.sample(rows, dict.fromkeys(rows, _costliest_input(size)))()
 
 
 def _costliest_input(size: int) -> SamplerInput:

@@ -1,7 +1,8 @@
 """Paged attention.
 
 Prefill and decode share one inner loop, FlashAttention's online softmax. Decode is flash-decoding: each row's
-context is split over several programs, and a second kernel merges the splits in order.
+context is split over several programs, and a second kernel merges the splits in order. A draft's rows
+are decode rows too, and neighbouring ones share a tile and so one read of the context.
 
 Batch-invariant attention always has the most splits, and prefill then goes through them too. The keys'
 positions alone then decide the order of each sum, whichever kernel a row is in.
@@ -31,6 +32,9 @@ from tokenwire_server.runners.torch.kernels.pages import Pages
 from tokenwire_server.runners.torch.operations import Scoring
 
 LARGEST_HEAD = 512
+# An entry of decode's table is a row, and how many rows of its span come before it and after it.
+DECODE_COLUMNS = 3
+_ENTRY = tl.constexpr(DECODE_COLUMNS)
 # A decode row's context is split until there are about this many programs: several for each SM.
 _PROGRAMS = 2048
 _MAX_SPLITS = 32
@@ -122,20 +126,24 @@ def _decode(
     KEY_TILE: tl.constexpr,
     INVARIANT: tl.constexpr,
 ) -> None:
-    row = tl.load(rows + tl.program_id(0))
-    length = tl.load(lengths + row)
-    used = used_splits(length, splits)
-    if tl.program_id(2) < used:
+    entry = rows + tl.program_id(0) * _ENTRY
+    row, before, after = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    length, followers = tl.load(lengths + row), tl.minimum(after, QUERY_TILE // GROUP - 1)
+    end = length + followers
+    used = used_splits(end, splits)
+    # The programs of a tile's first row compute the whole tile.
+    if (tl.program_id(2) < used) & (before % (QUERY_TILE // GROUP) == 0):
         tile_rows, columns = tl.arange(0, QUERY_TILE), tl.arange(0, HEAD_TILE)
-        heads, real = tl.program_id(1) * GROUP + tile_rows, tile_rows < GROUP
+        ahead = tile_rows // GROUP
+        heads, real = (ahead * KV_HEADS + tl.program_id(1)) * GROUP + tile_rows % GROUP, ahead <= followers
         offsets = (row * KV_HEADS * GROUP + heads)[:, None] * HEAD + columns[None, :]
         queries = tl.load(query + offsets, real[:, None] & (columns < HEAD)[None, :], other=0.0)
         table = tables + tl.load(owners + row) * table_width
-        query_lengths, first = tl.zeros([QUERY_TILE], tl.int32) + length, tl.maximum(length - window, 0)
+        query_lengths, first = length + ahead, tl.maximum(length - window, 0)
         for turn in range(tl.cdiv(used - tl.program_id(2), tl.num_programs(2)) if INVARIANT else 1):
             split = turn * tl.num_programs(2) + tl.program_id(2)
             acc, row_max, row_sum = attend(
-                queries, query_lengths, keys, values, table, first, length, split, splits, scale, window,
+                queries, query_lengths, keys, values, table, first, end, split, splits, scale, window,
                 SOFTCAP, KV_HEADS, HEAD, VALUE, VALUE_TILE, KEY_TILE, INVARIANT,
             )  # fmt: skip
             at = (tl.program_id(0) * KV_HEADS * GROUP + heads) * splits + split
@@ -156,7 +164,7 @@ def _merge(
     VALUE: tl.constexpr,
     VALUE_TILE: tl.constexpr,
 ) -> None:
-    row = tl.load(rows + tl.program_id(0))
+    row = tl.load(rows + tl.program_id(0) * _ENTRY)
     used = used_splits(tl.load(lengths + row), splits)
     head, columns = tl.program_id(1) + tl.arange(0, 1), tl.arange(0, VALUE_TILE)[None, :]
     total = nothing(1, VALUE_TILE)
@@ -230,7 +238,7 @@ def prefill(
 def decode(
     query: Tensor, output: Tensor, rows: Tensor, keys: Tensor, values: Tensor, pages: Pages, scoring: Scoring
 ) -> None:
-    """Flash-decoding for the decode `rows`, written to `output`.
+    """Flash-decoding for a table of `rows`, written to `output`. A span's entries are adjacent and in order.
 
     The grid depends on the number of rows and not on their lengths, so that a CUDA graph can capture it.
     """

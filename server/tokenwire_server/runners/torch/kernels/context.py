@@ -46,6 +46,8 @@ class KernelContext(ForwardContext):
         super().__init__(batch)
         self._layer_numbers = layer_numbers
         self._counts = np.diff(batch.row_starts)
+        # Whether every row attends as a decode row. A prefill's tile has one program for a whole context.
+        self.decodes_all = bool(batch.draws and batch.draws.guesses)
         self.most_rank = max((adapter.rank for adapter in set(filter(None, batch.adapters))), default=0)
         self.tables: dict[torch.device, Tables] = {}
 
@@ -141,8 +143,18 @@ class KernelContext(ForwardContext):
         """Each row's span."""
         return np.repeat(np.arange(len(self._counts), dtype=np.int32), self._counts)
 
-    def decoding_rows(self) -> NDArray[np.int32]:
-        return self.batch.row_starts[np.flatnonzero(self._counts == 1)]
+    def decoding_rows(self, every_row: bool) -> NDArray[np.int32]:
+        """The decode kernel's table, for every row or for the spans of one row."""
+        starts, ends = self.batch.row_starts[:-1], self.batch.row_starts[1:]
+        rows = np.arange(ends[-1]) if every_row else starts[self._counts == 1]
+        table = np.zeros((len(rows), attention.DECODE_COLUMNS), np.int32)
+        table[:, 0] = rows
+        if len(rows) > len(starts):
+            table[:, 1], table[:, 2] = (
+                rows - starts.repeat(self._counts),
+                ends.repeat(self._counts) - 1 - rows,
+            )
+        return table
 
     def prefill_tiles(self, size: int) -> list[tuple[int, int]]:
         starts, spans = self.batch.row_starts.tolist(), np.flatnonzero(self._counts > 1)
@@ -155,7 +167,8 @@ class KernelContext(ForwardContext):
             full = window_pages = Pages(*(gpu.upload(values, device) for values in arrays))
             if batch.window_tables is not batch.block_tables:
                 window_pages = replace(full, tables=gpu.upload(batch.window_tables, device))
-            self.tables[device] = Tables(full, window_pages, gpu.upload(self.decoding_rows(), device))
+            decoding_rows = gpu.upload(self.decoding_rows(self.decodes_all), device)
+            self.tables[device] = Tables(full, window_pages, decoding_rows)
         return self.tables[device]
 
 

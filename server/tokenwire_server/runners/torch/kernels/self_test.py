@@ -24,7 +24,7 @@ from tokenwire_server.runners.torch.kernels.tolerance import check_close, random
 from tokenwire_server.runners.torch.operations import Residual, RmsNorm, Rotation, Routing, Scoring
 
 _LONGEST = 4500  # past the usual window, and enough for every split
-_CHUNK = 20
+_CHUNK, _DRAFT_ROWS = 20, 5
 _EXPERTS, _TOP_K = 3, 2
 _SCORE_SPREAD = 2.0  # so that some keys matter far more than others
 # Each span's start and length. The spans cross a tile of rows, and some are shorter than a convolution.
@@ -163,10 +163,16 @@ def widened(cache: KVLayer) -> KVLayer:
 
 
 def check_attention(shape: AttentionShape, longest: int) -> None:
-    chunk = min(_CHUNK, longest)
+    chunk, draft = min(_CHUNK, longest), min(_DRAFT_ROWS, longest)
     spans = [(0, 1), (min(2, longest - 1), 1), (longest - 1, 1), (0, chunk), (longest - chunk, chunk)]
+    _check_spans(shape, spans, decodes_all=False)
+    _check_spans(shape, [(longest - draft, draft)], decodes_all=True)
+
+
+def _check_spans(shape: AttentionShape, spans: Sequence[tuple[int, int]], decodes_all: bool) -> None:
     batch, (query, key, value), cache = random_step(shape, spans)
     (kernels, plain), plain_cache = _contexts(batch), widened(cache)
+    kernels.decodes_all = decodes_all
     kernels.store(key, value, cache, shape.scoring.window)
     plain.store(key.float(), value.float(), plain_cache, shape.scoring.window)
     expected = plain.attend(query.float(), plain_cache, shape.scoring)
