@@ -17,8 +17,7 @@ if not devices.REAL_GPU:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if devices.GPU == "simulated":
     os.environ["TRITON_INTERPRET"] = "1"
-if devices.REAL_GPU:
-    pytest_plugins = ["tests.strict"]
+pytest_plugins = ["tests.support.browser", *(["tests.strict"] if devices.REAL_GPU else [])]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
