@@ -46,8 +46,8 @@ def test_a_reply_that_repeats_itself_is_the_same_in_fewer_steps(servers, options
 
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"temperature": 0.5}, {"regex": "[a-z ]{50}"}])
 def test_a_draft_model_gives_the_same_reply_in_fewer_steps(checkpoints, monkeypatch, options):
-    flags, seconds = (checkpoints["llama"], *PATHS["native"]), iter([1, 20])
-    monkeypatch.setattr(draft, "_step_seconds", lambda _: next(seconds))
+    flags = (checkpoints["llama"], *PATHS["native"])
+    monkeypatch.setattr(draft, "_cost", lambda *_: 0.05)
     with Server(*flags, "--draft-model", flags[0]) as drafting, Server(*flags) as plain:
         (drafted, few), (expected, many) = (
             reply_and_steps(server, max_new_tokens=60, **options) for server in (drafting, plain)

@@ -61,8 +61,10 @@ PLAIN = {
 }
 
 
-def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25, draft_runner=None):
-    """`runner_with(threads)` gives a runner, and requests choose among the `adapters`."""
+def check_same_bits(
+    runner_with, adapters=(None,), rope_switch=None, examples=25, draft_runner=None, head_of=None
+):
+    """`runner_with(threads)` gives a runner, and `head_of(runner)` its head. Requests pick `adapters`."""
     seen = Counter()
 
     def answers(requests, seen, threads, spare_blocks, fail_every, **limits):
@@ -73,9 +75,11 @@ def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25
             count = window_quota(window, limits["step_tokens"]) + 3 * spare_blocks
             windows = WindowCache(count, window, limits["step_tokens"])
         runner.allocate(blocks, states, windows.pool.size if windows else 0)
-        if draft_runner and limits["speculate"]:
-            draft_runner.allocate(blocks)
-            limits["draft_model"] = DraftModel(_Counted(draft_runner, seen), 0.05, 250, CONTEXT - 20)
+        if limits["speculate"] and (drafting := head_of(runner) if head_of else draft_runner):
+            drafting.allocate(blocks)
+            limits["draft_model"] = DraftModel(
+                _Counted(drafting, seen), 0.05, 250, CONTEXT - 20, bool(head_of)
+            )
         scheduler = Scheduler(KVCache(blocks, rope_switch, states, windows), **limits)
         engine = Engine(
             _Flaky(runner, fail_every, seen), scheduler
@@ -104,7 +108,7 @@ def check_same_bits(runner_with, adapters=(None,), rope_switch=None, examples=25
 
     check()
     drafts = {"right drafts", "wrong drafts"}
-    drafts |= {"draft model's steps"} if draft_runner else set()
+    drafts |= {"draft model's steps"} if draft_runner or head_of else set()
     assert set(+seen) == {"preemptions", "prefix hits", "failed steps", *drafts}
 
 

@@ -80,6 +80,13 @@ class Batch:
     encoder_lengths: Sequence[int] = ()  # [spans]
     parents: Sequence[Sequence[int]] = ()  # [spans]
 
+    def slots(self, ahead: int = 0) -> NDArray[np.int32]:
+        """Each row's slot among the full-attention blocks, or that of the position `ahead` of it."""
+        spans = np.arange(len(self.block_tables)).repeat(np.diff(self.row_starts))
+        blocks, offsets = np.divmod(self.positions + ahead, BLOCK_TOKENS)
+        slots: NDArray[np.int32] = self.block_tables[spans, blocks] * BLOCK_TOKENS + offsets
+        return slots
+
     @classmethod
     def of(cls, spans: Sequence[Span]) -> Self:
         block_tables = window_tables = _table([span.blocks for span in spans])

@@ -270,6 +270,20 @@ class LayerInputs:
 
 
 @dataclass(frozen=True)
+class HiddenInput:
+    """A multi-token head's input: token(token_norm(embedded token)) + hidden(hidden_norm(hidden state)).
+
+    The hidden state is the served model's, after its final norm, of the token before.
+    """
+
+    path: str  # of the saved matrix, whose left half is `token` and whose right half is `hidden`
+    token_norm: Norm
+    token: Linear
+    hidden_norm: Norm
+    hidden: Linear
+
+
+@dataclass(frozen=True)
 class ModelSpec:
     embedding: Embedding
     layers: tuple[Layer, ...]
@@ -280,6 +294,7 @@ class ModelSpec:
     logit_scale: float = 1
     logit_softcap: float | None = None  # after the scale
     token_aliases: Mapping[int, int] = field(default_factory=dict)  # tokens that are embedded as others
+    hidden_input: HiddenInput | None = None
 
     @property
     def outputs(self) -> int:

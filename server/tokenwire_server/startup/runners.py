@@ -2,26 +2,29 @@
 
 import logging
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 
-from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.api.errors import StartupError, UnsupportedError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.batch import Runner
 from tokenwire_server.engine.speculation.draft_model import DraftModel
 from tokenwire_server.hf.checkpoint import Checkpoint
+from tokenwire_server.hf.metadata import ModelMetadata
 from tokenwire_server.models import placement
 from tokenwire_server.models.lora.low_rank import BaseLayer, Updates
 from tokenwire_server.models.weights import int4
 from tokenwire_server.runners.cpu import build
 from tokenwire_server.runners.cpu import runner as native
+from tokenwire_server.runners.cpu.mtp import NativeHead
 from tokenwire_server.runners.torch.runner import TorchRunner
 from tokenwire_server.startup.candidates import Candidate, SpecCandidate, candidate_of
 from tokenwire_server.startup.capacity import Capacity, plan_capacity
 from tokenwire_server.startup.comparison import Comparison, Expected
-from tokenwire_server.startup.draft import load_draft
+from tokenwire_server.startup.draft import Draft, load_draft, load_head
 from tokenwire_server.startup.passed_comparisons import PassedComparison
 
 log = logging.getLogger(__name__)
@@ -108,9 +111,12 @@ def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
         sample = runner.with_spec(candidate.spec(whole=False), weights)
         Comparison((expected, adapter), (expected.shortened(), adapter)).check(sample)
         passed.save()
-    draft = load_draft(config, metadata) if config.draft_model else None
-    capacity = _allocate(runner, checkpoint, config, draft.runner.cache_spec.block_bytes if draft else 0)
-    draft_model = draft.beside(runner, capacity.block_count) if draft else None
+    if config.draft_model:
+        draft: Draft | None = load_draft(config, metadata)
+    else:
+        draft = load_head(config, checkpoint, checkpoint.dtype, partial(NativeHead, runner))
+    capacity, draft = allocate(runner, draft, config, metadata.context_tokens, metadata)
+    draft_model = draft.timed_beside(runner, adapter) if draft else None
     title = f"{instruction_set} native runner"
     return VerifiedRunner(
         runner, title, checkpoint.dtype, capacity, adapter, instruction_set, draft_model=draft_model
@@ -134,15 +140,29 @@ def build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
         [updates],
         [expected, expected.shortened()],
     )
-    return VerifiedRunner(
-        runner, "torch runner", candidate.dtype, _allocate(runner, checkpoint, config), adapter
-    )
-
-
-def _allocate(runner: Runner, checkpoint: Checkpoint, config: Config, draft_bytes: int = 0) -> Capacity:
-    """`draft_bytes` is what a draft model adds to each block."""
-    cache_spec = replace(runner.cache_spec, full_bytes=runner.cache_spec.full_bytes + draft_bytes)
     metadata = checkpoint.metadata
-    capacity = plan_capacity(config, cache_spec, metadata.context_tokens, None, metadata.bidirectional_tokens)
+    capacity, _ = allocate(runner, None, config, metadata.context_tokens, metadata)
+    return VerifiedRunner(runner, "torch runner", candidate.dtype, capacity, adapter)
+
+
+def allocate(
+    runner: Runner,
+    draft: Draft | None,
+    config: Config,
+    context: int,
+    metadata: ModelMetadata,
+    gpu_room: int | None = None,
+) -> tuple[Capacity, Draft | None]:
+    """Give the runner and its draft their caches. A multi-token head that leaves no room is dropped."""
+    spec = draft.added_to(runner.cache_spec) if draft else runner.cache_spec
+    try:
+        capacity = plan_capacity(config, spec, context, gpu_room, metadata.bidirectional_tokens)
+    except StartupError:
+        if not (draft and draft.is_head):
+            raise
+        log.warning("no drafts from the multi-token head, because the KV cache has no room for it")
+        return allocate(runner, None, config, context, metadata, gpu_room)
     runner.allocate(capacity.block_count, capacity.state_count, capacity.window_count)
-    return capacity
+    if draft:
+        draft.runner.allocate(capacity.block_count, 0)
+    return capacity, draft

@@ -60,7 +60,7 @@ def random_family_model(name, seed=0, **text_settings):
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}  # which take any sizes
     model = maker.from_config(config, dtype=torch.float32, **eager)
     for path, module in model.named_modules():
-        _randomize(module, is_table=isinstance(module, torch.nn.Embedding) or path == "lm_head")
+        randomize(module, is_table=isinstance(module, torch.nn.Embedding) or path == "lm_head")
         if path.endswith("post_feedforward_layernorm"):  # or normalised attention drowns the latest token
             module.weight.add_(2.0)
     # Mixed signs keep a tied head from repeating its input, and a wide spread makes near-ties rare.
@@ -72,7 +72,7 @@ def random_family_model(name, seed=0, **text_settings):
     return model.eval().requires_grad_(False)
 
 
-def _randomize(module, is_table):
+def randomize(module, is_table):
     for name, parameter in module.named_parameters(recurse=False):
         if is_table:
             parameter.normal_(std=0.1)

@@ -40,7 +40,6 @@ class DraftState:
 
     def add(self, token_id: int, confidence: float) -> float:
         """Add a draft token. Returns the chance that one more would be accepted."""
-        confidence = confidence if confidence > 0 else 0  # NaN becomes 0
         chance = min(BEST_CHANCE, confidence * self._chance / max(self._confidence, 1e-6))
         self.tokens.append(token_id)
         self._confidences.append(confidence)

@@ -15,21 +15,27 @@ from tokenwire_server.models.spec import (
 from tokenwire_server.models.weights import Weights
 
 
-def check_describes(spec: ModelSpec, weights: Weights) -> None:
-    """Raise unless the spec has each of the weights, at its real size."""
+def shapes_of(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+    """The shape of the tensor at each of its paths."""
     shapes: dict[str, tuple[int, ...]] = {
         **{table.path: (spec.vocabulary_rows, table.width) for table in spec.all(Embedding)},
         **{norm.path: (norm.groups * norm.size,) for norm in spec.all(Norm) if norm.path},
         **{vector.path: (vector.size,) for vector in spec.all(Vector)},
         **{part.path: (part.channels, 1, part.taps) for part in spec.all(Convolution)},
     }
-    routers = {router.logits.path for router in spec.all(Router)}
     for path, parts in spec.linears_by_path().items():
         first, shape = parts[0], (sum(part.outputs for part in parts), parts[0].inputs)
-        if not (weights.entry(path).is_linear or first.experts or path in routers):
-            raise UnsupportedError(f"{path} is not a linear layer that it knows")
         stacked = (first.experts, *(shape[::-1] if first.transposed else shape))
         shapes[path] = stacked if first.experts else shape
+    return shapes
+
+
+def check_describes(spec: ModelSpec, weights: Weights) -> None:
+    """Raise unless the spec has each of the weights, at its real size."""
+    shapes, routers = shapes_of(spec), {router.logits.path for router in spec.all(Router)}
+    for linear in spec.all(Linear):
+        if not (weights.entry(linear.path).is_linear or linear.experts or linear.path in routers):
+            raise UnsupportedError(f"{linear.path} is not a linear layer that it knows")
     for path, expected in shapes.items():
         if (found := weights.entry(path).shape) != expected:
             raise UnsupportedError(f"{path} has the shape {[*found]}, and the config implies {[*expected]}")

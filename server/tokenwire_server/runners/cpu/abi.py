@@ -153,8 +153,8 @@ class Step(Structure):
         + _all(c_void_p * len(POOLS), "block_tables")
         + _all(c_void_p, "state_slots logit_rows adapters")
         + _all(c_void_p * len(POOLS), "caches")
-        + _all(c_void_p, "states logits")
-        + _all(c_int32, "span_count table_width logit_count max_rank")
+        + _all(c_void_p, "states logits hidden_states")
+        + _all(c_int32, "span_count table_width logit_count hidden_count max_rank")
         + _all(ImageRows, "images")
     )
 

@@ -2,11 +2,13 @@
 
 import copy
 import weakref
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from ctypes import addressof
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, HostLogits, KVCacheSpec
@@ -59,6 +61,12 @@ class NativeRunner:
         runner._open(spec, weights, self._model.weights)
         return runner
 
+    def with_own_layers(self, spec: ModelSpec, weights: Weights, kinds: Mapping[str, str]) -> "NativeRunner":
+        """A runner for other layers between this one's embedding and LM head, which are not copied."""
+        runner = copy.copy(self)
+        runner._open(spec, weights, PackedWeights(spec, weights, self._library, kinds, self._model.weights))
+        return runner
+
     def _open(self, spec: ModelSpec, weights: Weights, packed: PackedWeights) -> None:
         self._spec, threads = spec, self._threads
         self._model = PackedModel(spec, weights, packed, self._context, self._library)
@@ -66,7 +74,7 @@ class NativeRunner:
         self.cache_spec = KVCacheSpec(
             full_bytes=block_elements[abi.FULL_POOL] * weights.dtype.itemsize,
             window_bytes=block_elements[abi.WINDOW_POOL] * weights.dtype.itemsize,
-            window=max(attention.window or 0 for attention in spec.all(Attention)),
+            window=max((attention.window or 0 for attention in spec.all(Attention)), default=0),
             state_bytes=self._model.struct.state_floats * torch.float32.itemsize,
         )
         padded_outputs = packed.matrices[self._model.struct.head].outputs if spec.head else spec.outputs
@@ -90,8 +98,20 @@ class NativeRunner:
         self._cache = huge_pages(max(1, block_count * self.cache_spec.full_bytes))
         self._windows = huge_pages(max(1, self._window_count * self.cache_spec.window_bytes))
         self._states = huge_pages(max(1, state_count * self.cache_spec.state_bytes))
+        # A multi-token head sets this: each token's last hidden state, by its slot in the KV cache.
+        self.hidden_states: NDArray[np.floating[Any]] | None = None
 
     def run(self, batch: Batch) -> HostLogits:
+        if self.hidden_states is None:
+            return self.forward(batch)
+        hidden = np.empty((len(batch.token_ids), self._spec.embedding.width), np.float32)
+        logits = self.forward(batch, hidden)
+        with np.errstate(over="ignore"):  # too large a state for float16 spoils only a draft
+            self.hidden_states[batch.slots()] = hidden
+        return logits
+
+    def forward(self, batch: Batch, hidden: NDArray[np.float32] | None = None) -> HostLogits:
+        """`hidden` gets last hidden states. It has a row for each token, or for each row of logits."""
         self._check_bounds(batch)
         for rope in self._model.ropes.values():
             rope.fill_through(int(batch.rope_positions.view(np.uint32).max()))
@@ -121,6 +141,8 @@ class NativeRunner:
             logit_count=wanted,
             max_rank=max(adapter.rank if adapter else 0 for adapter in batch.adapters),
         )
+        if hidden is not None:
+            step.hidden_states, step.hidden_count = hidden.ctypes.data, len(hidden)
         if batch.images:
             step.images = self._image_rows(batch.images)
         if not self._library.tokenwire_run(self._decoder, step):

@@ -25,9 +25,16 @@ _SMALLEST_BLOCK = 4
 class PackedWeights:
     """Each part of a fused layer, and each expert, is a matrix of its own. Tied weights are packed once."""
 
-    def __init__(self, spec: ModelSpec, weights: Weights, library: CDLL, kinds: Mapping[str, str]) -> None:
-        """`kinds` says by path what to quantize to."""
-        self._library = library
+    def __init__(
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        library: CDLL,
+        kinds: Mapping[str, str],
+        shared: "PackedWeights | None" = None,
+    ) -> None:
+        """`kinds` says by path what to quantize to. The embedding and the LM head may be `shared`'s."""
+        self._library, self._shared = library, shared
         self._packer = Packer(library)
         self._in_float32 = weights.dtype == torch.float32
         self._act_orders: dict[str, bytes | None] = {}  # of the int4 layers
@@ -37,12 +44,16 @@ class PackedWeights:
         self.numbers = dict(zip(linears, starts, strict=True))
         self.parts = spec.linears_by_path()
         self.matrices = (abi.Matrix * count)()
-        self.tables: dict[str, abi.Matrix] = {}
+        self.tables: dict[str, abi.Matrix] = {**shared.tables} if shared else {}
+        known = {*self.tables, *(shared.parts if shared else ())}
+        if shared and spec.head:
+            self.matrices[self.numbers[spec.head]] = shared.matrices[shared.numbers[spec.head]]
 
         # A tensor is held twice while it is packed, so the largest go first, while the least else is held.
         users = defaultdict(list)
         for part in filter(None, (*spec.all(Embedding), spec.head, *linears)):
-            users[weights.entry(part.path)].append(part.path)
+            if part.path not in known:
+                users[weights.entry(part.path)].append(part.path)
         for entry, paths in users.items():
             self._pack(entry.read(), [*dict.fromkeys(paths)], weights, kinds)
         for group in spec.sharing_an_input():  # the kernels reorder and round an input once

@@ -64,6 +64,10 @@ class TorchRunner:
         self.allocate(1)
 
     @property
+    def model(self) -> TorchModel:
+        return self._model
+
+    @property
     def cache_spec(self) -> KVCacheSpec:
         block_bytes, state_bytes = self.block_bytes_by_device().total(), self.state_bytes_by_device().total()
         if len(self.devices) > 1:  # each card has its own mix of layers, and no one split would suit them all

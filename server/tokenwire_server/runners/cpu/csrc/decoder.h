@@ -34,10 +34,11 @@ class Decoder {
     read_rows(step);
     const ThreadPool::Awake awake(pool_);
     embed(step.token_ids);
+    const bool keeps_all = step.hidden_count > step.logit_count;
     for (const Sublayer& sublayer : sublayers()) {
       // Once the last keys or state are stored, only rows that want logits matter.
       const auto stored = [&](Rows live) {
-        if (&sublayer == last_to_store_) keep_logit_rows(step, live);
+        if (&sublayer == last_to_store_ && !keeps_all) keep_logit_rows(step, live);
         return !rows_.empty();
       };
       switch (sublayer.operation) {
@@ -48,15 +49,22 @@ class Decoder {
         case Operation::kExperts: mix_experts(sublayer.experts); break;
       }
       if (rows_.empty()) return;
-      join_branch(sublayer, &sublayer == &sublayers().back() ? model_.final_norm : (&sublayer + 1)->input_norm);
+      join_branch(sublayer, norm_before(&sublayer + 1));
     }
+    if (step.hidden_count) write_normed(step.hidden_states);
+    if (keeps_all) keep_logit_rows(step, {});
+    if (rows_.empty()) return;
     if (model_.head != kNoLinear) return write_logits({step.logits, size_t(linears_.outputs(model_.head))});
-    for_rows([&](int row) { std::copy_n(normed_[row], hidden_size_, step.logits + size_t(row) * hidden_size_); });
+    write_normed(step.logits);
   }
 
  private:
   std::span<const Sublayer> sublayers() const { return {model_.sublayers, size_t(model_.sublayer_count)}; }
   int row_count() const { return int(rows_.size()); }
+
+  const Norm& norm_before(const Sublayer* sublayer) const {
+    return sublayer == model_.sublayers + model_.sublayer_count ? model_.final_norm : sublayer->input_norm;
+  }
 
   template <class Body>
   void for_rows(Body body) { tokenwire::for_rows(pool_, row_count(), body); }
@@ -105,7 +113,7 @@ class Decoder {
     for_rows([&](int row) {
       if (const float* const features = rows_[row].features) std::copy_n(features, hidden_size_, hidden_[row]);
       else look_up(model_.embedding, token_ids[row], hidden_[row]);
-      normalize(sublayers().front().input_norm, hidden_[row], hidden_size_, normed_[row]);
+      normalize(norm_before(model_.sublayers), hidden_[row], hidden_size_, normed_[row]);
     });
     const LayerInputs& spec = model_.layer_inputs;
     if (spec.projection == kNoLinear) return;
@@ -284,6 +292,10 @@ class Decoder {
     }
     rows_.resize(step.logit_count);
     linears_.set_rows(rows_, step.max_rank);
+  }
+
+  void write_normed(float* out) {
+    for_rows([&](int row) { std::copy_n(normed_[row], hidden_size_, out + size_t(row) * hidden_size_); });
   }
 
   void write_logits(Rows logits) {

@@ -183,7 +183,9 @@ struct Step {
   void* caches[kPools];
   float* states;
   float* logits;  // [logit_count][the head's outputs, or without a head the hidden size]
+  float* hidden_states;  // [hidden_count][hidden size], after the final norm
   int32_t span_count, table_width, logit_count;
+  int32_t hidden_count;  // 0, or the rows that want logits, or all rows
   int32_t max_rank;
   ImageRows images;  // all zero if there are none
 };

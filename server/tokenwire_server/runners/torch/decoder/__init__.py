@@ -15,6 +15,8 @@ from tokenwire_server.models.weights import Weights
 from tokenwire_server.runners.torch.cache import PagedCache
 from tokenwire_server.runners.torch.context import ForwardContext
 from tokenwire_server.runners.torch.decoder import attention, feed_forward, mixers
+from tokenwire_server.runners.torch.decoder.hidden_states import HiddenStates
+from tokenwire_server.runners.torch.decoder.linear import Projection
 from tokenwire_server.runners.torch.decoder.loader import Loader
 from tokenwire_server.runners.torch.decoder.step import Operation, Step
 from tokenwire_server.runners.torch.operations import Residual, RmsNorm
@@ -30,13 +32,28 @@ class _Sublayer:
 class Decoder:
     """A spec's forward pass. Each layer runs on the device that its weights are on."""
 
-    def __init__(self, spec: parts.ModelSpec, weights: Weights, use_kernels: bool = False) -> None:
-        """With `use_kernels`, weights are joined and repacked for the Triton kernels, each after a test."""
+    def __init__(
+        self,
+        spec: parts.ModelSpec,
+        weights: Weights,
+        use_kernels: bool = False,
+        shared: "Decoder | None" = None,
+    ) -> None:
+        """With `use_kernels`, weights are joined and repacked for the Triton kernels, each after a test.
+
+        The embedding and the LM head may be those of `shared`.
+        """
         self._spec, self._loader = spec, (load := Loader(spec, weights, use_kernels))
         self.devices = weights.devices
-        self._embedding = _Embedding(spec.embedding, load)
+        self._embedding: _Embedding = shared._embedding if shared else _Embedding(spec.embedding, load)
         self.device = self._embedding.table.device
-        self._head = load.projection(spec.head, is_head=True) if spec.head else None
+        self._head: Projection | None = shared._head if shared else None
+        if spec.head and not shared:
+            self._head = load.projection(spec.head, is_head=True)
+        self.hidden_states: HiddenStates | None = None  # kept only for a multi-token head
+        if joined := spec.hidden_input:
+            halves = (joined.token_norm, joined.token), (joined.hidden_norm, joined.hidden)
+            self._halves = [(load.norm(norm, self.device), load.projection(part)) for norm, part in halves]
         if inputs := spec.layer_inputs:
             self._layer_inputs = _Embedding(inputs.embedding, load), load.projection(inputs.projection)
             self._layer_input_norm = load.norm(inputs.norm, self.device)
@@ -73,6 +90,8 @@ class Decoder:
         for placeholder, token_id in spec.token_aliases.items():
             token_ids = token_ids.masked_fill(token_ids == placeholder, token_id)
         hidden = self._embedding(token_ids, context)
+        if spec.hidden_input:
+            hidden = self._join(hidden, context)
         if images:
             hidden.index_copy_(0, *image_features(context, 0, hidden))
         step = Step(context, cache, positions, self._inputs_of_layers(token_ids, hidden, context))
@@ -86,6 +105,10 @@ class Decoder:
                 hidden = hidden.index_add(0, *image_features(context, depth, hidden))
                 normed = context.norm(sublayer.residual.next_norm, hidden)
         kept = normed.index_select(0, kept_rows.to(normed.device))
+        if self.hidden_states and spec.hidden_input:
+            self.hidden_states.pass_on(kept, context.batch)
+        elif self.hidden_states:
+            self.hidden_states.store(normed, context)
         if not self._head:
             return kept
         (logits,) = self._head(kept, context)
@@ -94,6 +117,15 @@ class Decoder:
         return (
             (logits / spec.logit_softcap).tanh_().mul_(spec.logit_softcap) if spec.logit_softcap else logits
         )
+
+    def _join(self, embedded: Tensor, context: ForwardContext) -> Tensor:
+        """The spec's HiddenInput. A pass that only sizes the cache has no hidden states yet."""
+        before = self.hidden_states.read(context.batch) if self.hidden_states else embedded
+        token, hidden = (
+            projection(context.norm(norm, rows), context)[0]
+            for (norm, projection), rows in zip(self._halves, (embedded, before), strict=True)
+        )
+        return token + hidden
 
     def _inputs_of_layers(self, token_ids: Tensor, hidden: Tensor, context: ForwardContext) -> Tensor | None:
         """[rows, layers, width]"""
