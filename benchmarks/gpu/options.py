@@ -6,11 +6,12 @@ from pathlib import Path
 
 from benchmarks.gpu.shapes import SHAPES, SavedModel, Shape
 
-OURS_NF4, PEER_NF4, OURS_BFLOAT16, PEER_BFLOAT16 = SERVERS = (
+OURS_NF4, PEER_NF4, OURS_BFLOAT16, PEER_BFLOAT16, OURS_DRAFTING = SERVERS = (
     "tokenwire-nf4",
     "vllm-nf4",
     "tokenwire-bfloat16",
     "vllm-bfloat16",
+    "tokenwire-drafting",  # in bfloat16; the only one that speculates
 )
 _BUILD = Path(__file__).parents[2] / ".build"
 

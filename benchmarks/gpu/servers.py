@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import tokenwire
-from benchmarks.gpu.options import saved_model, shape_of
+from benchmarks.gpu.options import OURS_DRAFTING, saved_model, shape_of
 from benchmarks.gpu.run import CheckError, Run, process_group
 from benchmarks.gpu.shapes import CONTEXT, LORA_RANK, LORAS
 from benchmarks.harness.systems import free_port
@@ -82,6 +82,7 @@ class Tokenwire(Server):
             *(sys.executable, "-m", "tokenwire_server", f"--model={self._model.folder}"),
             *(f"--listen={self.address}", f"--device={options.device}", "--runner=torch", "--dtype=bfloat16"),
             f"--quantize={'nf4' if self._quantizes else 'auto'}",
+            f"--speculation={'auto' if self.name == OURS_DRAFTING else 'off'}",
             f"--max-running={max(options.streams)}",
             f"--max-context={CONTEXT}",
             f"--kv-cache-bytes={self._shape.kv_cache_bytes}",

@@ -1,28 +1,40 @@
 """Measures each server under the same steady loads, the loads that have a target first."""
 
 import json
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
+from itertools import chain
 
 from benchmarks.gpu import servers
 from benchmarks.gpu.card import Card, idle_share
-from benchmarks.gpu.options import OURS_BFLOAT16, OURS_NF4, PEER_BFLOAT16, PEER_NF4, saved_model, shape_of
+from benchmarks.gpu.options import (
+    OURS_BFLOAT16,
+    OURS_DRAFTING,
+    OURS_NF4,
+    PEER_BFLOAT16,
+    PEER_NF4,
+    saved_model,
+    shape_of,
+)
 from benchmarks.gpu.run import CheckError, Run
 from benchmarks.gpu.servers import Server
 from benchmarks.gpu.shapes import CONTEXT
-from benchmarks.gpu.summary import GREEDY, Figure, summary
+from benchmarks.gpu.summary import COPY, GREEDY, Figure, summary
 from benchmarks.harness.steady_load import Load, steady_load
 
 # The servers of a wave start side by side, since vLLM compiles for minutes and mostly on the host. They are
 # then measured one at a time, while the others idle. An 80 GB card holds three of 8B, or one of 70B.
-_WAVES = ((OURS_NF4, PEER_NF4, PEER_BFLOAT16), (OURS_BFLOAT16,))
+_WAVES = ((OURS_NF4, PEER_NF4, PEER_BFLOAT16), (OURS_BFLOAT16, OURS_DRAFTING))
 _NF4_WAVES = ((OURS_NF4,), (PEER_NF4,))
 # What the time limit keeps for a later wave to start, and for a server's greedy loads.
 _START_SECONDS, _GREEDY_SECONDS = 60, 25
 _TOP_P = {"temperature": 1, "top_k": 0, "top_p": 0.9}
-_LONG_CALLERS = 4
+_LONG_CALLERS, _COPYING_CALLERS = 4, 8
+_DRAFTING_CALLERS = 64
+_SPARE_IDS = 512  # above those of the prompts, for a reply to count up into
 _TRIES = 3
 
 
@@ -45,7 +57,9 @@ def serving(run: Run) -> None:
                 ready = _start(run, stacks, deadline - _GREEDY_SECONDS * (len(wave) + servers_later))
                 for number, server in enumerate(ready):
                     now = time.monotonic()
-                    share = (deadline - now) / (len(ready) - number + servers_later)
+                    left = [*(each.name for each in ready[number:]), *chain(*later)]
+                    counts = [1 + len(_loads(run, name)) for name in left]  # with the warm-up
+                    share = (deadline - now) * counts[0] / sum(counts)
                     with stacks[server.name], run.attempt(server.name):
                         _measure(replace(run, deadline=now + share), server, card, figures)
     finally:
@@ -73,21 +87,35 @@ def _start(run: Run, stacks: dict[str, ExitStack], deadline: float) -> list[Serv
     return sorted(ready, key=started.index)
 
 
-def _loads(run: Run) -> list[tuple[str, Load]]:
+def _loads(run: Run, server: str) -> list[tuple[str, Load]]:
     options = run.options
-    base = Load(1, options.seconds, adapters=tuple(saved_model(options).loras))
+    token_ids = range(2, shape_of(options).vocab_size - _SPARE_IDS)
+    base = Load(1, options.seconds, adapters=tuple(saved_model(options).loras), token_ids=token_ids)
     long_prompt = CONTEXT - base.new_tokens * 3 // 2
     if options.tiny:
         base, long_prompt = replace(base, settle_seconds=0, prompt_tokens=16, new_tokens=8), 64
+
+    def loads(kind: str, load: Load, most: float = math.inf) -> list[tuple[str, Load]]:
+        return [(kind, replace(load, callers=callers)) for callers in options.streams if callers <= most]
+
+    copying, sampled = (
+        loads(COPY, replace(base, copies=True), _COPYING_CALLERS),
+        replace(base, sampling=_TOP_P),
+    )
+    if server == OURS_DRAFTING:  # sampled replies are unpredictable, and show what drafting then costs
+        return [*copying, *loads("top-p", sampled, _DRAFTING_CALLERS)]
     return [
-        *((GREEDY, replace(base, callers=callers)) for callers in options.streams),
-        *(("top-p", replace(base, callers=callers, sampling=_TOP_P)) for callers in options.streams),
+        *loads(GREEDY, base),
+        *(copying if server == OURS_BFLOAT16 else []),
+        *loads("top-p", sampled),
         ("long", replace(base, callers=min(_LONG_CALLERS, max(options.streams)), prompt_tokens=long_prompt)),
     ]
 
 
 def _measure(run: Run, server: Server, card: Card | None, figures: list[Figure]) -> None:
-    loads = _loads(run)
+    loads = _loads(run, server.name)
+    if not loads:
+        raise CheckError(f"it is measured with up to {_DRAFTING_CALLERS} callers; see --streams")
     # vLLM moves an adapter to the card, and compiles its sampling kernels, on first use.
     warm_up = replace(loads[0][1], callers=min(64, max(run.options.streams)), sampling=_TOP_P, seed=-1)
     with run.attempt(f"{server.name}, warming up"):

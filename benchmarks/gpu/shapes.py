@@ -50,4 +50,4 @@ class SavedModel:
     @property
     def stamp(self) -> Path:
         """Written last, so that a model that was cut short is made again."""
-        return self.root / "whole"
+        return self.root / "complete"

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from benchmarks.gpu.options import OURS_BFLOAT16, OURS_NF4, PEER_BFLOAT16, PEER_NF4
+from benchmarks.gpu.options import OURS_BFLOAT16, OURS_DRAFTING, OURS_NF4, PEER_BFLOAT16, PEER_NF4
 from benchmarks.harness.results import markdown
 from benchmarks.harness.steady_load import SteadyFigures
 
-GREEDY = "greedy"
+GREEDY, COPY = "greedy", "copy"
 _LEVEL = 0.97  # what "level with" means
 # A server, the one that it is compared with, and the least ratio of their tokens a second, by callers.
 _TARGETS: tuple[tuple[str, str, dict[int, float]], ...] = (
@@ -16,7 +16,9 @@ _TARGETS: tuple[tuple[str, str, dict[int, float]], ...] = (
     (OURS_NF4, OURS_BFLOAT16, dict.fromkeys((1, 8, 64), 1)),
     (OURS_BFLOAT16, PEER_BFLOAT16, dict.fromkeys((1, 8, 64, 256), _LEVEL)),
     (OURS_NF4, PEER_BFLOAT16, {}),
+    (OURS_DRAFTING, OURS_BFLOAT16, dict.fromkeys((1, 8, 64), 0.98)),
 )
+_COPY_TARGETS: dict[int, float] = {1: 2, 8: 2}  # only the server that drafts is compared on that load
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,6 @@ def _ratios(figures: Sequence[Figure]) -> Iterator[tuple[str, ...]]:
         for ours in figures:
             if ours.server == server and (theirs := found.get((other, ours.load, ours.callers))):
                 ratio, verdict = ours.tokens_per_second / theirs.tokens_per_second, ""
-                if target := targets.get(ours.callers):
+                if target := (_COPY_TARGETS if ours.load == COPY else targets).get(ours.callers):
                     verdict = f"{target}x: {'met' if ratio >= target else 'MISSED'}"
                 yield server, theirs.name, ours.load, str(ours.callers), f"{ratio:.2f}x", verdict

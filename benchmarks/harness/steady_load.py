@@ -26,6 +26,7 @@ from benchmarks.harness.streams import Call, Stream, open_streams
 from tokenwire._load.figures import Percentiles, Timeline
 
 _CALLERS_A_PROCESS = 32
+_CUE_TOKENS, _MISCOPIED = 4, 0.05
 _WORKER = "from benchmarks.harness.steady_load import work; work()"
 
 
@@ -45,15 +46,23 @@ class Load:
     adapters: Sequence[str] = ("",)  # handed to the callers in turn
     token_ids: range = range(2, 1000)
     seed: int = 0  # equal loads send equal prompts, so a repeat needs another seed to miss the prefix cache
+    copies: bool = (
+        False  # for a model that counts up: each prompt holds its reply, with one token in 20 wrong
+    )
 
     def calls(self, caller: int) -> Iterator[Call]:
         """The first reply is cut short at random, as if the load had been running for long."""
         name = f"{self.seed} {self.callers} {self.prompt_tokens} {self.sampling} {caller}"
+        name += " copying" if self.copies else ""
         draw, spread = random.Random(name), self.new_tokens // 2
         adapter = self.adapters[caller % len(self.adapters)]
         for number in count():
             length = draw.randint(self.new_tokens - spread, self.new_tokens + spread)
             prompt = draw.choices(self.token_ids, k=self.prompt_tokens)
+            if self.copies:
+                passage = range(prompt[0], prompt[0] + _CUE_TOKENS + length)
+                prompt = [draw.choice(self.token_ids) if draw.random() < _MISCOPIED else n for n in passage]
+                prompt += passage[:_CUE_TOKENS]
             yield Call(prompt, length if number else draw.randint(1, length), adapter, self.sampling)
 
 

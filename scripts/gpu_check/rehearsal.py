@@ -16,7 +16,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from benchmarks.gpu.options import OURS_BFLOAT16, OURS_NF4
+from benchmarks.gpu.options import OURS_BFLOAT16, OURS_DRAFTING, OURS_NF4
 from scripts.gpu_check.kit import HOST_LIST, ROOT, SITE_LIST, listed, pack
 
 _VERSION = "{}.{}".format(*sys.version_info)
@@ -73,7 +73,8 @@ class Host:
         self.run([*_TINY_BENCHMARK, *folders, *flags], variables)
 
     def rehearse_on_the_cpu(self, *gpu_test_flags: str) -> None:
-        self.benchmark("--device=cpu", "--servers", OURS_NF4, OURS_BFLOAT16, "--parts", "serving", "profile")
+        servers = OURS_NF4, OURS_BFLOAT16, OURS_DRAFTING
+        self.benchmark("--device=cpu", "--servers", *servers, "--parts", "serving", "profile")
         self.run([*_PYTEST, "tests/contract", "-k", _CONTRACT_TESTS], {"TEST_GPU": ""})
         self.run([*_PYTEST, "tests/gpu", "-k", _GPU_TESTS, *gpu_test_flags], {"TEST_GPU": "simulated"})
 

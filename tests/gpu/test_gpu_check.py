@@ -6,21 +6,27 @@ import subprocess
 import sys
 import time
 from contextlib import nullcontext
+from dataclasses import replace
+from itertools import islice
 
 import psutil
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
-from benchmarks.gpu import four_bit_sweep, servers, serving
+from benchmarks.gpu import four_bit_sweep, models, servers, serving
 from benchmarks.gpu.card import idle_share
 from benchmarks.gpu.options import SERVERS, read_options, saved_model
 from benchmarks.gpu.run import CheckError, Run
-from benchmarks.gpu.shapes import SHAPES
+from benchmarks.gpu.shapes import SHAPES, SavedModel
 from benchmarks.gpu.summary import Figure, summary
-from benchmarks.harness.steady_load import LoadError, SteadyFigures
+from benchmarks.harness.steady_load import Load, LoadError, SteadyFigures
 from scripts.gpu_check.kit import ROOT
 from tests.support.devices import DEVICE
 from tests.support.server import PATIENCE, wait_until
 from tokenwire._load.figures import Percentiles
+
+FIGURES = 4 * 9 + 2 + 5  # nine of most servers, two more of our bfloat16, and five with drafts
 
 
 def new_run(folder, *flags, seconds=PATIENCE):
@@ -89,27 +95,28 @@ def bench(tmp_path, monkeypatch):
 
 def test_each_server_gets_the_same_loads_and_each_figure_is_written_before_the_next(bench):
     assert bench.run() == []
-    loads = [
-        [list(map(next, map(load.calls, range(8)))) for to, load, _ in bench.loads if to == name]
-        for name in SERVERS
-    ]
+    timeless = [(to, replace(load, ramp_seconds=0)) for to, load, _ in bench.loads if not load.copies]
+    *loads, drafting = ([load for to, load in timeless if to == name] for name in SERVERS)
     assert loads == loads[:1] * 4
-    assert {call.adapter for call in loads[0][1]} == {f"lora-{n}" for n in range(8)}
-    assert [written for _, load, written in bench.loads if load.seconds] == list(range(4 * 9))
+    assert drafting == loads[0][5:8]
+    copying = [(to, load.callers) for to, load, _ in bench.loads if load.copies]
+    assert copying == [(f"tokenwire-{name}", n) for name in ("bfloat16", "drafting") for n in (8, 1)]
+    assert {next(loads[0][1].calls(n)).adapter for n in range(8)} == {f"lora-{n}" for n in range(8)}
+    assert [written for _, load, written in bench.loads if load.seconds] == list(range(FIGURES))
 
 
 def test_a_load_that_fails_loses_no_other_figure(bench):
     bench.failing = ("vllm-nf4", 256)
     assert bench.run() == [f"vllm-nf4, {kind} at 256: LoadError('the cause')" for kind in ("greedy", "top-p")]
-    assert len(bench.figures()) == 4 * 9 - 2
+    assert len(bench.figures()) == FIGURES - 2
 
 
 def test_a_window_with_a_compilation_is_measured_again(bench):
     bench.compiling = {("vllm-nf4", 8000): [0], ("vllm-bfloat16", 8000): [0, 1, 2]}
     assert bench.run() == ["vllm-bfloat16 compiled kernels during long at 4, so that figure is too low"]
     tries = [name for name, load, _ in bench.loads if load.prompt_tokens == 8000]
-    assert [tries.count(name) for name in SERVERS] == [1, 2, 1, 3]
-    assert len(bench.figures()) == 4 * 9
+    assert [tries.count(name) for name in SERVERS] == [1, 2, 1, 3, 0]
+    assert len(bench.figures()) == FIGURES
 
 
 def test_a_server_that_never_starts_leaves_time_for_the_targets_of_the_others(bench):
@@ -121,9 +128,10 @@ def test_a_server_that_never_starts_leaves_time_for_the_targets_of_the_others(be
 def test_when_time_is_short_the_loads_with_the_first_target_are_kept(bench):
     bench.start_seconds["vllm-nf4"], bench.load_seconds = 330, 8
     failures = bench.run()
-    assert len(failures) == 4
-    assert all("no time was left for" in failure and "long at 4" in failure for failure in failures)
-    assert {(name, "greedy", n) for name in SERVERS for n in (8, 64)} <= set(bench.figures())
+    assert len(failures) == len(SERVERS)
+    assert all("no time was left for" in failure for failure in failures)
+    assert {(name, "greedy", n) for name in SERVERS[:4] for n in (8, 64)} <= set(bench.figures())
+    assert ("tokenwire-drafting", "copy", 8) in bench.figures()
 
 
 def test_a_70b_is_served_in_nf4_alone_and_its_cache_fits_beside_its_weights(bench):
@@ -151,6 +159,22 @@ def test_the_summary_gives_each_target_with_the_peers_version():
         "| tokenwire-bfloat16 | vllm-bfloat16 1.2 | greedy | 8 | 0.95x | 0.97x: MISSED |",
         "| tokenwire-nf4 | vllm-bfloat16 1.2 | greedy | 8 | 0.90x |  |",
     ]
+
+
+def test_drafts_must_double_a_copy_and_cost_other_loads_little():
+    rates = {("bfloat16", "top-p"): 100, ("drafting", "top-p"): 99, ("bfloat16", "copy"): 100}
+    rates["drafting", "copy"] = 190
+    figures = [Figure(f"tokenwire-{s}", "1", load, 8, n, 1, 1, 1, 0, 0) for (s, load), n in rates.items()]
+    verdicts = [line.split(" | ")[-1] for line in summary(figures).strip().splitlines()[-2:]]
+    assert verdicts == ["0.98x: met |", "2x: MISSED |"]
+
+
+def test_the_models_reply_is_the_passage_that_its_prompt_nearly_holds(tmp_path):
+    models.save(saved := SavedModel(tmp_path), SHAPES["llama-3.1-8b"].tiny(), "cpu", counts_up=True)
+    _, call = islice(Load(1, 1, token_ids=range(2, 512), copies=True).calls(0), 2)
+    prompt, model = torch.tensor([call.prompt]), AutoModelForCausalLM.from_pretrained(saved.folder)
+    reply = model.generate(prompt, max_new_tokens=call.new_tokens)[0, prompt.shape[1] :]
+    assert 0.85 < (reply == prompt[0, 4:-4]).float().mean() < 1
 
 
 def test_the_idle_share_leaves_out_the_samples_that_predate_the_load():
