@@ -119,7 +119,9 @@ def _measure(run: Run, server: Server, card: Card | None, figures: list[Figure])
     # vLLM moves an adapter to the card, and compiles its sampling kernels, on first use.
     warm_up = replace(loads[0][1], callers=min(64, max(run.options.streams)), sampling=_TOP_P, seed=-1)
     with run.attempt(f"{server.name}, warming up"):
-        steady_load(server.address, replace(warm_up, seconds=0, ramp_seconds=run.seconds_left / 2))
+        steady_load(
+            server.address, replace(warm_up, copies=False, seconds=0, ramp_seconds=run.seconds_left / 2)
+        )
     for index, (kind, load) in enumerate(loads):
         if server.has_ended:
             raise CheckError(f"it ended under load\n{server.end_of_log()}")

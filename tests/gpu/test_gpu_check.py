@@ -98,7 +98,7 @@ def test_each_server_gets_the_same_loads_and_each_figure_is_written_before_the_n
     timeless = [(to, replace(load, ramp_seconds=0)) for to, load, _ in bench.loads if not load.copies]
     *loads, drafting = ([load for to, load in timeless if to == name] for name in SERVERS)
     assert loads == loads[:1] * 4
-    assert drafting == loads[0][5:8]
+    assert drafting[1:] == loads[0][5:8]
     copying = [(to, load.callers) for to, load, _ in bench.loads if load.copies]
     assert copying == [(f"tokenwire-{name}", n) for name in ("bfloat16", "drafting") for n in (8, 1)]
     assert {next(loads[0][1].calls(n)).adapter for n in range(8)} == {f"lora-{n}" for n in range(8)}
