@@ -10,6 +10,8 @@ from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.cache.window import WindowCache
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.scheduler import Scheduler
+from tokenwire_server.engine.speculation import step_cost
+from tokenwire_server.engine.speculation.drafter import Drafter
 
 WINDOW = 20
 BREAKS_THE_MODEL = 3
@@ -48,7 +50,8 @@ class FakeRunner:
 
 def stepped_by_hand(block_count, max_running, step_tokens, speculate=False, window_count=0):
     windows = WindowCache(window_count, WINDOW, step_tokens) if window_count else None
-    scheduler = Scheduler(KVCache(block_count, windows=windows), max_running, step_tokens, speculate)
+    drafter = Drafter(step_cost.CPU) if speculate else None
+    scheduler = Scheduler(KVCache(block_count, windows=windows), max_running, step_tokens, drafter)
     return Engine(FakeRunner(block_count, window_count), scheduler)
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,19 +10,24 @@ from hypothesis import strategies as st
 from tests.support.jobs import byte_vocabulary, make_request
 from tests.support.runners import random_sequences
 from tokenwire_server.api.reply import Chunk
-from tokenwire_server.api.request import Envelope, Output
+from tokenwire_server.api.request import Constraint, Envelope, Output
+from tokenwire_server.decoding.constraints.grammar import grammar_of
+from tokenwire_server.decoding.constraints.guide import GrammarCompiler
 from tokenwire_server.decoding.generation_job import GenerationJob
 from tokenwire_server.engine.batch import blocks_for
 from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.cache.window import WindowCache, window_quota
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.scheduler import Scheduler
+from tokenwire_server.engine.speculation import step_cost
 from tokenwire_server.engine.speculation.draft_model import DraftModel
+from tokenwire_server.engine.speculation.drafter import Drafter
 
 CONTEXT = 320  # more than one segment of attention
 STEMS = [[], *random_sequences([40, 250])]
 # Replies of two tokens repeat themselves, so drafts are made; sampled, many of those are wrong.
 FEW_TOKENS = {10: 50.0, 11: 47.0}
+FORM = grammar_of(Constraint("regex", ["(name=[a-c]{2}; size=[0-9]; )+"]))
 
 requests = st.fixed_dictionaries(
     {
@@ -31,6 +37,7 @@ requests = st.fixed_dictionaries(
         "arrives": st.integers(0, 10),
         "tenant": st.sampled_from("ab"),
         "adapter": st.integers(0, 2),
+        "has_grammar": st.sampled_from([False, False, True]),
         "sampling": st.fixed_dictionaries(
             {
                 "max_new_tokens": st.sampled_from([1, 20, 60]),
@@ -67,7 +74,7 @@ def check_same_bits(
     """`runner_with(threads)` gives a runner, and `head_of(runner)` its head. Requests pick `adapters`."""
     seen = Counter()
 
-    def answers(requests, seen, threads, spare_blocks, fail_every, **limits):
+    def answers(requests, seen, threads, spare_blocks, fail_every, speculate, **limits):
         runner, blocks = runner_with(threads), blocks_for(CONTEXT) + spare_blocks
         states = 2 * limits["max_running"] + spare_blocks if runner.cache_spec.state_bytes else 0
         window, windows = runner.cache_spec.window, None
@@ -75,11 +82,11 @@ def check_same_bits(
             count = window_quota(window, limits["step_tokens"]) + 3 * spare_blocks
             windows = WindowCache(count, window, limits["step_tokens"])
         runner.allocate(blocks, states, windows.pool.size if windows else 0)
-        if limits["speculate"] and (drafting := head_of(runner) if head_of else draft_runner):
+        models = []
+        if speculate and (drafting := head_of(runner) if head_of else draft_runner):
             drafting.allocate(blocks)
-            limits["draft_model"] = DraftModel(
-                _Counted(drafting, seen), 0.05, 250, CONTEXT - 20, bool(head_of)
-            )
+            models.append(DraftModel(_Counted(drafting, seen), 0.05, 250, CONTEXT - 20, bool(head_of)))
+        limits["drafter"] = Drafter(step_cost.CPU, *models) if speculate else None
         scheduler = Scheduler(KVCache(blocks, rope_switch, states, windows), **limits)
         engine = Engine(
             _Flaky(runner, fail_every, seen), scheduler
@@ -90,6 +97,8 @@ def check_same_bits(
             for work in filter(lambda work: work.draft, step):
                 whole = work.sequence.computed == work.start + work.length
                 seen["right drafts" if whole else "wrong drafts"] += 1
+                if not models:
+                    seen[_origin(work)] += 1
             for request, (job, _) in zip(requests, jobs, strict=True):
                 if request["arrives"] == clock:
                     engine.submit(job)
@@ -104,12 +113,29 @@ def check_same_bits(
     @given(st.lists(requests, min_size=3, max_size=6), loads)
     def check(requests, load):
         alone = [answers([request], Counter(), **PLAIN)[0] for request in requests]
+        # A request that comes again is drafted from its first reply.
+        requests, alone = [*requests, requests[0] | {"arrives": 15}], [*alone, alone[0]]
         assert answers(requests, seen, **load) == alone
 
     check()
     drafts = {"right drafts", "wrong drafts"}
-    drafts |= {"draft model's steps"} if draft_runner or head_of else set()
+    drafts |= {"draft model's steps"} if draft_runner or head_of else {"own text", "other replies", "grammar"}
     assert set(+seen) == {"preemptions", "prefix hits", "failed steps", *drafts}
+
+
+def _origin(work):
+    """Where a draft from text must have come from."""
+    if work.sequence.generation.guide:
+        return "grammar"
+    known = work.sequence.tokens[: work.start + work.length - len(work.draft)]
+    return "own text" if set(work.draft) <= set(known) else "other replies"
+
+
+@cache
+def _guide():
+    """Compiled once, since that starts a process."""
+    vocabulary = byte_vocabulary().ending_at([1])
+    return GrammarCompiler(vocabulary, starts_text=False).compile(FORM, vocabulary, make_request().sampling)
 
 
 class _Counted:
@@ -144,4 +170,5 @@ def _job(request, adapters):
         envelope=Envelope("test", tenant=request["tenant"]),
         adapter=adapters[request["adapter"] % len(adapters)],
     )
-    return GenerationJob(adapted, byte_vocabulary(), delivered.append), delivered
+    guide = _guide().fork() if request["has_grammar"] else None
+    return GenerationJob(adapted, byte_vocabulary(), delivered.append, guide=guide), delivered

@@ -14,13 +14,7 @@ from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.persistent_batch import Work
 from tokenwire_server.engine.running_set import RunningSet
 from tokenwire_server.engine.sequence import Sequence
-from tokenwire_server.engine.speculation.draft_model import DraftModel
-from tokenwire_server.engine.speculation.prompt_lookup import (
-    BEST_CHANCE,
-    MAX_DRAFT_TOKENS,
-    PromptLookup,
-    least_useful_chance,
-)
+from tokenwire_server.engine.speculation.drafter import Drafter
 
 # A scored prompt token needs a whole row of logits, so a step takes few of them whatever its budget.
 MAX_SCORED_TOKENS = 128
@@ -63,14 +57,12 @@ class Scheduler:
         cache: KVCache,
         max_running: int,
         step_tokens: int,
-        speculate: bool = False,
-        draft_model: DraftModel | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         self.cache = cache
         self.running_set = RunningSet(cache, max_running)
         self._step_tokens = step_tokens
-        self._speculate = speculate
-        self._draft_model = draft_model
+        self.drafter = drafter
 
     def schedule(self) -> list[Work]:
         """The next step's work. Sequences that wait for a grammar mask or for their last token get none."""
@@ -92,8 +84,8 @@ class Scheduler:
             if sequence.job.scoring_prompt:
                 logit_count = min(count, max(0, start + count - sequence.first_scored_row))
             step.append(Work(sequence, start, count, logit_count))
-        if self._speculate and (drafts := self._drafts(step, budget.left)):
-            step = [work.with_draft(draft) if (draft := drafts.get(work.sequence)) else work for work in step]
+        if self.drafter:
+            step = self.drafter.add_drafts(step, budget.left, self.cache)
         # Group the rows by adapter, so that each adapter's weights are read once.
         return sorted(step, key=attrgetter("sequence.adapter_version"))
 
@@ -124,30 +116,3 @@ class Scheduler:
         # The tenant with the fewest streams goes first, so that no flood of short prompts holds up another's.
         for sequence in sorted(others, key=lambda s: (decoding[s.tenant], s.tokens_to_compute, s.number)):
             serve(sequence, budget.left)
-
-    def _drafts(self, step: list[Work], budget: int) -> dict[Sequence, list[int]]:
-        """Propose draft tokens: by prompt lookup first, which is free, and then from the draft model."""
-        least_chance = least_useful_chance(self._step_tokens - budget)
-        drafts, asked = dict[Sequence, list[int]](), dict[Sequence, int]()
-        for work in step if least_chance < BEST_CHANCE else ():  # in a larger step, no draft can pay
-            sequence, job = work.sequence, work.sequence.generation
-            is_decoding = work.start + sequence.recomputed + 1 == len(sequence.tokens)
-            if not (job and is_decoding and sequence.may_draft) or job.scoring_prompt or job.has_slow_masks:
-                continue
-            sequence.prompt_lookup = sequence.prompt_lookup or PromptLookup(sequence.tokens)
-            sequence.prompt_lookup.follow(sequence.tokens)
-            if not (sequence.prompt_lookup.has_match or self._draft_model):
-                continue
-            most = min(budget, self.cache.room_after(sequence), job.tokens_left - 1)
-            count = len(draft := sequence.prompt_lookup.draft(most, least_chance))
-            if self._draft_model and not draft:
-                count = min(most, MAX_DRAFT_TOKENS, self._draft_model.useful_tokens(sequence, least_chance))
-            if count > 0 and self.cache.extend(sequence, count):
-                budget -= count
-                if draft:
-                    drafts[sequence] = draft
-                else:
-                    asked[sequence] = count
-        if self._draft_model and asked:
-            drafts |= self._draft_model.draft(asked, least_chance)
-        return drafts

@@ -6,7 +6,6 @@ from tokenwire_server.decoding.job import Job
 from tokenwire_server.engine.batch import BLOCK_TOKENS
 from tokenwire_server.engine.cache.blocks import block_key, root_key
 from tokenwire_server.engine.speculation.draft_state import DraftState
-from tokenwire_server.engine.speculation.prompt_lookup import PromptLookup
 
 
 class Sequence:
@@ -35,7 +34,6 @@ class Sequence:
         adapter = job.request.adapter
         self.adapter_version = adapter.version if adapter else 0
         self.adapter_weights = adapter.weights if adapter else None
-        self.prompt_lookup: PromptLookup | None = None
         self.draft_state = DraftState()
         self.may_draft = True
         # Only the KVCache changes these.
@@ -78,13 +76,16 @@ class Sequence:
         """The random number for sampling the token after the last one, which may be a placeholder."""
         return self.generation.sampler.uniform(self.awaits_token) if self.generation else 0.0
 
+    @property
+    def root_key(self) -> bytes:
+        """Sequences share cached prefixes and earlier replies only if this is equal."""
+        return root_key(self.job.request.envelope.cache_scope, self.adapter_version, self.rope_offset)
+
     def prefix_key(self, index: int) -> bytes:
         """The prefix cache's key for its block `index`, which must be full."""
         keys = self.prefix_keys
         if not keys:
-            keys.append(
-                root_key(self.job.request.envelope.cache_scope, self.adapter_version, self.rope_offset)
-            )
+            keys.append(self.root_key)
         while len(keys) < index + 2:
             start = (len(keys) - 1) * BLOCK_TOKENS
             end = start + BLOCK_TOKENS

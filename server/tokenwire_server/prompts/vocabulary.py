@@ -64,7 +64,7 @@ def size_of(tokenizer: Any, model_rows: int) -> int:
 class Vocabulary:
     def __init__(self, tokenizer: Any, model_rows: int) -> None:
         self._tokenizer = tokenizer
-        self._decode = _decoder_of(tokenizer)
+        self._encode, self._decode = encoder_of(tokenizer), _decoder_of(tokenizer)
         tokens = tokenizer.get_vocab()
         ids = _ids_of(tokens, model_rows)
         # Ids from `size` up, and those in `gaps`, are rows of the model that no token stands for.
@@ -120,6 +120,11 @@ class Vocabulary:
         if token_id not in self._bytes:
             self._bytes[token_id] = self._find_bytes(token_id)
         return self._bytes[token_id]
+
+    def first_token_of(self, text: bytes) -> int | None:
+        """The token with which the tokenizer would start these bytes, in the middle of a text."""
+        token_ids = self._encode("\n" + text.decode(errors="ignore"), False)
+        return next((i for i in token_ids if i in self and text.startswith(self.bytes_of(i) or b"\0")), None)
 
     def text_of(self, token_id: int) -> str:
         return self.bytes_of(token_id).decode(errors="replace")

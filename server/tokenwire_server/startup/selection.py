@@ -17,6 +17,8 @@ from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.cache.window import WindowCache
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.scheduler import Scheduler
+from tokenwire_server.engine.speculation import step_cost
+from tokenwire_server.engine.speculation.drafter import Drafter
 from tokenwire_server.hf import placed
 from tokenwire_server.hf.backends.generate import GenerateBackend, ModelWrapper
 from tokenwire_server.hf.checkpoint import Checkpoint
@@ -145,13 +147,15 @@ def _start_batching(
         max_prompt_logprobs=capacity.context_tokens if scores_prompts else 0,
     )
     # Speculate only on the native runner: it is batch-invariant, so draft tokens cannot change the output.
-    speculate = config.speculation == "auto" and name == "native"
+    drafter = None
+    if config.speculation == "auto" and name == "native":
+        drafter = Drafter(step_cost.CPU, *filter(None, [verified.draft_model]))
     windows = None
     if capacity.window_count:
         windows = WindowCache(capacity.window_count, runner.cache_spec.window, capacity.span_tokens)
     rope_switch = rope.recompute_after(checkpoint.model_config)
     cache = KVCache(capacity.block_count, rope_switch, capacity.state_count, windows)
-    scheduler = Scheduler(cache, capacity.max_running, capacity.step_tokens, speculate, verified.draft_model)
+    scheduler = Scheduler(cache, capacity.max_running, capacity.step_tokens, drafter)
     # Without graphs the host is busy launching for most of a step, and running ahead would gain nothing.
     overlap = isinstance(runner, torch_runner.TorchRunner) and runner.graphs is not None
     engine = Engine(runner, scheduler, partial(gpu.check_usable, verified.gpus), overlap)

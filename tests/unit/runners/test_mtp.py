@@ -14,7 +14,9 @@ from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.scheduler import Scheduler
+from tokenwire_server.engine.speculation import step_cost
 from tokenwire_server.engine.speculation.draft_model import DraftModel
+from tokenwire_server.engine.speculation.drafter import Drafter
 from tokenwire_server.runners.cpu.mtp import NativeHead
 from tokenwire_server.runners.torch.mtp import TorchHead
 
@@ -89,7 +91,10 @@ def test_the_engine_feeds_it_rightly_and_shares_its_cache_only_within_a_scope(fa
     head = Head(model := random_family_model(family))
     served, drafting = runners("native", model, head, tmp_path)
     recorded, cache = Recorded(drafting), KVCache(BLOCKS, state_count=16 * (family != "glm4_moe"))
-    engine = Engine(served, Scheduler(cache, 2, 256, True, DraftModel(recorded, 0, 260, 1024, is_head=True)))
+    engine = Engine(
+        served,
+        Scheduler(cache, 2, 256, Drafter(step_cost.CPU, DraftModel(recorded, 0, 260, 1024, is_head=True))),
+    )
 
     def rows_read_first(prompt, **options):
         add(engine, prompt, 12, ignore_eos=True, **options)

@@ -1,1 +1,1 @@
-"""Speculative decoding: draft tokens from prompt lookup or from a draft model."""
+"""Speculative decoding: the sources of draft tokens, and the estimate of which of those pay."""

@@ -14,6 +14,7 @@ from tokenwire_server.api.request import Sampling
 from tokenwire_server.decoding.sampler_io import Draws, settings_of
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, Runner, Span, StepLogits
 from tokenwire_server.engine.sequence import Sequence
+from tokenwire_server.engine.speculation.draft import Draft, Reserve
 
 log = logging.getLogger(__name__)
 
@@ -42,14 +43,11 @@ class DraftModel:
         self._context_tokens = context_tokens
         self._prefix_keys: dict[int, bytes] = {}  # the prefix hash of each block that it has filled
 
-    def useful_tokens(self, sequence: Sequence, least_chance: float) -> int:
-        """The most draft tokens for the sequence in this step; 0 if even one is unlikely to pay."""
-        if not sequence.draft_state.begin_step(sequence.tokens) > least_chance + self._cost:
-            return 0
-        return max(0, self._context_tokens - len(sequence.tokens)) if len(sequence.tokens) > self._lag else 0
-
-    def draft(self, most: Mapping[Sequence, int], least_chance: float) -> dict[Sequence, list[int]]:
-        """Up to `most` tokens for each sequence, which must hold the blocks for them."""
+    def draft(
+        self, most: Mapping[Sequence, int], least_chance: float, reserve: Reserve
+    ) -> dict[Sequence, Draft]:
+        wanted = {s: min(count, self._useful_tokens(s, least_chance)) for s, count in most.items()}
+        most = {sequence: count for sequence, count in wanted.items() if count and reserve(sequence, count)}
         try:
             self._propose({sequence: most[sequence] for sequence in self._caught_up([*most])}, least_chance)
         except Exception as error:
@@ -57,6 +55,12 @@ class DraftModel:
             for sequence in most:
                 sequence.draft_state.give_up()
         return {sequence: sequence.draft_state.likely(least_chance) for sequence in most}
+
+    def _useful_tokens(self, sequence: Sequence, least_chance: float) -> int:
+        """The most draft tokens for the sequence in this step; 0 if even one is unlikely to pay."""
+        if not sequence.draft_state.begin_step(sequence.tokens) > least_chance + self._cost:
+            return 0
+        return max(0, self._context_tokens - len(sequence.tokens)) if len(sequence.tokens) > self._lag else 0
 
     def _caught_up(self, sequences: list[Sequence]) -> list[Sequence]:
         """The sequences whose uncomputed tokens fit the budget. The next one is prefilled with the rest."""

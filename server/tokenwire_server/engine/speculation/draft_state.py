@@ -2,7 +2,7 @@
 
 import math
 
-from tokenwire_server.engine.speculation.prompt_lookup import BEST_CHANCE
+from tokenwire_server.engine.speculation.draft import BEST_CHANCE, Draft
 
 _FIRST_CHANCE, _FIRST_CONFIDENCE = 0.6, 0.5
 _LEARNING_RATE = 0.08
@@ -46,9 +46,10 @@ class DraftState:
         self._chances.append(chance * (self._chances or [1])[-1])
         return self._chances[-1] * self._chance
 
-    def likely(self, least_chance: float) -> list[int]:
+    def likely(self, least_chance: float) -> Draft:
         """The draft tokens that are likely enough to be worth a row of the served model's step."""
-        return self.tokens[: sum(chance > least_chance for chance in self._chances)]
+        count = sum(chance > least_chance for chance in self._chances[: len(self.tokens)])
+        return Draft(self.tokens[:count], self._chances[:count])
 
     def give_up(self) -> None:
         self.tokens, self._chance = [], math.nan  # NaN fails every threshold, so drafting never resumes

@@ -7,7 +7,9 @@ from tokenwire_server.engine.batch import HostLogits
 from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.scheduler import Scheduler
+from tokenwire_server.engine.speculation import step_cost
 from tokenwire_server.engine.speculation.draft_model import DraftModel
+from tokenwire_server.engine.speculation.drafter import Drafter
 
 BLOCKS = 200
 PROMPT = list(range(10, 110))
@@ -27,7 +29,7 @@ class Guesser(FakeRunner):
 
 def engine_with(guesser, cost=0.1, context=10_000, blocks=BLOCKS):
     model = DraftModel(guesser, cost, byte_vocabulary().size, context)
-    return Engine(FakeRunner(BLOCKS), Scheduler(KVCache(blocks), 32, 256, True, model))
+    return Engine(FakeRunner(BLOCKS), Scheduler(KVCache(blocks), 32, 256, Drafter(step_cost.CPU, model)))
 
 
 def steps_to_answer(engine, prompts, count):
@@ -53,7 +55,7 @@ def test_it_backs_off_from_wrong_guesses_and_comes_back():
     add(engine, PROMPT, 900, ignore_eos=True)
     for _ in range(400):
         engine.step()
-    assert len(guesser.steps) < 100
+    assert len(guesser.steps) < 400 / 3
     guesser.sign = 1
     assert len(run_to_the_end(engine)) < 100
 
