@@ -1,6 +1,6 @@
 """A fixed table that remembers, for each context, the usual outcome and how often it came."""
 
-import numpy as np
+from array import array
 
 SLOTS = 2**18
 _MEMORY = 32  # outcomes; older ones fade, so that the table follows a change in the traffic
@@ -11,9 +11,8 @@ class Tally:
     """A context is a 64-bit hash. It has one possible slot, and takes that from whichever was there."""
 
     def __init__(self) -> None:
-        self._keys, self._outcomes, self._hits, self._seen = (
-            np.zeros(SLOTS, dtype).data for dtype in (np.int64, np.int32, np.float32, np.float32)
-        )
+        self._keys, self._outcomes = array("q", [0]) * SLOTS, array("i", [0]) * SLOTS
+        self._hits, self._seen = array("f", [0.0]) * SLOTS, array("f", [0.0]) * SLOTS
 
     def get(self, key: int) -> tuple[int, float, float] | None:
         """The usual outcome, how often it came, and how often the context did."""
