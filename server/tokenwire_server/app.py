@@ -13,8 +13,8 @@ from pathlib import Path
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.resources import return_freed_memory
 from tokenwire_server.config.settings import Config
-from tokenwire_server.engine.backend import CLOSE_SECONDS
 from tokenwire_server.serving.link.client import ENDED
+from tokenwire_server.serving.link.engines import Engines
 from tokenwire_server.serving.link.process import EngineProcess
 from tokenwire_server.serving.memory.buffers import Buffers
 from tokenwire_server.serving.service import Service
@@ -56,8 +56,8 @@ class App:
         check_exposure(config)
         self._on_ready = on_ready
         self._config = config
-        self._process = process
-        self._service = service = Service(config, process.pid)
+        self.engines = Engines(process, config.stuck_seconds)
+        self._service = service = Service(config, self.engines)
         certificates = Certificates(config) if config.tls_cert else None
         self._reporter = Reporter(service.metrics, config.otlp_endpoint)
         service.metrics.registry.register(DROPPED_LINES)
@@ -98,7 +98,7 @@ class App:
             await self._drain()
             await asyncio.gather(*(port.stop() for port in ports))
             await self._calls.wait_until_reported(_REPORT_SECONDS)
-            await self._service.engine.close(CLOSE_SECONDS)
+            await self.engines.close()
             await asyncio.to_thread(self._reporter.close)
 
     async def _drain(self) -> None:
@@ -116,9 +116,8 @@ class App:
 
     async def _serve(self) -> None:
         """Wait for the model, and then watch its backend. Raises if the engine process ends."""
-        started, engine = time.monotonic(), self._service.engine
-        await engine.connect(self._process.connection, self._config)
-        await engine.loaded()
+        started, engine = time.monotonic(), self.engines.current
+        await self.engines.load(engine, self._config)
         if engine.serving:
             await self._report_health()
             sample = _sample_command(self.address, self._config, engine.serving.info.task)
@@ -127,16 +126,15 @@ class App:
             await self._watch()
         self._service.set_fault(ENDED)
         await self._report_health()
-        raise StartupError(f"{ENDED} {await asyncio.to_thread(self._process.end)}")
+        raise StartupError(f"{ENDED} {await self.engines.ending(self.engines.current)}")
 
     async def _watch(self) -> None:
-        """Keep liveness in step with the backend, until the engine process ends."""
-        engine = self._service.engine
+        """Keep liveness in step with the backend, until the current engine process ends."""
         for tick in count(1):
             with suppress(TimeoutError):
-                await asyncio.wait_for(engine.ended.wait(), _WATCH_SECONDS)
-            await engine.refresh_status()
-            if engine.ended.is_set():
+                await asyncio.wait_for(self.engines.current.ended.wait(), _WATCH_SECONDS)
+            await self.engines.refresh_status()
+            if self.engines.current.ended.is_set():
                 return
             if tick % _TICKS_BETWEEN_TRIMS == 0:  # return a burst's memory to the OS
                 asyncio.get_running_loop().run_in_executor(None, return_freed_memory)
@@ -146,7 +144,7 @@ class App:
                 await self._report_health()
 
     def _fault(self) -> str:
-        engine = self._service.engine
+        engine = self.engines.current
         if not engine.status.alive:
             return "the backend has died"
         if engine.stalled_seconds > (limit := self._config.stuck_seconds):

@@ -85,7 +85,7 @@ async def _serve(config: "Config", process: EngineProcess, on_ready: Callable[["
 
     def stop() -> None:
         if app.stopping.is_set():  # a second signal does not wait for the drain
-            process.end()
+            app.engines.kill()
             _exit(130)
         app.stopping.set()
 

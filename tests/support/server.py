@@ -72,6 +72,7 @@ class EngineThread:
     pid = None
 
     def __init__(self, deploy):
+        self._deploy = deploy
         self.connection, theirs = socket.socketpair()
         commands = theirs.makefile("rb")
         self.host = EngineHost(commands, Outbox(theirs))
@@ -81,6 +82,9 @@ class EngineThread:
                 self.host.run(deploy)
 
         threading.Thread(target=main, daemon=True).start()
+
+    def another(self):
+        return EngineThread(self._deploy)
 
     def end(self):
         self.connection.close()
@@ -115,7 +119,7 @@ class Server:
         self.channel = grpc.insecure_channel(self.address)
         self.stub = inference_pb2_grpc.InferenceServiceStub(self.channel)
         if wait:
-            wait_until(lambda: self.ended.done() or self._app._service.engine.serving)
+            wait_until(lambda: self.ended.done() or self._app.engines.current.serving)
             if self.ended.done():
                 self.ended.result()
 
@@ -133,17 +137,22 @@ class Server:
             self._loop.call_soon_threadsafe(self._app.stopping.set)
 
     @property
+    def host(self):
+        engines = self._app.engines
+        return engines._processes[engines.current].host
+
+    @property
     def backend(self):
-        return self._engine.host.deployment.backend
+        return self.host.deployment.backend
 
     @property
     def adapter_registry(self):
-        return self._engine.host.deployment.adapter_registry
+        return self.host.deployment.adapter_registry
 
     @property
     def open_calls(self):
         """The calls that either end of the link still has."""
-        return max(len(self._app._service._admission.open), len(self._engine.host._calls))
+        return max(len(self._app._service._admission.open), len(self.host._calls))
 
     def release_after(self, steps, calls):
         """Let a held step go once the backend has that many jobs, so that they run together."""
@@ -178,16 +187,16 @@ class Server:
             undo = lambda: delattr(runner, "run")  # noqa: E731
         else:
             undo = self.backend._wrapper._model.register_forward_pre_hook(lambda *_: steps()).remove
-        submit = self.backend.submit
+        backend, submit = self.backend, self.backend.submit  # a reload changes `self.backend`
 
         def counted_submit(job):
             submit(job)
             steps.submitted += 1
 
-        self.backend.submit = counted_submit
+        backend.submit = counted_submit
         try:
             yield steps
         finally:
-            del self.backend.submit
+            del backend.submit
             steps.released.set()
             undo()

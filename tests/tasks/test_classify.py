@@ -218,7 +218,7 @@ def test_an_adapter_loads_in_the_middle_of_anothers_pass(encoder):
 
     with server.backend._runner_for("b").model.base_model.register_forward_pre_hook(hold):
         during, _ = at_once(partial(server.client.classify, ["Hi"], adapter="b"), load)
-    [pooled] = ask_pooled(server._engine.host.deployment, "c", ["Hi"]).results
+    [pooled] = ask_pooled(server.host.deployment, "c", ["Hi"]).results
     server.adapter_registry.unload("c")
     expected = [scores_of(model, encoder_tokenizer()("Hi")) for model in models]
     assert (pooled.values, during.classifications[0].scores) == (close(expected[0]), close(expected[1]))

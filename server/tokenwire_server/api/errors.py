@@ -65,7 +65,7 @@ class ForbiddenError(RequestError):
 
 
 class NoRoomError(RequestError):
-    """The server is at --max-adapters. Unlike overload, waiting does not help."""
+    """The server is at --max-adapters, or has no memory for a reload. Unlike overload, retrying is no use."""
 
     status = "FAILED_PRECONDITION"
 
@@ -148,6 +148,10 @@ class StartupError(_PortableError):
 class ListenError(StartupError):
     def __init__(self, address: str) -> None:
         super().__init__(f"cannot listen on {address}: it is in use, or not this machine's")
+
+
+class NoMemoryError(StartupError):
+    """A model's weights exceed the free memory."""
 
 
 class LoadError(StartupError):

@@ -7,6 +7,7 @@ from typing import Any
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.api.request import Options
 from tokenwire_server.config import values
+from tokenwire_server.config.predecessor import Predecessor
 from tokenwire_server.config.values import count, switch
 
 PROMPT_PLACEHOLDER = "{prompt}"
@@ -172,6 +173,8 @@ class Config:
     # The TOML file's tables.
     defaults: Options = field(default_factory=Options)
     fixed: Options = field(default_factory=Options)
+
+    predecessor: Predecessor | None = field(default=None, repr=False)  # set by a reload
 
     def __post_init__(self) -> None:
         names = [name for name, _ in self.adapter]

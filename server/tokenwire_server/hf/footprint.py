@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from tokenwire_server.api.errors import StartupError
+from tokenwire_server.api.errors import NoMemoryError
 from tokenwire_server.config.resources import available_memory, return_freed_memory
 from tokenwire_server.hf.quantized.methods import FP8_KINDS, UNPACKED_KIND
 from tokenwire_server.models.weights import mxfp4
@@ -36,7 +36,7 @@ def check_fits_in_memory(needed: float | None, quantization: str) -> None:
     return_freed_memory()  # a path that failed may have just dropped a copy of the model
     if needed and needed > (free := available_memory()):
         advice = "" if quantization else ", or try --quantize int8, int4 or nf4"
-        raise StartupError(
+        raise NoMemoryError(
             f"the model's weights need at least {needed / 2**30:.1f} GiB, and {free / 2**30:.1f} GiB of "
             f"memory is free; give it more{advice}"
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.pooling import Pooling
+from tokenwire_server.config.predecessor import Shape
 from tokenwire_server.hf.module_tree import ModuleTree
 from tokenwire_server.hf.pooling import heads
 from tokenwire_server.hf.saved import SavedModel
@@ -39,6 +40,7 @@ class ModelMetadata:
     saved_fingerprint: str  # of the base's files
     base_fingerprint: str  # of the base as it was loaded
     fingerprint: str  # with the served adapter
+    shape: Shape | None = None  # None if the server cannot reload
     changed_base: Sequence[str] = ()  # how the served adapter has made the base unfit for other adapters
     on_towers: AdapterFiles | None = None  # the part of the served adapter that text does not pass through
     is_tower_only: bool = False  # the served adapter has no other part
@@ -85,6 +87,7 @@ def metadata_of(
         saved_fingerprint=of_files,
         base_fingerprint=fingerprint,
         fingerprint=adapted_fingerprint(fingerprint, as_saved) if as_saved else fingerprint,
+        shape=saved.shape,
         on_towers=as_saved and as_saved.only(tree.is_left_out),
         is_tower_only=bool(as_saved and not adapter),
         bidirectional_tokens=bidirectional_tokens(saved.model_config, sources.all) if takes_images else 0,

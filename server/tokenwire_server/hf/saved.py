@@ -13,6 +13,7 @@ from transformers import AutoConfig
 
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.api.pooling import Task
+from tokenwire_server.config.predecessor import Shape
 from tokenwire_server.config.settings import Config
 from tokenwire_server.hf.architecture import model_class, skeleton_of
 from tokenwire_server.hf.footprint import check_fits_in_memory, weight_bytes
@@ -57,6 +58,7 @@ class SavedModel:
     tokenizer: Any
     context_tokens: int
     plan: LoadPlan
+    shape: Shape | None  # None if the server cannot reload
 
 
 def open_model(sources: CheckpointSources, config: Config) -> SavedModel:
@@ -79,11 +81,14 @@ def open_model(sources: CheckpointSources, config: Config) -> SavedModel:
         if head == "classify":
             heads.fit_config_to_adapter(model_config, adapter, tokenizer)
     plan = _plan(loader, model_config, config)
+    shape = Shape.of(task, model_config.model_type, plan.skeleton, tokenizer) if config.adapter_root else None
+    if shape and config.predecessor:
+        config.predecessor.shape.check_same(shape)
     download_weights(sources.weights)
     # cuDNN's attention makes a plan for each new length, and every step has one.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return SavedModel(
-        config, sources, stamps, task, head, adapter, model_config, loader, tokenizer, context, plan
+        config, sources, stamps, task, head, adapter, model_config, loader, tokenizer, context, plan, shape
     )
 
 

@@ -60,6 +60,11 @@ def free_bytes(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
+def held_bytes(device: torch.device) -> int:
+    """The device's memory that torch holds for this process, with its cached blocks."""
+    return torch.cuda.memory_reserved(device)
+
+
 def check_usable(devices: Iterable[torch.device]) -> None:
     """Raise DeviceLostError after a sticky CUDA error, such as an illegal address."""
     for device in filter(is_gpu, devices):

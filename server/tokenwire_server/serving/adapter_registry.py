@@ -2,15 +2,22 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, count
+from itertools import chain
 from pathlib import Path
 
-from tokenwire_server.api.errors import ForbiddenError, InvalidRequestError, NoRoomError, UnsupportedError
+from tokenwire_server.api.errors import (
+    ForbiddenError,
+    InvalidRequestError,
+    LoadError,
+    NoRoomError,
+    UnsupportedError,
+)
 from tokenwire_server.api.limits import check_size
 from tokenwire_server.api.reply import AdapterInfo, ModelInfo
 from tokenwire_server.config import values
+from tokenwire_server.config.predecessor import KeptAdapter, Predecessor
 from tokenwire_server.config.settings import HUB_PREFIX, Config
 from tokenwire_server.engine.backend import Backend
 from tokenwire_server.models.files.parents import readable_paths, run_folders
@@ -27,6 +34,7 @@ _MAX_SOURCE_BYTES = 1024
 class Entry:
     preparer: RequestPreparer
     info: AdapterInfo | None = None
+    digest: str = ""  # of a named adapter's weights and config, without its base
 
     def card(self) -> ModelCard:
         preparer, vocabulary = self.preparer, self.preparer.vocabulary
@@ -59,7 +67,7 @@ class AdapterRegistry:
             self._models = ServedModels(Entry(served), None, str(error))
         self._read = read
         self._config = config
-        self._versions = count(SERVED_VERSION + 1)
+        self.last_version = SERVED_VERSION
         self._changing = threading.Lock()
 
     def cards(self) -> ServedModels[ModelCard]:
@@ -78,7 +86,8 @@ class AdapterRegistry:
             limit, named = self._config.max_adapters, self._models.named
             if name not in named and len(named) >= limit:
                 raise NoRoomError(f"the server holds {limit} adapters, which is its limit; unload one first")
-            entry = self._read(name, source, next(self._versions))
+            self.last_version += 1
+            entry = self._read(name, source, self.last_version)
             self._models = replace(self._models, named={**named, name: entry})
         assert entry.info
         log.info("loaded the adapter %r from %r as version %d", name, source, entry.info.version)
@@ -90,6 +99,23 @@ class AdapterRegistry:
             named = {other: entry for other, entry in self._models.named.items() if other != name}
             self._models = replace(self._models, named=named)
         log.info("unloaded the adapter %r", name)
+
+    def kept(self) -> list[KeptAdapter]:
+        named = self._models.named
+        return [KeptAdapter(name, one.info.source, one.digest) for name, one in named.items() if one.info]
+
+    def take_over(self, predecessor: Predecessor) -> None:
+        """Load the adapters that were served before a reload. Raises if one is no longer what it was."""
+        self.last_version = predecessor.last_adapter_version
+        for name, source, digest in predecessor.adapters:
+            try:
+                self.load(name, source)
+                if self._models.named[name].digest != digest:
+                    raise LoadError("its files have changed since it was loaded")
+            except LoadError as error:
+                raise LoadError(
+                    f"the adapter {name!r} cannot be kept, so load or unload it: {error}"
+                ) from None
 
     def allowed_source(self, source: str) -> str:
         """Resolve a caller's source to a folder or hub id within --adapter-root, following symlinks."""
@@ -130,3 +156,5 @@ class Deployment:
     adapter_registry: AdapterRegistry
     backend: Backend
     info: ModelInfo
+    successor_config: Callable[[str], Config]  # for a reload from a caller's source
+    changes: Sequence[str]  # after a reload, what differs from the old model beside the weights

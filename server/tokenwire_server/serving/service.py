@@ -4,13 +4,21 @@ import asyncio
 import logging
 import pickle
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import AbstractContextManager, aclosing, closing, suppress
+from contextlib import AbstractContextManager, ExitStack, aclosing, closing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from tokenwire_server.api.conversation import Chat
-from tokenwire_server.api.errors import InternalError, RequestError, UnavailableError
+from tokenwire_server.api.errors import (
+    InternalError,
+    InvalidRequestError,
+    NoMemoryError,
+    NoRoomError,
+    RequestError,
+    StartupError,
+    UnavailableError,
+)
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.api.pooling import Task, check_task
 from tokenwire_server.api.prefill import CandidateScore, Pooled, PoolRequest, Results, ScoreRequest
@@ -19,7 +27,7 @@ from tokenwire_server.api.request import Input, RawRequest
 from tokenwire_server.config.settings import Config
 from tokenwire_server.serving.admission import Admission
 from tokenwire_server.serving.link import messages
-from tokenwire_server.serving.link.client import EngineClient
+from tokenwire_server.serving.link.engines import Engines
 from tokenwire_server.serving.mailbox import Mailbox
 from tokenwire_server.serving.memory import estimates
 from tokenwire_server.serving.prepare.image_encoding import images_of
@@ -39,17 +47,21 @@ def _pool_for(source: Input, compiles: bool = False) -> messages.Pool:
 class Service:
     """The inference service. It runs on the event loop, and exists before the model so ports open at once."""
 
-    def __init__(self, config: Config, engine_pid: int | None) -> None:
-        self.engine = EngineClient()
+    def __init__(self, config: Config, engines: Engines) -> None:
+        self.engines = engines
         self.fault = ""  # why the backend cannot work
         self.leaving = False  # shutting down: not ready, but calls are accepted until the drain begins
-        self.metrics = Metrics(config, self._state, engine_pid)
+        self.metrics = Metrics(config, self._state, engines.pids)
         self._draining = False
         self._admission = Admission()
+        self._reloading = asyncio.Lock()
+        self._changing = (
+            asyncio.Lock()
+        )  # an adapter that changed during a reload would be lost with the old model
 
     @property
     def ready(self) -> bool:
-        return self.engine.serving is not None and not (self.fault or self.leaving)
+        return self.engines.current.serving is not None and not (self.fault or self.leaving)
 
     def info(self) -> ModelInfo:
         return self._serving().info
@@ -67,8 +79,9 @@ class Service:
 
     async def decode(self, token_ids: Sequence[int], record: Record) -> str:
         """The text of a prompt that has been served. Every adapter has the same vocabulary."""
-        assert self.engine.serving
-        work = messages.Decode(token_ids, self.engine.serving.info.default_output.skip_special_tokens)
+        serving = self.engines.of(record).serving
+        assert serving
+        work = messages.Decode(token_ids, serving.info.default_output.skip_special_tokens)
         text: str = await self._ask_without_a_slot(work, "tokenize", record)
         return text
 
@@ -107,14 +120,35 @@ class Service:
         return await self._prefilled(task, request, record)
 
     async def load_adapter(self, name: str, source: str, record: Record) -> AdapterInfo:
-        self._serving()
-        change = messages.LoadAdapter(name, source)
-        adapter: AdapterInfo = await self._ask_without_a_slot(change, "adapters", record)
+        async with self._changing:
+            adapter: AdapterInfo = await self._administer(messages.LoadAdapter(name, source), record)
         return adapter
 
     async def unload_adapter(self, name: str, record: Record) -> None:
-        self._serving()
-        await self._ask_without_a_slot(messages.UnloadAdapter(name), "adapters", record)
+        async with self._changing:
+            await self._administer(messages.UnloadAdapter(name), record)
+
+    async def reload(self, source: str, record: Record) -> messages.Serving:
+        """Serve another checkpoint. Reloads take turns, so that no more than two models are in memory."""
+        async with self._reloading:
+            await self.engines.wait_until_drained()
+            async with self._changing:
+                with ExitStack() as planning:  # or this call would keep the old engine from ending
+                    config = await self._administer(
+                        messages.PlanReload(source), replace(record, on_end=planning)
+                    )
+                try:
+                    serving = await self.engines.replace(config, record.request_id)
+                except NoMemoryError as error:
+                    raise NoRoomError(str(error)) from None
+                except StartupError as error:
+                    log.warning("keeping the old model: %s", error)
+                    raise InvalidRequestError("source", str(error)) from None
+        info, changes = serving.info, ", ".join(serving.changes) or "nothing"
+        log.info(
+            "now serving %r as %s; beside the weights, changed: %s", info.model, info.fingerprint, changes
+        )
+        return serving
 
     def set_fault(self, fault: str) -> None:
         """Record a backend fault, or clear it with "". A fault ends open calls, so callers can fail over."""
@@ -162,6 +196,10 @@ class Service:
         mailbox.remote.start()
         return prepared.prompt_ids
 
+    async def _administer(self, work: messages.Admin, record: Record) -> Any:
+        self._serving()
+        return await self._ask_without_a_slot(work, "adapters", record)
+
     async def _ask_without_a_slot(self, work: messages.Work, pool: messages.Pool, record: Record) -> Any:
         with closing(Mailbox()) as mailbox:
             return await self._ask(mailbox, work, pool, "", record)
@@ -177,7 +215,7 @@ class Service:
         tenant = "" if pool == "adapters" else record.tenant  # one tenant's tasks run in order
         with record.reservation.borrowed(len(data), "the request"):
             opened = messages.Open(data, pool, tenant, adapter, record.request_id[:MAX_LABEL_BYTES])
-            mailbox.remote = self.engine.open(
+            mailbox.remote = self.engines.of(record).open(
                 opened, record.reservation, partial(self._receive, mailbox, record)
             )
             del data, opened
@@ -207,17 +245,17 @@ class Service:
     def _serving(self) -> messages.Serving:
         if self._draining:
             raise UnavailableError("the server is shutting down")
-        if self.engine.serving is None or self.fault:
+        if (serving := self.engines.current.serving) is None or self.fault:
             raise UnavailableError(self.fault or "the model is still loading")
-        return self.engine.serving
+        return serving
 
     def _admitted(self, record: Record) -> AbstractContextManager[Mailbox]:
         info = self.info()
         return self._admission.admit(record.tenant, info.execution.max_running, info.max_queued)
 
     def _state(self) -> State:
-        if self.engine.serving is None:
+        if (serving := self.engines.current.serving) is None:
             return State()
-        stats = self.engine.status.stats
+        stats = self.engines.stats()
         waiting = max(0, self._admission.unfinished - stats.running)
-        return State(self.ready, waiting, stats, self.engine.serving.models.names())
+        return State(self.ready, waiting, stats, serving.models.names())

@@ -141,7 +141,8 @@ class AdapterLoader:
                 tokenizer, generation, adapter, fingerprint, sources.all, images, pooling
             )
         rank = max((update.rank for update in updates.values()), default=on_tower.rank if on_tower else 0)
-        return Entry(preparer, AdapterInfo(name, location, version, rank, size))
+        info = AdapterInfo(name, location, version, rank, size)
+        return Entry(preparer, info, adapted_fingerprint("", files))
 
     def _read_base_files(self) -> None:
         """Read what later adapters need of the base now, even if the served adapter brings its own."""

@@ -23,6 +23,7 @@ from tokenwire_server.serving.prepare.generate import RequestPreparer
 from tokenwire_server.serving.prepare.pool import prepare_pooling, sample_input
 from tokenwire_server.startup.adapter_loader import AdapterLoader
 from tokenwire_server.startup.selection import StartedBackend, start_backend
+from tokenwire_server.startup.succession import Succession
 
 log = logging.getLogger(__name__)
 
@@ -39,18 +40,22 @@ def deploy(config: Config) -> Deployment:
         started.metadata.stamps.check_unchanged()
         loader = AdapterLoader(started, config)
         registry = AdapterRegistry(loader.served, loader.read_adapter, config, loader.base)
-        for name, source in config.adapter:
+        if config.predecessor:
+            registry.take_over(config.predecessor)
+        for name, source in () if config.predecessor else config.adapter:
             try:
                 registry.load(name, source)
             except LoadError as error:
                 raise LoadError(f"--adapter {name}: {error}") from None
         end_compute_threads()
         _warm_up(started.backend, registry.preparer(""))
+        info = _info(started, registry.preparer(""), config)
+        succession = Succession(config, started.metadata, info, registry)
+        changes = succession.changes()
     except BaseException:
         started.backend.close()
         raise
 
-    info = _info(started, registry.preparer(""), config)
     execution = info.execution
     log.info(
         "serving %s in %s on %s with %d threads and a context of %d tokens: %s",
@@ -61,7 +66,7 @@ def deploy(config: Config) -> Deployment:
         execution.context_tokens,
         execution.reason,
     )
-    return Deployment(registry, started.backend, info)
+    return Deployment(registry, started.backend, info, succession.successor_config, changes)
 
 
 def _warm_up(backend: Backend, preparer: RequestPreparer) -> None:

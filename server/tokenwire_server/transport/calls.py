@@ -49,7 +49,7 @@ class Calls:
         try:
             identify = self._keys.admin_key_name if admin else self._keys.inference_key_name
             record.key_name = identify(headers.get("authorization", ""))
-            with record.reservation.open(self._buffers, record.principal):
+            with record.reservation.open(self._buffers, record.principal), record.on_end:
                 yield record
         except RequestError as error:
             record.status = error.status

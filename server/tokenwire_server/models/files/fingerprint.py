@@ -63,7 +63,11 @@ def adapted_fingerprint(base: str, adapter: AdapterFiles) -> str:
 def with_settings(fingerprint: str, *settings: object) -> str:
     """A fingerprint that also covers these values: JSON's types, sets, bytes and dataclasses."""
     sampled, _, whole = fingerprint.partition("-")
-    return fingerprint and f"{sampled}-{_combined(whole, json.dumps(_plain(settings), sort_keys=True))}"
+    return fingerprint and f"{sampled}-{_combined(whole, _written(settings))}"
+
+
+def digest_of(setting: object) -> str:
+    return _combined(_written(setting))
 
 
 def without_provenance(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,6 +97,10 @@ def sentence_modules(sources: Iterable[Source]) -> list[object]:
             for folder in filter(None, (module["path"] for module in json.loads(listed))):
                 parts += [source.read_spare(f"{folder}/config.json"), module_weights(source, folder)]
     return parts
+
+
+def _written(value: object) -> str:
+    return json.dumps(_plain(value), sort_keys=True)
 
 
 def _plain(value: Any) -> Any:

@@ -150,7 +150,9 @@ class EngineHost:
         info = self.deployment.info
         if info.pooling:  # leave out the head's weights, which the front end does not need
             info = replace(info, pooling=replace(info.pooling, steps=()))
-        self._outbox.put(m.NO_CALL, m.Serving(info, self.deployment.adapter_registry.cards()))
+        self._outbox.put(
+            m.NO_CALL, m.Serving(info, self.deployment.adapter_registry.cards(), self.deployment.changes)
+        )
 
     def _carry_out(self, number: int, command: m.Command) -> None:
         call = self._calls.get(number)
@@ -196,6 +198,11 @@ class EngineHost:
                 return preparer.vocabulary.decode(token_ids, skip_special_tokens)
             case m.LoadAdapter() | m.UnloadAdapter():
                 return self._change_adapters(work)
+            case m.PlanReload(source):
+                try:
+                    return self.deployment.successor_config(source)
+                except LoadError as error:
+                    raise InvalidRequestError("source", str(error)) from None
 
     def _change_adapters(self, change: m.LoadAdapter | m.UnloadAdapter) -> object:
         registry, loaded = self.deployment.adapter_registry, None

@@ -59,9 +59,14 @@ class UnloadAdapter(NamedTuple):
     name: str
 
 
-Work = (
-    RawRequest | ScoreRequest | PoolRequest | Tokenize | TokenizeBare | Decode | LoadAdapter | UnloadAdapter
-)
+class PlanReload(NamedTuple):
+    """Answered with the Config of the engine process that is to take over."""
+
+    source: str
+
+
+Admin = LoadAdapter | UnloadAdapter | PlanReload
+Work = RawRequest | ScoreRequest | PoolRequest | Tokenize | TokenizeBare | Decode | Admin
 
 
 class Open(NamedTuple):
@@ -129,6 +134,7 @@ class Serving(NamedTuple):
 
     info: ModelInfo
     models: ServedModels[ModelCard]
+    changes: Sequence[str]  # see Deployment
 
 
 class Logged(NamedTuple):

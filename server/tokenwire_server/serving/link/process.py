@@ -18,6 +18,7 @@ class EngineProcess:
     """The engine process leads a process group: a terminal's Ctrl-C misses it, and its children end too."""
 
     def __init__(self, module: str = ENGINE_MODULE) -> None:
+        self._module = module
         self.connection, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -27,6 +28,9 @@ class EngineProcess:
                 process_group=0,
             )
         self.pid: int | None = self._process.pid
+
+    def another(self) -> "EngineProcess":
+        return EngineProcess(self._module)
 
     def end(self) -> str:
         """Kill what is left of the group, wait for the process, and say how it ended."""

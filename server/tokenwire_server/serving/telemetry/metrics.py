@@ -1,9 +1,12 @@
 """Prometheus metrics. Their names and labels are public."""
 
+import os
 import time
 from collections import Counter as Tally
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -34,30 +37,36 @@ class State:
 
 
 class _Processes(Collector):
-    """Prometheus' `process_*` metrics, with the engine process's memory and CPU time added in."""
+    """Prometheus' `process_*` metrics, with the engine processes' memory and CPU time added in."""
 
-    def __init__(self, engine_pid: int | None) -> None:
+    def __init__(self, engine_pids: Callable[[], Sequence[int]]) -> None:
         self._front = ProcessCollector(registry=None)
-        self._engine = ProcessCollector(pid=lambda: engine_pid, registry=None) if engine_pid else None
+        self._engine_pids = engine_pids
 
     def collect(self) -> Iterator[Metric]:
-        theirs = {each.name: each.samples[0].value for each in self._engine.collect()} if self._engine else {}
+        ended = os.times()  # keeps the counter from falling when a reload ends a process
+        theirs = defaultdict(float, process_cpu_seconds=ended.children_user + ended.children_system)
+        for pid in self._engine_pids():
+            for metric in ProcessCollector(pid=partial(int, pid), registry=None).collect():
+                theirs[metric.name] += metric.samples[0].value
         for metric in self._front.collect():
             if metric.name.endswith(("memory_bytes", "cpu_seconds")):
-                total = metric.samples[0].value + theirs.get(metric.name, 0)
+                total = metric.samples[0].value + theirs[metric.name]
                 metric.samples = [metric.samples[0]._replace(value=total)]
             yield metric
 
 
 class Metrics(Collector):
-    def __init__(self, config: Config, state: Callable[[], State], engine_pid: int | None = None) -> None:
+    def __init__(
+        self, config: Config, state: Callable[[], State], engine_pids: Callable[[], Sequence[int]] = list
+    ) -> None:
         self._config = config
         self._state = state
         self._adapter_calls: Tally[str] = Tally()
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         registry.register(self)
-        registry.register(_Processes(engine_pid))
+        registry.register(_Processes(engine_pids))
 
         def counter(name: str, about: str, *labels: str) -> Counter:
             return Counter(f"tokenwire_{name}", about, labels, registry=registry)

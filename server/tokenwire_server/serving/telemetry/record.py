@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
@@ -33,6 +34,7 @@ class Record:
     prefill_summary: PrefillSummary | None = None  # replaces `summary` for Score, Classify and Embed
     received: bool = False  # whether the whole request has arrived
     reservation: Reservation = field(default_factory=Reservation)
+    on_end: ExitStack = field(default_factory=ExitStack)  # shared by the records of a call's replies
 
     @property
     def tenant(self) -> str:

@@ -23,6 +23,14 @@ class AdapterServicer:
         await self._service.unload_adapter(name, call.record)
         await call.write(pb.UnloadAdapterResponse)
 
+    async def ReloadModel(self, call: GrpcCall) -> None:
+        source = await call.read(pb.ReloadModelRequest, lambda request: request.source)
+        info, models, changes = await self._service.reload(source, call.record)
+        response = pb.ReloadModelResponse(
+            model=info.model, fingerprint=info.fingerprint, changed=changes, adapters=models.names()
+        )
+        await call.write(lambda: response)
+
     async def ListAdapters(self, call: GrpcCall) -> None:
         await call.read(pb.ListAdaptersRequest, lambda _: None)
         named = sorted(self._service.models().named.items())

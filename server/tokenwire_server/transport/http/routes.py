@@ -34,7 +34,7 @@ async def _no_route(request: Request, error: Exception) -> Response:
 
 def application(service: Service, calls: Calls, config: Config) -> Starlette:
     async def metrics(request: Request) -> Response:
-        await service.engine.refresh_status()
+        await service.engines.refresh_status()
         encode, content_type = choose_encoder(request.headers.get("accept", ""))
         return Response(encode(service.metrics.registry), headers={"content-type": content_type})
 
