@@ -7,7 +7,7 @@ Schema = dict[str, Any]
 _TEXT: Schema = {"type": "string"}
 
 
-def _record(**properties: Schema) -> Schema:
+def record(**properties: Schema) -> Schema:
     return {
         "type": "object",
         "properties": properties,
@@ -20,8 +20,8 @@ def _list(items: Schema, **bounds: int) -> Schema:
     return {"type": "array", "items": items, **bounds}
 
 
-_PERSON = _record(name=_TEXT, age={"type": "integer"}, member={"type": "boolean"})
-_PRODUCT = _record(
+_PERSON = record(name=_TEXT, age={"type": "integer"}, member={"type": "boolean"})
+_PRODUCT = record(
     name=_TEXT,
     price={"type": "number"},
     stock={"type": "integer", "minimum": 0, "maximum": 500},
@@ -34,19 +34,19 @@ _NODE = {"$ref": "#/$defs/node"}
 # By name: what the model is asked for, and the schema.
 CASES: dict[str, tuple[str, Schema]] = {
     "flat": ("a member of a chess club", _PERSON),
-    "nested": ("an order in a shop", _record(buyer=_PERSON, items=_list(_PRODUCT, minItems=1, maxItems=2))),
+    "nested": ("an order in a shop", record(buyer=_PERSON, items=_list(_PRODUCT, minItems=1, maxItems=2))),
     "references": (
         "a train journey",
-        _record(start=_PLACE, end=_PLACE, hours={"type": "number"})
-        | {"$defs": {"place": _record(city=_TEXT, platform={"type": "integer", "minimum": 1})}},
+        record(start=_PLACE, end=_PLACE, hours={"type": "number"})
+        | {"$defs": {"place": record(city=_TEXT, platform={"type": "integer", "minimum": 1})}},
     ),
     "recursive": (
         "a chain of command",
-        _NODE | {"$defs": {"node": _record(title=_TEXT, boss={"anyOf": [_NODE, {"type": "null"}]})}},
+        _NODE | {"$defs": {"node": record(title=_TEXT, boss={"anyOf": [_NODE, {"type": "null"}]})}},
     ),
     "other scripts": (
         "today's weather",
-        _record(
+        record(
             city={"enum": ["東京", "القاهرة", "Київ", "กรุงเทพ", "दिल्ली"]},
             sky={"enum": ["☀️", "🌧", "ομίχλη"]},
             **{"温度": {"type": "integer", "minimum": -40, "maximum": 50}},
@@ -54,7 +54,7 @@ CASES: dict[str, tuple[str, Schema]] = {
     ),
     "bounds": (
         "a review of a film",
-        _record(
+        record(
             stars={"type": "number", "exclusiveMinimum": 0, "maximum": 5},
             minutes={"type": "integer", "minimum": 60, "maximum": 240, "multipleOf": 5},
             verdict={"type": "string", "minLength": 5, "maxLength": 40},
@@ -63,7 +63,7 @@ CASES: dict[str, tuple[str, Schema]] = {
     ),
     "formats": (
         "a hotel booking",
-        _record(
+        record(
             code={"type": "string", "pattern": "^[A-Z]{2}-[0-9]{4}$"},
             arrival={"type": "string", "format": "date"},
             id={"type": "string", "format": "uuid"},
@@ -73,8 +73,8 @@ CASES: dict[str, tuple[str, Schema]] = {
         "a shape",
         {
             "anyOf": [
-                _record(kind={"const": "circle"}, radius={"type": "number"}),
-                _record(kind={"const": "label"}, text={"type": ["string", "null"]}),
+                record(kind={"const": "circle"}, radius={"type": "number"}),
+                record(kind={"const": "label"}, text={"type": ["string", "null"]}),
             ]
         },
     ),

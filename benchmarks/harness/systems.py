@@ -103,8 +103,18 @@ def tokenwire_server(
         yield System(grpc_burst(address), *process, address)
 
 
+def post(url: str, body: dict[str, Any]) -> Any:
+    return _http.open(url, json.dumps(body).encode())
+
+
+def post_for_events(url: str, body: dict[str, Any]) -> Iterator[Any]:
+    """The JSON of each server-sent event."""
+    with post(url, body) as response:
+        yield from (json.loads(line[5:]) for line in response if line.startswith(b"data: {"))
+
+
 @contextmanager
-def llama_cpp(peers: Path, gguf: Path, slots: int, slot_tokens: int) -> Iterator[System]:
+def llama_cpp(peers: Path, gguf: Path, slots: int, slot_tokens: int, *flags: str) -> Iterator[System]:
     port = free_port()
     url = f"http://127.0.0.1:{port}"
 
@@ -115,19 +125,17 @@ def llama_cpp(peers: Path, gguf: Path, slots: int, slot_tokens: int) -> Iterator
     def stream(prompt: list[int], new_tokens: int) -> Timeline:
         body = {"prompt": prompt, "n_predict": new_tokens, "stream": True, **GREEDY}
         timeline = Timeline()
-        with _http.open(f"{url}/completion", json.dumps(body).encode()) as response:
-            for line in response:
-                if line.startswith(b"data:"):
-                    timeline.note(json.loads(line[5:]).get("tokens_predicted", 0) - len(timeline.tokens))
+        for event in post_for_events(f"{url}/completion", body):
+            timeline.note(event.get("tokens_predicted", 0) - len(timeline.tokens))
         return timeline
 
     def burst(prompts: list[list[int]], new_tokens: int) -> list[Timeline]:
         with ThreadPoolExecutor(len(prompts)) as pool:
             return list(pool.map(stream, prompts, [new_tokens] * len(prompts)))
 
-    flags = f"--host 127.0.0.1 --port {port} -np {slots} -c {slots * slot_tokens} --cache-ram 0".split()
-    with _serving([peers / "llama/bin/llama-server", "-m", gguf, *flags], ready) as process:
-        yield System(burst, *process)
+    common = f"--host 127.0.0.1 --port {port} -np {slots} -c {slots * slot_tokens} --cache-ram 0".split()
+    with _serving([peers / "llama/bin/llama-server", "-m", gguf, *common, *flags], ready) as process:
+        yield System(burst, *process, url)
 
 
 @contextmanager

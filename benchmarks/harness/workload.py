@@ -8,6 +8,8 @@ from benchmarks.harness.results import Results, streams_column
 from benchmarks.harness.systems import Burst
 from tokenwire._load.figures import Timeline
 
+PROMPT_TOKENS = 128
+NEW_TOKENS = 64
 # Ordinary tokens in any real vocabulary.
 _TOKEN_IDS = range(1000, 30000)
 # One stream ends so soon that a moment's noise decides a round, so it gets more of them.
@@ -21,8 +23,8 @@ def workload_parser(description: str | None, streams: list[int] | None) -> argpa
     if streams:
         parser.add_argument("--streams", type=int, nargs="+", default=streams)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--prompt-tokens", type=int, default=128)
-    parser.add_argument("--new-tokens", type=int, default=64)
+    parser.add_argument("--prompt-tokens", type=int, default=PROMPT_TOKENS)
+    parser.add_argument("--new-tokens", type=int, default=NEW_TOKENS)
     return parser
 
 

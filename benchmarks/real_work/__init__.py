@@ -1,0 +1,1 @@
+"""Small LoRAs doing the work they were trained for, beside llama.cpp."""
