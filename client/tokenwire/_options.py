@@ -5,6 +5,8 @@ from typing import Any, Literal, Protocol, TypedDict
 
 TruncationName = Literal["refuse", "keep_start", "keep_end"]
 TaskName = Literal["generate", "classify", "embed"]
+# What the commands call the base and the served model. A request asks for the latter with no adapter.
+BASE, SERVED = "@base", "@model"
 CONSTRAINTS = ("json_schema", "regex", "choices", "lark_grammar")
 TOOL_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls")
 

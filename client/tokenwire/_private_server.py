@@ -32,6 +32,9 @@ def serve(model: str | os.PathLike[str], *, timeout: float | None = None, **sett
                 [sys.executable, "-P", "-m", "tokenwire_server.private_main", str(os.getpid()), str(writing)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
+                stderr=None
+                if sys.__stderr__
+                else subprocess.DEVNULL,  # or a key's file could take its number
                 pass_fds=[writing],
                 start_new_session=True,  # Ctrl-C and a notebook's interrupt signal the whole process group
             )

@@ -36,15 +36,26 @@ _TICKS_BETWEEN_TRIMS = 10
 _REPORT_SECONDS = 1.0
 
 
+def _reachable(address: str) -> str:
+    return address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "127.0.0.1:")
+
+
 def _sample_command(address: str, config: Config, task: str) -> str:
     """A client command for the log. Its path is absolute, as another shell may not have this venv active."""
     client = Path(sysconfig.get_path("scripts")) / "tokenwire"
-    reachable = address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "127.0.0.1:")
-    flags = ["--address", reachable, "--tls"] if config.tls_cert else ["--address", reachable]
+    flags = ["--address", _reachable(address), *(["--tls"] if config.tls_cert else [])]
     flags += ["--api-key-file", "FILE"] if config.api_key_file else []
     if task != "generate":
         return shlex.join([str(client), "info", *flags])
     return shlex.join([str(client), "generate", *flags, "Tell me about lighthouses."])
+
+
+def _page_hint(http_address: str, config: Config, task: str) -> str:
+    if task != "generate":
+        return ""
+    if not http_address:
+        return "--http-listen adds a chat page. "
+    return f"Chat at {'https' if config.tls_cert else 'http'}://{_reachable(http_address)}/ in a browser. "
 
 
 class App:
@@ -120,8 +131,10 @@ class App:
         await self.engines.load(engine, self._config)
         if engine.serving:
             await self._report_health()
-            sample = _sample_command(self.address, self._config, engine.serving.info.task)
-            log.info("ready after %.1f s. Try: %s", time.monotonic() - started, sample)
+            task = engine.serving.info.task
+            page = _page_hint(self.http_address, self._config, task)
+            sample = _sample_command(self.address, self._config, task)
+            log.info("ready after %.1f s. %sTry: %s", time.monotonic() - started, page, sample)
             self._on_ready(self)
             await self._watch()
         self._service.set_fault(ENDED)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.http.clients import call
 from tests.support.models.checkpoints import SMOL
 from tests.support.models.scripted import prompt_for
 from tests.support.processes import BIN, needs, run, server_process
@@ -118,7 +119,8 @@ def test_a_built_wheel_is_pure_and_serves_on_the_native_runner(checkpoints, tmp_
     assert located.stdout.startswith(str(site))
     # The kernel cache is keyed by the sources, so a wheel that lacked one would fail to find or build them.
     command = site / "bin/tokenwire-server"
-    with server_process(
-        checkpoints["scripted"], "--runner", "native", "--device", "cpu", command=command, PYTHONPATH=site
-    ) as server:
+    flags = ("--runner", "native", "--device", "cpu", "--http-listen", "127.0.0.1:0")
+    with server_process(checkpoints["scripted"], *flags, command=command, PYTHONPATH=site) as server:
+        assert f"Chat at http://{server.http_address}/ " in server.log
+        assert [call(server, path).status for path in ("/", "/page/main.js", "/page/style.css")] == [200] * 3
         assert tokenwire(server, "generate", "--raw", prompt_for("json")) == '{"a":1}'

@@ -130,6 +130,19 @@ def test_commands_are_not_sent_and_other_slashes_are(cli, server):
     assert conversations(server) == [["/no_think"]]
 
 
+def test_the_adapter_is_switched_within_a_conversation(cli, server):
+    server.info.adapters.append("Tuned")
+    turns = b"One\n/adapter Tuned\nTwo\n/adapter tuned\n/adapter\n/adapter @model\nThree"
+    status, _, stderr = cli("chat", piped=turns)
+    assert [request.adapter for request in server.requests] == ["", "Tuned", ""]
+    assert conversations(server)[-1] == ["One", REPLY, "Two", REPLY, "Three"]
+    assert status == 1
+    assert stderr.splitlines() == [
+        "tokenwire: there is no adapter 'tuned'; the server has @model, Tuned",
+        "tokenwire: Tuned answers; the server has @model, Tuned",
+    ]
+
+
 def test_piped_turns_may_be_utf_16(cli, server):
     assert cli("chat", piped="Café\r\nTwo\r\n".encode("utf-16"))[0] == 0
     assert conversations(server)[-1] == ["Café", REPLY, "Two"]

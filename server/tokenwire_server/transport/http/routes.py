@@ -20,6 +20,7 @@ from tokenwire_server.transport.http.hugging_face.routes import HuggingFaceApi
 from tokenwire_server.transport.http.models import Models
 from tokenwire_server.transport.http.openai.routes import OpenAiApi
 from tokenwire_server.transport.http.origins import origin_middleware
+from tokenwire_server.transport.http.page.routes import describe_models, file_routes
 from tokenwire_server.transport.http.pooling.routes import PoolingApi
 from tokenwire_server.transport.http.replies import Replies
 from tokenwire_server.transport.http.responses.routes import ResponsesApi
@@ -63,12 +64,13 @@ def application(service: Service, calls: Calls, config: Config) -> Starlette:
         ("POST", "/generate", hugging_face.generate, for_hugging_face),
         ("POST", "/generate_stream", hugging_face.generate_stream, for_hugging_face),
         ("GET", "/info", partial(describe_endpoint, service), for_hugging_face),
+        ("GET", "/page/models", partial(describe_models, service), for_openai),
     ):
         method = f"{verb} {path.partition('/{')[0]}"
         endpoint = Endpoint(calls, method, answer, describe, config.unknown_fields)
         routes.append(Route(path, endpoint, methods=[verb]))
     app = Starlette(
-        routes=[*routes, Route("/metrics", metrics), Route("/health", health)],
+        routes=[*routes, *file_routes(), Route("/metrics", metrics), Route("/health", health)],
         middleware=origin_middleware(config),
         exception_handlers={HTTPException: _no_route},
     )

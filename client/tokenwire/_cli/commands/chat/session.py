@@ -18,11 +18,16 @@ from tokenwire._cli.flags.prompt import read_images, user_message
 from tokenwire._cli.terminal.json_output import write_json
 from tokenwire._cli.terminal.reply_view import reply_view
 from tokenwire._cli.terminal.summary_notes import note_summary
+from tokenwire._options import BASE, SERVED
 
+_ADAPTER = "/adapter"
 _CLEAR = "/clear"
 _HELP = "/help"
 _EXITS = ("/exit", "/quit")
-_KEYS = f"Ctrl-C stops a reply, Ctrl-D or /exit leaves, Alt-Enter adds a line, {_CLEAR} starts over"
+_KEYS = (
+    "Ctrl-C stops a reply, Ctrl-D or /exit leaves, Alt-Enter adds a line, "
+    f"{_ADAPTER} NAME switches, {_CLEAR} starts over"
+)
 
 
 def run_chat(client: "tokenwire.Client", args: argparse.Namespace, options: dict[str, Any]) -> int:
@@ -78,6 +83,9 @@ class _Chat:
             return True
         asked = [*self._turns, user_message(text, [] if self._turns else self._images)]
         try:
+            if command.partition(" ")[0] == _ADAPTER:
+                self._choose_adapter(text.strip()[len(_ADAPTER) :].strip())
+                return True
             chunks = self._show_reply([*self._system, *asked])
         except (TokenwireError, ValueError) as error:
             terminal.note(self._describe(error))
@@ -94,6 +102,20 @@ class _Chat:
         reasoning = "".join(chunk.reasoning for chunk in chunks)
         self._turns = [*asked, {"role": "assistant", "content": answer, "reasoning": reasoning}]
         return True
+
+    def _choose_adapter(self, name: str) -> None:
+        """Has `name` answer the next turns of this conversation. Without a name, lists the choices."""
+        info = self._client.info()
+        names = [SERVED, *([BASE] if info.base_fingerprint else []), *info.adapters]
+        if not name:
+            terminal.note(
+                f"{self._options.get('adapter') or SERVED} answers; the server has {', '.join(names)}"
+            )
+        elif name in names:
+            self._options = self._options | {"adapter": None if name == SERVED else name}
+            terminal.note_if_watched(f"{name} answers from here on")
+        else:
+            raise ValueError(f"there is no adapter {name!r}; the server has {', '.join(names)}")
 
     def _show_reply(self, messages: list[dict[str, Any]]) -> list[Chunk]:
         chunks = []

@@ -16,8 +16,8 @@ from tokenwire._cli.flags.rows import chosen_concurrency
 from tokenwire._cli.rows.row import normal_name
 from tokenwire._cli.terminal.json_output import write_json
 from tokenwire._cli.terminal.progress import progress_bar
+from tokenwire._options import BASE, SERVED
 
-_BASE, _SERVED = "@base", "@model"
 _MOST_NOTES = 10
 
 
@@ -62,13 +62,13 @@ def run_evaluation(client: "tokenwire.Client", args: argparse.Namespace) -> int:
 def _chosen_models(info: tokenwire.ModelInfo, patterns: Sequence[str]) -> list[Model]:
     """The base, the served model if that is an adapter, and the named adapters that the patterns choose."""
     for pattern in patterns:
-        if not any(fnmatchcase(name, pattern) for name in (*info.adapters, _BASE, _SERVED)):
+        if not any(fnmatchcase(name, pattern) for name in (*info.adapters, BASE, SERVED)):
             raise ValueError(
                 f"--adapter {pattern}: the server has {', '.join(info.adapters) or 'no adapters'}"
             )
-    models = [Model(_SERVED if info.base_model else _BASE, "", info.fingerprint)]
+    models = [Model(SERVED if info.base_model else BASE, "", info.fingerprint)]
     if info.base_model and info.base_fingerprint:
-        models.insert(0, Model(_BASE, _BASE, info.base_fingerprint))
+        models.insert(0, Model(BASE, BASE, info.base_fingerprint))
     elif info.base_model:
         terminal.note("the base is left out, as the server does not offer it; see its --serve-base")
     names = [name for name in info.adapters if any(fnmatchcase(name, each) for each in patterns or ["*"])]

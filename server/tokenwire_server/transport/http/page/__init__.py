@@ -1,0 +1,1 @@
+"""The page at `GET /`, to chat with the model and compare adapters."""
