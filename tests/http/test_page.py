@@ -7,30 +7,19 @@ import pytest
 from tests.http.clients import call, serve
 from tests.support.browser import PHONE, scrolls_sideways
 from tests.support.models.images import picture, save_image_model
-from tests.support.models.scripted import _model
-from tests.support.models.tokenizers import byte_level, spell
+from tests.support.models.scripted import save_thinker
 from tests.support.server import wait_until
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
 KEY, ADMIN_KEY = "the-key", "the-admin-key"
 THOUGHT, ANSWER = "<b>Hm</b>", ['<img src="x"', " onerror=alert(1)>&amp;", "🦙" + "w" * 200]
-TEMPLATE = (
-    "{% for m in messages %}<|turn|>{{ m.role }}\n"
-    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}<|end|>"
-    "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
-)
 
 
 @pytest.fixture(scope="module")
 def thinker(tmp_path_factory):
     """It needs a key, and its thought and its answer are markup."""
-    folder = tmp_path_factory.mktemp("page")
-    tokenizer = byte_level([THOUGHT, *ANSWER], TEMPLATE)
-    tokenizer.add_tokens(["<think>", "</think>"])
-    chain = [spell("\n"), "<think>", spell(THOUGHT), "</think>", *map(spell, ANSWER)]
-    _model(tokenizer, [chain], len(tokenizer)).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    folder = save_thinker(tmp_path_factory.mktemp("page"), [THOUGHT], ANSWER)
     (folder / "keys").write_text(KEY)
     with serve(folder, "--api-key-file", folder / "keys", "--speculation", "off", api_key=KEY) as server:
         yield server

@@ -3,30 +3,14 @@
 import pytest
 
 from tests.http.clients import CHAT, HELLO, RESPONSES, call, openai_client, prompted, serve
-from tests.support.models.scripted import _model
-from tests.support.models.tokenizers import byte_level, spell
+from tests.support.models.scripted import CLOSE, OPEN, save_thinker
 
-OPEN, CLOSE = "<think>", "</think>"
 THOUGHT, ANSWER = ["They", " ask", " about", " rain."], "Wet."
-# As Qwen3's, it turns thinking off with an empty thought. The model answers at once after its ":".
-TEMPLATE = (
-    "{{ mood }}{% for m in messages %}<|turn|>{{ m.role }}{{ ' ' + m.name if m.name }}\n"
-    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
-    "{{ m.content }}<|end|>{% endfor %}"
-    "{% if add_generation_prompt %}<|turn|>assistant\n"
-    "{% if enable_thinking is false %}<think></think>:{% endif %}{% endif %}"
-)
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("thinker")
-    tokenizer = byte_level([*THOUGHT, ANSWER], TEMPLATE)
-    tokenizer.add_tokens([OPEN, CLOSE])
-    chains = [[spell("\n"), OPEN, *map(spell, THOUGHT), CLOSE, ANSWER], [":", ANSWER]]
-    _model(tokenizer, chains, len(tokenizer)).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+    return save_thinker(tmp_path_factory.mktemp("thinker"), THOUGHT, [ANSWER])
 
 
 @pytest.fixture(scope="module")

@@ -36,6 +36,15 @@ SCRIPTS = {
     "padded": ["&", " \n", " yes", "  ", "sir ", "\n\n", EOS],
     "spare": ["?", "real", EOS],
 }
+OPEN, CLOSE = "<think>", "</think>"
+# As Qwen3's, it turns thinking off with an empty thought. The model answers at once after its ":".
+THINKING_TEMPLATE = (
+    "{{ mood }}{% for m in messages %}<|turn|>{{ m.role }}{{ ' ' + m.name if m.name }}\n"
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n"
+    "{% if enable_thinking is false %}<think></think>:{% endif %}{% endif %}"
+)
 SPARE_ROWS = 5
 HYBRID = {
     "num_hidden_layers": 2,
@@ -92,6 +101,16 @@ def save_scripted(folder):
     model.generation_config.eos_token_id = [ids("<done>")]
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def save_thinker(folder, thought, answer):
+    """A model that gives every chat the same thought and answer, each a list of tokens."""
+    tokenizer = byte_level([*thought, *answer], THINKING_TEMPLATE)
+    tokenizer.add_tokens([OPEN, CLOSE])
+    chains = [[spell("\n"), OPEN, *map(spell, thought), CLOSE, *map(spell, answer)], [":", spell(answer[0])]]
+    _model(tokenizer, chains, len(tokenizer)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def save_scripted_sentencepiece(folder):
