@@ -90,7 +90,7 @@ class Endpoint:
 
     def admin_metadata(self) -> Metadata:
         if self._balances:
-            raise ValueError("an adapter call would reach just one of the replicas; give its address alone")
+            raise ValueError("an admin call would reach just one of the replicas; give its address alone")
         return self._admin_metadata
 
     def open(self, api: Any) -> Any:

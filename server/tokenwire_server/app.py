@@ -73,7 +73,8 @@ class App:
         self._reporter = Reporter(service.metrics, config.otlp_endpoint)
         service.metrics.registry.register(DROPPED_LINES)
         self._buffers = Buffers(config.max_buffer_bytes)
-        self._calls = calls = Calls(Keys(config), self._reporter, self._buffers)
+        self._keys = Keys(config)
+        self._calls = calls = Calls(self._keys, self._reporter, self._buffers)
         max_connections = connection_limit(config)
         self._grpc = GrpcServer(service, config, calls, certificates, max_connections)
         self._http = None
@@ -98,6 +99,7 @@ class App:
         log.info("listening on %s, loading %s", self.address, self._config.model)
         serving = asyncio.create_task(self._serve())
         stopping = asyncio.create_task(self.stopping.wait())
+        watching_keys = asyncio.create_task(self._keys.watch())
         try:
             await asyncio.wait([serving, stopping], return_when=asyncio.FIRST_COMPLETED)
             if serving.done():
@@ -107,6 +109,7 @@ class App:
             serving.cancel()
             stopping.cancel()
             await self._drain()
+            watching_keys.cancel()
             await asyncio.gather(*(port.stop() for port in ports))
             await self._calls.wait_until_reported(_REPORT_SECONDS)
             await self.engines.close()

@@ -12,6 +12,7 @@ from tests.support.server import PATIENCE, Server
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.config.settings import Config
+from tokenwire_server.config.values import KeyFile
 from tokenwire_server.serving.telemetry.record import Record
 from tokenwire_server.transport.exposure import check_exposure
 
@@ -29,11 +30,11 @@ def server(fine_tunes):
 @pytest.mark.parametrize("host", ["0.0.0.0", "[::]", "127.example", "192.0.2.1"])
 def test_listening_beyond_loopback_needs_keys_client_certificates_or_a_flag(setting, host):
     address = {setting: f"{host}:0"}
-    for lacking in ({}, {"admin_key_file": ["key"]}, {"tls_cert": "c", "tls_key": "k"}):
+    for lacking in ({}, {"admin_key_file": KeyFile("keys", ("key",))}, {"tls_cert": "c", "tls_key": "k"}):
         with pytest.raises(StartupError, match="--api-key-file or --tls-client-ca, or --allow-anonymous"):
             check_exposure(Config("m", **address, **lacking))
     certificates = {"tls_cert": "c", "tls_key": "k", "tls_client_ca": "ca"}
-    for enough in ({"api_key_file": ["key"]}, {"allow_anonymous": True}, certificates):
+    for enough in ({"api_key_file": KeyFile("keys", ("key",))}, {"allow_anonymous": True}, certificates):
         check_exposure(Config("m", **address, **enough))
     for loopback in ("127.0.0.1", "127.0.0.2", "[::1]", "LocalHost"):
         check_exposure(Config("m", **{setting: f"{loopback}:0"}))

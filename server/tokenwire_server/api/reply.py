@@ -74,6 +74,7 @@ class Chunk:
     summary: Summary | None = None
     reasoning: str = ""
     prompt_ids: Sequence[int] = ()  # in the first chunk that the service yields
+    fingerprint: str = ""  # likewise, since the summary comes too late for a stream
 
     @classmethod
     def gather(cls, parts: list[Self], chunk: Self) -> None:
@@ -94,6 +95,7 @@ class Chunk:
             whole.prompt_logprobs += chunk.prompt_logprobs
             whole.tool_calls += chunk.tool_calls
             whole.prompt_ids = whole.prompt_ids or chunk.prompt_ids
+            whole.fingerprint = whole.fingerprint or chunk.fingerprint
             whole.summary = chunk.summary
         whole.text, whole.reasoning = "".join(texts), "".join(thoughts)
         return whole

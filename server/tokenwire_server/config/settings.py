@@ -87,7 +87,9 @@ class Config:
         repeats=True,
     )
     serve_base: bool = _switch("where --model is an adapter, let callers go without it by asking for @base")
-    admin_key_file: Sequence[str] = _path((), values.key_file, "FILE", "keys that switch on AdapterService")
+    admin_key_file: values.KeyFile | None = _path(  # noqa: RUF009
+        None, values.key_file, "FILE", "keys that switch on AdapterService"
+    )
     adapter_root: Sequence[str] = _path(
         (), str, "PLACE", "a folder, or hub:OWNER, that AdapterService may read; repeatable", repeats=True
     )
@@ -127,7 +129,9 @@ class Config:
     health_listen: str | None = _setting(
         None, values.address, "HOST:PORT", "a plaintext port for probes alone"
     )
-    api_key_file: Sequence[str] = _path((), values.key_file, "FILE", "keys, of which inference needs one")
+    api_key_file: values.KeyFile | None = _path(  # noqa: RUF009
+        None, values.key_file, "FILE", "keys, of which inference needs one"
+    )
     allow_anonymous: bool = _switch("listen beyond loopback without keys or client certificates")
     allow_origin: Sequence[str] = _setting(
         (), values.origin, "ORIGIN", "a web origin that may call the HTTP port; repeatable", repeats=True
@@ -195,7 +199,9 @@ class Config:
             "--allow-origin needs --http-listen": self.allow_origin and not self.http_listen,
             "--vllm-metrics needs --http-listen": self.vllm_metrics and not self.http_listen,
             "a key is in both --api-key-file and --admin-key-file": (
-                set(self.api_key_file) & set(self.admin_key_file)
+                self.api_key_file
+                and self.admin_key_file
+                and set(self.api_key_file.keys) & set(self.admin_key_file.keys)
             ),
             "--check-prompts needs --check": self.check_prompts and not self.check,
         }

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -136,11 +136,24 @@ def file_text(name: str) -> str:
 
 
 def file_lines(name: str) -> tuple[str, ...]:
-    return tuple(line.strip() for line in file_text(name).split("\n") if line.strip())
+    return _lines(file_text(name))
 
 
-def key_file(name: str) -> tuple[str, ...]:
-    keys = tuple(line for line in file_lines(name) if not line.startswith("#"))
+def _lines(text: str) -> tuple[str, ...]:
+    return tuple(line.strip() for line in text.split("\n") if line.strip())
+
+
+class KeyFile(NamedTuple):
+    name: str
+    keys: tuple[str, ...]  # as they were at start-up
+
+
+def key_file(name: str) -> KeyFile:
+    return KeyFile(name, keys_in(file_text(name)))
+
+
+def keys_in(text: str) -> tuple[str, ...]:
+    keys = tuple(line for line in _lines(text) if not line.startswith("#"))
     if not keys or not all(re.fullmatch(r"[!-~]+", key) for key in keys):
         raise ValueError("must hold one key a line, in ASCII without spaces")
     return keys

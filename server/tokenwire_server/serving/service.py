@@ -104,7 +104,7 @@ class Service:
         pool = _pool_for(raw.input, bool(compiles))
         with self._admitted(record) as mailbox:
             prompt_ids = await self._start(mailbox, raw, pool, record)
-            chunk = replace(await mailbox.take(), prompt_ids=prompt_ids)
+            chunk = replace(await mailbox.take(), prompt_ids=prompt_ids, fingerprint=record.fingerprint or "")
             del prompt_ids  # a stalled reader would keep the ids alive in this frame
             while chunk.summary is None:
                 yield chunk
@@ -189,7 +189,8 @@ class Service:
     ) -> Sequence[int]:
         """Have a job prepared, count its memory, and start it. Returns its prompt."""
         prepared: messages.Prepared = await self._ask(mailbox, request, pool, record.adapter, record)
-        record.prompt_tokens = prepared.prompt_tokens
+        # An adapter or the model may have been replaced since the check.
+        record.prompt_tokens, record.fingerprint = prepared.prompt_tokens, prepared.fingerprint
         for what, size in prepared.sizes.items():
             record.reservation.take(size, what)
         assert mailbox.remote
@@ -239,8 +240,7 @@ class Service:
 
     def _check(self, task: Task, adapter: str, record: Record) -> None:
         check_task(self.info().task, task)
-        self.models().find(adapter)
-        record.adapter = adapter
+        record.fingerprint, record.adapter = self.models().find(adapter).fingerprint, adapter
 
     def _serving(self) -> messages.Serving:
         if self._draining:
@@ -258,4 +258,4 @@ class Service:
             return State()
         stats = self.engines.stats()
         waiting = max(0, self._admission.unfinished - stats.running)
-        return State(self.ready, waiting, stats, serving.models.names())
+        return State(self.ready, waiting, stats, serving.models.names(), serving.info.fingerprint)

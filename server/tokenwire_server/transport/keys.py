@@ -1,15 +1,13 @@
 """Authentication with API keys and admin keys."""
 
-import hashlib
+import asyncio
 import hmac
 
 from tokenwire_server.api.errors import ForbiddenError, UnauthenticatedError
 from tokenwire_server.config.settings import Config
+from tokenwire_server.transport.key_files import WatchedKeyFile, digest_of
 
-
-def _digest(key: str) -> bytes:
-    """A key's SHA-256. Digests have one length, so comparing them does not leak the key's."""
-    return hashlib.sha256(key.encode(errors="replace")).digest()
+_POLL_SECONDS = 0.5
 
 
 class Keys:
@@ -17,11 +15,18 @@ class Keys:
 
     def __init__(self, config: Config) -> None:
         self._inference_is_open = not config.api_key_file
-        self._names = {
-            _digest(key): f"{kind}-{number}"
-            for kind, keys in (("api", config.api_key_file), ("admin", config.admin_key_file))
-            for number, key in enumerate(keys, start=1)
-        }
+        given = {"api": config.api_key_file, "admin": config.admin_key_file}
+        self._files = [WatchedKeyFile(kind, file) for kind, file in given.items() if file]
+
+    async def watch(self) -> None:
+        """Follow the key files until cancelled."""
+        while self._files:
+            await asyncio.sleep(_POLL_SECONDS)
+            await asyncio.to_thread(self.refresh)
+
+    def refresh(self) -> None:
+        for file in self._files:
+            file.refresh([key for other in self._files if other is not file for key in other.keys])
 
     def inference_key_name(self, authorization: str) -> str:
         """The name of an inference call's key; empty if the server has no API keys."""
@@ -35,9 +40,10 @@ class Keys:
 
     def _key_name(self, authorization: str, wanted: str) -> str:
         scheme, _, key = authorization.partition(" ")
-        presented = _digest(key.strip())
+        presented = digest_of(key.strip())
         # Every key is compared, so timing does not reveal which one matched.
-        matches = [name for known, name in self._names.items() if hmac.compare_digest(presented, known)]
+        named = (pair for file in self._files for pair in file.names.items())
+        matches = [name for known, name in named if hmac.compare_digest(presented, known)]
         if scheme.lower() != "bearer" or not matches:
             raise UnauthenticatedError(f"this call needs {wanted}, sent as 'authorization: Bearer KEY'")
         return matches[0]

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("quick_starts")
 
 
 def test_new_weights_run_in_new_graphs_unless_the_card_is_too_full(one_layer, tmp_path, monkeypatch):
-    flags = [*PATHS["torch"], *reload_flags(tmp_path), "--max-running", 1, "--max-context", 8]
+    flags = [*PATHS["torch"], *reload_flags(tmp_path), "--max-running", 2, "--max-context", 12]
     new = save_step(one_layer[0], tmp_path / "new", 1)
     with Server(one_layer[0], *flags, admin_key="admin-secret") as server:
         with monkeypatch.context() as patch:

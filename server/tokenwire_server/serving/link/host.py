@@ -185,11 +185,13 @@ class EngineHost:
                 job = preparer.prepare(work, call.deliver, call.is_over, call)
                 _keep(call, job)
                 prompt_ids = job.request.prompt_ids
-                return m.Prepared(prompt_ids, len(prompt_ids), estimates.of_request(job.request))
+                return m.Prepared(
+                    prompt_ids, len(prompt_ids), estimates.of_request(job.request), preparer.fingerprint
+                )
             case ScoreRequest():
-                return _prepared(call, prepare_score(preparer, work, call, call.is_over))
+                return _prepared(call, prepare_score(preparer, work, call, call.is_over), preparer)
             case PoolRequest():
-                return _prepared(call, prepare_pooling(preparer, work, call.is_over))
+                return _prepared(call, prepare_pooling(preparer, work, call.is_over), preparer)
             case m.Tokenize(source, envelope):
                 return preparer.tokenize(source, envelope, call, call.is_over)
             case m.TokenizeBare(text):
@@ -242,10 +244,10 @@ def _keep(call: _Call, job: Job | Prefills[Any]) -> None:
         call.end()
 
 
-def _prepared(call: _Call, prefills: Prefills[Any]) -> m.Prepared:
+def _prepared(call: _Call, prefills: Prefills[Any], preparer: RequestPreparer) -> m.Prepared:
     _keep(call, prefills)
     sizes = estimates.of_prefills(len(prefills.jobs), prefills.prompt_tokens, prefills.value_count)
-    return m.Prepared((), prefills.prompt_tokens, sizes)
+    return m.Prepared((), prefills.prompt_tokens, sizes, preparer.fingerprint)
 
 
 def _guarded(call: _Call, work: Callable[[], None]) -> None:

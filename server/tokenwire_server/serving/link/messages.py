@@ -106,6 +106,7 @@ class Prepared(NamedTuple):
     prompt_ids: Sequence[int]
     prompt_tokens: int
     sizes: dict[str, int]
+    fingerprint: str
 
 
 class Answer(NamedTuple):

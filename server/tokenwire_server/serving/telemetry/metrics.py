@@ -2,7 +2,6 @@
 
 import os
 import time
-from collections import Counter as Tally
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from tokenwire_server.api.prefill import PrefillSummary
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.backend import EngineStats
+from tokenwire_server.serving.telemetry.adapter_metrics import AdapterMetrics
 from tokenwire_server.serving.telemetry.record import Record
 
 _BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
@@ -34,6 +34,7 @@ class State:
     waiting: int = 0
     stats: EngineStats = field(default_factory=EngineStats)
     adapters: Sequence[str] = ()
+    fingerprint: str = ""
 
 
 class _Processes(Collector):
@@ -62,10 +63,11 @@ class Metrics(Collector):
     ) -> None:
         self._config = config
         self._state = state
-        self._adapter_calls: Tally[str] = Tally()
+        self._by_adapter = AdapterMetrics(lambda: state().adapters, _BUCKETS)
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = registry = CollectorRegistry()
         registry.register(self)
+        registry.register(self._by_adapter)
         registry.register(_Processes(engine_pids))
 
         def counter(name: str, about: str, *labels: str) -> Counter:
@@ -112,11 +114,7 @@ class Metrics(Collector):
 
     def note_end(self, record: Record) -> None:
         self._calls.labels(record.method, record.status).inc()
-        if record.adapter:
-            if record.adapter not in self._adapter_calls:
-                # Drops the counts of unloaded adapters, which would otherwise pile up.
-                self._adapter_calls = Tally({n: self._adapter_calls[n] for n in self._state().adapters})
-            self._adapter_calls[record.adapter] += 1
+        self._by_adapter.note_end(record)
 
     def collect(self) -> Iterator[Metric]:
         state = self._state()
@@ -140,10 +138,10 @@ class Metrics(Collector):
         yield CounterMetricFamily(
             "tokenwire_preemptions", "Requests put back by a full cache.", stats.preemptions
         )
-        calls = CounterMetricFamily("tokenwire_adapter_requests", "Calls to an adapter.", labels=["adapter"])
-        for name in state.adapters:
-            calls.add_metric([name], self._adapter_calls[name])
-        yield calls
+        model = GaugeMetricFamily("tokenwire_model_info", "The served model.", labels=["fingerprint"])
+        if state.fingerprint:
+            model.add_metric([state.fingerprint], 1)
+        yield model
 
 
 def _lora_info(adapters: Sequence[str]) -> Metric:

@@ -26,6 +26,7 @@ class Record:
     key_name: str = ""  # the key's kind and its position in its file, such as "api-2"
     peer: str = ""  # the address and port of the connection's other end
     adapter: str = ""  # set only once the name is known to be loaded
+    fingerprint: str | None = None  # of the model that the call is for, once that is known
     prompt_tokens: int = 0
     generated_tokens: int = 0
     first_token: float | None = None
@@ -67,6 +68,7 @@ class Record:
             "invalid_field": self.invalid_field or None,
             "key": self.key_name or None,
             "adapter": self.adapter or None,
+            "fingerprint": self.fingerprint or None,
             "finish_reason": summary.finish_reason.name.lower() if summary else None,
             "prompt_tokens": self.prompt_tokens or None,
             "cached_prompt_tokens": usage.cached_prompt_tokens if usage else None,

@@ -7,6 +7,7 @@ from tokenwire_server.transport.http.body.base import Json
 def notes_on(summary: Summary, ignored_fields: list[str]) -> Json:
     return {
         "finish_reason": summary.finish_reason.name.lower(),
+        "fingerprint": summary.fingerprint,
         "seed": summary.seed,
         "overridden": summary.overridden,
         "truncated_prompt_tokens": summary.usage.truncated_prompt_tokens,

@@ -20,6 +20,7 @@ async def prompt_only_stream(
     yield Chunk(
         text=await service.decode(reply.prompt_ids, record),
         prompt_ids=reply.prompt_ids,
+        fingerprint=reply.fingerprint,
         prompt_logprobs=reply.prompt_logprobs,
         summary=replace(reply.summary, finish_reason=FinishReason.MAX_TOKENS, matched_stop="", usage=usage),
     )

@@ -27,6 +27,7 @@ class CompletionWriter:
         self._choices: list[ChatChoice | TextChoice] = [kind(index) for index in range(replies)]
         self._usage = UsageCounter(body.n)
         self._opened = False
+        self._fingerprints: dict[int, str] = {}
         self._head = {
             "id": f"{kind.id_prefix}-{request_id}",
             "object": kind.part_object if body.stream else kind.whole_object,
@@ -35,6 +36,7 @@ class CompletionWriter:
         }
 
     def whole(self, chunks: Sequence[Chunk]) -> Json:
+        self._head["system_fingerprint"] = chunks[0].fingerprint
         choices = []
         for index, chunk in enumerate(chunks):
             self._usage.add(index, chunk)
@@ -43,6 +45,8 @@ class CompletionWriter:
         return {**self._head, "choices": choices, "usage": self._usage.total(), **shared}
 
     def events(self, index: int, chunk: Chunk) -> Iterator[Json]:
+        # Choices differ in it only if their adapter was replaced between their starts.
+        self._head["system_fingerprint"] = self._fingerprints.setdefault(index, chunk.fingerprint)
         if not self._opened:
             self._opened = True
             # Every choice opens now, in order: OpenAI's client indexes them as they appear.

@@ -99,7 +99,11 @@ class PoolingApi:
         with FieldNames(field_names).in_errors(), _naming_first_text(isinstance(body, RerankBody)):
             results = await self._service.pool(task, request, record)
         summary = results.summary
-        notes = {"overridden": summary.overridden, "truncated_prompt_tokens": summary.truncated_prompt_tokens}
+        notes = {
+            "fingerprint": summary.fingerprint,
+            "overridden": summary.overridden,
+            "truncated_prompt_tokens": summary.truncated_prompt_tokens,
+        }
         await call.reply(
             {
                 "id": record.request_id,
