@@ -21,6 +21,7 @@ from triton.runtime.jit import mangle_type
 from tokenwire_server.runners.torch.kernels import launching
 
 _INSTRUCTION = re.compile(r"/\*([0-9a-f]{4,})\*/\s+(?:@!?\w+ )?([A-Z0-9_]+)([^;]*);")
+_TENSOR_CORE_OPCODES = {"HMMA", "HGMMA", "QMMA", "QGMMA"}  # the last two are FP8's
 
 
 @dataclass(frozen=True)
@@ -86,5 +87,5 @@ def _main_loop(listing: str) -> dict[str, int]:
     code = [(int(address, 16), opcode, rest) for address, opcode, rest in _INSTRUCTION.findall(listing)]
     branches = [(int(rest.rpartition("0x")[2], 16), end) for end, opcode, rest in code if opcode == "BRA"]
     loops = [Counter(opcode for at, opcode, _ in code if start <= at <= end) for start, end in branches]
-    multiplying = [loop for loop in loops if loop["HMMA"] or loop["HGMMA"]]
+    multiplying = [loop for loop in loops if loop.keys() & _TENSOR_CORE_OPCODES]
     return dict(min(multiplying, key=Counter.total, default=Counter()).most_common())

@@ -23,7 +23,7 @@ TEXT = Path(__file__).parents[1] / "text.txt"
 
 def _reference(model_name: str, quantize: str, token_ids: list[int]) -> tuple[float, float]:
     """The perplexity, and the most that an input of a linear layer exceeds the median of its row."""
-    options = methods.load_options(quantize, None, on_cpu=True, keeps_fp8=False)
+    options = methods.load_options(quantize, None, on_cpu=True)
     model: Any = AutoModelForCausalLM.from_pretrained(
         model_name, dtype=torch.float32, device_map="cpu", **options
     )

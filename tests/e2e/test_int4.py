@@ -55,7 +55,7 @@ def rounded_model(folder):
 def test_quantize_int4_on_every_path(tmp_path, path, caplog):
     flags, runner = ("--quantize", "int4", *PATHS[path]), "" if path == "generate" else path
     check_with_a_lora(tmp_path, rounded_model(tmp_path), *flags, runner=runner, use_dora=True)
-    assert ("the 4-bit weights are dequantized" in caplog.text) == (path != "native")
+    assert ("the quantized weights are dequantized" in caplog.text) == (path != "native")
 
 
 @pytest.mark.parametrize(

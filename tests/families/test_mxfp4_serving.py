@@ -88,7 +88,7 @@ def test_an_adapter_that_changes_the_experts_sits_on_it(tunes, name):
 def test_other_paths_dequantize_it_and_say_so(tunes, flags, caplog):
     with Server(tunes["attention"].folder, "--dtype", "float32", *flags.split()) as server:
         tunes["attention"].check(server.client.generate)
-    assert "the 4-bit weights are dequantized" in caplog.text
+    assert "the quantized weights are dequantized" in caplog.text
 
 
 def test_dequantizing_is_refused_without_the_memory(tunes, monkeypatch):

@@ -18,7 +18,7 @@ from tokenwire_server.models import gpu
 def print_reports(capability, wanted):
     cases = {case: (partial(work, dtype), 8 * dtype.itemsize) for case, (work, dtype) in LAUNCHERS.items()}
     cases["sampling"] = partial(draw, *VOCABULARIES[capability]), 32
-    with mock.patch.object(gpu, "is_hopper", return_value=capability == 90):
+    with mock.patch.multiple(gpu, is_hopper=lambda _: capability == 90, has_fp8=lambda _: capability >= 89):
         for case, (work, bits) in cases.items():
             for report in compile_launches(work, capability) if wanted in case else ():
                 print(json.dumps({"case": case, "bits": bits, **asdict(report)}), flush=True)

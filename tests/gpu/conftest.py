@@ -23,6 +23,13 @@ def no_rows_for_drafts():
         yield
 
 
+@pytest.fixture
+def fp8_card(monkeypatch):
+    """For tests of FP8 tensor cores. A real card must have them."""
+    if not devices.REAL_GPU:
+        monkeypatch.setattr("tokenwire_server.models.gpu.has_fp8", lambda device: True)
+
+
 @pytest.fixture(scope="module")
 def quick_starts():
     """For a file whose tests spoil no kernel. It spares the interpreter what each start would repeat."""

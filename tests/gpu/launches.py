@@ -8,6 +8,7 @@ from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.models.lora.low_rank import LowRank
 from tokenwire_server.models.spec import Activation, ClampedSwiglu
 from tokenwire_server.models.weights.bnb import Quantized
+from tokenwire_server.models.weights.fp8 import Fp8
 from tokenwire_server.models.weights.int4 import Int4
 from tokenwire_server.runners.torch.adapters import PlacedAdapter
 from tokenwire_server.runners.torch.kernels import sampling
@@ -91,6 +92,7 @@ def product(outputs, inputs, kind, dtype, rows=None):
     weight = {
         "dense": floats(outputs, inputs).to(dtype),
         "int8": Quantized(floats(outputs, inputs).char(), floats(outputs, 1)),
+        "fp8": Fp8(floats(outputs, inputs).byte(), floats(outputs, inputs // 128), 128),
         "nf4": Quantized(codes, floats(outputs, inputs // 64), floats(16), kind),
         "int4": Int4(codes, *[floats(outputs, inputs // 32).bfloat16()] * 2),
     }[kind]
@@ -99,12 +101,14 @@ def product(outputs, inputs, kind, dtype, rows=None):
         layer(torch.empty(count, inputs, dtype=dtype))
 
 
-def grouped_linear(outputs, inputs, dtype, transposed=False):
-    stack = torch.empty(2, outputs, inputs, dtype=dtype)
+def grouped_linear(outputs, inputs, dtype, transposed=False, is_fp8=False):
+    stack = torch.empty(2, outputs, inputs, dtype=torch.uint8 if is_fp8 else dtype)
+    stack = stack.view(2, inputs, outputs).mT if transposed else stack
+    stack = Fp8(stack, torch.empty(2, outputs, inputs // 128), 128) if is_fp8 else stack
     for rows in (1, 1024):
-        routing = Routing.of(torch.zeros(rows, dtype=torch.long), len(stack))
+        routing = Routing.of(torch.zeros(rows, dtype=torch.long), 2)
         x = torch.empty(rows, inputs, dtype=dtype)
-        context_of().grouped_linear(x, stack.view(2, inputs, outputs).mT if transposed else stack, routing)
+        context_of().grouped_linear(x, stack, routing)
 
 
 def recurrent_mixer(channels, heads, key, value, delta_rule, dtype):
@@ -157,6 +161,8 @@ LAUNCHERS = {
     "Llama 3.1 8B in nf4": (partial(product, 4096, 14336, "nf4"), BF16),
     "Llama 3.1 8B in int4": (partial(product, 6144, 4096, "int4", rows=[1, 64]), BF16),
     "Llama 3.1 8B in int8": (partial(product, 6144, 4096, "int8", rows=[1, 257]), BF16),
+    "Qwen3 8B in FP8": (partial(product, 4096, 12288, "fp8"), BF16),
+    "Qwen3 30B's experts in FP8": (partial(grouped_linear, 1536, 2048, is_fp8=True), BF16),
     "SmolLM2 135M in nf4": (partial(product, 960, 576, "nf4", rows=[1]), F16),
     "SmolLM2 135M in int4": (partial(product, 576, 1536, "int4", rows=[1]), F16),
     "SmolLM2 135M in nf4 and float32": (partial(product, 576, 1536, "nf4", rows=[1]), F32),

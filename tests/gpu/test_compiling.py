@@ -57,8 +57,9 @@ def reports(capability, tmp_path_factory):
     return [*map(json.loads, subprocess.check_output(command, env=os.environ | variables).splitlines())]
 
 
-def test_no_kernel_is_left_out(reports):
-    assert {report["kernel"] for report in reports} == ON_TENSOR_CORES | OTHERS | SAMPLING
+def test_no_kernel_is_left_out(reports, capability):
+    for_fp8 = set() if capability == "80" else {"_round_inputs"}
+    assert {report["kernel"] for report in reports} == ON_TENSOR_CORES | OTHERS | SAMPLING | for_fp8
     assert sum(map(is_repacked, reports)) >= 7
 
 
@@ -75,3 +76,7 @@ def test_each_kernel_compiles_ahead_of_time(reports, capability, case):
             assert report["tensor_cores"] == (report["kernel"] in ON_TENSOR_CORES), report
         if is_repacked(report):
             check_dequantizing(report)
+        if "FP8" in case:
+            assert "LDG" not in report["main_loop"], report  # the scales are prefetched too
+        if "FP8" in case and report["kernel"] == "_product":
+            assert {"80": "HMMA", "89": "QMMA", "90": "QGMMA"}[capability] in report["main_loop"], report

@@ -106,13 +106,38 @@ void make_int4_weights(Weights& w, int depth, int block_shift, bool extreme) {
   w.matrix.scales = static_cast<const float*>(scale_matrix.weights);
 }
 
-void check_linear(Format format, bool integer, int depth, bool extreme = false, int block_shift = 6) {
+// Every code but the two for NaN. Each must come back from `unpack` as exactly its value times its scale.
+void make_fp8_weights(Weights& w, int depth, int block_shift) {
+  const int outputs = 2 * kStrip, blocks = ((round_up(depth, kDepthStep) - 1) >> block_shift) + 1;
+  w.matrix = {.outputs = outputs, .depth = depth, .block_shift = block_shift, .format = Format::kFp8};
+  std::vector<uint8_t> rows(outputs * depth);
+  std::vector<float> scales(outputs * blocks), unpacked(kPanel * depth);
+  for (float& scale : scales) scale = 1.5f + noise();
+  for (int at = 0; at < outputs * depth; ++at) {
+    const int size = engine() % 127, exponent = size / 8, is_negative = engine() % 2;
+    const float value = std::ldexp(size % 8 + (exponent ? 8 : 0), std::max(exponent, 1) - 10);
+    rows[at] = size | is_negative << 7;
+    w.values.push_back((is_negative ? -value : value) * scales[at / depth * blocks + (at % depth >> block_shift)]);
+  }
+  pack_into(w.packed, w.matrix, rows.data());
+  Matrix scale_matrix{.outputs = outputs, .depth = blocks, .format = Format::kFloat32};
+  pack_into(w.packed_scales, scale_matrix, scales.data());
+  w.matrix.scales = static_cast<const float*>(scale_matrix.weights);
+  unpack(w.matrix, 0, kPanel, unpacked.data());
+  expect(std::equal(unpacked.begin(), unpacked.end(), w.values.begin()), "exact weights", int(Format::kFp8));
+}
+
+// With `narrow`, inputs are rounded: to bfloat16 for FP8, where that has an instruction, and else to integers.
+void check_linear(Format format, bool narrow, int depth, bool extreme = false, int block_shift = 6) {
   constexpr int kRows = 37;
   Weights w;
   if (format == Format::kInt4) make_int4_weights(w, depth, block_shift, extreme);
   else if (format == Format::kMxfp4) make_mxfp4_weights(w, depth, extreme);
+  else if (format == Format::kFp8) make_fp8_weights(w, depth, block_shift);
   else make_weights(w, format, depth, extreme);
+  const bool integer = narrow && format != Format::kFp8;
   w.matrix.integer_products = integer;
+  w.matrix.bfloat16_products = narrow && !integer;
   Buffer buffers[6];
   const Rows floats = buffers[0].shape(kRows, depth);
   const Inputs x{floats, buffers[1].shape(kRows, depth), buffers[2].shape(kRows, depth), buffers[3].shape(kRows, depth),
@@ -214,6 +239,8 @@ int main() {
     check_linear(Format::kMxfp4, integer, 1440);
     for (const int block_shift : {5, 6, 7}) check_linear(Format::kInt4, integer, 1440, false, block_shift);
   }
+  check_linear(Format::kFp8, false, 705, false, 5);
+  for (const int block_shift : {7, 10}) check_linear(Format::kFp8, true, 705, false, block_shift);
   check_linear(Format::kInt8, true, 1024, true);
   check_linear(Format::kFourBit, true, 1024, true);
   check_linear(Format::kMxfp4, true, 1024, true);

@@ -23,6 +23,7 @@ from tokenwire_server.runners.torch.kernels.linear import lora
 from tokenwire_server.startup import capacity
 
 FREE_BYTES = 2**28
+_own_conversion = interpreter._convert_float
 _READ_BY_THE_HOST = {"item", "_local_scalar_dense", "is_nonzero", "nonzero", "equal"}
 
 
@@ -76,10 +77,11 @@ def _not_on_a_cpu(spec, devices):
 
 
 def _inline_asm(builder, text, constraints, values, types, is_pure, pack):
-    """Each call of the PTX takes `pack` neighbouring elements of each operand, in one register."""
+    """The PTX takes `pack` neighbouring elements of each operand. A result may fill two registers."""
     shape, kinds = values[0].data.shape if values else (1,), [kind.scalar for kind in types]
     operands = [np.ascontiguousarray(value.data).view(f"u{value.data.itemsize * pack}") for value in values]
-    results = ptx.run(text, constraints, operands)
+    registers = ptx.run(text, constraints, operands)
+    results = [np.stack(own, axis=-1) for own in np.split(np.array(registers), len(kinds))]
     handles = [
         interpreter.TensorHandle(bits.view(interpreter._get_np_dtype(kind)).reshape(shape), kind)
         for bits, kind in zip(results, kinds, strict=True)
@@ -87,8 +89,21 @@ def _inline_asm(builder, text, constraints, values, types, is_pure, pack):
     return SimpleNamespace(get_result=handles.__getitem__)
 
 
+def _convert_float(data, source, target, rounding):
+    """The interpreter's own rounding to FP8 loses the carry into the exponent, so torch does those casts."""
+    if not (source.is_fp8() or target.is_fp8()):
+        return _own_conversion(data, source, target, rounding)
+    with _disable_current_modes():
+        values = torch.tensor(data)
+        if source.is_fp8():
+            return values.view(torch.float8_e4m3fn).float().numpy().astype(interpreter._get_np_dtype(target))
+        return values.to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+
 def _dot_in_steps(builder, a, b, total, *_):
     def widened(operand):
+        if operand.dtype.is_fp8():
+            return _convert_float(operand.data, operand.dtype, tl.float16, None).astype(np.float64)
         data = ptx.from_bfloat16(operand.data) if operand.dtype == tl.bfloat16 else operand.data
         return data.astype(np.float64)
 
@@ -106,6 +121,7 @@ def multiply_like_tensor_cores(patch):
 def simulate(patch):
     quick_interpreter.quicken(patch)
     patch.setattr(interpreter.InterpreterBuilder, "create_inline_asm", _inline_asm)
+    patch.setattr(interpreter, "_convert_float", _convert_float)
     # It runs programs one by one.
     patch.setattr(attention, "_PROGRAMS", 1)
     patch.setattr(attention, "_MERGED_AT_ONCE", tl.constexpr(1))

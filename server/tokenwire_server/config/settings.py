@@ -106,7 +106,7 @@ class Config:
     )
     dtype: str = _choice(("auto", "float32", "bfloat16", "float16"), "auto keeps the weights as saved")
     quantize: str = _choice(
-        ("auto", "int8", "int4", "nf4"), "quantize the linear layers on loading; auto does not"
+        ("auto", "int8", "int4", "nf4", "fp8"), "quantize the linear layers on loading; auto does not"
     )
     speculation: str = _choice(("auto", "off"), "auto drafts from a request's own text on the native runner")
     draft_model: str | None = _path(

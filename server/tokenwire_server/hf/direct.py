@@ -17,12 +17,12 @@ from tokenwire_server.hf.lora.renaming import fit_adapter
 from tokenwire_server.hf.metadata import ModelMetadata, metadata_of
 from tokenwire_server.hf.module_tree import ModuleTree
 from tokenwire_server.hf.quantized.methods import quantizable_layers
-from tokenwire_server.hf.saved import SavedModel
+from tokenwire_server.hf.saved import LoadPlan, SavedModel
 from tokenwire_server.models.files.source import Source
 from tokenwire_server.models.files.weight_files import weight_files
 from tokenwire_server.models.lora.low_rank import Updates, base_layers
 from tokenwire_server.models.spec import ModelSpec
-from tokenwire_server.models.weights import FLOAT_TYPES, Weights, bnb
+from tokenwire_server.models.weights import FLOAT_TYPES, Weight, Weights, bnb, dense
 from tokenwire_server.models.weights.reader import FORMATS, Outline, read_weights
 from tokenwire_server.models.weights.safetensors import saved_tensors
 
@@ -59,19 +59,20 @@ def open_directly(saved: SavedModel) -> DirectModel:
         saved_dtype,
     )
     weights = read_weights(tensors, expected, torch.empty(0, device=plan.devices).device)
-    if kind := "" if plan.saved_format else saved.config.quantize.removeprefix("auto"):
-        # nf4 is double-quantized, as it is when transformers makes it.
-        quantize = (
-            partial(bnb.to_nf4, double_quant=True) if kind == "nf4" else lambda w: plan.quantizer(w, kind)
-        )
-        weights = weights.converted(
-            quantize, [*map(weights.entry, quantizable_layers(skeleton))], format=kind
-        )
+    if kind := plan.new_format:
+        layers = [*map(weights.entry, quantizable_layers(skeleton))]
+        weights = weights.converted(partial(_quantized, plan, weights.dtype), layers, format=kind)
     adapter = saved.adapter and fit_adapter(saved.adapter, tree)
     updates = read_plain(adapter, base_layers(outline.spec, weights)) if adapter else None
     skeleton.generation_config = _generation_config(saved.sources.weights)
-    metadata = metadata_of(saved, skeleton, tree, adapter, plan.saved_format or kind)
+    metadata = metadata_of(saved, skeleton, tree, adapter, kind or plan.saved_format)
     return DirectModel(outline.spec, weights, metadata, updates, skeleton)
+
+
+def _quantized(plan: LoadPlan, dtype: torch.dtype, weight: Weight) -> Weight:
+    if (plan.saved_format, plan.new_format) == ("", "nf4"):  # transformers would make it, double-quantized
+        return bnb.to_nf4(dense(weight, dtype), double_quant=True)
+    return plan.quantizer(dense(weight, dtype), plan.new_format)
 
 
 def _why_not(saved: SavedModel, suffixes: set[str]) -> str | None:

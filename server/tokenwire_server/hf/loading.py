@@ -14,17 +14,15 @@ from tokenwire_server.hf.pooling.heads import head_shapes
 from tokenwire_server.hf.quantized import bnb_layers, methods, packed_tensor
 from tokenwire_server.hf.saved import SavedModel, without_adapter
 from tokenwire_server.models.files.source import COMPILED, Source
-from tokenwire_server.models.weights import int4
+from tokenwire_server.models.weights import fp8, int4
 
 
-def load_options(
-    source: Source, quantize: str, model_config: Any, on_cpu: bool, keeps_fp8: bool = False
-) -> dict[str, Any]:
+def load_options(source: Source, quantize: str, model_config: Any, on_cpu: bool) -> dict[str, Any]:
     """The arguments with which `from_pretrained` reads these weights, and reports on their tensors."""
     return {
         "key_mapping": {re.escape(COMPILED): ""},
         "output_loading_info": True,
-        **methods.load_options(quantize, model_config, on_cpu, keeps_fp8),
+        **methods.load_options(quantize, model_config, on_cpu),
         **source.options,
     }
 
@@ -33,8 +31,8 @@ def load_model(saved: SavedModel, reference_class: Any = None) -> Any:
     """The model without its adapter. With a `reference_class`, it is only to be compared with."""
     config, plan, model_config = saved.config, saved.plan, saved.model_config
     # Our runners multiply by int8 weights as they are, while bitsandbytes' layers round their inputs too.
-    ours = (int4.KIND, "int8") if reference_class else (int4.KIND,)
-    quantizes_later = config.quantize in ours and not plan.saved_format
+    ours = (int4.KIND, fp8.KIND, *(["int8"] if reference_class else ()))
+    quantizes_later = plan.new_format in ours or bool(plan.new_format and plan.saved_format)
     # sdpa drops the attention softcap.
     softcapped = getattr(model_config.get_text_config(decoder=True), "attn_logit_softcapping", None)
     quantized = f", which is quantized with {plan.saved_format}" if plan.saved_format else ""
@@ -47,7 +45,7 @@ def load_model(saved: SavedModel, reference_class: Any = None) -> Any:
         _weights_allocated_apart(),
     ):
         flag = "auto" if quantizes_later else config.quantize
-        options = load_options(source, flag, model_config, plan.devices == "cpu", plan.keeps_fp8)
+        options = load_options(source, flag, model_config, plan.devices == "cpu")
         if labelled and flag != "auto" and not plan.saved_format and plan.skeleton is not None:
             # An adapter brings its own head in floats, and transformers spares only a head's last layer.
             head = {name.rpartition(".")[0] for name in head_shapes(plan.skeleton)}

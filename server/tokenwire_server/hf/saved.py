@@ -20,7 +20,7 @@ from tokenwire_server.hf.footprint import check_fits_in_memory, weight_bytes
 from tokenwire_server.hf.lora.opening import open_adapter
 from tokenwire_server.hf.pooling import heads
 from tokenwire_server.hf.quantized import methods
-from tokenwire_server.models import placement
+from tokenwire_server.models import families, placement
 from tokenwire_server.models.files import formats, generation_settings
 from tokenwire_server.models.files.checkpoint_sources import CheckpointSources
 from tokenwire_server.models.files.metadata import find_tokenizer
@@ -28,7 +28,7 @@ from tokenwire_server.models.files.source import ADAPTER_CONFIG, Source
 from tokenwire_server.models.files.weight_files import FileStamps, download_weights
 from tokenwire_server.models.lora.files import AdapterFiles, check_architecture
 from tokenwire_server.models.pooling.task import find_task, head_task
-from tokenwire_server.models.weights import DEQUANTIZED, int4, mxfp4
+from tokenwire_server.models.weights import DEQUANTIZED, fp8, int4, mxfp4
 from tokenwire_server.models.weights.quantize import Quantizer, quantize
 from tokenwire_server.runners.cpu import quantizer as native
 
@@ -40,7 +40,7 @@ class LoadPlan:
     devices: str  # a `device_map`
     dtype: torch.dtype | str  # "auto" is as saved
     saved_format: str  # how the files are quantized, if they are
-    keeps_fp8: bool
+    new_format: str  # what --quantize makes of them, if it changes them
     quantizer: Quantizer  # for --quantize
     skeleton: Any  # the model on the meta device; None if it cannot be built there
 
@@ -118,29 +118,37 @@ def _plan(loader: Any, model_config: Any, config: Config) -> LoadPlan:
     dtype = placement.load_dtype(config.dtype, model_config.dtype, devices)
     saved = methods.loaded_kind(model_config, devices == "cpu")
     formats.check_hub_kernels(config.model, saved, config.trust_remote_code)
-    if saved and config.quantize not in ("auto", saved):
-        raise LoadError(f"--quantize {config.quantize} cannot apply to weights that were saved as {saved}")
-    held = kind = saved or config.quantize.removeprefix("auto")
-    # transformers' FP8 kernels are code from the hub.
-    keeps_fp8 = config.trust_remote_code and placement.has_fp8(devices)
-    if kind in methods.FP8_KINDS and not keeps_fp8:
-        log.warning(
-            "the FP8 weights are dequantized; keeping them takes an Ada or newer GPU and --trust-remote-code"
-        )
-        held = ""
-    elif (kind == mxfp4.KIND and devices != "cpu") or (kind, devices) == (int4.KIND, "mps"):
+    _check_quantize_flag(config.quantize, saved, model_config, devices)
+    held = kind = config.quantize.removeprefix("auto") or saved
+    has_no_kernel = (kind == mxfp4.KIND and devices != "cpu") or (kind, devices) == (int4.KIND, "mps")
+    if has_no_kernel or kind == methods.OTHER_FP8_KIND:
         log.warning(DEQUANTIZED)
         held = ""
-    # transformers loads all weights before we make int4 of them, and only mapped ones take no memory.
+    # transformers loads all weights before we quantize them, and only mapped ones take no memory.
     stays_mapped = devices == "cpu" and (isinstance(dtype, str) or model_config.dtype in (None, dtype))
-    if (saved, kind) == ("", int4.KIND) and not stays_mapped:
-        held = ""
+    if not stays_mapped and kind != saved and (saved or kind in (int4.KIND, fp8.KIND)):
+        held = saved
+    if config.backend == "generate" and saved == fp8.KIND:
+        held = ""  # `generate` takes plain tensors
     skeleton = skeleton_of(loader, model_config, model_config.dtype if isinstance(dtype, str) else dtype)
-    size = weight_bytes(skeleton, placement.value_bytes(model_config, dtype), held)
+    scheme = fp8.scheme_of(model_config.quantization_config) if held and saved == fp8.KIND else None
+    size = weight_bytes(skeleton, placement.value_bytes(model_config, dtype), held, scheme)
     if devices == "cpu":
         check_fits_in_memory(size, kind)
     elif devices == "auto":
         cache = config.kv_cache_bytes or placement.cache_bytes(model_config, dtype, config.max_context)
         devices = "cuda:0" if placement.fits_one_gpu(size, cache) else devices
     is_native = devices == "cpu" and config.backend != "generate" and config.runner != "torch"
-    return LoadPlan(devices, dtype, saved, keeps_fp8, native.quantize if is_native else quantize, skeleton)
+    quantizer = native.quantize if is_native else quantize
+    return LoadPlan(devices, dtype, saved, "" if kind == saved else kind, quantizer, skeleton)
+
+
+def _check_quantize_flag(flag: str, saved: str, model_config: Any, devices: str) -> None:
+    if saved not in ("", fp8.KIND) and flag not in ("auto", saved):
+        raise LoadError(f"--quantize {flag} cannot apply to weights that were saved as {saved}")
+    if flag == fp8.KIND and not placement.has_fp8(devices):
+        raise LoadError(
+            "--quantize fp8 needs a GPU with FP8 tensor cores (Ada, Hopper or newer); try --quantize int8"
+        )
+    if flag == fp8.KIND and not families.family_of(model_config):
+        raise LoadError(f"--quantize fp8 has no kernels for {model_config.model_type}; try --quantize int8")

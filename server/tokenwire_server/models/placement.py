@@ -56,10 +56,8 @@ def _why_no_gpu() -> str:
 
 def has_fp8(devices: str) -> bool:
     """Whether each card of a `device_map` has FP8 tensor cores."""
-    if devices in ("cpu", "mps"):
-        return False
     names = [f"cuda:{n}" for n in range(torch.cuda.device_count())] if devices == "auto" else [devices]
-    return all(torch.cuda.get_device_capability(torch.device(name)) >= (8, 9) for name in names)
+    return all(gpu.has_fp8(torch.device(name)) for name in names)
 
 
 def fits_one_gpu(weight_bytes: float | None, cache_bytes: float) -> bool:

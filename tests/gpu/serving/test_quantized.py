@@ -5,10 +5,11 @@ import torch
 
 from tests.gpu.support import GRAPHS, count_replays, flags_for, launches_of
 from tests.support.engines import backend_for
+from tests.support.models.fp8 import blocks, load_plain, save_fp8
 from tests.support.models.int4 import save_4_bit
 from tests.support.models.reference import Reference
 from tokenwire_server.engine.batch import Batch, Span
-from tokenwire_server.models.weights import int4
+from tokenwire_server.models.weights import fp8, int4
 
 pytestmark = pytest.mark.usefixtures("quick_starts")
 
@@ -43,6 +44,25 @@ def test_int8_runs_in_the_graphs_and_rounds_no_activation(fine_tunes):
         launches = launches_of(backend.backend.runner, STEP)
     assert replays == [(1, False)] * 3
     assert (launches["_product"], launches["linear"]) == (2 * 4, 1)
+
+
+def test_fp8_and_its_experts_are_never_dequantized_in_a_step(tmp_path, monkeypatch, caplog):
+    folder, plain = save_fp8(tmp_path, "qwen3_moe", blocks(16, 64), num_hidden_layers=1)
+    with backend_for(folder, *flags_for(2, 6)) as backend:
+        assert backend.reason == GRAPHS
+        assert "dequantized" not in caplog.text
+        monkeypatch.delattr(fp8.Fp8, "dense")
+        backend.check((Reference(folder, load_plain(plain)).answer({"prompt": "Hi"}), None))
+
+
+def test_quantize_fp8_runs_on_fp8_tensor_cores_in_the_graphs(one_layer, fp8_card):
+    folder, answer = one_layer
+    with backend_for(folder, "--quantize", "fp8", "--dtype", "float16", *flags_for(2, 6)) as backend:
+        assert (backend.reason, backend.started.metadata.quantization) == (GRAPHS, "fp8")
+        reply = backend.submit(answer.prompt_ids, max_new_tokens=1)()
+        launches = launches_of(backend.backend.runner, STEP)
+    assert reply.logprobs[0].logprob == pytest.approx(answer.logprobs[0], abs=0.4)
+    assert (launches["_round_inputs"], launches["_product"], launches["linear"]) == (4, 4 + 1, 0)
 
 
 def test_a_dora_that_comes_after_repacking_gets_pefts_answer(fine_tunes, tensor_cores):

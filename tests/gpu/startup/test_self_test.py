@@ -77,7 +77,7 @@ def test_a_wrong_kernel_costs_all_kernels_and_no_answer(models, monkeypatch, cap
         assert backend.reason.partition("; ")[2] in caplog.text
         monkeypatch.delattr(launching, "launch")
         backend.check((models[model][1], None), new_tokens=3)
-    assert caplog.text.count("the 4-bit weights are dequantized") == (model == "gptq")
+    assert caplog.text.count("the quantized weights are dequantized") == (model == "gptq")
 
 
 def test_nf4_goes_to_bitsandbytes_if_its_kernel_is_wrong(fine_tunes, monkeypatch):

@@ -10,6 +10,7 @@ import torch
 from tests.support.models.checkpoints import CONTEXT, GEMMA2, random_model
 from tests.support.models.families import random_family_model
 from tests.support.models.fine_tunes import QUANTIZATIONS, dequantize, load
+from tests.support.models.fp8 import STATIC, blocks, load_plain, save_fp8
 from tests.support.models.int4 import save_4_bit
 from tests.support.models.mxfp4 import load_dequantized, load_packed, save_mxfp4
 from tests.support.runners import (
@@ -287,6 +288,21 @@ def test_mxfp4_experts_equal_their_dense_values_and_change_no_bit(flags, dtype, 
     for tokens, rows in zip(SEQUENCES, paged, strict=True):
         alone = runner.run(Batch.of([Span(tokens, 0, range(10), len(tokens))])).fetch()
         assert all(np.array_equal(row, alone[position]) for position, row in rows.items())
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 3e-4), ("bfloat16", 0.15)])
+@pytest.mark.parametrize("settings", [blocks(16, 32), blocks(128, 128), STATIC], ids=["32", "128", "static"])
+def test_fp8_equals_its_dense_values_and_changes_no_bit(flags, settings, dtype, tolerance, tmp_path):
+    """The width is no multiple of a block, nor of the kernels' step of 64."""
+    folder, plain = save_fp8(tmp_path, "qwen3", settings, intermediate_size=728)
+    runner, dense = make_runner(loaded_by_transformers(folder, dtype=dtype), flags), load_plain(plain)
+    paged = paged_logits(runner, SEQUENCES, 1)
+    assert worst_error(paged, reference_logits(dense, SEQUENCES)) < tolerance
+    for tokens, rows in zip(SEQUENCES, paged, strict=True):
+        alone = runner.run(Batch.of([Span(tokens, 0, range(10), len(tokens))])).fetch()
+        assert all(np.array_equal(row, alone[position]) for position, row in rows.items())
+    for path, layer in runner.layers().items():
+        assert path == "lm_head" or torch.equal(layer.weight(), dense.get_submodule(path).weight)
 
 
 def test_an_int8_head_stays_close_and_leaves_a_tied_embedding_exact(flags):

@@ -9,12 +9,13 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from tokenwire_server.hf.quantized import packed_loading
+from tokenwire_server.models import families
 from tokenwire_server.models.files import formats
-from tokenwire_server.models.weights import gptq_awq, int4, mxfp4
+from tokenwire_server.models.weights import fp8, gptq_awq, int4, mxfp4
 from tokenwire_server.models.weights.bnb import bitsandbytes
 
 UNPACKED_KIND = "compressed-tensors"  # transformers has no kernels for it, and holds its weights dense
-FP8_KINDS = ("fp8", "mxfp8")
+OTHER_FP8_KIND = "an FP8 variant"  # one that we do not read. transformers dequantizes it, or fetches kernels
 
 
 def saved_kind(model_config: Any) -> str:
@@ -27,20 +28,24 @@ def saved_kind(model_config: Any) -> str:
 
 
 def loaded_kind(model_config: Any, on_cpu: bool = True) -> str:
-    """What a checkpoint's quantization is once it is loaded: int4 for the formats that we read ourselves."""
+    """What a checkpoint's quantization is once it is loaded: int4 or fp8 for the formats that we read."""
     saved = saved_kind(model_config)
+    if saved and fp8.scheme_of(model_config.quantization_config) and families.family_of(model_config):
+        return fp8.KIND
+    if saved in (fp8.KIND, "mxfp8"):
+        return OTHER_FP8_KIND
     if not saved or not gptq_awq.is_readable(model_config.to_dict()):
         return saved
     # On a GPU its own library, if that is installed, has kernels that were tuned there.
     return int4.KIND if on_cpu or saved == UNPACKED_KIND or formats.lacking_packages(saved) else saved
 
 
-def load_options(quantize: str, model_config: Any, on_cpu: bool, keeps_fp8: bool) -> dict[str, Any]:
+def load_options(quantize: str, model_config: Any, on_cpu: bool) -> dict[str, Any]:
     """The arguments of `from_pretrained` for --quantize, or for the way the weights were saved."""
     saved = loaded_kind(model_config, on_cpu)
-    if saved == int4.KIND or (saved == mxfp4.KIND and model_config.model_type == "gpt_oss"):
+    if saved in (int4.KIND, fp8.KIND) or (saved == mxfp4.KIND and model_config.model_type == "gpt_oss"):
         return packed_loading.load_options(model_config)
-    if saved in FP8_KINDS and not keeps_fp8:
+    if saved == OTHER_FP8_KIND:
         return {"quantization_config": FineGrainedFP8Config(dequantize=True)}
     if not saved and quantize == "auto":
         return {}

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
 from tokenwire_server.hf.mapped_weights import discard
-from tokenwire_server.models.weights import check_room_to_dequantize, int4, mxfp4
+from tokenwire_server.models.weights import check_room_to_dequantize, fp8, int4, mxfp4
 from tokenwire_server.models.weights.quantize import Quantizer
 
 _aten = torch.ops.aten
@@ -68,7 +68,7 @@ class PackedTensor(Tensor):
             if func is _aten.set_.source_Tensor and args[1] is first:  # as peft's LoRA on experts does
                 return first
             if func._schema.is_mutable:  # the change would go to a copy, and be lost
-                raise TypeError(f"4-bit weights cannot be changed in place, as by {func}")
+                raise TypeError(f"quantized weights cannot be changed in place, as by {func}")
         args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -84,14 +84,35 @@ class Int4Weight(PackedTensor):
         return len(packed.codes), 2 * packed.codes.shape[1]
 
 
+class Nf4Weight(Int4Weight):
+    """The nf4 that --quantize makes of FP8, which transformers cannot give to bitsandbytes."""
+
+    kind = "nf4"
+
+
 class Int8Weight(PackedTensor):
     """A linear layer's weights with the codes that bitsandbytes would give it, which is slow to import."""
 
-    kind = "int8"
+    kind, device_types = "int8", ("cpu", "cuda")
 
     @staticmethod
     def shape_of(packed: Any) -> tuple[int, ...]:
         return tuple(packed.codes.shape)
+
+
+class Fp8Weight(Int8Weight):
+    """A linear layer's weights, or a stack of [experts, outputs, inputs], stored as FP8."""
+
+    packed: fp8.Fp8
+    kind = fp8.KIND
+
+    def dense(self) -> Tensor:
+        if self.ndim == 3:  # one expert at a time, which bounds the temporaries
+            return torch.stack([self.dense_at(expert) for expert in range(len(self))])
+        return super().dense()
+
+    def dense_at(self, index: int) -> Tensor:
+        return self.packed[index].dense().to(self.dtype)
 
 
 class Mxfp4Stack(PackedTensor):
@@ -110,11 +131,11 @@ class Mxfp4Stack(PackedTensor):
 
 
 def quantize_layers(model: Any, layers: Mapping[str, Any], kind: str, quantizer: Quantizer) -> None:
-    """Make int4 or int8 of those linear layers."""
-    holder = Int4Weight if kind == int4.KIND else Int8Weight
+    """Make that kind of those linear layers, which hold floats or FP8."""
+    holder = {each.kind: each for each in (Int4Weight, Nf4Weight, Int8Weight, Fp8Weight)}[kind]
     uses = Counter(weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False))
     for module in layers.values():
-        floats = module.weight.data
+        floats = module.weight.dense() if isinstance(module.weight, PackedTensor) else module.weight.data
         if type(module) is Conv1D:  # no fast path reads one
             module.weight.data = quantizer(floats.T, kind).dense().T.to(floats.dtype).contiguous()
             continue

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenwire_server.api.errors import LoadError
+from tokenwire_server.models.weights import fp8
 from tokenwire_server.models.weights.gptq_awq import is_readable
 
 ADVICE = "serve the safetensors model that it was made from, with --quantize nf4 or int8 to save memory"
@@ -65,10 +66,10 @@ def check_quantization(name: str, config: dict[str, Any], folder: Path | None) -
         )
     if not method and isinstance(mlx := config.get("quantization"), dict) and "bits" in mlx:
         raise LoadError(f"{name!r} is quantized in the MLX format, which tokenwire does not read; {ADVICE}")
-    if not is_readable(config) and (lacking := lacking_packages(str(method))):
+    if not (is_readable(config) or fp8.scheme_of(settings)) and (lacking := lacking_packages(str(method))):
         raise LoadError(
             f"{name!r} is quantized with {method}, which needs `pip install {' '.join(lacking)}` for all but "
-            f"plain 4-bit weights of a model without experts; or {ADVICE}"
+            f"FP8, and plain 4-bit weights of a model without experts; or {ADVICE}"
         )
 
 

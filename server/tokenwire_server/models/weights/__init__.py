@@ -12,15 +12,16 @@ from torch import Tensor
 from tokenwire_server.api.errors import StartupError, UnsupportedError
 from tokenwire_server.config.resources import available_memory
 from tokenwire_server.models.weights.bnb import Quantized
+from tokenwire_server.models.weights.fp8 import Fp8
 from tokenwire_server.models.weights.int4 import Int4
 from tokenwire_server.models.weights.mxfp4 import Mxfp4
 
 log = logging.getLogger(__name__)
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-DEQUANTIZED = "the 4-bit weights are dequantized, as no kernel in use can read them in this format"
+DEQUANTIZED = "the quantized weights are dequantized, as no kernel in use can read them in this format"
 
-Weight = Tensor | Quantized | Int4 | Mxfp4
+Weight = Tensor | Quantized | Int4 | Mxfp4 | Fp8
 _Weight = TypeVar("_Weight", bound=Weight)
 
 
@@ -31,7 +32,7 @@ class Entry:
     shape: tuple[int, ...]
     dtype: torch.dtype  # of its values, once any codes are dequantized
     read: Callable[[], Weight]
-    format: str = ""  # nf4, fp4, int8, int4 or mxfp4; empty for floats
+    format: str = ""  # nf4, fp4, int8, int4, mxfp4 or fp8; empty for floats
     is_linear: bool = False  # a linear module's weight, and not a bare parameter
 
 

@@ -51,18 +51,27 @@ def _format(settings: Mapping[str, Any]) -> str:
 
 
 def _is_w4a16(settings: Mapping[str, Any]) -> bool:
-    groups = list((settings.get("config_groups") or {}).values())
     return (
         settings.get("format") == "pack-quantized"
-        and len(groups) == 1
-        and isinstance(weights := groups[0].get("weights"), dict)
-        and (weights.get("num_bits"), weights.get("type")) == (4, "int")
-        and weights.get("strategy") in ("group", "channel")
-        and not any(map(groups[0].get, ("input_activations", "output_activations")))
+        and (group := only_group(settings)) is not None
+        and (group["weights"].get("num_bits"), group["weights"].get("type")) == (4, "int")
+        and group["weights"].get("strategy") in ("group", "channel")
+        and not group.get("input_activations")
+    )
+
+
+def only_group(settings: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """compressed-tensors' one scheme. None if it has several, or changes more than weights and inputs."""
+    groups = list((settings.get("config_groups") or {}).values())
+    is_plain = (
+        len(groups) == 1
+        and isinstance(groups[0].get("weights"), dict)
+        and not groups[0].get("output_activations")
         and not any(map(settings.get, ("kv_cache_scheme", "transform_config")))
         # llm-compressor notes a sparsity that it has measured even if it stores every weight.
         and (settings.get("sparsity_config") or {"format": "dense"}).get("format") == "dense"
     )
+    return groups[0] if is_plain else None
 
 
 @dataclass(frozen=True)

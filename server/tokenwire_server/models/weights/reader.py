@@ -17,6 +17,7 @@ from tokenwire_server.models.weights import (
     Weight,
     Weights,
     bnb,
+    fp8,
     gptq_awq,
     int4,
     moved,
@@ -25,7 +26,7 @@ from tokenwire_server.models.weights import (
 from tokenwire_server.models.weights.names import expert_names, saved_names
 from tokenwire_server.models.weights.safetensors import SavedTensor
 
-FORMATS = ("", "nf4", "fp4", "int8", int4.KIND, mxfp4.KIND)
+FORMATS = ("", "nf4", "fp4", "int8", int4.KIND, mxfp4.KIND, fp8.KIND)
 _FOUR_BIT_PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
 
@@ -84,11 +85,15 @@ class _Reader:
             saved = self._floats(name, entry.shape, entry.dtype)
             return replace(entry, read=lambda: saved.read().to(entry.dtype))
         count, outputs, inputs = entry.shape
-        parts = [
-            self._floats(f"{module}.weight", (outputs // len(modules), inputs), entry.dtype)
-            for modules in expert_names(name, count)
-            for module in modules
-        ]
+        experts = expert_names(name, count)
+        names = [f"{module}.weight" for modules in experts for module in modules]
+        shape = (outputs // len(experts[0]), inputs)
+        if self._is_fp8(names[0]):
+            reads = [self._fp8(each, shape) for each in names]
+            return replace(
+                entry, read=lambda: fp8.stacked([read() for read in reads], entry.shape), format=fp8.KIND
+            )
+        parts = [self._floats(each, shape, entry.dtype) for each in names]
         return replace(entry, read=partial(_stacked, entry, parts))
 
     def _floats(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> SavedTensor:
@@ -96,7 +101,7 @@ class _Reader:
         if not (saved and saved.shape == shape and saved.dtype in FLOAT_TYPES):
             raise UnsupportedError(f"it finds no floats of the shape {list(shape)} under the name {name}")
         # transformers casts only some of a quantized checkpoint's floats, and which depends on its version.
-        if outline.format and saved.dtype != (
+        if outline.format not in ("", fp8.KIND) and saved.dtype != (
             outline.saved_dtype if dtype == outline.weights.dtype else dtype
         ):
             raise UnsupportedError(f"{name} is {saved.type_name}, unlike its neighbours")
@@ -111,6 +116,8 @@ class _Reader:
             return lambda: mxfp4.read_stack(**parts(), shape=entry.shape)
         if not entry.is_linear:
             return None
+        if self._is_fp8(name):
+            return self._fp8(name, entry.shape)
         if f"{name}.{state}" in self.left:
             codes, parts = self._take(name, [""]), self._take(f"{name}.", (*_FOUR_BIT_PARTS, state))
             return lambda: _four_bit(name, entry, codes()[""], parts())
@@ -124,6 +131,23 @@ class _Reader:
             self.zero_biases.add(f"{module}bias")
             return lambda: _int4(entry, settings, parts())
         return None
+
+    def _is_fp8(self, name: str) -> bool:
+        saved = self.left.get(name)
+        return bool(self._outline.format == fp8.KIND and saved and saved.dtype == torch.float8_e4m3fn)
+
+    def _fp8(self, name: str, shape: tuple[int, ...]) -> Callable[[], fp8.Fp8]:
+        if not (self._is_fp8(name) and (scheme := fp8.scheme_of(self._outline.settings))):
+            raise UnsupportedError(f"it finds no FP8 codes under the name {name}")
+        parts = self._take(name.removesuffix("weight"), fp8.TENSORS)
+
+        def read() -> fp8.Fp8:
+            try:
+                return scheme.read(parts(), shape)
+            except ValueError as error:
+                raise LoadError(f"cannot read {name}: {error}") from error
+
+        return read
 
     def _take(self, stem: str, ends: Collection[str]) -> Callable[[], dict[str, Tensor]]:
         parts = {end: self.left.pop(stem + end) for end in ends if stem + end in self.left}

@@ -19,6 +19,7 @@ from tokenwire_server.api.errors import LoadError
 _DTYPES = {
     **{"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64},
     **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
+    "F8_E4M3": torch.float8_e4m3fn,
 }
 _LARGEST_HEADER = 100_000_000  # the format's own limit, in bytes
 

@@ -16,6 +16,7 @@ FORMATS = {
     torch.uint8: 4,  # two nibbles
     torch.float4_e2m1fn_x2: 5,
     torch.bits4x2: 6,  # int4
+    torch.float8_e4m3fn: 7,
 }
 DEPTH_STEP = 64  # kDepthStep in csrc/simd/arithmetic.h
 INT8_BLOCK = 32  # Int8Dot::kBlock
@@ -32,7 +33,7 @@ def _all(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 class Matrix(Structure):
     _fields_ = _all(c_void_p, "weights bias scales tables order") + _all(
-        c_int32, "outputs depth block_shift format integer_products"
+        c_int32, "outputs depth block_shift format integer_products bfloat16_products"
     )
 
 

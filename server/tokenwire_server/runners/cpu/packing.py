@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from tokenwire_server.models.weights.bnb import Quantized
+from tokenwire_server.models.weights.fp8 import Fp8
 from tokenwire_server.models.weights.int4 import ZERO_STEPS, Int4
 from tokenwire_server.models.weights.mxfp4 import BLOCK, Mxfp4
 from tokenwire_server.runners.cpu import abi
@@ -83,12 +84,18 @@ class Packer:
             matrix.order = self._allocate(4 * matrix.depth).view(torch.int32).copy_(parts.order).data_ptr()
         return matrix
 
-    def _add_scales(self, matrix: abi.Matrix, scales: Tensor) -> int:
-        """Give a matrix its [outputs, blocks] scales, and return a block's depth."""
+    def fp8(self, parts: Fp8, in_bfloat16: bool) -> abi.Matrix:
+        matrix = self.matrix(parts.codes.view(torch.float8_e4m3fn))
+        self._add_scales(matrix, parts.scales, parts.block)
+        matrix.bfloat16_products = in_bfloat16 and parts.block >= abi.DEPTH_STEP
+        return matrix
+
+    def _add_scales(self, matrix: abi.Matrix, scales: Tensor, block: int = 0) -> int:
+        """Give a matrix its [outputs, blocks] scales. Returns `block`, which by default cuts a row evenly."""
         depth = -(-matrix.depth // abi.DEPTH_STEP) * abi.DEPTH_STEP  # as it is stored
         blocks = scales.shape[1]
-        block: int = matrix.depth // blocks if blocks > 1 else depth
-        matrix.scales = self.matrix(pad(scales, (0, depth // block - blocks))).weights
+        block = block or (matrix.depth // blocks if blocks > 1 else depth)
+        matrix.scales = self.matrix(pad(scales, (0, -(-depth // block) - blocks))).weights
         matrix.block_shift = (block - 1).bit_length()
         return block
 

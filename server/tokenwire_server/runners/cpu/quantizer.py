@@ -9,18 +9,19 @@ from torch import Tensor
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models.weights import FLOAT_TYPES, int4
 from tokenwire_server.models.weights.bnb import Quantized
+from tokenwire_server.models.weights.fp8 import Fp8
 from tokenwire_server.models.weights.int4 import Int4
 from tokenwire_server.models.weights.quantize import quantize as quantize_in_torch
 from tokenwire_server.runners.cpu import abi, build
 
 
-def quantize(weight: Tensor, kind: str) -> Quantized | Int4:
+def quantize(weight: Tensor, kind: str) -> Quantized | Int4 | Fp8:
     """A Quantizer on this CPU's best kernels, or in torch if they cannot be built."""
     library = _best_library()
     return quantize_with(library, weight, kind) if library else quantize_in_torch(weight, kind)
 
 
-def quantize_with(library: CDLL, weight: Tensor, kind: str) -> Quantized | Int4:
+def quantize_with(library: CDLL, weight: Tensor, kind: str) -> Quantized | Int4 | Fp8:
     if kind not in ("int8", int4.KIND) or weight.dtype not in FLOAT_TYPES:
         return quantize_in_torch(weight, kind)
     rows = weight.contiguous()

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models.spec import Embedding, Linear, ModelSpec
-from tokenwire_server.models.weights import Weight, Weights
+from tokenwire_server.models.weights import Weight, Weights, dense
 from tokenwire_server.models.weights.bnb import Quantized
+from tokenwire_server.models.weights.fp8 import Fp8
 from tokenwire_server.models.weights.int4 import Int4
 from tokenwire_server.models.weights.mxfp4 import Mxfp4
 from tokenwire_server.runners.cpu import abi
@@ -36,7 +37,7 @@ class PackedWeights:
         """`kinds` says by path what to quantize to. The embedding and the LM head may be `shared`'s."""
         self._library, self._shared = library, shared
         self._packer = Packer(library)
-        self._in_float32 = weights.dtype == torch.float32
+        self._dtype, self._in_float32 = weights.dtype, weights.dtype == torch.float32
         self._act_orders: dict[str, bytes | None] = {}  # of the int4 layers
         # The index of each linear layer, or of its first expert, in `matrices` and in an adapter's table.
         linears = spec.all(Linear)
@@ -85,8 +86,9 @@ class PackedWeights:
                 own, own_bias = weight, bias
                 if parts[0].experts:
                     own, own_bias = _expert(weight, expert, parts[0]), None if bias is None else bias[expert]
-                if kind and isinstance(own, Tensor):
-                    own = quantize_with(self._library, own, kind)
+                if kind and isinstance(own, Tensor | Fp8):
+                    floats = own if isinstance(own, Tensor) else dense(own, self._dtype)
+                    own = quantize_with(self._library, floats, kind)
                 for part in parts:
                     self._check(own, part)
                     rows, number = part.rows(), self.numbers[part] + expert
@@ -109,12 +111,14 @@ class PackedWeights:
                 return self._packer.int4(weight, self._in_float32)
             case Mxfp4():
                 return self._packer.mxfp4(weight, self._in_float32)
+            case Fp8():
+                return self._packer.fp8(weight, self._dtype == torch.bfloat16)
         return self._packer.matrix(weight)
 
 
 def _expert(stack: Weight, expert: int, part: Linear) -> Weight:
     """One expert's weights, as [outputs, inputs]."""
-    if isinstance(stack, Mxfp4):
+    if isinstance(stack, Mxfp4 | Fp8):
         return stack[expert]
     assert isinstance(stack, Tensor)
     return stack[expert].T if part.transposed else stack[expert]

@@ -11,6 +11,8 @@ from torch import Tensor
 from tokenwire_server.engine.batch import Batch
 from tokenwire_server.models.lora.low_rank import by_expert
 from tokenwire_server.models.spec import Activation, ClampedSwiglu
+from tokenwire_server.models.weights import dense
+from tokenwire_server.models.weights.fp8 import Fp8
 from tokenwire_server.runners.torch import operations, recurrence
 from tokenwire_server.runners.torch.adapters import adapted_paths, lora_segments
 from tokenwire_server.runners.torch.attention import PlainAttention
@@ -75,9 +77,9 @@ class ForwardContext:
     def activate(self, activation: Activation | ClampedSwiglu, gate: Tensor, up: Tensor | None) -> Tensor:
         return operations.activate(activation, gate, up)
 
-    def grouped_linear(self, x: Tensor, stack: Tensor, routing: Routing) -> Tensor:
+    def grouped_linear(self, x: Tensor, stack: Tensor | Fp8, routing: Routing) -> Tensor:
         """Each row times its expert's matrix. `stack` is [experts, outputs, inputs]."""
-        return by_expert(lambda expert, rows: rows @ stack[expert].T.to(rows.dtype), x, routing.experts)
+        return by_expert(lambda expert, rows: rows @ dense(stack[expert], rows.dtype).T, x, routing.experts)
 
     def convolve(self, weights: Tensor, bias: Tensor, slots: Tensor, x: Tensor) -> Tensor:
         """Advance each sequence from one of its `slots` into the other. See recurrence.py."""

@@ -24,11 +24,11 @@ from tokenwire_server.hf import placed
 from tokenwire_server.hf.checkpoint import load_with_peft
 from tokenwire_server.hf.reference import NativeExperts
 from tokenwire_server.hf.saved import open_model
-from tokenwire_server.models import placement
+from tokenwire_server.models import gpu, placement
 from tokenwire_server.models.files.checkpoint_sources import CheckpointSources, find_sources
 from tokenwire_server.models.files.source import Source
 from tokenwire_server.models.tolerances import tolerances
-from tokenwire_server.models.weights import int4
+from tokenwire_server.models.weights import fp8, int4
 from tokenwire_server.prompts.encoder import PromptEncoder
 from tokenwire_server.serving.adapter_registry import Deployment
 from tokenwire_server.startup.check.pooling import PooledAnswers, ask_pooled, compare_pooled
@@ -178,6 +178,9 @@ def _report(results: Sequence[tuple[str, str, torch.Tensor | bool]]) -> bool:
 
 def _precision(config: Config, info: ModelInfo) -> str:
     precision = "int8" if info.quantization == "int8" else info.execution.dtype
+    devices = map(torch.device, info.execution.device.split(","))
+    if info.quantization == fp8.KIND and precision != "float32" and any(map(gpu.has_fp8, devices)):
+        return "int8"  # the card rounds the inputs to 8 bits
     has_8_bits = config.quantize != "auto" or info.quantization == int4.KIND
     if (precision, info.execution.runner) == ("float16", "native") and has_8_bits:
         return "bfloat16"  # the 8-bit head and int4's 8-bit inputs are about that coarse

@@ -46,8 +46,10 @@ def _build_with_fallback(candidate: Candidate, config: Config) -> VerifiedRunner
     adapters = [checkpoint.updates]
     if config.takes_named_adapters:  # a random LoRA stands in for the named adapters
         adapters.append(_probe_adapter(candidate.layers(), checkpoint.metadata.tree.head, config))
-    # bitsandbytes' 8-bit layers round their inputs too.
-    expected = candidate.expected(adapters, is_coarse=checkpoint.metadata.quantization == "int8")
+    # bitsandbytes' 8-bit layers round their inputs, and so do our FP8 ones where the card has that type.
+    kind, is_16_bit = checkpoint.metadata.quantization, candidate.dtype.itemsize == 2
+    is_coarse = kind == "int8" or (kind == "fp8" and is_16_bit and any(map(gpu.has_fp8, gpus)))
+    expected = candidate.expected(adapters, is_coarse)
     start = partial(_start, candidate, config, adapters, [expected[0], expected[-1]])
     fallbacks: list[str] = []
 

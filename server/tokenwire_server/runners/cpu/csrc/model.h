@@ -9,7 +9,7 @@ namespace tokenwire {
 constexpr int kBlockTokens = 16;
 constexpr int kPools = 2;  // of KV blocks: for the layers that see the whole context, and for sliding ones
 
-enum class Format : int32_t { kFloat32, kBFloat16, kFloat16, kInt8, kFourBit, kMxfp4, kInt4 };
+enum class Format : int32_t { kFloat32, kBFloat16, kFloat16, kInt8, kFourBit, kMxfp4, kInt4, kFp8 };
 enum class Activation : int32_t { kSilu, kGeluTanh, kReluSquared, kSigmoid };
 
 // A linear layer, packed in panels as panel.h describes.
@@ -24,6 +24,7 @@ struct Matrix {
   int32_t block_shift;  // a block is 2^block_shift deep
   Format format;
   int32_t integer_products;  // quantized formats: whether inputs are rounded to integers
+  int32_t bfloat16_products;  // kFp8: whether inputs may be rounded to bfloat16
 };
 
 // Linear layers are named by their index in Model::linears, or by this where there is none.

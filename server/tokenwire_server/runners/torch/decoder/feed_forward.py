@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from tokenwire_server.models import spec as parts
+from tokenwire_server.models.weights.fp8 import Fp8
 from tokenwire_server.runners.torch.context import ForwardContext
 from tokenwire_server.runners.torch.decoder.linear import outputs_of
 from tokenwire_server.runners.torch.decoder.loader import Loader
@@ -60,10 +61,11 @@ class _Stack:
     """A linear layer of each expert."""
 
     def __init__(self, spec: parts.Linear, load: Loader) -> None:
-        stack = load.weights.floats(spec.path)
+        stack = load.weights.entry(spec.path).read()
+        assert isinstance(stack, Tensor | Fp8)
         self._path, self._bias = spec.path, load.weights.bias(spec.path)
-        self._stack = stack.mT if spec.transposed else stack
-        self.device = load.devices[spec.path] = stack.device
+        self._stack = stack.mT if isinstance(stack, Tensor) and spec.transposed else stack
+        self.device = load.devices[spec.path] = (stack.codes if isinstance(stack, Fp8) else stack).device
 
     def __call__(self, x: Tensor, experts: Tensor, routing: Routing, context: ForwardContext) -> Tensor:
         """Takes and gives [top k x rows, width]."""

@@ -18,9 +18,9 @@ class Loader:
     def __init__(self, spec: ModelSpec, weights: Weights, use_kernels: bool) -> None:
         self.weights, self._joins = weights, use_kernels
         self._widths = {path: sum(p.outputs for p in parts) for path, parts in spec.linears_by_path().items()}
-        # cuBLAS picks its kernel by the number of rows, so a 4-bit model's dense layers use our kernel too.
+        # cuBLAS picks its kernel by the number of rows, so these models' dense layers use our kernel too.
         formats = {entry.format for entry in weights.entries.values()}
-        self.batch_invariant = use_kernels and not formats.isdisjoint(("nf4", "fp4", "int4"))
+        self.batch_invariant = use_kernels and not formats.isdisjoint(("nf4", "fp4", "int4", "fp8"))
         self._new_product: Callable[[Weight, Tensor | None], Product] = PlainProduct
         if use_kernels:
             from tokenwire_server.runners.torch.kernels.linear.tested import TestedProducts

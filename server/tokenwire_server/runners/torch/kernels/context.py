@@ -13,6 +13,7 @@ from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.engine.batch import Batch
 from tokenwire_server.models import gpu
 from tokenwire_server.models.spec import Activation, ClampedSwiglu
+from tokenwire_server.models.weights.fp8 import Fp8
 from tokenwire_server.runners.torch.adapters import PlacedAdapter, lora_segments
 from tokenwire_server.runners.torch.cache import KVLayer
 from tokenwire_server.runners.torch.context import ForwardContext
@@ -111,7 +112,7 @@ class KernelContext(ForwardContext):
     def activate(self, activation: Activation | ClampedSwiglu, gate: Tensor, up: Tensor | None) -> Tensor:
         return activate(activation, gate, up)
 
-    def grouped_linear(self, x: Tensor, stack: Tensor, routing: Routing) -> Tensor:
+    def grouped_linear(self, x: Tensor, stack: Tensor | Fp8, routing: Routing) -> Tensor:
         return grouped_linear(x, stack, routing)
 
     def convolve(self, weights: Tensor, bias: Tensor, slots: Tensor, x: Tensor) -> Tensor:

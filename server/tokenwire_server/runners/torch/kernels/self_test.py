@@ -15,6 +15,7 @@ from torch.nn.functional import normalize
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, Span, blocks_for
 from tokenwire_server.models.lora.low_rank import LowRank
 from tokenwire_server.models.spec import Activation, ClampedSwiglu
+from tokenwire_server.models.weights.fp8 import Fp8
 from tokenwire_server.runners.torch.adapters import PlacedAdapter
 from tokenwire_server.runners.torch.cache import KVLayer
 from tokenwire_server.runners.torch.context import ForwardContext
@@ -89,8 +90,8 @@ class SelfTest(KernelContext):
         self._once(_check_rows, "activate", activation, gate, up)
         return super().activate(activation, gate, up)
 
-    def grouped_linear(self, x: Tensor, stack: Tensor, routing: Routing) -> Tensor:
-        self._once(_check_experts, stack)
+    def grouped_linear(self, x: Tensor, stack: Tensor | Fp8, routing: Routing) -> Tensor:
+        self._once(_check_experts, stack, x.dtype)
         return super().grouped_linear(x, stack, routing)
 
     def convolve(self, weights: Tensor, bias: Tensor, slots: Tensor, x: Tensor) -> Tensor:
@@ -110,7 +111,7 @@ def _form(value: object) -> Hashable:
         return tuple(map(_form, value))
     if isinstance(value, Residual):  # Gemma 4 has another stream scale in each layer
         return _form((value.branch_norm, value.next_norm))
-    if isinstance(value, AttentionShape | Scoring | RmsNorm | Rotation):
+    if isinstance(value, AttentionShape | Scoring | RmsNorm | Rotation | Fp8):
         return _form(tuple(vars(value).values()))
     return value
 
@@ -225,15 +226,14 @@ def _check_rows(operation: str, settings: object, *tensors: Tensor | None) -> No
     check_close(operation, *(torch.cat(each) if isinstance(each, tuple) else each for each in results))
 
 
-def _check_experts(stack: Tensor) -> None:
+def _check_experts(stack: Tensor | Fp8, dtype: torch.dtype) -> None:
     """Test the experts' kernel with both tile sizes, on the last experts, whose offsets are largest."""
-    random, stack = random_tensors(stack.device, stack.dtype), stack[-_EXPERTS:]
+    stack = stack[-_EXPERTS:]
+    matrices = stack.codes if isinstance(stack, Fp8) else stack
+    (experts, _, inputs), random = matrices.shape, random_tensors(matrices.device, dtype)
     kernels, plain = _contexts(Batch.of([Span([0], 0, [0], 0)]))
     for count in (2, _EXPERTS * MANY_ROWS + 1):
-        x, routing = (
-            random(count, stack.shape[2]),
-            Routing.of(random(count, len(stack)).argmax(dim=1), len(stack)),
-        )
+        x, routing = random(count, inputs), Routing.of(random(count, experts).argmax(dim=1), experts)
         expected = plain.grouped_linear(x.float(), stack, routing)
         check_close("expert", kernels.grouped_linear(x, stack, routing), expected)
 

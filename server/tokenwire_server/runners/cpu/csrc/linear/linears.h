@@ -158,7 +158,7 @@ class Linears {
     if (bfloat16 || integer || order || padded != depth) {
       for_rows(pool_, rows_, [&](int row) {
         std::fill(x[row] + depth, x[row] + padded, 0.0f);
-        if (bfloat16) BFloat16Dot::convert(x[row], depth, inputs_.bfloat16s[row]);
+        if (bfloat16) BFloat16Dot::convert(x[row], padded, inputs_.bfloat16s[row]);
         for (int k = 0; order && k < padded; ++k) inputs_.ordered[row][k] = k < depth ? x[row][order[k]] : 0;
         if (integer) round_inputs(*quantized, inputs_, row);
       });

@@ -11,7 +11,9 @@ constexpr int kStrip = 2 * kPanel;
 constexpr size_t kShortStripBytes = 96 * 1024;
 
 inline int strip_count(const Matrix& matrix) { return matrix.outputs / kStrip; }
-inline bool takes_bfloat16(const Matrix& matrix) { return kHasBFloat16Dot && matrix.format == Format::kBFloat16; }
+inline bool takes_bfloat16(const Matrix& matrix) {
+  return kHasBFloat16Dot && (matrix.format == Format::kBFloat16 || matrix.bfloat16_products);
+}
 
 // The floats that a row of this padded depth needs in Inputs::scales.
 constexpr int scale_floats(int depth) { return depth / kDepthStep; }
@@ -37,7 +39,7 @@ class StripProduct {
         adds_(adds) {}
 
   void run() const {
-    if constexpr (std::is_same_v<Dot, BFloat16Dot>) {
+    if constexpr (std::is_same_v<Dot, BFloat16Dot> && !F::kScaled) {
       if (rows_ <= kMemoryBoundRows) return run_streamed<true>();
     }
     if constexpr (kInt8) run_streamed<false>();  // its weights need little decoding, or none
@@ -46,18 +48,19 @@ class StripProduct {
 
  private:
   static constexpr bool kInt8 = std::is_same_v<Dot, Int8Dot>, kInteger = kInt8 || std::is_same_v<Dot, Int16Dot>;
+  static constexpr bool kScalesSums = F::kScaled && Dot::kDepthPerWord > 1;  // or else each weight, as it is decoded
   static constexpr int kParts = F::kDepth / Dot::kDepthPerWord;  // words in a step
   static constexpr size_t kBlockWords = [] {
-    if constexpr (kInteger) return F::kSumDepth / Dot::kDepthPerWord;
+    if constexpr (kScalesSums) return F::kSumDepth / Dot::kDepthPerWord;
     return kParts;
   }();
   static constexpr size_t kStepBytes = Panels<F>::kStepBytes;
   static constexpr int kSlabBytes = 20 * 1024;
   // Decoding needs registers too.
   static constexpr int kStreamedTileRows =
-      !F::kScaled ? kTileRows : !kInteger ? 2 : kRegisters == 16 ? 4 + (kInt8 && F::kBits == 4) : kTileRows;
+      !F::kScaled ? kTileRows : !kScalesSums ? 2 : kRegisters == 16 ? 4 + (kInt8 && F::kBits == 4) : kTileRows;
   // Up to here weights are decoded in registers for each tile. The cheaper that is, the longer it pays.
-  static constexpr int kStreamedRows = !F::kScaled || (kInteger && F::kBits == 8) ? 32 : kStreamedTileRows;
+  static constexpr int kStreamedRows = !F::kScaled || (kScalesSums && F::kBits == 8) ? 32 : kStreamedTileRows;
 
   // Up to here bfloat16 products only wait for memory, and one stream with a far prefetch reads it fastest.
   static constexpr int kMemoryBoundRows = 8;
@@ -74,7 +77,7 @@ class StripProduct {
       };
       tile.template add<Parts>(x_.from(first, from), words / Parts, from_there);
     };
-    if constexpr (kInteger) {
+    if constexpr (kScalesSums) {
       for (size_t block = start / kBlockWords; block * kBlockWords < end; ++block) {
         Tile<Dot, Count, V> tile;
         add_words(tile, block * kBlockWords, std::min(kBlockWords, end - block * kBlockWords));
@@ -82,11 +85,11 @@ class StripProduct {
         TW_UNROLL for (int v = 0; v < V; ++v) {
           scales[v] = panels_.scales(2 * block * kBlockWords, first_v + v) * F::kPairUnit;
         }
-        float input_scale;
-        tile.each([&](int row, int v, Ints sum) TW_LAMBDA_INLINE {
-          if (v == 0) input_scale = x_scales_[first + row][block / (input_block(F::kFormat) / F::kSumDepth)];
+        float input_scale = 1;
+        tile.each([&](int row, int v, typename Dot::Sums sum) TW_LAMBDA_INLINE {
+          if (kInteger && !v) input_scale = x_scales_[first + row][block / (input_block(F::kFormat) / F::kSumDepth)];
           float* const to = out[row] + v * kLanes;
-          store(to, fma(to_floats(sum) * input_scale, scales[v], block || adds_ ? load(to) : Vec{}));
+          store(to, fma(__builtin_convertvector(sum, Vec) * input_scale, scales[v], block || adds_ ? load(to) : Vec{}));
         });
       }
     } else {
@@ -141,7 +144,7 @@ class StripProduct {
   template <bool kOneStream>
   void run_streamed() const {
     // With narrower or slower arithmetic, the wait for memory is a small part of a strip's time.
-    constexpr bool kSpreads = kLanes == 16 && kHasByteDot && !kOneStream && (kInt8 || !F::kScaled);
+    constexpr bool kSpreads = kLanes == 16 && kHasByteDot && !kOneStream && (kInt8 || !F::kScaled || (kScalesSums && !kInteger));
     const size_t strip_bytes = 2 * panels_.steps * kStepBytes;
     const int tiles = ceil_div(rows_, kStreamedTileRows);
     int tile = 0;
@@ -150,7 +153,8 @@ class StripProduct {
       // Two panels are read side by side. If they are short, a near prefetch would miss much of the next strip.
       const bool fetches_next_strip = F::kScaled && count <= kWaitingRows && strip_bytes <= kShortStripBytes;
       const size_t ahead = kOneStream ? 8 * kPrefetchBytes : fetches_next_strip ? strip_bytes : kPrefetchBytes;
-      StripPrefetcher<2 * kStepBytes * kBlockWords / kParts> spread(panels_.address(0, 0), strip_bytes, tile++, tiles);
+      constexpr size_t kSteps = kInt8 ? kBlockWords / kParts : 1;  // from one `advance` to the next
+      StripPrefetcher<2 * kStepBytes * kSteps> spread(panels_.address(0, 0), strip_bytes, tile++, tiles);
       for (int panel = 0; panel < 2; panel += kVectors / 2) {
         const auto weights = [&](size_t step, int part, Bits* w, bool starts_block) TW_LAMBDA_INLINE {
           if (kSpreads && starts_block) spread.advance();
@@ -225,7 +229,10 @@ class StripProduct {
 // x[rows][depth] times one strip of the matrix, without its bias, written or added to out[rows][kStrip].
 inline void multiply(const Matrix& matrix, int strip, const Inputs& x, int rows, Rows out, bool adds) {
   with_format(matrix, [&]<class F>(F format) {
-    if constexpr (F::kScaled) {
+    if constexpr (std::is_same_v<F, Fp8Format>) {
+      using Dot = std::conditional_t<kHasBFloat16Dot, BFloat16Dot, Float32Dot>;
+      if (takes_bfloat16(matrix)) return StripProduct<Dot, F>(matrix, format, strip, x, rows, out, adds).run();
+    } else if constexpr (F::kScaled) {
       using Dot = std::conditional_t<takes_int8(F::kFormat), Int8Dot, Int16Dot>;
       if (matrix.integer_products) return StripProduct<Dot, F>(matrix, format, strip, x, rows, out, adds).run();
     }

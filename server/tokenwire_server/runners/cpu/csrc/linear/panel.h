@@ -13,6 +13,13 @@ namespace tokenwire {
 
 constexpr int kPanel = 2 * kLanes;
 
+// A table for `look_up`, which wants a copy in each 16 bytes.
+constexpr auto byte_table(std::array<int8_t, 16> entries) {
+  std::array<int8_t, sizeof(Bytes)> table{};
+  for (size_t at = 0; at < table.size(); ++at) table[at] = entries[at % 16];
+  return table;
+}
+
 template <class T>
 struct FloatFormat {
   static constexpr int kDepth = kPerLane<T>, kBits = 8 * sizeof(T);
@@ -31,7 +38,7 @@ template <Format format>
 struct ScaledFormat {
   static constexpr bool kScaled = true;
   static constexpr Format kFormat = format;
-  static constexpr int kSumDepth = input_block(format);  // integer products are scaled after this many
+  static constexpr int kSumDepth = input_block(format);  // products of narrow values are scaled after this many
 
   // The scale at depth k, from the word that its block has in Matrix::scales.
   static TW_INLINE Vec scale(Vec word, size_t) { return word; }
@@ -133,12 +140,7 @@ struct Mxfp4Format : ScaledFormat<Format::kMxfp4>, Nibbles {
   }
 
  private:
-  static constexpr auto kDoubled = [] {
-    constexpr int8_t kMagnitudes[] = {0, 1, 2, 3, 4, 6, 8, 12};
-    std::array<int8_t, sizeof(Bytes)> table{};
-    for (size_t at = 0; at < table.size(); ++at) table[at] = kMagnitudes[at % 8] * (at & 8 ? -1 : 1);
-    return table;
-  }();
+  static constexpr auto kDoubled = byte_table({0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12});
 };
 
 // Uniform codes. A block's word is its float32 scale, whose low byte gives way to the zero, in sixteenths.
@@ -161,6 +163,28 @@ struct Int4Format : ScaledFormat<Format::kInt4> {
   }
 };
 
+// FP8's E4M3 codes, as they are saved. bfloat16 holds each value exactly. A step is in the order that `zip` undoes.
+struct Fp8Format : ScaledFormat<Format::kFp8> {
+  static constexpr int kDepth = 2, kBits = 8, kZero = 0;
+  static constexpr float kPairUnit = 1;
+  static constexpr int slot(int column, int k) { return Nibbles::slot(column, k) / 2; }
+
+  explicit Fp8Format(const Matrix&) {}
+  TW_INLINE Vec floats(const char* step, int k, int v) const { return widen(pairs(step, 0, v), k); }
+  // Subnormal codes become normal numbers: the bfloat16 product would take subnormal ones for 0.
+  TW_INLINE Bits pairs(const char* step, int, int v) const {
+    const Bytes codes = read<Bytes>(step), sizes = codes & 0x7f;
+    // Five bits of exponent, and three of mantissa. It is 0 only for a weight of 0.
+    const Bits normal = Bits(sizes + look_up(read<Bytes>(kToNormal.data()), smaller(sizes, Bytes{} + 8)));
+    const Bytes exponents = look_up(read<Bytes>(kHighBytes.data()), Bytes(normal >> 4 & 0x0f0f0f0f));
+    return zip(Bytes(normal << 4 & 0xf0f0f0f0), exponents | (codes & 0x80), v);
+  }
+
+ private:
+  static constexpr auto kToNormal = byte_table({0, 15, 22, 25, 28, 29, 30, 31, 32});
+  static constexpr auto kHighBytes = byte_table({0, 0x3b, 0x3c, 0x3d, 0x3e, 0x3f, 0x40, 0x41, 0x42, 0x43});
+};
+
 // Calls body(format) with the class that a matrix's format stands for.
 template <class Body>
 TW_INLINE void with_format(const Matrix& matrix, Body body) {
@@ -168,6 +192,7 @@ TW_INLINE void with_format(const Matrix& matrix, Body body) {
   if (matrix.format == Format::kFourBit) return body(FourBitFormat(matrix));
   if (matrix.format == Format::kMxfp4) return body(Mxfp4Format(matrix));
   if (matrix.format == Format::kInt4) return body(Int4Format(matrix));
+  if (matrix.format == Format::kFp8) return body(Fp8Format(matrix));
   with_float_type(matrix.format, [&]<class T>(T) { body(FloatFormat<T>(matrix)); });
 }
 
@@ -195,7 +220,7 @@ class Panels {
   TW_INLINE Vec scales(size_t k, int v) const { return F::scale(load(words(k, v)), k); }
   TW_INLINE Vec zeros(size_t k, int v) const { return F::zero(load(words(k, v))); }
 
-  // What `Dot` multiplies one word of a step by. Integers still lack their scales.
+  // What `Dot` multiplies one word of a step by. Narrow values still lack their scales.
   template <class Dot>
   TW_INLINE Bits operand(size_t step, int part, int v) const {
     if constexpr (Dot::kDepthPerWord == 4) return format_.quads(address(step, v), part, v % 2);

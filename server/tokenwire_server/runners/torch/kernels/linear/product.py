@@ -1,4 +1,4 @@
-"""A linear layer on 4-bit, 8-bit or dense weights, whose result for a row does not depend on the other rows.
+"""A linear layer on quantized or dense weights, whose result for a row does not depend on the other rows.
 
 The inputs are cut into splits by the matrix's shape alone. Each split is summed from zero in the order of its
 inputs, and the splits are then added in order. With few rows each split has a program, and the last one to
@@ -6,6 +6,7 @@ finish adds them up. With many rows one program takes them in turn.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -16,8 +17,10 @@ from torch import Tensor
 from tokenwire_server.models import gpu
 from tokenwire_server.models.weights import Weight
 from tokenwire_server.models.weights.bnb import Quantized
+from tokenwire_server.models.weights.fp8 import Fp8
 from tokenwire_server.models.weights.int4 import Int4
 from tokenwire_server.runners.torch.kernels import launching
+from tokenwire_server.runners.torch.kernels.linear import fp8
 from tokenwire_server.runners.torch.kernels.linear.four_bit import (
     FourBit,
     block_of,
@@ -83,6 +86,8 @@ def _product(
     values: tl.tensor,
     zeros: tl.tensor,
     gains: tl.tensor,
+    fp8_scales: tl.tensor,
+    input_scales: tl.tensor,
     bias: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
@@ -96,6 +101,7 @@ def _product(
     OUTPUT_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
     WARPS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """Computes the transpose of y: the weights are then the operand that tensor cores take from registers."""
     rows = tl.program_id(0) * ROW_TILE + tl.arange(0, ROW_TILE)
@@ -108,7 +114,7 @@ def _product(
     for turn in range(turns):
         first = (tl.program_id(2) + turn) * SPLIT_INPUTS
         part = tl.zeros([OUTPUT_TILE, ROW_TILE], tl.float32)
-        for start in range(first, tl.minimum(first + SPLIT_INPUTS, INPUTS), INPUT_TILE):
+        for start in tl.range(first, tl.minimum(first + SPLIT_INPUTS, INPUTS), INPUT_TILE, num_stages=STAGES):
             columns = (start + tl.arange(0, INPUT_TILE))[None, :]
             wanted = inside(columns, INPUTS, INPUT_TILE)
             if scales is None:
@@ -121,7 +127,15 @@ def _product(
             else:
                 tile = saved_tile(weights, scales, zeros, table, outputs, start, INPUTS, BLOCK, INPUT_TILE)
             inputs = tl.load(x + rows[:, None] * INPUTS + columns, wanted & (rows < row_count)[:, None], 0.0)
-            part = tl.dot(tile.to(inputs.dtype), tl.trans(inputs), part, input_precision="ieee")
+            if fp8_scales is None:
+                part = tl.dot(tile.to(inputs.dtype), tl.trans(inputs), part, input_precision="ieee")
+            else:
+                factors = tl.load(fp8_scales + start // BLOCK * OUTPUTS + outputs)[:, None]
+                if input_scales is not None:
+                    factors *= tl.load(input_scales + fp8.scale_places(start // INPUT_TILE, rows, row_count))[
+                        None, :
+                    ]
+                part += fp8.tile_product(tile, tl.trans(inputs), factors)
         total = part if turns == 1 else total + part
     origin = (tl.program_id(0) * ROW_TILE).to(tl.int64) * OUTPUTS
     at = tl.arange(0, ROW_TILE)[None, :] * OUTPUTS + places[:, None]
@@ -146,14 +160,16 @@ class Product:
 
     def __init__(
         self,
-        weight: Tensor | Quantized | Int4,
+        weight: Tensor | Quantized | Int4 | Fp8,
         bias: Tensor | None,
         dtype: torch.dtype,
         programs: int = PROGRAMS,
     ) -> None:
         """`dtype` is that of the rows that it will be given."""
         self.bias, self._order = bias, weight.order if isinstance(weight, Int4) else None
-        self._block, self._group = 0, 0
+        self._block, self._group, self._input_tile = 0, 0, _OTHER_TILE_BYTES // dtype.itemsize
+        self._fp8_scales: Tensor | None = None  # [blocks, outputs], so that a tile's lie side by side
+        self.rounded_inputs = 0  # if inputs are rounded to FP8, how many of a row share a scale
         self.matrix: Callable[[], Weight]
         # The kernel's weights, scales, values, zeros and gains.
         self._parts: tuple[Tensor | None, ...]
@@ -163,6 +179,17 @@ class Product:
         elif isinstance(weight, Quantized) and weight.values is None:
             codes, self.matrix = weight.codes.contiguous(), lambda: weight
             self._parts, self.shape = (codes, None, None, None, weight.scales.contiguous()), codes.shape
+        elif isinstance(weight, Fp8):
+            codes, self._fp8_scales = weight.codes.contiguous(), weight.scales.T.contiguous()
+            weight = replace(weight, scales=self._fp8_scales.T)
+            self._parts, self.shape, self.matrix = (
+                (codes, None, None, None, None),
+                codes.shape,
+                lambda: weight,
+            )
+            self._block, self._input_tile = weight.block, min(weight.block, self._input_tile)
+            if weight.rounds_inputs and dtype.itemsize == 2 and gpu.has_fp8(codes.device):
+                self.rounded_inputs = self._input_tile = min(weight.block, _OTHER_TILE_BYTES)
         else:
             four_bit = FourBit.of(weight, dtype)
             matrix, self.matrix = four_bit.matrix, four_bit.saved
@@ -193,10 +220,13 @@ class Product:
         x = x if self._order is None else x.index_select(-1, self._order)
         spread = self.splits if tiling.spread else 1
         partials = x.new_empty(spread, rows, outputs, dtype=torch.float32) if spread > 1 else None
+        x, input_scales = x.contiguous(), None
+        if self.rounded_inputs:
+            x, input_scales = fp8.round_inputs(x.view(rows, inputs), self.rounded_inputs)
         launching.launch(
             _product,
             (triton.cdiv(rows, tiling.rows), triton.cdiv(outputs, tiling.outputs), spread),
-            *(x.contiguous(), y, rows, *parts, self.bias, partials, self._arrivals),
+            *(x, y, rows, *parts, self._fp8_scales, input_scales, self.bias, partials, self._arrivals),
             OUTPUTS=outputs,
             INPUTS=inputs,
             BLOCK=block,
@@ -205,8 +235,10 @@ class Product:
             SPLIT_INPUTS=self._split_inputs,
             ROW_TILE=tiling.rows,
             OUTPUT_TILE=tiling.outputs,
-            INPUT_TILE=tiling.inputs if group else _OTHER_TILE_BYTES // x.itemsize,
+            INPUT_TILE=tiling.inputs if group else self._input_tile,
             WARPS=tiling.warps,
+            # With a loop's own stages, Triton also prefetches what goes to no tensor core.
+            STAGES=None if self._fp8_scales is None else tiling.stages,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )

@@ -10,6 +10,7 @@ from torch.nn.functional import linear
 
 from tokenwire_server.models.weights import Weight, dense
 from tokenwire_server.models.weights.mxfp4 import Mxfp4
+from tokenwire_server.runners.torch.kernels.linear.fp8 import plain_rounded
 from tokenwire_server.runners.torch.kernels.linear.product import Product
 from tokenwire_server.runners.torch.kernels.tolerance import check_close, random_tensors
 
@@ -47,7 +48,8 @@ class TestedProducts(Generic[_Plain]):
 def _check(product: Product, weight: Any, bias: Tensor | None, dtype: torch.dtype) -> None:
     x = random_tensors(product.device, dtype)(_DISTINCT_ROWS, product.shape[1])
     slices = (weight[at : at + _SLICE_ROWS] for at in range(0, product.shape[0], _SLICE_ROWS))
-    expected = torch.cat([linear(x.float(), dense(rows)) for rows in slices], dim=1)
+    inputs = plain_rounded(x, product.rounded_inputs) if product.rounded_inputs else x.float()
+    expected = torch.cat([linear(inputs, dense(rows)) for rows in slices], dim=1)
     check_close("product", first := product(x), expected if bias is None else expected + bias)
     for count, tiling in product.tilings.items():
         rows = torch.arange(count, device=x.device) % _DISTINCT_ROWS
