@@ -9,6 +9,7 @@ from tokenwire_server.api.errors import StartupError
 from tokenwire_server.api.reply import VERSION
 from tokenwire_server.config import values
 from tokenwire_server.config.checkpoints import with_checkpoints
+from tokenwire_server.config.rollouts import with_rollout_defaults
 from tokenwire_server.config.settings import SETTINGS, Config
 from tokenwire_server.config.toml_file import read_document, read_file
 
@@ -20,6 +21,7 @@ _OPERATOR_ONLY_SETTINGS = {
     "trust_remote_code",
     "admin_key_file",
     "adapter_root",
+    "rollouts",
     "allow_anonymous",
     "allow_origin",
     "listen",
@@ -139,4 +141,4 @@ def read_config(
                 raise StartupError(f"{source} {error}{got}") from None
         chosen[name] = tuple(parsed) if setting.repeats else parsed[0]
     chosen["adapter"] = with_checkpoints(chosen.get("adapter", ()))
-    return Config(**chosen)
+    return Config(**(with_rollout_defaults(chosen) if chosen.get("rollouts") else chosen))

@@ -93,6 +93,9 @@ class Config:
     adapter_root: Sequence[str] = _path(
         (), str, "PLACE", "a folder, or hub:OWNER, that AdapterService may read; repeatable", repeats=True
     )
+    rollouts: str | None = _path(
+        None, str, "FOLDER", "serve TRL's asynchronous trainer, which may load adapters from this folder"
+    )
     max_adapters: int = _setting(64, count(1, 4096), "N", "named adapters held at once")
     max_adapter_bytes: int = _setting(2**31, values.byte_count, "SIZE", "the size of one named adapter")
 
@@ -184,7 +187,7 @@ class Config:
         names = [name for name, _ in self.adapter]
         conflicts = {
             "--model is required: give a hub id or the folder of a saved model": not self.model,
-            "--runner and --kv-cache-bytes do not apply to --backend generate": (
+            "--runner, --kv-cache-bytes and --rollouts do not apply to --backend generate": (
                 self.backend == "generate" and self.needs_batching
             ),
             "--draft-model needs speculation, and so the native runner on a CPU": self.draft_model
@@ -197,6 +200,11 @@ class Config:
             "--tls-cert and --tls-key need each other": bool(self.tls_cert) != bool(self.tls_key),
             "--tls-client-ca needs --tls-cert": self.tls_client_ca and not self.tls_cert,
             "--allow-origin needs --http-listen": self.allow_origin and not self.http_listen,
+            "--rollouts needs a folder": self.rollouts == "",
+            "--rollouts needs --http-listen, such as 127.0.0.1:8000": self.rollouts and not self.http_listen,
+            "--rollouts cannot go with --api-key-file, since TRL sends no key": (
+                self.rollouts and self.api_key_file
+            ),
             "--vllm-metrics needs --http-listen": self.vllm_metrics and not self.http_listen,
             "a key is in both --api-key-file and --admin-key-file": (
                 self.api_key_file
@@ -216,13 +224,20 @@ class Config:
         return max(_LEAST_CONNECTION_CALLS, 2 * ((self.max_running or MOST_DEFAULT_RUNNING) + queued))
 
     @property
+    def loads_adapters(self) -> bool:
+        """Whether callers may load adapters while it serves."""
+        return bool(self.admin_key_file or self.rollouts)
+
+    @property
     def takes_named_adapters(self) -> bool:
-        return bool(self.adapter or self.admin_key_file)
+        return bool(self.adapter) or self.loads_adapters
 
     @property
     def needs_batching(self) -> bool:
         """Whether falling back to the generate backend would ignore a setting."""
-        return self.backend == "batching" or self.runner != "auto" or self.kv_cache_bytes is not None
+        return (
+            self.backend == "batching" or self.runner != "auto" or bool(self.kv_cache_bytes or self.rollouts)
+        )
 
 
 SETTINGS: dict[str, Setting] = {

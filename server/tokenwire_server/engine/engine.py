@@ -42,7 +42,7 @@ class Engine:
         self.executor = Executor(runner, scheduler, check_devices, self._start_mask)
         self._arrivals: list[Job] = []
         self._changed = threading.Condition()
-        self._closed = False
+        self._closed = self._paused = False
         self._maskers = FairPool("mask", 1, _MASK_NICENESS)
         self._has_new_mask = False
         self._step_started: float | None = None
@@ -55,7 +55,15 @@ class Engine:
         with self._changed:
             if self._closed:
                 raise UnavailableError("the backend has stopped")
+            if self._paused:  # cancelled jobs no longer count against the queue's bound
+                self._arrivals = [waiting for waiting in self._arrivals if not waiting.over]
             self._arrivals.append(job)
+            self._changed.notify()
+
+    def set_paused(self, paused: bool) -> None:
+        """Stop after the current step, or go on. Sequences keep their blocks."""
+        with self._changed:
+            self._paused = paused
             self._changed.notify()
 
     @property
@@ -103,7 +111,9 @@ class Engine:
     def _loop(self) -> None:
         try:
             while not self._closed:
-                if not self.step():
+                if self._paused:
+                    self._wait_while_paused()
+                elif not self.step():
                     self.wait()
         except Exception as error:
             log.exception("the engine has died")
@@ -111,6 +121,12 @@ class Engine:
                 self._closed = True
             for job in (*self._arrivals, *(sequence.job for sequence in self.scheduler.running_set)):
                 job.fail(error)
+
+    def _wait_while_paused(self) -> None:
+        self.executor.finish()
+        self._step_started = None  # a pause is no stall
+        with self._changed:
+            self._changed.wait_for(lambda: not self._paused or self._closed)
 
     def _schedule(self) -> list[Work]:
         self._step_started = time.monotonic()

@@ -117,12 +117,18 @@ class AdapterRegistry:
                     f"the adapter {name!r} cannot be kept, so load or unload it: {error}"
                 ) from None
 
-    def allowed_source(self, source: str) -> str:
-        """Resolve a caller's source to a folder or hub id within --adapter-root, following symlinks."""
+    def allowed_source(self, source: str, is_rollout: bool = False) -> str:
+        """Resolve a caller's source to a folder or hub id within --adapter-root, following symlinks.
+
+        A rollout's adapter comes without a key, and must be within --rollouts instead.
+        """
         check_size("source", len(source.encode()), _MAX_SOURCE_BYTES, "bytes")
         if not source or "\0" in source:
             raise InvalidRequestError("source", "must be a folder or a hub id")
-        allowed = self._config.adapter_root
+        allowed, flag = self._config.adapter_root, "--adapter-root"
+        if is_rollout:
+            assert self._config.rollouts
+            allowed, flag = [str(Path(self._config.rollouts).expanduser().absolute())], "--rollouts"
         roots = [
             Path(root_name).expanduser().resolve()
             for root_name in allowed
@@ -137,7 +143,7 @@ class AdapterRegistry:
             # Parent folders count too, because a checkpoint's tokenizer may be read from one.
             read = chain(folder.rglob("*"), *map(readable_paths, [folder, *run_folders(folder)]))
             if not all(map(inside, read)):
-                raise ForbiddenError(f"{source!r} would be read from outside every --adapter-root")
+                raise ForbiddenError(f"{source!r} would be read from outside every {flag}")
             return str(folder)
         owner, _, repository = source.partition("/")
         # Refuse a hub id that is also a local folder, since loading would read the folder.
@@ -145,8 +151,8 @@ class AdapterRegistry:
         if is_hub_id and HUB_PREFIX + owner in allowed:
             return source
         if candidates:
-            raise InvalidRequestError("source", f"{source!r} is not a folder in any --adapter-root")
-        raise ForbiddenError(f"{source!r} is outside the places that --adapter-root allows")
+            raise InvalidRequestError("source", f"{source!r} is not a folder in any {flag}")
+        raise ForbiddenError(f"{source!r} is outside the places that {flag} allows")
 
 
 @dataclass(frozen=True)

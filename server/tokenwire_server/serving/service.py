@@ -119,9 +119,12 @@ class Service:
         """Classify or embed."""
         return await self._prefilled(task, request, record)
 
-    async def load_adapter(self, name: str, source: str, record: Record) -> AdapterInfo:
+    async def load_adapter(
+        self, name: str, source: str, record: Record, is_rollout: bool = False
+    ) -> AdapterInfo:
+        change = messages.LoadAdapter(name, source, is_rollout)
         async with self._changing:
-            adapter: AdapterInfo = await self._administer(messages.LoadAdapter(name, source), record)
+            adapter: AdapterInfo = await self._administer(change, record)
         return adapter
 
     async def unload_adapter(self, name: str, record: Record) -> None:
@@ -150,6 +153,11 @@ class Service:
         )
         return serving
 
+    def set_paused(self, paused: bool) -> None:
+        """While the engine is paused, requests are still admitted, and wait with those that have begun."""
+        check_task(self.info().task, "generate")
+        self.engines.set_paused(paused)
+
     def set_fault(self, fault: str) -> None:
         """Record a backend fault, or clear it with "". A fault ends open calls, so callers can fail over."""
         self.fault = fault
@@ -158,6 +166,7 @@ class Service:
 
     async def drain(self, seconds: float) -> None:
         """Refuse new calls, give open ones `seconds` to finish, and end the rest."""
+        self.engines.set_paused(False)
         self._draining = True
         with suppress(TimeoutError):
             await asyncio.wait_for(self._admission.idle.wait(), seconds)

@@ -54,7 +54,7 @@ class AdapterLoader:
         self._compiler = GrammarCompiler(self._vocabulary, self._metadata.decoder_start_id is not None)
         self._tokenizers: WeakValueDictionary[tuple[bytes, str], Any] = WeakValueDictionary()
         self._images = ImageReaders(started, config)
-        if config.admin_key_file and not self._metadata.changed_base:
+        if config.loads_adapters and not self._metadata.changed_base:
             self._read_base_files()
 
     @cached_property

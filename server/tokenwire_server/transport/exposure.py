@@ -22,6 +22,10 @@ def check_exposure(config: Config) -> None:
     for address in filter(None, [config.listen, config.http_listen]):
         if is_loopback(address):
             continue
+        if config.rollouts:
+            raise StartupError(
+                f"--rollouts takes no key, so it listens on loopback alone, and not on {address}"
+            )
         if not (config.api_key_file or config.tls_client_ca or config.allow_anonymous):
             raise StartupError(
                 f"whoever can reach {address} could use the model; give --api-key-file or --tls-client-ca, "

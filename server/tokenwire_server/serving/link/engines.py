@@ -13,7 +13,7 @@ from tokenwire_server.api.errors import InternalError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.backend import CLOSE_SECONDS, EngineStats
 from tokenwire_server.serving.link.client import EngineClient
-from tokenwire_server.serving.link.messages import Serving
+from tokenwire_server.serving.link.messages import NO_CALL, Serving, SetPaused
 from tokenwire_server.serving.link.process import EngineProcess
 from tokenwire_server.serving.telemetry.record import Record
 
@@ -34,6 +34,7 @@ class Engines:
         self._chosen: dict[ExitStack, EngineClient] = {}  # by the `on_end` that a call's records share
         self._draining: asyncio.Task[None] | None = None
         self._past_preemptions = 0
+        self._paused = False
 
     async def load(self, engine: EngineClient, config: Config) -> None:
         await engine.connect(self._processes[engine].connection, config)
@@ -64,6 +65,12 @@ class Engines:
     async def refresh_status(self) -> None:
         await asyncio.gather(*(engine.refresh_status() for engine in self._processes))
 
+    def set_paused(self, paused: bool) -> None:
+        self._paused = paused
+        for engine in self._processes:
+            if engine.serving:
+                engine.send(NO_CALL, SetPaused(paused))
+
     async def wait_until_drained(self) -> None:
         """Wait for the end of the process that the last reload replaced."""
         if self._draining:
@@ -82,6 +89,7 @@ class Engines:
             self._draining = asyncio.create_task(self._end(engine, 0))
             raise
         old, self.current = self.current, engine
+        self.set_paused(self._paused)
         self._draining = asyncio.create_task(self._drain(old))
         return engine.serving
 

@@ -160,6 +160,8 @@ class EngineHost:
             case m.AskStatus():
                 backend = self.deployment.backend
                 self._outbox.put(number, Status(backend.alive, backend.stalled_seconds, backend.stats))
+            case m.SetPaused(paused) if isinstance(engine := self.deployment.backend, Engine):
+                engine.set_paused(paused)
             case m.Open():
                 self._calls[number] = call = _Call(number, command, self._outbox, self._calls)
                 _guarded(call, partial(self._open, call, command))
@@ -210,7 +212,7 @@ class EngineHost:
         registry, loaded = self.deployment.adapter_registry, None
         try:
             if isinstance(change, m.LoadAdapter):
-                loaded = registry.load(change.name, registry.allowed_source(change.source))
+                loaded = registry.load(change.name, registry.allowed_source(change.source, change.is_rollout))
             else:
                 registry.unload(change.name)
         except LoadError as error:

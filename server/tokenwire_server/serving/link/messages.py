@@ -53,6 +53,7 @@ class Decode(NamedTuple):
 class LoadAdapter(NamedTuple):
     name: str
     source: str
+    is_rollout: bool = False  # if so, the source must be in the folder of --rollouts
 
 
 class UnloadAdapter(NamedTuple):
@@ -97,7 +98,13 @@ class AskStatus:
     """Command: send a Status."""
 
 
-Command = Open | Start | Cancel | Granted | AskStatus
+class SetPaused(NamedTuple):
+    """Command: stop stepping and keep every job, or go on."""
+
+    paused: bool
+
+
+Command = Open | Start | Cancel | Granted | AskStatus | SetPaused
 
 
 class Prepared(NamedTuple):

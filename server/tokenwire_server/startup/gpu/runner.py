@@ -132,7 +132,7 @@ def _probe_adapter(layers: Mapping[str, BaseLayer], head: str | None, config: Co
     names = {name.partition(".lora_")[0].rpartition(".")[2] for name, _ in _named_tensors(config)}
     generator, updates = torch.Generator().manual_seed(0), {}
     for path, layer in layers.items():
-        may_change = config.admin_key_file or layer.is_bare or path.rpartition(".")[2] in names
+        may_change = config.loads_adapters or layer.is_bare or path.rpartition(".")[2] in names
         # Skip expert stacks, or the graphs would launch the experts' LoRA kernels for every adapter.
         if layer.experts or not (may_change or path == head):
             continue

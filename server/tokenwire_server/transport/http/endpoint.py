@@ -3,8 +3,8 @@
 import asyncio
 import re
 import uuid
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
@@ -22,6 +22,9 @@ from tokenwire_server.transport.http.body.base import Json
 from tokenwire_server.transport.http.connections import connection_of
 from tokenwire_server.transport.http.http_call import HttpCall
 
+Answer = Callable[[HttpCall, Record], Awaitable[None]]
+Query = Mapping[str, str]  # the parameters that a URL may have, each with its one supported value
+
 _ID_HEADER = "x-request-id"
 _ID = re.compile(rf"[ -~]{{1,{MAX_LABEL_BYTES}}}")
 
@@ -32,9 +35,10 @@ class Endpoint:
 
     calls: Calls
     method: str  # its name in the log and the metrics
-    answer: Callable[[HttpCall, Record], Awaitable[None]]
+    answer: Answer
     describe_error: Callable[[RequestError], Json]
     unknown_fields: str
+    query: Query = field(default_factory=dict)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -51,8 +55,7 @@ class Endpoint:
                     raise InvalidRequestError(
                         _ID_HEADER, f"must be at most {MAX_LABEL_BYTES} ASCII characters"
                     )
-                if parameter := next(iter(request.query_params), None):
-                    raise UnsupportedFieldError(parameter[:MAX_LABEL_BYTES], "is not supported in the URL")
+                self._check_query(request)
                 try:
                     await call.read_body(record.reservation)
                     record.received = True
@@ -64,6 +67,13 @@ class Endpoint:
             forget_frames(error)
             await call.fail(error, self.describe_error(error))
         await call.end()
+
+    def _check_query(self, request: Request) -> None:
+        for name, value in request.query_params.multi_items():
+            if name not in self.query:
+                raise UnsupportedFieldError(name[:MAX_LABEL_BYTES], "is not supported in the URL")
+            if value.lower() != self.query[name]:
+                raise InvalidRequestError(name, f"must be {self.query[name]}")
 
     async def _deliver(self, call: HttpCall, record: Record) -> None:
         """Answer, and wait until the reply has been sent, so that the drain and the log wait too."""

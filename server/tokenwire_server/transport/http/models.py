@@ -29,6 +29,10 @@ class Models:
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self._served_names, *self._service.models().names()]))
 
+    @property
+    def context_tokens(self) -> int:
+        return self._service.info().execution.context_tokens
+
     def find(self, name: str) -> Model:
         models = self._service.models()
         adapter = name if name == BASE or name in models.named else ""

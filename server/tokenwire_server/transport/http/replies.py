@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 from tokenwire_server.api.limits import check_size
 from tokenwire_server.api.reply import Chunk
@@ -15,6 +16,7 @@ from tokenwire_server.transport.http.models import Model
 from tokenwire_server.transport.http.prompt_only import prompt_only_stream
 
 _PROMPT_ONLY_FIELDS = frozenset({"sampling.max_new_tokens", "output.echo_prompt"})
+_MOST_AT_ONCE = 128
 
 
 class Replies:
@@ -26,12 +28,8 @@ class Replies:
     ) -> AsyncGenerator[tuple[int, Chunk], None]:
         """Yield each chunk with its reply's index. Closing it, or any reply's error, cancels them all."""
         info = self._service.info()
-        # More than the queue holds is a 400, since a 429 would come back at every retry.
-        limit = min(MAX_REPLIES, info.execution.max_running + info.max_queued)
-        check_size("n" if parsed.count > 1 else "prompt", parsed.replies, limit, "replies in all")
-        with parsed.with_body_field_names():
-            raws = [_request(parsed, index, model, record) for index in range(parsed.replies)]
-        records = [record, *(replace(record) for _ in raws[1:])]  # each times its own tokens
+        check_size("n" if parsed.count > 1 else "prompt", parsed.replies, MAX_REPLIES, "replies in all")
+        records = [record, *(replace(record) for _ in range(1, parsed.replies))]  # each times its own tokens
         # Where the deployment pins either field, the request is an ordinary one.
         prompt_only = parsed.prompt_only and _PROMPT_ONLY_FIELDS.isdisjoint(info.fixed)
         start = (
@@ -39,9 +37,19 @@ class Replies:
             if prompt_only
             else partial(self._service.stream, kept=kept)
         )
-        streams = [start(*pair) for pair in zip(raws, records, strict=True)]
-        reading = {asyncio.ensure_future(anext(stream)): index for index, stream in enumerate(streams)}
+        streams: dict[int, AsyncGenerator[Chunk, None]] = {}
+        reading: dict[asyncio.Future[Chunk], int] = {}
+        unopened = iter(range(parsed.replies))
+
+        def open_next(count: int) -> None:
+            for index in islice(unopened, count):
+                with parsed.with_body_field_names():
+                    streams[index] = start(_request(parsed, index, model, record), records[index])
+                reading[asyncio.ensure_future(anext(streams[index]))] = index
+
         try:
+            # Each open reply takes a slot, so the others wait here until one ends.
+            open_next(min(_MOST_AT_ONCE, info.execution.max_running + info.max_queued))
             while reading:
                 done, _ = await asyncio.wait(reading, return_when=asyncio.FIRST_COMPLETED)
                 for task in sorted(done, key=reading.__getitem__):
@@ -51,11 +59,14 @@ class Replies:
                     yield index, chunk
                     if chunk.summary is None:
                         reading[asyncio.ensure_future(anext(streams[index]))] = index
+                    else:
+                        await streams.pop(index).aclose()
+                        open_next(1)
         finally:
             for task in reading:
                 task.cancel()
             await asyncio.gather(*reading, return_exceptions=True)
-            for stream in streams:
+            for stream in streams.values():
                 await stream.aclose()
             record.prompt_tokens = sum(each.prompt_tokens for each in records[:: parsed.count])
             record.generated_tokens = sum(each.generated_tokens for each in records)

@@ -18,6 +18,7 @@ from tokenwire_server.transport.http.errors import for_hugging_face, for_openai,
 from tokenwire_server.transport.http.hugging_face.info import describe_endpoint
 from tokenwire_server.transport.http.hugging_face.routes import HuggingFaceApi
 from tokenwire_server.transport.http.models import Models
+from tokenwire_server.transport.http.openai.rollouts import RolloutsApi
 from tokenwire_server.transport.http.openai.routes import OpenAiApi
 from tokenwire_server.transport.http.origins import origin_middleware
 from tokenwire_server.transport.http.page.routes import describe_models, file_routes
@@ -68,6 +69,9 @@ def application(service: Service, calls: Calls, config: Config) -> Starlette:
     ):
         method = f"{verb} {path.partition('/{')[0]}"
         endpoint = Endpoint(calls, method, answer, describe, config.unknown_fields)
+        routes.append(Route(path, endpoint, methods=[verb]))
+    for verb, path, answer, query in RolloutsApi(service, config).routes() if config.rollouts else ():
+        endpoint = Endpoint(calls, f"{verb} {path}", answer, for_openai, config.unknown_fields, query)
         routes.append(Route(path, endpoint, methods=[verb]))
     app = Starlette(
         routes=[*routes, *file_routes(), Route("/metrics", metrics), Route("/health", health)],

@@ -8,7 +8,7 @@ from tokenwire_server.api.request import Constraint, Input, Truncation
 from tokenwire_server.transport.http.body.base import Json
 from tokenwire_server.transport.http.body.field_names import FieldNames
 
-MAX_REPLIES = 128
+MAX_REPLIES = 1024
 
 
 @dataclass(frozen=True)

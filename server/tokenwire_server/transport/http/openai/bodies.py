@@ -53,6 +53,7 @@ class _ChoicesBody(GenerationBody):
     separate_reasoning: bool | None = None
     processed_logprobs: bool | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
     def _parsed(
         self, inputs: list[Input], output: Json, limit: str, field_names: Mapping[str, str]

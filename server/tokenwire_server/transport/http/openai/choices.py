@@ -1,5 +1,6 @@
 """Formats one reply as an entry of OpenAI's `choices`, whole or a chunk at a time."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tokenwire_server.api.conversation import ToolCall
@@ -13,6 +14,17 @@ _FINISH_REASONS = {
     FinishReason.CONTEXT_FULL: "length",
     FinishReason.TOOL_CALL: "tool_calls",
 }
+
+
+Spell = Callable[[TokenLogprob], str]  # how logprobs name a token
+
+
+def as_text(entry: TokenLogprob) -> str:
+    return entry.text
+
+
+def as_token_id(entry: TokenLogprob) -> str:
+    return f"token_id:{entry.token_id}"
 
 
 def _ending(index: int, chunk: Chunk) -> Json:
@@ -29,9 +41,9 @@ def _call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _chat_logprobs(chunk: Chunk) -> Json | None:
+def _chat_logprobs(chunk: Chunk, spell: Spell) -> Json | None:
     def token(entry: TokenLogprob) -> Json:
-        return {"token": entry.text, "logprob": entry.logprob, "bytes": list(entry.token_bytes)}
+        return {"token": spell(entry), "logprob": entry.logprob, "bytes": list(entry.token_bytes)}
 
     content = [token(entry) | {"top_logprobs": list(map(token, entry.top))} for entry in chunk.logprobs]
     return {"content": content, "refusal": None} if content else None
@@ -40,15 +52,16 @@ def _chat_logprobs(chunk: Chunk) -> Json | None:
 class ChatChoice:
     id_prefix, whole_object, part_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, index: int) -> None:
-        self._index = index
+    def __init__(self, index: int, spell: Spell) -> None:
+        self._index, self._spell = index, spell
         self._calls = 0
 
     def whole(self, chunk: Chunk) -> Json:
         message: Json = {"role": "assistant", "content": chunk.text, "refusal": None, **_reasoning(chunk)}
         if chunk.tool_calls:
             message |= {"content": chunk.text or None, "tool_calls": list(map(_call, chunk.tool_calls))}
-        return {**_ending(self._index, chunk), "message": message, "logprobs": _chat_logprobs(chunk)}
+        logprobs = _chat_logprobs(chunk, self._spell)
+        return {**_ending(self._index, chunk), "message": message, "logprobs": logprobs}
 
     def opening(self) -> Json | None:
         return self.part(Chunk()) | {"delta": {"role": "assistant", "content": ""}}
@@ -59,23 +72,23 @@ class ChatChoice:
             numbered = enumerate(chunk.tool_calls, self._calls)
             delta["tool_calls"] = [{"index": number, **_call(call)} for number, call in numbered]
             self._calls += len(chunk.tool_calls)
-        return {**_ending(self._index, chunk), "delta": delta, "logprobs": _chat_logprobs(chunk)}
+        return {**_ending(self._index, chunk), "delta": delta, "logprobs": _chat_logprobs(chunk, self._spell)}
 
 
-def _alternatives(entry: TokenLogprob) -> dict[str, Any] | None:
+def _alternatives(entry: TokenLogprob, spell: Spell) -> dict[str, Any] | None:
     if entry.logprob is None:
         return None
     by_text: dict[str, Any] = {}
     for other in (*entry.top, entry):  # partial characters all decode to U+FFFD; the likeliest wins
-        by_text.setdefault(other.text, other.logprob)
+        by_text.setdefault(spell(other), other.logprob)
     return by_text
 
 
 class TextChoice:
     id_prefix, whole_object, part_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, index: int) -> None:
-        self._index = index
+    def __init__(self, index: int, spell: Spell) -> None:
+        self._index, self._spell = index, spell
 
     def whole(self, chunk: Chunk) -> Json:
         return self.part(chunk)
@@ -86,9 +99,9 @@ class TextChoice:
     def part(self, chunk: Chunk) -> Json:
         entries = [*chunk.prompt_logprobs, *chunk.logprobs]
         logprobs = {
-            "tokens": [entry.text for entry in entries],
+            "tokens": list(map(self._spell, entries)),
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": list(map(_alternatives, entries)),
+            "top_logprobs": [_alternatives(entry, self._spell) for entry in entries],
             "text_offset": [entry.text_offset for entry in entries],
         }
         text = {"text": chunk.text, **_reasoning(chunk)}

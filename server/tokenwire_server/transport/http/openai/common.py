@@ -37,6 +37,7 @@ class GenerationBody(Body):
     safety_identifier: str = ""
     user: str = ""
     # Extensions to OpenAI's API.
+    cache_salt: str = ""
     min_tokens: int | None = None
     structured_outputs: StructuredOutputs | None = None
 
@@ -49,8 +50,8 @@ class GenerationBody(Body):
         return {"top_k": 0, "temperature": 1.0} if count > 1 else {"top_k": 0}
 
     def salt(self) -> str:
-        """The prefix cache's salt, from three labels. Callers share prefixes only if all three match."""
-        labels = [self.prompt_cache_key, self.safety_identifier, self.user]
+        """The prefix cache's salt, from four labels. Callers share prefixes only if all four match."""
+        labels = [self.prompt_cache_key, self.safety_identifier, self.user, self.cache_salt]
         return hashlib.sha256(write_json(labels).encode()).hexdigest() if any(labels) else ""
 
 

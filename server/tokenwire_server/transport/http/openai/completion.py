@@ -7,7 +7,7 @@ from tokenwire_server.api.reply import Chunk
 from tokenwire_server.transport.http.body.base import Json
 from tokenwire_server.transport.http.notes import notes_on
 from tokenwire_server.transport.http.openai.bodies import ChatBody, CompletionBody
-from tokenwire_server.transport.http.openai.choices import ChatChoice, TextChoice
+from tokenwire_server.transport.http.openai.choices import ChatChoice, TextChoice, as_text, as_token_id
 from tokenwire_server.transport.http.openai.usage import UsageCounter
 
 
@@ -24,7 +24,8 @@ class CompletionWriter:
         self._ignored_fields = ignored_fields
         self._is_chat = isinstance(body, ChatBody)
         kind = ChatChoice if self._is_chat else TextChoice
-        self._choices: list[ChatChoice | TextChoice] = [kind(index) for index in range(replies)]
+        spell = as_token_id if body.return_tokens_as_token_ids else as_text
+        self._choices: list[ChatChoice | TextChoice] = [kind(index, spell) for index in range(replies)]
         self._usage = UsageCounter(body.n)
         self._opened = False
         self._fingerprints: dict[int, str] = {}

@@ -46,4 +46,5 @@ class OpenAiApi:
             await call.event(last)
 
     def _described(self, name: str) -> Json:
-        return {"id": name, "object": "model", "created": self._started, "owned_by": "tokenwire"}
+        described = {"id": name, "object": "model", "created": self._started, "owned_by": "tokenwire"}
+        return described | {"max_model_len": self._models.context_tokens}  # as in vLLM
