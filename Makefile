@@ -30,7 +30,7 @@ TS_MISSING := $(call missing,npm)
 
 .PHONY: help run test test-families test-hybrid test-kernels soak lint format bench bench-paths bench-adapters bench-memory clean
 .PHONY: test-clients test-gpu test-gpu-kernels test-image test-versions gpu-kit gpu-check test-gpu-check test-gpu-kit
-.PHONY: test-tasks bench-features
+.PHONY: test-tasks bench-features bench-rollouts
 .PHONY: bench-engine stubs stubs-python check-stubs check-breaking baseline example-go example-ts
 
 help: ## list these targets
@@ -143,6 +143,9 @@ bench-features: .venv/.server $(PEERS)/site/.ready ## measure every feature thro
 
 bench-engine: .venv/.dev ## measure the Python around a model, beside the commit AGAINST and on a simulated device
 	$(BIN)/python -m benchmarks.engine --model "$(BENCH_MODEL)" --against "$(AGAINST)" $(ARGS)
+
+bench-rollouts: .venv/.dev ## train BENCH_MODEL with GRPO, and measure its rollouts beside TRL's own generate
+	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python -m benchmarks.rollouts --model "$(BENCH_MODEL)" $(ARGS)
 
 bench-memory: .venv/.server ## measure start-up and peak memory for a random 8B QLoRA; needs 6 GB of disk
 	$(BIN)/python -m benchmarks.memory $(ARGS)

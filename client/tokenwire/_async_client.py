@@ -13,6 +13,7 @@ from tokenwire._address import DEFAULT_ADDRESS
 from tokenwire._endpoint import ConnectionOptions, Endpoint, Stubs, timeout_seconds
 from tokenwire._keys import Metadata
 from tokenwire._many.generation import DEFAULT_WAIT_SECONDS, ManyReplies
+from tokenwire._many.samples import replies_to
 from tokenwire._options import (
     Candidate,
     ClassifyInput,
@@ -118,17 +119,10 @@ class AsyncClient:
         With `n`, returns a list of that many replies, from concurrent calls. An error cancels the others.
         """
         request = generate_request(prompt, messages, token_ids, options)
-        method = self._stubs().inference.Generate
         if n is None:
-            return to_reply(await self._call(method, request, timeout))
-        requests = repeated_requests(request, n)
-        calls = [asyncio.create_task(self._call(method, each, timeout)) for each in requests]
-        try:
-            return [to_reply(response) for response in await asyncio.gather(*calls)]
-        finally:
-            for call in calls:
-                call.cancel()
-            await asyncio.gather(*calls, return_exceptions=True)
+            return to_reply(await self._call(self._stubs().inference.Generate, request, timeout))
+        requests, seconds = repeated_requests(request, n), timeout_seconds(timeout, self._timeout)
+        return await replies_to(requests, self._stubs(), self._call, seconds)
 
     @overload
     async def generate_many(

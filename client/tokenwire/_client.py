@@ -1,9 +1,8 @@
 """The blocking client."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from functools import partial
-from queue import SimpleQueue
 from typing import Any, Literal, Self, Unpack, overload
 
 import grpc
@@ -13,6 +12,7 @@ from tokenwire._endpoint import ConnectionOptions, Endpoint, Stubs, timeout_seco
 from tokenwire._keys import Metadata
 from tokenwire._many.blocking import response_of, run_blocking
 from tokenwire._many.generation import DEFAULT_WAIT_SECONDS, ManyReplies
+from tokenwire._many.samples import replies_to
 from tokenwire._options import (
     Candidate,
     ClassifyInput,
@@ -115,19 +115,12 @@ class Client:
         request = generate_request(prompt, messages, token_ids, options)
         if n is None:
             return to_reply(self._call(self._stubs.inference.Generate, request, timeout))
-        calls = []
-        ended: SimpleQueue[Any] = SimpleQueue()
-        try:
-            for each in repeated_requests(request, n):
-                calls.append(self._call(self._stubs.inference.Generate.future, each, timeout))
-                calls[-1].add_done_callback(ended.put)
-            with translated_errors():
-                for _ in calls:  # in the order that they end, so that an error waits for no long reply
-                    ended.get().result()
-            return [to_reply(call.result()) for call in calls]
-        finally:
-            for call in calls:
-                call.cancel()
+
+        def call(method: Any, each: object, seconds: float | None) -> Awaitable[Any]:
+            return response_of(self._call(method.future, each, seconds))
+
+        requests, seconds = repeated_requests(request, n), timeout_seconds(timeout, self._timeout)
+        return run_blocking(replies_to(requests, self._stubs, call, seconds))
 
     @overload
     def generate_many(

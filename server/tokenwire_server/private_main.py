@@ -26,7 +26,7 @@ _DEFAULTS = {
     "drain_seconds": 0,
     **dict.fromkeys(("http_listen", "health_listen", "allow_origin", "vllm_metrics")),
 }
-_UNSET = ("tls_cert", "tls_key", "tls_client_ca", "allow_anonymous", "check", "check_prompts")
+_UNSET = ("tls_cert", "tls_key", "tls_client_ca", "allow_anonymous", "rollouts", "check", "check_prompts")
 
 
 def _end_with(parent: int) -> NoReturn:

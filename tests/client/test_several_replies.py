@@ -31,13 +31,14 @@ def test_an_error_cancels_the_other_replies(call, server, monkeypatch):
         return FakeServer.GenerateStream(server, request, context)
 
     server.hang()
+    server.info.limits.max_queued = 1
     monkeypatch.setattr(server, "GenerateStream", fail_the_second)
     with pytest.raises(tokenwire.InternalError, match="broken"):
         call("generate", "Hi", n=2, seed=0)
     assert server.saw_cancel()
 
 
-@pytest.mark.parametrize(("n", "message"), [(0, "from 1 to 128"), (129, "not 129"), (True, "an integer")])
+@pytest.mark.parametrize(("n", "message"), [(0, "from 1 to 1024"), (1025, "not 1025"), (True, "an integer")])
 def test_a_bad_n_sends_nothing(call, server, n, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call("generate", "Hi", n=n)

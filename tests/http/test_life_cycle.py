@@ -103,9 +103,27 @@ def test_http_and_grpc_share_the_places(scripted):
         assert list(last)[-1].summary.finish_reason == "max_tokens"
 
 
-def test_more_replies_than_places_is_not_worth_a_retry(scripted):
-    response = call(scripted, COMPLETIONS, prompted(COMPLETIONS, "a", n=4))
-    assert (response.status, response.message) == (400, "n: has 4 replies in all, and the limit is 3")
+def test_more_replies_than_places_take_turns(scripted):
+    choices = call(scripted, COMPLETIONS, prompted(COMPLETIONS, "a", n=10, seed=0, max_tokens=2)).json[
+        "choices"
+    ]
+    assert [(choice["index"], choice["tokenwire"]["seed"]) for choice in choices] == [
+        (i, i) for i in range(10)
+    ]
+    replies = scripted.client.generate("a", n=10, seed=0, max_new_tokens=2, temperature=1, top_k=0)
+    assert [reply.text for reply in replies] == [choice["text"] for choice in choices]
+
+
+def test_a_call_holds_1024_samples_of_one_prefill(llama):
+    body = {"prompt": [5] * 33, "n": 1024, "max_tokens": 1, "cache_salt": "group"}
+    with llama.steps(hold_at=1) as steps:
+        sent = send(llama, COMPLETIONS, body)
+        wait_until(lambda: steps.submitted == 128)
+        assert llama.open_calls == 128
+        steps.released.set()
+        assert finish(sent).json["usage"]["completion_tokens"] == 1024
+    replies = llama.client.generate(token_ids=[6] * 33, n=150, max_new_tokens=1)
+    assert sorted(reply.summary.usage.cached_prompt_tokens for reply in replies) == [0, *[32] * 149]
 
 
 def test_a_failure_within_a_stream_reaches_both_clients(scripted):

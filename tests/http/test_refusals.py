@@ -95,7 +95,7 @@ CHAT_FAULTS = [
     ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens: differs from max_completion_tokens"),
     ({"max_tokens": 1, "min_tokens": 2}, "min_tokens: 2 is more than max_tokens"),
     ({"seed": 2**63}, "seed: must be less than"),
-    ({"n": 129}, "n: must be less than or equal to 128"),
+    ({"n": 1025}, "n: must be less than or equal to 1024"),
     ({"stop": 1}, "stop: must be a string or a list of strings"),
     ({"stop": ["a", ""]}, "stop[1]: must not be empty"),
     ({"stop": ["a"] * 65}, "stop: has 65 entries"),
@@ -119,8 +119,8 @@ COMPLETION_FAULTS = [
     ({"prompt": [2**70]}, "prompt: "),
     ({"prompt": [-1]}, "prompt: "),
     ({"prompt": ["a", "b" * 300], "n": 2}, "prompt[1]: has 301 tokens"),
-    ({"prompt": ["a"] * 129}, "prompt: has 129 replies in all, and the limit is 128"),
-    ({"prompt": ["a"] * 2, "n": 65}, "n: has 130 replies in all"),
+    ({"prompt": ["a"] * 1025}, "prompt: has 1025 replies in all, and the limit is 1024"),
+    ({"prompt": ["a"] * 2, "n": 513}, "n: has 1026 replies in all"),
     ({"logprobs": 21}, "logprobs: must be from 0 to 20"),
 ]
 ROOT_FAULTS = [

@@ -31,7 +31,7 @@ TRUNCATIONS = {
     "keep_start": pb.TRUNCATION_KEEP_START,
     "keep_end": pb.TRUNCATION_KEEP_END,
 }
-_MAX_REPLIES = 128  # as over HTTP
+_MAX_REPLIES = 1024  # as over HTTP
 _SCALAR_CHECKS: dict[int, Callable[[str, object], object]] = {
     FieldDescriptor.TYPE_BOOL: as_bool,
     FieldDescriptor.TYPE_INT32: as_int32,

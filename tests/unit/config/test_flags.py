@@ -47,6 +47,8 @@ def test_sizes(text, size):
         ("--adapter a=x --adapter a=y", "the same name"),
         ("--adapter a=x --adapter b=y --max-adapters 1", "more --adapter flags than --max-adapters"),
         ("--adapter-root here", "--adapter-root needs --admin-key-file"),
+        ("--rollouts run", "--rollouts needs --http-listen"),
+        ("--rollouts run --backend generate", "do not apply to --backend generate"),
         ("--admin-key-file /no/such/file", "--admin-key-file must be a file that can be read"),
         ("--prompt-template Hello", "must hold {prompt} once"),
         ("--backend generate --runner torch", "do not apply to --backend generate"),

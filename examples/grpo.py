@@ -1,0 +1,55 @@
+"""GRPO with tokenwire's rollouts: a LoRA learns to answer in few words. It takes a few minutes on a CPU."""
+
+from typing import Any
+
+from datasets import Dataset
+from peft import LoraConfig
+from trl import GRPOConfig, GRPOTrainer
+
+import tokenwire
+import tokenwire.trl
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOPICS = [
+    "a lighthouse",
+    "a violin",
+    "a glacier",
+    "an octopus",
+    "a compass",
+    "a volcano",
+    "a bridge",
+    "a kite",
+]
+
+
+def brevity(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    return [-float(len(ids)) for ids in completion_ids]
+
+
+def trainer_with(rollouts: Any, model: str = MODEL, **settings: Any) -> GRPOTrainer:
+    usual = {
+        "output_dir": "grpo-run",
+        "max_steps": 8,
+        "learning_rate": 2e-3,
+        "num_generations": 8,
+        "per_device_train_batch_size": 16,
+        "max_completion_length": 64,
+        "logging_steps": 1,
+        "bf16": False,
+        "activation_checkpointing": False,
+        "report_to": "none",
+    }
+    rows = [{"prompt": [{"role": "user", "content": f"What is {topic}?"}]} for topic in TOPICS]
+    return GRPOTrainer(
+        model,
+        reward_funcs=brevity,
+        args=GRPOConfig(**usual | settings),
+        train_dataset=Dataset.from_list(rows),
+        peft_config=LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"),
+        rollout_func=rollouts,
+    )
+
+
+if __name__ == "__main__":
+    with tokenwire.serve(MODEL) as client:
+        trainer_with(tokenwire.trl.rollout_func(client)).train()
