@@ -70,8 +70,8 @@ def application(service: Service, calls: Calls, config: Config) -> Starlette:
         method = f"{verb} {path.partition('/{')[0]}"
         endpoint = Endpoint(calls, method, answer, describe, config.unknown_fields)
         routes.append(Route(path, endpoint, methods=[verb]))
-    for verb, path, answer, query in RolloutsApi(service, config).routes() if config.rollouts else ():
-        endpoint = Endpoint(calls, f"{verb} {path}", answer, for_openai, config.unknown_fields, query)
+    for verb, path, handler, query in RolloutsApi(service, config).routes() if config.rollouts else ():
+        endpoint = Endpoint(calls, f"{verb} {path}", handler, for_openai, config.unknown_fields, query)
         routes.append(Route(path, endpoint, methods=[verb]))
     app = Starlette(
         routes=[*routes, *file_routes(), Route("/metrics", metrics), Route("/health", health)],
