@@ -61,7 +61,7 @@ def report(contest: Contest, rewards: list[float]) -> str:
     steps = zip(rewards, contest.ours, contest.theirs, contest.distances, strict=True)
     for step, (reward, *both, distance) in enumerate(steps, 1):
         cells = [cell for each in both for cell in (f"{each.seconds:.2f}", str(each.tokens))]
-        rows.append([str(step), f"{reward:.1f}", *cells, f"{distance:.1e}"])
+        rows.append([str(step), f"{reward:.2f}", *cells, f"{distance:.1e}"])
     ours, theirs = (sum(each.seconds for each in side) for side in (contest.ours, contest.theirs))
     return f"{markdown(rows)}\n\nRollouts took {ours:.1f} s, and TRL's {theirs:.1f} s: {theirs / ours:.2f}x"
 

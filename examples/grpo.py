@@ -1,4 +1,4 @@
-"""GRPO with tokenwire's rollouts: a LoRA learns to answer in few words. It takes a few minutes on a CPU."""
+"""GRPO with tokenwire's rollouts: a LoRA learns to answer in short words. It takes a few minutes on a CPU."""
 
 from typing import Any
 
@@ -22,8 +22,10 @@ TOPICS = [
 ]
 
 
-def brevity(completion_ids: list[list[int]], **_: Any) -> list[float]:
-    return [-float(len(ids)) for ids in completion_ids]
+def short_words(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
+    """The share of each reply's words that have at most four characters."""
+    replies = [message["content"].split() for (message,) in completions]
+    return [sum(len(word) <= 4 for word in words) / max(1, len(words)) for words in replies]
 
 
 def trainer_with(rollouts: Any, model: str = MODEL, **settings: Any) -> GRPOTrainer:
@@ -42,7 +44,7 @@ def trainer_with(rollouts: Any, model: str = MODEL, **settings: Any) -> GRPOTrai
     rows = [{"prompt": [{"role": "user", "content": f"What is {topic}?"}]} for topic in TOPICS]
     return GRPOTrainer(
         model,
-        reward_funcs=brevity,
+        reward_funcs=short_words,
         args=GRPOConfig(**usual | settings),
         train_dataset=Dataset.from_list(rows),
         peft_config=LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"),

@@ -15,7 +15,7 @@ from trl.trainer.async_grpo_trainer import AsyncRolloutWorker, save_lora_adapter
 
 import tokenwire
 from benchmarks.rollouts import logprob_distance
-from examples.grpo import brevity
+from examples.grpo import short_words
 from tests.http.clients import serve
 from tests.support.server import PATIENCE, Server
 from tokenwire.trl import rollout_func
@@ -127,7 +127,7 @@ def test_the_asynchronous_client_and_rollout_worker(checkpoints, tmp_path):
             model_name=str(base),
             lora_name="trl-policy",
             dataset=Dataset.from_list(ROWS),
-            reward_funcs=[brevity],
+            reward_funcs=[short_words],
             processing_class=tokenizer,
             eos_token_ids=[tokenizer.eos_token_id],
         )
