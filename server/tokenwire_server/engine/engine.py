@@ -34,7 +34,8 @@ class Engine:
         """`check_devices` is called after a failed step, and ends the engine if it raises.
 
         `overlap` is for a runner that only queues its work on a device. Each step is then queued before the
-        last one's tokens are known. A reply that ends before its limit costs one more row for that.
+        last one's tokens are known. A reply that ends before its limit costs one more row for that. While
+        drafts pay for the device's idle time, each step is waited for.
         """
         self.overlap = overlap
         self.runner = runner
@@ -93,11 +94,17 @@ class Engine:
 
     def step(self) -> list[Work]:
         """Run one step and return its work, which is empty if no sequence can run now."""
+        executor, drafter, started = self.executor, self.scheduler.drafter, time.perf_counter()
         if step := self._schedule():
-            logits = self.executor.run(step)
-            sampled = logits and self.executor.sample(step, logits)  # None if the step has failed
+            logits = executor.run(step)
+            sampled = logits and executor.sample(step, logits)  # None if the step has failed
             if sampled:
-                self.executor.deliver(step, sampled, self.overlap)
+                executor.deliver(
+                    step, sampled, self.overlap and not (drafter and drafter.idle_cost.drafts_pay)
+                )
+            if drafter and self.overlap:
+                seconds, had_drafts = time.perf_counter() - started, any(work.draft for work in step)
+                drafter.idle_cost.note_times(seconds, executor.waited_seconds, executor.was_ahead, had_drafts)
         return step
 
     def wait(self) -> None:

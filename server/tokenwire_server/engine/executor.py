@@ -5,6 +5,7 @@ Its tokens reach that next step on the device, so the device never waits for the
 """
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -54,6 +55,8 @@ class Executor:
         # Entered around all of a step's deliveries, so that they reach the front end in one write.
         self.one_message: Callable[[], AbstractContextManager[None]] = nullcontext
         self._in_flight: Sampled | None = None
+        # Whether the current step was queued behind another, and how long it has waited for the device.
+        self.was_ahead, self.waited_seconds = False, 0.0
         self._retries: Iterator[Work] = iter(())
         self._retry: Work | None = None  # the current step's work, if that is a retry
 
@@ -63,6 +66,7 @@ class Executor:
 
     def run(self, step: list[Work]) -> StepLogits | None:
         """Queue the forward pass, and then finish the step in flight."""
+        self.was_ahead, self.waited_seconds = self._in_flight is not None, 0.0
         logits = self._attempt(step, lambda: self._runner.run(self._cache.batch.batch_of(step)))
         self.finish()  # grammars and penalties must see the last step's tokens before these are sampled
         return logits
@@ -74,7 +78,7 @@ class Executor:
         """Wait for the step's tokens and send them, or with `overlap` leave the step in flight."""
         if overlap and not self._retry and not any(map(_needs_the_host, step)):
             self._leave_in_flight(sampled)
-        elif (outputs := self._attempt(step, sampled.wait)) is not None:
+        elif (outputs := self._attempt(step, partial(self._wait, sampled))) is not None:
             # Scoring a prompt takes the host long, so the other streams' tokens go out ahead of it.
             if scoring := [part for part in sampled.parts if part[0].sequence.job.scoring_prompt]:
                 others = [part for part in sampled.parts if not part[0].sequence.job.scoring_prompt]
@@ -90,10 +94,15 @@ class Executor:
         """
         sampled, self._in_flight = self._in_flight, None
         if sampled:
-            for work in self._emit(sampled, sampled.wait()):
+            for work in self._emit(sampled, self._wait(sampled)):
                 if work.sequence.is_masking and not work.sequence.job.over:
                     self._make_mask(work.sequence)
         return sampled is not None
+
+    def _wait(self, sampled: Sampled) -> list[SamplerOutput]:
+        started, outputs = time.perf_counter(), sampled.wait()
+        self.waited_seconds += time.perf_counter() - started
+        return outputs
 
     def _attempt(self, step: list[Work], part: Callable[[], _Result]) -> _Result | None:
         """Run one phase, or return None if it fails. A request that is alone in the step then fails too."""

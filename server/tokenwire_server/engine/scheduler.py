@@ -58,11 +58,14 @@ class Scheduler:
         max_running: int,
         step_tokens: int,
         drafter: Drafter | None = None,
+        draft_step_tokens: int | None = None,
     ) -> None:
+        """Drafts fill a step up to `draft_step_tokens`, which by default is its whole budget."""
         self.cache = cache
         self.running_set = RunningSet(cache, max_running)
         self._step_tokens = step_tokens
         self.drafter = drafter
+        self._not_for_drafts = 0 if draft_step_tokens is None else max(0, step_tokens - draft_step_tokens)
 
     def schedule(self) -> list[Work]:
         """The next step's work. Sequences that wait for a grammar mask or for their last token get none."""
@@ -85,7 +88,7 @@ class Scheduler:
                 logit_count = min(count, max(0, start + count - sequence.first_scored_row))
             step.append(Work(sequence, start, count, logit_count))
         if self.drafter:
-            step = self.drafter.add_drafts(step, budget.left, self.cache)
+            step = self.drafter.add_drafts(step, max(0, budget.left - self._not_for_drafts), self.cache)
         # Group the rows by adapter, so that each adapter's weights are read once.
         return sorted(step, key=attrgetter("sequence.adapter_version"))
 

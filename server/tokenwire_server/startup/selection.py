@@ -134,7 +134,7 @@ def _start_batching(
     runner, capacity = verified.runner, verified.capacity
     log_capacity(capacity, runner.cache_spec)
     choice = f"batching on the {verified.title}, which matches transformers"
-    scores_prompts = not (checkpoint.metadata.pooling or checkpoint.model_config.is_encoder_decoder)
+    is_causal_lm = not (checkpoint.metadata.pooling or checkpoint.model_config.is_encoder_decoder)
     execution = Execution(
         backend="batching",
         runner=name,
@@ -144,18 +144,20 @@ def _start_batching(
         dtype=placement.dtype_name(verified.dtype),
         context_tokens=capacity.context_tokens,
         max_running=capacity.max_running,
-        max_prompt_logprobs=capacity.context_tokens if scores_prompts else 0,
+        max_prompt_logprobs=capacity.context_tokens if is_causal_lm else 0,
     )
-    # Speculate only on the native runner: it is batch-invariant, so draft tokens cannot change the output.
     drafter = None
-    if config.speculation == "auto" and name == "native":
-        drafter = Drafter(step_cost.CPU, *filter(None, [verified.draft_model]))
+    if config.speculation == "auto" and is_causal_lm:
+        cost = step_cost.GPU if verified.gpus else step_cost.CPU
+        drafter = Drafter(cost, *filter(None, [verified.draft_model]))
     windows = None
     if capacity.window_count:
         windows = WindowCache(capacity.window_count, runner.cache_spec.window, capacity.span_tokens)
     rope_switch = rope.recompute_after(checkpoint.model_config)
     cache = KVCache(capacity.block_count, rope_switch, capacity.state_count, windows)
-    scheduler = Scheduler(cache, capacity.max_running, capacity.step_tokens, drafter)
+    scheduler = Scheduler(
+        cache, capacity.max_running, capacity.step_tokens, drafter, capacity.draft_step_tokens
+    )
     # Without graphs the host is busy launching for most of a step, and running ahead would gain nothing.
     overlap = isinstance(runner, torch_runner.TorchRunner) and runner.graphs is not None
     engine = Engine(runner, scheduler, partial(gpu.check_usable, verified.gpus), overlap)

@@ -1,5 +1,7 @@
 """The engine queues a step before the last one's tokens are known, and no reply changes."""
 
+import copy
+import re
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +15,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tests.support.devices import PATHS
+from tests.support.drafts import dictate_drafts, fix_host_time
 from tests.support.fake_model import WINDOW, FakeRunner, next_step, plain_answer
 from tests.support.jobs import byte_vocabulary, make_job, make_request
 from tests.support.server import Server, wait_until
@@ -26,6 +29,8 @@ from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.cache.window import WindowCache, window_quota
 from tokenwire_server.engine.engine import Engine
 from tokenwire_server.engine.scheduler import Scheduler
+from tokenwire_server.engine.speculation import step_cost
+from tokenwire_server.engine.speculation.drafter import Drafter
 
 CONTEXT = 64
 LETTERS = [i for i in range(byte_vocabulary().size) if byte_vocabulary().bytes_of(i) in (b"a", b"b", b"c")]
@@ -90,10 +95,14 @@ class NeverTwice:
     def advance(self, token_id):
         self._last = token_id
 
+    def fork(self):
+        return copy.copy(self)
 
-def engine_on(device, overlap=True, blocks=8, max_running=4, step_tokens=32, windows=0):
+
+def engine_on(device, overlap=True, blocks=8, max_running=4, step_tokens=32, windows=0, speculate=False):
     cache = KVCache(blocks, windows=WindowCache(windows, WINDOW, step_tokens) if windows else None)
-    return Engine(device, Scheduler(cache, max_running, step_tokens), overlap=overlap)
+    drafter = Drafter(step_cost.GPU) if speculate else None
+    return Engine(device, Scheduler(cache, max_running, step_tokens, drafter), overlap=overlap)
 
 
 def finish(engine):
@@ -118,6 +127,22 @@ def test_the_next_step_is_queued_before_the_last_ones_tokens_are_read(monkeypatc
     finish(engine)
     assert device.events == order.split()
     assert [batch.token_ids.min() < 0 for batch in device.batches] == [False, overlap, overlap]
+
+
+@pytest.mark.parametrize(("host_share", "order"), [(0.1, "a{18,}wd{4}w+a{15,}"), (0.9, "a+")])
+def test_overlap_is_given_up_only_while_drafts_pay_for_the_idle_time(monkeypatch, host_share, order):
+    """Only a third of the reply can be guessed. A step is queued ahead, drafted, or waited for."""
+    text, guessable = [4, *plain_answer([4], 62)], []
+    dictate_drafts(monkeypatch, guessable, wrong_every=999)
+    fix_host_time(monkeypatch, host_share)
+    engine, kinds = engine_on(Device(8), speculate=True), ""
+    job, delivered = make_job([4], max_new_tokens=62, temperature=0, ignore_eos=True)
+    engine.submit(job)
+    while step := next_step(engine):
+        kinds += "d" if step[0].draft else "a" if step[0].sequence.awaits_token else "w"
+        guessable[:] = [text[:36]] if len(delivered) >= 18 else []
+    assert re.fullmatch(order, kinds[:-1])
+    assert Chunk.join(delivered).token_ids == text[1:]
 
 
 def test_all_of_a_steps_tokens_are_delivered_in_one_message():
@@ -175,16 +200,19 @@ def job_for(request):
     return job, delivered
 
 
-def test_replies_equal_those_without_overlap():
+def test_replies_equal_those_without_overlap_or_drafts(monkeypatch):
     seen = Counter()
+    fix_host_time(monkeypatch, 0.15)
 
-    def replies(requests, overlap, spare_blocks, fail_every, slides=False, **limits):
+    def replies(requests, overlap, spare_blocks, fail_every, slides=False, speculate=False, **limits):
         blocks = blocks_for(CONTEXT) + spare_blocks
         windows = window_quota(WINDOW, limits["step_tokens"]) + spare_blocks if slides else 0
         device = Device(
             blocks, windows, lambda number, batch: number % fail_every == 0 and len(batch.adapters) > 1
         )
-        engine = engine_on(device, overlap, blocks, windows=windows, **limits)
+        engine = engine_on(
+            device, overlap, blocks, windows=windows, speculate=speculate and overlap, **limits
+        )
         jobs = [*map(job_for, requests)]
         for clock in range(7):
             for request, (job, _) in zip(requests, jobs, strict=True):
@@ -193,6 +221,7 @@ def test_replies_equal_those_without_overlap():
             next_step(engine)
         finish(engine)
         seen["placeholders"] += sum(batch.token_ids.min() < 0 for batch in device.batches)
+        seen["drafts"] += sum(bool(batch.draws and batch.draws.guesses) for batch in device.batches)
         seen["preemptions"] += engine.scheduler.running_set.preemptions
         return [[*map(without_times, delivered)] for _, delivered in jobs]
 
@@ -212,6 +241,7 @@ def test_replies_equal_those_without_overlap():
             {
                 "spare_blocks": st.integers(0, 2),
                 "slides": st.booleans(),
+                "speculate": st.booleans(),
                 "fail_every": st.sampled_from([5, 10**6]),
                 "max_running": st.sampled_from([4, 2, 1]),
                 "step_tokens": st.integers(8, 40),
@@ -227,7 +257,7 @@ def test_replies_equal_those_without_overlap():
 
     check()
     ends = {FinishReason[name] for name in ("EOS", "STOP", "MAX_TOKENS", "CONTEXT_FULL")}
-    assert set(+seen) == {*ends, "stop string", "cancelled", "preemptions", "placeholders"}
+    assert set(+seen) == {*ends, "stop string", "cancelled", "preemptions", "placeholders", "drafts"}
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.persistent_batch import Work
 from tokenwire_server.engine.sequence import Sequence
 from tokenwire_server.engine.speculation.draft import BEST_CHANCE, MAX_DRAFT_TOKENS, Draft, DraftSource
+from tokenwire_server.engine.speculation.idle_cost import IdleCost
 from tokenwire_server.engine.speculation.step_cost import StepCost
 from tokenwire_server.engine.speculation.text.source import TextSource
 
@@ -21,14 +22,14 @@ class Drafter:
         """The text is asked first, since it is almost free. `models` draft where it finds little."""
         self.cost = cost
         self._text, self._models = TextSource(), models
-        # The speed that the last step's drafts promised, over that of the step without any. It includes those
-        # that had to be dropped because a sequence's last token was still a placeholder.
-        self.promised_gain = 1.0
+        self.idle_cost = IdleCost()
 
     def add_drafts(self, step: list[Work], budget: int, cache: KVCache) -> list[Work]:
         """The step with up to `budget` draft tokens, for which the sequences hold blocks."""
-        least_chance, self.promised_gain = self.cost.least_chance(len(step)), 1.0
-        asked = _limits(step, budget, cache) if least_chance < BEST_CHANCE else {}
+        least_chance = self.cost.least_chance(len(step))
+        best_rate = self.cost.least_chance(len(step) + min(budget, MAX_DRAFT_TOKENS * len(step)))
+        could_pay = 0 < least_chance < BEST_CHANCE and self.idle_cost.could_pay(best_rate / least_chance)
+        asked = _limits(step, budget, cache) if could_pay else {}
         drafts = dict[Sequence, Draft]()
         for source in (self._text, *self._models):
             for sequence, draft in _ask(source, asked, least_chance, cache).items():
@@ -39,12 +40,19 @@ class Drafter:
                 for sequence, most in (asked.items() if self._models else ())
                 if _has_run(sequence) and _expected(drafts.get(sequence)) < _ENOUGH_TOKENS
             }
-        if not drafts:
+        gain = 1.0
+        if drafts:
+            drafts, rate = self.cost.trimmed(
+                dict(_within(drafts, budget)), len(step), cache.states is not None
+            )
+            gain = rate / least_chance
+        self.idle_cost.note_gain(gain)
+        if not (drafts and self.idle_cost.drafts_pay):
             return step
-        drafts, rate = self.cost.trimmed(drafts, len(step), cache.states is not None)
-        self.promised_gain = rate / least_chance
-        drafts = {sequence: draft for sequence, draft in drafts.items() if not sequence.awaits_token}
-        held = {s: tokens for s, tokens in _within(drafts, budget) if cache.extend(s, len(tokens))}
+        # A draft for a placeholder only shows what drafts would gain. The engine then stops running ahead.
+        held = {
+            s: d.tokens for s, d in drafts.items() if not s.awaits_token and cache.extend(s, len(d.tokens))
+        }
         return [work.with_draft(tokens) if (tokens := held.get(work.sequence)) else work for work in step]
 
 
@@ -83,11 +91,11 @@ def _expected(draft: Draft | None) -> float:
     return sum(draft.chances) if draft else 0
 
 
-def _within(drafts: dict[Sequence, Draft], budget: int) -> abc.Iterator[tuple[Sequence, list[int]]]:
+def _within(drafts: dict[Sequence, Draft], budget: int) -> abc.Iterator[tuple[Sequence, Draft]]:
     """The drafts' likeliest `budget` tokens."""
     chances = sorted((chance for draft in drafts.values() for chance in draft.chances), reverse=True)
     floor = chances[budget - 1] if len(chances) > budget else 0
     for sequence, draft in drafts.items():
         if count := min(budget, sum(chance >= floor for chance in draft.chances)):
             budget -= count
-            yield sequence, draft.tokens[:count]
+            yield sequence, Draft(draft.tokens[:count], draft.chances[:count])
