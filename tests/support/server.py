@@ -161,7 +161,7 @@ class Server:
 
     def together(self, calls):
         """The calls' results, all made while the model is held, and the number of steps that they took."""
-        with self.steps(hold_at=1) as steps:
+        with self.steps(hold_at=1, drafting=True) as steps:
             return at_once(*calls, lambda: self.release_after(steps, len(calls)))[:-1], steps.count
 
     def settle(self):
@@ -176,7 +176,8 @@ class Server:
             wait_until(lambda: all(thread.name != "generate" for thread in threading.enumerate()))
 
     @contextmanager
-    def steps(self, hold_at=None, failing=()):
+    def steps(self, hold_at=None, failing=(), drafting=False):
+        """Steps that may be held or broken make one token each, unless `drafting`."""
         self.settle()
         steps = Steps()
         steps.hold_at, steps.failing = hold_at, set(failing)
@@ -184,7 +185,14 @@ class Server:
             runner, run = self.backend.runner, self.backend.runner.run
             steps.before_holding = self.backend.executor.finish  # a step in flight still gives its tokens
             runner.run = lambda batch: steps() or run(batch)
-            undo = lambda: delattr(runner, "run")  # noqa: E731
+            scheduler, drafter = self.backend.scheduler, self.backend.scheduler.drafter
+            if (hold_at or failing) and not drafting:
+                scheduler.drafter = None
+
+            def undo():
+                del runner.run
+                scheduler.drafter = drafter
+
         else:
             undo = self.backend._wrapper._model.register_forward_pre_hook(lambda *_: steps()).remove
         backend, submit = self.backend, self.backend.submit  # a reload changes `self.backend`

@@ -111,7 +111,9 @@ class Config:
     quantize: str = _choice(
         ("auto", "int8", "int4", "nf4", "fp8"), "quantize the linear layers on loading; auto does not"
     )
-    speculation: str = _choice(("auto", "off"), "auto drafts from a request's own text on the native runner")
+    speculation: str = _choice(
+        ("auto", "off"), "auto drafts the likely next tokens, and verifies them in one step"
+    )
     draft_model: str | None = _path(
         None, str, "MODEL", "a small model with the same vocabulary, to draft with"
     )

@@ -9,7 +9,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from tests.support.devices import PATHS, TINY
+from tests.support.devices import PATHS, REAL_GPU
 from tests.support.models.scripted import prompt_for
 from tests.support.models.tokenizers import SPECIALS, TURN
 from tests.support.server import PATIENCE, Server, at_once
@@ -195,8 +195,8 @@ def test_a_draft_is_taken_only_as_far_as_the_grammar_allows(scripted, path):
     with scripted.steps() as steps:
         reply = scripted.client.generate(prompt_for("endless"), regex="(ticktock){20}!", temperature=0)
     assert (reply.text, reply.summary.finish_reason) == ("ticktock" * 20 + "!", "eos")
-    drafts = (path, TINY) == ("native", "llama")
-    assert (steps.count < len(reply.token_ids) / 2) == drafts
+    # On a card, drafts pay only if the host is quick beside this tiny model.
+    assert REAL_GPU or (steps.count < len(reply.token_ids) / 2) == (path != "generate")
 
 
 def test_an_adapter_answers_inside_the_constraint_whatever_the_deployment_adds(fine_tunes, path, tmp_path):
