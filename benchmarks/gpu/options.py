@@ -13,6 +13,7 @@ OURS_NF4, PEER_NF4, OURS_BFLOAT16, PEER_BFLOAT16, OURS_DRAFTING = SERVERS = (
     "vllm-bfloat16",
     "tokenwire-drafting",  # in bfloat16; the only one that speculates
 )
+OURS_FP8, PEER_FP8 = FP8_SERVERS = ("tokenwire-fp8", "vllm-fp8")  # the time limit has no room for them too
 _BUILD = Path(__file__).parents[2] / ".build"
 
 
@@ -21,7 +22,7 @@ def read_options(
 ) -> argparse.Namespace:
     parser = argparse.ArgumentParser("gpu-check", description="See docs/contributing.md.")
     parser.add_argument("--parts", nargs="+", choices=parts, default=["serving", "sweep"])
-    parser.add_argument("--servers", nargs="+", choices=SERVERS, default=SERVERS)
+    parser.add_argument("--servers", nargs="+", choices=SERVERS + FP8_SERVERS, default=SERVERS)
     parser.add_argument("--shape", choices=SHAPES, default="llama-3.1-8b")
     parser.add_argument("--out", type=Path, default=_BUILD / "gpu-results", help="for the figures and logs")
     parser.add_argument("--models", type=Path, default=_BUILD / "gpu-models", help="keeps the random weights")

@@ -17,6 +17,7 @@ from benchmarks.harness.systems import free_port
 
 _PROBE_SECONDS = 2
 _SHOWN_LOG_CHARACTERS = 2500
+_VLLM_METHODS = {"nf4": "bitsandbytes", "fp8": "fp8"}  # by our --quantize
 _VLLM_VARIABLES = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -29,7 +30,7 @@ _VLLM_VARIABLES = {
 
 
 class Server:
-    """One of options.SERVERS, starting in the background. `stack` ends it."""
+    """One of the servers of `options`, starting in the background. `stack` ends it."""
 
     address: str
     version = ""  # known once it is ready
@@ -37,7 +38,8 @@ class Server:
     def __init__(self, name: str, run: Run, stack: ExitStack) -> None:
         self.name, self._run, self._port = name, run, free_port()
         self._model, self._shape = saved_model(run.options), shape_of(run.options)
-        self._quantizes = name.endswith("nf4") and not self._shape.is_nf4
+        kind = name.partition("-")[2]
+        self._quantize = kind if kind in _VLLM_METHODS and not self._shape.is_nf4 else None
         self._log: Path = run.options.out / f"{name}.log"
         command, variables = self._command()
         run.say(f"{name}: {shlex.join([*map('='.join, variables.items()), *command])}")
@@ -81,7 +83,7 @@ class Tokenwire(Server):
         return [
             *(sys.executable, "-m", "tokenwire_server", f"--model={self._model.folder}"),
             *(f"--listen={self.address}", f"--device={options.device}", "--runner=torch", "--dtype=bfloat16"),
-            f"--quantize={'nf4' if self._quantizes else 'auto'}",
+            f"--quantize={self._quantize or 'auto'}",
             f"--speculation={'auto' if self.name == OURS_DRAFTING else 'off'}",
             f"--max-running={max(options.streams)}",
             f"--max-context={CONTEXT}",
@@ -106,7 +108,7 @@ class Vllm(Server):
         self.address = f"http://127.0.0.1:{self._port}"
         return [
             *("vllm", "serve", str(self._model.folder), "--host=127.0.0.1", f"--port={self._port}"),
-            *(["--quantization=bitsandbytes"] if self._quantizes else []),
+            *([f"--quantization={_VLLM_METHODS[self._quantize]}"] if self._quantize else []),
             f"--max-num-seqs={max(self._run.options.streams)}",
             f"--max-model-len={CONTEXT}",
             f"--kv-cache-memory-bytes={self._shape.kv_cache_bytes}",

@@ -11,6 +11,7 @@ from itertools import chain
 from benchmarks.gpu import servers
 from benchmarks.gpu.card import Card, idle_share
 from benchmarks.gpu.options import (
+    FP8_SERVERS,
     OURS_BFLOAT16,
     OURS_DRAFTING,
     OURS_NF4,
@@ -27,7 +28,7 @@ from benchmarks.harness.steady_load import Load, steady_load
 
 # The servers of a wave start side by side, since vLLM compiles for minutes and mostly on the host. They are
 # then measured one at a time, while the others idle. An 80 GB card holds three of 8B, or one of 70B.
-_WAVES = ((OURS_NF4, PEER_NF4, PEER_BFLOAT16), (OURS_BFLOAT16, OURS_DRAFTING))
+_WAVES = ((OURS_NF4, PEER_NF4, PEER_BFLOAT16), (OURS_BFLOAT16, OURS_DRAFTING), FP8_SERVERS)
 _NF4_WAVES = ((OURS_NF4,), (PEER_NF4,))
 # What the time limit keeps for a later wave to start, and for a server's greedy loads.
 _START_SECONDS, _GREEDY_SECONDS = 60, 25

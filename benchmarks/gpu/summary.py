@@ -4,7 +4,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from benchmarks.gpu.options import OURS_BFLOAT16, OURS_DRAFTING, OURS_NF4, PEER_BFLOAT16, PEER_NF4
+from benchmarks.gpu.options import (
+    OURS_BFLOAT16,
+    OURS_DRAFTING,
+    OURS_FP8,
+    OURS_NF4,
+    PEER_BFLOAT16,
+    PEER_FP8,
+    PEER_NF4,
+)
 from benchmarks.harness.results import markdown
 from benchmarks.harness.steady_load import SteadyFigures
 
@@ -16,6 +24,7 @@ _TARGETS: tuple[tuple[str, str, dict[int, float]], ...] = (
     (OURS_NF4, OURS_BFLOAT16, dict.fromkeys((1, 8, 64), 1)),
     (OURS_BFLOAT16, PEER_BFLOAT16, dict.fromkeys((1, 8, 64, 256), _LEVEL)),
     (OURS_NF4, PEER_BFLOAT16, {}),
+    (OURS_FP8, PEER_FP8, dict.fromkeys((1, 8, 64, 256), _LEVEL)),
     (OURS_DRAFTING, OURS_BFLOAT16, dict.fromkeys((1, 8, 64), 0.98)),
 )
 _COPY_TARGETS: dict[int, float] = {1: 2, 8: 2}  # only the server that drafts is compared on that load

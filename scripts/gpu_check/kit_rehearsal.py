@@ -12,7 +12,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from benchmarks.gpu.options import PEER_BFLOAT16, PEER_NF4
+from benchmarks.gpu.options import PEER_BFLOAT16, PEER_FP8, PEER_NF4
 from scripts.gpu_check import kit, null_driver
 from scripts.gpu_check.fatbin import ARCHITECTURE
 from scripts.gpu_check.rehearsal import Host
@@ -51,6 +51,7 @@ def _rehearse(folder: Path) -> None:
     caches = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
     variables |= {name: str(folder / name) for name in caches}
     host.benchmark("--servers", PEER_NF4, PEER_BFLOAT16, f"--models={folder / 'zeros'}", **variables)
+    host.benchmark("--servers", PEER_FP8, f"--models={folder / 'zeros'}", **variables)
     host.benchmark(
         "--servers", PEER_NF4, "--shape=llama-3.1-70b", f"--models={folder / 'zeros'}", **variables
     )

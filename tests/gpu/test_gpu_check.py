@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from itertools import islice
 
@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.gpu import four_bit_sweep, models, servers, serving
 from benchmarks.gpu.card import idle_share
-from benchmarks.gpu.options import SERVERS, read_options, saved_model
+from benchmarks.gpu.options import FP8_SERVERS, SERVERS, read_options, saved_model
 from benchmarks.gpu.run import CheckError, Run
 from benchmarks.gpu.shapes import SHAPES, SavedModel
 from benchmarks.gpu.summary import Figure, summary
@@ -38,7 +38,7 @@ class Bench:
 
     def __init__(self, folder, monkeypatch):
         self.folder, self.now = folder, 0
-        self.start_seconds, self.load_seconds = dict.fromkeys(SERVERS, 50), 4
+        self.start_seconds, self.load_seconds = dict.fromkeys(SERVERS + FP8_SERVERS, 50), 4
         self.failing, self.compiling, self.processes, self.loads = None, {}, {}, []
         bench = self
 
@@ -138,6 +138,29 @@ def test_a_70b_is_served_in_nf4_alone_and_its_cache_fits_beside_its_weights(benc
     assert bench.run("--shape=llama-3.1-70b") == []
     assert {name for name, *_ in bench.figures()} == {"tokenwire-nf4", "vllm-nf4"}
     assert [shape.kv_cache_bytes / 2**30 for shape in SHAPES.values()] == [8, 20]
+
+
+def test_fp8_is_measured_beside_vllms_when_it_is_chosen(bench):
+    assert bench.run("--servers", *FP8_SERVERS) == []
+    assert [name for name, *_ in bench.figures()] == ["tokenwire-fp8"] * 9 + ["vllm-fp8"] * 9
+    ratio = "| tokenwire-fp8 | vllm-fp8 1.2 | greedy | 64 | 1.00x | 0.97x: met |"
+    assert ratio in (bench.folder / "report.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("tokenwire-fp8", ["--quantize=fp8"]),
+        ("tokenwire-drafting", ["--quantize=auto"]),
+        ("vllm-fp8", ["--quantization=fp8"]),
+        ("vllm-nf4", ["--quantization=bitsandbytes"]),
+        ("vllm-bfloat16", []),
+    ],
+)
+def test_each_server_is_told_its_format(name, flags, tmp_path, monkeypatch):
+    monkeypatch.setattr(servers, "process_group", lambda *_: nullcontext())
+    command, _ = servers.start(name, new_run(tmp_path), ExitStack())._command()
+    assert [word for word in command if word.startswith("--quantiz")] == flags
 
 
 def test_a_peer_that_ends_is_reported_with_its_log(tmp_path, monkeypatch):
