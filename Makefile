@@ -30,7 +30,7 @@ TS_MISSING := $(call missing,npm)
 
 .PHONY: help run test test-families test-hybrid test-kernels soak lint format bench bench-paths bench-adapters bench-memory clean
 .PHONY: test-clients test-gpu test-gpu-kernels test-image test-versions gpu-kit gpu-check test-gpu-check test-gpu-kit
-.PHONY: test-tasks bench-features bench-rollouts
+.PHONY: test-tasks bench-features bench-rollouts bench-real-work
 .PHONY: bench-engine stubs stubs-python check-stubs check-breaking baseline example-go example-ts
 
 help: ## list these targets
@@ -131,6 +131,10 @@ bench: .venv/.bench $(PEERS)/site/.ready $(FAMILY_MODELS:%=%/tokenizer.json) ## 
 	for model in $(FAMILY_MODELS); do benchmarks/prepare_peers "$(PEERS)" "$$model" gguf || exit; done
 	$(BIN)/python -m benchmarks --model "$(BENCH_MODEL)" --larger-model "$(LARGER_MODEL)" \
 		--peers "$(PEERS)" --out .build/bench $(ARGS)
+
+bench-real-work: .venv/.bench ## train five small LoRAs, and measure them at their tasks beside llama.cpp
+	benchmarks/prepare_peers "$(PEERS)"
+	$(BIN)/python -m benchmarks.real_work --peers "$(PEERS)" --out .build/bench $(ARGS)
 
 bench-paths: .venv/.server ## measure the native runner beside the torch runner and generate
 	$(BIN)/python -m benchmarks.paths --model "$(BENCH_MODEL)" $(ARGS)

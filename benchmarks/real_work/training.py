@@ -42,14 +42,14 @@ def packed_loss(model: Any, prefix_cache: Any, batch: Sequence[tuple[Ids, Ids]])
     ids = torch.tensor([token for row in rows for token in row])
     positions = torch.cat([shared + torch.arange(len(row)) for row in rows])
     own = torch.block_diag(*(torch.ones(len(row), len(row)).tril() for row in rows))
-    mask = torch.cat([torch.ones(len(ids), shared), own], dim=1).bool()
+    mask = torch.cat([torch.ones(len(ids), shared), own], dim=1).log().to(model.dtype)
     in_reply = [index >= len(p) for p, reply in batch for index in range(shared, len(p) + len(reply))]
     targets = torch.tensor(in_reply).nonzero()[:, 0]
     logits = model(
         input_ids=ids[None],
         position_ids=positions[None],
         attention_mask=mask[None, None],
-        cache=copy.deepcopy(prefix_cache),
+        past_key_values=copy.deepcopy(prefix_cache),
         logits_to_keep=targets - 1,
     ).logits
     return torch.nn.functional.cross_entropy(logits[0].float(), ids[targets])
