@@ -34,6 +34,8 @@ def read(tmp_path):
         'My prompts\t\t\n\nprompt\ttemperature\tignoreEos\n"Café, ""x""\nnext"\t.5\t1\nBye\t\t\n',
         TABLE.replace("b,Bye", "id,prompt,temperature,ignore_eos\nb,Bye"),
         JSON_LINES,
+        json.dumps(CALLS),
+        json.dumps(CALLS, indent=2).replace("\n", "\r\n").encode("utf-8-sig"),
         JSON_LINES.replace("\n", "\r\n\r\n").replace('"prompt"', '"Prompt"').encode("utf-16"),
         JSON_LINES.replace("{", "\ufeff{"),
     ],
@@ -143,7 +145,9 @@ def test_whole_numbers_as_a_data_frame_writes_them(read):
         ("prompt, gold reply\na, x\nb, y", "in.txt", "--keep gold_reply; .* give --format lines"),
         ("prompt,Prompt\na,b", "in.csv", "'prompt' appears twice"),
         ('prompt,id\n"a,1\nb,2', "in.csv", "line 2: a quote is not closed"),
-        (json.dumps(CALLS, indent=2), "in.json", "not one object a line"),
+        (json.dumps({"data": CALLS}, indent=2), "in.json", "not an array of rows"),
+        (json.dumps(CALLS, indent=2)[:-1], "in.json", "not JSON at line 10, column 1"),
+        ("PAR1\x15", "in.txt", "not a whole Parquet file"),
     ],
 )
 def test_a_file_that_cannot_be_read_names_the_cause(read, content, name, message):
@@ -172,7 +176,7 @@ def test_limits(read, monkeypatch, limit, message):
         ('{"prompt": "a", "label": 1}', "--keep label"),
         ('{"prompt": "a", "prompt": "b"}', "appears twice"),
         ('{"prompt": "a", "id": NaN}', "NaN or an infinity"),
-        ('{"prompt": "a", "messages": []}', "this has prompt and messages"),
+        ('{"prompt": "a", "token_ids": []}', "this has prompt and token_ids"),
         ('{"token_ids": [1], "system": "a"}', "needs a chat"),
         pytest.param('{"prompt": ' + "[" * 100_000, "nested too deeply", id="deep"),
     ],

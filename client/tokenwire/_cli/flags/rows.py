@@ -6,6 +6,8 @@ import math
 from tokenwire._cli.flags.numbers import count_up_to, number_between
 from tokenwire._options import MAX_CONCURRENCY
 
+TABLE_FORMATS = ("jsonl", "json", "csv", "parquet")
+
 
 def add_reading_arguments(group: argparse._ArgumentGroup) -> None:
     group.add_argument("--encoding", metavar="NAME", help="such as cp1252 (default: UTF-8, -16 or -32)")

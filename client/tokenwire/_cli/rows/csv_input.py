@@ -37,14 +37,14 @@ def looks_like_csv(text: str, columns: Columns) -> bool:
     names = [name for name in header.names if name]
     if len(names) == 1:
         return not header.title_lines
-    if all(map(columns.allows, names)):
+    if all(columns.allows(name, names) for name in names):
         return True
     below = islice(lines_of(text), header.line, header.line + _SAMPLE_LINES)
     widths = [len(cells) for cells in csv.reader(below, delimiter=header.delimiter) if cells]
     rows_fit = 2 * widths.count(len(header.names)) > len(widths)
     # "Summarize my emails, messages, and calls" has a cell named messages too.
     is_prose = f"{header.delimiter} " in header.text.replace("\xa0", " ") and any(
-        "_" in name for name in names if not columns.allows(name)
+        "_" in name for name in names if not columns.allows(name, names)
     )
     if header.title_lines and len({*names} & {*KNOWN_NAMES}) == 1:
         return rows_fit and not is_prose
@@ -122,7 +122,7 @@ def _row(line: int, names: list[str], cells: list[str], columns: Columns) -> Row
 
 def _value(name: str, cell: str, columns: Columns) -> Any:
     """Parses a cell by its option's type, so that a `stop` of 1 stays text."""
-    if name in ("id", "prompt", "system", "input") or not columns.applies(name):
+    if name in ("id", "prompt", "system") or not columns.applies(name):
         return cell
     types = get_args(GenerateOptions.__annotations__.get(name))
     word = cell.strip().lower()

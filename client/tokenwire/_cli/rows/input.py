@@ -1,27 +1,31 @@
 """Reads the file of `tokenwire batch` or `tokenwire eval` into rows."""
 
 import hashlib
-import json
-import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any, NoReturn, get_args
+from typing import Any, get_args
 
 from tokenwire import GenerateOptions
-from tokenwire._cli.flags.options import without_repeats
+from tokenwire._cli.rows import json_input
 from tokenwire._cli.rows.csv_input import csv_rows, looks_like_csv
+from tokenwire._cli.rows.parquet_input import parquet_records
 from tokenwire._cli.rows.row import Columns, Row, lines_of, normal_name
+from tokenwire._cli.rows.shapes import INPUT_NAMES, shaped
 from tokenwire._cli.terminal.text_input import whole_text
 
 MAX_BYTES = 2**30
 MAX_ROWS = 5_000_000
 
-_FORMATS_BY_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".csv": "csv", ".tsv": "csv"}
-_JSON_START = re.compile(r'\s*\[?\s*\{\s*"')
-_JSON_DOCUMENT_START = re.compile(r"\s*(\[\s*\{|\{[ \t]*\n)")
+_FORMATS_BY_SUFFIX = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    ".parquet": "parquet",
+}
+_INTEGER_OPTIONS = {name for name, kind in GenerateOptions.__annotations__.items() if int in get_args(kind)}
 
 
 @dataclass(frozen=True)
@@ -30,15 +34,17 @@ class BatchInput:
     format: str
     rows: list[Row]
 
+    @property
+    def unit(self) -> str:
+        """What a row's `line` counts."""
+        return "row" if self.format in ("json", "parquet") else "line"
+
 
 def read_batch(source: str, format_name: str | None, encoding: str | None, columns: Columns) -> BatchInput:
     try:
         data = _read_bytes(source)
-        text = _text(data, encoding)
-        format_name = (
-            format_name or _FORMATS_BY_SUFFIX.get(Path(source).suffix.lower()) or _guess_format(text, columns)
-        )
-        rows = list(islice(_rows(text, format_name, columns), MAX_ROWS + 1))
+        format_name, found = _rows(data, format_name, Path(source).suffix.lower(), encoding, columns)
+        rows = [_in_shape(row, columns) for row in islice(found, MAX_ROWS + 1)]
         if not rows:
             raise ValueError("it has no rows")
         if len(rows) > MAX_ROWS:
@@ -64,8 +70,8 @@ def _read_bytes(source: str) -> bytes:
 def _text(data: bytes, encoding: str | None) -> str:
     if data.startswith((b"PK\x03\x04", b"\x1f\x8b")):
         raise ValueError("it is a workbook or a compressed file; save it as CSV, or unpack it")
-    if data.startswith((b"PAR1\x15", b"ARROW1\0", b"\xff\xff\xff\xff")):
-        raise ValueError("it is a Parquet or Arrow file; save it as JSON Lines, as `Dataset.to_json` does")
+    if data.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
+        raise ValueError("it is an Arrow file; save it with `Dataset.to_parquet` or `Dataset.to_json`")
     hint = "save it as UTF-8, or give --encoding, such as cp1252 or utf-16-le"
     try:
         text = whole_text(data, encoding)
@@ -80,49 +86,72 @@ def _text(data: bytes, encoding: str | None) -> str:
 
 
 def _guess_format(text: str, columns: Columns) -> str:
-    if _JSON_START.match(text):
+    if json_input.looks_like_json(text):
         return "jsonl"
     return "csv" if columns.prompt or looks_like_csv(text, columns) else "lines"
 
 
-def _rows(text: str, format_name: str, columns: Columns) -> Iterator[Row]:
+def _rows(
+    data: bytes, format_name: str | None, suffix: str, encoding: str | None, columns: Columns
+) -> tuple[str, Iterator[Row]]:
+    """The file's format, and its rows as they were saved."""
+    format_name = format_name or _FORMATS_BY_SUFFIX.get(suffix)
+    if format_name == "parquet" or data.startswith(b"PAR1\x15"):
+        return "parquet", _record_rows(enumerate(parquet_records(data, MAX_BYTES), 1), columns, "column")
+    text = _text(data, encoding)
+    format_name = format_name or _guess_format(text, columns)
     if format_name == "csv" and text.strip():
-        return csv_rows(text, columns)
-    lines = ((number, line) for number, line in enumerate(lines_of(text), 1) if line.strip())
+        return "csv", csv_rows(text, columns)
     if format_name == "lines":
-        return (Row(number, {"prompt": line.rstrip()}) for number, line in lines)
-    if _JSON_DOCUMENT_START.match(text):
-        raise ValueError("it is a JSON list or indented JSON, not one object a line; `jq -c` can convert it")
-    return (_json_row(number, line, columns) for number, line in lines)
+        lines = enumerate(map(str.rstrip, lines_of(text)), 1)
+        return "lines", (Row(number, {"prompt": line}) for number, line in lines if line)
+    # People give either kind of JSON either name.
+    if json_input.is_array(text):
+        return "json", _record_rows(enumerate(json_input.array_records(text), 1), columns, "key")
+    return "jsonl", _record_rows(json_input.line_records(text), columns, "key")
 
 
-def _json_row(number: int, line: str, columns: Columns) -> Row:
-    fields = {}
+def _record_rows(records: Iterable[tuple[int, Any]], columns: Columns, kind: str) -> Iterator[Row]:
+    @cache  # most rows have the same keys
+    def names_of(keys: tuple[str, ...]) -> tuple[list[str], str | None]:
+        names = [*map(normal_name, keys)]
+        try:
+            columns.check(names, kind)
+        except ValueError as error:
+            return names, str(error)
+        return names, None
+
+    for number, record in records:
+        if isinstance(record, ValueError):
+            yield Row(number, problem=str(record))
+        elif not isinstance(record, dict):
+            yield Row(number, problem='a row must be a JSON object, such as {"prompt": "Hi"}')
+        else:
+            names, problem = names_of(tuple(record))
+            fields = dict(zip(names, record.values(), strict=True))
+            for name in _INTEGER_OPTIONS.intersection(names):
+                fields[name] = _whole(fields[name])
+            yield Row(number, fields, problem)
+
+
+def _whole(value: Any) -> Any:
+    """32.0 as 32: a column with empty cells is often saved as floats. From 2**53 up, digits are lost."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
+def _in_shape(row: Row, columns: Columns) -> Row:
+    saved = fields = row.fields
+    if row.problem:
+        return Row(row.line, saved, row.problem, saved)
+    if columns.kept:
+        # What is only copied must not shape the row, or fail it.
+        data = (*columns.copied_only, *(INPUT_NAMES if columns.prompt else ()))
+        fields = {
+            name: value
+            for name, value in saved.items()
+            if name == columns.prompt or not (name in data and name in columns.kept)
+        }
     try:
-        value = json.loads(line.rstrip(), object_pairs_hook=without_repeats, parse_constant=_refuse_constant)
-        if not isinstance(value, dict):
-            raise ValueError('a row must be a JSON object, such as {"prompt": "Hi"}')
-        fields = dict(_field(normal_name(name), item) for name, item in value.items())
-        columns.check([*map(normal_name, value)], "key")
-    except json.JSONDecodeError as error:
-        return Row(number, problem=f"not JSON at column {error.colno}: {error.msg}")
-    except RecursionError:
-        return Row(number, problem="the JSON is nested too deeply")
+        return Row(row.line, shaped(fields, columns.prompt, columns.completion), None, saved)
     except ValueError as error:
-        return Row(number, fields, str(error))
-    return Row(number, fields)
-
-
-def _field(name: str, value: Any) -> tuple[str, Any]:
-    """A JSON key and its value, with 32.0 read as 32 for an integer option.
-
-    A column with empty cells is often saved as floats. From 2**53 up, a float has lost digits.
-    """
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
-    return name, int(value) if is_whole and int in get_args(
-        GenerateOptions.__annotations__.get(name)
-    ) else value
-
-
-def _refuse_constant(_: str) -> NoReturn:
-    raise ValueError("JSON cannot hold NaN or an infinity; use null")
+        return Row(row.line, saved, str(error), saved)

@@ -9,20 +9,20 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from tokenwire import GenerateOptions
+from tokenwire._cli.rows.shapes import CONVERSATIONS, INPUT_NAMES, INSTRUCTION, PAIR, shape_names
 from tokenwire._options import CONSTRAINTS, chat_option
 
-INPUT_NAMES = ("prompt", "messages", "token_ids")
 KNOWN_NAMES = ("id", "system", *INPUT_NAMES, *GenerateOptions.__annotations__)
-INSTRUCTION = "instruction"  # Alpaca's prompt, which its `input` goes with
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    """One input row. `line` is where it starts in the file, and `problem` says why it could not be read."""
+    """One input row, with its `fields` in TRL's shape. `problem` says why it could not be read."""
 
-    line: int
+    line: int  # where it starts in the file, or in a JSON array or Parquet its number, from 1
     fields: Mapping[str, Any] = field(default_factory=dict)
     problem: str | None = None
+    saved: Mapping[str, Any] = field(default_factory=dict, compare=False)  # in the file's own shape
 
 
 def lines_of(text: str) -> Iterator[str]:
@@ -35,15 +35,6 @@ def normal_name(name: str) -> str:
     return re.sub(r"[\s-]+|(?<=[a-z])(?=[A-Z])", "_", name.strip()).lower()
 
 
-def with_input(instruction: Any, own_input: Any) -> Any:
-    """An Alpaca row's prompt, joined as LLaMA-Factory joins it."""
-    if own_input in (None, ""):
-        return instruction
-    if not (isinstance(instruction, str) and isinstance(own_input, str)):
-        raise ValueError("an instruction and its input must both be text")
-    return f"{instruction}\n{own_input}" if instruction else own_input
-
-
 @dataclass(frozen=True)
 class Columns:
     """The columns or keys that the flags name, in addition to the known ones."""
@@ -51,35 +42,35 @@ class Columns:
     kept: Collection[str] = ()
     prompt: str | None = None
     copied_only: Collection[str] = ()  # names that lose their known meaning if they are kept
+    completion: str = "completion"
     header_advice: ClassVar[str] = "add one, name the column with --prompt-column, or give --format lines"
     # Whether a space that starts a CSV cell is data, unless the header's cells have one too.
     keeps_spaces: ClassVar[bool] = False
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        return (self.prompt,) if self.prompt else INPUT_NAMES
+        return (self.prompt,) if self.prompt else (*INPUT_NAMES, INSTRUCTION, *CONVERSATIONS, PAIR[0])
 
-    def allows(self, name: str) -> bool:
-        return self._knows(name) or name in self.kept or name == self.prompt
+    def allows(self, name: str, beside: Collection[str] = ()) -> bool:
+        """Whether a row may have the name, `beside` its others."""
+        named = (*KNOWN_NAMES, *PAIR, self.prompt, self.completion, *self.kept)
+        return name in named or name in shape_names(beside, self.prompt)
 
     def applies(self, name: str) -> bool:
         """Whether the name has its known meaning for the request, and is not only copied."""
         if name == self.prompt:
             return name in INPUT_NAMES
         may_be_data = name in self.copied_only or (self.prompt and name in INPUT_NAMES)
-        return self._knows(name) and not (may_be_data and name in self.kept)
-
-    def _knows(self, name: str) -> bool:
-        return name in KNOWN_NAMES or (name, self.prompt) == ("input", INSTRUCTION)
+        return name in KNOWN_NAMES and not (may_be_data and name in self.kept)
 
     def check(self, names: list[str], kind: str) -> None:
         for index, name in enumerate(names):
             if name in names[:index]:
                 raise ValueError(f"the {kind} {name!r} appears twice")
-            if not self.allows(name):
+            if not self.allows(name, names):
                 nearest = difflib.get_close_matches(name, KNOWN_NAMES, n=1, cutoff=0.7)
                 fix = f"rename it {nearest[0]!r}, or " if nearest else ""
-                if not (self.prompt or {*names} & {*INPUT_NAMES}):
+                if not (self.prompt or {*names} & {*self.inputs} - {*PAIR}):
                     fix += f"send it with --prompt-column {name}, or "
                 raise ValueError(f"unknown {kind} {name!r}; {fix}copy it to the results with --keep {name}")
 
@@ -100,7 +91,7 @@ class Defaults:
             raise ValueError(row.problem)
         given = {name: value for name, value in row.fields.items() if value is not None}
         own = {name: value for name, value in given.items() if self.columns.applies(name)}
-        for name in ("id", "input", *INPUT_NAMES):
+        for name in ("id", *INPUT_NAMES):
             own.pop(name, None)
         if isinstance(biases := own.get("logit_bias"), dict):  # JSON's keys are always text
             own["logit_bias"] = {int(key) if key.isdecimal() else key: bias for key, bias in biases.items()}
@@ -150,8 +141,6 @@ class Defaults:
         value = row.fields[names[0]]
         if names[0] in ("messages", "token_ids"):
             return {names[0]: value}
-        if self.columns.applies("input"):
-            value = with_input(value, row.fields.get("input"))
         match value:
             case [dict(), *_]:  # as in TRL's conversational data sets
                 return {"messages": value}

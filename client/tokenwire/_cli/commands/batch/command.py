@@ -6,18 +6,18 @@ from pathlib import Path
 import tokenwire
 from tokenwire._cli.flags.options import add_option_arguments
 from tokenwire._cli.flags.prompt import add_form_arguments, check_form
-from tokenwire._cli.flags.rows import add_calling_arguments, add_reading_arguments
+from tokenwire._cli.flags.rows import TABLE_FORMATS, add_calling_arguments, add_reading_arguments
 
 HELP = "answer each row of a file; the same command resumes a run that was stopped"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("rows")
-    group.add_argument("input", metavar="IN", help="JSON Lines, CSV or one prompt a line; - reads stdin")
+    group.add_argument("input", metavar="IN", help="JSON, CSV, Parquet or one prompt a line; - reads stdin")
     group.add_argument(
         "-o", "--output", type=Path, required=True, metavar="OUT", help="the results, as JSON Lines"
     )
-    group.add_argument("--format", choices=("jsonl", "csv", "lines"), help="default: by IN's name or start")
+    group.add_argument("--format", choices=(*TABLE_FORMATS, "lines"), help="default: by IN's name or start")
     add_reading_arguments(group)
     group.add_argument(
         "--hold-out",

@@ -16,6 +16,7 @@ from tokenwire._cli.flags.options import read_options
 from tokenwire._cli.flags.rows import chosen_concurrency
 from tokenwire._cli.rows.input import BatchInput, read_batch
 from tokenwire._cli.rows.row import Columns, Defaults, Row, normal_name
+from tokenwire._cli.rows.shapes import REPLY_NAMES
 from tokenwire._cli.terminal.json_output import write_json
 from tokenwire._cli.terminal.progress import progress_bar
 from tokenwire._many.ordered import run_in_order
@@ -101,11 +102,11 @@ def run_batch(client: "tokenwire.Client", args: argparse.Namespace) -> int:
 
 def _check_rows(source: BatchInput, columns: Columns) -> None:
     rows = source.rows
-    if columns.prompt and not any(columns.prompt in row.fields for row in rows):
+    if columns.prompt and not any(columns.prompt in row.saved for row in rows):
         raise ValueError(f"--prompt-column {columns.prompt}: the input has no column or key of that name")
     if all(row.problem for row in rows):
         raise ValueError(f"no row can be read as {source.format}; line {rows[0].line}: {rows[0].problem}")
-    if absent := [name for name in columns.kept if not any(name in row.fields for row in rows)]:
+    if absent := [name for name in columns.kept if not any(name in row.saved for row in rows)]:
         raise ValueError(f"--keep {absent[0]}: the input has no column or key of that name")
 
 
@@ -152,8 +153,8 @@ async def _answer(
 
     async def result_of(row: Row) -> _Result:
         result = {"line": row.line, "id": row.fields.get("id")}
-        if kept := defaults.columns.kept:
-            result["kept"] = {name: row.fields.get(name) for name in kept}
+        if kept := [*defaults.columns.kept, *(name for name in REPLY_NAMES if name in row.saved)]:
+            result["kept"] = {name: row.saved.get(name) for name in kept}
         if defaults.hold_out:
             result["held_out"] = defaults.final_reply(row)
         try:

@@ -35,5 +35,5 @@ def row_count(path: Path) -> int | None:
 
 def rows_of(rows: Sequence[Row], count: int) -> Sequence[Row]:
     """The run's rows. Release 0.1.0 left out a prompt that equals the header of a one-column CSV."""
-    kept = [row for row in rows if not any(normal_name(str(v)) == name for name, v in row.fields.items())]
+    kept = [row for row in rows if not any(normal_name(str(v)) == name for name, v in row.saved.items())]
     return kept if len(kept) == count else rows

@@ -4,7 +4,7 @@ import argparse
 
 import tokenwire
 from tokenwire._cli.flags.numbers import count_up_to
-from tokenwire._cli.flags.rows import add_calling_arguments, add_reading_arguments
+from tokenwire._cli.flags.rows import TABLE_FORMATS, add_calling_arguments, add_reading_arguments
 
 HELP = "compare the base and each adapter on held-out data, to choose a checkpoint"
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="JSON Lines or CSV of messages, or of prompt and completion; - reads stdin",
     )
-    group.add_argument("--format", choices=("jsonl", "csv"), help="default: by FILE's name or start")
+    group.add_argument("--format", choices=TABLE_FORMATS, help="default: by FILE's name or start")
     add_reading_arguments(group)
     group.add_argument("--completion-column", metavar="NAME", help="the one that holds the gold reply")
     group.add_argument("--chat", action="store_true", help="send a plain prompt as a user's message")

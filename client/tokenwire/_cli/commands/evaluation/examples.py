@@ -1,20 +1,17 @@
 """Reads held-out data in TRL's formats, and parts each row into a prompt and its gold reply."""
 
-import json
-import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from tokenwire._cli import terminal
 from tokenwire._cli.rows.input import read_batch
-from tokenwire._cli.rows.row import INSTRUCTION, Columns, Row, with_input
+from tokenwire._cli.rows.row import Columns, Row
+from tokenwire._cli.rows.turns import parsed, text_or_messages
 from tokenwire._wire.prefills import score_request
 
 _CHAT_OPTIONS = ("tools", "chat_template_kwargs")
-_ALPACA_CONTEXT = ("input", "system", "history")
-_MESSAGES_START = re.compile(r"""\s*\[\s*\{\s*['"](role|content)['"]""")
 
 
 @dataclass(frozen=True)
@@ -28,15 +25,10 @@ class Example:
 class DataColumns(Columns):
     """A data set's columns. A trainer takes any others beside its own, and so does this."""
 
-    completion: str = "completion"
     header_advice: ClassVar[str] = "add one, or name the column with --prompt-column"
     keeps_spaces: ClassVar[bool] = True  # a completion often starts with one
 
-    @property
-    def inputs(self) -> tuple[str, ...]:
-        return (self.prompt,) if self.prompt else ("prompt", "messages", INSTRUCTION)
-
-    def allows(self, name: str) -> bool:
+    def allows(self, name: str, beside: Collection[str] = ()) -> bool:
         return True
 
     def applies(self, name: str) -> bool:
@@ -64,8 +56,8 @@ def read_examples(
             examples.append(_checked(_example(row, names, as_chat, early)))
         except (TypeError, ValueError) as error:
             cause = str(error).replace("candidates[0]", "the reply")
-            raise ValueError(f"cannot read {name}: line {row.line}: {cause}") from None
-        used.update(names, _ALPACA_CONTEXT if names[0] == INSTRUCTION else ())
+            raise ValueError(f"cannot read {name}: {found.unit} {row.line}: {cause}") from None
+        used.update(names)
     if unused := {key: None for row in found.rows for key in row.fields if key not in used}:
         terminal.note(f"not used: {reprlib.repr([*unused])[1:-1]}")
     if early:
@@ -89,10 +81,6 @@ def _names_in(row: Row, columns: DataColumns) -> list[str]:
         raise ValueError(row.problem)
     present = {name for name, value in row.fields.items() if value is not None}
     prompt, completion = columns.prompt or "prompt", columns.completion
-    if not (columns.prompt or {"prompt", "messages"} & row.fields.keys()) and INSTRUCTION in row.fields:
-        prompt = INSTRUCTION
-    if (prompt, completion) == (INSTRUCTION, "completion") and completion not in row.fields:
-        completion = "output"
     if {prompt, completion} <= present:
         return [prompt, completion]
     if (whole := columns.prompt or "messages") in present and completion not in row.fields:
@@ -114,16 +102,13 @@ def _example(row: Row, names: list[str], as_chat: bool, early: list[int]) -> Exa
         if row.fields.get(name) and name not in names:
             raise ValueError(f"eval reads only text; to do without its {name}, remove that column")
     prompt, *rest = (_text_or_messages(name, row.fields[name]) for name in names)
-    earlier = _alpaca_context(row) if names[0] == INSTRUCTION else []
-    if names[0] == INSTRUCTION:
-        prompt = with_input(prompt, row.fields.get("input"))
-    options = {name: _parsed(name, value) for name in _CHAT_OPTIONS if (value := row.fields.get(name))}
+    options = {name: parsed(name, value) for name in _CHAT_OPTIONS if (value := row.fields.get(name))}
     if isinstance(prompt, str):
         if not rest:
             raise ValueError(f"{names[0]} is not a list of messages, and the row has no completion beside it")
         if not prompt.strip():
             raise ValueError(f"its {names[0]} is blank")
-        if isinstance(rest[0], str) and not (as_chat or options or earlier):
+        if isinstance(rest[0], str) and not (as_chat or options):
             return Example(row.line, {"prompt": prompt}, rest[0])
         prompt = [{"role": "user", "content": prompt}]
     replies = rest[0] if rest else prompt
@@ -137,43 +122,15 @@ def _example(row: Row, names: list[str], as_chat: bool, early: list[int]) -> Exa
         raise ValueError("no message comes before its reply")
     if sum(message.get("role") == "assistant" for message in replies) > 1:
         early.append(row.line)
-    return Example(row.line, {"messages": [*earlier, *messages], **options}, gold)
-
-
-def _alpaca_context(row: Row) -> list[dict[str, Any]]:
-    """The messages before an Alpaca row's instruction, from LLaMA-Factory's `system` and `history`."""
-    turns = [("system", system)] if (system := row.fields.get("system")) else []
-    history = _parsed("history", row.fields.get("history") or [])
-    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
-        raise ValueError("history must be a list of [instruction, reply] pairs")
-    for question, answer in history:
-        turns += [("user", question), ("assistant", answer)]
-    return [{"role": role, "content": content} for role, content in turns]
+    return Example(row.line, {"messages": messages, **options}, gold)
 
 
 def _text_or_messages(name: str, value: Any) -> str | list[dict[str, Any]]:
-    if isinstance(value, str) and not _MESSAGES_START.match(value):
-        return value
-    value = _parsed(name, value)  # a CSV cell holds messages as JSON
-    if not (isinstance(value, list) and value and all(isinstance(entry, dict) for entry in value)):
-        raise ValueError(f"{name} must be text or a list of messages, not {reprlib.repr(value)}")
-    return [_message(entry) for entry in value]
+    value = text_or_messages(name, value)
+    return value if isinstance(value, str) else [_with_text(message) for message in value]
 
 
-def _parsed(name: str, value: Any) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise ValueError(f"{name} is text, and not valid JSON; write it with json.dumps") from None
-
-
-def _message(entry: dict[str, Any]) -> dict[str, Any]:
-    """A message as the client takes it. `datasets` fills the keys that only some messages have with null."""
-    message = {"reasoning" if key == "thinking" else key: v for key, v in entry.items() if v is not None}
-    if "role" not in message:
-        raise ValueError(
-            f"a message needs a role and a content, and one has {reprlib.repr([*message])[1:-1]}"
-        )
+def _with_text(message: dict[str, Any]) -> dict[str, Any]:
     if isinstance(parts := message.get("content"), list):
         if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
             raise ValueError("a message has content that is not text, and eval reads only text")
