@@ -8,7 +8,7 @@ from http.client import HTTPConnection, HTTPMessage
 from tests.support.server import PATIENCE, Server
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-RESPONSES = "/v1/responses"
+RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
@@ -38,7 +38,11 @@ def prompted(path, prompt, **sampling):
     if path in ("/", "/generate", "/generate_stream"):
         stream, limit = sampling.pop("stream", None), sampling.pop("max_tokens", None)
         return {"inputs": prompt, "stream": stream, "parameters": {"max_new_tokens": limit, **sampling}}
-    source = {"messages": [{"role": "user", "content": prompt}]} if path == CHAT else {"prompt": prompt}
+    source = (
+        {"messages": [{"role": "user", "content": prompt}]}
+        if path in (CHAT, MESSAGES)
+        else {"prompt": prompt}
+    )
     return source | sampling
 
 
@@ -88,3 +92,26 @@ def finish(connection):
 
 def call(server, path, body=None, headers=None):
     return finish(send(server, path, body, headers))
+
+
+def streamed_message(server, body):
+    """The message that Anthropic's events add up to. Their order is checked."""
+    first, *events, delta, last = call(server, MESSAGES, body | {"stream": True}).events
+    assert [e["type"] for e in (first, delta, last)] == ["message_start", "message_delta", "message_stop"]
+    blocks, block = first["message"]["content"], None
+    for event in events:
+        assert event["index"] == len(blocks)
+        assert (event["type"] == "content_block_start") == (block is None)
+        block = block or event["content_block"]
+        for key, more in event.get("delta", {}).items():
+            block[key] = block[key] if key == "type" else block.get(key, "") + more
+        if event["type"] == "content_block_stop":
+            if "partial_json" in block:
+                block["input"] = json.loads(block.pop("partial_json"))
+            blocks, block = [*blocks, block], None
+    assert block is None
+    return (
+        first["message"]
+        | delta["delta"]
+        | {"content": blocks, "usage": delta["usage"], "tokenwire": delta["tokenwire"]}
+    )

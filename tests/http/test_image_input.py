@@ -18,7 +18,7 @@ import PIL.Image
 import pytest
 
 import tokenwire
-from tests.http.clients import HELLO, openai_client, serve
+from tests.http.clients import HELLO, MESSAGES, call, openai_client, serve
 from tests.support.models.images import ImageReference, ask, picture, save_image_model, user
 from tests.support.processes import BIN, run
 from tests.support.server import PATIENCE, Server, wait_until
@@ -67,6 +67,11 @@ def test_every_client_gets_transformers_answer(folder, server, tmp_path):
     client, options = openai_client(server), {"model": str(folder), "temperature": 0}
     reply = client.chat.completions.create(messages=[user(*parts)], max_tokens=12, **options)
     assert reply.choices[0].message.content == answer.text
+    source = {"type": "base64", "media_type": "image/png", "data": URL.partition(",")[2]}
+    body = {"messages": [user({"type": "image", "source": source}, parts[1])], **options}
+    assert call(server, MESSAGES, body | {"max_tokens": 12}).json["content"][0]["text"] == answer.text
+    del body["temperature"]
+    assert call(server, f"{MESSAGES}/count_tokens", body).json["input_tokens"] == len(answer.prompt_ids)
     parts = [
         {"type": "input_image", "image_url": URL, "detail": "auto"},
         {"type": "input_text", "text": "What?"},

@@ -11,6 +11,7 @@ from huggingface_hub.errors import GenerationError, OverloadedError
 from tests.http.clients import (
     CHAT,
     COMPLETIONS,
+    MESSAGES,
     RESPONSES,
     call,
     finish,
@@ -50,8 +51,12 @@ def logged(caplog):
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
     ("path", "more"),
-    [(COMPLETIONS, {"n": 3}), (CHAT, {"ignore_eos": True}), ("/", {}), (RESPONSES, {"ignore_eos": True})],
-    ids=["n", "chat", "root", "responses"],
+    [
+        (COMPLETIONS, {"n": 3}),
+        ("/", {}),
+        *((path, {"ignore_eos": True}) for path in (CHAT, RESPONSES, MESSAGES)),
+    ],
+    ids=["n", "root", "chat", "responses", "messages"],
 )
 def test_a_disconnect_stops_the_work_and_frees_its_blocks(scripted, logged, caplog, path, more, stream):
     with scripted.steps(hold_at=3) as steps:
@@ -89,7 +94,8 @@ def test_http_and_grpc_share_the_places(scripted):
         firsts = [send(scripted, COMPLETIONS, two | {"n": 1}) for _ in range(2)]
         wait_until(lambda: steps.submitted == 2)
         refused = call(scripted, COMPLETIONS, two)
-        assert (refused.status, refused.headers["retry-after"], scripted.open_calls) == (429, "1", 2)
+        assert (refused.status, refused.headers["retry-after"]) == (429, "1")
+        wait_until(lambda: scripted.open_calls == 2)
 
         last = scripted.client.stream(ENDLESS, max_new_tokens=2)
         wait_until(lambda: scripted.open_calls == 3)

@@ -2,7 +2,17 @@
 
 import pytest
 
-from tests.http.clients import CHAT, HELLO, RESPONSES, call, openai_client, prompted, serve
+from tests.http.clients import (
+    CHAT,
+    HELLO,
+    MESSAGES,
+    RESPONSES,
+    call,
+    openai_client,
+    prompted,
+    serve,
+    streamed_message,
+)
 from tests.support.models.scripted import CLOSE, OPEN, save_thinker
 
 THOUGHT, ANSWER = ["They", " ask", " about", " rain."], "Wet."
@@ -83,6 +93,29 @@ def test_a_response_that_ends_while_thinking_has_no_message(server):
     response = call(server, RESPONSES, {"input": HELLO, "max_output_tokens": 3}).json
     items = [(item["type"], item["status"]) for item in response["output"]]
     assert (response["status"], items) == ("incomplete", [("reasoning", "incomplete")])
+
+
+@pytest.mark.parametrize(
+    ("thinking", "shown", "kept"),
+    [
+        (None, "They ask about rain.", "They ask about rain."),
+        ({"type": "enabled", "budget_tokens": 2}, "They ask", "They ask"),
+        ({"type": "adaptive", "display": "omitted"}, "", "They ask about rain."),
+        ({"type": "disabled"}, None, ""),
+    ],
+    ids=["unset", "bounded", "omitted", "disabled"],
+)
+def test_anthropics_thinking_is_a_block_that_can_be_sent_back(server, requests, thinking, shown, kept):
+    body = {"messages": HELLO, "thinking": thinking, "output_config": {"effort": "high"}}
+    message = call(server, MESSAGES, body).json
+    assert streamed_message(server, body)["content"] == message["content"]
+    *thoughts, answer = message["content"]
+    assert ([t["thinking"] for t in thoughts], answer["text"]) == ([shown] if kept else [], ANSWER)
+    assert bool(message["usage"]["output_tokens_details"]["thinking_tokens"]) == bool(kept)
+    call(
+        server, MESSAGES, {"messages": [*HELLO, {"role": "assistant", "content": message["content"]}, *HELLO]}
+    )
+    assert requests[-1].input.messages[1].reasoning == kept
 
 
 def test_hugging_faces_routes_keep_the_thinking(server):

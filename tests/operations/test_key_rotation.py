@@ -33,7 +33,7 @@ def accepted(keys, polls=2):
     names = {}
     for key in KNOWN:
         try:
-            names[key] = keys.inference_key_name(f"Bearer {key}")
+            names[key] = keys.inference_key_name({"authorization": f"Bearer {key}"})
         except UnauthenticatedError:
             continue
     return names

@@ -48,7 +48,7 @@ class Calls:
         self._open[id(record)] = record
         try:
             identify = self._keys.admin_key_name if admin else self._keys.inference_key_name
-            record.key_name = identify(headers.get("authorization", ""))
+            record.key_name = identify(headers)
             with record.reservation.open(self._buffers, record.principal), record.on_end:
                 yield record
         except RequestError as error:

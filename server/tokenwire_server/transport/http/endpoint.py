@@ -3,8 +3,8 @@
 import asyncio
 import re
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Awaitable
+from dataclasses import dataclass
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Receive, Scope, Send
@@ -18,12 +18,9 @@ from tokenwire_server.api.errors import (
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.serving.telemetry.record import Record
 from tokenwire_server.transport.calls import Calls
-from tokenwire_server.transport.http.body.base import Json
 from tokenwire_server.transport.http.connections import connection_of
 from tokenwire_server.transport.http.http_call import HttpCall
-
-Answer = Callable[[HttpCall, Record], Awaitable[None]]
-Query = Mapping[str, str]  # the parameters that a URL may have, each with its one supported value
+from tokenwire_server.transport.http.route import Route
 
 _ID_HEADER = "x-request-id"
 _ID = re.compile(rf"[ -~]{{1,{MAX_LABEL_BYTES}}}")
@@ -33,22 +30,20 @@ _ID = re.compile(rf"[ -~]{{1,{MAX_LABEL_BYTES}}}")
 class Endpoint:
     """An ASGI application for one route."""
 
+    route: Route
     calls: Calls
-    method: str  # its name in the log and the metrics
-    answer: Answer
-    describe_error: Callable[[RequestError], Json]
     unknown_fields: str
-    query: Query = field(default_factory=dict)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        call = HttpCall(request, send, self.unknown_fields)
+        call = HttpCall(request, send, self.route.bodies, self.unknown_fields)
         sent_id = request.headers.get(_ID_HEADER, "")
-        request_id = call.headers[_ID_HEADER] = sent_id if _ID.fullmatch(sent_id) else uuid.uuid4().hex
+        request_id = sent_id if _ID.fullmatch(sent_id) else uuid.uuid4().hex
+        call.headers |= dict.fromkeys((_ID_HEADER, self.route.api.id_header), request_id)
         peer = ":".join(map(str, request.client or ()))
         try:
             with (
-                self.calls.open(self.method, request.headers, peer, request_id) as record,
+                self.calls.open(self.route.method, request.headers, peer, request_id) as record,
                 connection_of(scope).kept_for(record.principal),
             ):
                 if sent_id not in ("", request_id):
@@ -65,19 +60,19 @@ class Endpoint:
                     record.status = "CANCELLED"
         except RequestError as error:
             forget_frames(error)
-            await call.fail(error, self.describe_error(error))
+            await call.fail(error, self.route.api.describe_error(error))
         await call.end()
 
     def _check_query(self, request: Request) -> None:
         for name, value in request.query_params.multi_items():
-            if name not in self.query:
+            if name not in self.route.query:
                 raise UnsupportedFieldError(name[:MAX_LABEL_BYTES], "is not supported in the URL")
-            if value.lower() != self.query[name]:
-                raise InvalidRequestError(name, f"must be {self.query[name]}")
+            if value.lower() != self.route.query[name]:
+                raise InvalidRequestError(name, f"must be {self.route.query[name]}")
 
     async def _deliver(self, call: HttpCall, record: Record) -> None:
         """Answer, and wait until the reply has been sent, so that the drain and the log wait too."""
-        await self.answer(call, record)
+        await self.route.answer(call, record)
         if not await connection_of(call.request.scope).flushed():
             raise ClientDisconnect
 

@@ -1,4 +1,4 @@
-"""Maps an error to an HTTP status, headers, and a body in the format of either API."""
+"""Maps an error to an HTTP status, headers, and a body in the format of each API."""
 
 import math
 
@@ -30,6 +30,16 @@ _OPENAI_TYPES = {
     503: "server_error",
 }
 _OPENAI_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 _HUGGING_FACE_TYPES = {429: "overloaded", 500: "generation", 503: "overloaded"}
 
 
@@ -53,12 +63,25 @@ def openai_body(status: int, message: str, param: str | None = None, code: str |
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
+def _message_of(error: RequestError) -> str:
+    """Clients such as LiteLLM know a full context by these words, and not by a code."""
+    return f"{error} (the prompt is too long)" if isinstance(error, ContextLengthError) else str(error)
+
+
 def for_openai(error: RequestError) -> Json:
     status = status_of(error)
     param = error.field if isinstance(error, InvalidRequestError) else None
-    if isinstance(error, ContextLengthError):  # LiteLLM looks for these words, and not at the code
-        return openai_body(status, f"{error} (the prompt is too long)", param, "context_length_exceeded")
-    return openai_body(status, str(error), param, _OPENAI_CODES.get(status))
+    code = "context_length_exceeded" if isinstance(error, ContextLengthError) else _OPENAI_CODES.get(status)
+    return openai_body(status, _message_of(error), param, code)
+
+
+def for_anthropic(error: RequestError) -> Json:
+    kind = _ANTHROPIC_TYPES.get(status_of(error), "invalid_request_error")
+    described: Json = {"type": kind, "message": _message_of(error)}
+    if isinstance(error, InvalidRequestError) and error.field == "thread":
+        # On this code, the SDK's tool runner goes on without a thread.
+        described["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": described}
 
 
 def for_hugging_face(error: RequestError) -> Json:

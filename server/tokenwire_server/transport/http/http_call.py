@@ -1,7 +1,7 @@
 """The I/O of one HTTP call: a bounded JSON body in, and JSON or server-sent events out."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
@@ -64,17 +64,22 @@ def _serialized(value: object) -> bytearray:
     return data
 
 
-def _event(value: Json | str, name: str = "") -> bytes:
+def _event(value: Json | str) -> bytes:
+    """An event that has a `type` is named by it, as the Responses and Messages APIs expect."""
+    name = "" if isinstance(value, str) else value.get("type")
     # JSON is escaped to ASCII, because some clients also split lines at U+2028.
     line = f"data: {value if isinstance(value, str) else json.dumps(value)}\n\n"
     return (f"event: {name}\n{line}" if name else line).encode()
 
 
 class HttpCall:
-    def __init__(self, request: Request, send: Send, unknown_fields: str) -> None:
+    def __init__(
+        self, request: Request, send: Send, bodies: Collection[type[Body]], unknown_fields: str
+    ) -> None:
         self.request = request
         self.headers: dict[str, str] = {}  # of the response
         self.ignored_fields: list[str] = []  # for the reply's `tokenwire` object
+        self._bodies = bodies
         self._unknown_fields = unknown_fields
         self._body = bytearray()
         self._reservation = Reservation()
@@ -94,6 +99,7 @@ class HttpCall:
 
         def validated() -> _Body:
             body = read(parse_body(self._body, self._reservation))
+            assert type(body) in self._bodies, "the route table, and so /openapi.json, lacks this body"
             self.ignored_fields = ignored_fields(body, self._unknown_fields)
             return body
 
@@ -102,8 +108,8 @@ class HttpCall:
     async def reply(self, value: object) -> None:
         await self._respond(await self._reservation.convert(lambda: _serialized(value)), 200, self.headers)
 
-    async def event(self, value: Json | str, name: str = "") -> None:
-        await self._stream(_event(value, name))
+    async def event(self, value: Json | str) -> None:
+        await self._stream(_event(value))
 
     async def events(self, values: Iterable[Json], size: int) -> None:
         """Send the events of one chunk, whose memory is `size`. A large one's are built on a thread."""

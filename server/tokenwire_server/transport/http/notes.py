@@ -1,4 +1,4 @@
-"""The `tokenwire` extension object: facts about a reply that neither HTTP API has a field for."""
+"""The `tokenwire` extension object: facts about a reply that the HTTP APIs have no field for."""
 
 from tokenwire_server.api.reply import Summary
 from tokenwire_server.transport.http.body.base import Json
@@ -13,3 +13,8 @@ def notes_on(summary: Summary, ignored_fields: list[str]) -> Json:
         "truncated_prompt_tokens": summary.usage.truncated_prompt_tokens,
         **({"ignored_fields": ignored_fields} if ignored_fields else {}),
     }
+
+
+def ignored_note(ignored_fields: list[str]) -> Json:
+    """The object for a reply that otherwise has none."""
+    return {"tokenwire": {"ignored_fields": ignored_fields}} if ignored_fields else {}

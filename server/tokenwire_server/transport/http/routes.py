@@ -3,18 +3,19 @@
 from functools import partial
 
 from prometheus_client.exposition import choose_encoder
+from starlette import routing
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
-from starlette.routing import Route
 
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.config.settings import Config
 from tokenwire_server.serving.service import Service
 from tokenwire_server.transport.calls import Calls
+from tokenwire_server.transport.http.anthropic.routes import AnthropicApi
 from tokenwire_server.transport.http.endpoint import Endpoint
-from tokenwire_server.transport.http.errors import for_hugging_face, for_openai, openai_body
+from tokenwire_server.transport.http.errors import openai_body
 from tokenwire_server.transport.http.hugging_face.info import describe_endpoint
 from tokenwire_server.transport.http.hugging_face.routes import HuggingFaceApi
 from tokenwire_server.transport.http.models import Models
@@ -25,6 +26,7 @@ from tokenwire_server.transport.http.page.routes import describe_models, file_ro
 from tokenwire_server.transport.http.pooling.routes import PoolingApi
 from tokenwire_server.transport.http.replies import Replies
 from tokenwire_server.transport.http.responses.routes import ResponsesApi
+from tokenwire_server.transport.http.route import HUGGING_FACE, Route
 from tokenwire_server.transport.http.tokenizer import TokenizerApi
 
 
@@ -32,6 +34,23 @@ async def _no_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     message = f"{request.method} {request.scope['path'][:MAX_LABEL_BYTES]}: {error.detail}"
     return JSONResponse(openai_body(error.status_code, message), error.status_code, error.headers)
+
+
+def route_table(service: Service, config: Config) -> list[Route]:
+    """Every route that is a call: it needs a key, has the limits, and is logged and drained."""
+    models, replies = Models(service, config), Replies(service)
+    openai = OpenAiApi(models, replies)
+    return [
+        *openai.routes(),
+        *ResponsesApi(models, replies).routes(),
+        *AnthropicApi(service, models, replies).routes(),
+        *HuggingFaceApi(models, replies, openai, config.reply_shape).routes(),
+        *PoolingApi(service, models).routes(),
+        *TokenizerApi(service, models).routes(),
+        *(RolloutsApi(service, config).routes() if config.rollouts else ()),
+        Route("GET /info", "Describe the model", partial(describe_endpoint, service), api=HUGGING_FACE),
+        Route("GET /page/models", "List the models for the page", partial(describe_models, service)),
+    ]
 
 
 def application(service: Service, calls: Calls, config: Config) -> Starlette:
@@ -43,38 +62,17 @@ def application(service: Service, calls: Calls, config: Config) -> Starlette:
     async def health(_: Request) -> Response:
         return PlainTextResponse("SERVING\n") if service.ready else PlainTextResponse("NOT_SERVING\n", 503)
 
-    models, replies = Models(service, config), Replies(service)
-    openai = OpenAiApi(models, replies)
-    hugging_face = HuggingFaceApi(models, replies, openai, config.reply_shape)
-    responses, tokenizer = ResponsesApi(models, replies), TokenizerApi(service, models)
-    pooling = PoolingApi(service, models)
-    routes = []
-    for verb, path, answer, describe in (
-        ("POST", "/v1/chat/completions", openai.chat_completions, for_openai),
-        ("POST", "/v1/completions", openai.completions, for_openai),
-        ("POST", "/v1/responses", responses.create, for_openai),
-        ("POST", "/v1/embeddings", pooling.embeddings, for_openai),
-        ("POST", "/classify", pooling.classify, for_openai),
-        ("POST", "/v1/rerank", pooling.rerank, for_openai),
-        ("GET", "/v1/models", openai.models, for_openai),
-        ("GET", "/v1/models/{name:path}", openai.model, for_openai),
-        ("POST", "/tokenize", tokenizer.tokenize, for_openai),
-        ("POST", "/detokenize", tokenizer.detokenize, for_openai),
-        ("GET", "/tokenizer_info", tokenizer.info, for_openai),
-        ("POST", "/", hugging_face.answer, for_hugging_face),
-        ("POST", "/generate", hugging_face.generate, for_hugging_face),
-        ("POST", "/generate_stream", hugging_face.generate_stream, for_hugging_face),
-        ("GET", "/info", partial(describe_endpoint, service), for_hugging_face),
-        ("GET", "/page/models", partial(describe_models, service), for_openai),
-    ):
-        method = f"{verb} {path.partition('/{')[0]}"
-        endpoint = Endpoint(calls, method, answer, describe, config.unknown_fields)
-        routes.append(Route(path, endpoint, methods=[verb]))
-    for verb, path, handler, query in RolloutsApi(service, config).routes() if config.rollouts else ():
-        endpoint = Endpoint(calls, f"{verb} {path}", handler, for_openai, config.unknown_fields, query)
-        routes.append(Route(path, endpoint, methods=[verb]))
+    routes = [
+        routing.Route(route.path, Endpoint(route, calls, config.unknown_fields), methods=[route.verb])
+        for route in route_table(service, config)
+    ]
     app = Starlette(
-        routes=[*routes, *file_routes(), Route("/metrics", metrics), Route("/health", health)],
+        routes=[
+            *routes,
+            *file_routes(),
+            routing.Route("/metrics", metrics),
+            routing.Route("/health", health),
+        ],
         middleware=origin_middleware(config),
         exception_handlers={HTTPException: _no_route},
     )

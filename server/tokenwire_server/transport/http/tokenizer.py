@@ -9,7 +9,9 @@ from tokenwire_server.transport.http.body.base import Body, Items, Json, Neutral
 from tokenwire_server.transport.http.body.field_names import FieldNames
 from tokenwire_server.transport.http.http_call import HttpCall
 from tokenwire_server.transport.http.models import Models
+from tokenwire_server.transport.http.notes import ignored_note
 from tokenwire_server.transport.http.openai.bodies import CHAT_FIELD_NAMES, ChatFields
+from tokenwire_server.transport.http.route import Route
 
 # --prompt-as-chat turns a prompt into a chat.
 _PROMPT_FIELD_NAMES = FieldNames({"chat.messages": "prompt", "chat": "prompt"})
@@ -43,6 +45,13 @@ class TokenizerApi:
         self._service = service
         self._models = models
 
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST /tokenize", "Tokenize an input", self.tokenize, [_PromptBody, _MessagesBody]),
+            Route("POST /detokenize", "Decode tokens", self.detokenize, [_DetokenizeBody]),
+            Route("GET /tokenizer_info", "Name the special tokens", self.info),
+        ]
+
     async def tokenize(self, call: HttpCall, record: Record) -> None:
         body = await call.body(_read_tokenize)
         adapter = self._models.find(body.model).adapter
@@ -63,7 +72,7 @@ class TokenizerApi:
             reply["token_strs"] = await record.reservation.convert(
                 lambda: [piece.decode(errors="replace") for piece in tokenized.token_bytes]
             )
-        await _reply(call, reply)
+        await call.reply(reply | ignored_note(call.ignored_fields))
 
     async def detokenize(self, call: HttpCall, record: Record) -> None:
         body = await call.body(_DetokenizeBody.read)
@@ -72,13 +81,8 @@ class TokenizerApi:
         if body.tokens:
             with FieldNames({"token_ids": "tokens"}).in_errors():
                 text = (await self._service.tokenize(TokenIds(body.tokens), adapter, record)).rendered_prompt
-        await _reply(call, {"prompt": text})
+        await call.reply({"prompt": text, **ignored_note(call.ignored_fields)})
 
     async def info(self, call: HttpCall, _: Record) -> None:
         named = self._service.models().served.named_tokens
         await call.reply({**named, "model_max_length": self._service.info().execution.context_tokens})
-
-
-async def _reply(call: HttpCall, reply: Json) -> None:
-    notes = {"tokenwire": {"ignored_fields": call.ignored_fields}} if call.ignored_fields else {}
-    await call.reply(reply | notes)

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, reduce
 from itertools import islice
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from operator import or_
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -12,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainValidator,
     ValidationError,
     create_model,
     model_validator,
@@ -136,6 +138,24 @@ class Body(BaseModel):
 @cache
 def _keys_of(body: type[Body]) -> frozenset[str]:
     return frozenset(field.alias or name for name, field in body.model_fields.items())
+
+
+def by_type(*bodies: type[Body]) -> PlainValidator:
+    """Validates an object as the body whose `type` field has its type, or without one as the first.
+
+    A pydantic union would add that type to the path in each error.
+    """
+    kinds = {kind: body for body in bodies for kind in get_args(body.model_fields["type"].annotation)}
+
+    def validate(value: Any) -> Body:
+        kind = value.get("type") if isinstance(value, dict) else None
+        if kind is None:
+            return bodies[0].model_validate(value)
+        if not (isinstance(kind, str) and kind in kinds):
+            raise ValueError(f"its type must be one of {', '.join(kinds)}, got {kind!r:.40}")
+        return kinds[kind].model_validate(value)
+
+    return PlainValidator(validate, json_schema_input_type=reduce(or_, bodies))
 
 
 def with_sampling(names: Iterable[str]) -> Callable[[type[_Body]], type[_Body]]:

@@ -121,7 +121,7 @@ class InputsBody(Body):
         )
 
 
-class _MessagesBody(ChatBody):
+class MessagesBody(ChatBody):
     # Callers whose host insists on `inputs` send an empty one.
     neutral: ClassVar[Neutral] = {**ChatBody.neutral, "inputs": ["", [], {}], "parameters": [{}]}
     options: _Options | None = None
@@ -132,4 +132,4 @@ class _MessagesBody(ChatBody):
 
 
 def read_body(data: Json) -> InputsBody | ChatBody:
-    return (InputsBody if data.get("messages") is None else _MessagesBody).read(data)
+    return (InputsBody if data.get("messages") is None else MessagesBody).read(data)

@@ -3,17 +3,19 @@
 import json
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from functools import partial
 
 from tokenwire_server.api.reply import Chunk, FinishReason, Summary
 from tokenwire_server.serving.telemetry.record import Record
 from tokenwire_server.transport.http.body.base import Json
 from tokenwire_server.transport.http.http_call import HttpCall
-from tokenwire_server.transport.http.hugging_face.bodies import InputsBody, read_body
+from tokenwire_server.transport.http.hugging_face.bodies import InputsBody, MessagesBody, read_body
 from tokenwire_server.transport.http.models import Model, Models
 from tokenwire_server.transport.http.notes import notes_on
 from tokenwire_server.transport.http.openai.bodies import ChatBody
 from tokenwire_server.transport.http.openai.routes import OpenAiApi
 from tokenwire_server.transport.http.replies import Replies
+from tokenwire_server.transport.http.route import HUGGING_FACE, Route
 
 _FINISH_REASONS = {FinishReason.EOS: "eos_token", FinishReason.STOP: "stop_sequence"}
 
@@ -24,6 +26,14 @@ class HuggingFaceApi:
         self._replies = replies
         self._openai = openai
         self._reply_shape = reply_shape
+
+    def routes(self) -> list[Route]:
+        route = partial(Route, api=HUGGING_FACE)
+        return [
+            route("POST /", "Run the model's task", self.answer, [InputsBody, MessagesBody]),
+            route("POST /generate", "Continue a prompt", self.generate, [InputsBody]),
+            route("POST /generate_stream", "Stream a continuation", self.generate_stream, [InputsBody]),
+        ]
 
     async def answer(self, call: HttpCall, record: Record) -> None:
         body = await call.body(read_body)

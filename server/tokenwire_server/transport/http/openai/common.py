@@ -14,7 +14,7 @@ from tokenwire_server.transport.http.openai.messages import CACHE_HINTS
 # This API takes every other sampling parameter under its own name. Some are extensions, as in vLLM.
 _RENAMED = ("max_new_tokens", "min_new_tokens")
 _ABSENT = ("no_repeat_ngram_size", "num_beams", "length_penalty", "early_stopping")
-_SAMPLING = [name for name in SAMPLING_TYPES if name not in _RENAMED + _ABSENT]
+SAMPLING_NAMES = [name for name in SAMPLING_TYPES if name not in _RENAMED + _ABSENT]
 # What OpenAI's platform keeps, bills or speeds up. None of it reaches the model.
 _PLATFORM = (
     "metadata",
@@ -28,7 +28,12 @@ SAMPLING_FIELD_NAMES = {"sampling.min_new_tokens": "min_tokens", "sampling.": ""
 TEMPLATE_FIELD_NAMES = {"chat.template_kwargs_json": "chat_template_kwargs"}
 
 
-@with_sampling(_SAMPLING)
+def salt_of(*labels: str) -> str:
+    """The prefix cache's salt. Callers share prefixes only if all of their labels match."""
+    return hashlib.sha256(write_json(labels).encode()).hexdigest() if any(labels) else ""
+
+
+@with_sampling(SAMPLING_NAMES)
 class GenerationBody(Body):
     neutral: ClassVar[Neutral] = {**CACHE_HINTS, **dict.fromkeys(_PLATFORM, ANY)}
     model: str = ""
@@ -43,16 +48,14 @@ class GenerationBody(Body):
 
     def sampling(self, limit: str) -> Json:
         """The sampling parameters that are set. `limit` names the field that holds max_new_tokens."""
-        return self.set_values(*_SAMPLING, max_new_tokens=limit, min_new_tokens="min_tokens")
+        return self.set_values(*SAMPLING_NAMES, max_new_tokens=limit, min_new_tokens="min_tokens")
 
     def api_defaults(self, count: int = 1) -> Json:
         """OpenAI's API has no top-k, and several replies to one prompt are meant to differ."""
         return {"top_k": 0, "temperature": 1.0} if count > 1 else {"top_k": 0}
 
     def salt(self) -> str:
-        """The prefix cache's salt, from four labels. Callers share prefixes only if all four match."""
-        labels = [self.prompt_cache_key, self.safety_identifier, self.user, self.cache_salt]
-        return hashlib.sha256(write_json(labels).encode()).hexdigest() if any(labels) else ""
+        return salt_of(self.prompt_cache_key, self.safety_identifier, self.user, self.cache_salt)
 
 
 class TemplateFields(Body):

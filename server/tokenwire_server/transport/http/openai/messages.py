@@ -48,6 +48,10 @@ def read_data_url(field: str, url: str) -> Image:
     header, _, payload = url.partition(",")
     if not (header[:5].lower() == "data:" and header[-7:].lower() == ";base64"):
         raise InvalidRequestError(field, "must be a data: URL in base64; the server fetches nothing")
+    return read_base64(field, payload)
+
+
+def read_base64(field: str, payload: str) -> Image:
     try:
         return Image(base64.b64decode(payload, validate=True), field)
     except ValueError:

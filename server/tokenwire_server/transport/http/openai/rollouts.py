@@ -10,8 +10,8 @@ from tokenwire_server.serving.service import Service
 from tokenwire_server.serving.telemetry.record import Record
 from tokenwire_server.transport.http.body.base import Body
 from tokenwire_server.transport.http.body.field_names import FieldNames
-from tokenwire_server.transport.http.endpoint import Answer, Query
 from tokenwire_server.transport.http.http_call import HttpCall
+from tokenwire_server.transport.http.route import Route
 
 _FIELD_NAMES = FieldNames({"name": "lora_name", "adapter": "lora_name", "source": "lora_path"})
 
@@ -33,14 +33,18 @@ class RolloutsApi:
         self._service, self._config = service, config
         self._folder = Path(config.rollouts).expanduser()
 
-    def routes(self) -> list[tuple[str, str, Answer, Query]]:
+    def routes(self) -> list[Route]:
         return [
-            ("GET", "/version", self._version, {}),
-            ("GET", "/server_info", self._server_info, {"config_format": "json"}),
-            ("POST", "/pause", self._pause, {"mode": "keep", "clear_cache": "false"}),
-            ("POST", "/resume", self._resume, {}),
-            ("POST", "/v1/load_lora_adapter", self._load, {}),
-            ("POST", "/v1/unload_lora_adapter", self._unload, {}),
+            Route("GET /version", "Give the server's version", self._version),
+            Route(
+                "GET /server_info", "Give the settings", self._server_info, query={"config_format": "json"}
+            ),
+            Route(
+                "POST /pause", "Pause the engine", self._pause, query={"mode": "keep", "clear_cache": "false"}
+            ),
+            Route("POST /resume", "Resume the engine", self._resume),
+            Route("POST /v1/load_lora_adapter", "Load an adapter", self._load, [_LoadBody]),
+            Route("POST /v1/unload_lora_adapter", "Unload an adapter", self._unload, [_UnloadBody]),
         ]
 
     async def _version(self, call: HttpCall, _: Record) -> None:

@@ -11,6 +11,7 @@ from tokenwire_server.transport.http.models import Models
 from tokenwire_server.transport.http.openai.bodies import ChatBody, CompletionBody
 from tokenwire_server.transport.http.openai.completion import CompletionWriter
 from tokenwire_server.transport.http.replies import Replies
+from tokenwire_server.transport.http.route import Route
 
 
 class OpenAiApi:
@@ -18,6 +19,14 @@ class OpenAiApi:
         self._models = models
         self._replies = replies
         self._started = int(time.time())
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST /v1/chat/completions", "Answer a chat", self.chat_completions, [ChatBody]),
+            Route("POST /v1/completions", "Continue a prompt", self.completions, [CompletionBody]),
+            Route("GET /v1/models", "List the models and adapters", self.models),
+            Route("GET /v1/models/{name:path}", "Describe a model or an adapter", self.model),
+        ]
 
     async def models(self, call: HttpCall, _: Record) -> None:
         await call.reply({"object": "list", "data": list(map(self._described, self._models.names()))})

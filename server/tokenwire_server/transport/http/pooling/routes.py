@@ -22,6 +22,7 @@ from tokenwire_server.transport.http.pooling.bodies import (
     RerankBody,
     read_classify,
 )
+from tokenwire_server.transport.http.route import Route
 
 _INPUT_NAMES = {"inputs": "input"}
 _CHAT_NAMES = {f"inputs[0].{name}": own for name, own in CHAT_FIELD_NAMES.items()} | {"inputs[0]": "messages"}
@@ -31,6 +32,13 @@ class PoolingApi:
     def __init__(self, service: Service, models: Models) -> None:
         self._service = service
         self._models = models
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST /v1/embeddings", "Embed texts", self.embeddings, [EmbeddingsBody]),
+            Route("POST /classify", "Classify texts", self.classify, [ClassifyBody, ClassifyChatBody]),
+            Route("POST /v1/rerank", "Rank documents for a query", self.rerank, [RerankBody]),
+        ]
 
     async def embeddings(self, call: HttpCall, record: Record) -> None:
         body = await call.body(EmbeddingsBody.read)

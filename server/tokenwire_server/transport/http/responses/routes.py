@@ -13,12 +13,16 @@ from tokenwire_server.transport.http.notes import notes_on
 from tokenwire_server.transport.http.replies import Replies
 from tokenwire_server.transport.http.responses.body import ResponseBody
 from tokenwire_server.transport.http.responses.output import OutputWriter
+from tokenwire_server.transport.http.route import Route
 
 
 class ResponsesApi:
     def __init__(self, models: Models, replies: Replies) -> None:
         self._models = models
         self._replies = replies
+
+    def routes(self) -> list[Route]:
+        return [Route("POST /v1/responses", "Create a response", self.create, [ResponseBody])]
 
     async def create(self, call: HttpCall, record: Record) -> None:
         body = await call.body(ResponseBody.read)
@@ -67,7 +71,7 @@ class ResponsesApi:
                 if chunk.summary:
                     events.append({"type": f"response.{output.status}", "response": ended(chunk.summary)})
                 for event in events:
-                    await call.event(event | {"sequence_number": next(numbers)}, event["type"])
+                    await call.event(event | {"sequence_number": next(numbers)})
                 events.clear()
 
 
