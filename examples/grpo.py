@@ -35,7 +35,7 @@ def trainer_with(rollouts: Any, model: str = MODEL, **settings: Any) -> GRPOTrai
         "learning_rate": 2e-3,
         "num_generations": 8,
         "per_device_train_batch_size": 16,
-        "max_completion_length": 64,
+        "max_completion_length": 48,
         "logging_steps": 1,
         "bf16": False,
         "activation_checkpointing": False,
