@@ -6,10 +6,11 @@ import shutil
 import pytest
 
 import tokenwire
-from tests.http.clients import CHAT, COMPLETIONS, RESPONSES, call, prompted, serve
+from tests.http.clients import CHAT, COMPLETIONS, RESPONSES, call, finish, prompted, send, serve
 from tests.support.metrics import fetch, scrape
 from tests.support.models.runs import reload_flags
 from tests.support.server import wait_until
+from tokenwire_server.transport.http import replies
 
 
 @pytest.fixture
@@ -26,8 +27,8 @@ def test_each_http_reply_and_log_line_has_the_fingerprint(server, logged):
         for path in (CHAT, COMPLETIONS):
             body = prompted(path, "Hi", max_tokens=3, n=2, model=model)
             streamed = call(server, path, body | {"stream": True, "stream_options": {"include_usage": True}})
-            replies = [call(server, path, body).json, *streamed.events[:-1]]
-            assert {reply["system_fingerprint"] for reply in replies} == {expected}
+            objects = [call(server, path, body).json, *streamed.events[:-1]]
+            assert {reply["system_fingerprint"] for reply in objects} == {expected}
     echoed = call(server, COMPLETIONS, {"prompt": "Hi", "max_tokens": 0, "echo": True}).json
     assert echoed["system_fingerprint"] == info.fingerprint
 
@@ -45,6 +46,30 @@ def test_each_http_reply_and_log_line_has_the_fingerprint(server, logged):
         ("shop", info.adapter_fingerprints["shop"]),
     }
     assert scrape(server.http_address)[f"tokenwire_model_info {info.fingerprint}"] == 1
+
+
+@pytest.mark.parametrize("change", ["replaced", "unloaded"])
+def test_all_choices_of_a_call_get_one_version_of_an_adapter(
+    server, fine_tunes, tmp_path, monkeypatch, change
+):
+    monkeypatch.setattr(replies, "_MOST_AT_ONCE", 1)
+    shutil.copytree(fine_tunes["rslora"].folder, tmp_path / "next")
+    body = {"model": "shop", "prompt": "Hi", "n": 3, "temperature": 0, "max_tokens": 8, "logprobs": 0}
+
+    def versions(response):
+        return [(each["logprobs"], each["tokenwire"]["fingerprint"]) for each in response.json["choices"]]
+
+    expected = versions(call(server, COMPLETIONS, body))
+    with server.steps(hold_at=1) as steps:
+        begun = send(server, COMPLETIONS, body)
+        steps.wait_until_held()
+        if change == "replaced":
+            server.client.load_adapter("shop", "next")
+        else:
+            server.client.unload_adapter("shop")
+    assert versions(finish(begun)) == expected
+    later = call(server, COMPLETIONS, body)
+    assert later.status == 404 if change == "unloaded" else versions(later) != expected
 
 
 def test_latency_tokens_and_errors_by_adapter(server, logged):

@@ -55,9 +55,8 @@ class Service:
         self._draining = False
         self._admission = Admission()
         self._reloading = asyncio.Lock()
-        self._changing = (
-            asyncio.Lock()
-        )  # an adapter that changed during a reload would be lost with the old model
+        # An adapter that changed during a reload would be lost with the old model.
+        self._changing = asyncio.Lock()
 
     @property
     def ready(self) -> bool:
@@ -84,6 +83,13 @@ class Service:
         work = messages.Decode(token_ids, serving.info.default_output.skip_special_tokens)
         text: str = await self._ask_without_a_slot(work, "tokenize", record)
         return text
+
+    def hold_adapter(self, adapter: str, replies: int, record: Record) -> None:
+        """Give all of a call's replies one version of an adapter, even if it is replaced or unloaded."""
+        self._check("generate", adapter, record)
+        engine = self.engines.of(record)
+        record.hold = engine.hold(messages.Hold(adapter, replies))
+        record.on_end.callback(engine.send, record.hold, messages.Cancel())
 
     async def generate(self, raw: RawRequest, record: Record) -> Chunk:
         parts: list[Chunk] = []
@@ -224,7 +230,8 @@ class Service:
             pool = "large"
         tenant = "" if pool == "adapters" else record.tenant  # one tenant's tasks run in order
         with record.reservation.borrowed(len(data), "the request"):
-            opened = messages.Open(data, pool, tenant, adapter, record.request_id[:MAX_LABEL_BYTES])
+            request_id = record.request_id[:MAX_LABEL_BYTES]
+            opened = messages.Open(data, pool, tenant, adapter, request_id, record.hold)
             mailbox.remote = self.engines.of(record).open(
                 opened, record.reservation, partial(self._receive, mailbox, record)
             )
@@ -249,7 +256,8 @@ class Service:
 
     def _check(self, task: Task, adapter: str, record: Record) -> None:
         check_task(self.info().task, task)
-        record.fingerprint, record.adapter = self.models().find(adapter).fingerprint, adapter
+        if not record.hold:
+            record.fingerprint, record.adapter = self.models().find(adapter).fingerprint, adapter
 
     def _serving(self) -> messages.Serving:
         if self._draining:

@@ -100,6 +100,10 @@ class EngineClient(asyncio.Protocol):
         self.send(number, opened)
         return call
 
+    def hold(self, hold: m.Hold) -> int:
+        self.send(number := next(self._numbers), hold)
+        return number
+
     def send(self, number: int, command: m.Command) -> None:
         if self._transport and not self._transport.is_closing():
             self._transport.write(m.framed((number, command)))

@@ -5,6 +5,7 @@ import pickle
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
@@ -14,6 +15,7 @@ from tokenwire_server.api.errors import (
     InternalError,
     InvalidRequestError,
     LoadError,
+    NotFoundError,
     RequestError,
     StartupError,
     UnavailableError,
@@ -111,6 +113,7 @@ class EngineHost:
             name: FairPool(name, threads, _NICENESS.get(name, 0)) for name, threads in _THREADS.items()
         }
         self._calls: dict[int, _Call] = {}
+        self._held: dict[int, list[RequestPreparer]] = {}  # for each Hold, one for each Open to come
         self._closed = threading.Event()
 
     def run(self, deploy: Callable[[Config], Deployment]) -> None:
@@ -162,6 +165,9 @@ class EngineHost:
                 self._outbox.put(number, Status(backend.alive, backend.stalled_seconds, backend.stats))
             case m.SetPaused(paused) if isinstance(engine := self.deployment.backend, Engine):
                 engine.set_paused(paused)
+            case m.Hold(adapter, opens):
+                with suppress(NotFoundError):  # it was just unloaded, which its first Open will report
+                    self._held[number] = [self.deployment.adapter_registry.preparer(adapter)] * opens
             case m.Open():
                 self._calls[number] = call = _Call(number, command, self._outbox, self._calls)
                 _guarded(call, partial(self._open, call, command))
@@ -171,10 +177,13 @@ class EngineHost:
                 call.grants.put(refusal)
             case m.Cancel() if call:
                 call.end()
+            case m.Cancel():
+                self._held.pop(number, None)
 
     def _open(self, call: _Call, opened: m.Open) -> None:
         """A request keeps the adapter that its name stood for when it arrived."""
-        preparer = self.deployment.adapter_registry.preparer(opened.adapter)
+        held = self._held.get(opened.hold) if opened.adapter else None
+        preparer = held.pop() if held else self.deployment.adapter_registry.preparer(opened.adapter)
 
         def work() -> None:
             call.send(m.Answer(self._result(call, preparer, pickle.loads(opened.work))))

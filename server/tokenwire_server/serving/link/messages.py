@@ -78,6 +78,14 @@ class Open(NamedTuple):
     tenant: str
     adapter: str
     request_id: str
+    hold: int  # the number of a Hold, or NO_CALL
+
+
+class Hold(NamedTuple):
+    """Command: give this many Opens the version that an adapter has now. A Cancel gives up the rest."""
+
+    adapter: str
+    opens: int
 
 
 class Start:
@@ -104,7 +112,7 @@ class SetPaused(NamedTuple):
     paused: bool
 
 
-Command = Open | Start | Cancel | Granted | AskStatus | SetPaused
+Command = Open | Hold | Start | Cancel | Granted | AskStatus | SetPaused
 
 
 class Prepared(NamedTuple):

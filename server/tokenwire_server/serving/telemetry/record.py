@@ -27,6 +27,7 @@ class Record:
     peer: str = ""  # the address and port of the connection's other end
     adapter: str = ""  # set only once the name is known to be loaded
     fingerprint: str | None = None  # of the model that the call is for, once that is known
+    hold: int = 0  # names the adapter's version that the engine process keeps for the call's replies
     prompt_tokens: int = 0
     generated_tokens: int = 0
     first_token: float | None = None

@@ -29,6 +29,8 @@ class Replies:
         """Yield each chunk with its reply's index. Closing it, or any reply's error, cancels them all."""
         info = self._service.info()
         check_size("n" if parsed.count > 1 else "prompt", parsed.replies, MAX_REPLIES, "replies in all")
+        if model.adapter and parsed.replies > 1:
+            self._service.hold_adapter(model.adapter, parsed.replies, record)
         records = [record, *(replace(record) for _ in range(1, parsed.replies))]  # each times its own tokens
         # Where the deployment pins either field, the request is an ordinary one.
         prompt_only = parsed.prompt_only and _PROMPT_ONLY_FIELDS.isdisjoint(info.fixed)

@@ -28,7 +28,6 @@ class CompletionWriter:
         self._choices: list[ChatChoice | TextChoice] = [kind(index, spell) for index in range(replies)]
         self._usage = UsageCounter(body.n)
         self._opened = False
-        self._fingerprints: dict[int, str] = {}
         self._head = {
             "id": f"{kind.id_prefix}-{request_id}",
             "object": kind.part_object if body.stream else kind.whole_object,
@@ -46,10 +45,9 @@ class CompletionWriter:
         return {**self._head, "choices": choices, "usage": self._usage.total(), **shared}
 
     def events(self, index: int, chunk: Chunk) -> Iterator[Json]:
-        # Choices differ in it only if their adapter was replaced between their starts.
-        self._head["system_fingerprint"] = self._fingerprints.setdefault(index, chunk.fingerprint)
         if not self._opened:
             self._opened = True
+            self._head["system_fingerprint"] = chunk.fingerprint
             # Every choice opens now, in order: OpenAI's client indexes them as they appear.
             for number, choice in enumerate(self._choices):
                 if opening := choice.opening():
