@@ -66,6 +66,7 @@ class AsyncClient:
     """The asyncio form of `Client`. Build it anywhere; it binds to the event loop of its first call."""
 
     _wait_seconds = DEFAULT_WAIT_SECONDS
+    _is_local = False  # whether the server is known to see our files
 
     def __init__(
         self,
@@ -244,7 +245,7 @@ class AsyncClient:
         self, name: str, source: str | os.PathLike[str], *, timeout: float | None = None
     ) -> Adapter:
         """Loads `source`, a folder on the server or a hub id, as `name`. It replaces any of that name."""
-        request = load_adapter_request(name, source)
+        request = load_adapter_request(name, source, self._is_local)
         response = await self._admin_call(self._stubs().adapters.LoadAdapter, request, timeout)
         return to_adapter(response.adapter)
 
@@ -259,7 +260,7 @@ class AsyncClient:
 
     async def reload(self, source: str | os.PathLike[str], *, timeout: float | None = None) -> ReloadedModel:
         """Serves `source`, a full checkpoint of the same shape. Requests that have begun finish as before."""
-        request = reload_request(source)
+        request = reload_request(source, self._is_local)
         return to_reloaded_model(await self._admin_call(self._stubs().adapters.ReloadModel, request, timeout))
 
     async def close(self) -> None:

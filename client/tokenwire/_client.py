@@ -61,6 +61,7 @@ class Client:
     """
 
     _wait_seconds = DEFAULT_WAIT_SECONDS
+    _is_local = False  # whether the server is known to see our files
 
     def __init__(
         self,
@@ -236,7 +237,7 @@ class Client:
         self, name: str, source: str | os.PathLike[str], *, timeout: float | None = None
     ) -> Adapter:
         """Loads `source`, a folder on the server or a hub id, as `name`. It replaces any of that name."""
-        request = load_adapter_request(name, source)
+        request = load_adapter_request(name, source, self._is_local)
         response = self._admin_call(self._stubs.adapters.LoadAdapter, request, timeout)
         return to_adapter(response.adapter)
 
@@ -251,7 +252,7 @@ class Client:
 
     def reload(self, source: str | os.PathLike[str], *, timeout: float | None = None) -> ReloadedModel:
         """Serves `source`, a full checkpoint of the same shape. Requests that have begun finish as before."""
-        request = reload_request(source)
+        request = reload_request(source, self._is_local)
         return to_reloaded_model(self._admin_call(self._stubs.adapters.ReloadModel, request, timeout))
 
     def close(self) -> None:

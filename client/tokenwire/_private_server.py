@@ -32,9 +32,8 @@ def serve(model: str | os.PathLike[str], *, timeout: float | None = None, **sett
                 [sys.executable, "-P", "-m", "tokenwire_server.private_main", str(os.getpid()), str(writing)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
-                stderr=None
-                if sys.__stderr__
-                else subprocess.DEVNULL,  # or a key's file could take its number
+                # With stderr closed, a key's file could take its number.
+                stderr=None if sys.__stderr__ else subprocess.DEVNULL,
                 pass_fds=[writing],
                 start_new_session=True,  # Ctrl-C and a notebook's interrupt signal the whole process group
             )
@@ -78,6 +77,7 @@ class PrivateClient(Client):
     """
 
     _wait_seconds = 0.0  # nothing restarts a private server
+    _is_local = True
 
     def __init__(
         self,
@@ -105,6 +105,7 @@ class PrivateClient(Client):
 
 class _PrivateAsyncClient(AsyncClient):
     _wait_seconds = PrivateClient._wait_seconds
+    _is_local = True
 
     def __init__(self, owner: PrivateClient) -> None:
         keys: dict[str, Any] = {"api_key": owner.api_key, "admin_key": owner.admin_key}

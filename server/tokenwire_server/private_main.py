@@ -73,7 +73,7 @@ def main() -> NoReturn:
             sys.exit(1)
         # The only caller is the user who owns the process, so every folder of theirs may be loaded.
         roots = settings.pop("adapter_root", [])
-        settings["adapter_root"] = [*(roots if isinstance(roots, list) else [roots]), ".", "/"]
+        settings["adapter_root"] = [*(roots if isinstance(roots, list) else [roots]), "/"]
         launch(
             [f"--{name}={settings.pop(name)}" for name in ("model", "config") if name in settings],
             _DEFAULTS | settings | private,

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import tokenwire
+from tests.client.support.pseudo_terminal import on_terminal
 from tests.support.processes import run
 from tests.support.server import wait_until
 
@@ -70,7 +71,8 @@ def test_a_private_server_in_a_running_event_loop(checkpoints, fine_tunes, monke
             processes = [each for each in servers_under(os.getpid()) if each not in others]
             assert client.api_key not in str([(each.cmdline(), each.environ()) for each in processes])
 
-            client.load_adapter("again", lora.folder)
+            monkeypatch.chdir(lora.folder.parent)  # as %cd does, and the server does not follow
+            client.load_adapter("again", lora.folder.name)
             for name in ("tuned", "again"):
                 lora.check(lambda name=name, **options: client.generate(adapter=name, **options))
 
@@ -78,6 +80,7 @@ def test_a_private_server_in_a_running_event_loop(checkpoints, fine_tunes, monke
             assert [reply.token_ids for reply in client.generate_many(prompts)] == alone
             async with client.as_async() as same:
                 assert [reply.token_ids for reply in await same.generate_many(prompts)] == alone
+                assert (await same.load_adapter("again", lora.folder.name)).source == str(lora.folder)
         return processes
 
     processes = asyncio.run(cell())
@@ -137,6 +140,24 @@ def test_batch_with_a_model(checkpoints, tmp_path):
     )
     assert (result.returncode, json.loads(result.stdout)["failed"]) == (0, 0)
     assert out.read_text().count("finish_reason") == 2
+
+
+def test_chat_with_a_model_survives_ctrl_c_and_ends_its_server(checkpoints):
+    chat = [sys.executable, "-m", "tokenwire", "chat", "--model", str(checkpoints["llama"])]
+    others = servers_under(os.getpid())
+    variables = os.environ | {"TERM": "xterm", "TOKENWIRE_THREADS": "1"}
+    with on_terminal([*chat, "--max-new-tokens", "3", "--no-history"], **variables) as terminal:
+        terminal.expect(">")
+        processes = [each for each in servers_under(os.getpid()) if each not in others]
+        terminal.type("\x03")
+        terminal.expect(">")
+        terminal.type("Hi\r")
+        terminal.expect("tokens/s")
+        terminal.expect(">")
+        terminal.type("/exit\r")
+        assert terminal.exit_status() == 0
+    assert len(processes) >= 2
+    assert all(map(is_gone, processes))
 
 
 def test_a_model_that_cannot_be_served_is_one_line(tmp_path):

@@ -4,6 +4,7 @@ import copy
 import difflib
 import os
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from google.protobuf.descriptor import FieldDescriptor
@@ -81,16 +82,18 @@ def tokenize_request(
     return request
 
 
-def load_adapter_request(name: object, source: object) -> adapters_pb2.LoadAdapterRequest:
-    return adapters_pb2.LoadAdapterRequest(name=as_text("name", name), source=_source(source))
+def load_adapter_request(name: object, source: object, is_local: bool) -> adapters_pb2.LoadAdapterRequest:
+    return adapters_pb2.LoadAdapterRequest(name=as_text("name", name), source=_source(source, is_local))
 
 
-def reload_request(source: object) -> adapters_pb2.ReloadModelRequest:
-    return adapters_pb2.ReloadModelRequest(source=_source(source))
+def reload_request(source: object, is_local: bool) -> adapters_pb2.ReloadModelRequest:
+    return adapters_pb2.ReloadModelRequest(source=_source(source, is_local))
 
 
-def _source(source: object) -> str:
-    return as_text("source", os.fspath(source) if isinstance(source, os.PathLike) else source)
+def _source(source: object, is_local: bool) -> str:
+    """A local server gets a folder's absolute path, since it does not follow our working directory."""
+    text = as_text("source", os.fspath(source) if isinstance(source, os.PathLike) else source)
+    return str(Path(text).absolute()) if is_local and text and os.path.isdir(text) else text  # noqa: PTH112
 
 
 def unload_adapter_request(name: object) -> adapters_pb2.UnloadAdapterRequest:
