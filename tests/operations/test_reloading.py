@@ -139,6 +139,13 @@ def test_adapters_move_to_the_new_weights_unless_their_files_changed(run, fine_t
         expected.check(ask(server, adapter="shop"))
 
 
+def test_an_adapter_of_rollouts_moves_too(run, fine_tunes, tmp_path):
+    (old, new), lora = run, fine_tunes["lora"].folder
+    with reloadable(old, tmp_path, "--rollouts", lora) as server:
+        assert call(server, "/v1/load_lora_adapter", {"lora_name": "policy", "lora_path": "."}).status == 200
+        assert server.client.reload(new.name).adapters == ("policy",)
+
+
 def test_what_differs_beside_the_weights_is_used_and_named(run, tmp_path):
     old, new = run
     (new / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")

@@ -1,6 +1,7 @@
-"""The defaults that --rollouts changes, so that TRL's asynchronous trainer works with its own."""
+"""--rollouts: its folder, and the defaults that let TRL's asynchronous trainer work with its own."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from tokenwire_server.api.request import Options
@@ -12,6 +13,10 @@ _DEFAULTS = {
     "max_queued": 4096,
     "max_buffer_bytes": 2**33,
 }
+
+
+def is_in_rollouts(source: str, folder: str | None) -> bool:
+    return folder is not None and Path(source).resolve().is_relative_to(Path(folder).expanduser().resolve())
 
 
 def with_rollout_defaults(chosen: dict[str, Any]) -> dict[str, Any]:

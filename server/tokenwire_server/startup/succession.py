@@ -11,6 +11,7 @@ from tokenwire_server.api.errors import ForbiddenError, LoadError, NoRoomError, 
 from tokenwire_server.api.reply import ModelInfo
 from tokenwire_server.config.predecessor import Predecessor
 from tokenwire_server.config.resources import available_memory, return_freed_memory
+from tokenwire_server.config.rollouts import is_in_rollouts
 from tokenwire_server.config.settings import Config
 from tokenwire_server.hf.metadata import ModelMetadata
 from tokenwire_server.hf.vision import processor
@@ -58,7 +59,7 @@ class Succession:
         adapters = registry.kept()
         for adapter in adapters:
             if (adapter.name, adapter.source) not in config.adapter:  # its links may have changed since
-                registry.allowed_source(adapter.source)
+                registry.allowed_source(adapter.source, is_in_rollouts(adapter.source, config.rollouts))
         self._check_room()
         return replace(
             config,

@@ -1,10 +1,9 @@
 """--rollouts: the routes of vLLM that TRL's AsyncGRPOTrainer calls to train a LoRA."""
 
-from pathlib import Path
-
 from tokenwire_server.api.errors import ForbiddenError, InvalidRequestError
 from tokenwire_server.api.limits import MAX_INT32
 from tokenwire_server.api.reply import VERSION
+from tokenwire_server.config.rollouts import is_in_rollouts
 from tokenwire_server.config.settings import Config
 from tokenwire_server.serving.service import Service
 from tokenwire_server.serving.telemetry.record import Record
@@ -29,9 +28,7 @@ class RolloutsApi:
     """No key guards these routes, so they load, replace and unload only the adapters in the folder."""
 
     def __init__(self, service: Service, config: Config) -> None:
-        assert config.rollouts
         self._service, self._config = service, config
-        self._folder = Path(config.rollouts).expanduser()
 
     def routes(self) -> list[Route]:
         return [
@@ -100,5 +97,5 @@ class RolloutsApi:
 
     def _check_is_a_rollout(self, name: str) -> None:
         adapter = self._service.models().find_named(name).adapter
-        if not (adapter and Path(adapter.source).resolve().is_relative_to(self._folder.resolve())):
+        if not (adapter and is_in_rollouts(adapter.source, self._config.rollouts)):
             raise ForbiddenError(f"the adapter {name!r} is not from the folder of --rollouts")
