@@ -11,7 +11,7 @@ import torch
 import tokenwire
 import tokenwire.trl
 from benchmarks.harness.results import markdown
-from examples.grpo import MODEL, trainer_with
+from examples.grpo import DTYPE, MODEL, trainer_with
 
 
 @dataclass
@@ -69,9 +69,13 @@ def report(contest: Contest, rewards: list[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--dtype", default=DTYPE, help="the server's; the trainer's is float32")
     options = parser.parse_args()
-    with tokenwire.serve(options.model) as client, tempfile.TemporaryDirectory() as folder:
+    with (
+        tokenwire.serve(options.model, dtype=options.dtype) as client,
+        tempfile.TemporaryDirectory() as folder,
+    ):
         contest = Contest(client)
         trainer = trainer_with(
             contest, options.model, output_dir=folder, max_steps=options.steps, save_strategy="no"

@@ -10,6 +10,7 @@ import tokenwire
 import tokenwire.trl
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DTYPE = "float32"  # as the trainer computes
 TOPICS = [
     "a lighthouse",
     "a violin",
@@ -53,5 +54,5 @@ def trainer_with(rollouts: Any, model: str = MODEL, **settings: Any) -> GRPOTrai
 
 
 if __name__ == "__main__":
-    with tokenwire.serve(MODEL) as client:
+    with tokenwire.serve(MODEL, dtype=DTYPE) as client:
         trainer_with(tokenwire.trl.rollout_func(client)).train()

@@ -50,7 +50,7 @@ def rollout_func(
         prompt_ids, images, _ = trainer._tokenize_prompts(prompts)
         if images:
             raise ValueError("tokenwire's rollouts take no images")
-        _warn_of_another_base(client, model)
+        _warn_of_another_base(client, model, trainer)
         # The trainer seeds Python's generator, for each process, and restores it with a checkpoint.
         inputs = [{"token_ids": ids, "seed": random.getrandbits(63)} for ids in prompt_ids]
         with _loaded(client, model, folder) as adapter:
@@ -116,11 +116,22 @@ def _options(trainer: Any) -> dict[str, Any]:
     }
 
 
-def _warn_of_another_base(client: Client, model: Any) -> None:
+def _warn_of_another_base(client: Client, model: Any, trainer: Any) -> None:
     """A LoRA fits any model of its shape, and rollouts from another one would fail in silence."""
     info, trained = client.info(), model.config.name_or_path
-    if Path(served := info.base_model or info.model).name != Path(trained).name:
-        warnings.warn(f"the trainer's base is {trained!r}, and the server's is {served!r}", stacklevel=3)
+    served, is_quantized = info.base_model or info.model, getattr(model, "is_quantized", False)
+    is_float32 = str(model.dtype) == "torch.float32" and trainer.accelerator.mixed_precision == "no"
+    differences = {
+        f"base is {trained!r}, and the server's is {served!r}": Path(served).name != Path(trained).name,
+        "base is quantized, and the server's is not": is_quantized and not info.quantization,
+        f"base is not quantized, and the server's is {info.quantization}": (
+            info.quantization and not is_quantized
+        ),
+        f"dtype is float32, and the server's is {info.dtype}": is_float32 and info.dtype != "float32",
+    }
+    for difference, found in differences.items():
+        if found:
+            warnings.warn(f"the trainer's {difference}, so their logprobs will differ", stacklevel=3)
 
 
 @contextmanager

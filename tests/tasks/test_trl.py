@@ -1,5 +1,6 @@
 """TRL's own code against the server: GRPOTrainer, and the asynchronous trainer's client and worker."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import huggingface_hub.constants
@@ -101,6 +102,26 @@ def test_a_refusal_names_its_cause_and_leaks_nothing(
 ):
     with pytest.raises(error, match=message):
         trainer_with(rollout_func(served.client, served.root), peft_config, max_steps=1, **settings).train()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "is_quantized", "difference"),
+    [
+        ({"model": "other/model"}, False, "the server's is 'other/model'"),
+        ({"dtype": "bfloat16"}, False, "dtype is float32, and the server's is bfloat16"),
+        ({"quantization": "int8"}, False, "not quantized, and the server's is int8"),
+        ({}, True, "is quantized, and the server's is not"),
+    ],
+)
+def test_a_server_that_computes_otherwise_gets_one_warning(
+    served, trainer_with, monkeypatch, theirs, is_quantized, difference
+):
+    trainer, info = trainer_with(None, lora()), replace(served.client.info(), **theirs)
+    trainer.model.is_quantized = is_quantized
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match=difference) as caught:  # noqa: PT031
+        patch.setattr(served.client, "info", lambda **_: info)
+        rollout_func(served.client, served.root)([ROWS[0]["prompt"]], trainer)
+    assert sum("logprobs will differ" in str(each.message) for each in caught) == 1
 
 
 def test_the_asynchronous_client_and_rollout_worker(checkpoints, tmp_path):
