@@ -31,7 +31,8 @@ def tuned(fine_tunes, tmp_path_factory):
     keys, lora, other = tmp_path_factory.mktemp("page") / "keys", fine_tunes["lora"], fine_tunes["rslora"]
     keys.write_text(ADMIN_KEY)
     flags = ["--serve-base", "--adapter", f"other={other.folder}", "--admin-key-file", keys]
-    with serve(lora.folder, *flags, "--adapter-root", other.folder, admin_key=ADMIN_KEY) as server:
+    flags += ["--adapter-root", lora.folder, "--adapter-root", other.folder]
+    with serve(lora.folder, *flags, admin_key=ADMIN_KEY) as server:
         yield server
 
 
@@ -97,6 +98,19 @@ def test_a_replaced_adapter_shows_its_version_and_an_unloaded_one_fails_alone(pa
     served, unloaded = ask(page, "Two").all()
     expect(served.locator(".figures")).to_contain_text("2 tokens")
     expect(unloaded.get_by_role("alert")).to_contain_text("there is no model 'brief'")
+
+
+def test_a_reply_shows_its_own_fingerprint_if_the_adapter_changed_after_the_listing(page, tuned, fine_tunes):
+    def replace_first(route):
+        tuned.client.load_adapter("brief", fine_tunes["lora"].folder)
+        route.continue_()
+
+    tuned.client.load_adapter("brief", fine_tunes["rslora"].folder)
+    visit(page, tuned)
+    page.locator("#models select").first.select_option("brief")
+    configure(page, max_tokens=2)
+    page.route("**/v1/chat/completions", replace_first)
+    expect(ask(page, "One").locator(".version")).to_have_text(tuned.client.info().fingerprint[:8])
 
 
 def test_the_keyboard_alone_gives_a_key_and_gets_text_that_stays_text_on_a_phone(page, thinker, requests):
