@@ -69,7 +69,7 @@ def report(contest: Contest, rewards: list[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--dtype", default=DTYPE, help="the server's; the trainer's is float32")
     options = parser.parse_args()
     with (

@@ -32,8 +32,9 @@ def short_words(completions: list[list[dict[str, str]]], **_: Any) -> list[float
 def trainer_with(rollouts: Any, model: str = MODEL, **settings: Any) -> GRPOTrainer:
     usual = {
         "output_dir": "grpo-run",
-        "max_steps": 8,
-        "learning_rate": 2e-3,
+        "max_steps": 12,
+        "learning_rate": 4e-3,
+        "lr_scheduler_type": "constant",
         "num_generations": 8,
         "per_device_train_batch_size": 16,
         "max_completion_length": 48,
