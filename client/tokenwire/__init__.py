@@ -22,6 +22,7 @@ from tokenwire._prefill_results import (
     Classifications,
     Embedding,
     Embeddings,
+    Entity,
     PrefillSummary,
     Scores,
 )
@@ -60,6 +61,7 @@ __all__ = [
     "EmbedOptions",
     "Embedding",
     "Embeddings",
+    "Entity",
     "FinishReason",
     "GenerateOptions",
     "InternalError",

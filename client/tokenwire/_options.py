@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Protocol, TypedDict
 
 TruncationName = Literal["refuse", "keep_start", "keep_end"]
+ActivationName = Literal["softmax", "sigmoid", "none"]
+AggregationName = Literal["none", "simple", "first", "average", "max"]
 TaskName = Literal["generate", "classify", "embed"]
 # What the commands call the base and the served model. A request asks for the latter with no adapter.
 BASE, SERVED = "@base", "@model"
@@ -104,17 +106,31 @@ class ScoreOptions(TemplateOptions, _CallOptions, total=False):
     tools: Sequence[Mapping[str, Any]] | None
 
 
-class ClassifyOptions(_CallOptions, total=False):
+class _PoolingOptions(_CallOptions, total=False):
+    truncation: TruncationName | None
+    max_text_tokens: int | None
+
+
+class ClassifyOptions(_PoolingOptions, total=False):
     """The keywords of `classify`."""
 
-    truncation: TruncationName | None
+    activation: ActivationName | None
+    # Zero-shot classification.
+    candidate_labels: Sequence[str] | None
+    hypothesis_template: str | None
+    multi_label: bool | None
+    # Token classification.
+    aggregation: AggregationName | None
+    ignore_labels: Sequence[str] | None
+    stride: int | None
 
 
-class EmbedOptions(ClassifyOptions, total=False):
+class EmbedOptions(_PoolingOptions, total=False):
     """The keywords of `embed`."""
 
     prompt_name: str | None
     dimensions: int | None
+    normalize: bool | None
 
 
 # Raw text, a list of messages, token ids, or a mapping of `generate`'s keywords.

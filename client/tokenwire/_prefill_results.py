@@ -37,14 +37,28 @@ class Scores:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Entity:
+    """A span that a token classifier has labelled. `text` is the input's `[start:end]`."""
+
+    label: str
+    score: float
+    start: int
+    end: int
+    text: str
+    word: str
+    token_index: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Classification:
-    """One input's best label, and a probability and a raw score for each label."""
+    """One input's best label, with a probability and a raw score for each label; or else its entities."""
 
     label: str
     probabilities: tuple[float, ...]
     scores: tuple[float, ...]
     token_count: int
     truncated_tokens: int
+    entities: tuple[Entity, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

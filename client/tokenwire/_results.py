@@ -238,6 +238,7 @@ class ModelInfo:
     labels: tuple[str, ...] = ()
     embedding_dimensions: int = 0
     embedding_prompts: Mapping[str, str] = field(default_factory=dict)
+    classifies_tokens: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,6 @@ from transformers import (
     AutoModelForMaskedLM,
     AutoModelForMultipleChoice,
     AutoModelForSequenceClassification,
-    AutoModelForTokenClassification,
     AutoTokenizer,
     XLNetConfig,
 )
@@ -152,9 +151,8 @@ def test_a_named_adapter_has_its_own_labels_and_activation(tmp_path, model_type)
         assert result.classifications[0].probabilities == close(probabilities.tolist())
 
 
-@pytest.mark.parametrize("loader", [AutoModelForTokenClassification, AutoModelForMultipleChoice])
-def test_another_kind_of_head_is_not_served_as_a_classifiers(tmp_path, loader):
-    model = random_weights(loader, "bert", num_labels=1)
+def test_another_kind_of_head_is_not_served_as_a_classifiers(tmp_path):
+    model = random_weights(AutoModelForMultipleChoice, "bert", num_labels=1)
     model.save_pretrained(tmp_path)
     encoder_tokenizer().save_pretrained(tmp_path)
     with pytest.raises(StartupError, match=f"saved as a {type(model).__name__}, whose head does not label"):

@@ -11,7 +11,6 @@ import tokenwire
 from tests.http.clients import call, openai_client, serve
 from tests.support.models.reference import STORY
 from tests.support.processes import BIN, run
-from tokenwire_server.api.errors import StartupError
 
 SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -40,11 +39,6 @@ def test_a_sentiment_classifier():
     assert [each.label for each in result.classifications] == [each["label"] for each in data] == best
     assert_close([each.probabilities for each in result.classifications], probabilities, 1e-5)
     assert_close([each["probs"] for each in data], probabilities, 1e-5)
-
-
-def test_a_tagger_is_not_served_as_a_classifier():
-    with pytest.raises(StartupError, match="saved as a BertForTokenClassification"):
-        serve("dslim/bert-base-NER", "--task", "classify")
 
 
 def test_an_embedder():

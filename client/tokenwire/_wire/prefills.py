@@ -1,14 +1,24 @@
 """Builds the requests of `score`, `classify` and `embed`, and reads their responses."""
 
 from collections.abc import Mapping
+from typing import Any, get_args
 
-from tokenwire._options import CHAT_OPTIONS, ClassifyOptions, EmbedOptions, ScoreOptions, TemplateOptions
+from tokenwire._options import (
+    CHAT_OPTIONS,
+    ActivationName,
+    AggregationName,
+    ClassifyOptions,
+    EmbedOptions,
+    ScoreOptions,
+    TemplateOptions,
+)
 from tokenwire._prefill_results import (
     CandidateScore,
     Classification,
     Classifications,
     Embedding,
     Embeddings,
+    Entity,
     PrefillSummary,
     Scores,
 )
@@ -17,6 +27,12 @@ from tokenwire._wire.requests import TRUNCATIONS, check_keywords, input_field, s
 from tokenwire._wire.responses import to_dataclass
 from tokenwire._wire.values import as_choice, as_int32, as_list, as_text
 from tokenwire.v1 import inference_pb2 as pb
+
+_CHOICES: dict[str, Mapping[str, Any]] = {
+    "truncation": TRUNCATIONS,
+    "activation": {name: f"ACTIVATION_{name.upper()}" for name in get_args(ActivationName)},
+    "aggregation": {name: f"AGGREGATION_{name.upper()}" for name in get_args(AggregationName)},
+}
 
 
 def score_request(
@@ -53,10 +69,19 @@ def _listed(inputs: object) -> object:
 
 def _set_options(request: pb.ClassifyRequest | pb.EmbedRequest, options: Mapping[str, object]) -> None:
     for name, value in options.items():
-        if value is not None and name == "truncation":
-            request.truncation = as_choice(name, value, TRUNCATIONS)
-        elif value is not None:
-            set_scalar(request, name, value)
+        match name, request:
+            case _ if value is None:
+                pass
+            case _ if name in _CHOICES:
+                setattr(request, name, as_choice(name, value, _CHOICES[name]))
+            case "candidate_labels", pb.ClassifyRequest(candidate_labels=labels):
+                labels.extend(as_list(name, value, as_text))
+                if not labels:  # the server could not tell that from none, and would use the model's own
+                    raise ValueError("candidate_labels is empty, and at least 1 is needed")
+            case "ignore_labels", pb.ClassifyRequest(ignore_labels=ignored):
+                ignored.CopyFrom(pb.Labels(values=as_list(name, value, as_text)))
+            case _:
+                set_scalar(request, name, value)
 
 
 def _as_token_ids(name: str, value: object) -> pb.TokenIds:
@@ -111,7 +136,13 @@ def to_scores(response: pb.ScoreResponse) -> Scores:
 
 def to_classifications(response: pb.ClassifyResponse) -> Classifications:
     results = (
-        to_dataclass(Classification, each, probabilities=tuple(each.probabilities), scores=tuple(each.scores))
+        to_dataclass(
+            Classification,
+            each,
+            probabilities=tuple(each.probabilities),
+            scores=tuple(each.scores),
+            entities=tuple(to_dataclass(Entity, entity) for entity in each.entities),
+        )
         for each in response.classifications
     )
     summary = _to_summary(response.summary)

@@ -110,7 +110,7 @@ class InferenceServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Classify(self, request, context):
-        """Runs a sequence classifier, a reward model or a reranker on each input.
+        """Runs a sequence classifier, a token classifier, a reward model or a reranker on each input.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from tokenwire_server.api.errors import WrongTaskError
 
 Task = Literal["generate", "classify", "embed"]
+Head = Task | Literal["tag"]  # a model's class: a token classifier has one of its own
+Activation = Literal["softmax", "sigmoid", "none"]
+Aggregation = Literal["none", "simple", "first", "average", "max"]
 Vector = NDArray[np.float32]
 POOLING_MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
 
@@ -27,6 +30,18 @@ def check_task(served: Task, wanted: Task) -> None:
 
 def normalized(vector: Vector) -> Vector:
     return vector / max(float(np.linalg.norm(vector)), 1e-12)
+
+
+def softmax(scores: NDArray[Any]) -> NDArray[np.float64]:
+    """Along the last axis."""
+    shares: NDArray[np.float64] = np.exp(scores - scores.max(axis=-1, keepdims=True), dtype=np.float64)
+    shares /= shares.sum(axis=-1, keepdims=True)
+    return shares
+
+
+def sigmoid(scores: NDArray[Any]) -> NDArray[np.float64]:
+    shares: NDArray[np.float64] = np.exp(-np.logaddexp(0, -scores.astype(np.float64)))
+    return shares
 
 
 @dataclass(frozen=True)
@@ -54,7 +69,8 @@ class Pooling:
     reads_logits: bool = False  # a causal reranker's steps take next-token logits, not hidden states
 
     labels: Sequence[str] = ()
-    activation: Literal["softmax", "sigmoid", "none"] = "none"  # from scores to probabilities
+    classifies_tokens: bool = False  # the head gives a row of scores for each token
+    activation: Activation = "none"  # from scores to probabilities
     ranks_by_raw_score: bool = False  # a cross-encoder's folder may ask for no sigmoid
     pad_id: int | None = None  # a decoder's head reads the last token that is not this one
 
@@ -62,6 +78,16 @@ class Pooling:
     default_prompt: str = ""  # a key of `prompts`
     pools_prompt: bool = True
     is_normalized: bool = False
+
+    @property
+    def head(self) -> Head:
+        return "generate" if self.reads_logits else "tag" if self.classifies_tokens else self.task
+
+    @property
+    def entailment_id(self) -> int | None:
+        """The output of an inference (NLI) model that zero-shot classification reads."""
+        entails = (n for n, label in enumerate(self.labels) if label.lower().startswith("entail"))
+        return next(entails, None) if self.width > 1 and not self.classifies_tokens else None
 
     @property
     def takes_only_pairs(self) -> bool:

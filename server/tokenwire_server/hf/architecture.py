@@ -15,10 +15,11 @@ from transformers import (
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     AutoModelForTextEncoding,
+    AutoModelForTokenClassification,
 )
 
 from tokenwire_server.api.errors import LoadError
-from tokenwire_server.api.pooling import Task
+from tokenwire_server.api.pooling import Head
 from tokenwire_server.hf.towers import without_towers
 
 log = logging.getLogger(__name__)
@@ -26,10 +27,12 @@ log = logging.getLogger(__name__)
 _OTHER_TASK = re.compile(r"For\w*(Classification|QuestionAnswering|MaskedLM|MultipleChoice|Reward|Retrieval)")
 
 
-def model_class(name: str, config: Any, trust_remote_code: bool, task: Task = "generate") -> Any:
+def model_class(name: str, config: Any, trust_remote_code: bool, task: Head = "generate") -> Any:
     """The class to load the model with. It has `from_pretrained` and `from_config`."""
     if task == "classify":
         return AutoModelForSequenceClassification
+    if task == "tag":
+        return AutoModelForTokenClassification
     if task == "embed":
         return AutoModelForTextEncoding if config.model_type in ("t5", "mt5", "umt5") else AutoModel
     saved_as = (config.architectures or [""])[0]

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from tokenwire_server.api.errors import LoadError
-from tokenwire_server.api.pooling import Task
+from tokenwire_server.api.pooling import Head
 from tokenwire_server.hf.module_tree import ModuleTree
 from tokenwire_server.hf.quantized.packed_tensor import Int4Weight
 from tokenwire_server.models.files.formats import ADVICE
@@ -63,7 +63,7 @@ def check_tensors(name: str, model: Any, report: Mapping[str, Collection[str]]) 
 
 
 def without_other_heads(
-    model: Any, report: Mapping[str, Collection[Any]], task: Task, adapter_tensors: Collection[str]
+    model: Any, report: Mapping[str, Collection[Any]], task: Head, adapter_tensors: Collection[str]
 ) -> dict[str, list[str]]:
     """A classifier's or an embedder's report, less the heads that it does not use or its adapter brings."""
     for tensor, saved, wanted in sorted(report["mismatched_keys"]):

@@ -38,7 +38,7 @@ def load_model(saved: SavedModel, reference_class: Any = None) -> Any:
     quantized = f", which is quantized with {plan.saved_format}" if plan.saved_format else ""
     # A classifier's config has the adapter's labels. Its own head may then not fit, and
     # `without_other_heads` checks that the adapter brings one.
-    labelled = {"config": model_config, "ignore_mismatched_sizes": True} if saved.head == "classify" else {}
+    labelled = {"config": model_config, "ignore_mismatched_sizes": True} if saved.has_labels else {}
     with (
         without_adapter(saved.sources.weights) as source,
         explained(f"cannot load {config.model!r}{quantized}"),

@@ -60,7 +60,7 @@ def metadata_of(
     sources, task, context, as_saved = saved.sources, saved.task, saved.context_tokens, saved.adapter
     generation = model.generation_config.to_dict() if task == "generate" else {}
     start_id, pooling = None, None
-    head_shapes = heads.head_shapes(model) if saved.head == "classify" else {}
+    head_shapes = heads.head_shapes(model) if saved.has_labels else {}
     if task != "generate":
         if adapter and adapter.config.is_prompt_learning:
             raise LoadError(f"an adapter with virtual tokens can only generate, not {task}")

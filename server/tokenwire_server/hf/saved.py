@@ -12,7 +12,7 @@ import torch
 from transformers import AutoConfig
 
 from tokenwire_server.api.errors import LoadError
-from tokenwire_server.api.pooling import Task
+from tokenwire_server.api.pooling import Head, Task
 from tokenwire_server.config.predecessor import Shape
 from tokenwire_server.config.settings import Config
 from tokenwire_server.hf.architecture import model_class, skeleton_of
@@ -51,7 +51,7 @@ class SavedModel:
     sources: CheckpointSources
     stamps: FileStamps
     task: Task
-    head: Task  # the task whose class holds the model
+    head: Head  # the task whose class holds the model
     adapter: AdapterFiles | None
     model_config: Any
     loader: Any  # the class that has `from_pretrained`
@@ -59,6 +59,11 @@ class SavedModel:
     context_tokens: int
     plan: LoadPlan
     shape: Shape | None  # None if the server cannot reload
+
+    @property
+    def has_labels(self) -> bool:
+        """Whether the model's class ends in a head with an output for each label."""
+        return self.head in ("classify", "tag")
 
 
 def open_model(sources: CheckpointSources, config: Config) -> SavedModel:
@@ -74,14 +79,22 @@ def open_model(sources: CheckpointSources, config: Config) -> SavedModel:
         raise LoadError(
             f"{config.model!r} has no tokenizer; save one there, or name its base with --base-model"
         )
+    if head == "tag" and not tokenizer.is_fast:
+        raise LoadError(f"{config.model!r} classifies tokens, and its tokenizer cannot say where they are")
     context = generation_settings.context_tokens(tokenizer, model_config, config.max_context)
     if adapter:
         check_architecture(adapter, sources.weights)
         log.info("applying the adapter %s to %s", adapter.source.location, sources.weights.location)
-        if head == "classify":
+        if task == "classify" and head != "generate":
             heads.fit_config_to_adapter(model_config, adapter, tokenizer)
     plan = _plan(loader, model_config, config)
-    shape = Shape.of(task, model_config.model_type, plan.skeleton, tokenizer) if config.adapter_root else None
+    shape = (
+        Shape.of(
+            "classify tokens" if head == "tag" else task, model_config.model_type, plan.skeleton, tokenizer
+        )
+        if config.adapter_root
+        else None
+    )
     if shape and config.predecessor:
         config.predecessor.shape.check_same(shape)
     download_weights(sources.weights)

@@ -45,7 +45,8 @@ class Encoder:
     embedding_norm: LayerNorm
     layers: Sequence[EncoderLayer]
     heads: int
-    classifier: Sequence[Dense] = ()  # applied to each input's first token; without it, all rows are given
+    classifier: Sequence[Dense] = ()  # applied to the last layer's rows
+    first_token_only: bool = False  # whether no other row of an input reaches the classifier
     # RoBERTa's positions count from after this id, and a token with this id has it as its position too.
     pad_position: int | None = None
     # MPNet's addition to attention scores, [heads, 2n + 1]. Column n + d is for a key d after its query.

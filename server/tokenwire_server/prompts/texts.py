@@ -4,15 +4,17 @@ The tokenizer's own truncation is a setting of the shared object, so threads wou
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
 from tokenwire_server.api.errors import ContextLengthError, InvalidRequestError, LoadError
+from tokenwire_server.api.limits import check_range
 from tokenwire_server.api.pooling import Pooling, TextTemplate
 from tokenwire_server.api.request import Truncation
 
+Span = tuple[int, int]  # in code points
 _PAIR_ROLES = ("query", "document")
 
 
@@ -23,14 +25,33 @@ class Encoded:
     truncated_tokens: int = 0
 
 
+@dataclass(frozen=True, slots=True)
+class Window:
+    """A text, or a part of a long one, with the span in that text of each token but the special ones."""
+
+    encoded: Encoded
+    first: int  # the index of the first token that has a span
+    spans: Sequence[Span]
+
+
 class TextEncoder:
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
 
-    def encode(self, texts: Sequence[str], budget: int, mode: Truncation, protected: int = 0) -> Encoded:
-        """One text or two. The first `protected` tokens stay, so the result may exceed the budget."""
+    def encode(
+        self,
+        texts: Sequence[str],
+        budget: int,
+        mode: Truncation,
+        protected: int = 0,
+        only_first: bool = False,
+    ) -> Encoded:
+        """One text or two. The result may exceed the budget.
+
+        That is because the first `protected` tokens stay, as does the second text if `only_first` is cut.
+        """
         # Tokenize as a batch: otherwise a pair whose second text is empty would be taken for a single text.
-        batch = self._tokenizer(*([text] for text in texts), return_special_tokens_mask=True, verbose=False)
+        batch = self.tokenizer(*([text] for text in texts), return_special_tokens_mask=True, verbose=False)
         output = {name: rows[0] for name, rows in batch.items()}
         token_ids, type_ids = output["input_ids"], output.get("token_type_ids", ())
         if len(token_ids) <= budget or mode is Truncation.REFUSE:
@@ -39,13 +60,52 @@ class TextEncoder:
         room = max(len(texts), budget - (len(token_ids) - len(body)))
         parts, sizes = [body], [room]
         if len(texts) == 2:
-            split = len(self._tokenizer.encode(texts[0], add_special_tokens=False, verbose=False))
+            split = len(self.tokenizer.encode(texts[0], add_special_tokens=False, verbose=False))
             parts, sizes = [body[:split], body[split:]], _longest_first(split, len(body) - split, room)
+            if only_first:
+                sizes = [max(1, room - len(parts[1])), len(parts[1])]
         cut = set[int]()
         for part, size in zip(parts, sizes, strict=True):
             cut.update(part[size:] if mode is Truncation.KEEP_START else part[: max(0, len(part) - size)])
         kept = [[each for n, each in enumerate(ids) if n not in cut] for ids in (token_ids, type_ids)]
         return Encoded(kept[0], kept[1], len(cut))
+
+    def windows(self, text: str, budget: int, mode: Truncation, stride: int | None) -> Iterator[Window]:
+        """The text in windows that share `stride` tokens. Without a stride it is one, as `mode` cuts it."""
+        output = self.tokenizer(
+            text, return_special_tokens_mask=True, return_offsets_mapping=True, verbose=False
+        )
+        ids, types, spans = output["input_ids"], output.get("token_type_ids", []), output["offset_mapping"]
+        body = [n for n, added in enumerate(output["special_tokens_mask"]) if not added]
+        first, end = (body[0], body[-1] + 1) if body else (0, 0)
+        room = max(1, budget - (len(ids) - len(body)))
+        if stride is not None:
+            check_range("stride", stride, 0, room - 1)
+            starts = range(first, max(end - stride, first + 1), room - stride)
+        elif mode is Truncation.REFUSE:
+            starts, room = range(first, first + 1), len(body)
+        else:
+            start = first if mode is Truncation.KEEP_START else max(first, end - room)
+            starts = range(start, start + 1)
+        for start in starts:
+            kept = slice(start, min(start + room, end))
+            framed = [each[:first] + each[kept] + each[end:] for each in (ids, types)]
+            cut = len(ids) - len(framed[0]) if stride is None else 0
+            yield Window(Encoded(framed[0], framed[1], cut), first, spans[kept])
+
+    def shortened(self, text: str, most: int, mode: Truncation) -> tuple[str, int]:
+        """The text's first or last `most` tokens, as text, and the number of the others."""
+        if not self.tokenizer.is_fast:
+            raise InvalidRequestError("", "cannot be cut to a length, since the tokenizer has no offsets")
+        output = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        if (cut := len(spans := output["offset_mapping"]) - most) <= 0:
+            return text, 0
+        if mode is Truncation.REFUSE:
+            raise ContextLengthError("", f"has {len(spans)} tokens, more than {most}, and truncation is off")
+        # Two tokens can share a character, which is then dropped.
+        if mode is Truncation.KEEP_START:
+            return text[: min(spans[most - 1][1], spans[most][0])], cut
+        return text[spans[cut - 1][1] :], cut
 
     def encode_in(
         self, template: TextTemplate, prompt: str, texts: Sequence[str], budget: int, mode: Truncation
@@ -59,7 +119,7 @@ class TextEncoder:
 
         def ids_of(contents: Sequence[str]) -> list[int]:
             text = self._render(template, prompt, contents)
-            return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+            return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
         token_ids = ids_of(texts)
         if len(token_ids) <= budget or mode is Truncation.REFUSE:
@@ -102,15 +162,15 @@ class TextEncoder:
             {"role": role, "content": [{"type": "text", "text": text}] if template.as_parts else text}
             for role, text in turns
         ]
-        text: str = self._tokenizer.apply_chat_template(
+        text: str = self.tokenizer.apply_chat_template(
             messages, chat_template=template.source, tokenize=False, **template.variables
         )
         return text
 
     def prompt_length(self, prompt: str) -> int:
         """How many of a text's tokens belong to the prompt before it, counting any start token."""
-        token_ids = self._tokenizer.encode(prompt, verbose=False) if prompt else []
-        return len(token_ids) - bool(token_ids and token_ids[-1] in self._tokenizer.all_special_ids)
+        token_ids = self.tokenizer.encode(prompt, verbose=False) if prompt else []
+        return len(token_ids) - bool(token_ids and token_ids[-1] in self.tokenizer.all_special_ids)
 
 
 def _longest_first(first: int, second: int, room: int) -> list[int]:

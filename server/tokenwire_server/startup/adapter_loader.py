@@ -112,8 +112,7 @@ class AdapterLoader:
         with explained(f"cannot load {location!r}"):
             source = Source.find(location)
             pooling = metadata.pooling
-            task = pooling.task if pooling and not pooling.reads_logits else "generate"
-            files = open_adapter(source, task, max_bytes)
+            files = open_adapter(source, pooling.head if pooling else "generate", max_bytes)
             check_architecture(files, metadata.sources.weights)
             fitted = fit_adapter(files, metadata.tree)
             updates: Updates = {}

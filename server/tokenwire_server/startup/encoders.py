@@ -62,7 +62,7 @@ def verified_encoder(
         if metadata.quantization:  # OpenVINO needs the floats, of which bitsandbytes has kept none
             checkpoint = Checkpoint(replace(config, quantize="auto"))
             placed.convert(model := checkpoint.take_model(), torch.float32)
-        encoder = read_encoder(model, checkpoint.updates, metadata.pooling.task == "classify")
+        encoder = read_encoder(model, checkpoint.updates, metadata.pooling.head)
         compare = _comparison(model, checkpoint, metadata.quantization or model.dtype)
         if gpu.is_gpu(model.device):
             return _on_gpu(encoder, compare, checkpoint, config, max_running)

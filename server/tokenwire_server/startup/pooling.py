@@ -13,6 +13,7 @@ from tokenwire_server.api.pooling import Pooling, Task
 from tokenwire_server.api.reply import Execution
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.pass_backend import PassBackend, PassRunner
+from tokenwire_server.hf.backends.onednn_linears import use_onednn
 from tokenwire_server.hf.backends.padded import PaddedModel
 from tokenwire_server.hf.checkpoint import Checkpoint
 from tokenwire_server.hf.lora.plain import ADVICE, read_plain
@@ -83,6 +84,7 @@ def start_passes(
 
 def _padded(model: Any, metadata: ModelMetadata) -> tuple[PaddedModel, str]:
     assert metadata.pooling
+    use_onednn(model.base_model)  # not on the head, which an adapter may swap
     padded, tolerance = PaddedModel(model, metadata.pooling), tolerances(model.dtype).answer
     rope_changes = rope.changes_within(model.config, metadata.context_tokens)  # with a batch's longest input
     padded.takes_padding = not rope_changes and _takes_padding(padded, metadata, tolerance)
@@ -144,12 +146,13 @@ def _own_classifier(adapter: AdapterFiles, metadata: ModelMetadata, host: Adapte
     served = metadata.pooling
     assert served
     own = heads.read_classifier(replace(metadata.sources, adapter=adapter.source), served.width)
-    if own.reads_logits != served.reads_logits:
+    if own.head != served.head:
         raise LoadError(f"the adapter has another kind of head than the served model; {ADVICE}")
     if own.reads_logits:
         return own
     pad_id = adapter.source.json("config.json").get("pad_token_id")
-    if isinstance(host, PaddedModel) and not served.modes and pad_id not in (None, host.pad_id):
+    reads_padding = not (served.modes or served.classifies_tokens)
+    if isinstance(host, PaddedModel) and reads_padding and pad_id not in (None, host.pad_id):
         raise LoadError(
             f"the adapter's pad_token_id is {pad_id}, and the served model's {host.pad_id}; {ADVICE}"
         )

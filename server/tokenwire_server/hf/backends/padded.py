@@ -83,7 +83,7 @@ class PaddedModel:
         type_ids: Sequence[Sequence[int]],
         adapter: PaddedAdapter | None,
     ) -> list[Logits]:
-        """Each input's scores, or else its hidden states. A causal reranker gives its last token's logits."""
+        """Each input's scores, or a row for each token. A causal reranker gives its last token's logits."""
         ids, mask, types = np.zeros((3, len(token_ids), max(map(len, token_ids))), np.int64)
         ids[:] = self.pad_id
         for row, (tokens, segments) in enumerate(zip(token_ids, type_ids, strict=True)):
@@ -114,6 +114,6 @@ class PaddedModel:
             else:
                 rows = output.logits if self.has_own_head else output[0]
             values: Logits = rows.float().cpu().numpy()
-        if self.has_own_head:
+        if values.ndim == 2:
             return list(values)
         return [own[: len(tokens)] for own, tokens in zip(values, token_ids, strict=True)]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenwire_server.api.errors import LoadError
-from tokenwire_server.api.pooling import Task
+from tokenwire_server.api.pooling import Head
 from tokenwire_server.models.files import formats
 from tokenwire_server.models.files.source import ADAPTER_CONFIG, ADAPTER_WEIGHT_FILES, Source
 from tokenwire_server.models.files.weight_files import parse_tensors
@@ -20,7 +20,7 @@ from tokenwire_server.models.weights.safetensors import changed_error
 _UNREPEATABLE_INITIALISERS = ("lora_ga", "corda", "pissa_niter_")
 
 
-def open_adapter(source: Source, task: Task = "generate", max_bytes: int | None = None) -> AdapterFiles:
+def open_adapter(source: Source, head: Head = "generate", max_bytes: int | None = None) -> AdapterFiles:
     """Read an adapter, and refuse one that the installed peft cannot run as it was trained."""
     with suppress(ModuleNotFoundError):  # an adapter does not need it
         bitsandbytes()
@@ -38,7 +38,8 @@ def open_adapter(source: Source, task: Task = "generate", max_bytes: int | None 
     # peft would warn and go on, giving answers that the adapter never gave.
     if unknown := [name for name, value in settings.items() if name not in known and value]:
         raise LoadError(f"{ADAPTER_CONFIG} sets {', '.join(unknown)}, which the installed peft does not know")
-    if (trained_for := settings.get("task_type")) and TASK_TYPES.get(trained_for) != task:
+    if (trained_for := settings.get("task_type")) and TASK_TYPES.get(trained_for) != head:
+        task = "classify tokens" if head == "tag" else head
         raise LoadError(f"the adapter was trained for {trained_for}, and the server's task is to {task}")
     if (initialiser := str(settings.get("init_lora_weights"))).startswith(_UNREPEATABLE_INITIALISERS):
         raise LoadError(

@@ -16,9 +16,13 @@ from tokenwire_server.models.lora.low_rank import Updates
 
 
 def decoder_pooling(model: Any, pooling: Pooling, updates: Updates | None) -> Pooling | None:
-    """The pooling of the decoder's hidden states. None for another model, or one read by its logits."""
+    """The pooling of the decoder's hidden states. None for another model, or one with another head."""
     config = model.config
-    if pooling.reads_logits or config.is_encoder_decoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if (
+        pooling.head != pooling.task
+        or config.is_encoder_decoder
+        or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    ):
         return None
     flags = [module.is_causal for module in model.base_model.modules() if hasattr(module, "is_causal")]
     if not (flags and all(flags) and getattr(config, "is_causal", True)):

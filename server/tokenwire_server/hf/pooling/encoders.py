@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tokenwire_server.api.errors import UnsupportedError
+from tokenwire_server.api.pooling import Head
 from tokenwire_server.models.encoder import Activation, Dense, Encoder, EncoderLayer, LayerNorm
 from tokenwire_server.models.lora.low_rank import Updates
 
@@ -55,7 +56,7 @@ FAMILIES = {
 }
 
 
-def read_encoder(model: Any, updates: Updates | None, classifies: bool) -> Encoder:
+def read_encoder(model: Any, updates: Updates | None, head: Head) -> Encoder:
     """The model with `updates` merged into copies of its weights. Other tensors are the model's own."""
     config, base, family = model.config, model.base_model, FAMILIES[model.config.model_type]
     if not type(model).__module__.startswith("transformers."):
@@ -90,7 +91,9 @@ def read_encoder(model: Any, updates: Updates | None, classifies: bool) -> Encod
         for layer in base.get_submodule(family.layers)
     ]
     classifier = []
-    if classifies:
+    if head == "tag":
+        classifier = [dense(model, "classifier")]
+    elif head == "classify":
         first, last = family.head
         classifier = [dense(model, first, activation=family.head_activation), dense(model, last)]
     embeddings = base.embeddings
@@ -101,6 +104,7 @@ def read_encoder(model: Any, updates: Updates | None, classifies: bool) -> Encod
         layers=layers,
         heads=config.num_attention_heads,
         classifier=classifier,
+        first_token_only=head == "classify",
         pad_position=embeddings.position_embeddings.padding_idx,
         relative_bias=_relative_bias(base) if config.model_type == "mpnet" else None,
     )

@@ -4,13 +4,13 @@ import copy
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from tokenwire_server.api.errors import LoadError
-from tokenwire_server.api.pooling import Pooling, Task, TextTemplate, Vector
+from tokenwire_server.api.pooling import Activation, Pooling, Task, TextTemplate, Vector
 from tokenwire_server.models.files.checkpoint_sources import CheckpointSources
 from tokenwire_server.models.lora.files import AdapterFiles
 from tokenwire_server.models.pooling import sentence_folder
@@ -71,7 +71,8 @@ def read_pooling(task: Task, model: Any, sources: CheckpointSources) -> Pooling:
 
 def read_classifier(sources: CheckpointSources, outputs: int) -> Pooling:
     """The labels and activations that the adapter's files give a head of that size, or else the base's."""
-    is_causal = head_task(sources, "classify") == "generate"
+    head = head_task(sources, "classify")
+    is_causal = head == "generate"
     outputs = 1 if is_causal else outputs
     base = sources.weights.json("config.json")
     own = sources.adapter.json("config.json") if sources.adapter else {}
@@ -81,8 +82,11 @@ def read_classifier(sources: CheckpointSources, outputs: int) -> Pooling:
         if own.get("id2label") and not is_causal:
             raise LoadError(f"config.json names {len(names)} labels, and the head has {outputs}")
         names = {}
+    labels = [str(names.get(str(index), f"LABEL_{index}")) for index in range(outputs)]
+    if head == "tag":
+        return Pooling("classify", outputs, labels=labels, classifies_tokens=True)
     # As in transformers' pipeline.
-    activation: Literal["softmax", "sigmoid", "none"] = "softmax"
+    activation: Activation = "softmax"
     if saved.get("problem_type") == "regression":
         activation = "none"
     elif saved.get("problem_type") == "multi_label_classification" or outputs == 1:
@@ -102,7 +106,7 @@ def read_classifier(sources: CheckpointSources, outputs: int) -> Pooling:
         task="classify",
         width=outputs,
         template=TextTemplate(),
-        labels=[str(names.get(str(index), f"LABEL_{index}")) for index in range(outputs)],
+        labels=labels,
         activation=activation,
         ranks_by_raw_score=ranks_with == "Identity",
     )

@@ -13,16 +13,17 @@ import torch
 from huggingface_hub import try_to_load_from_cache
 
 from tokenwire_server.api.errors import LoadError
-from tokenwire_server.api.pooling import Task
+from tokenwire_server.api.pooling import Head
 from tokenwire_server.models.files.source import COMPILED, Source
 
 log = logging.getLogger(__name__)
 
 PEFT_PREFIX = "base_model.model."
-TASK_TYPES: dict[str, Task] = {
+TASK_TYPES: dict[str, Head] = {
     "CAUSAL_LM": "generate",
     "SEQ_2_SEQ_LM": "generate",
     "SEQ_CLS": "classify",
+    "TOKEN_CLS": "tag",
     "FEATURE_EXTRACTION": "embed",
 }
 # Initialisers that leave the base as it is. PiSSA, OLoRA, LoftQ and their kin rewrite it on loading.

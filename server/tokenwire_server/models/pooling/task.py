@@ -4,19 +4,20 @@ import re
 from typing import cast
 
 from tokenwire_server.api.errors import LoadError
-from tokenwire_server.api.pooling import Task
+from tokenwire_server.api.pooling import Head, Task
 from tokenwire_server.models.files.checkpoint_sources import CheckpointSources
 from tokenwire_server.models.files.source import ADAPTER_CONFIG
 from tokenwire_server.models.lora.files import TASK_TYPES
 from tokenwire_server.models.pooling.sentence_folder import SETTINGS, sentence_source, transformer_settings
 
 # The heads of these classes can have a sequence classifier's names and shapes, and would load as one.
-_OTHER_HEAD = re.compile(r"\w*For(?!Sequence)\w*(Classification|QuestionAnswering|MultipleChoice)\w*")
+_OTHER_HEAD = re.compile(r"\w*For(?!Sequence|Token)\w*(Classification|QuestionAnswering|MultipleChoice)\w*")
 
 
 def find_task(sources: CheckpointSources, asked: str) -> Task:
     """`asked` is the value of --task."""
-    found = _saved_task(sources)
+    head = _saved_head(sources)
+    found = "classify" if head == "tag" else head
     name = (sources.adapter or sources.weights).location
     if asked == "generate" and found == "embed" and not sources.adapter:
         raise LoadError(f"{name!r} is a sentence-transformers embedding model, which does not generate text")
@@ -25,14 +26,16 @@ def find_task(sources: CheckpointSources, asked: str) -> Task:
     return found if asked == "auto" else cast(Task, asked)
 
 
-def head_task(sources: CheckpointSources, task: Task) -> Task:
+def head_task(sources: CheckpointSources, task: Task) -> Head:
     """The task whose transformers class holds the model. A causal reranker is a language model."""
+    if task == "classify" and _saved_head(sources) == "tag":
+        return "tag"
     source = sentence_source(sources) if task == "classify" and _adapter_task(sources) != "classify" else None
     is_causal = source and transformer_settings(source).get("transformer_task") == "text-generation"
     return "generate" if is_causal else task
 
 
-def _saved_task(sources: CheckpointSources) -> Task:
+def _saved_head(sources: CheckpointSources) -> Head:
     source = sentence_source(sources)
     if (
         source
@@ -44,10 +47,12 @@ def _saved_task(sources: CheckpointSources) -> Task:
         return task
     if "ForSequenceClassification" in _saved_as(sources):
         return "classify"
+    if "ForTokenClassification" in _saved_as(sources) and not source:
+        return "tag"
     return "embed" if source else "generate"
 
 
-def _adapter_task(sources: CheckpointSources) -> Task | None:
+def _adapter_task(sources: CheckpointSources) -> Head | None:
     return (
         TASK_TYPES.get(str(sources.adapter.json(ADAPTER_CONFIG).get("task_type")))
         if sources.adapter

@@ -14,6 +14,7 @@ class EncoderRunner(ABC):
 
     def __init__(self, encoder: Encoder) -> None:
         self.has_own_head, self._pad_position = bool(encoder.classifier), encoder.pad_position
+        self._first_token_only = encoder.first_token_only
         self._table_sizes = [len(table) for table in encoder.tables]
 
     def passes(self, lengths: Sequence[int]) -> list[range]:
@@ -29,8 +30,8 @@ class EncoderRunner(ABC):
         ):
             raise IndexError("a token, a position or a token type has no embedding")
         rows = self._rows(inputs)
-        return list(rows) if self.has_own_head else np.split(rows, inputs.starts[1:])
+        return list(rows) if self._first_token_only else np.split(rows, inputs.starts[1:])
 
     @abstractmethod
     def _rows(self, inputs: PackedInputs) -> Logits:
-        """A row of scores for each input, or else a hidden state for each token."""
+        """A row of scores for each input, or else a row of scores or a hidden state for each token."""

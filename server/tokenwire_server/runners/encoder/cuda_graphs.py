@@ -45,4 +45,4 @@ class GraphedEncoder(TorchEncoder):
             gpu.upload_into(buffer, np.pad(values, ((0, 0), (0, buffer.shape[1] - values.shape[1]))))
         with gpu.selected(self._device):
             self._replays[next(rows for rows in BUCKETS if rows >= tokens)]()
-        return self._output[: count if self.has_own_head else tokens].to("cpu", copy=True).numpy()
+        return self._output[: count if self._first_token_only else tokens].to("cpu", copy=True).numpy()

@@ -62,7 +62,7 @@ class Graph:
         x, bias = self._norm(x, encoder.embedding_norm), self._attention_bias()
         for layer in encoder.layers:
             mixed = self._attention(self._linear(x, layer.qkv), bias, layer.output.weight.shape[1])
-            if encoder.classifier and layer is encoder.layers[-1]:  # no other row reaches the scores
+            if encoder.first_token_only and layer is encoder.layers[-1]:  # no other row reaches the scores
                 x, mixed = (ops.gather(rows, self._starts, 0) for rows in (x, mixed))
             x = self._norm(ops.add(self._linear(mixed, layer.output), x), layer.attention_norm)
             x = self._norm(ops.add(self._linear(self._linear(x, layer.up), layer.down), x), layer.mlp_norm)

@@ -54,7 +54,7 @@ class TorchEncoder(EncoderRunner):
         x = _norm(sum(reversed(others), x), encoder.embedding_norm)
         for layer in encoder.layers:
             mixed = self._attend(self._linear(x, layer.qkv), spans, encoder.heads, encoder.relative_bias)
-            if encoder.classifier and layer is encoder.layers[-1]:  # no other row reaches the scores
+            if encoder.first_token_only and layer is encoder.layers[-1]:  # no other row reaches the scores
                 x, mixed = x.index_select(0, spans[0]), mixed.index_select(0, spans[0])
             x = _norm(self._linear(mixed, layer.output) + x, layer.attention_norm)
             x = _norm(self._linear(self._linear(x, layer.up), layer.down) + x, layer.mlp_norm)

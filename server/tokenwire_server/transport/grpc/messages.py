@@ -236,6 +236,7 @@ def write_info(info: ModelInfo, models: ServedModels[ModelCard]) -> pb.GetModelI
         for name in ("default_sampling", "default_output", "eos_token_ids"):
             response.ClearField(name)
         response.labels.extend(pooling.labels)
+        response.classifies_tokens = pooling.classifies_tokens
         response.embedding_dimensions = 0 if pooling.labels else pooling.width
         response.embedding_prompts.update(pooling.prompts)
     return response

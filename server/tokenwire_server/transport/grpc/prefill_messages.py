@@ -1,7 +1,8 @@
 """Converts the messages of Score, Classify and Embed."""
 
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
+from typing import Any
 
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_server.api import prefill as core
@@ -19,18 +20,39 @@ def read_score(call: GrpcCall, message: pb.ScoreRequest) -> core.ScoreRequest:
 
 
 def read_classify(call: GrpcCall, message: pb.ClassifyRequest) -> core.PoolRequest:
-    truncation = messages.read_truncation(message.truncation)
-    return core.PoolRequest(messages.read_envelope(call, message), _read_inputs(message.inputs), truncation)
+    return replace(
+        _read_pooling(call, message, "stride"),
+        activation=_read_choice(message, "activation"),
+        candidate_labels=list(message.candidate_labels) or None,
+        hypothesis_template=message.hypothesis_template or None,
+        multi_label=message.multi_label or None,
+        aggregation=_read_choice(message, "aggregation"),
+        ignore_labels=list(message.ignore_labels.values) if message.HasField("ignore_labels") else None,
+    )
 
 
 def read_embed(call: GrpcCall, message: pb.EmbedRequest) -> core.PoolRequest:
+    return _read_pooling(call, message, "prompt_name", "dimensions", "normalize")
+
+
+def _read_pooling(
+    call: GrpcCall, message: pb.ClassifyRequest | pb.EmbedRequest, *optional: str
+) -> core.PoolRequest:
+    values = {field.name: value for field, value in message.ListFields()}
     return core.PoolRequest(
         messages.read_envelope(call, message),
         _read_inputs(message.inputs),
         messages.read_truncation(message.truncation),
-        message.prompt_name if message.HasField("prompt_name") else None,
-        message.dimensions if message.HasField("dimensions") else None,
+        **{name: values[name] for name in ("max_text_tokens", *optional) if name in values},
     )
+
+
+def _read_choice(message: pb.ClassifyRequest, name: str) -> Any:
+    """An enum field's value without its prefix and in lower case, or None if it is unspecified."""
+    number, choices = getattr(message, name), getattr(pb, name.title())
+    if number not in choices.values():
+        raise InvalidRequestError(name, f"{number} is not a known value")
+    return choices.Name(number).partition("_")[2].lower() if number else None
 
 
 def _read_candidate(field: str, candidate: pb.Candidate) -> core.Candidate:
@@ -81,13 +103,15 @@ def write_scores(results: core.Results[core.CandidateScore]) -> pb.ScoreResponse
 def write_classifications(results: core.Results[core.Pooled]) -> pb.ClassifyResponse:
     response = pb.ClassifyResponse(labels=results.items[0].labels, summary=_write_summary(results.summary))
     for each in results.items:
-        response.classifications.add(
+        classification = response.classifications.add(
             label=each.label,
             probabilities=each.probabilities,
-            scores=each.values.tolist(),
+            scores=each.values.tolist() if each.values.ndim == 1 else (),
             token_count=each.token_count,
             truncated_tokens=each.truncated_tokens,
         )
+        for entity in each.entities:
+            classification.entities.add(**entity._asdict())
     return response
 
 
