@@ -15,14 +15,13 @@ from benchmarks.harness.systems import tokenwire_server
 from benchmarks.real_work import random_prompts
 from benchmarks.real_work.callers import Ask, ask_tokenwire, take_turn
 from benchmarks.real_work.cell import OURS, PLAIN, Cell, require_same_bits
-from benchmarks.real_work.peer import MODES, serve_peer
+from benchmarks.real_work.peer import modes, serve_peer
 from benchmarks.real_work.tables import tables
 from benchmarks.real_work.tasks import TASKS
-from benchmarks.real_work.tasks.task import Task
+from benchmarks.real_work.tasks.task import Example, Task
 
 _BASE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _RANDOM = "random-prompts"
-_WARM_UP_REQUESTS = 8
 _LOGPROB_REQUESTS = 4
 _FEWEST_REQUESTS = 4
 
@@ -46,26 +45,34 @@ def _measure(task: Task, options: argparse.Namespace) -> Iterator[Cell]:
         for name, flags in ((OURS, ()), (PLAIN, ("--speculation", "off"))):
             server = stack.enter_context(tokenwire_server(str(adapter), "--quantize", "int8", *flags))
             clients[name] = stack.enter_context(tokenwire.Client(server.address))
-        systems: dict[str, Ask] = {name: partial(ask_tokenwire, each, task) for name, each in clients.items()}
-        slots = max(*options.callers, _WARM_UP_REQUESTS)
-        for mode in options.peer_modes:
-            systems[mode] = stack.enter_context(serve_peer(options.peers, gguf, task, slots, MODES[mode]))
-
-        warm_up = list(islice(unseen, _WARM_UP_REQUESTS))
-        for ask in systems.values():
-            take_turn(ask, warm_up, len(warm_up))
         for callers in options.callers:
-            cell = Cell(callers)
-            for _ in range(options.rounds):
-                examples = list(islice(unseen, max(_FEWEST_REQUESTS, options.requests_a_caller * callers)))
-                turns = cell.run_round(systems, examples)
-                times = ", ".join(f"{name} {figure(turn.seconds)} s" for name, turn in turns.items())
-                print(f"{task.name}, {len(examples)} requests from {callers}: {times}", file=sys.stderr)
+            # The peer starts anew with a slot for each caller. A new salt makes tokenwire forget as much.
+            ask = partial(ask_tokenwire, cache_salt=str(callers))
+            systems: dict[str, Ask] = {name: partial(ask, client, task) for name, client in clients.items()}
+            with ExitStack() as peers:
+                for mode, each in modes(callers).items():
+                    systems[mode] = peers.enter_context(serve_peer(options.peers, gguf, task, callers, each))
+                cell = _run_cell(task, systems, unseen, callers, options)
             yield cell
 
         sample = list(islice(unseen, _LOGPROB_REQUESTS))
-        asks = (partial(ask_tokenwire, client, task, top_logprobs=3) for client in clients.values())
-        require_same_bits(sample, *(take_turn(ask, sample, 1).replies for ask in asks))
+        asks = (partial(ask, client, task, top_logprobs=3) for client in clients.values())
+        require_same_bits(sample, *(take_turn(each, sample, 1).replies for each in asks))
+
+
+def _run_cell(
+    task: Task, systems: dict[str, Ask], unseen: Iterator[Example], callers: int, options: argparse.Namespace
+) -> Cell:
+    warm_up = list(islice(unseen, options.warm_up))
+    for ask in systems.values():
+        take_turn(ask, warm_up, callers)
+    cell = Cell(callers)
+    for _ in range(options.rounds):
+        examples = list(islice(unseen, max(_FEWEST_REQUESTS, options.requests_a_caller * callers)))
+        turns = cell.run_round(systems, examples)
+        times = "; ".join(f"{name} {figure(turn.seconds)} s" for name, turn in turns.items())
+        print(f"{task.name}, {len(examples)} requests from {callers}: {times}", file=sys.stderr)
+    return cell
 
 
 def _log_line(task: str, cell: Cell) -> str:
@@ -85,7 +92,7 @@ def main() -> None:
     parser.add_argument("--callers", type=int, nargs="+", default=[1, 8, 32])
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--requests-a-caller", type=int, default=1, help="in a round")
-    parser.add_argument("--peer-modes", nargs="+", choices=MODES, default=list(MODES))
+    parser.add_argument("--warm-up", type=int, default=8, help="the requests before a cell is timed")
     parser.add_argument("--random-model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--random-seconds", type=float, default=25, help="for each number of callers")
     options = parser.parse_args()

@@ -49,17 +49,15 @@ def _tool_fields(task: Task) -> dict[str, Any]:
     )
 
 
-def ask_tokenwire(
-    client: tokenwire.Client, task: Task, example: Example, top_logprobs: int | None = None
-) -> Reply:
+def ask_tokenwire(client: tokenwire.Client, task: Task, example: Example, **options: Any) -> Reply:
     stream = client.stream(
         messages=task.messages(example),
         temperature=0,
         repetition_penalty=task.repetition_penalty,
         max_new_tokens=task.max_new_tokens,
         json_schema=task.schema,
-        top_logprobs=top_logprobs,
         **_tool_fields(task),
+        **options,
     )
     chunks = list(stream)
     calls = [call_text(call.name, call.arguments) for chunk in chunks for call in chunk.tool_calls]
