@@ -38,7 +38,7 @@ class Matrix(Structure):
 
 
 class LowRank(Structure):
-    _fields_ = _all(Matrix, "down up") + _all(c_void_p, "gain shift")
+    _fields_ = _all(Matrix, "up") + _all(c_void_p, "down gain shift") + _all(c_int32, "depth")
 
 
 class Norm(Structure):

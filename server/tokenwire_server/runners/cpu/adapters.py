@@ -19,15 +19,16 @@ class PackedAdapter:
             parts = [(base.numbers[part], part.rows()) for part in base.parts[path]]
             each = map(LowRank, update.down, update.up) if update.is_stacked else [update]
             for expert, own in enumerate(each):
-                down = self._packer.matrix(own.down, whole_strips=False)  # a fused layer's parts share it
+                down = self._packer.by_vectors(own.down)  # a fused layer's parts share it
                 for number, rows in parts:
                     self.table[number + expert] = self._entry(down, own, rows)
 
-    def _entry(self, down: abi.Matrix, update: LowRank, rows: slice | list[int]) -> abi.LowRank:
+    def _entry(self, down: int, update: LowRank, rows: slice | list[int]) -> abi.LowRank:
         packer = self._packer
         up = packer.matrix(update.up[rows])
         return abi.LowRank(
             down=down,
+            depth=update.down.shape[1],
             up=up,
             gain=None if update.gain is None else packer.floats(update.gain[rows], up.outputs),
             shift=None if update.shift is None else packer.floats(update.shift[rows], up.outputs),

@@ -41,9 +41,9 @@ class Packer:
         copy[: values.numel()] = values.flatten()
         return copy.data_ptr()
 
-    def matrix(self, weight: Tensor, whole_strips: bool = True) -> abi.Matrix:
+    def matrix(self, weight: Tensor) -> abi.Matrix:
         """Pack [outputs, depth] weights as csrc/linear/panel.h describes."""
-        step = (4 if whole_strips else 2) * self._library.tokenwire_lanes()
+        step = 4 * self._library.tokenwire_lanes()
         matrix = abi.Matrix(
             outputs=-(-len(weight) // step) * step,
             depth=weight.shape[1] * (2 if weight.dtype in _NIBBLE_PAIRS else 1),
@@ -55,6 +55,11 @@ class Packer:
             self._library.tokenwire_pack(matrix, rows.data_ptr(), len(rows), torch.get_num_threads())
         )
         return matrix
+
+    def by_vectors(self, weight: Tensor) -> int:
+        """The address of [outputs, depth] weights as float32 [vectors of outputs, depth, lanes]."""
+        lanes = self._library.tokenwire_lanes()
+        return self.floats(pad(weight, (0, 0, 0, -len(weight) % lanes)).unflatten(0, (-1, lanes)).mT)
 
     def quantized(self, parts: Quantized, in_float32: bool) -> abi.Matrix:
         matrix = self.matrix(parts.codes)

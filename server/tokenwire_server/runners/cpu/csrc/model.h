@@ -33,9 +33,11 @@ constexpr int32_t kNoLinear = -1;
 // One adapter's change to one linear layer; see LowRank in low_rank.py. An adapter is an array of these,
 // in the order of Model::linears.
 struct LowRank {
-  Matrix down, up;  // float32; `down` is padded to panels only, and is null in a layer that is left alone
+  Matrix up;  // float32; its depth is the rank
+  const float* down;  // [vectors of the rank][depth][kLanes]; null in a layer that is left alone
   const float* gain;
   const float* shift;
+  int32_t depth;
 };
 
 // The rest of the model is models/spec.py, with tensors in place of their names.

@@ -61,7 +61,7 @@ class Linears {
     groups_.assign(groups.begin(), groups.end());
     rows_ = groups.back().first + groups.back().count;
     max_rank_ = max_rank;
-    rank_stride_ = round_up(max_rank, kPanel);
+    rank_stride_ = round_up(max_rank, kLanes);
     adapters_.resize(rows_);
     segments_.clear();
     for (RowGroup& group : groups_) {
@@ -116,7 +116,7 @@ class Linears {
     linear(matrices_[current_[slot] + group.expert], strip, inputs_.from(group.first), group.count, out);
     for (const LoraSegment& segment : std::span(segments_).subspan(group.first_segment, group.segment_count)) {
       const LowRank& update = segment.updates[current_[slot]];
-      if (!update.down.weights) continue;
+      if (!update.down) continue;
       project_up(update, strip, reduced_.from(segment.first, reduced_slot(segment, slot) * rank_stride_),
                  segment.count, out.from(segment.first - group.first));
     }
@@ -136,7 +136,7 @@ class Linears {
   // The parts of a fused layer share their `down`, so the first of them projects for the rest.
   int reduced_slot(const LoraSegment& segment, int slot) const {
     int first = 0;
-    while (segment.updates[current_[first]].down.weights != segment.updates[current_[slot]].down.weights) ++first;
+    while (segment.updates[current_[first]].down != segment.updates[current_[slot]].down) ++first;
     return first;
   }
 

@@ -5,16 +5,18 @@
 
 namespace tokenwire {
 
-// A rank is often narrower than a strip, so this goes by panels.
+constexpr int kDownTileRows = 8;  // a tile of one vector needs this many sums to keep the multipliers busy
+
+// The usual ranks fill one vector at most, so this goes by vectors: a panel would be half padding.
 inline void project_down(const LowRank& update, Rows x, int rows, Rows reduced) {
-  for (int index = 0; index < update.down.outputs / kPanel; ++index) {
-    const Panels panel(update.down, FloatFormat<float>(update.down), index);
+  for (int column = 0; column < update.up.depth; column += kLanes) {
+    const float* const down = update.down + size_t(column) * update.depth;
     const auto weights = [&](size_t k, int, Bits* w) TW_LAMBDA_INLINE {
-      __builtin_prefetch(panel.address(k, 0) + kPrefetchBytes);
-      for (int v = 0; v < 2; ++v) w[v] = panel.operand<Float32Dot>(k, 0, v);
+      __builtin_prefetch(down + k * kLanes + 2 * kPrefetchBytes / sizeof(float));
+      w[0] = read<Bits>(down + k * kLanes);
     };
-    for_row_tiles(rows, [&](size_t first, auto count) {
-      multiply_tile<count, 2, 1>(x.from(first), update.down.depth, weights, reduced.from(first, index * kPanel));
+    for_row_tiles<kDownTileRows>(rows, [&](size_t first, auto count) {
+      multiply_tile<count, 1, 1>(x.from(first), update.depth, weights, reduced.from(first, column));
     });
   }
 }
