@@ -17,13 +17,15 @@ from tokenwire_server.models.files.source import Source
 from tokenwire_server.models.lora.low_rank import BaseLayer, LowRank, Updates
 from tokenwire_server.prompts.vocabulary import size_of
 from tokenwire_server.runners.torch.adapters import AdapterRoom
+from tokenwire_server.runners.torch.mtp import TorchHead
 from tokenwire_server.runners.torch.runner import TorchRunner
 from tokenwire_server.startup.candidates import Candidate, candidate_of
-from tokenwire_server.startup.capacity import Capacity, plan_capacity
+from tokenwire_server.startup.capacity import Capacity
 from tokenwire_server.startup.comparison import Comparison, Expected
+from tokenwire_server.startup.draft import Draft, load_head
 from tokenwire_server.startup.gpu.dtype import use_float16_if_safe
 from tokenwire_server.startup.gpu.memory import room_for_cache
-from tokenwire_server.startup.runners import VerifiedRunner, build_compared
+from tokenwire_server.startup.runners import VerifiedRunner, allocate, build_compared
 
 log = logging.getLogger(__name__)
 
@@ -70,14 +72,26 @@ def _build_with_fallback(candidate: Candidate, config: Config) -> VerifiedRunner
             started, features = start(use_kernels=True), "Triton kernels"
     if fallbacks:
         gc.collect()  # from Python 3.12 on, a cycle in the traceback holds the failed runner's weights
-    runner, comparison, capacity = started or start(use_kernels=False)
+    runner, comparison, capacity, draft = started or start(use_kernels=False)
     if started and config.cuda_graphs == "auto":
         from tokenwire_server.startup.gpu.graphs import capture_graphs  # it needs Triton
 
         runner.graphs = capture_graphs(runner, comparison, capacity, partial(optional, flag="--cuda-graphs"))
         features += " and CUDA graphs" if runner.graphs else ""
     title, served = f"torch runner with {features}", comparison.adapters[0]
-    return VerifiedRunner(runner, title, candidate.dtype, capacity, served, gpus=gpus, fallbacks=fallbacks)
+    draft_model = (
+        draft.timed_beside(runner, served) if draft else None
+    )  # against the graphs, if there are any
+    return VerifiedRunner(
+        runner,
+        title,
+        candidate.dtype,
+        capacity,
+        served,
+        gpus=gpus,
+        fallbacks=fallbacks,
+        draft_model=draft_model,
+    )
 
 
 def _start(
@@ -86,8 +100,8 @@ def _start(
     adapters: Sequence[Updates | None],
     expected: Sequence[Expected],
     use_kernels: bool,
-) -> tuple[TorchRunner, Comparison, Capacity]:
-    """A runner that has matched transformers and has its cache, and the comparison for its graphs."""
+) -> tuple[TorchRunner, Comparison, Capacity, Draft | None]:
+    """A compared runner with its cache, the comparison for its graphs, and its head."""
     metadata, context = candidate.checkpoint.metadata, candidate.checkpoint.metadata.context_tokens
     if use_kernels and not all(map(gpu.is_ampere_or_newer, candidate.checkpoint.devices)):
         raise UnsupportedError("the card is older than Ampere")
@@ -104,13 +118,15 @@ def _start(
     comparison = Comparison((expected[0], placed[0]), (expected[1], placed[-1]))
     if use_kernels and config.cuda_graphs == "auto":
         comparison = comparison.on_own_logits(runner)
+    new_head = partial(TorchHead, runner, kernel_context=context if use_kernels else 0)
+    draft = load_head(config, candidate.checkpoint, candidate.dtype, new_head)
     room, context = room_for_cache(runner, config, context, placed[-1], candidate.checkpoint.memory_advice)
     cache_room = max(0, room - _named_bytes(config))
-    capacity = plan_capacity(config, runner.cache_spec, context, cache_room, metadata.bidirectional_tokens)
-    runner.allocate(capacity.block_count, capacity.state_count, capacity.window_count)
-    taken = capacity.kv_bytes(runner.cache_spec) + capacity.state_count * runner.cache_spec.state_bytes
+    capacity, draft = allocate(runner, draft, config, context, metadata, cache_room)
+    spec = draft.added_to(runner.cache_spec) if draft else runner.cache_spec
+    taken = capacity.kv_bytes(spec) + capacity.state_count * spec.state_bytes
     runner.adapter_room = AdapterRoom(room * (1 - _SPARE_FRACTION) - taken)
-    return runner, comparison, capacity
+    return runner, comparison, capacity, draft
 
 
 def _named_tensors(config: Config) -> Iterator[tuple[str, torch.Size]]:
