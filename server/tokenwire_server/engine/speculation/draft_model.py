@@ -4,7 +4,6 @@ The draft model's cache uses the served model's block numbers, so one KVCache ma
 a draft is likely to pay, and so costs a busy server nothing. No mistake here can change a reply.
 """
 
-import logging
 import math
 from collections.abc import Mapping
 
@@ -15,8 +14,6 @@ from tokenwire_server.decoding.sampler_io import Draws, settings_of
 from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, Runner, Span, StepLogits
 from tokenwire_server.engine.sequence import Sequence
 from tokenwire_server.engine.speculation.draft import Draft, Reserve
-
-log = logging.getLogger(__name__)
 
 _CATCH_UP_TOKENS = 256  # in one step, so that a long prompt pauses no stream for long
 
@@ -48,12 +45,7 @@ class DraftModel:
     ) -> dict[Sequence, Draft]:
         wanted = {s: min(count, self._useful_tokens(s, least_chance)) for s, count in most.items()}
         most = {sequence: count for sequence, count in wanted.items() if count and reserve(sequence, count)}
-        try:
-            self._propose({sequence: most[sequence] for sequence in self._caught_up([*most])}, least_chance)
-        except Exception as error:
-            log.warning("the draft model failed with %s, and guesses no more for those calls", type(error))
-            for sequence in most:
-                sequence.draft_state.give_up()
+        self._propose({sequence: most[sequence] for sequence in self._caught_up([*most])}, least_chance)
         return {sequence: sequence.draft_state.likely(least_chance) for sequence in most}
 
     def _useful_tokens(self, sequence: Sequence, least_chance: float) -> int:

@@ -1,7 +1,5 @@
 """The draft model's state for one sequence: its latest draft tokens, and their acceptance rate."""
 
-import math
-
 from tokenwire_server.engine.speculation.draft import BEST_CHANCE, Draft
 
 _FIRST_CHANCE, _FIRST_CONFIDENCE = 0.6, 0.5
@@ -48,8 +46,5 @@ class DraftState:
 
     def likely(self, least_chance: float) -> Draft:
         """The draft tokens that are likely enough to be worth a row of the served model's step."""
-        count = sum(chance > least_chance for chance in self._chances[: len(self.tokens)])
+        count = sum(chance > least_chance for chance in self._chances)
         return Draft(self.tokens[:count], self._chances[:count])
-
-    def give_up(self) -> None:
-        self.tokens, self._chance = [], math.nan  # NaN fails every threshold, so drafting never resumes
