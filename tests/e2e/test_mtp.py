@@ -10,7 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.devices import PATHS
 from tests.support.models.families import random_family_model, random_lora
+from tests.support.models.fp8 import BLOCKS, quantized
 from tests.support.models.heads import FILE, Head
+from tests.support.models.int4 import edit_quantization
 from tests.support.models.tokenizers import byte_level
 from tests.support.server import Server
 from tokenwire_server.startup import draft
@@ -43,6 +45,18 @@ def saved(tmp_path_factory):
     file = shutil.copytree(bare, release) / "model.safetensors"
     save_file(load_file(file) | head.tensors(), file, {"format": "pt"})
     return bare, reply, release, head
+
+
+def test_a_head_in_fp8_drafts_too(saved, tmp_path):
+    bare, expected, _, head = saved
+    folder, tensors = shutil.copytree(bare, tmp_path / "fp8"), head.tensors()
+    for name in [name for name in tensors if name.endswith(("_proj.weight", "fc.weight"))]:
+        tensors[name], tensors[f"{name}_scale_inv"], _ = quantized(tensors[name], BLOCKS["weight_block_size"])
+    save_file(tensors, folder / FILE)
+    edit_quantization(folder, **BLOCKS)
+    reply, steps = reply_and_steps(folder)
+    assert reply == expected
+    assert steps < NEW_TOKENS / 2
 
 
 @pytest.mark.parametrize("way", ["its own", "adapter", "flag", "card's folder", "card's cached hub id"])

@@ -19,6 +19,7 @@ from tokenwire_server.hf.metadata import ModelMetadata
 from tokenwire_server.models import gpu
 from tokenwire_server.models.families.mtp import HeadSpec, describe_head
 from tokenwire_server.models.files.head_folders import head_folders
+from tokenwire_server.models.files.source import Source
 from tokenwire_server.models.spec import ModelSpec
 from tokenwire_server.models.weights import Weights
 from tokenwire_server.models.weights.mtp import head_tensors, read_head
@@ -76,7 +77,10 @@ def load_head(
             )
             return None
         name, tensors = found
-        weights = read_head(head, tensors, dtype, next(iter(checkpoint.devices)))
+        quantization = (
+            Source(str(tensors[0].path.parent)).json("config.json").get("quantization_config") or {}
+        )
+        weights = read_head(head, tensors, dtype, next(iter(checkpoint.devices)), quantization)
         size = sum(math.prod(tensor.shape) for tensor in tensors) * dtype.itemsize
         if 2 * size > available_memory():  # a tensor is held twice while it is packed
             raise UnsupportedError(f"its {size / 2**20:.0f} MiB need more memory than is free")

@@ -1,9 +1,9 @@
 """Reads a multi-token head's tensors, which transformers skips."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models.families.mtp import HeadSpec
 from tokenwire_server.models.families.validation import shapes_of
 from tokenwire_server.models.spec import Vector
-from tokenwire_server.models.weights import Entry, Weights, dense
+from tokenwire_server.models.weights import Entry, Weights, dense, fp8
 from tokenwire_server.models.weights.reader import Outline, read_weights
 from tokenwire_server.models.weights.safetensors import SavedTensor
 
@@ -24,9 +24,13 @@ def head_tensors(head: HeadSpec, tensors: Iterable[SavedTensor]) -> list[SavedTe
 
 
 def read_head(
-    head: HeadSpec, tensors: list[SavedTensor], dtype: torch.dtype, device: torch.device
+    head: HeadSpec,
+    tensors: list[SavedTensor],
+    dtype: torch.dtype,
+    device: torch.device,
+    quantization: Mapping[str, Any],
 ) -> Weights:
-    """Raises UnsupportedError if a tensor is missing or of another shape."""
+    """`quantization` is from the release's config.json. Raises UnsupportedError if a tensor does not fit."""
     spec, joined, saved = head.spec, head.spec.hidden_input, {tensor.name for tensor in tensors}
     assert joined
     halves, width = (joined.token.path, joined.hidden.path), spec.embedding.width
@@ -35,7 +39,7 @@ def read_head(
     for path, shape in (shapes_of(spec) | {joined.path: (width, 2 * width)}).items():
         is_stack = len(shape) == 3
         name = path if is_stack or path in vectors else f"{path}.weight"
-        is_linear = path in linears and not is_stack
+        is_linear = (path in linears or path == joined.path) and not is_stack
         entry = Entry(shape, torch.float32 if path in vectors else dtype, _unreadable, "", is_linear)
         if not path.startswith(head.prefix):
             shared[name] = entry
@@ -45,7 +49,9 @@ def read_head(
                 own[f"{path}.bias"] = Entry(shape[:1], dtype, _unreadable)
     # Tensors may be left over: GLM's head has copies of the embedding and the LM head.
     wanted, decoder = Weights(own, dtype, frozenset()), head.prefix.partition(".")[0]
-    weights = read_weights(tensors, Outline(wanted, decoder, "", lambda _: True, "", {}, dtype), device)
+    kind = fp8.KIND if fp8.scheme_of(quantization) else ""
+    outline = Outline(wanted, decoder, "", lambda _: True, kind, quantization, dtype)
+    weights = read_weights(tensors, outline, device)
     entries = {**weights.entries, **shared}
     whole = entries.pop(f"{joined.path}.weight")
     for index, path in enumerate(halves):
