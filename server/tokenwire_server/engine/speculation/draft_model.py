@@ -6,6 +6,7 @@ a draft is likely to pay, and so costs a busy server nothing. No mistake here ca
 
 import math
 from collections.abc import Mapping
+from itertools import takewhile
 
 import numpy as np
 
@@ -43,10 +44,19 @@ class DraftModel:
     def draft(
         self, most: Mapping[Sequence, int], least_chance: float, reserve: Reserve
     ) -> dict[Sequence, Draft]:
-        wanted = {s: min(count, self._useful_tokens(s, least_chance)) for s, count in most.items()}
+        """A placeholder cannot be followed, so that sequence gets only a forecast."""
+        forecasts = {s: self._forecast(s, count, least_chance) for s, count in most.items() if s.awaits_token}
+        wanted = {s: min(most[s], self._useful_tokens(s, least_chance)) for s in most if not s.awaits_token}
         most = {sequence: count for sequence, count in wanted.items() if count and reserve(sequence, count)}
         self._propose({sequence: most[sequence] for sequence in self._caught_up([*most])}, least_chance)
-        return {sequence: sequence.draft_state.likely(least_chance) for sequence in most}
+        return forecasts | {sequence: sequence.draft_state.likely(least_chance) for sequence in most}
+
+    def _forecast(self, sequence: Sequence, most: int, least_chance: float) -> Draft:
+        """What a draft would gain, less its own cost. If that pays, the engine stops running ahead."""
+        rate = sequence.draft_state.begin_step(sequence.tokens[:-1])
+        gains = (rate**depth - self._cost for depth in range(1, most + 1))
+        chances = [*takewhile(lambda gain: gain > least_chance, gains)]
+        return Draft([0] * len(chances), chances)
 
     def _useful_tokens(self, sequence: Sequence, least_chance: float) -> int:
         """The most draft tokens for the sequence in this step; 0 if even one is unlikely to pay."""

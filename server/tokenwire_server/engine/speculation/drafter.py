@@ -83,8 +83,8 @@ def _limits(step: list[Work], budget: int, cache: KVCache) -> dict[Sequence, int
 
 
 def _has_run(sequence: Sequence) -> bool:
-    """Whether the served model has computed all but the last token, and that is known. A head needs both."""
-    return sequence.tokens_to_compute == 1 + sequence.recomputed and not sequence.awaits_token
+    """Whether the served model has computed all but the last token, as a head needs."""
+    return sequence.tokens_to_compute == 1 + sequence.recomputed
 
 
 def _expected(draft: Draft | None) -> float:
