@@ -27,8 +27,8 @@ def _cheap_drafts(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "tokenwire_server")
 
 
-def reply_and_steps(folder, *flags):
-    with Server(folder, *PATHS["native"], *flags) as server, server.steps() as steps:
+def reply_and_steps(folder, *flags, path="native"):
+    with Server(folder, *PATHS[path], *flags) as server, server.steps() as steps:
         reply = server.client.generate(PROMPT, max_new_tokens=NEW_TOKENS, temperature=0, top_logprobs=1)
     return (reply.token_ids, reply.logprobs), steps.count
 
@@ -45,6 +45,13 @@ def saved(tmp_path_factory):
     file = shutil.copytree(bare, release) / "model.safetensors"
     save_file(load_file(file) | head.tensors(), file, {"format": "pt"})
     return bare, reply, release, head
+
+
+def test_the_plain_torch_runner_drafts_too(saved):
+    _, (expected, _), release, _ = saved
+    (token_ids, _), steps = reply_and_steps(release, path="torch")
+    assert token_ids == expected
+    assert steps < NEW_TOKENS / 2
 
 
 def test_a_head_in_fp8_drafts_too(saved, tmp_path):

@@ -1,7 +1,6 @@
 """Loads the --draft-model or the served model's multi-token head, and times it beside the served model."""
 
 import logging
-import math
 import timeit
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,7 +18,6 @@ from tokenwire_server.hf.metadata import ModelMetadata
 from tokenwire_server.models import gpu
 from tokenwire_server.models.families.mtp import HeadSpec, describe_head
 from tokenwire_server.models.files.head_folders import head_folders
-from tokenwire_server.models.files.source import Source
 from tokenwire_server.models.spec import ModelSpec
 from tokenwire_server.models.weights import Weights
 from tokenwire_server.models.weights.mtp import head_tensors, read_head
@@ -72,16 +70,13 @@ def load_head(
         if not (found := _find_head(head, metadata)):
             log.info(
                 "no drafts from a multi-token head: the model has no %s* tensors, which transformers does "
-                "not save. --base-model can name a release on this machine that has them",
+                "not save. --base-model can name the release that has them",
                 head.prefix,
             )
             return None
         name, tensors = found
-        quantization = (
-            Source(str(tensors[0].path.parent)).json("config.json").get("quantization_config") or {}
-        )
-        weights = read_head(head, tensors, dtype, next(iter(checkpoint.devices)), quantization)
-        size = sum(math.prod(tensor.shape) for tensor in tensors) * dtype.itemsize
+        weights = read_head(head, tensors, dtype, next(iter(checkpoint.devices)))
+        size = sum(tensor.end - tensor.start for tensor in tensors)
         if 2 * size > available_memory():  # a tensor is held twice while it is packed
             raise UnsupportedError(f"its {size / 2**20:.0f} MiB need more memory than is free")
         runner = new_runner(head.spec, weights)
@@ -89,12 +84,12 @@ def load_head(
         gpu.check_usable(checkpoint.devices)
         log.warning("no drafts from the multi-token head, because %s", cause_of(error))
         return None
-    log.info("drafting with the multi-token head of %r, which has %.0f MiB of weights", name, size / 2**20)
+    log.info("drafting with the multi-token head of %r, which is saved in %.0f MiB", name, size / 2**20)
     return Draft(runner, metadata.vocabulary_rows, metadata.context_tokens, is_head=True)
 
 
 def _find_head(head: HeadSpec, metadata: ModelMetadata) -> tuple[str, list[SavedTensor]] | None:
-    for name, folder in head_folders(metadata.sources):
+    for name, folder in head_folders(metadata.sources, head.prefix):
         # Tools that put a head back often give it a file that the index does not list.
         if tensors := head_tensors(head, saved_tensors(sorted(folder.glob("*.safetensors")))):
             return name, tensors

@@ -20,6 +20,7 @@ from tokenwire_server.models.weights import int4
 from tokenwire_server.runners.cpu import build
 from tokenwire_server.runners.cpu import runner as native
 from tokenwire_server.runners.cpu.mtp import NativeHead
+from tokenwire_server.runners.torch.mtp import TorchHead
 from tokenwire_server.runners.torch.runner import TorchRunner
 from tokenwire_server.startup.candidates import Candidate, SpecCandidate, candidate_of
 from tokenwire_server.startup.capacity import Capacity, plan_capacity
@@ -141,8 +142,10 @@ def build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
         [expected, expected.shortened()],
     )
     metadata = checkpoint.metadata
-    capacity, _ = allocate(runner, None, config, metadata.context_tokens, metadata)
-    return VerifiedRunner(runner, "torch runner", candidate.dtype, capacity, adapter)
+    draft = load_head(config, checkpoint, candidate.dtype, partial(TorchHead, runner))
+    capacity, draft = allocate(runner, draft, config, metadata.context_tokens, metadata)
+    draft_model = draft.timed_beside(runner, adapter) if draft else None
+    return VerifiedRunner(runner, "torch runner", candidate.dtype, capacity, adapter, draft_model=draft_model)
 
 
 def allocate(

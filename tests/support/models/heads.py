@@ -107,4 +107,4 @@ class Head:
         """The spec and the weights that the server reads from the saved head."""
         head = describe_head(self._model.config, plain_data(self._model)[0], self._model.dtype)
         tensors = head_tensors(head, saved_tensors([folder / FILE]))
-        return head.spec, read_head(head, tensors, self._model.dtype, self._model.device, {})
+        return head.spec, read_head(head, tensors, self._model.dtype, self._model.device)

@@ -17,6 +17,9 @@ from huggingface_hub.utils import _http
 from tests.support.models.fine_tunes import load
 from tests.support.server import Server
 from tokenwire_server.api.errors import LoadError
+from tokenwire_server.config.settings import Config
+from tokenwire_server.models.files.checkpoint_sources import find_sources
+from tokenwire_server.models.files.head_folders import head_folders
 from tokenwire_server.models.files.source import Source
 
 MODEL = "our-team/model"
@@ -89,6 +92,16 @@ def hub(checkpoints, tmp_path, monkeypatch):
 def assert_serves(fine_tune, model):
     with Server(model, "--backend", "generate") as server:
         fine_tune.check(server.client.generate)
+
+
+def test_of_a_given_base_only_the_shards_with_its_head_are_fetched(hub, tmp_path):
+    tuned, hub.folder = hub.folder, shutil.copytree(hub.folder, tmp_path / "release")
+    shards = {"model.norm.weight": "1.safetensors", "mtp.fc.weight": "2.safetensors"}
+    (hub.folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    for shard in shards.values():
+        (hub.folder / shard).write_text(shard)
+    folders = dict(head_folders(find_sources(Config(model=str(tuned), base_model=MODEL)), "mtp."))
+    assert [path.name for path in folders[MODEL].glob("*.safetensors")] == ["2.safetensors"]
 
 
 def test_a_full_disk_is_named_with_the_file_that_did_not_fit(hub, fine_tunes, tmp_path, monkeypatch):

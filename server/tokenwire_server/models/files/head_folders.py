@@ -1,4 +1,4 @@
-"""The folders that may hold a model's multi-token head. Nothing is downloaded to find one."""
+"""The folders that may hold a model's multi-token head."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -9,12 +9,19 @@ from huggingface_hub import metadata_load, try_to_load_from_cache
 from tokenwire_server.models.files.checkpoint_sources import CheckpointSources
 from tokenwire_server.models.files.hub import could_be_hub_id
 from tokenwire_server.models.files.source import Source
+from tokenwire_server.models.files.weight_files import download_shards
 
 
-def head_folders(sources: CheckpointSources) -> Iterator[tuple[str, Path]]:
-    """Names and folders, nearest first: the served one, an adapter's base, and a full fine-tune's base."""
+def head_folders(sources: CheckpointSources, prefix: str) -> Iterator[tuple[str, Path]]:
+    """Names and folders, nearest first: the served one, an adapter's base, and a full fine-tune's base.
+
+    A hub id from --base-model gets its shards with tensors of that prefix. One that a card names gets none,
+    since nobody has asked for those gigabytes.
+    """
     near = [*filter(None, [sources.adapter]), sources.weights, *sources.base_sources]
     for source in dict.fromkeys(near):
+        if source not in (sources.adapter, sources.weights):
+            download_shards(source, prefix)
         if folder := _on_this_machine(source.location, source.options["revision"]):
             yield source.location, folder
     for source in sources.base_sources:

@@ -49,6 +49,13 @@ def download_weights(source: Source) -> None:
         list(pool.map(source.file, _shards(first)))
 
 
+def download_shards(source: Source, prefix: str) -> None:
+    """Fetch only those of a hub model's shards that have a tensor whose name starts with `prefix`."""
+    index = source.json("model.safetensors.index.json") if source.hub else {}
+    for shard in {file for name, file in index.get("weight_map", {}).items() if name.startswith(prefix)}:
+        source.file(shard)
+
+
 def _first_file(source: Source) -> Path | None:
     own_name = source.json("config.json").get("transformers_weights")
     return source.file(own_name) if own_name else source.file(*WEIGHT_FILES)

@@ -1,9 +1,9 @@
 """Reads a multi-token head's tensors, which transformers skips."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch import Tensor
 from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models.families.mtp import HeadSpec
 from tokenwire_server.models.families.validation import shapes_of
+from tokenwire_server.models.files.source import Source
 from tokenwire_server.models.spec import Vector
 from tokenwire_server.models.weights import Entry, Weights, dense, fp8
 from tokenwire_server.models.weights.reader import Outline, read_weights
@@ -24,13 +25,9 @@ def head_tensors(head: HeadSpec, tensors: Iterable[SavedTensor]) -> list[SavedTe
 
 
 def read_head(
-    head: HeadSpec,
-    tensors: list[SavedTensor],
-    dtype: torch.dtype,
-    device: torch.device,
-    quantization: Mapping[str, Any],
+    head: HeadSpec, tensors: list[SavedTensor], dtype: torch.dtype, device: torch.device
 ) -> Weights:
-    """`quantization` is from the release's config.json. Raises UnsupportedError if a tensor does not fit."""
+    """Raises UnsupportedError if a tensor is missing or of another shape."""
     spec, joined, saved = head.spec, head.spec.hidden_input, {tensor.name for tensor in tensors}
     assert joined
     halves, width = (joined.token.path, joined.hidden.path), spec.embedding.width
@@ -49,6 +46,8 @@ def read_head(
                 own[f"{path}.bias"] = Entry(shape[:1], dtype, _unreadable)
     # Tensors may be left over: GLM's head has copies of the embedding and the LM head.
     wanted, decoder = Weights(own, dtype, frozenset()), head.prefix.partition(".")[0]
+    # The release may be FP8 where the served model is not, or the other way round.
+    quantization = Source(str(tensors[0].path.parent)).json("config.json").get("quantization_config") or {}
     kind = fp8.KIND if fp8.scheme_of(quantization) else ""
     outline = Outline(wanted, decoder, "", lambda _: True, kind, quantization, dtype)
     weights = read_weights(tensors, outline, device)
