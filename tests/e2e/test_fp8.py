@@ -60,7 +60,7 @@ def test_a_named_dora_sits_on_it(tunes):
         tunes["base"].check(server.client.generate)
 
 
-@pytest.mark.parametrize("flags", ["", "--quantize int8", "--quantize nf4"])
+@pytest.mark.parametrize("flags", ["--quantize fp8", "--quantize int8", "--quantize nf4"])
 def test_check_passes(tunes, flags, capsys):
     config = read_config(["--model", str(tunes["dora"].folder), *PATHS["native"], *flags.split()], {})
     assert run_check(config), capsys.readouterr().out

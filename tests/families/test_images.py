@@ -14,6 +14,7 @@ from transformers import AutoConfig
 
 from tests.support.models.families import random_lora
 from tests.support.models.family_configs import FAMILIES
+from tests.support.models.fp8 import BLOCKS, STATIC, fp8_copy
 from tests.support.models.images import KINDS, ImageReference, ask, picture, save_image_model, user
 from tests.support.models.reference import STORY
 from tests.support.server import Server, at_once
@@ -44,6 +45,16 @@ def models(tmp_path_factory):
         return folder, [*map(ImageReference.of(name, folder).about, CHATS)]
 
     return build
+
+
+@pytest.mark.parametrize(("name", "settings"), [("qwen3_5", BLOCKS), ("ministral3", STATIC)])
+def test_a_lora_on_an_fp8_release_sees_images(name, settings, tmp_path):
+    folder = fp8_copy(plain := save_image_model(name, tmp_path / "plain"), settings)
+    (model := random_lora(plain)).save_pretrained(tmp_path / "lora")
+    answer = ImageReference.of(name, plain, model).about(CHATS[0])
+    with Server(tmp_path / "lora", "--base-model", folder, *PATHS["native"]) as server:
+        answer.check(ask(server.client, CHATS[0]))
+        assert server.client.info().quantization == "fp8"
 
 
 @pytest.mark.parametrize("runner", ["native", "torch"])

@@ -157,7 +157,9 @@ def _plan(loader: Any, model_config: Any, config: Config) -> LoadPlan:
 
 
 def _check_quantize_flag(flag: str, saved: str, model_config: Any, devices: str) -> None:
-    if saved not in ("", fp8.KIND) and flag not in ("auto", saved):
+    if flag in ("auto", saved):
+        return
+    if saved not in ("", fp8.KIND):
         raise LoadError(f"--quantize {flag} cannot apply to weights that were saved as {saved}")
     if flag == fp8.KIND and not placement.has_fp8(devices):
         raise LoadError(

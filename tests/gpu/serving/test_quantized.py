@@ -5,7 +5,8 @@ import torch
 
 from tests.gpu.support import GRAPHS, count_replays, flags_for, launches_of
 from tests.support.engines import backend_for
-from tests.support.models.fp8 import blocks, load_plain, save_fp8
+from tests.support.models.families import random_lora
+from tests.support.models.fp8 import STATIC, blocks, save_fp8
 from tests.support.models.int4 import save_4_bit
 from tests.support.models.reference import Reference
 from tokenwire_server.engine.batch import Batch, Span
@@ -46,13 +47,28 @@ def test_int8_runs_in_the_graphs_and_rounds_no_activation(fine_tunes):
     assert (launches["_product"], launches["linear"]) == (2 * 4, 1)
 
 
-def test_fp8_and_its_experts_are_never_dequantized_in_a_step(tmp_path, monkeypatch, caplog):
-    folder, plain = save_fp8(tmp_path, "qwen3_moe", blocks(16, 64), num_hidden_layers=1)
-    with backend_for(folder, *flags_for(2, 6)) as backend:
+@pytest.mark.parametrize(
+    ("family", "settings", "sizes"),
+    [
+        ("qwen3_moe", blocks(16, 64), {"num_hidden_layers": 1}),
+        (
+            "qwen3_5",
+            blocks(16, 64),
+            {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+        ),
+        ("ministral3", STATIC, {"num_hidden_layers": 1}),
+    ],
+)
+def test_a_lora_on_fp8_never_dequantizes_it_in_a_step(family, settings, sizes, tmp_path, monkeypatch, caplog):
+    folder, plain = save_fp8(tmp_path, family, settings, **sizes)
+    (model := random_lora(plain, target_modules=["q_proj", "in_proj_z", "o_proj"])).save_pretrained(
+        tmp_path / "lora"
+    )
+    with backend_for(tmp_path / "lora", "--base-model", folder, *flags_for(2, 6)) as backend:
         assert backend.reason == GRAPHS
         assert "dequantized" not in caplog.text
         monkeypatch.delattr(fp8.Fp8, "dense")
-        backend.check((Reference(folder, load_plain(plain)).answer({"prompt": "Hi"}), None))
+        backend.check((Reference(folder, model).answer({"prompt": "Hi"}), None))
 
 
 def test_quantize_fp8_runs_on_fp8_tensor_cores_in_the_graphs(one_layer, fp8_card):

@@ -47,10 +47,14 @@ def quantized(weight, tile):
 
 def save_fp8(root, family="qwen3", settings=BLOCKS, **sizes):
     """Two folders in `root`: the checkpoint, and the same values in plain float32."""
-    folder, plain = root / "fp8", root / "plain"
-    random_family_model(family, **sizes).save_pretrained(plain)
+    random_family_model(family, **sizes).save_pretrained(plain := root / "plain")
     byte_level().save_pretrained(plain)
-    shutil.copytree(plain, folder)
+    return fp8_copy(plain, settings), plain
+
+
+def fp8_copy(plain, settings):
+    """A checkpoint beside `plain`, which gets the same values."""
+    folder = shutil.copytree(plain, plain.with_name("fp8"))
     tensors, values = (load_file(folder / "model.safetensors") for _ in range(2))
     is_ours, by_row = settings["quant_method"] == "fp8", "config_groups" in settings
     for name in filter(_QUANTIZED.search, values):
@@ -66,7 +70,7 @@ def save_fp8(root, family="qwen3", settings=BLOCKS, **sizes):
         save_file({name: each.clone() for name, each in own.items()}, place / "new", {"format": "pt"})
         (place / "new").replace(place / "model.safetensors")
     edit_quantization(folder, **settings)
-    return folder, plain
+    return folder
 
 
 def load_plain(plain):

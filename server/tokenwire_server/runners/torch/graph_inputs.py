@@ -28,9 +28,7 @@ class Bucket:
 
     tokens: int
     sequences: int  # at most; the graph has as many rows of logits
-    mixed: bool = (
-        False  # whether it has the prefill kernel; if not, every row is a decode row and may have logits
-    )
+    mixed: bool = False  # whether it has the prefill kernel; if not, every row decodes and may have logits
 
     @property
     def decoding_rows(self) -> int:
@@ -160,11 +158,8 @@ class GraphInputs:
             put("state spans", recurrence.span_table(batch), bucket.sequences)
         put("logit rows", batch.logit_rows, bucket.sequences)
         if step.adapted_paths:
-            put(
-                "body tiles",
-                tiles := step.adapter_tiles(False, self._device),
-                bucket.most_tiles(lora.TILE_ROWS),
-            )
+            tiles = step.adapter_tiles(False, self._device)
+            put("body tiles", tiles, bucket.most_tiles(lora.TILE_ROWS))
             if len(batch.logit_rows) < len(batch.token_ids):
                 tiles = step.adapter_tiles(True, self._device)
             put("head tiles", tiles, bucket.sequences)
@@ -172,9 +167,7 @@ class GraphInputs:
             self._fill_mixed(bucket, step)
         else:
             put("decoding rows", step.decoding_rows(every_row=True), tokens)
-            self._arrays.host["decoding rows"][:tokens, 0] = np.arange(
-                tokens
-            )  # the padding needs an output too
+            self._arrays.host["decoding rows"][:tokens, 0] = np.arange(tokens)  # padding needs an output too
         tables, size = self._arrays.host["tables"], batch.block_tables.size
         put("owners", owners := step.owners() * batch.block_tables.shape[1], tokens)
         tables[:size] = batch.block_tables.ravel()

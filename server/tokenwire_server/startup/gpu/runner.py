@@ -79,9 +79,7 @@ def _build_with_fallback(candidate: Candidate, config: Config) -> VerifiedRunner
         runner.graphs = capture_graphs(runner, comparison, capacity, partial(optional, flag="--cuda-graphs"))
         features += " and CUDA graphs" if runner.graphs else ""
     title, served = f"torch runner with {features}", comparison.adapters[0]
-    draft_model = (
-        draft.timed_beside(runner, served) if draft else None
-    )  # against the graphs, if there are any
+    draft_model = draft.timed_beside(runner, served) if draft else None  # now that the graphs exist
     return VerifiedRunner(
         runner,
         title,

@@ -16,9 +16,8 @@ from tokenwire_server.runners.torch.kernels import launching
 WIDENED_UNIT = tl.constexpr(256.0)
 _PER_LARGEST, _LEAST_PEAK = tl.constexpr(1 / fp8.LARGEST), tl.constexpr(fp8.LEAST_PEAK)
 _ROUNDED_ROWS = tl.constexpr(8)  # of a program
-_ROW_STEP = tl.constexpr(
-    128
-)  # the inputs' scales are padded to the tallest tile, so their loads need no mask
+# The inputs' scales are padded to the tallest tile, so their loads need no mask.
+_ROW_STEP = tl.constexpr(128)
 
 
 def _widening(kind: str) -> str:

@@ -132,9 +132,8 @@ def _product(
             else:
                 factors = tl.load(fp8_scales + start // BLOCK * OUTPUTS + outputs)[:, None]
                 if input_scales is not None:
-                    factors *= tl.load(input_scales + fp8.scale_places(start // INPUT_TILE, rows, row_count))[
-                        None, :
-                    ]
+                    scale_places = fp8.scale_places(start // INPUT_TILE, rows, row_count)
+                    factors *= tl.load(input_scales + scale_places)[None, :]
                 part += fp8.tile_product(tile, tl.trans(inputs), factors)
         total = part if turns == 1 else total + part
     origin = (tl.program_id(0) * ROW_TILE).to(tl.int64) * OUTPUTS
