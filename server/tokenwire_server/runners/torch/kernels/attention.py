@@ -250,6 +250,8 @@ def decode(
     shape = _shape(query, values, scoring)
     if shape["HEAD_TILE"] == 64 and query.itemsize == 2 and not scoring.batch_invariant:
         shape["maxnreg"] = 80  # ptxas would aim for 64, and spill
+    elif shape["HEAD_TILE"] > shape["VALUE_TILE"]:
+        shape["maxnreg"] = launching.ALL_REGISTERS  # on Ada it would aim for 80
     launching.launch(
         _decode,
         (count, kv_heads, programs),

@@ -68,6 +68,9 @@ def grouped_linear(x: Tensor, stack: Tensor | Fp8, routing: Routing) -> Tensor:
         scales, block, stack = stack.scales.contiguous(), stack.block, stack.codes
     (experts, outputs, inputs), rows = stack.shape, len(x)
     y, row_tile = x.new_empty(rows, outputs), _FEW_ROWS if rows <= experts * _FEW_ROWS else MANY_ROWS
+    # Widening a tall tile needs more registers.
+    is_tight = scales is not None and row_tile == MANY_ROWS
+    options = {"num_warps": 8, "maxnreg": launching.ALL_REGISTERS} if is_tight else {"num_warps": 4}
     launching.launch(
         _grouped_linear,
         (triton.cdiv(outputs, _OUTPUT_TILE.value), experts),
@@ -78,6 +81,6 @@ def grouped_linear(x: Tensor, stack: Tensor | Fp8, routing: Routing) -> Tensor:
         BLOCK=block,
         ROW_TILE=row_tile,
         INPUT_TILE=min(input_tile, block),
-        num_warps=4 if scales is None or row_tile == _FEW_ROWS else 8,  # widening needs registers too
+        **options,
     )
     return y
