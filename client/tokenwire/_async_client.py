@@ -24,7 +24,7 @@ from tokenwire._options import (
     GenerateOptions,
     ManyOptions,
     ScoreOptions,
-    TemplateOptions,
+    TokenizeOptions,
 )
 from tokenwire._prefill_results import Classifications, Embeddings, Scores
 from tokenwire._results import Adapter, AdapterList, ModelInfo, ReloadedModel, Reply, Tokenization
@@ -36,6 +36,7 @@ from tokenwire._wire.requests import (
     load_adapter_request,
     reload_request,
     repeated_requests,
+    set_paused_request,
     tokenize_request,
     unload_adapter_request,
 )
@@ -226,7 +227,7 @@ class AsyncClient:
         adapter: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         timeout: float | None = None,
-        **options: Unpack[TemplateOptions],
+        **options: Unpack[TokenizeOptions],
     ) -> Tokenization:
         """Shows the tokens and the text that `generate` would give the model."""
         request = tokenize_request(prompt, messages, token_ids, adapter, {"tools": tools, **options})
@@ -257,6 +258,10 @@ class AsyncClient:
         """Lists the adapters that requests can choose, and the limits on them."""
         request = adapters_pb2.ListAdaptersRequest()
         return to_adapter_list(await self._admin_call(self._stubs().adapters.ListAdapters, request, timeout))
+
+    async def set_paused(self, paused: bool, *, timeout: float | None = None) -> None:
+        """Stops or restarts generation. Requests are kept, and new ones wait."""
+        await self._admin_call(self._stubs().adapters.SetPaused, set_paused_request(paused), timeout)
 
     async def reload(self, source: str | os.PathLike[str], *, timeout: float | None = None) -> ReloadedModel:
         """Serves `source`, a full checkpoint of the same shape. Requests that have begun finish as before."""

@@ -23,7 +23,7 @@ from tokenwire._options import (
     GenerateOptions,
     ManyOptions,
     ScoreOptions,
-    TemplateOptions,
+    TokenizeOptions,
 )
 from tokenwire._prefill_results import Classifications, Embeddings, Scores
 from tokenwire._results import Adapter, AdapterList, ModelInfo, ReloadedModel, Reply, Tokenization
@@ -35,6 +35,7 @@ from tokenwire._wire.requests import (
     load_adapter_request,
     reload_request,
     repeated_requests,
+    set_paused_request,
     tokenize_request,
     unload_adapter_request,
 )
@@ -218,7 +219,7 @@ class Client:
         adapter: str | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         timeout: float | None = None,
-        **options: Unpack[TemplateOptions],
+        **options: Unpack[TokenizeOptions],
     ) -> Tokenization:
         """Shows the tokens and the text that `generate` would give the model."""
         request = tokenize_request(prompt, messages, token_ids, adapter, {"tools": tools, **options})
@@ -249,6 +250,10 @@ class Client:
         """Lists the adapters that requests can choose, and the limits on them."""
         request = adapters_pb2.ListAdaptersRequest()
         return to_adapter_list(self._admin_call(self._stubs.adapters.ListAdapters, request, timeout))
+
+    def set_paused(self, paused: bool, *, timeout: float | None = None) -> None:
+        """Stops or restarts generation. Requests are kept, and new ones wait."""
+        self._admin_call(self._stubs.adapters.SetPaused, set_paused_request(paused), timeout)
 
     def reload(self, source: str | os.PathLike[str], *, timeout: float | None = None) -> ReloadedModel:
         """Serves `source`, a full checkpoint of the same shape. Requests that have begun finish as before."""

@@ -22,7 +22,7 @@ Schema = str | Mapping[str, Any] | PydanticModel
 
 
 class TemplateOptions(TypedDict, total=False):
-    """The keywords that change how a chat is rendered. `tokenize` takes them too."""
+    """The keywords that change how a chat is rendered."""
 
     thinking: bool | None
     reasoning_effort: str | None
@@ -31,6 +31,13 @@ class TemplateOptions(TypedDict, total=False):
 
 
 CHAT_OPTIONS = (*TOOL_OPTIONS, *TemplateOptions.__annotations__)
+
+
+class TokenizeOptions(TemplateOptions, total=False):
+    """The keywords of `tokenize`."""
+
+    add_special_tokens: bool | None
+    tool_choice: str | Mapping[str, Any] | None
 
 
 class GenerateOptions(TemplateOptions, total=False):
@@ -68,6 +75,9 @@ class GenerateOptions(TemplateOptions, total=False):
     processed_logprobs: bool | None
 
     truncation: TruncationName | None
+    max_prompt_tokens: int | None
+    prompt_only: bool | None
+    return_prompt_token_ids: bool | None
     request_id: str | None
     cache_salt: str | None
     adapter: str | None

@@ -97,6 +97,7 @@ class Reply:
     summary: Summary
     tool_calls: tuple[ToolCall, ...] = ()
     reasoning: str = ""
+    prompt_token_ids: tuple[int, ...] = ()
 
     @property
     def message(self) -> dict[str, Any]:
@@ -115,6 +116,7 @@ class Chunk:
     logprobs: tuple[TokenLogprob, ...]
     prompt_logprobs: tuple[TokenLogprob, ...]
     summary: Summary | None
+    prompt_token_ids: tuple[int, ...] = ()
     tool_calls: tuple[ToolCall, ...] = ()
     reasoning: str = ""
 
@@ -229,6 +231,7 @@ class ModelInfo:
     fixed: tuple[str, ...]
     limits: Limits
     server_version: str
+    special_tokens: Mapping[str, str] = field(default_factory=dict)
     supports_thinking: bool = False
     supports_tools: bool = False
     fingerprint: str = ""

@@ -18,6 +18,7 @@ def test_model_info(scripted, checkpoints, path):
     assert path in info.backend_reason
     assert bool(info.instruction_set) == (path == "native")
     assert (info.context_tokens, info.dtype, len(info.eos_token_ids)) == (CONTEXT, "float32", 3)
+    assert info.special_tokens == {"bos_token": "<s>", "eos_token": "</s>"}
     defaults = info.default_sampling
     assert (defaults.max_new_tokens, defaults.temperature, defaults.top_k, defaults.top_p) == (None, 0, 50, 1)
     assert (info.limits.max_queued, info.limits.max_prompt_logprobs) == (256, CONTEXT)

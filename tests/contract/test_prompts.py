@@ -45,6 +45,42 @@ def test_there_is_one_start_token_and_tokenize_shows_what_the_model_sees(scripte
     assert (text, usage.prompt_tokens) == (rendered, len(tokenized.token_ids))
 
 
+def test_a_prompt_is_tokenized_without_special_tokens(scripted):
+    assert scripted.client.tokenize("hi", add_special_tokens=False).rendered_prompt == "hi"
+    with pytest.raises(InvalidRequestError, match="add_special_tokens: can be false only for a prompt"):
+        scripted.client.tokenize(messages=chat("hi"), add_special_tokens=False)
+
+
+@pytest.mark.parametrize(("truncation", "kept"), [(None, "ef"), ("keep_start", "ab")])
+def test_a_prompt_is_cut_to_a_length_and_its_ids_are_returned(scripted, truncation, kept):
+    options = {"max_prompt_tokens": 3, "truncation": truncation, "max_new_tokens": 2, "ignore_eos": True}
+    first, *rest = scripted.client.stream("abcdef", return_prompt_token_ids=True, **options)
+    assert first.prompt_token_ids == scripted.client.tokenize(kept).token_ids
+    assert not any(chunk.prompt_token_ids for chunk in [*rest, scripted.client.generate("abcdef", **options)])
+
+
+def test_a_prompt_is_scored_alone(tiny):
+    expected = tiny.client.generate("Once", max_new_tokens=1, prompt_logprobs=True).prompt_logprobs
+    reply = tiny.client.generate("Once", prompt_only=True, prompt_logprobs=True, top_logprobs=0)
+    assert [entry.logprob for entry in reply.prompt_logprobs] == [entry.logprob for entry in expected]
+    assert (reply.text, reply.token_ids, reply.logprobs) == ("", (), ())
+    assert (reply.summary.finish_reason, reply.summary.usage.completion_tokens) == ("max_tokens", 0)
+    tiny.settle()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_prompt_tokens": 0}, "max_prompt_tokens: must be at least 1"),
+        ({"max_prompt_tokens": 3, "truncation": "refuse"}, "max_prompt_tokens: cannot go with"),
+        ({"prompt_only": True, "max_new_tokens": 3}, "sampling.max_new_tokens: must not be set"),
+    ],
+)
+def test_options_of_the_prompt_that_cannot_be_met(scripted, options, message):
+    with pytest.raises(InvalidRequestError, match=message):
+        scripted.client.generate("hi", **options)
+
+
 @pytest.mark.parametrize(
     ("template", "rendered"),
     [

@@ -46,10 +46,12 @@ def test_a_message_is_grpcs_reply(llama):
     assert call(llama, COUNT, prompt).json == {"input_tokens": reply.summary.usage.prompt_tokens}
 
 
-def test_users_share_no_prefixes(llama):
+def test_no_tokens_fill_the_cache_for_one_user(llama):
     def cached(user):
-        body = {"messages": HELLO, "max_tokens": 1, "metadata": {"user_id": user}}
-        return call(llama, MESSAGES, body).json["usage"]["cache_read_input_tokens"]
+        body = {"messages": HELLO, "max_tokens": 0, "metadata": {"user_id": user}}
+        message = streamed_message(llama, body)
+        assert (message["content"], message["usage"]["output_tokens"]) == ([], 0)
+        return message["usage"]["cache_read_input_tokens"]
 
     assert [cached(user) for user in ("ann", "ann", "bob")] == [0, 16, 0]
 

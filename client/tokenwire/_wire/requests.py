@@ -11,7 +11,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2
 
-from tokenwire._options import CHAT_OPTIONS, CONSTRAINTS, GenerateOptions, TemplateOptions
+from tokenwire._options import CHAT_OPTIONS, CONSTRAINTS, GenerateOptions, TokenizeOptions
 from tokenwire._wire.chats import as_message, set_chat_option
 from tokenwire._wire.values import (
     as_bool,
@@ -73,12 +73,12 @@ def repeated_requests(request: pb.GenerateRequest, n: object) -> list[pb.Generat
 def tokenize_request(
     prompt: object, messages: object, token_ids: object, adapter: object, options: Mapping[str, object]
 ) -> pb.TokenizeRequest:
-    check_keywords(options, ["adapter", "tools", *TemplateOptions.__annotations__])
+    check_keywords(options, ["adapter", "tools", *TokenizeOptions.__annotations__])
     name = None if adapter is None else as_text("adapter", adapter)
     request = pb.TokenizeRequest(**input_field(prompt, messages, token_ids), adapter=name)
     for option, value in options.items():
         if value is not None:
-            set_chat_option(request, option, value)
+            (set_chat_option if option in CHAT_OPTIONS else set_scalar)(request, option, value)
     return request
 
 
@@ -94,6 +94,10 @@ def _source(source: object, is_local: bool) -> str:
     """A local server gets a folder's absolute path, since it does not follow our working directory."""
     text = as_text("source", os.fspath(source) if isinstance(source, os.PathLike) else source)
     return str(Path(text).absolute()) if is_local and text and os.path.isdir(text) else text  # noqa: PTH112
+
+
+def set_paused_request(paused: object) -> adapters_pb2.SetPausedRequest:
+    return adapters_pb2.SetPausedRequest(paused=as_bool("paused", paused))
 
 
 def unload_adapter_request(name: object) -> adapters_pb2.UnloadAdapterRequest:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btokenwire/v1/adapters.proto\x12\x0ctokenwire.v1\"Z\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x05\x12\x0c\n\x04rank\x18\x04 \x01(\x05\x12\x12\n\nsize_bytes\x18\x05 \x01(\x03\"2\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\"=\n\x13LoadAdapterResponse\x12&\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x15.tokenwire.v1.Adapter\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15UnloadAdapterResponse\"\x15\n\x13ListAdaptersRequest\"p\n\x14ListAdaptersResponse\x12\'\n\x08\x61\x64\x61pters\x18\x01 \x03(\x0b\x32\x15.tokenwire.v1.Adapter\x12\x14\n\x0cmax_adapters\x18\x02 \x01(\x05\x12\x19\n\x11max_adapter_bytes\x18\x03 \x01(\x03\"$\n\x12ReloadModelRequest\x12\x0e\n\x06source\x18\x01 \x01(\t\"\\\n\x13ReloadModelResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x0f\n\x07\x63hanged\x18\x03 \x03(\t\x12\x10\n\x08\x61\x64\x61pters\x18\x04 \x03(\t2\xe9\x02\n\x0e\x41\x64\x61pterService\x12R\n\x0bLoadAdapter\x12 .tokenwire.v1.LoadAdapterRequest\x1a!.tokenwire.v1.LoadAdapterResponse\x12X\n\rUnloadAdapter\x12\".tokenwire.v1.UnloadAdapterRequest\x1a#.tokenwire.v1.UnloadAdapterResponse\x12U\n\x0cListAdapters\x12!.tokenwire.v1.ListAdaptersRequest\x1a\".tokenwire.v1.ListAdaptersResponse\x12R\n\x0bReloadModel\x12 .tokenwire.v1.ReloadModelRequest\x1a!.tokenwire.v1.ReloadModelResponseBH\n\x0ctokenwire.v1B\rAdaptersProtoP\x01Z\x18tokenwire/v1;tokenwirev1\xaa\x02\x0cTokenwire.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btokenwire/v1/adapters.proto\x12\x0ctokenwire.v1\"Z\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x05\x12\x0c\n\x04rank\x18\x04 \x01(\x05\x12\x12\n\nsize_bytes\x18\x05 \x01(\x03\"2\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\"=\n\x13LoadAdapterResponse\x12&\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x15.tokenwire.v1.Adapter\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15UnloadAdapterResponse\"\x15\n\x13ListAdaptersRequest\"p\n\x14ListAdaptersResponse\x12\'\n\x08\x61\x64\x61pters\x18\x01 \x03(\x0b\x32\x15.tokenwire.v1.Adapter\x12\x14\n\x0cmax_adapters\x18\x02 \x01(\x05\x12\x19\n\x11max_adapter_bytes\x18\x03 \x01(\x03\"$\n\x12ReloadModelRequest\x12\x0e\n\x06source\x18\x01 \x01(\t\"\\\n\x13ReloadModelResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x0f\n\x07\x63hanged\x18\x03 \x03(\t\x12\x10\n\x08\x61\x64\x61pters\x18\x04 \x03(\t\"\"\n\x10SetPausedRequest\x12\x0e\n\x06paused\x18\x01 \x01(\x08\"\x13\n\x11SetPausedResponse2\xb7\x03\n\x0e\x41\x64\x61pterService\x12R\n\x0bLoadAdapter\x12 .tokenwire.v1.LoadAdapterRequest\x1a!.tokenwire.v1.LoadAdapterResponse\x12X\n\rUnloadAdapter\x12\".tokenwire.v1.UnloadAdapterRequest\x1a#.tokenwire.v1.UnloadAdapterResponse\x12U\n\x0cListAdapters\x12!.tokenwire.v1.ListAdaptersRequest\x1a\".tokenwire.v1.ListAdaptersResponse\x12R\n\x0bReloadModel\x12 .tokenwire.v1.ReloadModelRequest\x1a!.tokenwire.v1.ReloadModelResponse\x12L\n\tSetPaused\x12\x1e.tokenwire.v1.SetPausedRequest\x1a\x1f.tokenwire.v1.SetPausedResponseBH\n\x0ctokenwire.v1B\rAdaptersProtoP\x01Z\x18tokenwire/v1;tokenwirev1\xaa\x02\x0cTokenwire.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -50,6 +50,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RELOADMODELREQUEST']._serialized_end=488
   _globals['_RELOADMODELRESPONSE']._serialized_start=490
   _globals['_RELOADMODELRESPONSE']._serialized_end=582
-  _globals['_ADAPTERSERVICE']._serialized_start=585
-  _globals['_ADAPTERSERVICE']._serialized_end=946
+  _globals['_SETPAUSEDREQUEST']._serialized_start=584
+  _globals['_SETPAUSEDREQUEST']._serialized_end=618
+  _globals['_SETPAUSEDRESPONSE']._serialized_start=620
+  _globals['_SETPAUSEDRESPONSE']._serialized_end=639
+  _globals['_ADAPTERSERVICE']._serialized_start=642
+  _globals['_ADAPTERSERVICE']._serialized_end=1081
 # @@protoc_insertion_point(module_scope)

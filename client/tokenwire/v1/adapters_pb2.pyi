@@ -74,3 +74,13 @@ class ReloadModelResponse(_message.Message):
     changed: _containers.RepeatedScalarFieldContainer[str]
     adapters: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, model: _Optional[str] = ..., fingerprint: _Optional[str] = ..., changed: _Optional[_Iterable[str]] = ..., adapters: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class SetPausedRequest(_message.Message):
+    __slots__ = ("paused",)
+    PAUSED_FIELD_NUMBER: _ClassVar[int]
+    paused: bool
+    def __init__(self, paused: bool = ...) -> None: ...
+
+class SetPausedResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

@@ -58,6 +58,11 @@ class AdapterServiceStub(object):
                 request_serializer=tokenwire_dot_v1_dot_adapters__pb2.ReloadModelRequest.SerializeToString,
                 response_deserializer=tokenwire_dot_v1_dot_adapters__pb2.ReloadModelResponse.FromString,
                 _registered_method=True)
+        self.SetPaused = channel.unary_unary(
+                '/tokenwire.v1.AdapterService/SetPaused',
+                request_serializer=tokenwire_dot_v1_dot_adapters__pb2.SetPausedRequest.SerializeToString,
+                response_deserializer=tokenwire_dot_v1_dot_adapters__pb2.SetPausedResponse.FromString,
+                _registered_method=True)
 
 
 class AdapterServiceServicer(object):
@@ -103,6 +108,14 @@ class AdapterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetPaused(self, request, context):
+        """Stops or restarts generation, to leave the device to a trainer. Requests are kept and new ones wait, so
+        their deadlines may pass. A server that shuts down resumes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdapterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -125,6 +138,11 @@ def add_AdapterServiceServicer_to_server(servicer, server):
                     servicer.ReloadModel,
                     request_deserializer=tokenwire_dot_v1_dot_adapters__pb2.ReloadModelRequest.FromString,
                     response_serializer=tokenwire_dot_v1_dot_adapters__pb2.ReloadModelResponse.SerializeToString,
+            ),
+            'SetPaused': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetPaused,
+                    request_deserializer=tokenwire_dot_v1_dot_adapters__pb2.SetPausedRequest.FromString,
+                    response_serializer=tokenwire_dot_v1_dot_adapters__pb2.SetPausedResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -239,6 +257,33 @@ class AdapterService(object):
             '/tokenwire.v1.AdapterService/ReloadModel',
             tokenwire_dot_v1_dot_adapters__pb2.ReloadModelRequest.SerializeToString,
             tokenwire_dot_v1_dot_adapters__pb2.ReloadModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetPaused(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenwire.v1.AdapterService/SetPaused',
+            tokenwire_dot_v1_dot_adapters__pb2.SetPausedRequest.SerializeToString,
+            tokenwire_dot_v1_dot_adapters__pb2.SetPausedResponse.FromString,
             options,
             channel_credentials,
             insecure,

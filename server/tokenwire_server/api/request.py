@@ -223,6 +223,23 @@ class RawRequest:
     max_prompt_tokens: int | None = None  # truncation cuts to this, even if the context has room for more
     # The sampling defaults of the caller's API, for what neither the checkpoint nor a table sets.
     api_defaults: Mapping[str, Any] = field(default_factory=dict)
+    prompt_only: bool = False  # the reply has no new token
+
+    def implied_options(self) -> Options:
+        """The options, with what `max_prompt_tokens` and `prompt_only` mean for them."""
+        options = self.options
+        if self.max_prompt_tokens is not None:
+            check_range("max_prompt_tokens", self.max_prompt_tokens, 1, MAX_INT32)
+            if options.truncation is Truncation.REFUSE:
+                raise InvalidRequestError("max_prompt_tokens", "cannot go with a truncation of refuse")
+            options = replace(options, truncation=options.truncation or Truncation.KEEP_END)
+        if self.prompt_only:
+            for name in ("max_new_tokens", "min_new_tokens"):
+                if options.sampling.get(name):
+                    raise InvalidRequestError(f"sampling.{name}", "must not be set for a prompt alone")
+            # Every prefill gives a token, which the job then leaves out.
+            options = replace(options, sampling={**options.sampling, "max_new_tokens": 1})
+        return options
 
 
 @dataclass(frozen=True, slots=True)
@@ -249,6 +266,7 @@ class Request:
     truncated_tokens: int = 0
     fingerprint: str = ""  # of the weights that answer it
     images: PromptImages | None = None
+    prompt_only: bool = False
     # Only for a job that generates nothing.
     type_ids: Sequence[int] = ()  # the segment of each prompt token, if the tokenizer gives them
     encoder_ids: Sequence[int] = ()  # an encoder-decoder model's input; `prompt_ids` then go to its decoder

@@ -111,6 +111,9 @@ class GenerationJob(Job):
         """Append a sampled token to the reply, and return its chunk."""
         if self._first_token is None:
             self._first_token = time.monotonic()
+        if self.request.prompt_only:
+            self.over = True
+            return Chunk(self._echo, summary=self._summary(FinishReason.MAX_TOKENS))
         text, reason = self._completion.add(token.token_id), self._completion.finish_reason
         if parser := self._parser:
             chunk = parser.feed(text, None if reason is None else self._completion.end_token)

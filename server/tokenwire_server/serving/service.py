@@ -68,21 +68,20 @@ class Service:
     def models(self) -> ServedModels[ModelCard]:
         return self._serving().models
 
-    async def tokenize(self, source: Input, adapter: str, record: Record) -> Tokenized:
-        work = messages.Tokenize(source, record.envelope(adapter, ""))
-        return await self._tokenized(work, _pool_for(source), adapter, record)
-
-    async def tokenize_bare(self, text: str, adapter: str, record: Record) -> Tokenized:
-        """Tokenize a text alone: without a start token, --prompt-template or --prompt-as-chat."""
-        return await self._tokenized(messages.TokenizeBare(text), "tokenize", adapter, record)
-
-    async def decode(self, token_ids: Sequence[int], record: Record) -> str:
-        """The text of a prompt that has been served. Every adapter has the same vocabulary."""
-        serving = self.engines.of(record).serving
-        assert serving
-        work = messages.Decode(token_ids, serving.info.default_output.skip_special_tokens)
-        text: str = await self._ask_without_a_slot(work, "tokenize", record)
-        return text
+    async def tokenize(
+        self, source: Input, adapter: str, record: Record, add_special_tokens: bool = True
+    ) -> Tokenized:
+        """Without special tokens, a text has no start token, --prompt-template or --prompt-as-chat."""
+        self.models().find(adapter)
+        work: messages.Work = messages.Tokenize(source, record.envelope(adapter, ""))
+        if not add_special_tokens:
+            if not isinstance(source, str):
+                raise InvalidRequestError("add_special_tokens", "can be false only for a prompt")
+            work = messages.TokenizeBare(source)
+        with self._admitted(record) as mailbox:
+            tokenized: Tokenized = await self._ask(mailbox, work, _pool_for(source), adapter, record)
+        record.reservation.take(estimates.tokenized_bytes(tokenized), "the reply")
+        return tokenized
 
     def hold_adapter(self, adapter: str, replies: int, record: Record) -> None:
         """Give all of a call's replies one version of an adapter, even if it is replaced or unloaded."""
@@ -178,15 +177,6 @@ class Service:
             await asyncio.wait_for(self._admission.idle.wait(), seconds)
         self._admission.end_all(UnavailableError("the server shut down before the reply was finished"))
 
-    async def _tokenized(
-        self, work: messages.Work, pool: messages.Pool, adapter: str, record: Record
-    ) -> Tokenized:
-        self.models().find(adapter)
-        with self._admitted(record) as mailbox:
-            tokenized: Tokenized = await self._ask(mailbox, work, pool, adapter, record)
-        record.reservation.take(estimates.tokenized_bytes(tokenized), "the reply")
-        return tokenized
-
     async def _prefilled(
         self, task: Task, request: ScoreRequest | PoolRequest, record: Record
     ) -> Results[Any]:
@@ -214,11 +204,8 @@ class Service:
 
     async def _administer(self, work: messages.Admin, record: Record) -> Any:
         self._serving()
-        return await self._ask_without_a_slot(work, "adapters", record)
-
-    async def _ask_without_a_slot(self, work: messages.Work, pool: messages.Pool, record: Record) -> Any:
-        with closing(Mailbox()) as mailbox:
-            return await self._ask(mailbox, work, pool, "", record)
+        with closing(Mailbox()) as mailbox:  # it takes no slot
+            return await self._ask(mailbox, work, "adapters", "", record)
 
     async def _ask(
         self, mailbox: Mailbox, work: messages.Work, pool: messages.Pool, adapter: str, record: Record

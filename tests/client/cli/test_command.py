@@ -98,7 +98,8 @@ def test_every_flag_and_the_json_reply(cli, server):
         "--stop-token-ids 6 --top-logprobs 0 --prompt-logprobs --echo-prompt --no-skip-special-tokens "
         "--truncation keep_end --request-id r1 --cache-salt team --adapter sql "
         "--max-reasoning-tokens 0 --typical-p 0.8 --no-separate-reasoning "
-        "--no-repeat-ngram-size 3 --num-beams 4 --length-penalty -0.5 --early-stopping --processed-logprobs"
+        "--no-repeat-ngram-size 3 --num-beams 4 --length-penalty -0.5 --early-stopping --processed-logprobs "
+        "--max-prompt-tokens 7 --prompt-only --return-prompt-token-ids"
     )
     status, stdout, stderr = cli("generate", *flags.split(" "), "Hi", "--raw", "--json")
     assert server.requests == [every_option.REQUEST]

@@ -33,7 +33,8 @@ OUTPUT = {
     "processed_logprobs": True,
 }
 LABELS = {"request_id": "r1", "cache_salt": "team", "adapter": "sql"}
-KEYWORDS = SAMPLING | OUTPUT | LABELS | {"truncation": "keep_end"}
+PROMPT = {"max_prompt_tokens": 7, "prompt_only": True, "return_prompt_token_ids": True}
+KEYWORDS = SAMPLING | OUTPUT | LABELS | PROMPT | {"truncation": "keep_end"}
 
 REQUEST = pb.GenerateRequest(
     prompt="Hi",
@@ -41,6 +42,7 @@ REQUEST = pb.GenerateRequest(
     output=OUTPUT,
     truncation=pb.TRUNCATION_KEEP_END,
     **LABELS,
+    **PROMPT,
 )
 
 # A request has one constraint at most, and tools need a chat, so these are apart.

@@ -14,11 +14,17 @@ HELP = "show the token ids and the text that the model would be given"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_input_arguments(parser)
     parser.add_argument("--adapter", metavar="NAME", help="use this adapter's chat template")
+    parser.add_argument(
+        "--add-special-tokens",
+        action=argparse.BooleanOptionalAction,
+        help="put the start token and the server's prompt template around a --raw prompt",
+    )
     add_option_arguments(parser, ["thinking", "reasoning_effort", "chat_template_kwargs"])
 
 
 def run(client: "tokenwire.Client", args: argparse.Namespace) -> int:
-    tokens = client.tokenize(**read_options(args), **read_input(client, args))
+    options = read_options(args) | {"add_special_tokens": args.add_special_tokens}
+    tokens = client.tokenize(**options, **read_input(client, args))
     if args.json:
         write_json(tokens)
     else:

@@ -89,6 +89,9 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "skip_special_tokens": (_SWITCH, "leave special tokens out of the text"),
     "separate_reasoning": (_SWITCH, "keep the model's thinking apart from the text"),
     "truncation": ({"choices": get_args(TruncationName)}, "what to do with a prompt that is too long"),
+    "max_prompt_tokens": (_INTEGER, "cut the prompt to at most this many tokens"),
+    "prompt_only": (_SWITCH, "run the prompt and generate nothing, to score it or to cache it"),
+    "return_prompt_token_ids": (_SWITCH, "give the prompt's token ids; needs --json"),
     "request_id": (_TEXT, "names the request in the server's log"),
     "cache_salt": (_TEXT, "share cached prefixes only with requests that have this salt"),
     "adapter": ({"metavar": "NAME"}, "answer with this adapter, not the served model"),
@@ -151,5 +154,7 @@ def check_usable(args: argparse.Namespace) -> None:
         raise ValueError("--top-logprobs and --prompt-logprobs need --json, which shows the logprobs")
     if args.processed_logprobs:
         raise ValueError("--processed-logprobs needs --json, which shows the logprobs")
+    if args.return_prompt_token_ids:
+        raise ValueError("--return-prompt-token-ids needs --json, which shows the ids")
     if args.tools is not None:
         raise ValueError("--tools needs --json, which shows the calls")

@@ -207,8 +207,6 @@ class EngineHost:
                 return preparer.tokenize(source, envelope, call, call.is_over)
             case m.TokenizeBare(text):
                 return preparer.tokenize_bare(text)
-            case m.Decode(token_ids, skip_special_tokens):
-                return preparer.vocabulary.decode(token_ids, skip_special_tokens)
             case m.LoadAdapter() | m.UnloadAdapter():
                 return self._change_adapters(work)
             case m.PlanReload(source):

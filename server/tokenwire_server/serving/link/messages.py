@@ -45,11 +45,6 @@ class TokenizeBare(NamedTuple):
     text: str
 
 
-class Decode(NamedTuple):
-    token_ids: Sequence[int]
-    skip_special_tokens: bool
-
-
 class LoadAdapter(NamedTuple):
     name: str
     source: str
@@ -67,7 +62,7 @@ class PlanReload(NamedTuple):
 
 
 Admin = LoadAdapter | UnloadAdapter | PlanReload
-Work = RawRequest | ScoreRequest | PoolRequest | Tokenize | TokenizeBare | Decode | Admin
+Work = RawRequest | ScoreRequest | PoolRequest | Tokenize | TokenizeBare | Admin
 
 
 class Open(NamedTuple):

@@ -106,7 +106,7 @@ class RequestPreparer:
         """`is_over` says whether the call has ended, which stops slow work. `account` counts images."""
         if time.monotonic() >= raw.envelope.deadline:
             raise DeadlineError
-        requested, overridden = raw.options.without(self.fixed)
+        requested, overridden = raw.implied_options().without(self.fixed)
         sampling = self._defaults.under(requested.sampling, raw.api_defaults)
         self._check_tokens(sampling)
         output = replace(self.default_output, **requested.output)
@@ -175,6 +175,7 @@ class RequestPreparer:
             fingerprint=self.fingerprint,
             overridden=overridden + overridden_in_chat,
             truncated_tokens=len(untruncated) - len(prompt_ids),
+            prompt_only=raw.prompt_only and "max_new_tokens" not in self.fixed.sampling,
             images=images.encoded(prompt, prompt_ids),  # last, since the vision tower is the slowest part
         )
         thought = self.reply_format.thought_guide(plan, output, guide)

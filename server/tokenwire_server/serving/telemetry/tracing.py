@@ -15,7 +15,7 @@ from tokenwire_server.serving.telemetry.record import Record
 # The export timeout, which is also how long an unreachable collector delays the exit.
 _EXPORT_SECONDS = 2
 _SERVER_FAULTS = ("INTERNAL", "UNAVAILABLE", "DEADLINE_EXCEEDED")
-_ADAPTER_METHODS = ("LoadAdapter", "UnloadAdapter", "ListAdapters", "ReloadModel")
+_ADAPTER_METHODS = ("LoadAdapter", "UnloadAdapter", "ListAdapters", "ReloadModel", "SetPaused")
 
 
 def _standard_attributes(record: Record) -> dict[str, str]:

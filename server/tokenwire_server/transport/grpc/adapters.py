@@ -31,6 +31,10 @@ class AdapterServicer:
         )
         await call.write(lambda: response)
 
+    async def SetPaused(self, call: GrpcCall) -> None:
+        self._service.set_paused(await call.read(pb.SetPausedRequest, lambda request: request.paused))
+        await call.write(pb.SetPausedResponse)
+
     async def ListAdapters(self, call: GrpcCall) -> None:
         await call.read(pb.ListAdaptersRequest, lambda _: None)
         named = sorted(self._service.models().named.items())

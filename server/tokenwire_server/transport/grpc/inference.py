@@ -17,13 +17,17 @@ class InferenceServicer:
         self._port_limits = port_limits
 
     async def Generate(self, call: GrpcCall) -> None:
-        reply = await self._service.generate(await _read_request(call), call.record)
-        await call.write(partial(messages.write_chunk, pb.GenerateResponse, reply), chunk_bytes(reply))
+        raw, with_prompt = await _read_request(call)
+        reply = await self._service.generate(raw, call.record)
+        await call.write(
+            partial(messages.write_chunk, pb.GenerateResponse, reply, with_prompt), chunk_bytes(reply)
+        )
 
     async def GenerateStream(self, call: GrpcCall) -> None:
-        async with aclosing(self._service.stream(await _read_request(call), call.record)) as chunks:
+        raw, with_prompt = await _read_request(call)
+        async with aclosing(self._service.stream(raw, call.record)) as chunks:
             async for chunk in chunks:
-                build = partial(messages.write_chunk, pb.GenerateStreamResponse, chunk)
+                build = partial(messages.write_chunk, pb.GenerateStreamResponse, chunk, with_prompt)
                 await call.write(build, chunk_bytes(chunk))
 
     async def Score(self, call: GrpcCall) -> None:
@@ -45,8 +49,8 @@ class InferenceServicer:
         await call.write(partial(prefill_messages.write_embeddings, results), size)
 
     async def Tokenize(self, call: GrpcCall) -> None:
-        source, adapter = await call.read(pb.TokenizeRequest, lambda m: (messages.read_input(m), m.adapter))
-        tokenized = await self._service.tokenize(source, adapter, call.record)
+        source, adapter, add_special_tokens = await call.read(pb.TokenizeRequest, messages.read_tokenize)
+        tokenized = await self._service.tokenize(source, adapter, call.record, add_special_tokens)
         await call.write(partial(messages.write_tokenized, tokenized), tokenized_bytes(tokenized))
 
     async def GetModelInfo(self, call: GrpcCall) -> None:
@@ -56,5 +60,8 @@ class InferenceServicer:
         await call.write(lambda: response)
 
 
-async def _read_request(call: GrpcCall) -> RawRequest:
-    return await call.read(pb.GenerateRequest, partial(messages.read_request, call))
+async def _read_request(call: GrpcCall) -> tuple[RawRequest, bool]:
+    """The request, and whether its reply is to have the prompt's ids."""
+    return await call.read(
+        pb.GenerateRequest, lambda m: (messages.read_request(call, m), m.return_prompt_token_ids)
+    )

@@ -131,7 +131,15 @@ def read_envelope(
 
 def read_request(call: GrpcCall, message: pb.GenerateRequest) -> core.RawRequest:
     source, options, constraint = read_input(message), _read_options(message), _read_constraint(message)
-    return core.RawRequest(read_envelope(call, message), source, options, constraint)
+    limit = message.max_prompt_tokens if message.HasField("max_prompt_tokens") else None
+    envelope = read_envelope(call, message)
+    return core.RawRequest(envelope, source, options, constraint, limit, prompt_only=message.prompt_only)
+
+
+def read_tokenize(message: pb.TokenizeRequest) -> tuple[core.Input, str, bool]:
+    """The input, the adapter, and whether special tokens are added."""
+    adds = message.add_special_tokens or not message.HasField("add_special_tokens")
+    return read_input(message), message.adapter, adds
 
 
 def _read_options(message: pb.GenerateRequest) -> core.Options:
@@ -150,8 +158,10 @@ def _set_fields(message: ProtoMessage) -> dict[str, Any]:
     return {descriptor.name: value for descriptor, value in message.ListFields()}
 
 
-def write_chunk(kind: type[Response], chunk: Chunk) -> Response:
+def write_chunk(kind: type[Response], chunk: Chunk, with_prompt: bool) -> Response:
     message = kind(text=chunk.text, reasoning=chunk.reasoning, token_ids=chunk.token_ids)
+    if with_prompt:
+        message.prompt_token_ids.extend(chunk.prompt_ids)
     if chunk.logprobs:
         message.logprobs.extend(_write_logprobs(chunk.logprobs))
     if chunk.prompt_logprobs:
@@ -202,6 +212,7 @@ def write_info(info: ModelInfo, models: ServedModels[ModelCard]) -> pb.GetModelI
         context_tokens=execution.context_tokens,
         vocab_size=info.vocab_size,
         eos_token_ids=info.eos_token_ids,
+        special_tokens={name: text for name, text in models.served.named_tokens.items() if text},
         has_chat_template=info.has_chat_template,
         supports_thinking=info.supports_thinking,
         supports_tools=info.supports_tools,

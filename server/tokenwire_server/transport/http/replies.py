@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncGenerator
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 
 from tokenwire_server.api.limits import check_size
@@ -13,9 +12,7 @@ from tokenwire_server.serving.service import Service
 from tokenwire_server.serving.telemetry.record import Record
 from tokenwire_server.transport.http.body.parsed import MAX_REPLIES, ParsedBody
 from tokenwire_server.transport.http.models import Model
-from tokenwire_server.transport.http.prompt_only import prompt_only_stream
 
-_PROMPT_ONLY_FIELDS = frozenset({"sampling.max_new_tokens", "output.echo_prompt"})
 _MOST_AT_ONCE = 128
 
 
@@ -32,13 +29,6 @@ class Replies:
         if model.adapter and parsed.replies > 1:
             self._service.hold_adapter(model.adapter, parsed.replies, record)
         records = [record, *(replace(record) for _ in range(1, parsed.replies))]  # each times its own tokens
-        # Where the deployment pins either field, the request is an ordinary one.
-        prompt_only = parsed.prompt_only and _PROMPT_ONLY_FIELDS.isdisjoint(info.fixed)
-        start = (
-            partial(prompt_only_stream, self._service)
-            if prompt_only
-            else partial(self._service.stream, kept=kept)
-        )
         streams: dict[int, AsyncGenerator[Chunk, None]] = {}
         reading: dict[asyncio.Future[Chunk], int] = {}
         unopened = iter(range(parsed.replies))
@@ -46,7 +36,8 @@ class Replies:
         def open_next(count: int) -> None:
             for index in islice(unopened, count):
                 with parsed.with_body_field_names():
-                    streams[index] = start(_request(parsed, index, model, record), records[index])
+                    raw = _request(parsed, index, model, record)
+                streams[index] = self._service.stream(raw, records[index], kept=kept)
                 reading[asyncio.ensure_future(anext(streams[index]))] = index
 
         try:
@@ -88,5 +79,11 @@ def _request(parsed: ParsedBody, index: int, model: Model, record: Record) -> Ra
     source, options = parsed.inputs[prompt], Options(sampling, parsed.output, parsed.truncation)
     envelope = record.envelope(model.adapter, parsed.cache_salt)
     return RawRequest(
-        envelope, source, options, parsed.constraint, parsed.max_prompt_tokens, parsed.api_defaults
+        envelope,
+        source,
+        options,
+        parsed.constraint,
+        parsed.max_prompt_tokens,
+        parsed.api_defaults,
+        parsed.prompt_only,
     )

@@ -60,9 +60,10 @@ class TokenizerApi:
             with FieldNames(CHAT_FIELD_NAMES).in_errors():
                 tokenized = await self._service.tokenize(chat, adapter, record)
         else:
-            tokenize = self._service.tokenize if body.add_special_tokens else self._service.tokenize_bare
             with _PROMPT_FIELD_NAMES.in_errors():
-                tokenized = await tokenize(body.prompt, adapter, record)
+                tokenized = await self._service.tokenize(
+                    body.prompt, adapter, record, body.add_special_tokens
+                )
         reply: Json = {
             "count": len(tokenized.token_ids),
             "max_model_len": self._service.info().execution.context_tokens,

@@ -162,4 +162,5 @@ class MessageBody(CountTokensBody):
             field_names=field_names,
             cache_salt=salt_of(self.metadata.user_id, self.cache_salt),
             api_defaults={"top_k": 0},
+            prompt_only=self.max_tokens == 0,
         )

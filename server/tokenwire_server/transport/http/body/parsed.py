@@ -22,7 +22,7 @@ class ParsedBody:
     cache_salt: str = ""
     count: int = 1  # of replies to each input
     max_prompt_tokens: int | None = None
-    prompt_only: bool = False  # the reply is the echoed prompt and its logprobs, with no new token
+    prompt_only: bool = False
     api_defaults: Json = field(default_factory=dict)
 
     @property

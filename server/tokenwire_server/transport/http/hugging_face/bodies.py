@@ -5,9 +5,8 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field, TypeAdapter
 
 from tokenwire_server.api.conversation import Chat
-from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import MAX_INT32
-from tokenwire_server.api.request import SAMPLING_TYPES, Input, TokenIds, Truncation
+from tokenwire_server.api.request import SAMPLING_TYPES, Input, TokenIds
 from tokenwire_server.transport.http.body.base import (
     ANY,
     Body,
@@ -30,6 +29,7 @@ _SAMPLING = [name for name in SAMPLING_TYPES if name not in _ABSENT]
 _FIELD_NAMES = {
     "sampling.": "parameters.",
     "truncation": "parameters.truncation",
+    "max_prompt_tokens": "parameters.truncate",
     "token_ids": "inputs",
     "prompt": "inputs",
     "chat.messages": "inputs",
@@ -77,11 +77,6 @@ class _Parameters(Body):
             sampling.setdefault("temperature", do_sample_temperature)
         return sampling
 
-    def truncation_mode(self) -> Truncation | None:
-        if self.truncate and self.truncation is Truncation.REFUSE:
-            raise InvalidRequestError("parameters.truncate", "cannot go with a truncation of refuse")
-        return self.truncation or (Truncation.KEEP_END if self.truncate else None)
-
 
 def _as_inputs(value: object) -> object:
     if isinstance(value, str):
@@ -114,7 +109,7 @@ class InputsBody(Body):
             inputs=[source],
             sampling=parameters.sampling(do_sample_temperature),
             output=output,
-            truncation=parameters.truncation_mode(),
+            truncation=parameters.truncation,
             constraint=constraint,
             field_names=FieldNames(_FIELD_NAMES | names),
             max_prompt_tokens=parameters.truncate,

@@ -89,7 +89,7 @@ class CompletionBody(_ChoicesBody):
         several = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts = [_as_input(entry) for entry in (self.prompt if several else [self.prompt])]
         parsed = self._parsed(prompts, output, "max_tokens", _COMPLETION_FIELD_NAMES)
-        return replace(parsed, prompt_only=bool(self.echo) and self.max_tokens == 0 and not self.min_tokens)
+        return replace(parsed, prompt_only=bool(self.echo) and self.max_tokens == 0)
 
 
 def _as_input(prompt: object) -> Input:
