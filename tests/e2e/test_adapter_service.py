@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import tokenwire
 from tests.support.processes import BIN, run
-from tests.support.server import Server
+from tests.support.server import Server, wait_until
 from tokenwire.v1 import adapters_pb2, adapters_pb2_grpc
 from tokenwire_server.api.errors import ForbiddenError, StartupError
 from tokenwire_server.serving.adapter_registry import AdapterRegistry
@@ -44,6 +44,17 @@ def server(fine_tunes, root, key_file):
     ]
     with Server(fine_tunes["llama"].folder, *flags, *limits, admin_key=KEY) as server:
         yield server
+
+
+def test_a_paused_server_holds_a_request_until_it_resumes(server):
+    server.client.set_paused(True)
+    with server.steps() as steps:
+        stream = server.client.stream("Hi", max_new_tokens=1)
+        wait_until(lambda: steps.submitted)
+        server.client.tokenize("Hi")  # a round trip, in which a running engine would take its step
+        held = steps.count
+        server.client.set_paused(False)
+        assert (held, list(stream)[-1].summary.usage.completion_tokens) == (0, 1)
 
 
 @pytest.fixture

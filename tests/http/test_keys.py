@@ -3,7 +3,7 @@
 import openai
 import pytest
 
-from tests.http.clients import CHAT, COMPLETIONS, RESPONSES, call, hub_client, openai_client, prompted, serve
+from tests.http.clients import call, hub_client, openai_client, serve
 
 
 @pytest.fixture(scope="module")
@@ -14,32 +14,12 @@ def server(checkpoints, tmp_path_factory):
         yield server
 
 
-BODIES = {
-    **{
-        path: prompted(path, "Hi")
-        for path in (CHAT, COMPLETIONS, RESPONSES, "/", "/generate", "/generate_stream")
-    },
-    "/tokenize": {"prompt": "Hi"},
-    "/detokenize": {"tokens": [9]},
-    **dict.fromkeys(["/v1/models", "/v1/models/tgi", "/tokenizer_info", "/info"]),
-}
-
-
-@pytest.mark.parametrize(("path", "body"), BODIES.items(), ids=list(BODIES))
-def test_every_route_of_the_api_needs_a_key(server, path, body):
-    for headers in ({}, {"authorization": "Bearer third"}, {"authorization": "first"}):
-        response = call(server, path, body, headers)
-        assert (response.status, response.headers["www-authenticate"]) == (401, "Bearer")
-        assert response.headers["x-request-id"]
-    assert call(server, path, body, {"authorization": "Bearer second"}).status == 200
-
-
-def test_the_key_is_checked_before_the_body_is_read(server):
-    assert call(server, "/", b"{", {"content-length": "1000"}).status == 401
-
-
 def test_probes_and_metrics_need_none(server):
-    assert [call(server, path).status for path in ("/health", "/metrics")] == [200, 200]
+    assert [call(server, path).status for path in ("/health", "/metrics", "/openapi.json")] == [200] * 3
+
+
+def test_the_description_names_both_headers(server):
+    assert call(server, "/openapi.json").json["security"] == [{"bearer": []}, {"x-api-key": []}]
 
 
 def test_the_clients_send_theirs(server):

@@ -110,7 +110,7 @@ class AdapterServiceServicer(object):
 
     def SetPaused(self, request, context):
         """Stops or restarts generation, to leave the device to a trainer. Requests are kept and new ones wait, so
-        their deadlines may pass. A server that shuts down resumes.
+        their deadlines may pass. A server that shuts down resumes. It needs the batching backend.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

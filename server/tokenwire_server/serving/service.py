@@ -18,6 +18,7 @@ from tokenwire_server.api.errors import (
     RequestError,
     StartupError,
     UnavailableError,
+    WrongTaskError,
 )
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
 from tokenwire_server.api.pooling import Task, check_task
@@ -160,7 +161,10 @@ class Service:
 
     def set_paused(self, paused: bool) -> None:
         """While the engine is paused, requests are still admitted, and wait with those that have begun."""
-        check_task(self.info().task, "generate")
+        info = self.info()
+        check_task(info.task, "generate")
+        if info.execution.backend != "batching":
+            raise WrongTaskError("only the batching backend can pause")
         self.engines.set_paused(paused)
 
     def set_fault(self, fault: str) -> None:

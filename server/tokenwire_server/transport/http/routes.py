@@ -1,6 +1,8 @@
 """The Starlette application and its routing table."""
 
-from functools import partial
+import asyncio
+import json
+from functools import cache, partial
 
 from prometheus_client.exposition import choose_encoder
 from starlette import routing
@@ -21,6 +23,7 @@ from tokenwire_server.transport.http.hugging_face.routes import HuggingFaceApi
 from tokenwire_server.transport.http.models import Models
 from tokenwire_server.transport.http.openai.rollouts import RolloutsApi
 from tokenwire_server.transport.http.openai.routes import OpenAiApi
+from tokenwire_server.transport.http.openapi import describe
 from tokenwire_server.transport.http.origins import origin_middleware
 from tokenwire_server.transport.http.page.routes import describe_models, file_routes
 from tokenwire_server.transport.http.pooling.routes import PoolingApi
@@ -36,7 +39,7 @@ async def _no_route(request: Request, error: Exception) -> Response:
     return JSONResponse(openai_body(error.status_code, message), error.status_code, error.headers)
 
 
-def route_table(service: Service, config: Config) -> list[Route]:
+def _route_table(service: Service, config: Config) -> list[Route]:
     """Every route that is a call: it needs a key, has the limits, and is logged and drained."""
     models, replies = Models(service, config), Replies(service)
     openai = OpenAiApi(models, replies)
@@ -62,17 +65,22 @@ def application(service: Service, calls: Calls, config: Config) -> Starlette:
     async def health(_: Request) -> Response:
         return PlainTextResponse("SERVING\n") if service.ready else PlainTextResponse("NOT_SERVING\n", 503)
 
+    async def openapi(_: Request) -> Response:
+        return Response(await asyncio.to_thread(described), media_type="application/json")
+
+    described = cache(lambda: json.dumps(describe(routes, config)))
     routes = [
-        routing.Route(route.path, Endpoint(route, calls, config.unknown_fields), methods=[route.verb])
-        for route in route_table(service, config)
+        *(
+            routing.Route(route.path, Endpoint(route, calls, config.unknown_fields), methods=[route.verb])
+            for route in _route_table(service, config)
+        ),
+        *file_routes(),
+        routing.Route("/metrics", metrics, name="Give Prometheus's metrics"),
+        routing.Route("/health", health, name="Say whether the server is ready"),
+        routing.Route("/openapi.json", openapi, name="Describe these routes"),
     ]
     app = Starlette(
-        routes=[
-            *routes,
-            *file_routes(),
-            routing.Route("/metrics", metrics),
-            routing.Route("/health", health),
-        ],
+        routes=routes,
         middleware=origin_middleware(config),
         exception_handlers={HTTPException: _no_route},
     )

@@ -13,11 +13,15 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetJsonSchemaHandler,
     PlainValidator,
     ValidationError,
+    WithJsonSchema,
     create_model,
     model_validator,
 )
+from pydantic.json_schema import JsonSchemaValue
+from pydantic_core import CoreSchema
 
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import MAX_LABEL_BYTES
@@ -35,6 +39,13 @@ _PROBLEMS = {
 }
 
 
+class _OrString(BeforeValidator):
+    def __get_pydantic_json_schema__(
+        self, schema: CoreSchema, describe: GetJsonSchemaHandler
+    ) -> JsonSchemaValue:
+        return {"anyOf": [{"type": "string"}, describe(schema)]}
+
+
 def string_or_list(of: str, as_entry: Callable[[str], object]) -> BeforeValidator:
     """Validates a list, for which a lone string may stand as its one entry."""
 
@@ -43,7 +54,7 @@ def string_or_list(of: str, as_entry: Callable[[str], object]) -> BeforeValidato
             raise ValueError(f"must be a string or a list of {of}")
         return [as_entry(value)] if isinstance(value, str) else value
 
-    return BeforeValidator(as_list)
+    return _OrString(as_list)
 
 
 def _as_biases(value: object) -> dict[int, float]:
@@ -70,12 +81,14 @@ Neutral = Mapping[str, Container[Any]]
 ANY = _Anything()  # the neutral values of a field that cannot change a reply
 Items = Annotated[list[_Item], Field(fail_fast=True)]  # one error, even for a million wrong items
 Texts = Annotated[Items[str], string_or_list("strings", str)]
-TruncationName = Annotated[Truncation, BeforeValidator(_as_truncation)]
+TruncationName = Annotated[
+    Truncation, BeforeValidator(_as_truncation), WithJsonSchema({"enum": [*TRUNCATIONS]})
+]
 # The types of the sampling parameters in JSON. Only those that are not plain scalars differ from Sampling's.
 _JSON_TYPES: dict[str, Any] = SAMPLING_TYPES | {
     "seed": Annotated[int, Field(ge=-(2**63), lt=2**63)],
     "top_k": Annotated[int, AfterValidator(lambda k: 0 if k == -1 else k)],  # vLLM's word for no limit
-    "logit_bias": Annotated[Any, BeforeValidator(_as_biases)],
+    "logit_bias": Annotated[Any, BeforeValidator(_as_biases, dict[str, float])],
     "stop": Texts,
     "stop_token_ids": Items[int],
 }
@@ -138,6 +151,11 @@ class Body(BaseModel):
 @cache
 def _keys_of(body: type[Body]) -> frozenset[str]:
     return frozenset(field.alias or name for name, field in body.model_fields.items())
+
+
+def described_as(shape: object) -> BeforeValidator:
+    """Gives /openapi.json the shape of a field that our own code checks, with clearer errors."""
+    return BeforeValidator(lambda value: value, shape)
 
 
 def by_type(*bodies: type[Body]) -> PlainValidator:

@@ -90,7 +90,7 @@ def _as_inputs(value: object) -> object:
 
 
 class InputsBody(Body):
-    inputs: Annotated[Any, BeforeValidator(_as_inputs)]
+    inputs: Annotated[Any, BeforeValidator(_as_inputs, str | list[int] | Messages)]
     parameters: _Parameters = _Parameters()
     options: _Options | None = None
     stream: bool = False

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
 from tokenwire_server.api.conversation import Chat, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.request import Input, TokenIds
-from tokenwire_server.transport.http.body.base import ANY, Body, Json, Neutral, TruncationName
+from tokenwire_server.transport.http.body.base import ANY, Body, Json, Neutral, TruncationName, described_as
 from tokenwire_server.transport.http.body.constraints import ResponseFormat, one_constraint
 from tokenwire_server.transport.http.body.field_names import FieldNames
 from tokenwire_server.transport.http.body.parsed import MAX_REPLIES, ParsedBody
@@ -78,7 +78,7 @@ class _ChoicesBody(GenerationBody):
 
 class CompletionBody(_ChoicesBody):
     neutral: ClassVar[Neutral] = {**GenerationBody.neutral, "best_of": [1], "suffix": [""]}
-    prompt: Any
+    prompt: Annotated[Any, described_as(str | list[int] | list[str | list[int]])]
     echo: bool | None = None
     logprobs: int | None = None
 

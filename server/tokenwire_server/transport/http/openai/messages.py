@@ -65,7 +65,7 @@ def by_type(image_type: str, image: type[Body], text: type[Body]) -> PlainValida
         is_image = isinstance(value, dict) and value.get("type") == image_type
         return (image if is_image else text).model_validate(value)
 
-    return PlainValidator(validate)
+    return PlainValidator(validate, json_schema_input_type=image | text)
 
 
 _Part = Annotated[_TextPart | _ImagePart, by_type("image_url", _ImagePart, _TextPart)]
@@ -152,7 +152,9 @@ def _as_tool_choice(value: object) -> ToolMode | str:
 
 Messages = Annotated[Items[_Message], Field(max_length=MAX_MESSAGES)]
 Tools = Annotated[Items[_Tool], Field(max_length=MAX_TOOLS)]
-ToolChoice = Annotated[ToolMode | str, BeforeValidator(_as_tool_choice)]
+ToolChoice = Annotated[
+    ToolMode | str, BeforeValidator(_as_tool_choice, Literal["auto", "none", "required"] | Json)
+]
 
 
 def as_messages(field: str, messages: Sequence[_Message]) -> list[Message]:

@@ -41,7 +41,14 @@ def file_routes() -> list[Route]:
     for file in files(__package__).joinpath("static").iterdir():
         if media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix):
             path = "/" if file.name == "index.html" else f"/page/{file.name}"
-            routes.append(Route(path, _unchanging(file.read_bytes(), media_type), methods=["GET"]))
+            routes.append(
+                Route(
+                    path,
+                    _unchanging(file.read_bytes(), media_type),
+                    methods=["GET"],
+                    name=f"The page's {file.name}",
+                )
+            )
     return routes
 
 

@@ -8,7 +8,15 @@ from pydantic import BeforeValidator, Field
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.prefill import TextPair, check_count
 from tokenwire_server.api.request import Input, TokenIds
-from tokenwire_server.transport.http.body.base import ANY, Body, Items, Json, Neutral, TruncationName
+from tokenwire_server.transport.http.body.base import (
+    ANY,
+    Body,
+    Items,
+    Json,
+    Neutral,
+    TruncationName,
+    described_as,
+)
 from tokenwire_server.transport.http.openai.bodies import ChatFields
 
 Inputs = Sequence[Input | TextPair]
@@ -48,7 +56,7 @@ def _as_inputs(value: Any, takes_pairs: bool) -> Inputs:
 
 
 class EmbeddingsBody(PoolingBody):
-    input: Any
+    input: Annotated[Any, described_as(str | list[str])]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     prompt_name: str | None = None  # an extension
@@ -66,7 +74,7 @@ class EmbeddingsBody(PoolingBody):
 
 
 class ClassifyBody(PoolingBody):
-    input: Any
+    input: Annotated[Any, described_as(str | list[int] | list[str | tuple[str, str] | list[int]])]
 
     def inputs(self) -> Inputs:
         return _as_inputs(self.input, takes_pairs=True)
@@ -91,7 +99,7 @@ def _as_document(value: object) -> object:
 
 class RerankBody(PoolingBody):
     query: str = Field(min_length=1)
-    documents: Items[Annotated[str, BeforeValidator(_as_document)]]
+    documents: Items[Annotated[str, BeforeValidator(_as_document, str | dict[Literal["text"], str])]]
     top_n: int | None = Field(None, ge=1)
     return_documents: bool = False
 

@@ -95,7 +95,9 @@ class ResponseBody(TemplateFields, GenerationBody):
     instructions: str | None = None
     max_output_tokens: int | None = None
     tools: Items[_Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Annotated[Any, BeforeValidator(_checked_tool_choice)] = "auto"
+    tool_choice: Annotated[
+        Any, BeforeValidator(_checked_tool_choice, Literal["auto", "none", "required"] | Json)
+    ] = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()

@@ -103,7 +103,7 @@ def _as_item(value: Any) -> _AnyItem:
 
 
 InputItems = Annotated[
-    Items[Annotated[_AnyItem, PlainValidator(_as_item)]],
+    Items[Annotated[_AnyItem, PlainValidator(_as_item, _AnyItem)]],
     Field(max_length=MAX_MESSAGES),
     string_or_list("items", lambda text: {"role": "user", "content": text}),
 ]
