@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 os.environ.setdefault("TOKENWIRE_KERNEL_CACHE", str(Path(__file__).parent.parent / ".build" / "kernels"))
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # or its client asks the hub what to put in its user agent
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import devices  # noqa: E402

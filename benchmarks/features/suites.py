@@ -7,10 +7,11 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from benchmarks.features.calls.generation import Batch, Complete, Describe, NextTurn
-from benchmarks.features.calls.pooling import Classify, Embed, Rerank
+from benchmarks.features.calls.pooling import Classify, Embed, Entities, Rerank, ZeroShot
 from benchmarks.features.calls.reading import Evaluate, PromptLogprobs, Score, Tokenize, TokenizeChat
 from benchmarks.features.inputs import picture, text, texts, tools, turns
 from benchmarks.features.peers.converted import CTranslate2, OpenVinoEncoder
+from benchmarks.features.peers.pipelines import EntityPipeline, ZeroShotPipeline
 from benchmarks.features.peers.plain import CHAT_TEMPLATE, Decoder, Pictures
 from benchmarks.features.rows import Row, Suite
 from benchmarks.random_models import save_random_model
@@ -18,6 +19,7 @@ from benchmarks.random_models import save_random_model
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CLOSE = 0.002  # for a vector's entries, scores and logprobs in float32
 _QUESTION = "Describe this picture."
+_TOPICS = ["travel", "work", "the weather", "food", "science"]
 _encoder_row = partial(Row, tolerance=_CLOSE, own_inputs=True)
 
 
@@ -47,6 +49,14 @@ def _classify(count: int = 1, shortest: int = 5, longest: int = 20) -> Classify:
 
 def _rerank(count: int = 4, shortest: int = 5, longest: int = 20) -> Rerank:
     return Rerank(text(5, 10), texts(count, shortest, longest))
+
+
+def _entities(count: int = 1, shortest: int = 5, longest: int = 20) -> Entities:
+    return Entities([f"Ada Okafor wrote from Oslo: {each}" for each in texts(count, shortest, longest)])
+
+
+def _zero_shot(count: int = 1, labels: int = 2, shortest: int = 5, longest: int = 20) -> ZeroShot:
+    return ZeroShot(texts(count, shortest, longest), _TOPICS[:labels])
 
 
 def _complete(shortest: int = 4, longest: int = 4, new_tokens: int = 4, task: str = "") -> Complete:
@@ -124,6 +134,24 @@ SUITES = (
             _encoder_row("rerank/32-long", partial(_rerank, 32, 50, 150), warm_up=_rerank),
         ],
         quantized={"int8": 1},
+    ),
+    Suite(
+        "dslim/bert-base-NER",
+        "transformers",
+        EntityPipeline,
+        [
+            _encoder_row("entities/one", _entities, repeats=10),
+            _encoder_row("entities/16-long", partial(_entities, 16, 40, 90), warm_up=_entities),
+        ],
+    ),
+    Suite(
+        "facebook/bart-large-mnli",
+        "transformers",
+        ZeroShotPipeline,
+        [
+            _encoder_row("zero-shot/one", _zero_shot, repeats=3),
+            _encoder_row("zero-shot/3-long", partial(_zero_shot, 3, 5, 30, 60), warm_up=_zero_shot),
+        ],
     ),
     Suite(
         "google/flan-t5-small",

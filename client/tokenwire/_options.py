@@ -37,6 +37,7 @@ class TokenizeOptions(TemplateOptions, total=False):
     """The keywords of `tokenize`."""
 
     add_special_tokens: bool | None
+    return_spans: bool | None
     tool_choice: str | Mapping[str, Any] | None
 
 

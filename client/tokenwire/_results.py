@@ -128,6 +128,8 @@ class Tokenization:
     token_ids: tuple[int, ...]
     rendered_prompt: str
     token_bytes: tuple[bytes, ...]
+    token_starts: tuple[int, ...] = ()
+    token_ends: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

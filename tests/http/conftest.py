@@ -2,18 +2,11 @@
 
 import warnings
 
-import huggingface_hub.constants
 import pytest
 
 from tests.http.clients import serve
 from tests.support.models import tool_models
 from tokenwire_server.serving.service import Service
-
-
-@pytest.fixture(autouse=True)
-def _hub_is_left_alone(monkeypatch):
-    """Or Hugging Face's client asks the hub what to put in its user agent."""
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
 
 
 @pytest.fixture(autouse=True)

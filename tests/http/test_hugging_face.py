@@ -167,3 +167,49 @@ def test_the_longest_prompt_that_info_names_is_the_longest_served(scripted, chec
     assert (info["model_id"], info["max_concurrent_requests"]) == (str(checkpoints["scripted"]), 3)
     lengths = (info["max_input_tokens"], info["max_total_tokens"])
     assert [call(scripted, "/generate", {"inputs": [9] * length}).status for length in lengths] == [200, 400]
+
+
+def test_a_list_of_inputs(llama):
+    prompts, parameters = ["Hi", "The tide"], {"max_new_tokens": 4, "seed": 1}
+    texts = [llama.client.generate(prompt, **parameters).text for prompt in prompts]
+    assert call(llama, "/", {"inputs": prompts, "parameters": parameters}).json == [
+        [{"generated_text": text}] for text in texts
+    ]
+    assert call(llama, "/", {"inputs": ["Hi", "tide " * 999]}).message.startswith("inputs[1]: has ")
+    assert call(llama, "/generate_stream", {"inputs": prompts}).message.startswith(
+        "inputs: must be one prompt"
+    )
+
+
+def test_summarization_and_translation(checkpoints):
+    with serve(checkpoints["t5"]) as server:
+        client, long = hub_client(server), "tide " * 999
+        # An encoder-decoder model's max_length counts its start token.
+        expected = server.client.generate(
+            long, max_new_tokens=5, min_new_tokens=3, num_beams=2, truncation="keep_start"
+        )
+        settings = {"max_length": 6, "min_length": 4, "num_beams": 2}
+        summary = client.summarization(long, generate_parameters=settings, truncation="only_first")
+        assert summary.summary_text == expected.text != ""
+        text = server.client.generate("Hi").text
+        assert client.translation("Hi").translation_text == client.text_generation("Hi") == text
+        assert [each["summary_text"] for each in call(server, "/", {"inputs": ["Hi", "Hi"]}).json] == [
+            text
+        ] * 2
+        twice = {"inputs": "Hi", "parameters": {"top_k": 1, "generate_parameters": {"top_k": 2}}}
+        assert call(server, "/", twice).message == "parameters.top_k: is in generate_parameters too"
+
+
+def test_a_decoder_that_summarizes(checkpoints):
+    with serve(checkpoints["scripted"], "--reply-shape", "summary_text") as server:
+        text = server.client.generate(prompt := prompt_for("thai")).text
+        assert dict(hub_client(server).summarization(prompt)) == {"summary_text": text}
+        assert call(server, "/", {"inputs": [prompt]}).json == [{"summary_text": text}]
+
+
+def test_tgis_tokenize(llama):
+    text = "The tide, 📦"
+    tokens = call(llama, "/tokenize", {"inputs": text, "parameters": {"max_new_tokens": 5}}).json
+    assert tuple(each["id"] for each in tokens) == llama.client.tokenize(text).token_ids
+    assert [each["text"] for each in tokens] == [text[each["start"] : each["stop"]] for each in tokens]
+    assert (tokens[0]["text"], tokens[1]["start"], tokens[-1]["stop"]) == ("", 0, len(text))

@@ -128,7 +128,7 @@ ROOT_FAULTS = [
     ({"max_new_tokens": 3}, "max_new_tokens: is not supported"),
     ({"inputs": None}, "inputs: is required"),
     ({"inputs": ""}, "inputs: is empty"),
-    ({"inputs": ["a", "b"]}, "inputs: must be text, or a list of messages"),
+    ({"inputs": ["a", 5]}, "inputs: must be text, or a list of texts"),
     ({"inputs": [{"role": "user"}]}, "inputs[0].content: is required"),
     ({"inputs": [{"role": "tool", "content": "a"}]}, "inputs[0].tool_call_id: names no"),
     ({"messages": HELLO, "parameters": {}}, "inputs: is not supported"),

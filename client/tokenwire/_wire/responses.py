@@ -61,6 +61,8 @@ def to_tokenization(response: pb.TokenizeResponse) -> Tokenization:
         token_ids=tuple(response.token_ids),
         rendered_prompt=response.rendered_prompt,
         token_bytes=tuple(response.token_bytes),
+        token_starts=tuple(response.token_starts),
+        token_ends=tuple(response.token_ends),
     )
 
 

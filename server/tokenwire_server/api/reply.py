@@ -106,6 +106,8 @@ class Tokenized:
     token_ids: list[int]
     rendered_prompt: str
     token_bytes: list[bytes]
+    token_starts: Sequence[int] = ()
+    token_ends: Sequence[int] = ()
 
 
 @dataclass(frozen=True, slots=True)

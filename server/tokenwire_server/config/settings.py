@@ -128,7 +128,11 @@ class Config:
         (), str, "NAME", "another name for the model over HTTP; repeatable", repeats=True
     )
     reply_shape: str = _choice(
-        ("generated_text_list", "generated_text", "response"), "the JSON that POST / answers inputs with"
+        (
+            *("auto", "generated_text_list", "generated_text", "response"),
+            *("summary_text", "translation_text", "pipeline"),
+        ),
+        "the JSON that POST / answers inputs with",
     )
     unknown_fields: str = _choice(("refuse", "warn"), "what HTTP does with a field that it does not support")
     health_listen: str | None = _setting(

@@ -93,12 +93,19 @@ class TextEncoder:
             cut = len(ids) - len(framed[0]) if stride is None else 0
             yield Window(Encoded(framed[0], framed[1], cut), first, spans[kept])
 
+    def spans(self, field: str, text: str, add_special_tokens: bool) -> tuple[list[int], list[Span]]:
+        """The text's tokens, and where each is in it."""
+        if not self.tokenizer.is_fast:
+            raise InvalidRequestError(field, "needs a tokenizer that can say where in a text its tokens are")
+        output = self.tokenizer(
+            text, add_special_tokens=add_special_tokens, return_offsets_mapping=True, verbose=False
+        )
+        return output["input_ids"], output["offset_mapping"]
+
     def shortened(self, text: str, most: int, mode: Truncation) -> tuple[str, int]:
         """The text's first or last `most` tokens, as text, and the number of the others."""
-        if not self.tokenizer.is_fast:
-            raise InvalidRequestError("", "cannot be cut to a length, since the tokenizer has no offsets")
-        output = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        if (cut := len(spans := output["offset_mapping"]) - most) <= 0:
+        spans = self.spans("", text, add_special_tokens=False)[1]
+        if (cut := len(spans) - most) <= 0:
             return text, 0
         if mode is Truncation.REFUSE:
             raise ContextLengthError("", f"has {len(spans)} tokens, more than {most}, and truncation is off")

@@ -70,12 +70,21 @@ class Service:
         return self._serving().models
 
     async def tokenize(
-        self, source: Input, adapter: str, record: Record, add_special_tokens: bool = True
+        self,
+        source: Input,
+        adapter: str,
+        record: Record,
+        add_special_tokens: bool = True,
+        spans: bool = False,
     ) -> Tokenized:
         """Without special tokens, a text has no start token, --prompt-template or --prompt-as-chat."""
         self.models().find(adapter)
         work: messages.Work = messages.Tokenize(source, record.envelope(adapter, ""))
-        if not add_special_tokens:
+        if spans:
+            if not isinstance(source, str):
+                raise InvalidRequestError("return_spans", "is only for a prompt")
+            work = messages.TokenizeSpans(source, add_special_tokens)
+        elif not add_special_tokens:
             if not isinstance(source, str):
                 raise InvalidRequestError("add_special_tokens", "can be false only for a prompt")
             work = messages.TokenizeBare(source)

@@ -207,6 +207,8 @@ class EngineHost:
                 return preparer.tokenize(source, envelope, call, call.is_over)
             case m.TokenizeBare(text):
                 return preparer.tokenize_bare(text)
+            case m.TokenizeSpans(text, add_special_tokens):
+                return preparer.tokenize_spans(text, add_special_tokens)
             case m.LoadAdapter() | m.UnloadAdapter():
                 return self._change_adapters(work)
             case m.PlanReload(source):

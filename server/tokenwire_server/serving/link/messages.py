@@ -45,6 +45,11 @@ class TokenizeBare(NamedTuple):
     text: str
 
 
+class TokenizeSpans(NamedTuple):
+    text: str
+    add_special_tokens: bool
+
+
 class LoadAdapter(NamedTuple):
     name: str
     source: str
@@ -62,7 +67,7 @@ class PlanReload(NamedTuple):
 
 
 Admin = LoadAdapter | UnloadAdapter | PlanReload
-Work = RawRequest | ScoreRequest | PoolRequest | Tokenize | TokenizeBare | Admin
+Work = RawRequest | ScoreRequest | PoolRequest | Tokenize | TokenizeBare | TokenizeSpans | Admin
 
 
 class Open(NamedTuple):

@@ -8,6 +8,7 @@ USUAL_GROWTH = 16  # from bytes on the wire to memory, for a guess before they h
 _ID_BYTES = 48  # an int in a list
 _TOKEN_BYTES = 100
 _LOGPROB_BYTES = 500  # a token's or an alternative's: as an object, as JSON values and as text
+_SPAN_BYTES = 500  # as two numbers, as a JSON object and as text
 _CHUNK_BYTES = 400
 _PREFILL_BYTES = 2000
 _NUMBER_BYTES = 60  # in an array, as an object and as JSON text
@@ -60,7 +61,7 @@ def freed_bytes(chunk: Chunk, kept: bool) -> int:
 
 
 def tokenized_bytes(tokenized: Tokenized) -> int:
-    return len(tokenized.token_ids) * _TOKEN_BYTES
+    return len(tokenized.token_ids) * _TOKEN_BYTES + len(tokenized.token_starts) * _SPAN_BYTES
 
 
 def _logprobs_bytes(entries: list[TokenLogprob]) -> int:

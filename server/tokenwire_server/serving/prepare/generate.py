@@ -92,6 +92,13 @@ class RequestPreparer:
     def tokenize_bare(self, text: str) -> Tokenized:
         return self._tokenized(self.prompts.encode_bare(text))
 
+    def tokenize_spans(self, text: str, add_special_tokens: bool) -> Tokenized:
+        self.prompts.checked(text)
+        token_ids, spans = self.prompts.texts.spans("prompt", text, add_special_tokens)
+        self.vocabulary.check("prompt", token_ids)
+        starts, ends = [start for start, _ in spans], [end for _, end in spans]
+        return replace(self._tokenized(token_ids), token_starts=starts, token_ends=ends)
+
     def _tokenized(self, token_ids: list[int]) -> Tokenized:
         pieces = [self.vocabulary.bytes_of(token_id) for token_id in token_ids]
         return Tokenized(token_ids, self.vocabulary.decode(token_ids), pieces)

@@ -49,8 +49,8 @@ class InferenceServicer:
         await call.write(partial(prefill_messages.write_embeddings, results), size)
 
     async def Tokenize(self, call: GrpcCall) -> None:
-        source, adapter, add_special_tokens = await call.read(pb.TokenizeRequest, messages.read_tokenize)
-        tokenized = await self._service.tokenize(source, adapter, call.record, add_special_tokens)
+        source, adapter, *options = await call.read(pb.TokenizeRequest, messages.read_tokenize)
+        tokenized = await self._service.tokenize(source, adapter, call.record, *options)
         await call.write(partial(messages.write_tokenized, tokenized), tokenized_bytes(tokenized))
 
     async def GetModelInfo(self, call: GrpcCall) -> None:

@@ -136,10 +136,10 @@ def read_request(call: GrpcCall, message: pb.GenerateRequest) -> core.RawRequest
     return core.RawRequest(envelope, source, options, constraint, limit, prompt_only=message.prompt_only)
 
 
-def read_tokenize(message: pb.TokenizeRequest) -> tuple[core.Input, str, bool]:
-    """The input, the adapter, and whether special tokens are added."""
+def read_tokenize(message: pb.TokenizeRequest) -> tuple[core.Input, str, bool, bool]:
+    """The input, the adapter, and whether special tokens are added and spans returned."""
     adds = message.add_special_tokens or not message.HasField("add_special_tokens")
-    return read_input(message), message.adapter, adds
+    return read_input(message), message.adapter, adds, message.return_spans
 
 
 def _read_options(message: pb.GenerateRequest) -> core.Options:

@@ -47,7 +47,7 @@ def _route_table(service: Service, config: Config) -> list[Route]:
         *openai.routes(),
         *ResponsesApi(models, replies).routes(),
         *AnthropicApi(service, models, replies).routes(),
-        *HuggingFaceApi(models, replies, openai, config.reply_shape).routes(),
+        *HuggingFaceApi(service, models, replies, openai, config.reply_shape).routes(),
         *PoolingApi(service, models).routes(),
         *TokenizerApi(service, models).routes(),
         *(RolloutsApi(service, config).routes() if config.rollouts else ()),

@@ -1,13 +1,15 @@
-"""The handlers of the tokenizer's routes, in vLLM's format, which lm-eval reads."""
+"""The handlers of the tokenizer's routes, in vLLM's format, which lm-eval reads, and in TGI's."""
 
+import json
 from typing import ClassVar
 
 from tokenwire_server.api.request import TokenIds
 from tokenwire_server.serving.service import Service
 from tokenwire_server.serving.telemetry.record import Record
-from tokenwire_server.transport.http.body.base import Body, Items, Json, Neutral
+from tokenwire_server.transport.http.body.base import ANY, Body, Items, Json, Neutral
 from tokenwire_server.transport.http.body.field_names import FieldNames
 from tokenwire_server.transport.http.http_call import HttpCall
+from tokenwire_server.transport.http.hugging_face.bodies import Parameters
 from tokenwire_server.transport.http.models import Models
 from tokenwire_server.transport.http.notes import ignored_note
 from tokenwire_server.transport.http.openai.bodies import CHAT_FIELD_NAMES, ChatFields
@@ -31,12 +33,24 @@ class _MessagesBody(ChatFields, _TokenizeBody):
     neutral: ClassVar[Neutral] = {"add_special_tokens": [False]}  # a chat template writes its own
 
 
+class _InputsBody(Body):
+    """TGI's, which is that of /generate, and text-embeddings-inference's for one text."""
+
+    neutral: ClassVar[Neutral] = {"stream": ANY}
+    model: str = ""
+    inputs: str
+    parameters: Parameters = Parameters()
+    add_special_tokens: bool = True
+
+
 class _DetokenizeBody(Body):
     model: str = ""
     tokens: Items[int]
 
 
-def _read_tokenize(data: Json) -> _PromptBody | _MessagesBody:
+def _read_tokenize(data: Json) -> _PromptBody | _MessagesBody | _InputsBody:
+    if data.get("inputs") is not None:
+        return _InputsBody.read(data)
     return (_PromptBody if data.get("messages") is None else _MessagesBody).read(data)
 
 
@@ -47,13 +61,21 @@ class TokenizerApi:
 
     def routes(self) -> list[Route]:
         return [
-            Route("POST /tokenize", "Tokenize an input", self.tokenize, [_PromptBody, _MessagesBody]),
+            Route(
+                "POST /tokenize",
+                "Tokenize an input",
+                self.tokenize,
+                [_PromptBody, _MessagesBody, _InputsBody],
+            ),
             Route("POST /detokenize", "Decode tokens", self.detokenize, [_DetokenizeBody]),
             Route("GET /tokenizer_info", "Name the special tokens", self.info),
         ]
 
     async def tokenize(self, call: HttpCall, record: Record) -> None:
         body = await call.body(_read_tokenize)
+        if isinstance(body, _InputsBody):
+            await self._tokenize_inputs(call, record, body)
+            return
         adapter = self._models.find(body.model).adapter
         if isinstance(body, _MessagesBody):
             chat = await record.reservation.convert(body.chat)
@@ -74,6 +96,30 @@ class TokenizerApi:
                 lambda: [piece.decode(errors="replace") for piece in tokenized.token_bytes]
             )
         await call.reply(reply | ignored_note(call.ignored_fields))
+
+    async def _tokenize_inputs(self, call: HttpCall, record: Record, body: _InputsBody) -> None:
+        model, text = self._models.find(body.model or body.parameters.adapter_id), body.inputs
+        with FieldNames({"prompt": "inputs"}).in_errors():
+            found = await self._service.tokenize(
+                text, model.adapter, record, body.add_special_tokens, spans=True
+            )
+        spans = [*zip(found.token_ids, found.token_starts, found.token_ends, strict=True)]
+        tokens = await record.reservation.convert(
+            lambda: [
+                {
+                    "id": n,
+                    "text": text[start:end],
+                    "special": n in model.card.special_ids,
+                    "start": start,
+                    "stop": end,
+                }
+                for n, start, end in spans[-(body.parameters.truncate or len(spans)) :]
+            ]
+        )
+        if call.ignored_fields:
+            call.headers["x-tokenwire"] = json.dumps({"ignored_fields": call.ignored_fields})
+        # text-embeddings-inference, which serves classifiers and embedders, answers with a batch.
+        await call.reply([tokens] if self._service.info().pooling else tokens)
 
     async def detokenize(self, call: HttpCall, record: Record) -> None:
         body = await call.body(_DetokenizeBody.read)

@@ -65,7 +65,7 @@ def _as_biases(value: object) -> dict[int, float]:
     return {int(key): bias for key, bias in value.items()}
 
 
-def _as_truncation(value: object) -> Truncation:
+def as_truncation(value: object) -> Truncation:
     if not (isinstance(value, str) and value in TRUNCATIONS):
         raise ValueError(f"must be one of {', '.join(TRUNCATIONS)}")
     return TRUNCATIONS[value]
@@ -82,7 +82,7 @@ ANY = _Anything()  # the neutral values of a field that cannot change a reply
 Items = Annotated[list[_Item], Field(fail_fast=True)]  # one error, even for a million wrong items
 Texts = Annotated[Items[str], string_or_list("strings", str)]
 TruncationName = Annotated[
-    Truncation, BeforeValidator(_as_truncation), WithJsonSchema({"enum": [*TRUNCATIONS]})
+    Truncation, BeforeValidator(as_truncation), WithJsonSchema({"enum": [*TRUNCATIONS]})
 ]
 # The types of the sampling parameters in JSON. Only those that are not plain scalars differ from Sampling's.
 _JSON_TYPES: dict[str, Any] = SAMPLING_TYPES | {

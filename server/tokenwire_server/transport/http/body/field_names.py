@@ -25,7 +25,7 @@ class FieldNames:
             yield
         except InvalidRequestError as error:
             field = self._of(error.field)
-            if field == "prompt" and prompt_index is not None:
+            if field in ("prompt", "inputs") and prompt_index is not None:
                 field += f"[{prompt_index}]"
             limit = self._of("sampling.max_new_tokens")
             raise type(error)(field, error.problem.replace("max_new_tokens", limit)) from None

@@ -5,23 +5,25 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field, TypeAdapter
 
 from tokenwire_server.api.conversation import Chat
-from tokenwire_server.api.limits import MAX_INT32
-from tokenwire_server.api.request import SAMPLING_TYPES, Input, TokenIds
+from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.limits import MAX_INT32, check_size
+from tokenwire_server.api.request import SAMPLING_TYPES, Input, TokenIds, Truncation
 from tokenwire_server.transport.http.body.base import (
     ANY,
     Body,
     Json,
     Neutral,
     Texts,
-    TruncationName,
     with_sampling,
 )
 from tokenwire_server.transport.http.body.constraints import ResponseFormat, StructuredOutputs, one_constraint
 from tokenwire_server.transport.http.body.field_names import FieldNames
-from tokenwire_server.transport.http.body.parsed import ParsedBody
+from tokenwire_server.transport.http.body.parsed import MAX_REPLIES, ParsedBody
 from tokenwire_server.transport.http.openai.bodies import ChatBody
 from tokenwire_server.transport.http.openai.messages import Messages, as_messages
+from tokenwire_server.transport.http.pooling.base import truncation_or
 
+_Truncation = Annotated[Truncation, *truncation_or({"only_first": Truncation.KEEP_START})]
 _MESSAGES = TypeAdapter(Messages)
 # This API takes every other sampling parameter under its own name. `stop` has two names, and its own fields.
 _ABSENT = ("presence_penalty", "max_reasoning_tokens", "ignore_eos", "logit_bias", "stop", "stop_token_ids")
@@ -37,14 +39,14 @@ _FIELD_NAMES = {
 }
 
 
-class _Options(Body):
+class Options(Body):
     """Options of Hugging Face's hosting platform. They have no effect: no reply is cached or waited for."""
 
     neutral: ClassVar[Neutral] = {"use_cache": ANY, "wait_for_model": ANY}
 
 
 @with_sampling(_SAMPLING)
-class _Parameters(Body):
+class Parameters(Body):
     neutral: ClassVar[Neutral] = {
         "best_of": [1],
         "num_return_sequences": [1],
@@ -57,7 +59,7 @@ class _Parameters(Body):
     do_sample: bool | None = None
     stop: Texts | None = None
     stop_sequences: Texts | None = None  # the older name
-    truncation: TruncationName | None = None
+    truncation: _Truncation | None = None
     truncate: int | None = Field(default=None, ge=1, le=MAX_INT32)
     return_full_text: bool | None = None
     details: bool = False
@@ -78,6 +80,20 @@ class _Parameters(Body):
         return sampling
 
 
+class _Seq2SeqSettings(Parameters):
+    # An encoder-decoder model counts its decoder's start token in these.
+    max_length: int | None = Field(default=None, ge=2)
+    min_length: int | None = Field(default=None, ge=0)
+
+    def sampling(self, do_sample_temperature: float) -> Json:
+        lengths = self.set_values(max_new_tokens="max_length", min_new_tokens="min_length")
+        return {name: max(0, n - 1) for name, n in lengths.items()} | super().sampling(do_sample_temperature)
+
+
+class _Seq2SeqParameters(_Seq2SeqSettings):
+    generate_parameters: _Seq2SeqSettings | None = None  # where summarization and translation have them
+
+
 def _as_inputs(value: object) -> object:
     if isinstance(value, str):
         return value
@@ -86,17 +102,28 @@ def _as_inputs(value: object) -> object:
             return _MESSAGES.validate_python(value)
         if all(type(entry) is int for entry in value):
             return TokenIds(value)
-    raise ValueError("must be text, or a list of messages or of token ids")
+        if all(isinstance(entry, str) for entry in value):
+            return tuple(value)
+    raise ValueError("must be text, or a list of texts, of messages or of token ids")
 
 
 class InputsBody(Body):
-    inputs: Annotated[Any, BeforeValidator(_as_inputs, str | list[int] | Messages)]
-    parameters: _Parameters = _Parameters()
-    options: _Options | None = None
+    inputs: Annotated[Any, BeforeValidator(_as_inputs, str | list[str] | list[int] | Messages)]
+    parameters: Parameters = Parameters()
+    options: Options | None = None
     stream: bool = False
 
+    @property
+    def is_batch(self) -> bool:
+        return isinstance(self.inputs, tuple)
+
+    def settings(self) -> Parameters:
+        return self.parameters
+
     def parsed(self, do_sample_temperature: float) -> ParsedBody:
-        parameters = self.parameters
+        parameters = self.settings()
+        if self.is_batch:
+            check_size("inputs", len(self.inputs), MAX_REPLIES, "entries")
         output = parameters.set_values(echo_prompt="return_full_text")
         if parameters.details:
             output["top_logprobs"] = 0
@@ -106,7 +133,7 @@ class InputsBody(Body):
             Chat(as_messages("inputs", self.inputs)) if isinstance(self.inputs, list) else self.inputs
         )
         return ParsedBody(
-            inputs=[source],
+            inputs=self.inputs if self.is_batch else [source],
             sampling=parameters.sampling(do_sample_temperature),
             output=output,
             truncation=parameters.truncation,
@@ -116,15 +143,30 @@ class InputsBody(Body):
         )
 
 
+class Seq2SeqBody(InputsBody):
+    """For an encoder-decoder model, which Hugging Face's summarization and translation tasks call."""
+
+    parameters: _Seq2SeqParameters = _Seq2SeqParameters()
+
+    def settings(self) -> Parameters:
+        inner = self.parameters.generate_parameters
+        values = inner.set_values(*inner.model_fields_set) if inner else {}
+        if twice := values.keys() & self.parameters.model_fields_set:
+            raise InvalidRequestError(f"parameters.{min(twice)}", "is in generate_parameters too")
+        return self.parameters.model_copy(update=values)
+
+
 class MessagesBody(ChatBody):
     # Callers whose host insists on `inputs` send an empty one.
     neutral: ClassVar[Neutral] = {**ChatBody.neutral, "inputs": ["", [], {}], "parameters": [{}]}
-    options: _Options | None = None
+    options: Options | None = None
 
     def api_defaults(self, count: int = 1) -> Json:
         """Keep the default top-k, since an endpoint's handler calls `generate`, which has one."""
         return {name: value for name, value in super().api_defaults(count).items() if name != "top_k"}
 
 
-def read_body(data: Json) -> InputsBody | ChatBody:
-    return (InputsBody if data.get("messages") is None else MessagesBody).read(data)
+def read_body(is_seq2seq: bool, data: Json) -> InputsBody | ChatBody:
+    if data.get("messages") is not None:
+        return MessagesBody.read(data)
+    return (Seq2SeqBody if is_seq2seq else InputsBody).read(data)

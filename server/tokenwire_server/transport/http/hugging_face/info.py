@@ -13,12 +13,15 @@ async def describe_endpoint(service: Service, call: HttpCall, _: Record) -> None
     info = service.info()
     execution = info.execution
     generating = "text2text-generation" if info.encoder_decoder else "text-generation"
+    tag = _POOLING_TAGS.get(info.task, generating)
     await call.reply(
         {
             "model_id": info.model,
             "model_dtype": execution.dtype,
             "model_device_type": execution.device,
-            "model_pipeline_tag": _POOLING_TAGS.get(info.task, generating),
+            "model_pipeline_tag": "token-classification"
+            if info.pooling and info.pooling.classifies_tokens
+            else tag,
             "max_concurrent_requests": execution.max_running + info.max_queued,
             "max_best_of": 1,
             "max_stop_sequences": MAX_STOPS,

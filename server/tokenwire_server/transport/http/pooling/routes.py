@@ -1,31 +1,35 @@
-"""The handlers of OpenAI's /v1/embeddings, vLLM's /classify, and /v1/rerank as Cohere and Jina have it."""
+"""The routes of classifiers and embedders, and the one handler that they share."""
 
-import base64
-from collections.abc import Callable, Iterator, Mapping
+import json
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from functools import partial
 
-from tokenwire_server.api.errors import InvalidRequestError, WrongTaskError
-from tokenwire_server.api.pooling import Task, check_task
-from tokenwire_server.api.prefill import Pooled, PoolRequest
+from tokenwire_server.api.errors import InvalidRequestError
+from tokenwire_server.api.pooling import check_task
+from tokenwire_server.api.prefill import PoolRequest
 from tokenwire_server.serving.service import Service
 from tokenwire_server.serving.telemetry.record import Record
 from tokenwire_server.transport.http.body.base import Json
 from tokenwire_server.transport.http.body.field_names import FieldNames
 from tokenwire_server.transport.http.http_call import HttpCall
 from tokenwire_server.transport.http.models import Models
-from tokenwire_server.transport.http.openai.bodies import CHAT_FIELD_NAMES
-from tokenwire_server.transport.http.pooling.bodies import (
+from tokenwire_server.transport.http.pooling.base import PoolingBody
+from tokenwire_server.transport.http.pooling.cohere import EmbedBody, EmbedV2Body, RerankBody
+from tokenwire_server.transport.http.pooling.openai import (
     ClassifyBody,
     ClassifyChatBody,
     EmbeddingsBody,
-    RerankBody,
     read_classify,
 )
-from tokenwire_server.transport.http.route import Route
+from tokenwire_server.transport.http.pooling.tei import PredictBody, TeiEmbedBody, TeiRerankBody
+from tokenwire_server.transport.http.route import HUGGING_FACE, OPENAI, Api, Route
 
-_INPUT_NAMES = {"inputs": "input"}
-_CHAT_NAMES = {f"inputs[0].{name}": own for name, own in CHAT_FIELD_NAMES.items()} | {"inputs[0]": "messages"}
+_Read = Callable[[Json], PoolingBody]
+
+
+def _read_rerank(data: Json) -> PoolingBody:
+    return (RerankBody if data.get("texts") is None else TeiRerankBody).read(data)
 
 
 class PoolingApi:
@@ -34,106 +38,61 @@ class PoolingApi:
         self._models = models
 
     def routes(self) -> list[Route]:
+        def route(
+            path: str,
+            summary: str,
+            bodies: Sequence[type[PoolingBody]],
+            read: _Read | None = None,
+            api: Api = OPENAI,
+        ) -> Route:
+            return Route(f"POST {path}", summary, partial(self.answer, read or bodies[0].read), bodies, api)
+
+        embed, classify, rank = "Embed texts", "Classify texts", "Rank documents for a query"
         return [
-            Route("POST /v1/embeddings", "Embed texts", self.embeddings, [EmbeddingsBody]),
-            Route("POST /classify", "Classify texts", self.classify, [ClassifyBody, ClassifyChatBody]),
-            Route("POST /v1/rerank", "Rank documents for a query", self.rerank, [RerankBody]),
+            route("/v1/embeddings", embed, [EmbeddingsBody]),
+            route("/v1/embed", embed, [EmbedBody]),
+            route("/v2/embed", embed, [EmbedV2Body]),
+            route("/embed", embed, [TeiEmbedBody], api=HUGGING_FACE),
+            route("/classify", classify, [ClassifyBody, ClassifyChatBody], read_classify),
+            route("/predict", classify, [PredictBody], api=HUGGING_FACE),
+            route("/v1/rerank", rank, [RerankBody]),
+            route("/v2/rerank", rank, [RerankBody]),
+            route("/rerank", rank, [RerankBody, TeiRerankBody], _read_rerank, HUGGING_FACE),
         ]
 
-    async def embeddings(self, call: HttpCall, record: Record) -> None:
-        body = await call.body(EmbeddingsBody.read)
-
-        def entry(index: int, result: Pooled) -> Json:
-            if body.encoding_format == "base64":
-                vector: object = base64.b64encode(result.values.astype("<f4").tobytes()).decode()
-            else:
-                vector = result.values
-            return {"object": "embedding", "index": index, "embedding": vector}
-
-        await self._answer(call, record, body, "embed", _INPUT_NAMES, lambda results: _listed(entry, results))
-
-    async def classify(self, call: HttpCall, record: Record) -> None:
-        body = await call.body(read_classify)
-
-        def entry(index: int, result: Pooled) -> Json:
-            return {
-                "index": index,
-                "label": result.label,
-                "probs": result.probabilities,
-                "num_classes": len(result.labels),
-                "scores": result.values.tolist(),
-            }
-
-        def described(results: list[Pooled]) -> Json:
-            return _listed(entry, results) | {"labels": results[0].labels}
-
-        names = _CHAT_NAMES if isinstance(body, ClassifyChatBody) else _INPUT_NAMES
-        await self._answer(call, record, body, "classify", names, described)
-
-    async def rerank(self, call: HttpCall, record: Record) -> None:
-        body = await call.body(RerankBody.read)
-        info = self._service.info()
-        check_task(info.task, "classify")
-        pooling = info.pooling
-        assert pooling
-        if pooling.width != 1:
-            raise WrongTaskError(f"this model has {pooling.width} labels, and a reranker one: POST /classify")
-
-        def ranked(results: list[Pooled]) -> Json:
-            # Rank by the raw score, since a sigmoid rounds high scores to the same value.
-            order = sorted(range(len(results)), key=lambda index: -results[index].values[0])
-            return {"results": [entry(index, results[index]) for index in order[: body.top_n]]}
-
-        def entry(index: int, result: Pooled) -> Json:
-            document = {"document": {"text": body.documents[index]}} if body.return_documents else {}
-            return {"index": index, "relevance_score": result.relevance, **document}
-
-        await self._answer(call, record, body, "classify", {"inputs": "documents"}, ranked)
-
-    async def _answer(
-        self,
-        call: HttpCall,
-        record: Record,
-        body: EmbeddingsBody | ClassifyBody | ClassifyChatBody | RerankBody,
-        task: Task,
-        field_names: Mapping[str, str],
-        describe: Callable[[list[Pooled]], Json],
-    ) -> None:
-        model = self._models.find(body.model)
-        inputs = await record.reservation.convert(body.inputs)
-        request = PoolRequest(record.envelope(model.adapter, body.cache_salt), inputs, body.truncation)
-        if isinstance(body, EmbeddingsBody):
-            request = replace(request, prompt_name=body.prompt_name, dimensions=body.dimensions)
-        with FieldNames(field_names).in_errors(), _naming_first_text(isinstance(body, RerankBody)):
-            results = await self._service.pool(task, request, record)
-        summary = results.summary
+    async def answer(self, read: _Read, call: HttpCall, record: Record) -> None:
+        body = await call.body(read)
+        model, info = self._models.find(body.model), self._service.info()
+        check_task(info.task, body.serves)
+        assert info.pooling
+        with FieldNames(body.field_names).in_errors(), _named_by(body):
+            fields = await record.reservation.convert(partial(body.request_fields, info.pooling))
+            request = PoolRequest(record.envelope(model.adapter, body.cache_salt), **fields)
+            results = await self._service.pool(body.serves, request, record)
+        reply, summary = await record.reservation.convert(partial(body.reply, results.items)), results.summary
         notes = {
             "fingerprint": summary.fingerprint,
             "overridden": summary.overridden,
             "truncated_prompt_tokens": summary.truncated_prompt_tokens,
+            **({"ignored_fields": call.ignored_fields} if call.ignored_fields else {}),
         }
-        await call.reply(
-            {
+        if body.is_bare:
+            call.headers["x-tokenwire"] = json.dumps(notes)
+        else:
+            usage = {"prompt_tokens": summary.prompt_tokens, "total_tokens": summary.prompt_tokens}
+            reply = {
                 "id": record.request_id,
                 "model": model.name,
-                **await record.reservation.convert(lambda: describe(results.items)),
-                "usage": {"prompt_tokens": summary.prompt_tokens, "total_tokens": summary.prompt_tokens},
-                "tokenwire": notes | ({"ignored_fields": call.ignored_fields} if call.ignored_fields else {}),
+                **reply,
+                "usage": usage,
+                "tokenwire": notes,
             }
-        )
+        await call.reply(reply)
 
 
 @contextmanager
-def _naming_first_text(is_query: bool) -> Iterator[None]:
-    """Re-raise an error about the first text of a pair under that text's name in the body."""
+def _named_by(body: PoolingBody) -> Iterator[None]:
     try:
         yield
     except InvalidRequestError as error:
-        pair, found, _ = error.field.partition(".pair.first")
-        if not found:
-            raise
-        raise type(error)("query" if is_query else f"{pair}[0]", error.problem) from None
-
-
-def _listed(entry: Callable[[int, Pooled], Json], results: list[Pooled]) -> Json:
-    return {"object": "list", "data": [entry(index, result) for index, result in enumerate(results)]}
+        raise type(error)(body.name_of(error.field), error.problem) from None
