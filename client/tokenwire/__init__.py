@@ -42,6 +42,7 @@ from tokenwire._results import (
     Tokenization,
     TokenLogprob,
     ToolCall,
+    ToolCallDelta,
     TopLogprob,
     Usage,
 )
@@ -88,6 +89,7 @@ __all__ = [
     "Tokenization",
     "TokenwireError",
     "ToolCall",
+    "ToolCallDelta",
     "TopLogprob",
     "UnauthenticatedError",
     "UnavailableError",

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, Literal
 
 from tokenwire._options import TaskName, TruncationName
 
@@ -87,6 +87,19 @@ class ToolCall:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCallDelta:
+    """More of a call that the model is writing. Only the first has a `name`.
+
+    An "abandoned" call turned out malformed or was cut short, and is in the chunk's text.
+    """
+
+    id: str
+    name: str
+    arguments_json: str
+    state: Literal["open", "complete", "abandoned"]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Reply:
     """A whole reply."""
 
@@ -119,6 +132,7 @@ class Chunk:
     prompt_token_ids: tuple[int, ...] = ()
     tool_calls: tuple[ToolCall, ...] = ()
     reasoning: str = ""
+    tool_call_deltas: tuple[ToolCallDelta, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

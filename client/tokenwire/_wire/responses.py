@@ -23,6 +23,7 @@ from tokenwire._results import (
     Tokenization,
     TokenLogprob,
     ToolCall,
+    ToolCallDelta,
     TopLogprob,
     Usage,
 )
@@ -39,6 +40,7 @@ _FINISH_REASONS = {
     pb.FINISH_REASON_CONTEXT_FULL: FinishReason.CONTEXT_FULL,
     pb.FINISH_REASON_TOOL_CALL: FinishReason.TOOL_CALL,
 }
+_CALL_STATES = {pb.TOOL_CALL_STATE_COMPLETE: "complete", pb.TOOL_CALL_STATE_ABANDONED: "abandoned"}
 _TASKS = {
     pb.TASK_GENERATE: "generate",
     pb.TASK_CLASSIFY: "classify",
@@ -53,7 +55,11 @@ def to_reply(response: pb.GenerateResponse) -> Reply:
 
 def to_chunk(response: pb.GenerateStreamResponse) -> Chunk:
     summary = _to_summary(response.summary) if response.HasField("summary") else None
-    return Chunk(**_generated_fields(response), summary=summary)
+    deltas = tuple(
+        to_dataclass(ToolCallDelta, delta, state=_CALL_STATES.get(delta.state, "open"))
+        for delta in response.tool_call_deltas
+    )
+    return Chunk(**_generated_fields(response), summary=summary, tool_call_deltas=deltas)
 
 
 def to_tokenization(response: pb.TokenizeResponse) -> Tokenization:

@@ -22,6 +22,21 @@ class FinishReason(Enum):
     TOOL_CALL = auto()
 
 
+class CallState(Enum):
+    OPEN = auto()
+    COMPLETE = auto()
+    ABANDONED = auto()  # it turned out malformed or was cut short, and is in the reply's text
+
+
+class CallDelta(NamedTuple):
+    """More of a call. Every call has deltas, and a call's last comes before the next one's first."""
+
+    id: str
+    name: str  # in a call's first delta alone
+    arguments_json: str  # joined, it is the call's. It is not whole JSON unless the call is complete
+    state: CallState = CallState.OPEN
+
+
 class TokenLogprob(NamedTuple):
     token_id: int
     logprob: float | None
@@ -75,6 +90,17 @@ class Chunk:
     reasoning: str = ""
     prompt_ids: Sequence[int] = ()  # in the first chunk that the service yields
     fingerprint: str = ""  # likewise, since the summary comes too late for a stream
+    # In order, a delta without a name comes before the reasoning and the text, and the others come after.
+    call_deltas: list[CallDelta] = field(default_factory=list)
+
+    def add_delta(self, delta: CallDelta) -> None:
+        """A chunk has one delta for each call: OpenAI's client garbles two in the same event."""
+        if not delta.name and self.call_deltas:
+            start = self.call_deltas.pop()
+            delta = delta._replace(
+                name=start.name, arguments_json=start.arguments_json + delta.arguments_json
+            )
+        self.call_deltas.append(delta)
 
     @classmethod
     def gather(cls, parts: list[Self], chunk: Self) -> None:
@@ -94,6 +120,8 @@ class Chunk:
             whole.logprobs += chunk.logprobs
             whole.prompt_logprobs += chunk.prompt_logprobs
             whole.tool_calls += chunk.tool_calls
+            for delta in chunk.call_deltas:
+                whole.add_delta(delta)
             whole.prompt_ids = whole.prompt_ids or chunk.prompt_ids
             whole.fingerprint = whole.fingerprint or chunk.fingerprint
             whole.summary = chunk.summary

@@ -223,6 +223,7 @@ class RawRequest:
     max_prompt_tokens: int | None = None  # truncation cuts to this, even if the context has room for more
     # The sampling defaults of the caller's API, for what neither the checkpoint nor a table sets.
     api_defaults: Mapping[str, Any] = field(default_factory=dict)
+    streamed: bool = False  # whether the caller reads the reply as it comes; the service sets it
     prompt_only: bool = False  # the reply has no new token
 
     def implied_options(self) -> Options:

@@ -46,6 +46,7 @@ class ReplyFormat:
         output: Output,
         constraint: Constraint | None,
         budget: int | None,
+        streamed: bool = False,
     ) -> ReplyPlan:
         chat = source if isinstance(source, Chat) else None
         offers_tools, separate = bool(chat and chat.offered_tools), output.separate_reasoning
@@ -75,7 +76,9 @@ class ReplyFormat:
         markers = {**self._markers, **(self.tools.markers if syntax or self._thinking.answer_opening else {})}
         # Under a constraint, what looks like a special token is the caller's text.
         hide = output.skip_special_tokens and not constraint
-        reading = Reading(self._thinking, phase, separate, markers, hide, chat, syntax)
+        reading = Reading(
+            self._thinking, phase, separate, markers, hide, chat, syntax, streamed and bool(syntax)
+        )
         return ReplyPlan(grammar, ReplyParser(self._new_parser, reading), phase, budget)
 
     def thought_guide(self, plan: ReplyPlan, output: Output, answer: Guide | None) -> ThoughtGuide | None:

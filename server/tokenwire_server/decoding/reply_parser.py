@@ -5,21 +5,20 @@ so that whatever turns out to be no call can go to the content whole.
 """
 
 import json
-import secrets
-import string
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import regex
 
-from tokenwire_server.api.conversation import Chat, ToolCall
+from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.limits import read_json, write_json
 from tokenwire_server.api.reply import Chunk
 from tokenwire_server.decoding.stops import AnswerStopScanner, Preamble, StopScanner
 from tokenwire_server.decoding.thought import Phase
 from tokenwire_server.decoding.tools.reading import MALFORMED, SPACE, Region, Syntax
+from tokenwire_server.decoding.tools.streaming import CallStream
 from tokenwire_server.decoding.tools.strings import StringGuard
 from tokenwire_server.prompts.forms.thinking import Thinking
 
@@ -39,6 +38,7 @@ class Reading:
     hide_markers: bool  # whether those that frame nothing are left out of the text
     chat: Chat | None = None
     syntax: Syntax | None = None  # of the chat's calls, if it offers tools
+    streams_calls: bool = False  # whether a long call's deltas come before its end
 
     @property
     def finds_only_a_thought(self) -> bool:
@@ -100,11 +100,6 @@ class Reading:
         return patterns
 
 
-def _new_call_id() -> str:
-    """Nine random letters and digits, the only shape that Mistral's templates accept."""
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-
-
 class ReplyParser:
     """Anything but a complete call of a known tool, outside the thinking, stays text."""
 
@@ -118,7 +113,8 @@ class ReplyParser:
         self._single = bool(reading.chat and not reading.chat.parallel_tool_calls)
         self._region = reading.syntax.region if reading.syntax else Region("")
         self._strings = StringGuard(self._region.closing_letter)
-        self._in_call = False
+        self._call: CallStream | None = None  # while a region of calls is open
+        self._unread = ""  # the end of the reply, which holds an open call: the parser keeps its opening back
         self.markers = reading.markers.values()
         self.has_read_a_call = False
         self.is_done = False  # whether nothing is held back, and all further text would pass unchanged
@@ -139,14 +135,22 @@ class ReplyParser:
     def feed(self, text: str, end_token: str | None = None) -> Chunk:
         """What more text adds to the reply. The last text comes with its end token's, which may be ""."""
         chunk = Chunk()
+        if self._reading.streams_calls:
+            self._unread += text
         for piece in self._strings.pieces(text):
-            self._add(chunk, self._parser.feed(self._strings.guarded(piece, self._in_call)), end_token or "")
+            self._add(
+                chunk, self._parser.feed(self._strings.guarded(piece, bool(self._call))), end_token or ""
+            )
         if end_token is not None:
             self._add(chunk, self._parser.finalize()[1], end_token)
+        elif self._call:
+            chunk.call_deltas += self._call.advance(self._unread)
         return chunk
 
     def _add(self, chunk: Chunk, events: list[dict[str, Any]], end_token: str) -> None:
         for event in events:
+            if self._unread and "text" in event and event["field"] != "tool_calls":
+                self._unread = self._unread.partition(event["text"])[2]
             match event["field"], event["type"]:
                 case _ if self.satisfied:
                     break
@@ -156,13 +160,19 @@ class ReplyParser:
                     chunk.text += event["text"]
                     self.is_done = event["field"] == "content" and self._reading.finds_only_a_thought
                 case "tool_calls", "region_open":
-                    self._in_call = True
+                    assert self._reading.syntax
+                    self._call = CallStream(self._reading.syntax, self._schemas)
                 case "tool_calls", "region_close":
-                    self._in_call, written = False, self._strings.restored("".join(event["value"]))
-                    calls = self._calls_in(written, end_token)
-                    chunk.tool_calls += calls[:1] if self._single else calls
-                    chunk.text += "" if calls else self._as_text(written)
-                    self.has_read_a_call |= bool(calls)
+                    self._end_calls(chunk, self._strings.restored("".join(event["value"])), end_token)
+
+    def _end_calls(self, chunk: Chunk, written: str, end_token: str) -> None:
+        assert self._call
+        calls, deltas = self._call.finish(self._calls_in(written, end_token)[: 1 if self._single else None])
+        self._call, self._unread = None, self._unread.partition(written)[2]
+        chunk.tool_calls += calls
+        chunk.call_deltas += deltas
+        chunk.text += "" if calls else self._as_text(written)
+        self.has_read_a_call |= bool(calls)
 
     def _as_text(self, call: str) -> str:
         aside = self._region.aside
@@ -170,7 +180,7 @@ class ReplyParser:
             call.replace(aside, "") if self._reading.hide_markers and aside in self._reading.markers else call
         )
 
-    def _calls_in(self, text: str, end_token: str) -> list[ToolCall]:
+    def _calls_in(self, text: str, end_token: str) -> list[tuple[str, str]]:
         assert self._reading.syntax
         schemas = {name: json.loads(schema) for name, schema in self._schemas.items() if name in text}
         try:
@@ -178,8 +188,8 @@ class ReplyParser:
         except (*MALFORMED, InvalidRequestError):
             return []
 
-    def _checked(self, name: str, arguments: Any) -> ToolCall:
+    def _checked(self, name: str, arguments: Any) -> tuple[str, str]:
         if name not in self._schemas or not isinstance(arguments, dict):
             raise ValueError("not a call of a known tool")
         read_json("arguments", text := write_json(arguments))  # the caller has to be able to send it back
-        return ToolCall(_new_call_id(), name, text)
+        return name, text

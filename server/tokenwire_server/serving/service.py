@@ -118,7 +118,7 @@ class Service:
         compiles = raw.constraint or (isinstance(raw.input, Chat) and raw.input.needs_grammar)
         pool = _pool_for(raw.input, bool(compiles))
         with self._admitted(record) as mailbox:
-            prompt_ids = await self._start(mailbox, raw, pool, record)
+            prompt_ids = await self._start(mailbox, replace(raw, streamed=not kept), pool, record)
             chunk = replace(await mailbox.take(), prompt_ids=prompt_ids, fingerprint=record.fingerprint or "")
             del prompt_ids  # a stalled reader would keep the ids alive in this frame
             while chunk.summary is None:

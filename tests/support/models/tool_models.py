@@ -30,6 +30,7 @@ TOOLS = [WEATHER, CLOCK]
 # Each is a name and its arguments.
 CITY_CALL, CLOCK_CALL = ("weather", {"city": "Zürich"}), ("clock", {})
 STRAY_CALL = ("weather", {"town": f"}} {CLOSE} x"})
+LONG_CALL = ("weather", {"city": "Zürich", "days": " ".join(map(str, range(100, 150)))})
 TEXT, PREAMBLE = "It is sunny.", "Let me look."
 
 CUES = {
@@ -41,6 +42,7 @@ CUES = {
     "unknown_tool": "6",
     "malformed": "7",
     "json_text": "8",
+    "long_call": "9",  # LONG_CALL, in Qwen's form only
 }
 
 _TURNS = (
@@ -85,6 +87,7 @@ QWEN_REPLIES = _BOTH | {
     "stray_arguments": tagged(*STRAY_CALL),
     "unknown_tool": tagged("launch", {}),
     "malformed": f'{OPEN}\n{{"name": "weather", "arguments": {{city}}}}\n{CLOSE} Sorry.',
+    "long_call": tagged(*LONG_CALL),
 }
 LLAMA_REPLIES = _BOTH | {
     "call": bare(*CITY_CALL),

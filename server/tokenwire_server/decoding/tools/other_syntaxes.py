@@ -6,13 +6,23 @@ from typing import Any
 
 import regex
 
-from tokenwire_server.decoding.tools.reading import SPACE, Call, Region, Schemas, at_answer_start
+from tokenwire_server.decoding.tools.reading import (
+    SPACE,
+    Call,
+    Cursor,
+    Region,
+    Schemas,
+    at_answer_start,
+    read_object_head,
+)
 from tokenwire_server.prompts.forms.probe import TAG
 from tokenwire_server.prompts.forms.thinking import Thinking
 
 
 class SavedSyntax:
     """The `tool_calls` field of a tokenizer's `response_template`, which transformers reads."""
+
+    pairs = None
 
     def __init__(self, tokenizer: Any, field: dict[str, Any]) -> None:
         """Raises ValueError or TypeError for a field that this transformers cannot use."""
@@ -38,6 +48,9 @@ class SavedSyntax:
         return [
             (call.get("function", call)["name"], call.get("function", call)["arguments"]) for call in calls
         ]
+
+    def read_head(self, cursor: Cursor) -> str:
+        raise ValueError("transformers reads only a whole call")
 
     def _check_whole(self, text: str) -> None:
         """transformers skips what is no argument, and lets a value without its end run on into the next."""
@@ -66,6 +79,8 @@ class SavedSyntax:
 class BareSyntax:
     """A forced call of a model that knows no calls. The answer is its arguments, with a name if need be."""
 
+    pairs = None
+
     def __init__(self, name: str | None, thinking: Thinking) -> None:
         """Without a `name`, the answer is {"name": ..., "arguments": ...}."""
         self._name = name
@@ -74,3 +89,6 @@ class BareSyntax:
     def read(self, text: str, schemas: Schemas, end_token: str) -> list[Call]:
         value = json.loads(text)
         return [(self._name, value) if self._name else (value["name"], value["arguments"])]
+
+    def read_head(self, cursor: Cursor) -> str:
+        return self._name or read_object_head(cursor, "arguments")

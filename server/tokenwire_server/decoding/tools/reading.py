@@ -1,13 +1,14 @@
 """Finds a form's calls in a reply, and reads them. A syntax raises on anything that is not whole calls."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Protocol
 
 import regex
 
-from tokenwire_server.decoding.tools.values import Parameter, read_literal
+from tokenwire_server.decoding.tools.values import Parameter, read_literal, unquoted
 from tokenwire_server.prompts.forms.call_form import ID, NAME, CallForm, Pairs
 from tokenwire_server.prompts.forms.probe import TAG
 from tokenwire_server.prompts.forms.thinking import Thinking
@@ -19,6 +20,8 @@ MALFORMED = (ValueError, LookupError, TypeError, AttributeError, SyntaxError, Re
 # Whitespace is bounded, since a pattern that may still match holds text back and is retried with each token.
 SPACE = r"\s{0,8}"
 _UNQUOTED = r" ?(?P<value>[-+]?\d[\w.+-]*+|[Tt]rue|[Ff]alse)"  # what a model writes for a string by mistake
+# The start of a string in these quotes, up to its end or an escape that JSON and Python may read differently.
+_PLAIN_ESCAPES = r"""((?:[^\\{0}]++|\\[\\nrt"'])*+)({0}|\\.)?"""
 _KEY = r"(?P<key>[^\s<>=,(){}\"'][^\n<>=]{0,255}?)"
 
 
@@ -33,11 +36,39 @@ class Region:
     aside: str = ""  # a special token that may come first, and is no part of a malformed call's text
 
 
+@lru_cache(maxsize=1024)
+def _compiled(pattern: str) -> Any:
+    """A streamed call needs a pattern for each token, and `regex`'s own cache is slow."""
+    return regex.compile(pattern, regex.S)
+
+
+class Cursor:
+    def __init__(self, text: str) -> None:
+        self.text, self.at = text, 0
+
+    def take(self, pattern: str) -> Any:
+        if found := _compiled(pattern).match(self.text, self.at):
+            self.at = found.end()
+        return found
+
+    def need(self, pattern: str) -> Any:
+        if not (found := self.take(pattern)):
+            raise ValueError("not a call")
+        return found
+
+
 class Syntax(Protocol):
     @property
     def region(self) -> Region: ...
 
     def read(self, text: str, schemas: Schemas, end_token: str) -> list[Call]: ...
+
+    @property
+    def pairs(self) -> "PairReader | None":
+        """None if the arguments are JSON."""
+
+    def read_head(self, cursor: Cursor) -> str:
+        """Finds the first call of an unfinished text, moves to its arguments, and returns its tool's name."""
 
 
 def _loosely(*texts: str) -> str:
@@ -95,21 +126,29 @@ class FormSyntax:
         self._heads = _loosely(*form.heads)
         self._ending = rf"\s*{_loosely(*filter(None, [form.inner_closing]), form.closing.strip())}\s*\Z"
         self._separator = "(?!)" if form.separator is None else rf"\s*{_loosely(form.separator.lstrip())}"
+        self._call_end = f"{self._ending}|{self._separator}"
+        self.pairs = PairReader(form.pairs, self._call_end) if form.pairs else None
 
     def read(self, text: str, schemas: Schemas, end_token: str = "") -> list[Call]:
         if self._form.arguments_key:
             return self._read_objects(text.strip())
-        cursor, calls = _Cursor(text), []
+        cursor, calls = Cursor(text), []
         cursor.need(rf"\s*{_loosely(*(opening.lstrip() for opening in self._form.openings))}")
         while True:
             calls.append(
-                self._read_pairs(cursor, self._form.pairs, schemas)
-                if self._form.pairs
-                else self._read_json(cursor)
+                self._read_pairs(cursor, self.pairs, schemas) if self.pairs else self._read_json(cursor)
             )
             if cursor.take(self._ending):
                 return calls
             cursor.need(self._separator)
+
+    def read_head(self, cursor: Cursor) -> str:
+        if key := self._form.arguments_key:
+            return read_object_head(cursor, key)
+        openings = _loosely(*(opening.lstrip() for opening in self._form.openings))
+        arguments = f"(?={self.pairs.key})" if self.pairs else r"(?=\s*\{)"
+        start = openings if self._form.openings[0].strip() else self._heads
+        return str(cursor.need(f"(?>.*?(?={start})){openings}{self._heads}{arguments}")["name"])
 
     def _opening(self, thinking: Thinking) -> str:
         form = self._form
@@ -157,35 +196,91 @@ class FormSyntax:
         listed = isinstance(value, list) and "[" in form.openings[0].removeprefix(form.lead(form.openings[0]))
         return [(call["name"], call[form.arguments_key]) for call in (value if listed else [value])]
 
-    def _read_json(self, cursor: "_Cursor") -> Call:
+    def _read_json(self, cursor: Cursor) -> Call:
         name = cursor.need(self._heads + r"\s*")["name"]
         arguments, cursor.at = _JSON.raw_decode(cursor.text, cursor.at)
         return name, arguments
 
-    def _read_pairs(self, cursor: "_Cursor", pairs: Pairs, schemas: Schemas) -> Call:
-        end = f"{self._ending}|{self._separator}"
-        if bare := cursor.take(f"{_loosely(pairs.bare_head.rstrip())}(?={end})"):
+    def _read_pairs(self, cursor: Cursor, pairs: "PairReader", schemas: Schemas) -> Call:
+        if bare := cursor.take(f"{pairs.bare_head}(?={self._call_end})"):
             return bare["name"], {}
         name, arguments = cursor.need(self._heads)["name"], {}
-        infixes = (pairs.around_text[0].removesuffix(pairs.quote), pairs.around_other[0])
-        key = rf"\s*{_KEY}(?:(?P<text>{_tightly(infixes[0])})|{_tightly(infixes[1])})"
-        joint = rf"\s*{_loosely(pairs.joint.strip())}"
         while True:
-            found = cursor.need(key)
-            if found["key"] in arguments:
+            key = pairs.read_key(cursor)
+            if key["key"] in arguments:
                 raise ValueError("an argument is given twice")
-            parameter = Parameter(found["key"], schemas[name])
-            if pairs.quote:
-                value = _read_quoted(cursor, pairs, f"{joint}{key}|{end}", parameter, schemas)
-            else:
-                text = cursor.need(f"(?P<value>.*?){_tightly(pairs.around_text[1].rstrip())}")["value"]
-                if any(tag in text for tag in pairs.tags):
-                    raise ValueError("a value has lost its end")
-                is_text = infixes[0] != infixes[1] and found["text"] is not None
-                value = parameter.from_value(text) if is_text else parameter.from_text(text)
-            arguments[found["key"]] = value
-            if not cursor.take(f"{joint}(?={key})"):
+            parameter = Parameter(key["key"], schemas[name])
+            arguments[key["key"]] = pairs.read_value(cursor, key, parameter, schemas.values())
+            if not cursor.take(pairs.next_argument):
                 return name, arguments
+
+
+def read_object_head(cursor: Cursor, arguments_key: str) -> str:
+    """`Syntax.read_head` for a call that is one JSON object."""
+    head = rf'{{ (?:"type" : "function" , )?"name" : "(?P<name>[\w.-]+)" , "{arguments_key}" :'
+    return str(cursor.need("[^{]*+\\" + head.replace(" ", r"\s*"))["name"])
+
+
+class PairReader:
+    """Reads arguments that are written one by one."""
+
+    def __init__(self, pairs: Pairs, call_end: str) -> None:
+        """`call_end` is the pattern of what follows a call's last argument."""
+        self._pairs = pairs
+        infixes = (pairs.around_text[0].removesuffix(pairs.quote), pairs.around_other[0])
+        self._marks_text = infixes[0] != infixes[1]
+        self.bare_head = _loosely(pairs.bare_head.rstrip())
+        self.key = rf"\s*{_KEY}(?:(?P<text>{_tightly(infixes[0])})|{_tightly(infixes[1])})"
+        self.next_argument = rf"\s*{_loosely(pairs.joint.strip())}(?={self.key})"
+        self._follower = f"{self.next_argument}|{call_end}"
+        self._after_text = _tightly(pairs.around_text[1].rstrip())
+
+    def read_key(self, cursor: Cursor) -> Any:
+        key = cursor.need(self.key)
+        cursor.need("(?=.)")  # else the newline before the value may be yet to come
+        return key
+
+    def read_value(
+        self, cursor: Cursor, key: Any, parameter: Parameter, schemas: Collection[dict[str, Any]]
+    ) -> Any:
+        if self._pairs.quote:
+            return _read_quoted(cursor, self._pairs, self._follower, parameter, schemas)
+        text = cursor.need(f"(?P<value>.*?){self._after_text}")["value"]
+        if any(tag in text for tag in self._pairs.tags):
+            raise ValueError("a value has lost its end")
+        is_text = self._marks_text and key["text"] is not None
+        return parameter.from_value(text) if is_text else parameter.from_text(text)
+
+    def read_value_before_next(
+        self, cursor: Cursor, key: Any, parameter: Parameter, schemas: Collection[dict[str, Any]]
+    ) -> Any:
+        """In an unfinished call, only the next key shows that a value is whole."""
+        value = self.read_value(cursor, key, parameter, schemas)
+        cursor.need(self.next_argument)
+        return value
+
+    def text_so_far(self, cursor: Cursor) -> Iterator[str]:
+        """The string at the cursor, as the cursor's text grows. It yields "" while it has no more."""
+        quote, at = self._pairs.quote, cursor.at
+        while len(cursor.text) < at + len(quote):
+            yield ""
+        if not cursor.text.startswith(quote, at):
+            return
+        at += len(quote)
+        has_escapes = len(quote) == 1 and self._pairs.escapes
+        end = f"{quote}(?:{self._follower})" if len(quote) == 1 else regex.escape(quote) or self._after_text
+        while True:
+            if has_escapes:
+                found = _compiled(_PLAIN_ESCAPES.format(quote)).match(cursor.text, at)
+                text, at, is_over = unquoted(quote + found[1] + quote), found.end(1), bool(found[2])
+            else:
+                found = _compiled(end).search(cursor.text, at, partial=True)
+                text, at, is_over = cursor.text[at : found.start()], found.start(), not found.partial
+            if text:
+                yield text
+            if is_over:
+                return
+            yield ""
 
 
 def _tightly(text: str) -> str:
@@ -195,7 +290,7 @@ def _tightly(text: str) -> str:
 
 
 def _read_quoted(
-    cursor: "_Cursor", pairs: Pairs, follower: str, parameter: Parameter, schemas: Schemas
+    cursor: Cursor, pairs: Pairs, follower: str, parameter: Parameter, schemas: Collection[dict[str, Any]]
 ) -> Any:
     quote = pairs.quote
     # Without escapes, only what follows can tell the last quote from one in the text.
@@ -205,7 +300,7 @@ def _read_quoted(
         and (found := cursor.take(f"{quote}(?P<value>.*?){quote}(?={follower})"))
     ):
         keys = regex.findall(rf"[,(] ?([\w.-]+)={quote}", found["value"])
-        if any(Parameter(key, schema).may_be_given for key in set(keys) for schema in schemas.values()):
+        if any(Parameter(key, schema).may_be_given for key in set(keys) for schema in schemas):
             raise ValueError("a string has lost its last quote")
         return parameter.from_value(found["value"])
     if parameter.is_text and (found := cursor.take(rf"{_UNQUOTED}(?={follower})")):
@@ -213,18 +308,3 @@ def _read_quoted(
     start = cursor.at
     value, cursor.at = read_literal(cursor.text, start, quote)
     return parameter.from_value(value, cursor.text[start : cursor.at].strip())
-
-
-class _Cursor:
-    def __init__(self, text: str) -> None:
-        self.text, self.at = text, 0
-
-    def take(self, pattern: str) -> Any:
-        if found := regex.compile(pattern, regex.S).match(self.text, self.at):
-            self.at = found.end()
-        return found
-
-    def need(self, pattern: str) -> Any:
-        if not (found := self.take(pattern)):
-            raise ValueError("not a call")
-        return found

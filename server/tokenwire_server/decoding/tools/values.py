@@ -14,6 +14,7 @@ _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list:
 _STRING_LIMITS = {"enum", "const", "pattern", "format", "minLength", "maxLength"}
 _STRING = r"""(?P<string>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 _OTHER = r"(?P<mark>[][{}:,])|(?P<key>[^][{}:,\s\"'][^][{}:,\n]*?(?<!\s)(?=\s*:))|(?P<word>[-+.\w]+)"
+_SCALAR_START = re.compile(r"\s*(?:[-+.\deE]*|-?\w{1,8})\s*")  # of a number, or of a word such as None
 
 
 def read_literal(text: str, start: int, quote: str = "") -> tuple[Any, int]:
@@ -26,7 +27,7 @@ def read_literal(text: str, start: int, quote: str = "") -> tuple[Any, int]:
         if (kind != "raw" and quote in piece) if raw else (kind == "key" and {*piece} & {*"'\""}):
             break  # the quotes do not pair up
         if kind in ("raw", "key", "string"):
-            piece = json.dumps(_unquoted(piece) if kind == "string" else piece)
+            piece = json.dumps(unquoted(piece) if kind == "string" else piece)
         if kind != "mark" and pieces and pieces[-1] not in ("[", "{", ":", ","):
             break  # else each word would scan its whole line for a colon, in quadratic time
         pieces.append(_CONSTANTS.get(piece, piece))
@@ -36,7 +37,7 @@ def read_literal(text: str, start: int, quote: str = "") -> tuple[Any, int]:
     raise ValueError("not a whole value")
 
 
-def _unquoted(string: str) -> Any:
+def unquoted(string: str) -> Any:
     with suppress(ValueError):
         return json.loads(string, strict=False)
     # An escape that Python does not know keeps its backslash, as in Python, which would also warn.
@@ -100,6 +101,14 @@ class Parameter:
                 if not text[end:].strip() and not isinstance(value, str) and self._takes(value):
                     return self.from_value(value, text)
         return text
+
+    def stays_text(self, start: str) -> bool:
+        """Whether a value whose text starts like this is that text, however it goes on."""
+        if self.types == {"string"}:
+            return True
+        if start.lstrip().startswith(("[", "{")):
+            return not (self._takes([]) or self._takes({}))
+        return not _SCALAR_START.fullmatch(start)
 
     def from_value(self, value: Any, written: str = "") -> Any:
         """A value that the model has given a type. Quotes that the schema disagrees with are put right.

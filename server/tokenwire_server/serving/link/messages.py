@@ -166,7 +166,7 @@ NO_CALL = 0
 
 
 def packed(chunk: Chunk) -> Chunk | PlainChunk:
-    if chunk.summary or chunk.logprobs or chunk.prompt_logprobs or chunk.tool_calls:
+    if chunk.summary or chunk.logprobs or chunk.prompt_logprobs or chunk.call_deltas:
         return chunk
     return [chunk.text, chunk.reasoning, chunk.token_ids]
 

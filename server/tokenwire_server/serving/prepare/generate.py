@@ -146,7 +146,7 @@ class RequestPreparer:
         if output.prompt_logprobs:
             self._check_scorable(len(prompt_ids))
         plan = self.reply_format.plan(
-            source, prompt_ids, output, raw.constraint, sampling.max_reasoning_tokens
+            source, prompt_ids, output, raw.constraint, sampling.max_reasoning_tokens, raw.streamed
         )
         sampling = self._settle_beams(
             sampling, requested.sampling, plan.grammar.field if plan.grammar else ""

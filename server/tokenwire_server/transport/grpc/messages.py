@@ -168,6 +168,9 @@ def write_chunk(kind: type[Response], chunk: Chunk, with_prompt: bool) -> Respon
         message.prompt_logprobs.extend(_write_logprobs(chunk.prompt_logprobs))
     if chunk.tool_calls:
         message.tool_calls.extend(pb.ToolCall(**asdict(call)) for call in chunk.tool_calls)
+    if chunk.call_deltas and isinstance(message, pb.GenerateStreamResponse):
+        for delta in chunk.call_deltas:
+            message.tool_call_deltas.add(**delta._asdict() | {"state": f"TOOL_CALL_STATE_{delta.state.name}"})
     if chunk.summary is not None:
         message.summary.CopyFrom(_write_summary(chunk.summary))
     return message

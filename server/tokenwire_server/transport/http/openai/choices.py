@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tokenwire_server.api.conversation import ToolCall
-from tokenwire_server.api.reply import Chunk, FinishReason, TokenLogprob
+from tokenwire_server.api.reply import CallDelta, Chunk, FinishReason, TokenLogprob
 from tokenwire_server.transport.http.body.base import Json
 
 _FINISH_REASONS = {
@@ -36,7 +36,7 @@ def _reasoning(chunk: Chunk) -> Json:
     return {"reasoning_content": chunk.reasoning} if chunk.reasoning else {}
 
 
-def _call(call: ToolCall) -> Json:
+def _call(call: ToolCall | CallDelta) -> Json:
     function = {"name": call.name, "arguments": call.arguments_json}
     return {"id": call.id, "type": "function", "function": function}
 
@@ -68,11 +68,15 @@ class ChatChoice:
 
     def part(self, chunk: Chunk) -> Json:
         delta: Json = {"content": chunk.text, **_reasoning(chunk)}
-        if chunk.tool_calls:
-            numbered = enumerate(chunk.tool_calls, self._calls)
-            delta["tool_calls"] = [{"index": number, **_call(call)} for number, call in numbered]
-            self._calls += len(chunk.tool_calls)
+        if calls := [self._call_part(call) for call in chunk.call_deltas if call.arguments_json]:
+            delta["tool_calls"] = calls
         return {**_ending(self._index, chunk), "delta": delta, "logprobs": _chat_logprobs(chunk, self._spell)}
+
+    def _call_part(self, delta: CallDelta) -> Json:
+        """This API cannot take a call back. An abandoned one just ends, with arguments that are no JSON."""
+        self._calls += bool(delta.name)
+        part = _call(delta) if delta.name else {"function": {"arguments": delta.arguments_json}}
+        return {"index": self._calls - 1, **part}
 
 
 def _alternatives(entry: TokenLogprob, spell: Spell) -> dict[str, Any] | None:

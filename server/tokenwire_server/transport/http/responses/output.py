@@ -4,8 +4,7 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from tokenwire_server.api.conversation import ToolCall
-from tokenwire_server.api.reply import Chunk, FinishReason
+from tokenwire_server.api.reply import CallDelta, CallState, Chunk, FinishReason
 from tokenwire_server.transport.http.body.base import Json
 
 _CUT_SHORT = (FinishReason.MAX_TOKENS, FinishReason.CONTEXT_FULL)
@@ -39,15 +38,20 @@ class OutputWriter:
         self._kind: _Kind | None = None
         self._id = ""
         self._texts: list[str] = []
+        self._call: Json = {}  # the item of the latest call
+        self._index = -1  # of the latest item in the stream, which also counts abandoned calls
 
     def add(self, chunk: Chunk) -> list[Json]:
         """Take in a chunk, and return its events."""
-        events: list[Json] = []
+        events = [
+            event for delta in chunk.call_deltas if not delta.name for event in self._more_of_call(delta)
+        ]
         for kind, text in ((_REASONING, chunk.reasoning), (_MESSAGE, chunk.text)):
             if text:
                 events += self._write(kind, text)
-        for call in chunk.tool_calls:
-            events += self._call(call)
+        for delta in chunk.call_deltas:
+            if delta.name:
+                events += [*self._open_call(delta), *self._more_of_call(delta)]
         if chunk.summary:
             self.status = "incomplete" if chunk.summary.finish_reason in _CUT_SHORT else "completed"
             only_thought = self._kind is _REASONING and self.status == "completed"
@@ -66,7 +70,7 @@ class OutputWriter:
         yield from self._close("completed")
         self._kind, self._id, self._texts = kind, f"{kind.id_prefix}_{uuid.uuid4().hex}", []
         item = {"id": self._id, **kind.item, "status": "in_progress", "content": []}
-        yield self._event("output_item.added", item=item)
+        yield self._begin(item)
         yield self._part_event("content_part.added", part=kind.part | {"text": ""})
 
     def _close(self, status: str) -> Iterator[Json]:
@@ -77,16 +81,25 @@ class OutputWriter:
             yield self._part_event("content_part.done", part=part)
             yield self._finish({"id": self._id, **kind.item, "status": status, "content": [part]})
 
-    def _call(self, call: ToolCall) -> Iterator[Json]:
+    def _open_call(self, delta: CallDelta) -> Iterator[Json]:
         yield from self._close("completed")
-        item_id, arguments = f"fc_{uuid.uuid4().hex}", call.arguments_json
-        item = {"id": item_id, "type": "function_call", "call_id": call.id, "name": call.name}
-        yield self._event("output_item.added", item=item | {"status": "in_progress", "arguments": ""})
-        yield self._event("function_call_arguments.delta", item_id=item_id, delta=arguments)
-        yield self._event(
-            "function_call_arguments.done", item_id=item_id, name=call.name, arguments=arguments
-        )
-        yield self._finish(item | {"status": "completed", "arguments": arguments})
+        self._id, self._texts = f"fc_{uuid.uuid4().hex}", []
+        self._call = {"id": self._id, "type": "function_call", "call_id": delta.id, "name": delta.name}
+        yield self._begin(self._call | {"status": "in_progress", "arguments": ""})
+
+    def _more_of_call(self, delta: CallDelta) -> Iterator[Json]:
+        """An abandoned call is never done, and is no part of the response: agents run any call that is."""
+        if delta.arguments_json:
+            self._texts.append(delta.arguments_json)
+            yield self._event("function_call_arguments.delta", item_id=self._id, delta=delta.arguments_json)
+        if delta.state is CallState.COMPLETE:
+            whole = {"name": self._call["name"], "arguments": "".join(self._texts)}
+            yield self._event("function_call_arguments.done", item_id=self._id, **whole)
+            yield self._finish(self._call | whole | {"status": "completed"})
+
+    def _begin(self, item: Json) -> Json:
+        self._index += 1
+        return self._event("output_item.added", item=item)
 
     def _finish(self, item: Json) -> Json:
         event = self._event("output_item.done", item=item)
@@ -97,4 +110,4 @@ class OutputWriter:
         return self._event(kind, item_id=self._id, content_index=0, **fields)
 
     def _event(self, kind: str, /, **fields: object) -> Json:
-        return {"type": f"response.{kind}", "output_index": len(self.items), **fields}
+        return {"type": f"response.{kind}", "output_index": self._index, **fields}
