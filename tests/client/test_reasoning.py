@@ -83,6 +83,6 @@ def test_batch_applies_a_thinking_column_that_is_kept_too(cli, server, tmp_path)
         cli("batch", "-", "-o", tmp_path / "a", "--keep", "thinking", piped=b"prompt,thinking\nHi,no\n")[0]
         == 0
     )
-    result = json.loads((tmp_path / "a").read_text().splitlines()[1])
+    result = json.loads((tmp_path / "a").read_text().splitlines()[0])
     assert (result["kept"], result["reasoning"]) == ({"thinking": False}, THOUGHT)
     assert server.requests[0].chat.HasField("thinking")

@@ -18,7 +18,7 @@ def test_a_run_resumes_only_under_the_settings_that_it_began_with(checkpoints, t
             return run(BIN / "tokenwire", "batch", tmp_path / "in.txt", "-o", out, *options)
 
     assert batch().returncode == 0
-    out.write_text(begun := "".join(out.read_text().splitlines(keepends=True)[:2]))
+    out.write_text(begun := "".join(out.read_text().splitlines(keepends=True)[:1]))
     refusals = [batch("--system-prompt", "Be a pirate."), batch("--config", tmp_path / "cool.toml")]
     for name, text in [
         ("chat_template.jinja", "Q: {{ messages[0].content }} A:"),
@@ -31,4 +31,4 @@ def test_a_run_resumes_only_under_the_settings_that_it_began_with(checkpoints, t
     for result in refusals:
         assert (result.returncode, "another system prompt, template" in result.stderr) == (2, True)
     assert out.read_text() == begun
-    assert (batch("--max-running", 2).returncode, out.read_text().count("\n")) == (0, 3)
+    assert (batch("--max-running", 2).returncode, out.read_text().count("\n")) == (0, 2)

@@ -39,7 +39,7 @@ def run_batch(server: Connection, rows: list[Json]) -> list[str]:
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "out.jsonl")
         server.command("batch", "-", "-o", str(out), "--raw", stdin="\n".join(map(json.dumps, rows)))
-        return [json.loads(line)["text"].strip() for line in out.read_text().splitlines()[1:]]
+        return [json.loads(line)["text"].strip() for line in out.read_text().splitlines()]
 
 
 @dataclass(frozen=True, kw_only=True)

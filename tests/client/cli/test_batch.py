@@ -53,11 +53,11 @@ def batch(tmp_path, out):
 
 
 def results(out):
-    return [json.loads(line) for line in out.read_text().splitlines()[1:]]
+    return [json.loads(line) for line in out.read_text().splitlines()]
 
 
 def answers(out):
-    return [result.get("text") or result["error"]["code"] for result in results(out)]
+    return [result.get("text") or result["error_code"] for result in results(out)]
 
 
 def test_rows_pass_a_slow_one_and_are_recorded_in_order(cli, server, batch, out):
@@ -154,6 +154,52 @@ def test_each_row_has_its_own_seed_which_the_flag_decides(cli, server, tmp_path)
     assert (len(set(seeds)), seeds[:3]) == (6, seeds[6:])
 
 
+def test_each_sample_has_a_line_and_a_seed_and_a_run_resumes_within_a_row(cli, server, out):
+    def batch(n="3"):
+        rows = b'{"prompt": "a", "seed": 5}\n{"prompt": ""}\n{"prompt": "b", "seed": 9}'
+        return cli("batch", "-", "-o", out, "--n", n, "--concurrency", "1", "--json", piped=rows)
+
+    assert batch()[0] == 1
+    whole = out.read_text()
+    assert [(result["line"], result["sample"]) for result in results(out)] == [
+        (line, sample) for line in (1, 2, 3) for sample in range(3)
+    ]
+    out.write_text("".join(whole.splitlines(keepends=True)[:7]))
+    assert "n was 3 and is 2" in batch("2")[2]
+    assert (json.loads(batch()[1]), out.read_text()) == ({"rows": 9, "failed": 3, "resumed": 7}, whole)
+    assert [request.sampling.seed for request in server.requests] == [5, 6, 7, 9, 10, 11, 10, 11]
+
+
+def test_a_star_keeps_every_column_but_a_salt_and_names_those_that_apply(cli, out):
+    rows = b"id,Question,top_k,cache_salt,note\n1,a,5,secret,\n"
+    status, _, stderr = cli("batch", "-", "-o", out, "--keep", "*", "--format", "csv", piped=b"prompt,x\n,1")
+    assert (status, "the columns for --prompt-column are prompt, x" in stderr) == (2, True)
+    status, _, stderr = cli("batch", "-", "-o", out, "--keep", "*", "--prompt-column", "question", piped=rows)
+    assert (status, "options too: top_k, cache_salt;" in stderr) == (0, True)
+    assert results(out)[0]["kept"] == {"question": "a", "top_k": 5, "note": None}
+
+
+def test_a_data_sets_expected_replies_are_kept_unasked(cli, out):
+    rows = [{"instruction": "add", "input": "1 2", "output": "3"}, {"chosen": "it is", "rejected": "it was"}]
+    assert cli("batch", "-", "-o", out, piped=json.dumps(rows).encode()) == (0, "", "")
+    assert answers(out) == ["ADD\n1 2", "IT"]
+    assert results(out)[0]["kept"] == {"output": "3", "chosen": None, "rejected": None}
+
+
+def test_results_are_rows_for_the_next_run(cli, server, out, tmp_path):
+    rows = b'{"id": 1, "text": "a", "n": 1}\n{"id": "x", "text": " ", "n": [2]}'
+    assert cli("batch", "-", "-o", out, "--prompt-column", "text", "--keep", "*", piped=rows)[0] == 1
+    assert cli("batch", out, "-o", tmp_path / "next", "--prompt-column", "text")[0] == 1
+    assert [request.prompt for request in server.requests] == ["a", "A"]
+    first, second = results(tmp_path / "next")
+    assert first["kept"] == {"kept_text": "a", "text": "A", "tool_calls": [], "reasoning": ""}
+    assert [(each["id_json"], each["kept_json"]) for each in (first, second)] == [
+        ("1", {"n": "1"}),
+        ('"x"', {"n": "[2]"}),
+    ]
+    assert second["error"] == "this row has no text"
+
+
 def test_an_instruction_is_sent_with_its_input(cli, server, out):
     rows = b"instruction,input\nadd,1 2\ngreet,\n"
     assert (
@@ -207,11 +253,12 @@ def test_trouble_that_no_row_caused_stops_the_run_and_fails_none(cli, server, ba
     assert "2 of 6 rows are in" in stderr
 
 
-def test_a_flag_that_the_server_refuses_is_told_once(cli, server, batch, out):
+@pytest.mark.parametrize("flags", [[], ["--prompt-column", "a"]])
+def test_a_flag_that_the_server_refuses_is_told_once(cli, server, batch, out, flags):
     server.before = lambda _, context: abort(
         context, StatusCode.INVALID_ARGUMENT, "no", blame("sampling.top_p")
     )
-    status, _, stderr = cli(*batch, "--top-p", "2")
+    status, _, stderr = cli(*batch, *flags, "--top-p", "2")
     assert (status, stderr.count("\n"), answers(out)) == (1, 1, [])
 
 
@@ -224,7 +271,7 @@ def test_a_gold_reply_is_refused_or_held_out(cli, server, tmp_path, out):
     assert cli("batch", "-", "-o", out, "--prompt-column", "chat", "--hold-out", piped=piped) == (0, "", "")
     assert [len(request.chat.messages) for request in server.requests] == [1]
     assert results(out)[0]["held_out"] == gold
-    assert json.loads(out.read_text().splitlines()[0])["settings"].keys() >= {"hold_out", "prompt_column"}
+    assert json.loads(results(out)[0]["tokenwire_batch"])["settings"].keys() >= {"hold_out", "prompt_column"}
 
 
 @pytest.mark.parametrize(
@@ -233,6 +280,9 @@ def test_a_gold_reply_is_refused_or_held_out(cli, server, tmp_path, out):
         (["--hold-out"], "no row ends with an assistant message"),
         (["--hold-out", "--continue-final-message"], "--hold-out removes the message"),
         (["--prompt-column", "text", "--format", "lines"], "--prompt-column text: the input has no column"),
+        (["--prompt-column", "a", "--keep", "b"], "--keep b: the input has no column"),
+        (["--n", "2", "--temperature", "0"], "would give equal replies"),
+        (["--dimensions", "8"], "--dimensions does not apply to this model, whose task is to generate"),
     ],
 )
 def test_a_flag_that_can_have_no_effect_is_refused(cli, batch, out, flags, message):

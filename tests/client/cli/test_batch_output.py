@@ -8,10 +8,11 @@ import pytest
 
 from tokenwire._cli.commands.batch.output import open_results
 from tokenwire._cli.failures import WriteError
-from tokenwire._cli.rows.row import Row
+from tokenwire._cli.rows.input import read_batch
+from tokenwire._cli.rows.row import Columns, Row
 
 ROWS = [Row(2), Row(3), Row(5)]
-RESULTS = [{"line": 2, "text": "é\n"}, {"line": 3, "error": {}}, {"line": 5, "text": ""}]
+RESULTS = [{"line": 2, "text": "é\n"}, {"line": 3, "error": "no"}, {"line": 5, "text": ""}]
 
 # Never edit these: they stand for the files that users have.
 INPUT_OF_VERSION_1 = b"id,prompt,label\na,One,x\nb,,y\nc,Three,z\n"
@@ -25,6 +26,21 @@ VERSION_1 = (
     '"seed": 7, "request_id": "r1", "timings": {"queue_seconds": 0.125, "first_token_seconds": 0.25, '
     '"total_seconds": 0.75}, "overridden": []}}\n'
     '{"line": 3, "id": "b", "kept": {"label": "y"}, "error": {"code": "BAD_ROW", "message": "no prompt"}}\n'
+)
+INPUT_OF_VERSION_2 = b"id,instruction,input,history\na,Add,1 2,old\nb,,,\nc,Greet,me,long ago\nd,,,\n"
+VERSION_2 = (
+    '{"format": "tokenwire-batch", "version": 2, "rows": 4, "input_sha256": '
+    '"9d6c454fc80f5401901477b3c7b7a4c0cf74c2abd49daad78a69bc40cde088e4", "settings": {"model": "tiny", '
+    '"input_format": "csv", "prompts": "chat", "keep": ["history"], "prompt_column": "instruction", '
+    '"seed": 1}}\n'
+    '{"line": 2, "id": "a", "kept": {"history": "old"}, "text": "Hello \\ud83e\\udd99", "token_ids": [10,'
+    ' 11, 2], "logprobs": [], "prompt_logprobs": [], "summary": {"finish_reason": "eos", '
+    '"matched_stop": "", "usage": {"prompt_tokens": 5, "completion_tokens": 3, "cached_prompt_tokens": '
+    '4, "truncated_prompt_tokens": 0, "reasoning_tokens": 0}, "seed": 7, "request_id": "r1", "timings":'
+    ' {"queue_seconds": 0.125, "first_token_seconds": 0.25, "total_seconds": 0.75}, "overridden": [], '
+    '"fingerprint": "a-b"}, "tool_calls": [], "reasoning": ""}\n'
+    '{"line": 3, "id": "b", "kept": {"history": null}, "error": {"code": "BAD_ROW", "message": "this '
+    'row has no instruction"}}\n'
 )
 
 
@@ -60,6 +76,32 @@ def test_version_1_resumes_and_its_fields_are_still_written(cli, server, tmp_pat
     assert old["summary"].items() <= new["summary"].items()
 
 
+def test_version_2_resumes_with_its_prompts_and_seeds_and_in_its_form(cli, server, tmp_path):
+    (out := tmp_path / "out").write_text(VERSION_2 + '{"line": 4, "id')
+    flags = ["--prompt-column", "instruction", "--keep", "history", "--seed", "1", "--json"]
+    server.info.fingerprint = server.chunks[-1].summary.fingerprint = "a-b"
+    stdout = cli("batch", "-", "-o", out, *flags, piped=INPUT_OF_VERSION_2)[1]
+    assert json.loads(stdout) == {"rows": 4, "failed": 2, "resumed": 2}
+    [request] = server.requests
+    assert [message.content for message in request.chat.messages] == ["Greet\nme"]
+    assert request.sampling.seed == 235935842705873
+    _, answered, failed, *new = map(json.loads, out.read_text().splitlines())
+    assert new == [
+        answered | {"line": 4, "id": "c", "kept": {"history": "long ago"}},
+        failed | {"line": 5, "id": "d"},
+    ]
+
+
+@pytest.mark.parametrize("stored", [VERSION_1, VERSION_2])
+def test_earlier_results_can_be_read_as_rows(tmp_path, stored):
+    (tmp_path / "in").write_text(stored)
+    rows = read_batch(str(tmp_path / "in"), None, None, Columns(prompt="text")).rows
+    assert [(row.problem, row.fields["id"], bool(row.fields["text"])) for row in rows] == [
+        (None, "a", True),
+        (None, "b", False),
+    ]
+
+
 @pytest.mark.parametrize("zeros", [0, 1, 4096])
 def test_a_kill_or_a_power_loss_at_any_byte_loses_and_doubles_nothing(out, monkeypatch, zeros):
     monkeypatch.setattr("os.fsync", lambda _: None)
@@ -77,9 +119,10 @@ def test_a_kill_or_a_power_loss_at_any_byte_loses_and_doubles_nothing(out, monke
         (lambda _: "\0" * 100 + "a disk image", {}, "not a file of"),
         (lambda _: "notes", {}, "not a file of"),
         (lambda _: '{"prompt": "Hi"}\n', {}, "not a file of"),
-        (lambda text: text.replace('"version": 2', '"version": 3'), {}, "format version 3"),
-        (lambda text: text.replace('{"line": 3, "error": {}}\n', ""), {}, "its line 3 is not"),
-        (lambda text: text + "my note", {}, "its line 5 is not"),
+        (lambda text: text.replace('version\\": 3', 'version\\": 4'), {}, "format version 4"),
+        (lambda text: text.replace("{", "[", 2).replace("[", "{", 1), {}, "its line 1 has no header"),
+        (lambda text: text.replace('{"line": 3, "error": "no"}\n', ""), {}, "its line 2 is not"),
+        (lambda text: text + "my note", {}, "its line 4 is not"),
     ],
 )
 def test_a_file_of_something_else_is_left_alone(out, edit, other, message):
@@ -141,9 +184,11 @@ def test_a_name_that_promises_another_format_gets_a_warning(tmp_path, capsys):
 
 
 def test_a_run_that_got_no_result_binds_no_other(out):
-    out.write_text(out.read_text().splitlines(keepends=True)[0])
+    out.write_text(VERSION_1.splitlines(keepends=True)[0])
     assert finish(out, settings={"seed": 2}) == (3, 1)
-    assert json.loads(out.read_text().splitlines()[0])["settings"] == {"seed": 2}
+    assert json.loads(json.loads(out.read_text().splitlines()[0])["tokenwire_batch"])["settings"] == {
+        "seed": 2
+    }
 
 
 def test_two_runs_cannot_share_a_file_and_a_folder_is_none(out):

@@ -33,7 +33,7 @@ def save(path, records):
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
     elif path.suffix == ".csv":
         with path.open("w", newline="") as file:
-            writer = csv.writer(file, quoting=csv.QUOTE_ALL)
+            writer = csv.writer(file)
             writer.writerow(records[0])
             writer.writerows(
                 [v if isinstance(v, str) else json.dumps(v) for v in r.values()] for r in records
@@ -54,7 +54,7 @@ def rows_of(path, **columns):
     ("saved", "fields"),
     [
         (
-            {"conversations": sharegpt(human="Sky?", gpt="Blue"), "system": "Be brief"},
+            {"conversations": sharegpt(Human="Sky?", GPT="Blue"), "system": "Be brief"},
             {"messages": SYSTEM + ASKED + GOOD},
         ),
         (
@@ -116,6 +116,8 @@ def test_every_shape_in_every_format(tmp_path, suffix, saved, fields):
         ({"messages": [*ASKED, BAD[0] | {"weight": 0}]}, "has weight 0"),
         ({"messages": [ASKED[0] | {"value": "Sea?"}]}, "two values for its content"),
         ({"conversations": ["Sky?", "Blue"]}, "conversations must be a list of messages"),
+        ({"chosen": SYSTEM + ASKED + GOOD, "rejected": SYSTEM + chat(user="Sea?") + BAD}, "no one prompt"),
+        ({"instruction": None, "output": "3"}, "this row has no instruction"),
         ({"instruction": "Add", "input": 1}, "must both be text"),
     ],
 )

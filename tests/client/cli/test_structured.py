@@ -28,7 +28,7 @@ def options_of(*flags):
 
 
 def results(out):
-    return [json.loads(line) for line in out.read_text().splitlines()[1:]]
+    return [json.loads(line) for line in out.read_text().splitlines()]
 
 
 def test_each_constraint_has_a_flag():
@@ -107,7 +107,7 @@ def test_a_batch_records_calls_without_the_json_flag(cli, server, tmp_path):
     out = tmp_path / "out"
     assert cli("batch", "-", "-o", out, *TOOL_FLAGS, piped=b"Hi\n") == (0, "", "")
     assert server.requests == [TOOL_REQUEST]
-    assert [result["tool_calls"] for result in results(out)] == [[CALL]]
+    assert [json.loads(result["tool_calls_json"]) for result in results(out)] == [[CALL]]
 
 
 def write_csv(file, rows):
@@ -133,4 +133,4 @@ def test_a_row_has_its_own_constraint_or_tools(cli, server, tmp_path, suffix):
         pb.GenerateRequest(prompt="Hi", regex="flag"),
         pb.GenerateRequest(chat=TOOL_REQUEST.chat, regex="flag"),
     ]
-    assert "got regex and choices" in results(out)[-1]["error"]["message"]
+    assert "got regex and choices" in results(out)[-1]["error"]

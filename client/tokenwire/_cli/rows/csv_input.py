@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 from tokenwire import GenerateOptions
 from tokenwire._cli import terminal
 from tokenwire._cli.rows.row import KNOWN_NAMES, Columns, Row, lines_of, normal_name
+from tokenwire._cli.rows.shapes import INPUT_NAMES, REPLY_NAMES
 
 _DELIMITERS = ",;\t|"
 # For a single column: spreadsheets do not quote another locale's delimiter, so none may split a cell.
@@ -66,8 +67,10 @@ def csv_rows(text: str, columns: Columns) -> Iterator[Row]:
     if header.title_lines:
         terminal.note(f"the header is on line {header.line}, and the text above it is left out")
     lines = islice(lines_of(text), header.line, None)
-    skips_spaces = not columns.keeps_spaces or f"{header.delimiter} " in header.text
-    if skips_spaces and columns.keeps_spaces:
+    has_replies = any(name in REPLY_NAMES and name not in columns.copied_only for name in names)
+    keeps_spaces = columns.keeps_spaces or has_replies  # a reply often starts with one
+    skips_spaces = not keeps_spaces or f"{header.delimiter} " in header.text
+    if skips_spaces and keeps_spaces:
         terminal.note(
             "the header has spaces after its delimiters, so a cell keeps leading ones only in quotes"
         )
@@ -96,15 +99,19 @@ def csv_rows(text: str, columns: Columns) -> Iterator[Row]:
 
 def _find_header(text: str, columns: Columns) -> _Header | None:
     csv.field_size_limit(2**31 - 1)  # the default is less than a long prompt
-    title_lines = 0
+    title_lines, lone = 0, None
     for number, line in enumerate(islice(lines_of(text), _MAX_HEADER_LINE), 1):
         for delimiter in _DELIMITERS:
             names = [*map(normal_name, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))]
             if any(name in columns.inputs for name in names):
                 separator = delimiter if len(names) > 1 else _NO_DELIMITER
-                return _Header(number, line, separator, names, title_lines)
+                header = _Header(number, line, separator, names, title_lines)
+                named = [name for name in names if name]
+                if len(named) > 1 or named[0] in (*INPUT_NAMES, columns.prompt):
+                    return header
+                lone = lone or header  # "Conversations" may be a title
         title_lines += bool(line.strip(f"{_DELIMITERS} \n"))
-    return None
+    return lone
 
 
 def _row(line: int, names: list[str], cells: list[str], columns: Columns) -> Row:

@@ -3,17 +3,17 @@
 import hashlib
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cache
-from itertools import islice
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, get_args
 
 from tokenwire import GenerateOptions
-from tokenwire._cli.rows import json_input
+from tokenwire._cli.rows import json_input, results_input
 from tokenwire._cli.rows.csv_input import csv_rows, looks_like_csv
 from tokenwire._cli.rows.parquet_input import parquet_records
-from tokenwire._cli.rows.row import Columns, Row, lines_of, normal_name
+from tokenwire._cli.rows.row import EVERY_COLUMN, Columns, Row, lines_of, normal_name
 from tokenwire._cli.rows.shapes import INPUT_NAMES, shaped
 from tokenwire._cli.terminal.text_input import whole_text
 
@@ -33,6 +33,12 @@ class BatchInput:
     sha256: str
     format: str
     rows: list[Row]
+    columns: Columns  # as given, but all kept if the rows are results
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Every column or key, in the file's order."""
+        return [*dict.fromkeys(chain.from_iterable(row.saved for row in self.rows))]
 
     @property
     def unit(self) -> str:
@@ -43,7 +49,7 @@ class BatchInput:
 def read_batch(source: str, format_name: str | None, encoding: str | None, columns: Columns) -> BatchInput:
     try:
         data = _read_bytes(source)
-        format_name, found = _rows(data, format_name, Path(source).suffix.lower(), encoding, columns)
+        format_name, found, columns = _rows(data, format_name, Path(source).suffix.lower(), encoding, columns)
         rows = [_in_shape(row, columns) for row in islice(found, MAX_ROWS + 1)]
         if not rows:
             raise ValueError("it has no rows")
@@ -52,7 +58,7 @@ def read_batch(source: str, format_name: str | None, encoding: str | None, colum
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else error
         raise ValueError(f"cannot read {'stdin' if source == '-' else source}: {reason}") from None
-    return BatchInput(hashlib.sha256(data).hexdigest(), format_name, rows)
+    return BatchInput(hashlib.sha256(data).hexdigest(), format_name, rows, columns)
 
 
 def _read_bytes(source: str) -> bytes:
@@ -93,22 +99,33 @@ def _guess_format(text: str, columns: Columns) -> str:
 
 def _rows(
     data: bytes, format_name: str | None, suffix: str, encoding: str | None, columns: Columns
-) -> tuple[str, Iterator[Row]]:
-    """The file's format, and its rows as they were saved."""
+) -> tuple[str, Iterator[Row], Columns]:
+    """The file's format, its rows as they were saved, and the columns that they were read with."""
     format_name = format_name or _FORMATS_BY_SUFFIX.get(suffix)
     if format_name == "parquet" or data.startswith(b"PAR1\x15"):
-        return "parquet", _record_rows(enumerate(parquet_records(data, MAX_BYTES), 1), columns, "column")
+        return "parquet", *_rows_of_records(enumerate(parquet_records(data, MAX_BYTES), 1), columns, "column")
     text = _text(data, encoding)
     format_name = format_name or _guess_format(text, columns)
     if format_name == "csv" and text.strip():
-        return "csv", csv_rows(text, columns)
+        return "csv", csv_rows(text, columns), columns
     if format_name == "lines":
         lines = enumerate(map(str.rstrip, lines_of(text)), 1)
-        return "lines", (Row(number, {"prompt": line}) for number, line in lines if line)
+        return "lines", (Row(number, {"prompt": line}) for number, line in lines if line), columns
     # People give either kind of JSON either name.
     if json_input.is_array(text):
-        return "json", _record_rows(enumerate(json_input.array_records(text), 1), columns, "key")
-    return "jsonl", _record_rows(json_input.line_records(text), columns, "key")
+        return "json", *_rows_of_records(enumerate(json_input.array_records(text), 1), columns, "key")
+    return "jsonl", *_rows_of_records(json_input.line_records(text), columns, "key")
+
+
+def _rows_of_records(
+    records: Iterator[tuple[int, Any]], columns: Columns, kind: str
+) -> tuple[Iterator[Row], Columns]:
+    first = [*islice(records, 1)]
+    records = chain(first, records)
+    if any(results_input.is_header(record) or results_input.is_result(record) for _, record in first):
+        columns = replace(columns, kept=tuple(sorted({*columns.kept, EVERY_COLUMN})))
+        records = results_input.records_of(records)
+    return _record_rows(records, columns, kind), columns
 
 
 def _record_rows(records: Iterable[tuple[int, Any]], columns: Columns, kind: str) -> Iterator[Row]:
@@ -149,7 +166,7 @@ def _in_shape(row: Row, columns: Columns) -> Row:
         fields = {
             name: value
             for name, value in saved.items()
-            if name == columns.prompt or not (name in data and name in columns.kept)
+            if name == columns.prompt or not (name in data and columns.keeps(name))
         }
     try:
         return Row(row.line, shaped(fields, columns.prompt, columns.completion), None, saved)

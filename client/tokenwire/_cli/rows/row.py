@@ -13,6 +13,7 @@ from tokenwire._cli.rows.shapes import CONVERSATIONS, INPUT_NAMES, INSTRUCTION, 
 from tokenwire._options import CONSTRAINTS, chat_option
 
 KNOWN_NAMES = ("id", "system", *INPUT_NAMES, *GenerateOptions.__annotations__)
+EVERY_COLUMN = "*"
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,23 +57,27 @@ class Columns:
         named = (*KNOWN_NAMES, *PAIR, self.prompt, self.completion, *self.kept)
         return name in named or name in shape_names(beside, self.prompt)
 
+    def keeps(self, name: str) -> bool:
+        return name in self.kept or EVERY_COLUMN in self.kept
+
     def applies(self, name: str) -> bool:
         """Whether the name has its known meaning for the request, and is not only copied."""
         if name == self.prompt:
             return name in INPUT_NAMES
         may_be_data = name in self.copied_only or (self.prompt and name in INPUT_NAMES)
-        return name in KNOWN_NAMES and not (may_be_data and name in self.kept)
+        return name in KNOWN_NAMES and not (may_be_data and self.keeps(name))
 
     def check(self, names: list[str], kind: str) -> None:
         for index, name in enumerate(names):
             if name in names[:index]:
                 raise ValueError(f"the {kind} {name!r} appears twice")
-            if not self.allows(name, names):
+            if not (self.allows(name, names) or self.keeps(name)):
                 nearest = difflib.get_close_matches(name, KNOWN_NAMES, n=1, cutoff=0.7)
                 fix = f"rename it {nearest[0]!r}, or " if nearest else ""
                 if not (self.prompt or {*names} & {*self.inputs} - {*PAIR}):
                     fix += f"send it with --prompt-column {name}, or "
-                raise ValueError(f"unknown {kind} {name!r}; {fix}copy it to the results with --keep {name}")
+                fix += f"copy it to the results with --keep {name}, or all with --keep '*'"
+                raise ValueError(f"unknown {kind} {name!r}; {fix}")
 
 
 @dataclass(frozen=True)
@@ -95,7 +100,7 @@ class Defaults:
             own.pop(name, None)
         if isinstance(biases := own.get("logit_bias"), dict):  # JSON's keys are always text
             own["logit_bias"] = {int(key) if key.isdecimal() else key: bias for key, bias in biases.items()}
-        source = self._source(row)
+        source = self.source(row)
         if self.hold_out and self.final_reply(row):
             source = {"messages": source["messages"][:-1]}
         system = own.pop("system", None)
@@ -115,12 +120,12 @@ class Defaults:
     def final_reply(self, row: Row) -> dict[str, Any] | None:
         """The assistant message that ends the row, as in training data, unless it is to be continued."""
         with suppress(ValueError):
-            match self._source(row):
+            match self.source(row):
                 case {"messages": [*_, {"role": "assistant"} as last]}:
                     return None if self.option(row, "continue_final_message") else dict(last)
         return None
 
-    def _source(self, row: Row) -> dict[str, Any]:
+    def source(self, row: Row) -> dict[str, Any]:
         """The row's input, under the keyword that sends it."""
         chosen = self.columns.prompt
         names = [

@@ -46,6 +46,8 @@ def shaped(saved: Mapping[str, Any], prompt_column: str | None, completion_colum
         fields[whole] = None if turns is None else _with_system(fields, messages_of(shape[0], turns))
     elif whole == "messages" and fields.get(whole) is not None:
         fields[whole] = messages_of(whole, fields[whole])
+    if shape and fields.get(prompt) is None and fields.get(whole) is None:
+        raise ValueError(f"this row has no {shape[0]}")
     if not shape and _is_conversation(fields.get(prompt)):
         fields[prompt] = messages_of(prompt, fields[prompt])
     if isinstance(tools := fields.get("tools"), str) and prompt_column != "tools":
@@ -129,4 +131,6 @@ def _parted(chosen: Any, rejected: Any) -> tuple[Any, Any, Any]:
         raise ValueError(
             "chosen and rejected do not start with the same prompt; name it with --prompt-column"
         )
+    if isinstance(chosen, list) and {chosen[size]["role"], rejected[size]["role"]} != {"assistant"}:
+        raise ValueError("chosen and rejected differ before their replies, so they have no one prompt")
     return chosen[:size], chosen[size:], rejected[size:]

@@ -53,6 +53,8 @@ def _message(entry: dict[str, Any]) -> dict[str, Any]:
         message[name] = value
     if not isinstance(role := message.get("role"), str):
         raise ValueError(f"a message needs a role and a content, and one has {reprlib.repr([*entry])[1:-1]}")
+    if "from" in entry:  # ShareGPT has no rules, and sets write `Human` or `GPT`
+        role = role.strip().lower()
     if role == "function_call":
         calls = parsed("a function_call", message.pop("content", None))
         return message | {"role": "assistant", "tool_calls": calls if isinstance(calls, list) else [calls]}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-import math
+from typing import Any
 
 from tokenwire._cli import terminal
 
@@ -12,18 +12,18 @@ def write_json(result: object) -> None:
 
 
 def json_line(result: object) -> str:
-    return json.dumps(_plain(result)) + "\n"
+    return json_text(result) + "\n"
 
 
-def _plain(value: object) -> object:
-    if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
+def json_text(result: object) -> str:
+    text = json.dumps(result, default=_plain)
+    if "Infinity" in text or "NaN" in text:  # JSON has no infinity, the logprob of an impossible token
+        return json.dumps(json.loads(text, parse_constant=lambda _: None))
+    return text
+
+
+def _plain(value: Any) -> object:
     # Bytes become numbers, because a token may be a part of a character.
-    if isinstance(value, tuple | bytes):
-        return [_plain(item) for item in value]
-    # JSON has no infinity, which is the logprob of an impossible token.
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value
+    if isinstance(value, bytes):
+        return [*value]
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}

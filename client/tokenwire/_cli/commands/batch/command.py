@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 import tokenwire
+from tokenwire._cli.flags.numbers import count_up_to
 from tokenwire._cli.flags.options import add_option_arguments
 from tokenwire._cli.flags.prompt import add_form_arguments, check_form
 from tokenwire._cli.flags.rows import TABLE_FORMATS, add_calling_arguments, add_reading_arguments
@@ -29,9 +30,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="copy this column or key to the row's result; repeatable",
+        help="copy this column or key to the row's result, or with '*' all; repeatable",
     )
+    group.add_argument("--n", type=count_up_to(1024), metavar="N", help="replies to each row, one line each")
     add_calling_arguments(group)
+
+    group = parser.add_argument_group("classifiers and embedders")
+    group.add_argument(
+        "--pair-column", metavar="NAME", help="the second text of a pair, or after a chat the reply to score"
+    )
+    group.add_argument("--prompt-name", metavar="NAME", help="an embedder's prompt, such as query")
+    group.add_argument("--dimensions", type=count_up_to(2**31 - 1), metavar="N", help="of each embedding")
     add_form_arguments(parser)
     add_option_arguments(parser)
 

@@ -1,6 +1,7 @@
 """The output file of `tokenwire batch`. It is also the checkpoint, so no second file can disagree with it.
 
-docs/cli.md describes the format. Every later release has to open versions 1 and 2.
+docs/cli.md describes the format. Every later release has to open versions 1 to 3. The header of version 3
+is a column of the first result, since a line of its own would be a row to pandas and `datasets`.
 """
 
 import json
@@ -12,16 +13,17 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tokenwire._cli import terminal
+from tokenwire._cli.commands.batch.earlier_versions import HEADER_START
 from tokenwire._cli.failures import WriteError, writing
+from tokenwire._cli.rows.results_input import FORMAT, RUN_COLUMN
 from tokenwire._cli.rows.row import Row
-from tokenwire._cli.terminal.json_output import json_line
+from tokenwire._cli.terminal.json_output import json_line, json_text
 
 # Sees each result that is already in the file, and raises ValueError to refuse the file.
 Check = Callable[[Row, Mapping[str, Any]], None]
 
-_FORMAT = "tokenwire-batch"
-_VERSION = 2
-_HEADER_START = f'{{"format": "{_FORMAT}", '.encode()
+_VERSION = 3
+_FIRST_RESULT_START = f'{{"{RUN_COLUMN}": '.encode()
 _RESULT_START = b'{"line": '
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xls", ".xlsx", ".ods", ".parquet")
 
@@ -31,15 +33,15 @@ class OutputLostError(WriteError):
 
 
 class Results:
-    """An open output file. `done` counts the `rows` that have a result, and `failed` the errors."""
+    """An open output file. `done` counts its results, of `total`, and `failed` the errors."""
 
-    def __init__(self, path: Path, file: BinaryIO, rows: Sequence[Row]) -> None:
-        self._path, self._file = path, file
-        self.rows = rows
+    def __init__(self, path: Path, file: BinaryIO, header: str, total: int) -> None:
+        self._path, self._file, self._header = path, file, header
+        self.total = total
         self.done = self.failed = self._size = 0
 
     def append(self, result: Mapping[str, Any]) -> None:
-        self.write(json_line(result).encode())
+        self._write(json_line(result if self.done else {RUN_COLUMN: self._header, **result}).encode())
         self.count(result)
 
     def keep(self, size: int) -> None:
@@ -47,7 +49,7 @@ class Results:
         with writing(self._path):
             self._size = self._file.truncate(size)
 
-    def write(self, data: bytes) -> None:
+    def _write(self, data: bytes) -> None:
         self._size += len(data)
         with writing(self._path):
             while data:  # unbuffered, so that a failed write does not fail again on close
@@ -60,32 +62,40 @@ class Results:
 
     def count(self, result: Mapping[str, Any]) -> None:
         self.done += 1
-        self.failed += "error" in result
+        self.failed += bool(result.get("error"))
 
 
 @contextmanager
 def open_results(
-    path: Path, input_sha256: str, settings: Mapping[str, Any], rows: Sequence[Row], check: Check
+    path: Path,
+    input_sha256: str,
+    settings: Mapping[str, Any],
+    rows: Sequence[Row],
+    check: Check,
+    samples: int = 1,
 ) -> Iterator[Results]:
     if str(path) == "-" or (path.exists() and not path.is_file()):
         raise ValueError(f"-o needs a regular file, from which a run can resume, and {path} is not one")
-    header = {"format": _FORMAT, "version": _VERSION, "rows": len(rows), "input_sha256": input_sha256}
-    header_line = json_line(header | {"settings": settings}).encode()
+    total = len(rows) * samples
+    run = {"format": FORMAT, "version": _VERSION, "rows": total, "input_sha256": input_sha256}
+    header = json_text(run | {"settings": settings})
     with writing(path):
         opened = path.open("a+b")
     with opened as file:
         _lock(file, path)
-        results = Results(path, file, rows)
+        results = Results(path, file, header, total)
         try:
-            results.keep(_read_back(file, json.loads(header_line), results, check))
+            results.keep(
+                _read_back(
+                    file, json.loads(header), results, (row for row in rows for _ in range(samples)), check
+                )
+            )
         except ValueError as error:
             raise ValueError(f"{path} {error}; it is unchanged, so give another -o, or remove it") from None
         if path.suffix.lower() in _TABLE_SUFFIXES:
             terminal.note(
                 f"{path} will hold JSON Lines, not {path.suffix[1:].upper()}; .jsonl is a better name"
             )
-        if not results.done:
-            results.write(header_line)
         yield results
         with writing(path):
             os.fsync(file.fileno())
@@ -101,33 +111,45 @@ def _lock(file: BinaryIO, path: Path) -> None:
             raise ValueError(f"another `tokenwire batch` is writing {path}") from None
 
 
-def _read_back(file: BinaryIO, header: dict[str, Any], results: Results, check: Check) -> int:
+def _read_back(
+    file: BinaryIO, header: dict[str, Any], results: Results, rows: Iterator[Row], check: Check
+) -> int:
     """Counts the results that are there, and returns how many bytes of the file to keep."""
     file.seek(0)
-    start = file.read(len(_HEADER_START))
-    first_line = start + file.readline() if _is_start_of(start, _HEADER_START) else start
-    if not _is_start_of(first_line, _HEADER_START):
+    start = file.read(len(HEADER_START))
+    first_line = start + file.readline() if _is_start_of_file(start) else start
+    if not _is_start_of_file(first_line):
         raise ValueError("is not a file of `tokenwire batch` results")
     if not first_line.endswith(b"\n"):
         return 0
-    stored = _parse(first_line)
+    stored, first_number = _parse(first_line), 2
+    if start != HEADER_START:
+        stored, first_number = _parse(str(stored.get(RUN_COLUMN))), 1
+        file.seek(0)
+    if not stored:
+        raise ValueError("was edited or damaged: its line 1 has no header")
     if stored.get("version") not in range(1, _VERSION + 1):
         raise ValueError(
             f"has format version {stored.get('version')}, and this release reads 1 to {_VERSION}"
         )
     end = 0  # a header with no results may be overwritten
-    for number, line in enumerate(file, 2):
+    for number, line in enumerate(file, first_number):
         if not line.endswith(b"\n") and _is_start_of(line, _RESULT_START):
             break  # a partial line, from a run that was killed
         if not results.done:
             _check_same_run(stored, header)
-        result, rows = _parse(line), results.rows
-        if results.done == len(rows) or result.get("line") != rows[results.done].line:
+        result, row = _parse(line), next(rows, None)
+        sample = results.done % header["settings"].get("n", 1)
+        if row is None or (result.get("line"), result.get("sample", 0)) != (row.line, sample):
             raise ValueError(f"was edited or damaged: its line {number} is not the next row's result")
-        check(rows[results.done], result)
+        check(row, result)
         results.count(result)
         end = file.tell()
     return end
+
+
+def _is_start_of_file(data: bytes) -> bool:
+    return _is_start_of(data, HEADER_START) or _is_start_of(data, _FIRST_RESULT_START)
 
 
 def _is_start_of(data: bytes, opening: bytes) -> bool:
@@ -135,7 +157,7 @@ def _is_start_of(data: bytes, opening: bytes) -> bool:
     return opening.startswith(data.rstrip(b"\0")[: len(opening)])
 
 
-def _parse(line: bytes) -> dict[str, Any]:
+def _parse(line: bytes | str) -> dict[str, Any]:
     try:
         value = json.loads(line)
     except (ValueError, RecursionError):

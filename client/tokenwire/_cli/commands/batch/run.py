@@ -3,44 +3,61 @@
 import argparse
 import asyncio
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import tokenwire
 from tokenwire._cli import failures, terminal
-from tokenwire._cli.commands.batch import version_1
-from tokenwire._cli.commands.batch.calls import Caller, RowError
+from tokenwire._cli.commands.batch import checks
+from tokenwire._cli.commands.batch.calls import Caller
+from tokenwire._cli.commands.batch.earlier_versions import earlier_run
 from tokenwire._cli.commands.batch.fingerprints import Fingerprints, ServerChangedError
 from tokenwire._cli.commands.batch.output import OutputLostError, open_results
+from tokenwire._cli.commands.batch.table import Table
+from tokenwire._cli.commands.batch.tasks import Generation, Job, Pooling, Result, Task, check_flags
 from tokenwire._cli.flags.options import read_options
 from tokenwire._cli.flags.rows import chosen_concurrency
 from tokenwire._cli.rows.input import BatchInput, read_batch
-from tokenwire._cli.rows.row import Columns, Defaults, Row, normal_name
+from tokenwire._cli.rows.row import EVERY_COLUMN, Columns, Defaults, Row, normal_name
 from tokenwire._cli.rows.shapes import REPLY_NAMES
 from tokenwire._cli.terminal.json_output import write_json
 from tokenwire._cli.terminal.progress import progress_bar
 from tokenwire._many.ordered import run_in_order
 
-_Result = dict[str, Any]
+_LOGPROB_OPTIONS = ("top_logprobs", "prompt_logprobs")
 
 
 def run_batch(client: "tokenwire.Client", args: argparse.Namespace) -> int:
-    options = {name: value for name, value in read_options(args).items() if value is not None}
-    kept = tuple(sorted(set(map(normal_name, args.keep))))
-    begun_rows = version_1.row_count(args.output)
-    copied_only = version_1.COPIED_ONLY if begun_rows else ()
-    columns = Columns(kept, args.prompt_column and normal_name(args.prompt_column), copied_only)
+    options = read_options(args) | {"prompt_name": args.prompt_name, "dimensions": args.dimensions}
+    options = {name: value for name, value in options.items() if value is not None}
+    earlier, samples = earlier_run(args.output), args.n or 1
+    pair_column = args.pair_column and normal_name(args.pair_column)
+    columns = Columns(
+        kept=tuple(sorted({*map(normal_name, args.keep), *filter(None, [pair_column])})),
+        prompt=args.prompt_column and normal_name(args.prompt_column),
+        copied_only=earlier.copied_only if earlier else (),
+    )
     source = read_batch(args.input, args.format, args.encoding, columns)
-    _check_rows(source, columns)
+    checks.check_columns(source, pair_column)
     info = client.info()
-    as_chat = not args.raw and (args.chat or args.system is not None or info.has_chat_template)
-    defaults = Defaults(as_chat, args.raw, args.system, options, columns, args.hold_out)
-    if begun_rows:
-        rows = version_1.rows_of(source.rows, begun_rows)
-    else:
-        _check_final_replies(rows := source.rows, defaults)
-    concurrency = chosen_concurrency(args, info.limits.max_running)
-    settings = _settings(info.model, source.format, args.encoding, defaults)
+    check_flags(args, options, info.task)
+    generates = info.task not in ("classify", "embed")
+    as_chat = not args.raw and (
+        args.chat or args.system is not None or (generates and info.has_chat_template)
+    )
+    defaults = Defaults(as_chat, args.raw, args.system, options, source.columns, args.hold_out)
+    task = Generation(defaults) if generates else Pooling(defaults, info, pair_column)
+    rows = earlier.rows_of(source.rows) if earlier else source.rows
+    if not earlier:
+        checks.check_inputs(rows, defaults, source.names)
+        checks.check_final_replies(source, defaults, are_scored=not (generates or pair_column))
+        checks.check_samples(rows, defaults, samples, info)
+        checks.note_columns(source, sends_no_reply=info.task == "classify" and not pair_column)
+    copies = _copies(rows, source, defaults)
+    table = None if earlier else _table(rows, copies, samples, task)
+    settings = _settings(info.model, source.format, args, defaults)
     fingerprints = Fingerprints(info)
 
     def adapter_of(row: Row) -> str:
@@ -49,33 +66,39 @@ def run_batch(client: "tokenwire.Client", args: argparse.Namespace) -> int:
     def check_stored(row: Row, result: Mapping[str, Any]) -> None:
         fingerprints.check_stored(adapter_of(row), result)
 
-    with open_results(args.output, source.sha256, settings, rows, check_stored) as results:
-        resumed = results.done
+    with open_results(args.output, source.sha256, settings, rows, check_stored, samples) as results:
+        resumed, total = results.done, results.total
         if resumed:
-            terminal.note(f"{args.output} already has {resumed} of {len(rows)} rows")
-        if begun_rows and resumed < len(rows):
+            terminal.note(f"{args.output} already has {resumed} of {total} rows")
+        if earlier and earlier.version == 1 and resumed < total:
             terminal.note(
                 "an earlier release began this run, so not every change since then can be seen: "
                 "its defaults differed, and it recorded less of the server"
             )
 
-        def record(result: _Result) -> None:
-            if summary := result.get("summary"):
-                fingerprints.check_new(adapter_of(rows[results.done]), summary.fingerprint)
-            results.append(result)
-            if error := result.get("error"):
-                terminal.note(f"line {result['line']}: {error['message']}")
+        def record(answer: Result) -> None:
+            index, sample = divmod(results.done, samples)
+            row = rows[index]
+            if summary := answer.get("summary"):
+                fingerprints.check_new(adapter_of(row), summary["fingerprint"])
+            copied = {"line": row.line, **({"sample": sample} if args.n else {}), **copies[index]}
+            results.append(table.line(copied, answer) if table else copied | answer)
+            if error := answer.get("error"):
+                terminal.note(f"{source.unit} {row.line}: {error['message']}")
 
         def how_to_resume() -> str:
             if not results.done:
                 return "no row is done"
-            return f"{results.done} of {len(rows)} rows are in {args.output}, and the same command resumes"
+            return f"{results.done} of {total} rows are in {args.output}, and the same command resumes"
 
         try:
             with progress_bar() as progress:
-                bar = progress.add_task("", total=len(rows), completed=resumed)
-                rest = rows[resumed:]
-                asyncio.run(_answer(rest, args, defaults, concurrency, record, lambda: progress.advance(bar)))
+                bar = progress.add_task("", total=total, completed=resumed)
+                jobs = (Job(rows[at // samples], at % samples) for at in range(resumed, total))
+                # One call more than the server runs, if rows share calls, so that it never waits for one.
+                calls = info.limits.max_running // task.rows_per_call + (task.rows_per_call > 1)
+                concurrency = chosen_concurrency(args, calls)
+                asyncio.run(_answer(jobs, args, task, concurrency, record, partial(progress.advance, bar)))
         except tokenwire.TokenwireError as error:
             terminal.note(f"{failures.describe(error, args.address)}; {how_to_resume()}")
             return failures.FAILED
@@ -85,53 +108,58 @@ def run_batch(client: "tokenwire.Client", args: argparse.Namespace) -> int:
             terminal.note(f"{error}; {how_to_resume()}")
             return failures.FAILED
         except ServerChangedError as error:
-            terminal.note(f"{args.output} {error}; the run stops at {results.done} of {len(rows)} rows")
+            terminal.note(f"{args.output} {error}; the run stops at {results.done} of {total} rows")
             return failures.FAILED
         except KeyboardInterrupt:
             terminal.note_if_watched(how_to_resume())
             raise
 
     if args.json:
-        write_json({"rows": len(rows), "failed": results.failed, "resumed": resumed})
+        write_json({"rows": total, "failed": results.failed, "resumed": resumed})
     if results.failed:
-        terminal.note(f"{results.failed} of {len(rows)} rows failed; {args.output} has the error of each")
+        terminal.note(f"{results.failed} of {total} rows failed; {args.output} has the error of each")
         return failures.FAILED
-    terminal.note_if_watched(f"{len(rows)} rows are in {args.output}")
+    terminal.note_if_watched(f"{total} rows are in {args.output}")
     return 0
 
 
-def _check_rows(source: BatchInput, columns: Columns) -> None:
-    rows = source.rows
-    if columns.prompt and not any(columns.prompt in row.saved for row in rows):
-        raise ValueError(f"--prompt-column {columns.prompt}: the input has no column or key of that name")
-    if all(row.problem for row in rows):
-        raise ValueError(f"no row can be read as {source.format}; line {rows[0].line}: {rows[0].problem}")
-    if absent := [name for name in columns.kept if not any(name in row.saved for row in rows)]:
-        raise ValueError(f"--keep {absent[0]}: the input has no column or key of that name")
+def _copies(rows: Sequence[Row], source: BatchInput, defaults: Defaults) -> list[Result]:
+    """What each row gives its results. An expected reply is kept unasked, since it is not sent."""
+    named = [*source.columns.kept, *REPLY_NAMES]
+    unwanted = ("id", "cache_salt") if EVERY_COLUMN in named else source.names  # a salt is a secret
+    kept = [name for name in source.names if name in named or name not in unwanted]
+    copies: list[Result] = [{"id": row.saved.get("id")} for row in rows]
+    for row, copy in zip(rows, copies, strict=True):
+        if kept:
+            copy["kept"] = {name: row.saved.get(name) for name in kept}
+        if defaults.hold_out:
+            copy["held_out"] = defaults.final_reply(row)
+    return copies
 
 
-def _check_final_replies(rows: Sequence[Row], defaults: Defaults) -> None:
-    """Refuses rows that would show the model their answer, and a --hold-out that would do nothing."""
-    lines = [row.line for row in rows if defaults.final_reply(row)]
-    if defaults.hold_out and not lines:
-        raise ValueError("--hold-out: no row ends with an assistant message")
-    if lines and not defaults.hold_out:
-        raise ValueError(
-            f"{len(lines)} of {len(rows)} rows, from line {lines[0]}, end with an assistant message; give "
-            "--hold-out if that is the expected reply, or --continue-final-message to go on from it"
-        )
+def _table(rows: Sequence[Row], copies: Sequence[Result], samples: int, task: Task) -> Table:
+    rows_ask = any(row.fields.get(name) is not None for row in rows for name in _LOGPROB_OPTIONS)
+    table = Table(copies, samples, task.columns, ("logprobs", "prompt_logprobs") if rows_ask else ())
+    moved = [f"{name}_json" for name in table.irregular] + [
+        f"kept_json.{name}" for name in table.irregular_kept
+    ]
+    if moved:
+        terminal.note(f"written as JSON text, since the type changes or shows late: {', '.join(moved)}")
+    return table
 
 
-def _settings(model: str, input_format: str, encoding: str | None, defaults: Defaults) -> dict[str, Any]:
+def _settings(model: str, input_format: str, args: argparse.Namespace, defaults: Defaults) -> dict[str, Any]:
     """The settings that affect results. Unset ones are left out, so that a new flag breaks no old file."""
     settings = {
         "model": model,
         "input_format": input_format,
-        "encoding": encoding,
+        "encoding": args.encoding,
         "prompts": "chat" if defaults.as_chat else "raw",
         "system": defaults.system,
         "keep": defaults.columns.kept or None,
         "prompt_column": defaults.columns.prompt,
+        "pair_column": args.pair_column and normal_name(args.pair_column),
+        "n": args.n,
         "hold_out": defaults.hold_out or None,
         **defaults.options,
     }
@@ -141,28 +169,25 @@ def _settings(model: str, input_format: str, encoding: str | None, defaults: Def
 
 
 async def _answer(
-    rows: Sequence[Row],
+    jobs: Iterator[Job],
     args: argparse.Namespace,
-    defaults: Defaults,
+    task: Task,
     concurrency: int,
-    record: Callable[[_Result], None],
-    advance: Callable[[], None],
+    record: Callable[[Result], None],
+    advance: Callable[[int], None],
 ) -> None:
     client = tokenwire.AsyncClient(args.address, **args.client_settings)
-    caller = Caller(client, defaults, args.wait)
+    caller = Caller(client, task, args.wait)
 
-    async def result_of(row: Row) -> _Result:
-        result = {"line": row.line, "id": row.fields.get("id")}
-        if kept := [*defaults.columns.kept, *(name for name in REPLY_NAMES if name in row.saved)]:
-            result["kept"] = {name: row.saved.get(name) for name in kept}
-        if defaults.hold_out:
-            result["held_out"] = defaults.final_reply(row)
-        try:
-            result |= vars(await caller.answer(row))
-        except RowError as error:
-            result["error"] = {"code": error.code, "message": error.message}
-        advance()
-        return result
+    async def answers_to(group: list[Job]) -> list[Result]:
+        answers = await caller.answer(group)
+        advance(len(answers))
+        return answers
 
+    def record_each(answers: list[Result]) -> None:
+        for answer in answers:
+            record(answer)
+
+    groups = iter(lambda: [*islice(jobs, task.rows_per_call)], [])
     async with client:
-        await run_in_order(rows, result_of, concurrency, record)
+        await run_in_order(groups, answers_to, concurrency, record_each)
