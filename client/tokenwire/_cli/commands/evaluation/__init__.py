@@ -1,1 +1,1 @@
-"""`tokenwire eval`: compares a base and its adapters on held-out data."""
+"""`tokenwire eval`: compares checkpoints on held-out data."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist, fmean, stdev
 
-from tokenwire._cli.commands.evaluation.measuring import Measure
+from tokenwire._cli.commands.evaluation.measure import Measure
 
 _LEVEL = 0.95
 _Z = NormalDist().inv_cdf((1 + _LEVEL) / 2)
@@ -38,20 +38,27 @@ def loss_difference(first: Sequence[Measure], second: Sequence[Measure]) -> Esti
     return _around(ours - theirs, [left - right for left, right in zip(own, other, strict=True)])
 
 
-def match_rate(measures: Sequence[Measure]) -> Estimate:
-    """The exact-match rate with Wilson's interval, which stays useful at 0% and 100%."""
-    count, rate = len(measures), fmean(measure.matches for measure in measures)
-    weight = _Z**2 / count
-    centre = (rate + weight / 2) / (1 + weight)
-    reach = math.sqrt(weight * rate * (1 - rate) + weight**2 / 4) / (1 + weight)
-    return Estimate(rate, max(0, min(rate, centre - reach)), min(1, max(rate, centre + reach)))
+def mean(values: Sequence[float]) -> Estimate:
+    return _around(fmean(values), values)
 
 
-def match_difference(first: Sequence[Measure], second: Sequence[Measure]) -> Estimate:
-    """The paired difference in exact match, with Bonett and Price's interval: one more win for each side."""
+def mean_difference(first: Sequence[float], second: Sequence[float]) -> Estimate:
+    return mean([ours - theirs for ours, theirs in zip(first, second, strict=True)])
+
+
+def rate(hits: Sequence[float]) -> Estimate:
+    """The mean of ones and zeros with Wilson's interval, which stays useful at 0% and 100%."""
+    share, weight = fmean(hits), _Z**2 / len(hits)
+    centre = (share + weight / 2) / (1 + weight)
+    reach = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
+    return Estimate(share, max(0, min(share, centre - reach)), min(1, max(share, centre + reach)))
+
+
+def rate_difference(first: Sequence[float], second: Sequence[float]) -> Estimate:
+    """The paired difference of two rates, with Bonett and Price's interval: one more win for each side."""
     pairs = list(zip(first, second, strict=True))
-    wins = sum(ours.matches and not theirs.matches for ours, theirs in pairs)
-    losses = sum(theirs.matches and not ours.matches for ours, theirs in pairs)
+    wins = sum(ours > theirs for ours, theirs in pairs)
+    losses = sum(ours < theirs for ours, theirs in pairs)
     count = len(pairs) + 2
     won, lost = (wins + 1) / count, (losses + 1) / count
     reach = _Z * math.sqrt((won + lost - (won - lost) ** 2) / count)

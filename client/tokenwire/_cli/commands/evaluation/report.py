@@ -1,12 +1,26 @@
 """The result of `tokenwire eval`: each model's figures, and the best against the next."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 from tokenwire._cli.commands.evaluation import intervals
-from tokenwire._cli.commands.evaluation.examples import Example
+from tokenwire._cli.commands.evaluation.held_out import Example
 from tokenwire._cli.commands.evaluation.intervals import Estimate
-from tokenwire._cli.commands.evaluation.measuring import Measure, Model, as_text
+from tokenwire._cli.commands.evaluation.measure import EXACT_MATCH, FIGURES, LOSS, Measure
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A model, with a measure for each example."""
+
+    name: str
+    fingerprint: str
+    measures: Sequence[Measure]
+
+    def values(self, figure: str) -> list[float]:
+        """Empty if the model lacks that figure, as the base does the reward accuracy."""
+        return [measure.figures[figure] for measure in self.measures if figure in measure.figures]
 
 
 @dataclass(frozen=True)
@@ -14,8 +28,7 @@ class ModelResult:
     name: str
     fingerprint: str
     tokens: int
-    loss: Estimate
-    exact_match: Estimate | None
+    figures: Mapping[str, Estimate]
 
 
 @dataclass(frozen=True)
@@ -24,15 +37,16 @@ class Answer:
 
     model: str
     loss: float
-    reply: str | None
+    reply: Any
     matches: bool | None
+    figures: Mapping[str, float]
 
 
 @dataclass(frozen=True)
 class Difference:
     line: int
     prompt: str  # of a chat, its last message
-    gold: str
+    gold: Any
     answers: tuple[Answer, Answer]
 
 
@@ -41,9 +55,8 @@ class Comparison:
     """The best model minus the next."""
 
     next: str
-    loss: Estimate
-    exact_match: Estimate | None
-    beyond_noise: bool  # whether the measure that ranks them differs significantly
+    figures: Mapping[str, Estimate]
+    beyond_noise: bool  # whether the figure that ranks them differs significantly
     differences: tuple[Difference, ...]
 
 
@@ -51,71 +64,100 @@ class Comparison:
 class Report:
     examples: int
     left_out: tuple[dict[str, int | str], ...]
+    failed: tuple[dict[str, str], ...]
+    unit: str  # what a `line` counts
     rank_by: str
+    is_rate: Mapping[str, bool]  # for each figure, whether every example gave 0 or 1
     models: tuple[ModelResult, ...]
     best: str
     comparison: Comparison | None
 
+    def as_json(self) -> dict[str, Any]:
+        """Each figure is a key of its model and of the comparison."""
+        plain = asdict(self)
+        for entry in filter(None, [*plain["models"], plain["comparison"]]):
+            entry |= dict.fromkeys([LOSS, EXACT_MATCH, *self.is_rate]) | entry.pop("figures")
+        del plain["is_rate"], plain["unit"]
+        return plain | {"rank_by": spelled(self.rank_by, "-")}
+
+
+def spelled(figure: str, space: str = " ") -> str:
+    """A figure's name in text or in a flag. A user's metric keeps its function's name."""
+    return figure.replace("_", space) if figure in FIGURES else figure
+
 
 def build_report(
     examples: Sequence[Example],
-    measures: Mapping[Model, Sequence[Measure]],
+    models: Sequence[Measured],
     refused: Mapping[int, str],
+    failed: Mapping[str, str],
     rank_by: str,
     shown: int,
 ) -> Report:
-    """`measures` has one for each of `examples`, in their order."""
-    results = {model: _result(model, own) for model, own in measures.items()}
+    names = dict.fromkeys(name for model in reversed(models) for name in model.measures[0].figures)
+    is_rate = {name: all({0, 1}.issuperset(model.values(name)) for model in models) for name in names}
+    results = {model.name: _result(model, is_rate) for model in models}
 
-    def rank(model: Model) -> tuple[float, float]:
-        rate = results[model].exact_match
-        return -rate.value if rate and rank_by != "loss" else 0, results[model].loss.value
+    def rank(model: Measured) -> tuple[float, float]:
+        figures = results[model.name].figures
+        return -figures[rank_by].value if rank_by != LOSS else 0, figures[LOSS].value
 
-    best, *others = sorted(results, key=rank)
-    # A run's last checkpoint is also saved as its final adapter, and is no rival to itself.
+    best, *others = sorted((model for model in models if rank_by in results[model.name].figures), key=rank)
+    # A run's last checkpoint is also saved as its final model, and is no rival to itself.
     second = next((m for m in others if m.fingerprint != best.fingerprint or not m.fingerprint), None)
-    pair = second and {model.name: measures[model] for model in (best, second)}
     return Report(
         examples=len(examples),
         left_out=tuple({"line": line, "cause": cause} for line, cause in sorted(refused.items())),
+        failed=tuple({"model": name, "cause": cause} for name, cause in failed.items()),
+        unit=examples[0].unit,
         rank_by=rank_by,
+        is_rate={LOSS: False, **is_rate},
         models=tuple(results.values()),
         best=best.name,
-        comparison=_compare(examples, pair, rank_by, shown) if pair else None,
+        comparison=second and _compare(examples, best, second, is_rate, rank_by, shown),
     )
 
 
-def _result(model: Model, measures: Sequence[Measure]) -> ModelResult:
-    rate = None if measures[0].reply is None else intervals.match_rate(measures)
-    tokens = sum(measure.tokens for measure in measures)
-    return ModelResult(model.name, model.fingerprint, tokens, intervals.loss(measures), rate)
+def _result(model: Measured, is_rate: Mapping[str, bool]) -> ModelResult:
+    figures = {LOSS: intervals.loss(model.measures)}
+    for name in is_rate:
+        if values := model.values(name):
+            figures[name] = intervals.rate(values) if is_rate[name] else intervals.mean(values)
+    return ModelResult(model.name, model.fingerprint, sum(each.tokens for each in model.measures), figures)
 
 
 def _compare(
-    examples: Sequence[Example], pair: Mapping[str, Sequence[Measure]], rank_by: str, shown: int
+    examples: Sequence[Example],
+    best: Measured,
+    second: Measured,
+    is_rate: Mapping[str, bool],
+    rank_by: str,
+    shown: int,
 ) -> Comparison:
-    (best, first), (other, second) = pair.items()
-    loss = intervals.loss_difference(first, second)
-    rate = None if first[0].reply is None else intervals.match_difference(first, second)
-    by_matches = rate is not None and rank_by != "loss"
+    figures = {LOSS: intervals.loss_difference(best.measures, second.measures)}
+    for name in is_rate:
+        if (ours := best.values(name)) and (theirs := second.values(name)):
+            difference = intervals.rate_difference if is_rate[name] else intervals.mean_difference
+            figures[name] = difference(ours, theirs)
 
-    def gap(index: int) -> tuple[bool, float]:
-        ours, theirs = first[index], second[index]
-        return by_matches and ours.matches != theirs.matches, abs(ours.loss_sum - theirs.loss_sum)
+    def gap(index: int) -> tuple[float, float]:
+        ours, theirs = best.measures[index], second.measures[index]
+        ranked = ours.figures.get(rank_by, 0) - theirs.figures.get(rank_by, 0)
+        return abs(ranked), abs(ours.loss_sum - theirs.loss_sum)
 
-    differences = [
-        _difference(examples[index], (_answer(best, first[index]), _answer(other, second[index])))
+    differences = (
+        Difference(
+            examples[index].line,
+            examples[index].question,
+            best.measures[index].gold,
+            (_answer(best, index), _answer(second, index)),
+        )
         for index in sorted(range(len(examples)), key=gap, reverse=True)[:shown]
-    ]
-    decisive = rate if rate and by_matches else loss
-    return Comparison(other, loss, rate, decisive.excludes_zero, tuple(differences))
+    )
+    return Comparison(second.name, figures, figures[rank_by].excludes_zero, tuple(differences))
 
 
-def _answer(name: str, measure: Measure) -> Answer:
-    matches = None if measure.reply is None else measure.matches
-    return Answer(name, measure.loss_sum / measure.tokens, measure.reply, matches)
-
-
-def _difference(example: Example, answers: tuple[Answer, Answer]) -> Difference:
-    prompt = example.keywords.get("prompt") or as_text(example.keywords["messages"][-1])
-    return Difference(example.line, prompt, as_text(example.gold), answers)
+def _answer(model: Measured, index: int) -> Answer:
+    measure = model.measures[index]
+    matches = None if (match := measure.figures.get(EXACT_MATCH)) is None else bool(match)
+    return Answer(model.name, measure.loss_sum / measure.tokens, measure.reply, matches, measure.figures)

@@ -1,74 +1,85 @@
-"""Writes the report of `tokenwire eval` for people: a table, a verdict and some examples."""
+"""Puts the report of `tokenwire eval` in words, and writes it for a terminal."""
 
 import json
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tokenwire._cli.commands.evaluation.intervals import Estimate
-from tokenwire._cli.commands.evaluation.report import Comparison, Difference, Report
+from tokenwire._cli.commands.evaluation.measure import EXACT_MATCH, LOSS
+from tokenwire._cli.commands.evaluation.report import Comparison, Difference, Report, spelled
 
 _SHOWN_CHARACTERS = 200
+_BEST = {LOSS: "lowest loss", EXACT_MATCH: "most exact matches"}
 
 
 def report_lines(report: Report) -> Iterator[str]:
-    rows = [
-        [
-            "model",
-            "loss",
-            "95% interval",
-            *(["exact match", "95% interval"] if report.models[0].exact_match else []),
-        ]
-    ]
+    rows = [["model", *(title for name in report.is_rate for title in (spelled(name), "95% interval"))]]
     for model in report.models:
-        rows.append([model.name, f"{model.loss.value:.4f}", _range(model.loss, ".4f")])
-        if rate := model.exact_match:
-            rows[-1] += [f"{rate.value:.1%}", _range(rate, ".1%")]
+        cells = (written(model.figures.get(name), is_rate) for name, is_rate in report.is_rate.items())
+        rows.append([model.name, *(text for cell in cells for text in cell)])
     yield from _table(rows)
     yield ""
-    measure = "lowest loss" if report.rank_by == "loss" else "most exact matches"
+    yield from winner_lines(report)
+    if comparison := report.comparison:
+        yield verdict(comparison)
+        yield from (f"  {line}" for line in lead_lines(report, comparison))
+        yield ""
+        yield "The two differ most on:"
+        for difference in comparison.differences:
+            yield ""
+            yield from (f"  {line}" for line in _table(example_rows(report, difference)))
+
+
+def written(estimate: Estimate | None, is_rate: bool, sign: str = "") -> tuple[str, str]:
+    """The value and its interval."""
+    if estimate is None:
+        return "", ""
+    form = sign + (".1%" if is_rate else ".4f")
+    bounds = f"{estimate.low:{form}} to {estimate.high:{form}}" if math.isfinite(estimate.high) else "unknown"
+    return f"{estimate.value:{form}}", bounds
+
+
+def winner_lines(report: Report) -> Iterator[str]:
+    quality = _BEST.get(report.rank_by) or f"highest {spelled(report.rank_by)}"
     examples = "1 example" if report.examples == 1 else f"{report.examples} examples"
-    yield f"{report.best} has the {measure} on {examples}."
+    yield f"{report.best} has the {quality} on {examples}."
     [best] = (model for model in report.models if model.name == report.best)
     if twins := [m.name for m in report.models if m is not best and m.fingerprint == best.fingerprint != ""]:
         yield f"It has the same weights as {', '.join(twins)}."
-    if report.comparison:
-        yield from _verdict(report.comparison)
 
 
-def _verdict(comparison: Comparison) -> Iterator[str]:
-    verdict = "is more than noise" if comparison.beyond_noise else "could be noise"
-    yield f"Its lead over {comparison.next} {verdict}:"
-    yield f"  loss {comparison.loss.value:+.4f} ({_range(comparison.loss, '+.4f')})"
-    if rate := comparison.exact_match:
-        yield f"  exact match {rate.value:+.1%} ({_range(rate, '+.1%')})"
-    yield ""
-    yield "The two differ most on:"
-    for difference in comparison.differences:
-        yield ""
-        yield from _example(difference)
+def verdict(comparison: Comparison) -> str:
+    size = "is more than noise" if comparison.beyond_noise else "could be noise"
+    return f"Its lead over {comparison.next} {size}:"
 
 
-def _example(difference: Difference) -> Iterator[str]:
+def lead_lines(report: Report, comparison: Comparison) -> Iterator[str]:
+    for name, estimate in comparison.figures.items():
+        value, bounds = written(estimate, report.is_rate[name], "+")
+        yield f"{spelled(name)} {value} ({bounds})"
+
+
+def example_rows(report: Report, difference: Difference) -> list[list[str]]:
+    """Each row has whose text it is, its figures, and the text."""
     rows = [
-        [f"line {difference.line}", "", _quoted(difference.prompt)],
+        [f"{report.unit} {difference.line}", "", _quoted(difference.prompt)],
         ["gold", "", _quoted(difference.gold)],
     ]
     for answer in difference.answers:
-        reply = "" if answer.reply is None else _quoted(answer.reply)
-        rows.append([answer.model, f"loss {answer.loss:.4f}", reply])
-    return (f"  {line}" for line in _table(rows))
+        figures = f"loss {answer.loss:.4f}"
+        if report.rank_by not in _BEST:
+            figures += f", {spelled(report.rank_by)} {answer.figures[report.rank_by]:.4g}"
+        rows.append([answer.model, figures, "" if answer.reply is None else _quoted(answer.reply)])
+    return rows
 
 
-def _range(estimate: Estimate, form: str) -> str:
-    return f"{estimate.low:{form}} to {estimate.high:{form}}" if math.isfinite(estimate.high) else "unknown"
-
-
-def _quoted(text: str) -> str:
-    """The text on one line, with its middle left out if it is long."""
+def _quoted(value: Any) -> str:
+    """A text or a label on one line, with the middle of a long text left out."""
     half = _SHOWN_CHARACTERS // 2
-    return json.dumps(
-        text if len(text) <= 2 * half else f"{text[:half]} ... {text[-half:]}", ensure_ascii=False
-    )
+    if isinstance(value, str) and len(value) > 2 * half:
+        value = f"{value[:half]} ... {value[-half:]}"
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
