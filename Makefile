@@ -127,7 +127,7 @@ example-ts: $(TS)/dist/main.js ## build the TypeScript client
 
 bench: .venv/.bench $(PEERS)/site/.ready $(FAMILY_MODELS:%=%/tokenizer.json) ## measure BENCH_MODEL beside llama.cpp and OpenVINO GenAI
 	benchmarks/prepare_peers "$(PEERS)" "$(BENCH_MODEL)"
-	benchmarks/prepare_peers "$(PEERS)" "$(LARGER_MODEL)" 4
+	benchmarks/prepare_peers "$(PEERS)" "$(LARGER_MODEL)" 4 q4_k_m
 	for model in $(FAMILY_MODELS); do benchmarks/prepare_peers "$(PEERS)" "$$model" gguf || exit; done
 	$(BIN)/python -m benchmarks --model "$(BENCH_MODEL)" --larger-model "$(LARGER_MODEL)" \
 		--peers "$(PEERS)" --out .build/bench $(ARGS)

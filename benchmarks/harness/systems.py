@@ -138,6 +138,16 @@ def llama_cpp(peers: Path, gguf: Path, slots: int, slot_tokens: int, *flags: str
         yield System(burst, *process, url)
 
 
+def llama_cpp_hidden_states(peers: Path, gguf: Path, prompts: list[list[int]]) -> Iterator[list[list[float]]]:
+    """The LM head's input at each position of each prompt. Its logits are only to be had for the last."""
+    longest = max(map(len, prompts))
+    flags = f"--embeddings --pooling none -b {longest} -ub {longest}".split()
+    with llama_cpp(peers, gguf, 1, 2 * longest, *flags) as server:
+        for prompt in prompts:
+            with post(f"{server.address}/embeddings", {"content": prompt, "embd_normalize": -1}) as response:
+                yield json.load(response)[0]["embedding"]
+
+
 @contextmanager
 def openvino(peers: Path, folder: Path, time_each_token: bool) -> Iterator[System]:
     """It pays for no RPC and makes no text, which favours it."""

@@ -15,10 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tokenwire
 from benchmarks.harness.results import Results, markdown
 from benchmarks.harness.systems import tokenwire_server
+from benchmarks.parts import divergence
+from benchmarks.parts.divergence import TEXT
 from tokenwire_server.hf.quantized import bnb_layers, methods
-
-# Written for this benchmark, so that no model has learnt it by heart.
-TEXT = Path(__file__).parents[1] / "text.txt"
 
 
 def _reference(model_name: str, quantize: str, token_ids: list[int]) -> tuple[float, float]:
@@ -84,3 +83,4 @@ def _table(model: str, kinds: Sequence[str], peers: Path) -> str:
 def report(options: argparse.Namespace) -> Iterator[Results | str]:
     yield _table(options.model, ("auto", "int8", "int4", "nf4"), options.peers)
     yield _table(options.larger_model, ("int8", "int4"), options.peers)
+    yield divergence.table(options.larger_model, options.peers)

@@ -10,7 +10,7 @@ from typing import Any
 import tokenwire
 from benchmarks.harness.results import Results
 from benchmarks.harness.systems import tokenwire_server
-from benchmarks.parts.quality import TEXT
+from benchmarks.parts.divergence import TEXT
 
 # A 3% difference is within the noise of a few rounds.
 _ROUNDS_FACTOR = 5

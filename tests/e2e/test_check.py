@@ -45,6 +45,7 @@ def checked(capsys):
         ("new_tokens", "--runner torch"),
         ("prompt_tuning", ""),
         ("dora", "--dtype bfloat16"),
+        ("dora", "--quantize int8"),
         ("int8", ""),
     ],
 )

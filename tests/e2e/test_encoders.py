@@ -8,13 +8,14 @@ import numpy as np
 import peft
 import pytest
 import torch
-from transformers import AutoModel
+from transformers import AutoModel, BitsAndBytesConfig
 
 import tokenwire
 from tests.support.models.encoders import save_encoder, worst_distance
 from tests.support.server import Server
 from tests.tasks.tiny_models import TEXTS, random_weights, save_classifier_lora
 from tokenwire_server.hf.pooling.encoders import FAMILIES, read_encoder
+from tokenwire_server.models.weights.bnb import bitsandbytes
 from tokenwire_server.runners.encoder import openvino_graph
 from tokenwire_server.runners.encoder.openvino import OpenVinoEncoder
 from tokenwire_server.runners.encoder.plain import TorchEncoder
@@ -72,6 +73,18 @@ def test_int8_takes_an_adapters_head_of_two_layers(tmp_path, is_named):
     with Server(*arguments, "--quantize", "int8") as server:
         assert server.client.info().runner == "openvino"
         assert worst_distance(server, model, "classify", adapter="named" * is_named) < 0.05
+
+
+def test_an_encoder_that_was_saved_in_8_bits_falls_back_and_says_why(tmp_path):
+    model = save_encoder(tmp_path, "bert", "embed")
+    bitsandbytes()
+    eight_bits = BitsAndBytesConfig(load_in_8bit=True)
+    AutoModel.from_pretrained(tmp_path, quantization_config=eight_bits, device_map="cpu").save_pretrained(
+        tmp_path
+    )
+    with Server(tmp_path, "--task", "embed", "--quantize", "int8") as server:
+        assert "saved as int8, and it needs the unquantized ones" in server.client.info().backend_reason
+        assert worst_distance(server, model, "embed") < 0.05
 
 
 def test_bfloat16_is_near(tmp_path):

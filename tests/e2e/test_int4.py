@@ -13,13 +13,13 @@ from tests.support.models.checkpoints import save_random
 from tests.support.models.fine_tunes import CASES, FineTune, load, peft
 from tests.support.models.int4 import edit_quantization, save_4_bit, save_w4a16
 from tests.support.models.reference import Reference
-from tests.support.runners import loaded_by_transformers
+from tests.support.runners import calibration_of, loaded_by_transformers
 from tests.support.server import Server
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.hf.quantized.packed_tensor import Int4Weight
 from tokenwire_server.models.files import formats
-from tokenwire_server.models.weights import int4
+from tokenwire_server.models.weights.quantize import quantize
 from tokenwire_server.startup.deployment import deploy
 
 
@@ -44,10 +44,12 @@ def check_with_a_lora(folder, dense, *flags, kind="int4", runner="native", **set
 
 def rounded_model(folder):
     save_random(folder, "qwen2", tie_word_embeddings=True)
-    dense = load(folder)
-    for name, weight in dense.named_parameters():
-        if name.endswith("proj.weight"):
-            weight.copy_(int4.quantize(weight).dense())
+    dense, calibration = load(folder), calibration_of(folder)
+    assert calibration.eight_bit
+    for path, layer in dense.named_modules():
+        if path.endswith("proj"):
+            kind = "int8" if path in calibration.eight_bit else "int4"
+            layer.weight.copy_(quantize(layer.weight, kind, calibration.importance[path]).dense())
     return dense
 
 

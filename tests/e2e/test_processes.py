@@ -117,6 +117,7 @@ def test_a_built_wheel_is_pure_and_serves_on_the_native_runner(checkpoints, tmp_
         sys.executable, "-c", "import tokenwire_server as s; print(s.__file__)", env={"PYTHONPATH": site}
     )
     assert located.stdout.startswith(str(site))
+    assert (site / "tokenwire_server/models/weights/calibration.txt").is_file()
     # The kernel cache is keyed by the sources, so a wheel that lacked one would fail to find or build them.
     command = site / "bin/tokenwire-server"
     flags = ("--runner", "native", "--device", "cpu", "--http-listen", "127.0.0.1:0")

@@ -23,6 +23,7 @@ from tests.support.models.family_table import NATIVE
 from tests.support.models.fine_tunes import QUANTIZATIONS, FineTune, dequantize
 from tests.support.models.reference import Reference
 from tests.support.runners import (
+    calibration_of,
     native_runner,
     paged_logits,
     quantized,
@@ -123,14 +124,16 @@ def test_other_config_values_are_honoured(name, settings):
     check_with_mixed_adapters(random_family_model(name, **settings))
 
 
-def round_experts(model, kind):
+def round_experts(model, kind, calibration=None):
     """transformers quantizes no expert, so round them here."""
     bnb = bitsandbytes().functional
     for name, stack in model.named_parameters():
         if ".experts." in name and stack.ndim == 3:
-            for weight in stack.data.mT if model.config.model_type == "gpt_oss" else stack.data:
+            for expert, weight in enumerate(
+                stack.data.mT if model.config.model_type == "gpt_oss" else stack.data
+            ):
                 if kind == "int4":
-                    weight.copy_(int4.quantize(weight).dense())
+                    weight.copy_(int4.quantize(weight, calibration.importance[name][expert]).dense())
                 elif kind == "nf4":
                     weight.copy_(
                         bnb.dequantize_4bit(*bnb.quantize_4bit(weight.contiguous(), quant_type="nf4"))
@@ -156,10 +159,11 @@ def test_quantize_gives_the_answers_of_the_same_weights_in_transformers(families
 @pytest.mark.parametrize("name", NATIVE)
 def test_int4_gives_the_answers_of_the_same_weights_in_transformers(families, name):
     folder = families[name].folder
-    model = load_as_saved(folder)
-    quantized(model, "int4")
+    model, calibration = load_as_saved(folder), calibration_of(folder)
+    assert calibration.importance
+    quantized(model, "int4", calibration)
     packed_tensor.dequantize(model)
-    round_experts(model, "int4")
+    round_experts(model, "int4", calibration)
     reference = Reference(folder, model)
     with Server(folder, "--quantize", "int4") as server:
         assert (server.client.info().runner, server.client.info().quantization) == ("native", "int4")

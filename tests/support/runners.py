@@ -12,6 +12,7 @@ from tokenwire_server.hf.checkpoint import Checkpoint
 from tokenwire_server.hf.quantized import packed_tensor
 from tokenwire_server.hf.quantized.methods import quantizable_layers
 from tokenwire_server.models.lora.low_rank import LowRank
+from tokenwire_server.models.weights.calibration import NO_CALIBRATION
 from tokenwire_server.models.weights.quantize import quantize
 from tokenwire_server.runners.cpu import build
 from tokenwire_server.runners.cpu.runner import NativeRunner
@@ -24,9 +25,13 @@ def loaded_by_transformers(folder, **settings):
     return Checkpoint(Config(str(folder), **{"backend": "generate", "device": "cpu"} | settings)).take_model()
 
 
-def quantized(model, kind):
+def calibration_of(folder, **settings):
+    return Checkpoint(Config(str(folder), device="cpu", quantize="int4", **settings)).metadata.calibration
+
+
+def quantized(model, kind, calibration=NO_CALIBRATION):
     """In place, to int4 or int8."""
-    packed_tensor.quantize_layers(model, quantizable_layers(model), kind, quantize)
+    packed_tensor.quantize_layers(model, quantizable_layers(model), kind, quantize, calibration)
     return model
 
 

@@ -73,6 +73,7 @@ class Checkpoint:
         else:
             model = self._model = self._load()
             self.devices = placed.devices_of(model)
+        self.saved_format = self._saved.plan.saved_format  # how the files are quantized, if they are
         self.model_config: Any = model.config
         self.dtype: torch.dtype = model.dtype
         self.memory_advice = "" if self.metadata.quantization else placed.memory_advice(model)

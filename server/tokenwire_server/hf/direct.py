@@ -1,7 +1,8 @@
 """Opens a checkpoint for our own reader. transformers then gives only its class's names and shapes."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,12 +18,12 @@ from tokenwire_server.hf.lora.renaming import fit_adapter
 from tokenwire_server.hf.metadata import ModelMetadata, metadata_of
 from tokenwire_server.hf.module_tree import ModuleTree
 from tokenwire_server.hf.quantized.methods import quantizable_layers
-from tokenwire_server.hf.saved import LoadPlan, SavedModel
+from tokenwire_server.hf.saved import SavedModel
 from tokenwire_server.models.files.source import Source
 from tokenwire_server.models.files.weight_files import weight_files
 from tokenwire_server.models.lora.low_rank import Updates, base_layers
 from tokenwire_server.models.spec import ModelSpec
-from tokenwire_server.models.weights import FLOAT_TYPES, Weight, Weights, bnb, dense
+from tokenwire_server.models.weights import FLOAT_TYPES, Entry, Weight, Weights, bnb, dense
 from tokenwire_server.models.weights.reader import FORMATS, Outline, read_weights
 from tokenwire_server.models.weights.safetensors import saved_tensors
 
@@ -59,20 +60,31 @@ def open_directly(saved: SavedModel) -> DirectModel:
         saved_dtype,
     )
     weights = read_weights(tensors, expected, torch.empty(0, device=plan.devices).device)
-    if kind := plan.new_format:
-        layers = [*map(weights.entry, quantizable_layers(skeleton))]
-        weights = weights.converted(partial(_quantized, plan, weights.dtype), layers, format=kind)
+    if plan.new_format:
+        weights = _quantized(saved, outline.spec, weights, quantizable_layers(skeleton))
     adapter = saved.adapter and fit_adapter(saved.adapter, tree)
     updates = read_plain(adapter, base_layers(outline.spec, weights)) if adapter else None
     skeleton.generation_config = _generation_config(saved.sources.weights)
-    metadata = metadata_of(saved, skeleton, tree, adapter, kind or plan.saved_format)
+    metadata = metadata_of(saved, skeleton, tree, adapter, plan.new_format or plan.saved_format)
     return DirectModel(outline.spec, weights, metadata, updates, skeleton)
 
 
-def _quantized(plan: LoadPlan, dtype: torch.dtype, weight: Weight) -> Weight:
-    if (plan.saved_format, plan.new_format) == ("", "nf4"):  # transformers would make it, double-quantized
-        return bnb.to_nf4(dense(weight, dtype), double_quant=True)
-    return plan.quantizer(dense(weight, dtype), plan.new_format)
+def _quantized(saved: SavedModel, spec: ModelSpec, weights: Weights, paths: Iterable[str]) -> Weights:
+    """Weights whose layers at those paths are quantized as they are read."""
+    plan, dtype, calibration = saved.plan, weights.dtype, saved.calibrator.run(lambda: (spec, weights))
+
+    def quantizing(entry: Entry, path: str) -> Entry:
+        kind = calibration.kind_at(path, plan.new_format)
+
+        def read() -> Weight:
+            floats = dense(entry.read(), dtype)
+            if (plan.saved_format, kind) == ("", "nf4"):  # transformers would make it, double-quantized
+                return bnb.to_nf4(floats, double_quant=True)
+            return plan.quantizer(floats, kind, calibration.importance_at(path))
+
+        return replace(entry, read=read, format=kind)
+
+    return weights.replaced({(entry := weights.entry(path)): quantizing(entry, path) for path in paths})
 
 
 def _why_not(saved: SavedModel, suffixes: set[str]) -> str | None:

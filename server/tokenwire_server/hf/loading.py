@@ -9,12 +9,14 @@ from transformers import modeling_utils
 
 from tokenwire_server.api.errors import explained
 from tokenwire_server.hf import placed
+from tokenwire_server.hf.bridge import Bridge
 from tokenwire_server.hf.load_report import check_tensors, without_other_heads
 from tokenwire_server.hf.pooling.heads import head_shapes
 from tokenwire_server.hf.quantized import bnb_layers, methods, packed_tensor
 from tokenwire_server.hf.saved import SavedModel, without_adapter
 from tokenwire_server.models.files.source import COMPILED, Source
-from tokenwire_server.models.weights import fp8, int4
+from tokenwire_server.models.spec import ModelSpec
+from tokenwire_server.models.weights import Weights, fp8, int4
 
 
 def load_options(source: Source, quantize: str, model_config: Any, on_cpu: bool) -> dict[str, Any]:
@@ -67,10 +69,16 @@ def load_model(saved: SavedModel, reference_class: Any = None) -> Any:
     # transformers leaves a quantized checkpoint's other tensors as they were saved.
     placed.convert(model, model.dtype if isinstance(plan.dtype, str) else plan.dtype)
     if quantizes_later:
+        calibration = saved.calibrator.run(lambda: _plain(model))
         packed_tensor.quantize_layers(
-            model, methods.quantizable_layers(model), config.quantize, plan.quantizer
+            model, methods.quantizable_layers(model), config.quantize, plan.quantizer, calibration
         )
     return model.eval().requires_grad_(False)
+
+
+def _plain(model: Any) -> tuple[ModelSpec, Weights]:
+    bridge = Bridge(model, with_head=False)
+    return bridge.spec, bridge.weights
 
 
 @contextmanager

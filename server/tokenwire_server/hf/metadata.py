@@ -15,11 +15,11 @@ from tokenwire_server.models.files.checkpoint_sources import CheckpointSources
 from tokenwire_server.models.files.fingerprint import (
     adapted_fingerprint,
     loaded_fingerprint,
-    saved_fingerprint,
 )
 from tokenwire_server.models.files.metadata import GenerationMetadata, read_generation_metadata
 from tokenwire_server.models.files.weight_files import FileStamps
 from tokenwire_server.models.lora.files import AdapterFiles
+from tokenwire_server.models.weights.calibration import NO_CALIBRATION, Calibration
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class ModelMetadata:
     base_fingerprint: str  # of the base as it was loaded
     fingerprint: str  # with the served adapter
     shape: Shape | None = None  # None if the server cannot reload
+    calibration: Calibration = NO_CALIBRATION  # for --quantize int4
     changed_base: Sequence[str] = ()  # how the served adapter has made the base unfit for other adapters
     on_towers: AdapterFiles | None = None  # the part of the served adapter that text does not pass through
     is_tower_only: bool = False  # the served adapter has no other part
@@ -70,7 +71,7 @@ def metadata_of(
         stated = (generation.get("decoder_start_token_id"), generation.get("bos_token_id"))
         start_id = next(token_id for token_id in stated if token_id is not None)
     takes_images = task == "generate" and saved.config.images != "off"
-    of_files = saved_fingerprint(sources.weights)
+    of_files = saved.fingerprint
     fingerprint = loaded_fingerprint(of_files, saved.config.quantize, model.dtype)
     return ModelMetadata(
         sources=sources,
@@ -88,6 +89,7 @@ def metadata_of(
         base_fingerprint=fingerprint,
         fingerprint=adapted_fingerprint(fingerprint, as_saved) if as_saved else fingerprint,
         shape=saved.shape,
+        calibration=saved.calibrator.result or NO_CALIBRATION,
         on_towers=as_saved and as_saved.only(tree.is_left_out),
         is_tower_only=bool(as_saved and not adapter),
         bidirectional_tokens=bidirectional_tokens(saved.model_config, sources.all) if takes_images else 0,

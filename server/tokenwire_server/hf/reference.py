@@ -11,9 +11,12 @@ from torch.overrides import TorchFunctionMode
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 
 from tokenwire_server.hf.bridge import decoder_path
+from tokenwire_server.hf.lora.attached import without_peft
 from tokenwire_server.hf.lora.hooks import AdapterHooks
 from tokenwire_server.hf.quantized.bnb_layers import dense_weight, is_quantized
 from tokenwire_server.models.lora.low_rank import Updates
+from tokenwire_server.models.weights import int4
+from tokenwire_server.models.weights.calibration import NO_CALIBRATION, Calibration
 from tokenwire_server.models.weights.quantize import quantize
 
 _WIDENED_ROWS = 2048
@@ -57,13 +60,14 @@ def reference_rows(
     positions: list[int],
     updates: Updates | None,
     as_native: str | None = None,
+    calibration: Calibration = NO_CALIBRATION,
 ) -> Tensor:
     """With `as_native`, it computes in float32 as the native runner does, with experts in that format."""
     hooks = AdapterHooks(model)
     with ExitStack() as modes:
         modes.enter_context(hooks.applied_throughout(updates and hooks.prepare(updates)))
         if as_native is not None:
-            modes.enter_context(NativeExperts(model, as_native, widen=True))
+            modes.enter_context(NativeRounding(model, as_native, calibration, widen=True))
             modes.enter_context(_in_float32(model))
         return output_rows(model, has_head, positions, input_ids=torch.tensor([tokens], device=model.device))
 
@@ -123,13 +127,19 @@ def _in_float32(model: Any) -> Iterator[None]:
             del module.forward
 
 
-class NativeExperts(TorchFunctionMode):
-    """While active, each expert is quantized and restored as it is read, so that no stack is ever copied."""
+class NativeRounding(TorchFunctionMode):
+    """Rounds the weights that only the native runner quantizes: experts, and tied embeddings under int4.
 
-    def __init__(self, model: Any, kind: str, widen: bool) -> None:
+    Each is quantized and restored as it is read, so that no stack or table is ever copied.
+    """
+
+    def __init__(self, model: Any, kind: str, calibration: Calibration, widen: bool) -> None:
         """`kind` is int8, int4, nf4 or empty. With `widen`, the experts are given in float32."""
         super().__init__()
-        self._kind, self._widen = kind, widen
+        self._kind, self._calibration, self._widen = kind, calibration, widen
+        # peft puts a wrapper's name into the path of a stack that it adapts.
+        inner = without_peft(model).named_parameters()
+        self._paths = {id(stack): name.replace(".base_layer", "") for name, stack in inner}
         self._transposed = {
             id(stack): module.is_transposed
             for module in model.modules()
@@ -137,6 +147,8 @@ class NativeExperts(TorchFunctionMode):
             for stack in module.parameters(recurse=False)
             if stack.ndim == 3
         }
+        is_8_bit = kind == int4.KIND and model.dtype != torch.float32
+        self._8_bit_table = getattr(model.get_output_embeddings(), "weight", None) if is_8_bit else None
         if self._transposed:  # the other implementations do not take the experts one by one
             model.get_decoder().set_experts_implementation("eager")
 
@@ -147,12 +159,17 @@ class NativeExperts(TorchFunctionMode):
             args = (torch.stack([self._expert(args[0], index) for index in range(len(args[0]))]), *args[1:])
         elif func is Tensor.__getitem__ and id(args[0]) in self._transposed:
             return self._expert(*args)
+        elif func is functional.embedding and args[1] is self._8_bit_table:
+            rows = func(*args, **(kwargs or {}))
+            rounded = quantize(rows.flatten(0, -2), "int8").dense().view(rows.shape)
+            return rounded if self._widen else rounded.to(rows.dtype)
         return func(*args, **(kwargs or {}))
 
     def _expert(self, stack: Tensor, index: Any) -> Tensor:
         weight = stack[index]
         if self._kind:
             transposed = self._transposed[id(stack)]
-            weight = quantize(weight.T if transposed else weight, self._kind).dense()
+            importance = self._calibration.importance_at(self._paths[id(stack)], int(index))
+            weight = quantize(weight.T if transposed else weight, self._kind, importance).dense()
             weight = weight.T if transposed else weight
         return weight.float() if self._widen else weight.to(stack.dtype)

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,11 @@ from tokenwire_server.hf.footprint import check_fits_in_memory, weight_bytes
 from tokenwire_server.hf.lora.opening import open_adapter
 from tokenwire_server.hf.pooling import heads
 from tokenwire_server.hf.quantized import methods
+from tokenwire_server.hf.quantized.calibrator import Calibrator
 from tokenwire_server.models import families, placement
 from tokenwire_server.models.files import formats, generation_settings
 from tokenwire_server.models.files.checkpoint_sources import CheckpointSources
+from tokenwire_server.models.files.fingerprint import saved_fingerprint
 from tokenwire_server.models.files.metadata import find_tokenizer
 from tokenwire_server.models.files.source import ADAPTER_CONFIG, Source
 from tokenwire_server.models.files.weight_files import FileStamps, download_weights
@@ -64,6 +67,15 @@ class SavedModel:
     def has_labels(self) -> bool:
         """Whether the model's class ends in a head with an output for each label."""
         return self.head in ("classify", "tag")
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the base's files."""
+        return saved_fingerprint(self.sources.weights)
+
+    @cached_property
+    def calibrator(self) -> Calibrator:
+        return Calibrator(self.config.quantize, self.fingerprint, self.tokenizer, self.stamps)
 
 
 def open_model(sources: CheckpointSources, config: Config) -> SavedModel:

@@ -98,7 +98,15 @@ class Candidate:
         tolerance, found = tolerances("int8" if is_coarse else self.dtype).logits, []
         offset = switch if switch and len(self.tokens) > switch else 0
         for updates in map(self.compared, adapters):
-            rows = reference_rows(model, self.has_head, self.tokens, self._positions, updates, as_native)
+            rows = reference_rows(
+                model,
+                self.has_head,
+                self.tokens,
+                self._positions,
+                updates,
+                as_native,
+                self.checkpoint.metadata.calibration,
+            )
             logits = by_position(self._positions, rows.float().cpu().numpy())
             found.append(Expected(self.tokens, logits, tolerance, offset, self.is_unstable))
         del model
@@ -131,8 +139,9 @@ class SpecCandidate(Candidate):
         )
 
     def torch_model(self, use_kernels: bool, whole: bool) -> TorchModel:
-        # Plain torch would dequantize int4 for each token.
-        weights = self.weights.dequantized(mxfp4.KIND, *(() if use_kernels else [int4.KIND]))
+        # Plain torch would dequantize int4 for each token, and the 8-bit layers among it.
+        slow = (int4.KIND, "int8") if self.checkpoint.metadata.quantization == int4.KIND else ()
+        weights = self.weights.dequantized(mxfp4.KIND, *(() if use_kernels else slow))
         return Decoder(self.spec(whole), weights, use_kernels)
 
     def _reference(self) -> Any:

@@ -77,7 +77,9 @@ def _why_not(model: Any, checkpoint: Checkpoint, config: Config) -> str | None:
     [device, *others], quantization = checkpoint.devices, checkpoint.metadata.quantization
     if others or device.type not in ("cpu", "cuda"):
         return "the model is not on a CPU or on one GPU"
-    if quantization and (gpu.is_gpu(device) or not quantization == config.quantize == "int8"):
+    if checkpoint.saved_format:
+        return f"its weights were saved as {checkpoint.saved_format}, and it needs the unquantized ones"
+    if quantization and (gpu.is_gpu(device) or quantization != "int8"):
         return "of quantized weights it takes only --quantize int8 on a CPU"
     if gpu.is_gpu(device) and not (config.gpu_kernels == "auto" and gpu.is_ampere_or_newer(device)):
         return "it needs --gpu-kernels auto, and an Ampere or newer card"

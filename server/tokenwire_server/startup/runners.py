@@ -106,7 +106,9 @@ def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
         (expected,) = candidate.expected([updates], is_coarse, as_native=kind)
     candidate.release()
     spec, weights, int8_head = candidate.spec(whole=True), candidate.weights, is_16_bit and bool(kind)
-    runner = native.NativeRunner(spec, weights, metadata.context_tokens, threads, flags, int8_head, kind)
+    runner = native.NativeRunner(
+        spec, weights, metadata.context_tokens, threads, flags, int8_head, kind, metadata.calibration
+    )
     adapter = prepared(runner, updates)
     if expected:
         sample = runner.with_spec(candidate.spec(whole=False), weights)

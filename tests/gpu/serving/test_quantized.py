@@ -5,11 +5,15 @@ import torch
 
 from tests.gpu.support import GRAPHS, count_replays, flags_for, launches_of
 from tests.support.engines import backend_for
+from tests.support.models.checkpoints import save_random
 from tests.support.models.families import random_lora
-from tests.support.models.fp8 import STATIC, blocks, save_fp8
+from tests.support.models.fine_tunes import load
+from tests.support.models.fp8 import STATIC, blocks, load_plain, save_fp8
 from tests.support.models.int4 import save_4_bit
 from tests.support.models.reference import Reference
+from tests.support.runners import calibration_of, quantized
 from tokenwire_server.engine.batch import Batch, Span
+from tokenwire_server.hf.quantized import packed_tensor
 from tokenwire_server.models.weights import fp8, int4
 
 pytestmark = pytest.mark.usefixtures("quick_starts")
@@ -34,6 +38,16 @@ def test_int4_stays_packed_and_is_never_dequantized_in_a_step(tmp_path, monkeypa
         backend.check((Reference(tmp_path, dense).answer({"prompt": "Hi"}), None))
         launches = launches_of(backend.backend.runner, STEP)
     assert (launches["_product"], launches["linear"]) == (4 + 1, 0)  # the head too, for equal bits
+
+
+def test_quantize_int4_runs_its_8_bit_layers_beside_the_others(tmp_path):
+    save_random(tmp_path, "llama", num_hidden_layers=1)
+    calibration = calibration_of(tmp_path)
+    assert "model.layers.0.self_attn.v_proj" in calibration.eight_bit
+    packed_tensor.dequantize(dense := quantized(load(tmp_path), "int4", calibration))
+    with backend_for(tmp_path, "--quantize", "int4", *flags_for(2, 6)) as backend:
+        assert backend.reason == GRAPHS
+        backend.check((Reference(tmp_path, dense).answer({"prompt": "Hi"}), None))
 
 
 def test_int8_runs_in_the_graphs_and_rounds_no_activation(fine_tunes):

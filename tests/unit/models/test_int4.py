@@ -23,12 +23,33 @@ def test_the_search_errs_less_than_plain_rounding(power):
     assert searched < 0.95 * plain
 
 
-def test_blocks_of_one_value_one_sign_or_extreme_size():
+def test_importance_lessens_the_error_of_a_layers_outputs():
+    generator = torch.Generator().manual_seed(0)
+    weight, sizes = torch.randn(300, 704, generator=generator), torch.ones(704)
+    sizes[::50], sizes[1::50] = 30, 0
+    inputs = torch.randn(100, 704, generator=generator) * sizes
+    weighted, alike = (
+        (inputs @ (int4.quantize(weight, importance).dense() - weight).T).square().mean()
+        for importance in (sizes.square(), None)
+    )
+    assert weighted < 0.2 * alike
+
+
+@pytest.mark.parametrize("width", [704, 40])
+def test_a_rows_bits_depend_on_no_other_row(width):
+    generator = torch.Generator().manual_seed(0)
+    weight, importance = torch.randn(401, width, generator=generator), torch.rand(width, generator=generator)
+    apart = torch.cat([int4.quantize(rows, importance).dense() for rows in weight.split(37)])
+    assert torch.equal(int4.quantize(weight, importance).dense(), apart)
+
+
+@pytest.mark.parametrize("importance", [None, torch.zeros(64), torch.full([64], 1e38)])
+def test_blocks_of_one_value_one_sign_or_extreme_size(importance):
     ramp = torch.linspace(0.5, 1, 64)
     weight = torch.stack(
         [0 * ramp, ramp**0, -(ramp**0), ramp, -ramp, 1e-20 * (ramp - 0.7), 1e15 * (ramp - 0.7)]
     )
-    errors = (int4.quantize(weight).dense() - weight).abs()
+    errors = (int4.quantize(weight, importance).dense() - weight).abs()
     assert (errors <= weight.abs().amax(1, keepdim=True) / 14).all()
 
 

@@ -94,10 +94,8 @@ def test_mxfp4_whose_config_names_no_dtype(tmp_path):
 def test_quantizing_gives_the_codes_of_transformers_in_the_same_layers(tmp_path, kind, dtype):
     save_random(tmp_path, "qwen2", dtype=dtype)
     check_equals_the_bridge(tmp_path, quantize=kind)
-    assert (
-        Counter(entry.format for entry in direct(tmp_path, quantize=kind).weights.entries.values())[kind]
-        == 14
-    )
+    formats = Counter(entry.format for entry in direct(tmp_path, quantize=kind).weights.entries.values())
+    assert formats - Counter({"": formats[""]}) == ({"int4": 12, "int8": 2} if kind == "int4" else {kind: 14})
 
 
 def test_generation_settings_that_are_only_in_config_json_are_kept(tmp_path):

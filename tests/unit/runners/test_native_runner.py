@@ -28,6 +28,7 @@ from tokenwire_server.engine.batch import Batch, Span
 from tokenwire_server.hf.lora.hooks import AdapterHooks
 from tokenwire_server.hf.placed import convert
 from tokenwire_server.hf.quantized import packed_tensor
+from tokenwire_server.models.weights.calibration import Calibration
 from tokenwire_server.models.weights.quantize import quantize
 from tokenwire_server.runners.cpu import abi, build
 from tokenwire_server.runners.cpu.quantizer import quantize_with
@@ -233,15 +234,13 @@ def test_integer_products_are_as_close_as_16_bit_arithmetic_and_change_no_bit(fl
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(
-    ("kind", "width"), [("int8", 701), ("int8", 3), ("int4", 704), ("int4", 48), ("int4", 40)]
-)
-def test_the_kernels_quantize_to_the_bits_of_plain_torch(flags, kind, width, dtype):
+@pytest.mark.parametrize("width", [701, 3])
+def test_the_kernels_quantize_to_the_bits_of_plain_torch(flags, width, dtype):
     noise = torch.randn(401, width, generator=torch.Generator().manual_seed(0))
     weight = (noise * noise.abs() * torch.logspace(-9, 3, len(noise))[:, None]).to(dtype)
     weight[0], weight[1], weight[2], weight[3, 1] = 0, 1, -weight[200].abs(), torch.nan
-    ours = quantize_with(abi.bind(build.library_path(flags)), weight, kind)
-    torch.testing.assert_close(ours.dense(), quantize(weight, kind).dense(), rtol=0, atol=0, equal_nan=True)
+    ours = quantize_with(abi.bind(build.library_path(flags)), weight, "int8")
+    torch.testing.assert_close(ours.dense(), quantize(weight, "int8").dense(), rtol=0, atol=0, equal_nan=True)
     assert ours.dense().isnan().any(dim=1).nonzero().tolist() == [[3]]
 
 
@@ -314,6 +313,21 @@ def test_an_int8_head_stays_close_and_leaves_a_tied_embedding_exact(flags):
     assert formats == (abi.FORMATS[torch.int8], abi.FORMATS[torch.float16])
     error = worst_error(paged_logits(runner, SEQUENCES, 1), reference_logits(model.float(), SEQUENCES))
     assert error < (0.06 if has_byte_dot(flags) else 0.04)
+
+
+def test_int4_takes_8_bit_layers_on_the_same_input_and_embeds_from_a_tied_head(flags):
+    model = tiny("qwen2").half()
+    paths = frozenset(["model.layers.0.self_attn.v_proj", "model.layers.1.mlp.gate_proj"])
+    quantized(model, "int4", Calibration(eight_bit=paths))
+    runner = NativeRunner(*plain_data(model), CONTEXT, 2, flags, int8_head=True, quantize="int4")
+    runner.allocate(BLOCKS)
+    struct = runner._model.struct
+    assert struct.linears[struct.head].weights == struct.embedding.table.weights
+    paged = paged_logits(runner, SEQUENCES, 1)
+    packed_tensor.dequantize(model)
+    table = model.float().lm_head.weight.data
+    table.copy_(quantize(table, "int8").dense())
+    assert worst_error(paged, reference_logits(model, SEQUENCES)) < 2 * error_of_8_bit_inputs(model)
 
 
 def test_an_outlier_among_8_bit_inputs_coarsens_only_its_neighbours(flags):

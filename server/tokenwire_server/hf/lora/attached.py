@@ -12,6 +12,7 @@ import torch
 
 from tokenwire_server.api.errors import LoadError, UnsupportedError
 from tokenwire_server.hf.lora.hooks import adaptable_layers
+from tokenwire_server.hf.quantized.bnb_layers import keep_8_bit_scales
 from tokenwire_server.models.lora.files import PEFT_PREFIX, AdapterFiles
 from tokenwire_server.models.lora.low_rank import Updates, low_rank
 
@@ -51,6 +52,8 @@ def attach(model: Any, adapter: AdapterFiles, token_count: int) -> Any:
         raise LoadError(
             f"the adapter lacks {len(missing)} tensors that this base needs, such as {missing[0]}"
         )
+    if adapter.settings.get("use_dora"):
+        keep_8_bit_scales(wrapped)
     return wrapped.eval().requires_grad_(False)
 
 

@@ -60,6 +60,21 @@ def compute_in_model_dtype(model: Any) -> None:
             setattr(module, name, value)
 
 
+def keep_8_bit_scales(model: Any) -> None:
+    """Let peft run a DoRA on 8-bit layers on a CPU.
+
+    There it copies the weight in each pass, without the scales that the layer's first pass took from it.
+    The layer would take the copy's for new ones.
+    """
+
+    def restore(layer: Any, inputs: Any) -> None:
+        if layer.weight.CB is not None and layer.weight.SCB is None:
+            layer.weight.SCB = layer.state.SCB
+
+    for layer in filter(_is_8bit, model.modules()):
+        layer.register_forward_pre_hook(restore)
+
+
 def _is_4bit(module: torch.nn.Module) -> bool:
     return type(module).__name__ == "Linear4bit" and type(module).__module__.startswith("bitsandbytes.")
 

@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tokenwire_server.hf.mapped_weights import discard
 from tokenwire_server.models.weights import check_room_to_dequantize, fp8, int4, mxfp4
+from tokenwire_server.models.weights.calibration import NO_CALIBRATION, Calibration
 from tokenwire_server.models.weights.quantize import Quantizer
 
 _aten = torch.ops.aten
@@ -130,16 +131,24 @@ class Mxfp4Stack(PackedTensor):
         return self.packed[index].dense().to(self.dtype).T
 
 
-def quantize_layers(model: Any, layers: Mapping[str, Any], kind: str, quantizer: Quantizer) -> None:
+def quantize_layers(
+    model: Any,
+    layers: Mapping[str, Any],
+    kind: str,
+    quantizer: Quantizer,
+    calibration: Calibration = NO_CALIBRATION,
+) -> None:
     """Make that kind of those linear layers, which hold floats or FP8."""
-    holder = {each.kind: each for each in (Int4Weight, Nf4Weight, Int8Weight, Fp8Weight)}[kind]
+    holders = {each.kind: each for each in (Int4Weight, Nf4Weight, Int8Weight, Fp8Weight)}
     uses = Counter(weight.data_ptr() for _, weight in model.named_parameters(remove_duplicate=False))
-    for module in layers.values():
+    for path, module in layers.items():
         floats = module.weight.dense() if isinstance(module.weight, PackedTensor) else module.weight.data
         if type(module) is Conv1D:  # no fast path reads one
-            module.weight.data = quantizer(floats.T, kind).dense().T.to(floats.dtype).contiguous()
+            module.weight.data = quantizer(floats.T, kind, None).dense().T.to(floats.dtype).contiguous()
             continue
-        module.weight = holder(quantizer(floats, kind), floats.dtype).as_parameter()
+        own = calibration.kind_at(path, kind)
+        packed = quantizer(floats, own, calibration.importance_at(path))
+        module.weight = holders[own](packed, floats.dtype).as_parameter()
         if floats.is_cpu and uses[floats.data_ptr()] == 1:
             discard(floats)
     model.config.quantization_config = {"quant_method": kind}

@@ -70,7 +70,9 @@ class Weights:
         def converting(entry: Entry) -> Entry:
             return replace(entry, read=lambda: convert(entry.read()), **changes)
 
-        new = {entry: converting(entry) for entry in chosen}
+        return self.replaced({entry: converting(entry) for entry in chosen})
+
+    def replaced(self, new: Mapping[Entry, Entry]) -> Self:
         return replace(self, entries={name: new.get(entry, entry) for name, entry in self.entries.items()})
 
     def cast(self, dtype: torch.dtype) -> Self:

@@ -16,9 +16,13 @@ ZERO_STEPS = 16  # a zero is a whole number of sixteenths
 SMALLEST_BLOCK = 8  # the kernels read this many codes with one scale
 _BLOCK = 32  # with 64, perplexity is a tenth higher
 _LARGEST_CODE = 15
-_SLICE_WEIGHTS = 2**17  # the search's temporaries then stay in the CPU's cache
-# How many codes a block's range is first spread over. Beyond 15, its ends are clipped.
-_SPREADS = (14.6, 15.1, 15.6)
+# The search takes this many weights at once for each thread, so that its temporaries stay in the cache.
+_SLICE_WEIGHTS, _GPU_SLICE_WEIGHTS = 2**17, 2**23
+# The roundings that are tried: how many codes a block's range is spread over, and the code of its middle.
+_ROUNDINGS = ((14.4, 7.5), (15.2, 7.25), (15.2, 7.75), (16, 7.5))
+_LEAST_IMPORTANCE = 1e-5  # of a block's largest, so that float32 can still tell two fits apart
+_LEAST_VARIANCE = 1e-6  # codes that vary less are all alike, and no line can be fitted through them
+_TINY = 1e-30
 
 
 @dataclass(frozen=True)
@@ -59,43 +63,60 @@ def block_size(inputs: int) -> int:
     return block
 
 
-def quantize(weight: Tensor) -> Int4:
-    """[outputs, inputs] weights as int4, with the scales and zeros that a search finds to err least."""
-    outputs, inputs = weight.shape
+def quantize(weight: Tensor, importance: Tensor | None = None) -> Int4:
+    """[outputs, inputs] weights as int4, with the least squared error that a search finds.
+
+    `importance` weighs each input's errors. Every operation is elementwise, so no bit depends on the threads.
+    """
+    (outputs, inputs), device = weight.shape, weight.device
     block = block_size(inputs)
-    slices = weight.split(max(1, _SLICE_WEIGHTS // inputs))
-    parts = zip(*(_search(rows.float().reshape(-1, block)) for rows in slices), strict=True)
+    at_once = _SLICE_WEIGHTS * torch.get_num_threads() if weight.is_cpu else _GPU_SLICE_WEIGHTS
+    slices = weight.split(max(1, at_once // inputs))
+    shares = (torch.ones(inputs) if importance is None else importance).to(device).float().view(-1, block).T
+    shares = (shares / shares.amax(0).clamp(min=_TINY)).clamp(min=_LEAST_IMPORTANCE)
+    shares = (shares / _sum(shares.clone())).repeat(1, len(slices[0]))
+    # All slices share these buffers: new ones would cost more in page faults than the search does.
+    buffers = torch.empty(5, *shares.shape, dtype=torch.float32, device=device)
+    parts = zip(*(_search(rows.reshape(-1, block).T, shares, buffers) for rows in slices), strict=True)
     return Int4(*(torch.cat(part).view(outputs, -1) for part in parts))
 
 
 def _sum(terms: Tensor) -> Tensor:
-    """Each row's sum, in the order of csrc/linear/quantize.h. torch's own order depends on the CPU."""
-    while terms.shape[1] > 1:
-        terms = torch.add(*terms.chunk(2, dim=1))
-    return terms
+    """Each column's sum, which overwrites `terms`. torch's own order depends on the CPU and the threads."""
+    while len(terms) > 2:
+        terms = Tensor.add_(*terms.chunk(2))
+    return torch.add(*terms.chunk(2))
 
 
-def _search(blocks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Round each block in several ways, fit a line through each one's codes, and keep the closest fit."""
-    low, high = blocks.amin(1, keepdim=True).clamp(max=0), blocks.amax(1, keepdim=True).clamp(min=0)
-    middle, extent = (low + high) / 2, (high - low).clamp(min=1e-30)
-    mean = _sum(blocks) / blocks.shape[1]
-    centred, unit = blocks - mean, (blocks - middle) / extent
-    scale, zero, best = extent / _LARGEST_CODE, -low / extent * _LARGEST_CODE, torch.zeros_like(mean)
-    for spread in _SPREADS:
-        codes = (unit * spread).add_(_LARGEST_CODE / 2).round_().clamp_(0, _LARGEST_CODE)
-        mean_code = codes.mean(1, keepdim=True)
-        codes -= mean_code
-        covariance = _sum(codes * centred)
-        slope = covariance / _sum(codes.square_())
-        intercept = mean_code - mean / slope
-        explained = slope * covariance  # the squared error is a constant minus this
-        better = (explained > best) & (intercept >= 0) & (intercept <= _LARGEST_CODE)
-        scale, zero, best = (
-            slope.where(better, scale),
-            intercept.where(better, zero),
-            explained.where(better, best),
-        )
-    scale, zero = scale.bfloat16(), ((zero * ZERO_STEPS).round() / ZERO_STEPS).bfloat16()
-    codes = (blocks / scale).add_(zero).round_().clamp_(0, _LARGEST_CODE)
-    return pack_nibbles(codes.to(torch.uint8)), scale, zero
+def _search(weights: Tensor, shares: Tensor, buffers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Round each block in several ways, fit a line through each one's codes, and keep the closest fit.
+
+    A block is a column. The fits are weighted least squares, with `shares` that sum to 1 in each block.
+    """
+    shares = shares[:, : weights.shape[1]]
+    blocks, unit, deviations, codes, terms = buffers[:, :, : weights.shape[1]]
+
+    def dot(left: Tensor, right: Tensor) -> Tensor:
+        return _sum(torch.mul(left, right, out=terms))
+
+    blocks.copy_(weights)
+    low, high = blocks.amin(0).clamp(max=0), blocks.amax(0).clamp(min=0)
+    extent = (high - low).clamp(min=_TINY)
+    mean, low = dot(shares, torch.div(blocks, extent, out=unit)), low / extent
+    torch.sub(unit, mean, out=deviations).mul_(shares)
+    around_middle, moments = unit.sub_(low + 0.5), []
+    for spread, middle in _ROUNDINGS:
+        torch.mul(around_middle, spread, out=codes).add_(middle).round_().clamp_(0, _LARGEST_CODE)
+        codes -= (mean_code := dot(shares, codes))
+        moments.append((mean_code, dot(deviations, codes), dot(shares, codes.square_())))
+    mean_code, covariance, variance = map(torch.cat, zip(*moments, strict=True))
+    zero = (mean_code - mean * variance / covariance).where(variance > _LEAST_VARIANCE, -low * _LARGEST_CODE)
+    zero = (zero.clamp(0, _LARGEST_CODE) * ZERO_STEPS).round() / ZERO_STEPS
+    # The scale is fitted to the rounded zero, which keeps the weight of an outlying input almost exact.
+    offset = mean_code - zero
+    scale = (covariance + mean * offset) / (variance + offset * offset).clamp(min=_TINY)
+    error = (scale * offset - mean).square() + scale * (scale * variance - 2 * covariance)  # less a constant
+    best = error.min(0, keepdim=True).indices
+    scale, zero = (scale.gather(0, best)[0] * extent).clamp(min=_TINY).bfloat16(), zero.gather(0, best)[0]
+    codes = blocks.div_(scale.float()).add_(zero).round_().clamp_(0, _LARGEST_CODE).to(torch.uint8)
+    return (codes[0::2] | codes[1::2] << 4).T, scale, zero.bfloat16()

@@ -181,7 +181,6 @@ def bind(path: Path) -> CDLL:
         "tokenwire_packed_bytes": (c_size_t, [POINTER(Matrix)]),
         "tokenwire_pack": (c_bool, [POINTER(Matrix), c_void_p, c_int32, c_int32]),
         "tokenwire_to_int8": (c_bool, [c_void_p, *[c_int32] * 4, c_void_p, c_void_p]),
-        "tokenwire_to_int4": (c_bool, [c_void_p, c_int32, c_int32, c_size_t, c_int32, *[c_void_p] * 3]),
         "tokenwire_table_bytes": (c_size_t, []),
         "tokenwire_fill_tables": (None, [c_void_p, c_void_p]),
         "tokenwire_unpack": (None, [POINTER(Matrix), c_void_p]),

@@ -33,7 +33,8 @@ class Packer:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
         self._chunks = [huge_pages(_CHUNK_BYTES)]
-        self._used = 0
+        self._used = 0  # of the last chunk
+        self.total_bytes = 0
 
     def floats(self, values: Tensor, size: int | None = None) -> int:
         """The address of a float32 copy, padded with zeros to `size`."""
@@ -109,5 +110,6 @@ class Packer:
             self._chunks.append(huge_pages(max(size, _CHUNK_BYTES)))
             self._used = 0
         start = self._used
+        self.total_bytes += size
         self._used += -(-size // _ALIGNMENT) * _ALIGNMENT
         return self._chunks[-1][start : start + size]

@@ -15,7 +15,8 @@ from tokenwire_server.engine.batch import BLOCK_TOKENS, Batch, HostLogits, KVCac
 from tokenwire_server.engine.image_rows import ImageRows
 from tokenwire_server.models.lora.low_rank import BaseLayer, Updates, base_layers
 from tokenwire_server.models.spec import Attention, Convolution, Linear, ModelSpec
-from tokenwire_server.models.weights import Weights
+from tokenwire_server.models.weights import Weights, int4
+from tokenwire_server.models.weights.calibration import NO_CALIBRATION, Calibration
 from tokenwire_server.runners.cpu import abi, build
 from tokenwire_server.runners.cpu.adapters import PackedAdapter
 from tokenwire_server.runners.cpu.model import PackedModel
@@ -43,15 +44,20 @@ class NativeRunner:
         threads: int,
         compiler_flags: Sequence[str],
         int8_head: bool = False,
-        quantize_experts: str = "",
+        quantize: str = "",
+        calibration: Calibration = NO_CALIBRATION,
     ) -> None:
+        """`quantize` is the flag's format, which the experts get here. Other layers come quantized."""
         check_supported(spec, weights.devices)
         self._context, self._threads = context, threads
         self._library = abi.bind(build.library_path(compiler_flags))
-        kinds = {linear.path: quantize_experts for linear in spec.all(Linear) if linear.experts}
+        kinds = {linear.path: quantize for linear in spec.all(Linear) if linear.experts}
         if spec.head and int8_head:
-            kinds[spec.head.path] = "int8"
-        packed = PackedWeights(spec, weights, self._library, kinds)
+            # Under int4, tied embeddings are read from the 8-bit head, and no 16-bit table is kept.
+            is_tied = weights.entry(spec.head.path) is weights.entry(spec.embedding.path)
+            kinds[spec.embedding.path if is_tied and quantize == int4.KIND else spec.head.path] = "int8"
+        packed = PackedWeights(spec, weights, self._library, kinds, calibration=calibration)
+        self.weight_bytes = packed.total_bytes  # of the linear layers and the embeddings
         self._layers = base_layers(spec, weights, packed.dense_at)
         self._open(spec, weights, packed)
 

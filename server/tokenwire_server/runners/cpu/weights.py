@@ -12,6 +12,7 @@ from tokenwire_server.api.errors import UnsupportedError
 from tokenwire_server.models.spec import Embedding, Linear, ModelSpec
 from tokenwire_server.models.weights import Weight, Weights, dense
 from tokenwire_server.models.weights.bnb import Quantized
+from tokenwire_server.models.weights.calibration import NO_CALIBRATION, Calibration
 from tokenwire_server.models.weights.fp8 import Fp8
 from tokenwire_server.models.weights.int4 import Int4
 from tokenwire_server.models.weights.mxfp4 import Mxfp4
@@ -33,9 +34,10 @@ class PackedWeights:
         library: CDLL,
         kinds: Mapping[str, str],
         shared: "PackedWeights | None" = None,
+        calibration: Calibration = NO_CALIBRATION,
     ) -> None:
         """`kinds` says by path what to quantize to. The embedding and the LM head may be `shared`'s."""
-        self._library, self._shared = library, shared
+        self._library, self._shared, self._calibration = library, shared, calibration
         self._packer = Packer(library)
         self._dtype, self._in_float32 = weights.dtype, weights.dtype == torch.float32
         self._act_orders: dict[str, bytes | None] = {}  # of the int4 layers
@@ -61,6 +63,10 @@ class PackedWeights:
             if len({self._act_orders[part.path] for part in group if part.path in self._act_orders}) > 1:
                 raise UnsupportedError(f"{group[0].path} and a layer beside it have different act-orders")
 
+    @property
+    def total_bytes(self) -> int:
+        return self._packer.total_bytes
+
     def dense_at(self, path: str) -> Tensor:
         """A linear module's weights in float32, with the parts of a fused one together again."""
         parts = self.parts[path]
@@ -79,6 +85,8 @@ class PackedWeights:
         table = None
         for path in paths:
             if path not in self.parts:
+                if (kind := kinds.get(path)) and isinstance(weight, Tensor):
+                    weight = quantize_with(self._library, weight, kind)
                 self.tables[path] = table = table or self._matrix(weight)
                 continue
             parts, bias, kind = self.parts[path], weights.bias(path), kinds.get(path)
@@ -88,7 +96,8 @@ class PackedWeights:
                     own, own_bias = _expert(weight, expert, parts[0]), None if bias is None else bias[expert]
                 if kind and isinstance(own, Tensor | Fp8):
                     floats = own if isinstance(own, Tensor) else dense(own, self._dtype)
-                    own = quantize_with(self._library, floats, kind)
+                    importance = self._calibration.importance_at(path, expert)
+                    own = quantize_with(self._library, floats, kind, importance)
                 for part in parts:
                     self._check(own, part)
                     rows, number = part.rows(), self.numbers[part] + expert

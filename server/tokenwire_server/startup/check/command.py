@@ -22,7 +22,7 @@ from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.blocking_job import BlockingJob
 from tokenwire_server.hf import placed
 from tokenwire_server.hf.checkpoint import load_with_peft
-from tokenwire_server.hf.reference import NativeExperts
+from tokenwire_server.hf.reference import NativeRounding
 from tokenwire_server.hf.saved import open_model
 from tokenwire_server.models import gpu, placement
 from tokenwire_server.models.files.checkpoint_sources import CheckpointSources, find_sources
@@ -124,19 +124,21 @@ def _compare(
     dtype = placement.computing_dtype(config.dtype, model.dtype, placed.devices_of(model))
     # A GPU widens float16 only if it might overflow.
     placed.convert(model, torch.float32 if info.execution.dtype == "float32" else dtype)
-    experts: AbstractContextManager[Any] = nullcontext()
+    rounding: AbstractContextManager[Any] = nullcontext()
     if info.execution.runner == "native":
-        experts = NativeExperts(model, config.quantize.removeprefix("auto"), widen=False)
+        rounding = NativeRounding(
+            model, config.quantize.removeprefix("auto"), metadata.calibration, widen=False
+        )
     precision = _precision(config, info)
     if isinstance(answers, PooledAnswers):
-        with experts:
+        with rounding:
             return _report(compare_pooled(model, metadata, answers, precision, info.execution.context_tokens))
     token_ids = torch.tensor([token_id for answer in answers for token_id in answer.token_ids])
     best_ids = torch.tensor([token_id for answer in answers for token_id in answer.best_ids])
     positions = torch.arange(len(token_ids))
 
     def reference() -> torch.Tensor:
-        with experts:
+        with rounding:
             return torch.cat([_logprobs(model, answer, metadata.decoder_start_id) for answer in answers])
 
     expected = reference()
@@ -163,7 +165,7 @@ def _compare(
         results.append(
             ("the adapter", *_adapter_effect(expected[positions, token_ids] - without, ours - without))
         )
-    with experts:
+    with rounding:
         replies = [answer.whole for answer in answers]
         results.append(("whole replies", *compare_replies(model, metadata, config, replies, worst)))
     results.append(("chat prompts", *compare_prompts(encoder, metadata, config)))

@@ -53,15 +53,6 @@ bool tokenwire_to_int8(const void* weights, Format format, int32_t threads, int3
   });
 }
 
-bool tokenwire_to_int4(const void* weights, Format format, int32_t threads, size_t blocks, int32_t block,
-                       uint8_t* codes, BFloat16* scales, BFloat16* zeros) {
-  return with_pool(threads, blocks * block, [&](ThreadPool& pool) {
-    with_float_type(format, [&]<class T>(T) {
-      to_int4(pool, static_cast<const T*>(weights), blocks, block, codes, scales, zeros);
-    });
-  });
-}
-
 size_t tokenwire_table_bytes() { return sizeof(FourBitFormat::Tables); }
 
 void tokenwire_fill_tables(FourBitFormat::Tables* tables, const float* values) { FourBitFormat::fill(*tables, values); }

@@ -38,12 +38,13 @@ class Decoder:
         weights: Weights,
         use_kernels: bool = False,
         shared: "Decoder | None" = None,
+        loader: Loader | None = None,
     ) -> None:
         """With `use_kernels`, weights are joined and repacked for the Triton kernels, each after a test.
 
         The embedding and the LM head may be those of `shared`.
         """
-        self._spec, self._loader = spec, (load := Loader(spec, weights, use_kernels))
+        self._spec, self._loader = spec, (load := loader or Loader(spec, weights, use_kernels))
         self.devices = weights.devices
         self._embedding: _Embedding = shared._embedding if shared else _Embedding(spec.embedding, load)
         self.device = self._embedding.table.device

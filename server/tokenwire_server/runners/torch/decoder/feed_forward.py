@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from tokenwire_server.models import spec as parts
-from tokenwire_server.models.weights.fp8 import Fp8
 from tokenwire_server.runners.torch.context import ForwardContext
 from tokenwire_server.runners.torch.decoder.linear import outputs_of
 from tokenwire_server.runners.torch.decoder.loader import Loader
@@ -61,15 +60,13 @@ class _Stack:
     """A linear layer of each expert."""
 
     def __init__(self, spec: parts.Linear, load: Loader) -> None:
-        stack = load.weights.entry(spec.path).read()
-        assert isinstance(stack, Tensor | Fp8)
         self._path, self._bias = spec.path, load.weights.bias(spec.path)
-        self._stack = stack.mT if isinstance(stack, Tensor) and spec.transposed else stack
-        self.device = load.devices[spec.path] = (stack.codes if isinstance(stack, Fp8) else stack).device
+        self._product = load.stack(spec)
+        self.device = load.devices[spec.path]
 
     def __call__(self, x: Tensor, experts: Tensor, routing: Routing, context: ForwardContext) -> Tensor:
         """Takes and gives [top k x rows, width]."""
-        y = context.grouped_linear(x, self._stack, routing)
+        y = self._product(x, routing, context)
         if self._bias is not None:
             y += self._bias[routing.experts]
         if self._path in context.adapted_paths:

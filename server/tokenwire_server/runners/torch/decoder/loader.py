@@ -10,8 +10,13 @@ from torch import Tensor
 from tokenwire_server.models import rope
 from tokenwire_server.models.spec import KeysAndValues, Linear, ModelSpec, Norm, Rope
 from tokenwire_server.models.weights import Entry, Weight, Weights, dense, moved
+from tokenwire_server.models.weights.fp8 import Fp8
+from tokenwire_server.runners.torch.context import ForwardContext
 from tokenwire_server.runners.torch.decoder.linear import PlainProduct, Product, Projection, joined
-from tokenwire_server.runners.torch.operations import RmsNorm
+from tokenwire_server.runners.torch.operations import RmsNorm, Routing
+
+# Multiplies each row by its expert's weights.
+StackProduct = Callable[[Tensor, Routing, ForwardContext], Tensor]
 
 
 class Loader:
@@ -67,6 +72,14 @@ class Loader:
         else:
             products = [self._product([p], m, b) for p, m, b in zip(paths, matrices, biases, strict=True)]
         return Projection(parts, products, is_head)
+
+    def stack(self, spec: Linear) -> StackProduct:
+        """The product of a linear layer that each expert has."""
+        saved = self.weights.entry(spec.path).read()
+        assert isinstance(saved, Tensor | Fp8)
+        stack = saved.mT if isinstance(saved, Tensor) and spec.transposed else saved
+        self.devices[spec.path] = (saved.codes if isinstance(saved, Fp8) else saved).device
+        return lambda x, routing, context: context.grouped_linear(x, stack, routing)
 
     def dense_at(self, path: str) -> Tensor:
         """A linear module's weights in float32. On the CPU, since a card may have no room."""

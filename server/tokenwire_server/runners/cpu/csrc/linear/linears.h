@@ -113,7 +113,8 @@ class Linears {
 
   // One strip of the layer at index `slot` among those that share the current input.
   void project_strip(int slot, RowGroup group, int strip, Rows out) const {
-    linear(matrices_[current_[slot] + group.expert], strip, inputs_.from(group.first), group.count, out);
+    const Matrix& matrix = matrices_[current_[slot] + group.expert];
+    linear(matrix, strip, inputs_[takes_int8(matrix.format)].from(group.first), group.count, out);
     for (const LoraSegment& segment : std::span(segments_).subspan(group.first_segment, group.segment_count)) {
       const LowRank& update = segment.updates[current_[slot]];
       if (!update.down) continue;
@@ -145,22 +146,28 @@ class Linears {
     current_ = linears;
     const int count = int(linears.size()), depth = matrices_[linears[0]].depth, padded = round_up(depth, kDepthStep);
     bool bfloat16 = false;
-    const Matrix* quantized = nullptr;  // layers that share an input are never quantized in two ways
+    const Matrix* rounded[2] = {};  // by index in `inputs_`, a layer that takes integers
+    const int32_t* order = nullptr;  // quantized layers that share an input have the same
     for (const int linear : linears) {
-      bfloat16 |= takes_bfloat16(matrices_[linear]);
-      if (matrices_[linear].scales) quantized = matrices_ + linear;
+      const Matrix& matrix = matrices_[linear];
+      bfloat16 |= takes_bfloat16(matrix);
+      if (matrix.integer_products) rounded[takes_int8(matrix.format)] = &matrix;
+      if (matrix.order) order = matrix.order;
     }
-    const bool integer = quantized && quantized->integer_products;
-    const int32_t* const order = quantized ? quantized->order : nullptr;
-    inputs_ = {x, bfloat16 ? bfloat16s_.shape(rows_, padded / 2) : Rows{},
-               integer ? integers_.shape(rows_, padded / 2) : Rows{}, scales_.shape(rows_, scale_floats(padded)),
-               order ? ordered_.shape(rows_, padded) : x};
-    if (bfloat16 || integer || order || padded != depth) {
+    const Rows bfloat16s = bfloat16 ? bfloat16s_.shape(rows_, padded / 2) : Rows{};
+    const Rows ordered = order ? ordered_.shape(rows_, padded) : x;
+    for (const int form : {0, 1}) {
+      inputs_[form] = {x, bfloat16s, rounded[form] ? integers_[form].shape(rows_, padded / 2) : Rows{},
+                       scales_[form].shape(rows_, scale_floats(padded)), ordered};
+    }
+    if (bfloat16 || rounded[0] || rounded[1] || order || padded != depth) {
       for_rows(pool_, rows_, [&](int row) {
         std::fill(x[row] + depth, x[row] + padded, 0.0f);
-        if (bfloat16) BFloat16Dot::convert(x[row], padded, inputs_.bfloat16s[row]);
-        for (int k = 0; order && k < padded; ++k) inputs_.ordered[row][k] = k < depth ? x[row][order[k]] : 0;
-        if (integer) round_inputs(*quantized, inputs_, row);
+        if (bfloat16) BFloat16Dot::convert(x[row], padded, bfloat16s[row]);
+        for (int k = 0; order && k < padded; ++k) ordered[row][k] = k < depth ? x[row][order[k]] : 0;
+        for (const int form : {0, 1}) {
+          if (rounded[form]) round_inputs(*rounded[form], inputs_[form], row);
+        }
       });
     }
     reduced_ = reduced_buffer_.shape(rows_, count * rank_stride_);
@@ -180,9 +187,9 @@ class Linears {
   std::vector<RowGroup> groups_;
   std::vector<LoraSegment> segments_;
   std::span<const int> current_;  // the layers that share `inputs_`; valid during a projection
-  Inputs inputs_{};
+  Inputs inputs_[2]{};  // with integers of 15 and of 8 bits: an int8 layer may stand beside an int4 one
   Rows reduced_{};  // adapters' inputs at their rank, side by side for those layers
-  Buffer bfloat16s_, integers_, scales_, ordered_, reduced_buffer_, scratch_;
+  Buffer bfloat16s_, integers_[2], scales_[2], ordered_, reduced_buffer_, scratch_;
 };
 
 }  // namespace tokenwire
