@@ -17,6 +17,7 @@ from tests.support.processes import run
 from tests.support.server import wait_until
 
 # A notebook: `serve` runs on a thread that ends, a fork holds every descriptor, and SIGINT is survived.
+# It is killed with a grammar worker running, and a reload's second engine process.
 NOTEBOOK = """
 import os, signal, sys, time
 from concurrent.futures import ThreadPoolExecutor
@@ -30,7 +31,8 @@ if not os.fork():
     os._exit(0)
 os.killpg(0, signal.SIGINT)
 time.sleep(1)
-print(len(client.generate("Hi", max_new_tokens=3, ignore_eos=True).token_ids), flush=True)
+print(client.generate("Hi", regex="aaa").text, flush=True)
+client.reload(sys.argv[1])
 time.sleep(300)
 """
 
@@ -39,7 +41,7 @@ def servers_under(pid):
     found = []
     for child in psutil.Process(pid).children(recursive=True):
         with suppress(psutil.Error):
-            if any(word.startswith("tokenwire_server.") for word in child.cmdline()):
+            if any("tokenwire_server" in word for word in child.cmdline()):
                 found.append(child)
     return found
 
@@ -89,16 +91,14 @@ def test_a_private_server_in_a_running_event_loop(checkpoints, fine_tunes, monke
     assert "request_id" not in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("moment", ["starting", "serving"])
-def test_no_process_outlives_a_killed_python(checkpoints, moment):
+@pytest.mark.parametrize(("moment", "count"), [("starting", 2), ("reloading", 4)])
+def test_no_process_outlives_a_killed_python(checkpoints, moment, count):
     command = [sys.executable, "-c", NOTEBOOK, checkpoints["llama"]]
     with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as notebook:
         try:
-            if moment == "serving":
-                assert notebook.stdout.readline() == b"3\n"
-            wait_until(
-                lambda: any("engine_main" in str(each.cmdline()) for each in servers_under(notebook.pid))
-            )
+            if moment == "reloading":
+                assert notebook.stdout.readline() == b"aaa\n"
+            wait_until(lambda: len(servers_under(notebook.pid)) == count)
             processes = servers_under(notebook.pid)
             notebook.kill()
             wait_until(lambda: all(map(is_gone, processes)))
