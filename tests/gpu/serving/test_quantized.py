@@ -8,7 +8,7 @@ from tests.support.engines import backend_for
 from tests.support.models.checkpoints import save_random
 from tests.support.models.families import random_lora
 from tests.support.models.fine_tunes import load
-from tests.support.models.fp8 import STATIC, blocks, load_plain, save_fp8
+from tests.support.models.fp8 import STATIC, blocks, save_fp8
 from tests.support.models.int4 import save_4_bit
 from tests.support.models.reference import Reference
 from tests.support.runners import calibration_of, quantized
