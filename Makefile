@@ -48,7 +48,7 @@ test-families: .build/kernels/.ready ## check every model family, and its LoRAs,
 test-hybrid: .build/kernels/.ready ## run the contract suite on a model with recurrent state
 	TEST_MODEL=hybrid $(PYTEST) --dist loadfile $(HYBRID_TESTS) $(ARGS)
 
-test-clients: .build/kernels/.ready .build/clients/.ready ## run LiteLLM, LangChain, lm-eval and other clients against a server
+test-clients: .build/kernels/.ready .build/clients/.ready .build/codex/.ready ## run LiteLLM, LangChain, Codex and other clients against a server
 	OMP_NUM_THREADS=1 $(BIN)/pytest tests/third_party $(ARGS)
 
 test-tasks: .build/kernels/.ready .build/references/.ready ## check Classify, Embed and `tokenwire eval` against their libraries
@@ -205,6 +205,10 @@ $(PEERS)/site/.ready: GROUP := peers
 	PIP_COMPILE=0 scripts/install_torch $(@D) cpu
 	$(@D)/bin/pip install -q 'pip>=25.1'
 	$(@D)/bin/pip install -q --no-compile --group clients
+	@touch $@
+
+.build/codex/.ready:
+	npm install --prefix $(@D) --ignore-scripts --no-audit --no-fund --silent @openai/codex@0.177.4
 	@touch $@
 
 # What the kit brings is removed, in case that a host's package pulled it in.

@@ -133,5 +133,8 @@ def test_a_failure_after_the_first_event_reaches_the_client(scripted):
         events = client.responses.create(**options)
         assert next(events).type == "response.created"
         steps.released.set()
+        failed = next(event for event in events if event.type == "response.failed")
+        response = EVENT.validate_python(failed.to_dict()).response
+        assert (response.status, response.error.code) == ("failed", "server_error")
         with pytest.raises(openai.APIError, match="the server's log has the details"):
-            list(events)
+            next(events)

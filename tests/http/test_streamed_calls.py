@@ -1,10 +1,11 @@
-"""A long call comes in parts through gRPC and both of OpenAI's APIs, also when it is cut short."""
+"""A long call comes in parts through every API, also when it is cut short."""
 
 import json
+from contextlib import closing
 
 import pytest
 
-from tests.http.clients import openai_client
+from tests.http.clients import MESSAGES, openai_client, send
 from tests.support.models.tool_models import LONG_CALL, TOOLS, ask
 
 CHAT = ask("long_call")
@@ -93,3 +94,26 @@ def test_responses(qwen, limit, unstreamed):
         assert (item.type, item.arguments) == ("function_call", "".join(parts))
     else:
         assert (events[-1].type, item.content[0].text) == ("response.incomplete", unstreamed.text)
+
+
+def messages_events(qwen, limit, **more):
+    tools = [{"name": tool["name"], "input_schema": tool.get("parameters", {})} for tool in TOOLS]
+    body = {"messages": CHAT, "tools": tools, "max_tokens": limit, "stream": True} | more
+    with closing(send(qwen, MESSAGES, body)) as connection:
+        yield from (json.loads(line[5:]) for line in connection.getresponse() if line.startswith(b"data:"))
+
+
+def partial_json(event):
+    return event.get("delta", {}).get("partial_json")
+
+
+def test_anthropics_messages(qwen, limit, unstreamed):
+    events = read_in_step(qwen, limit, lambda: messages_events(qwen, limit), partial_json)
+    check_parts([*filter(None, map(partial_json, events))], unstreamed)
+    assert events[-2]["delta"]["stop_reason"] == ("tool_use" if unstreamed.tool_calls else "max_tokens")
+
+
+def test_anthropics_stream_fails_if_a_begun_call_ends_short_of_a_limit(qwen):
+    *_, last = events = list(messages_events(qwen, 1000, stop_sequences=["148"]))
+    assert any(map(partial_json, events))
+    assert "did not finish a tool call" in last["error"]["message"]

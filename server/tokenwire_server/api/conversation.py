@@ -216,8 +216,10 @@ def _checked_messages(messages: Sequence[Message]) -> list[Message]:
     for index, message in enumerate(messages):
         field = f"chat.messages[{index}]"
         check_size(f"{field}.name", len(message.name.encode()), MAX_LABEL_BYTES, "bytes")
-        if message.role != "user" and (images := message.images):
-            raise InvalidRequestError(images[0].field, "is an image, which only a user's message can have")
+        if message.role not in ("user", "tool") and (images := message.images):
+            raise InvalidRequestError(
+                images[0].field, "is an image, which only a user's message or a tool's result can have"
+            )
         if message.reasoning and message.role != "assistant":
             raise InvalidRequestError(f"{field}.reasoning", "only the assistant thinks")
         if message.tool_calls:

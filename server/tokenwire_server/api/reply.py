@@ -21,6 +21,10 @@ class FinishReason(Enum):
     CONTEXT_FULL = auto()
     TOOL_CALL = auto()
 
+    @property
+    def is_a_limit(self) -> bool:
+        return self in (FinishReason.MAX_TOKENS, FinishReason.CONTEXT_FULL)
+
 
 class CallState(Enum):
     OPEN = auto()

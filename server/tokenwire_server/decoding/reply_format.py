@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenwire_server.api.conversation import Chat
-from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.request import Constraint, Input, Output
+from tokenwire_server.decoding.constraints.either import AnswerGuide
 from tokenwire_server.decoding.constraints.grammar import Grammar, grammar_of
-from tokenwire_server.decoding.constraints.guide import Guide
 from tokenwire_server.decoding.reply_parser import Reading, ReplyParser
 from tokenwire_server.decoding.thought import Phase, ThoughtGuide, ThoughtTokens
 from tokenwire_server.decoding.tools.calling import ToolCalling
@@ -21,7 +20,7 @@ _TAIL_TOKENS = 64  # of a prompt: enough for any tag and the whitespace after it
 
 @dataclass(frozen=True)
 class ReplyPlan:
-    grammar: Grammar | None  # constrains the answer, and not the reasoning
+    grammars: Sequence[Grammar]  # the answer follows one of them, if there are any. The reasoning is free
     parser: ReplyParser | None
     phase: Phase  # the phase in which the reply starts
     budget: int | None  # max_reasoning_tokens
@@ -50,11 +49,8 @@ class ReplyFormat:
     ) -> ReplyPlan:
         chat = source if isinstance(source, Chat) else None
         offers_tools, separate = bool(chat and chat.offered_tools), output.separate_reasoning
-        if offers_tools and constraint:
-            raise InvalidRequestError(constraint.kind, "cannot go with tools that the model may call")
-        syntax, grammar = None, grammar_of(constraint) if constraint else None
-        if chat and offers_tools:
-            syntax, grammar = self.tools.syntax(chat), self.tools.grammar(chat)
+        syntax = self.tools.syntax(chat) if chat and offers_tools else None
+        grammars = self._grammars(chat, constraint, separate)
         thinks = bool(chat and self.supports_thinking)
         if thinks and chat and chat.thinking is False:
             budget = 0  # closes the thought of a model that starts one anyway
@@ -65,23 +61,33 @@ class ReplyFormat:
         phase = self._phase_after(chat, prompt_ids) if may_think else Phase.ANSWER
         if phase is Phase.START and is_formatted and not self.supports_thinking:
             phase = Phase.ANSWER  # else a model that never thinks could leave the grammar by writing "<"
-        continues = bool(chat and chat.continue_final_message)
-        if grammar and constraint and separate and self._thinking.answer_opening and not continues:
-            rules = Rules(self._markers)
-            opening = rules.text(self._thinking.answer_opening)
-            grammar = replace(grammar, body=f"{opening} {grammar.body}", rules=rules.grammar("").rules)
 
         if not (separate or syntax or (thinks and self._markers and not constraint)):
-            return ReplyPlan(grammar, None, phase, budget)
+            return ReplyPlan(grammars, None, phase, budget)
         markers = {**self._markers, **(self.tools.markers if syntax or self._thinking.answer_opening else {})}
         # Under a constraint, what looks like a special token is the caller's text.
         hide = output.skip_special_tokens and not constraint
+        streams_calls, text_or_calls = streamed and bool(syntax), bool(constraint)
         reading = Reading(
-            self._thinking, phase, separate, markers, hide, chat, syntax, streamed and bool(syntax)
+            self._thinking, phase, separate, markers, hide, chat, syntax, streams_calls, text_or_calls
         )
-        return ReplyPlan(grammar, ReplyParser(self._new_parser, reading), phase, budget)
+        return ReplyPlan(grammars, ReplyParser(self._new_parser, reading), phase, budget)
 
-    def thought_guide(self, plan: ReplyPlan, output: Output, answer: Guide | None) -> ThoughtGuide | None:
+    def _grammars(self, chat: Chat | None, constraint: Constraint | None, separate: bool) -> list[Grammar]:
+        """A constraint is for the text, so beside it the model may make calls instead."""
+        text, continues = constraint and grammar_of(constraint), bool(chat and chat.continue_final_message)
+        if text and separate and self._thinking.answer_opening and not continues:
+            rules = Rules(self._markers)
+            opening = rules.text(self._thinking.answer_opening)
+            text = replace(text, body=f"{opening} {text.body}", rules=rules.grammar("").rules)
+        calls = None
+        if chat and (chat.needs_grammar or (text and chat.offered_tools and not continues)):
+            calls = self.tools.grammar(chat, may_talk=not (text or chat.forces_call))
+        return [grammar for grammar in (None if chat and chat.forces_call else text, calls) if grammar]
+
+    def thought_guide(
+        self, plan: ReplyPlan, output: Output, answer: AnswerGuide | None
+    ) -> ThoughtGuide | None:
         if plan.phase is Phase.ANSWER:
             return None
         shown = plan.parser.markers if plan.parser else self._markers.values()

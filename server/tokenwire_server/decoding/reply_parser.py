@@ -39,6 +39,7 @@ class Reading:
     chat: Chat | None = None
     syntax: Syntax | None = None  # of the chat's calls, if it offers tools
     streams_calls: bool = False  # whether a long call's deltas come before its end
+    text_or_calls: bool = False  # whether a reply that has begun as text has no call
 
     @property
     def finds_only_a_thought(self) -> bool:
@@ -117,6 +118,7 @@ class ReplyParser:
         self._unread = ""  # the end of the reply, which holds an open call: the parser keeps its opening back
         self.markers = reading.markers.values()
         self.has_read_a_call = False
+        self._is_text = False  # whether what looks like a call is part of a constrained text
         self.is_done = False  # whether nothing is held back, and all further text would pass unchanged
 
     def stop_scanner(self, stops: Sequence[str]) -> StopScanner:
@@ -143,7 +145,7 @@ class ReplyParser:
             )
         if end_token is not None:
             self._add(chunk, self._parser.finalize()[1], end_token)
-        elif self._call:
+        elif self._call and not self._is_text:
             chunk.call_deltas += self._call.advance(self._unread)
         return chunk
 
@@ -159,6 +161,7 @@ class ReplyParser:
                 case "thinking" | "content", "region_chunk":
                     chunk.text += event["text"]
                     self.is_done = event["field"] == "content" and self._reading.finds_only_a_thought
+                    self._is_text |= self._reading.text_or_calls and not self.has_read_a_call
                 case "tool_calls", "region_open":
                     assert self._reading.syntax
                     self._call = CallStream(self._reading.syntax, self._schemas)
@@ -167,7 +170,8 @@ class ReplyParser:
 
     def _end_calls(self, chunk: Chunk, written: str, end_token: str) -> None:
         assert self._call
-        calls, deltas = self._call.finish(self._calls_in(written, end_token)[: 1 if self._single else None])
+        read = [] if self._is_text else self._calls_in(written, end_token)
+        calls, deltas = self._call.finish(read[: 1 if self._single else None])
         self._call, self._unread = None, self._unread.partition(written)[2]
         chunk.tool_calls += calls
         chunk.call_deltas += deltas

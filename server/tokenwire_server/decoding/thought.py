@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokenwire_server.api.errors import InvalidRequestError
-from tokenwire_server.decoding.constraints.guide import Guide
+from tokenwire_server.decoding.constraints.either import AnswerGuide
 from tokenwire_server.prompts.forms.thinking import Thinking
 from tokenwire_server.prompts.vocabulary import Vocabulary
 
@@ -56,7 +56,7 @@ class ThoughtGuide:
         tokens: ThoughtTokens,
         phase: Phase,
         budget: int | None,
-        answer: Guide | None,
+        answer: AnswerGuide | None,
         skipped: Collection[int],
     ) -> None:
         """`skipped` are the special tokens that the text leaves out, so that a tag can run across one."""
@@ -153,7 +153,7 @@ class ThoughtGuide:
         within = self._budget is None or self._thought < self._budget + len(closing)
         return within and any(self._tail.endswith(closing[:count]) for count in range(1, len(closing)))
 
-    def _while_thinking(self, answer: Guide) -> Mask:
+    def _while_thinking(self, answer: AnswerGuide) -> Mask:
         """The mask within a thought: no end token, and no token that runs past the closing tag."""
         mask = np.ones(self._tokens.vocabulary.size, np.bool_)
         mask[answer.end_ids] = False

@@ -182,7 +182,6 @@ REFUSED = [
     ({"tools": [CLOCK | {"parameters": {"not": {}}, "strict": True}]}, "chat.tools", "Unimplemented keys"),
     ({"tool_choice": "launch"}, "chat.tool_choice", "no tool is named 'launch'"),
     ({"tools": [], "tool_choice": "required"}, "chat.tool_choice", "has no tools"),
-    ({"regex": "a"}, "regex", "cannot go with tools"),
     ({"tool_choice": "required", "ignore_eos": True}, "sampling.ignore_eos", "cannot go with chat.tools"),
     ({"messages": [ANSWERED]}, "chat.messages[0].tool_call_id", "names no open call"),
     ({"messages": [CALLED, ANSWERED, ANSWERED]}, "chat.messages[2].tool_call_id", "names no open call"),

@@ -112,7 +112,7 @@ def _cut(text, used):
     return pieces
 
 
-def save(folder, template, replies, tags, special=False, response_template=None):
+def save(folder, template, replies, tags, special=False, response_template=None, context=CONTEXT):
     """`replies` that end with the one for "call" share its tokens, and only those have `tags` as tokens."""
     used, call = set(tags), replies["call"]
     any_tag = f"({'|'.join(map(re.escape, tags))})"
@@ -133,7 +133,7 @@ def save(folder, template, replies, tags, special=False, response_template=None)
     tokenizer.add_tokens([AddedToken(tag, special=special, normalized=False) for tag in tags])
     chains = [[piece if piece in tags else spell(piece) for piece in script] for script in scripts]
     model = _model(tokenizer, chains, len(tokenizer))
-    model.config.max_position_embeddings = CONTEXT
+    model.config.max_position_embeddings = context
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     if response_template:

@@ -69,9 +69,8 @@ class ToolCalling:
             raise InvalidRequestError(FIELD, f"the model can only be forced to call one: {self._problem}")
         return self._syntax
 
-    def grammar(self, chat: Chat) -> Grammar | None:
-        if not chat.needs_grammar:
-            return None
+    def grammar(self, chat: Chat, may_talk: bool) -> Grammar:
+        """Unless the model `may_talk`, the reply is calls and nothing else."""
         if chat.continue_final_message:
             raise InvalidRequestError(
                 "chat.continue_final_message", "cannot go with a required or strict tool"
@@ -82,9 +81,10 @@ class ToolCalling:
         if not self._form:
             raise InvalidRequestError(
                 "chat.tool_choice",
-                "a required, named or strict tool can be enforced only in the chat template's own form",
+                "a required, named or strict tool, or one beside a constraint, can be enforced only in the "
+                "chat template's own form",
             )
-        return form_grammar(chat, self._form, self._template.thinking, rules)
+        return form_grammar(chat, self._form, self._template.thinking, rules, may_talk)
 
     def _is_bare(self, chat: Chat) -> bool:
         return chat.forces_call and not self.supported

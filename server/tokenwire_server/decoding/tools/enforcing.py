@@ -22,7 +22,7 @@ def callable_tools(chat: Chat) -> Sequence[Tool]:
     ]
 
 
-def form_grammar(chat: Chat, form: CallForm, thinking: Thinking, rules: Rules) -> Grammar:
+def form_grammar(chat: Chat, form: CallForm, thinking: Thinking, rules: Rules, may_talk: bool) -> Grammar:
     call = rules.one_of(_call(chat, tool, form, rules) for tool in callable_tools(chat))
     several = (
         form.separator is not None and chat.parallel_tool_calls and isinstance(chat.tool_choice, ToolMode)
@@ -30,7 +30,7 @@ def form_grammar(chat: Chat, form: CallForm, thinking: Thinking, rules: Rules) -
     closing = form.closing.rstrip()
     more = f"({rules.text(form.separator or '')} {call})*" if several else ""
     calls = f"{call} {more} {rules.text(closing)}"
-    if not (chat.forces_call or form.stands_alone):
+    if may_talk and not form.stands_alone:
         opened, text = _text_then_opening(form, rules), rules.terminal(ANY_TEXT)
         if not (tag := last_tag(form)):
             return rules.grammar(f"{opened} {calls} | {text}")
@@ -41,13 +41,14 @@ def form_grammar(chat: Chat, form: CallForm, thinking: Thinking, rules: Rules) -
     newlines = "" if form.arguments_key else r"/\n{1,2}/?"
     trailer = f"{literal(form.closing[len(closing) :])}?" if closing != form.closing else ""
     body = f"{newlines} {rules.one_of(map(rules.text, _own(form.openings, rules)))} {calls} {trailer}"
-    if thinking.answer_opening:  # the answer's channel may come first, and be empty if a call is forced
-        answer = f"{rules.text(thinking.answer_opening)} {'' if chat.forces_call else ANY_TEXT}"
+    # The answer's channel may come first. It is empty before a forced call, and else a constraint's.
+    if thinking.answer_opening and (may_talk or chat.forces_call):
+        answer = f"{rules.text(thinking.answer_opening)} {ANY_TEXT if may_talk else ''}"
         body = f"({answer} {rules.text(thinking.closing)})? {body}"
         channel_end = rules.text(rules.pieces(thinking.closing)[0])  # may precede the end token
-        return rules.grammar(body if chat.forces_call else f"{body} | {answer} {channel_end}?")
+        return rules.grammar(f"{body} | {answer} {channel_end}?" if may_talk else body)
     first = re.escape(form.openings[0].strip()[0])
-    return rules.grammar(body if chat.forces_call else rf"{body} | /(?s:\s{{0,8}}[^{first}\s].*)/")
+    return rules.grammar(rf"{body} | /(?s:\s{{0,8}}[^{first}\s].*)/" if may_talk else body)
 
 
 def _text_then_opening(form: CallForm, rules: Rules) -> str:

@@ -32,6 +32,13 @@ def joins_parts(run: Run, role: str) -> bool:
     return ANSWER in text and _SECOND in text and _NO_TEXT not in text
 
 
+def shows_result_images(run: Run) -> bool:
+    """Whether the template writes something for an image in a tool's result."""
+    texts = [describe_part(ANSWER)]
+    with_image = _rendered(run, "tool", [*texts, {"type": "image"}])
+    return joins_parts(run, "tool") and with_image not in ("", _rendered(run, "tool", texts))
+
+
 def _rendered(run: Run, role: str, content: Any) -> str:
     message = {"role": role, "content": content}
     chats = {

@@ -11,8 +11,13 @@ from typing import Any, get_args
 from tokenwire_server.api.conversation import Chat, Message, Role, Tool, ToolCall
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.config.settings import PROMPT_PLACEHOLDER
-from tokenwire_server.prompts.chat import system_turns
-from tokenwire_server.prompts.chat.content_format import describe_part, joins_parts, needs_parts
+from tokenwire_server.prompts.chat import result_images, system_turns
+from tokenwire_server.prompts.chat.content_format import (
+    describe_part,
+    joins_parts,
+    needs_parts,
+    shows_result_images,
+)
 from tokenwire_server.prompts.chat.markers import Markers
 from tokenwire_server.prompts.forms.call_form import ID, NAME, find_call_form, shows_tools
 from tokenwire_server.prompts.forms.probe import ANSWER, Probe
@@ -63,6 +68,7 @@ class ChatTemplate:
             for role in get_args(Role)
             if joins_parts(partial(self._run, text), role)
         }
+        self._shows_result_images = shows_result_images(partial(self._run, image_source or self._tool_source))
 
         self.thinking = find_thinking(Probe(partial(self._run, source)))
         with_tools = Probe(partial(self._run, self._tool_source))
@@ -91,6 +97,8 @@ class ChatTemplate:
 
     def render(self, chat: Chat, wrapper: str | None = None) -> Rendered:
         """Render the chat. `wrapper` is the --prompt-template to put around a user's message."""
+        if chat.involves_tools and not self._shows_result_images:
+            chat = replace(chat, messages=result_images.moved_to_user(chat.messages))
         if not self.exists:
             if images := chat.images():
                 raise InvalidRequestError(images[0].field, "the model has no chat template to show it in")

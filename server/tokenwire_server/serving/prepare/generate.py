@@ -23,6 +23,7 @@ from tokenwire_server.api.request import (
     Truncation,
 )
 from tokenwire_server.config.settings import Config
+from tokenwire_server.decoding.constraints.either import any_of
 from tokenwire_server.decoding.constraints.guide import GrammarCompiler
 from tokenwire_server.decoding.generation_job import GenerationJob
 from tokenwire_server.decoding.job import Deliver
@@ -148,26 +149,27 @@ class RequestPreparer:
         plan = self.reply_format.plan(
             source, prompt_ids, output, raw.constraint, sampling.max_reasoning_tokens, raw.streamed
         )
-        sampling = self._settle_beams(
-            sampling, requested.sampling, plan.grammar.field if plan.grammar else ""
-        )
+        grammar_field = plan.grammars[0].field if plan.grammars else ""
+        sampling = self._settle_beams(sampling, requested.sampling, grammar_field)
         if sampling.num_beams > 1 and output.processed_logprobs and output.top_logprobs is not None:
             raise InvalidRequestError(
                 "output.processed_logprobs", "must be false with beam search, which samples nothing"
             )
         guide = None
-        if grammar := plan.grammar:
+        if plan.grammars:
             for name in ("ignore_eos", "min_new_tokens"):
                 if requested.sampling.get(name):
                     raise InvalidRequestError(
                         f"sampling.{name}",
-                        f"cannot go with {grammar.field}, which decides where the reply may end",
+                        f"cannot go with {grammar_field}, which decides where the reply may end",
                     )
             sampling = replace(sampling, ignore_eos=False, min_new_tokens=0)
             if raw.constraint:  # a default strip or echo would break the constrained format
                 echo = {**requested.output, **self.fixed.output}.get("echo_prompt", False)
                 output = replace(output, strip=False, echo_prompt=echo)
-            guide = self._compiler.compile(grammar, self.vocabulary, sampling, is_over)
+            guide = any_of(
+                [self._compiler.compile(each, self.vocabulary, sampling, is_over) for each in plan.grammars]
+            )
 
         request = Request(
             envelope=raw.envelope,

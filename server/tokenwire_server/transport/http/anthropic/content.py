@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterator
 
 from tokenwire_server.api.conversation import ToolCall
-from tokenwire_server.api.reply import Chunk
+from tokenwire_server.api.reply import CallDelta, CallState, Chunk
 from tokenwire_server.transport.http.anthropic.signatures import signature_holding
 from tokenwire_server.transport.http.body.base import Json
 
 
-def _tool_use(call: ToolCall, arguments: Json) -> Json:
+def _tool_use(call: ToolCall | CallDelta, arguments: Json) -> Json:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
 
 
@@ -33,6 +33,9 @@ class ContentStream:
         self._open = ""  # the open block's type
 
     def events(self, chunk: Chunk) -> Iterator[Json]:
+        for delta in chunk.call_deltas:
+            if not delta.name:
+                yield from self._more_of_call(delta)
         if chunk.reasoning:
             if self._open != "thinking":
                 yield from self._start({"type": "thinking", "thinking": "", "signature": ""})
@@ -44,11 +47,17 @@ class ContentStream:
             if self._open != "text":
                 yield from self._start({"type": "text", "text": ""})
             yield self._delta("text", text=chunk.text)
-        for call in chunk.tool_calls:
-            yield from self._start(_tool_use(call, {}))
-            yield self._delta("input_json", partial_json=call.arguments_json)
-            yield from self._stop()
+        for delta in chunk.call_deltas:
+            if delta.name:
+                yield from self._start(_tool_use(delta, {}))
+                yield from self._more_of_call(delta)
         if chunk.summary:
+            yield from self._stop()
+
+    def _more_of_call(self, delta: CallDelta) -> Iterator[Json]:
+        if delta.arguments_json:
+            yield self._delta("input_json", partial_json=delta.arguments_json)
+        if delta.state is not CallState.OPEN:
             yield from self._stop()
 
     def _start(self, block: Json) -> Iterator[Json]:

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import aclosing
 from functools import partial
 
-from tokenwire_server.api.reply import Chunk, FinishReason, Summary, Usage
+from tokenwire_server.api.errors import InternalError
+from tokenwire_server.api.reply import CallState, Chunk, FinishReason, Summary, Usage
 from tokenwire_server.serving.memory.estimates import chunk_bytes
 from tokenwire_server.serving.service import Service
 from tokenwire_server.serving.telemetry.record import Record
@@ -64,6 +65,7 @@ class AnthropicApi:
 class _MessageWriter:
     def __init__(self, body: MessageBody, model: str, request_id: str, ignored_fields: list[str]) -> None:
         self._head = {"id": f"msg_{request_id}", "type": "message", "role": "assistant", "model": model}
+        self._request_id = request_id
         self._stops = body.stop_sequences or ()
         self._omits_thinking = body.thinking.display == "omitted"
         self._ignored_fields = ignored_fields
@@ -80,10 +82,17 @@ class _MessageWriter:
             usage = _usage(Usage(len(chunk.prompt_ids), 0, 0, 0))
             begun: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
             yield {"type": "message_start", "message": self._head | begun}
+        self._check_calls(chunk)
         yield from self._content.events(chunk)
         if summary := chunk.summary:
             yield {"type": "message_delta", "delta": _stop(summary, self._stops), **self._totals(summary)}
             yield {"type": "message_stop"}
+
+    def _check_calls(self, chunk: Chunk) -> None:
+        """The SDK completes partial JSON, so an agent would run half a call unless a limit ended it."""
+        is_cut = chunk.summary and chunk.summary.finish_reason.is_a_limit
+        if not is_cut and any(delta.state is CallState.ABANDONED for delta in chunk.call_deltas):
+            raise InternalError(self._request_id, "the model did not finish a tool call that it had begun")
 
     def _totals(self, summary: Summary) -> Json:
         return {"usage": _usage(summary.usage), "tokenwire": notes_on(summary, self._ignored_fields)}

@@ -4,13 +4,13 @@ import base64
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator, WrapValidator
+from pydantic import BeforeValidator, Field, WrapValidator
 
 from tokenwire_server.api.conversation import Message, Tool, ToolCall, ToolMode
 from tokenwire_server.api.errors import InvalidRequestError
 from tokenwire_server.api.image_inputs import Image
 from tokenwire_server.api.limits import MAX_MESSAGES, MAX_TOOLS, write_json
-from tokenwire_server.transport.http.body.base import ANY, Body, Items, Json, Neutral, string_or_list
+from tokenwire_server.transport.http.body.base import ANY, Body, Items, Json, Neutral, by_type, string_or_list
 
 # Where a hosted API should cut its prompt cache. Here every prefix is cached.
 CACHE_HINTS: Neutral = {"cache_control": ANY, "prompt_cache_breakpoint": ANY}
@@ -58,17 +58,7 @@ def read_base64(field: str, payload: str) -> Image:
         raise InvalidRequestError(field, "is not valid base64") from None
 
 
-def by_type(image_type: str, image: type[Body], text: type[Body]) -> PlainValidator:
-    """Validates a part by its type. A pydantic union would add that type to the path in each error."""
-
-    def validate(value: Any) -> Body:
-        is_image = isinstance(value, dict) and value.get("type") == image_type
-        return (image if is_image else text).model_validate(value)
-
-    return PlainValidator(validate, json_schema_input_type=image | text)
-
-
-_Part = Annotated[_TextPart | _ImagePart, by_type("image_url", _ImagePart, _TextPart)]
+_Part = Annotated[_TextPart | _ImagePart, by_type(_TextPart, _ImagePart)]
 # A string stays one. As a part, it would double the time to read a long chat.
 _OR_TEXT = WrapValidator(lambda value, as_parts: value if isinstance(value, str) else as_parts(value))
 

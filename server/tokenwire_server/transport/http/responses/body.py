@@ -1,13 +1,13 @@
 """The body of `POST /v1/responses`, and its translation into the service's terms."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from functools import cached_property
+from typing import ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
-from tokenwire_server.api.conversation import Chat, ToolMode
-from tokenwire_server.api.limits import MAX_TOOLS
+from tokenwire_server.api.conversation import Chat
 from tokenwire_server.api.request import Constraint, Truncation
-from tokenwire_server.transport.http.body.base import ANY, Body, Items, Json, Neutral
+from tokenwire_server.transport.http.body.base import ANY, Body, Json, Neutral
 from tokenwire_server.transport.http.body.constraints import one_constraint, schema_constraint
 from tokenwire_server.transport.http.body.field_names import FieldNames
 from tokenwire_server.transport.http.body.parsed import ParsedBody
@@ -17,8 +17,8 @@ from tokenwire_server.transport.http.openai.common import (
     GenerationBody,
     TemplateFields,
 )
-from tokenwire_server.transport.http.openai.messages import CACHE_HINTS, Function
 from tokenwire_server.transport.http.responses.items import InputItems, as_messages
+from tokenwire_server.transport.http.responses.tools import Toolbox, ToolChoice, Tools
 
 _TRUNCATIONS = {"auto": Truncation.KEEP_END, "disabled": Truncation.REFUSE}
 _FIELD_NAMES = {
@@ -31,16 +31,6 @@ _FIELD_NAMES = {
     "chat.": "",
     "chat": "input",
 }
-
-
-class _Typed(Body):
-    type: Literal["function"]
-
-
-class _Tool(Function, _Typed):
-    """A function. Its type is checked first, so that a hosted tool is refused for that."""
-
-    neutral: ClassVar[Neutral] = {**CACHE_HINTS, "defer_loading": [False]}
 
 
 class _Format(Body):
@@ -73,19 +63,11 @@ class _Reasoning(Body):
     effort: str = ""
 
 
-def _checked_tool_choice(value: object) -> object:
-    match value:
-        case "auto" | "none" | "required":
-            return value
-        case {"type": "function", "name": str(), **rest} if not rest:
-            return value
-    raise ValueError('must be "auto", "none", "required" or {"type": "function", "name": NAME}')
-
-
 class ResponseBody(TemplateFields, GenerationBody):
     neutral: ClassVar[Neutral] = {
         **GenerationBody.neutral,
         "background": [False],
+        "client_metadata": ANY,  # Codex's ids of its session and turn
         "include": [[], ["reasoning.encrypted_content"]],  # the thinking comes as plain text
         "max_tool_calls": ANY,  # it counts only hosted tools
         "stream_options": ANY,  # the last event always has the usage
@@ -94,22 +76,24 @@ class ResponseBody(TemplateFields, GenerationBody):
     input: InputItems
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: Items[_Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Annotated[
-        Any, BeforeValidator(_checked_tool_choice, Literal["auto", "none", "required"] | Json)
-    ] = "auto"
+    tools: Tools = Field([])
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
     truncation: Literal["auto", "disabled"] | None = None
 
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        return Toolbox(self.tools)
+
     def parsed(self) -> ParsedBody:
         messages, item_names = as_messages(self.instructions or "", self.input)
-        choice = self.tool_choice
+        toolbox = self.toolbox
         chat = Chat(
             messages,
-            [tool.as_tool() for tool in self.tools],
-            ToolMode[choice.upper()] if isinstance(choice, str) else choice["name"],
+            toolbox.functions,
+            toolbox.choice(self.tool_choice),
             self.parallel_tool_calls,
             reasoning_effort=self.reasoning.effort,
         )
@@ -121,7 +105,9 @@ class ResponseBody(TemplateFields, GenerationBody):
             output={"echo_prompt": False, "separate_reasoning": True},
             truncation=_TRUNCATIONS[self.truncation] if self.truncation else None,
             constraint=constraint,
-            field_names=FieldNames(item_names | constraint_names | _FIELD_NAMES, function_key=""),
+            field_names=FieldNames(
+                item_names | toolbox.field_names | constraint_names | _FIELD_NAMES, function_key=""
+            ),
             cache_salt=self.salt(),
             api_defaults=self.api_defaults(),
         )
@@ -133,7 +119,7 @@ class ResponseBody(TemplateFields, GenerationBody):
         return {
             **{name: getattr(self, name) for name in names},
             "parallel_tool_calls": self.parallel_tool_calls,
-            "tools": [tool.set_values(*_Tool.model_fields) for tool in self.tools],
+            "tools": self.toolbox.echoed,
             "text": {"format": form.set_values("type", "name", "description", "strict", schema="definition")},
             "reasoning": {"effort": self.reasoning.effort or None, "summary": None},
             "store": False,

@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, PlainValidator
+from pydantic import Field
 
 from tokenwire_server.api.conversation import Message, ToolCall
 from tokenwire_server.api.image_inputs import Image
 from tokenwire_server.api.limits import MAX_MESSAGES
-from tokenwire_server.transport.http.body.base import ANY, Body, Items, Neutral, string_or_list
+from tokenwire_server.transport.http.body.base import ANY, Body, Items, Neutral, by_type, string_or_list
 from tokenwire_server.transport.http.openai.messages import (
     AS_PARTS,
     CACHE_HINTS,
     DETAIL,
-    by_type,
     read_data_url,
 )
+from tokenwire_server.transport.http.responses.tools import function_name, input_as_arguments
 
 
 class _Part(Body):
@@ -38,17 +38,18 @@ class _ImagePart(Body):
 
 
 _Parts = Annotated[Items[_Part], AS_PARTS]
-_AnyPart = Annotated[_Part | _ImagePart, by_type("input_image", _ImagePart, _Part)]
+_Content = Annotated[Items[Annotated[_Part | _ImagePart, by_type(_Part, _ImagePart)]], AS_PARTS]
 
 
 class _Item(Body):
     # What an output item has beside its content. Callers send those back as they came.
-    neutral: ClassVar[Neutral] = dict.fromkeys(("type", "id", "status", "phase", "parsed_arguments"), ANY)
+    neutral: ClassVar[Neutral] = dict.fromkeys(("id", "status", "phase", "parsed_arguments"), ANY)
 
 
 class _Message(_Item):
+    type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[Items[_AnyPart], AS_PARTS]
+    content: _Content
 
     def as_message(self, field: str) -> Message:
         parts = [part.as_part(f"{field}.content[{n}]") for n, part in enumerate(self.content)]
@@ -56,6 +57,7 @@ class _Message(_Item):
 
 
 class _Reasoning(_Item):
+    type: Literal["reasoning"]
     content: _Parts = Field([])
     summary: _Parts = Field([])
 
@@ -64,46 +66,53 @@ class _Reasoning(_Item):
 
 
 class _Call(_Item):
+    type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str = ""
     arguments: str
 
     def as_message(self, field: str) -> Message:
-        return Message("assistant", "", [ToolCall(self.call_id, self.name, self.arguments)])
+        return _calling(self, self.arguments)
+
+
+class _CustomCall(_Item):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str = ""
+    input: str
+
+    def as_message(self, field: str) -> Message:
+        return _calling(self, input_as_arguments(self.input))
 
 
 class _CallOutput(_Item):
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: _Parts
-    name: str = ""  # its tool; ignored, since its call names it too
+    output: _Content
+    # Its tool; ignored, since its call names it too.
+    name: str = ""
+    namespace: str = ""
 
     def as_message(self, field: str) -> Message:
-        return Message("tool", "", tool_call_id=self.call_id).with_parts([part.text for part in self.output])
+        parts = [part.as_part(f"{field}.output[{n}]") for n, part in enumerate(self.output)]
+        return Message("tool", "", tool_call_id=self.call_id).with_parts(parts)
 
 
-_AnyItem = _Message | _Reasoning | _Call | _CallOutput
-_KINDS: dict[str, type[_AnyItem]] = {
-    "message": _Message,
-    "reasoning": _Reasoning,
-    "function_call": _Call,
-    "function_call_output": _CallOutput,
-}
+def _calling(call: _Call | _CustomCall, arguments: str) -> Message:
+    return Message(
+        "assistant", "", [ToolCall(call.call_id, function_name(call.namespace, call.name), arguments)]
+    )
 
 
 def _text_of(parts: Sequence[_Part]) -> str:
     return "\n".join(part.text for part in parts)
 
 
-def _as_item(value: Any) -> _AnyItem:
-    """Validate an item by its type. A pydantic union would add that type to the path in each error."""
-    kind = (value.get("type") if isinstance(value, dict) else None) or "message"
-    if not (isinstance(kind, str) and kind in _KINDS):
-        raise ValueError(f"its type must be one of {', '.join(_KINDS)}")
-    return _KINDS[kind].model_validate(value)
-
-
+_AnyItem = _Message | _Reasoning | _Call | _CustomCall | _CallOutput
 InputItems = Annotated[
-    Items[Annotated[_AnyItem, PlainValidator(_as_item, _AnyItem)]],
+    Items[Annotated[_AnyItem, by_type(_Message, _Reasoning, _Call, _CustomCall, _CallOutput)]],
     Field(max_length=MAX_MESSAGES),
     string_or_list("items", lambda text: {"role": "user", "content": text}),
 ]
@@ -142,7 +151,7 @@ def as_messages(instructions: str, items: Sequence[_AnyItem]) -> tuple[list[Mess
             turns.append(_Turn())
         turn, theirs, ours = turns[-1], f"input[{index}]", f"chat.messages[{len(turns) - 1}]"
         message_names.setdefault(ours, theirs)
-        if isinstance(item, _Call):
+        if isinstance(item, _Call | _CustomCall):
             call = f"{ours}.tool_calls[{len(turn.calls)}]"
             inner_names |= {f"{call}.id": f"{theirs}.call_id", call: theirs}
         elif isinstance(item, _CallOutput):

@@ -1,13 +1,12 @@
 """Builds a response's `output` items from a reply's chunks, and the stream events that announce them."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tokenwire_server.api.reply import CallDelta, CallState, Chunk, FinishReason
+from tokenwire_server.api.reply import CallDelta, CallState, Chunk
 from tokenwire_server.transport.http.body.base import Json
-
-_CUT_SHORT = (FinishReason.MAX_TOKENS, FinishReason.CONTEXT_FULL)
+from tokenwire_server.transport.http.responses.tools import Callee, InputStream, input_in
 
 
 @dataclass(frozen=True)
@@ -32,13 +31,15 @@ _MESSAGE = _Kind(
 class OutputWriter:
     """The items of one response. One is open at a time, until something of another kind comes."""
 
-    def __init__(self) -> None:
+    def __init__(self, callees: Mapping[str, Callee]) -> None:
+        self._callees = callees
         self.items: list[Json] = []  # the finished ones
         self.status = "in_progress"
         self._kind: _Kind | None = None
         self._id = ""
         self._texts: list[str] = []
         self._call: Json = {}  # the item of the latest call
+        self._input: InputStream | None = None  # if that is a custom tool's
         self._index = -1  # of the latest item in the stream, which also counts abandoned calls
 
     def add(self, chunk: Chunk) -> list[Json]:
@@ -53,7 +54,7 @@ class OutputWriter:
             if delta.name:
                 events += [*self._open_call(delta), *self._more_of_call(delta)]
         if chunk.summary:
-            self.status = "incomplete" if chunk.summary.finish_reason in _CUT_SHORT else "completed"
+            self.status = "incomplete" if chunk.summary.finish_reason.is_a_limit else "completed"
             only_thought = self._kind is _REASONING and self.status == "completed"
             if only_thought or not (self._kind or self.items):  # without a message, agents would loop
                 events += self._open(_MESSAGE)
@@ -83,18 +84,26 @@ class OutputWriter:
 
     def _open_call(self, delta: CallDelta) -> Iterator[Json]:
         yield from self._close("completed")
-        self._id, self._texts = f"fc_{uuid.uuid4().hex}", []
-        self._call = {"id": self._id, "type": "function_call", "call_id": delta.id, "name": delta.name}
-        yield self._begin(self._call | {"status": "in_progress", "arguments": ""})
+        callee = self._callees[delta.name]
+        prefix, kind = ("ctc", "custom_tool_call") if callee.is_custom else ("fc", "function_call")
+        self._id, self._texts = f"{prefix}_{uuid.uuid4().hex}", []
+        self._call = {"id": self._id, "type": kind, "call_id": delta.id, "name": callee.name}
+        self._call |= {"namespace": callee.namespace} if callee.namespace else {}
+        self._input = InputStream() if callee.is_custom else None
+        yield self._begin(self._call | {"status": "in_progress", "input" if self._input else "arguments": ""})
 
     def _more_of_call(self, delta: CallDelta) -> Iterator[Json]:
         """An abandoned call is never done, and is no part of the response: agents run any call that is."""
-        if delta.arguments_json:
-            self._texts.append(delta.arguments_json)
-            yield self._event("function_call_arguments.delta", item_id=self._id, delta=delta.arguments_json)
+        events = "custom_tool_call_input" if self._input else "function_call_arguments"
+        self._texts.append(delta.arguments_json)
+        if more := self._input.feed(delta.arguments_json) if self._input else delta.arguments_json:
+            yield self._event(f"{events}.delta", item_id=self._id, delta=more)
         if delta.state is CallState.COMPLETE:
-            whole = {"name": self._call["name"], "arguments": "".join(self._texts)}
-            yield self._event("function_call_arguments.done", item_id=self._id, **whole)
+            text = "".join(self._texts)
+            whole = (
+                {"input": input_in(text)} if self._input else {"name": self._call["name"], "arguments": text}
+            )
+            yield self._event(f"{events}.done", item_id=self._id, **whole)
             yield self._finish(self._call | whole | {"status": "completed"})
 
     def _begin(self, item: Json) -> Json:

@@ -4,9 +4,11 @@ import time
 from contextlib import aclosing
 from itertools import count
 
+from tokenwire_server.api.errors import RequestError
 from tokenwire_server.api.reply import Summary, Usage
 from tokenwire_server.serving.telemetry.record import Record
 from tokenwire_server.transport.http.body.base import Json
+from tokenwire_server.transport.http.errors import status_of
 from tokenwire_server.transport.http.http_call import HttpCall
 from tokenwire_server.transport.http.models import Models
 from tokenwire_server.transport.http.notes import notes_on
@@ -14,6 +16,8 @@ from tokenwire_server.transport.http.replies import Replies
 from tokenwire_server.transport.http.responses.body import ResponseBody
 from tokenwire_server.transport.http.responses.output import OutputWriter
 from tokenwire_server.transport.http.route import Route
+
+_FAILURE_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
 
 
 class ResponsesApi:
@@ -28,7 +32,7 @@ class ResponsesApi:
         body = await call.body(ResponseBody.read)
         model = self._models.find(body.model)
         parsed = await record.reservation.convert(body.parsed)
-        output = OutputWriter()
+        output = OutputWriter(body.toolbox.callees)
         begun: Json = {
             "id": f"resp_{record.request_id}",
             "object": "response",
@@ -50,7 +54,7 @@ class ResponsesApi:
                 if output.status == "completed"
                 else {"reason": "max_output_tokens"},
                 "usage": _usage(summary.usage),
-                "tokenwire": notes_on(summary, call.ignored_fields),
+                "tokenwire": notes_on(summary, call.ignored_fields) | body.toolbox.notes(),
             }
 
         if not body.stream:
@@ -62,17 +66,31 @@ class ResponsesApi:
 
         numbers = count()
         # These events wait for the first chunk, so that a refusal still has its own HTTP status.
-        events: list[Json] = [
+        opening: list[Json] = [
             {"type": f"response.{step}", "response": begun} for step in ("created", "in_progress")
         ]
-        async with aclosing(self._replies.stream(parsed, model, record)) as stream:
-            async for _, chunk in stream:
-                events += output.add(chunk)
-                if chunk.summary:
-                    events.append({"type": f"response.{output.status}", "response": ended(chunk.summary)})
-                for event in events:
-                    await call.event(event | {"sequence_number": next(numbers)})
-                events.clear()
+
+        async def send(events: list[Json]) -> None:
+            for event in events:
+                await call.event(event | {"sequence_number": next(numbers)})
+
+        try:
+            async with aclosing(self._replies.stream(parsed, model, record)) as stream:
+                async for _, chunk in stream:
+                    events, opening = opening + output.add(chunk), []
+                    if chunk.summary:
+                        events.append({"type": f"response.{output.status}", "response": ended(chunk.summary)})
+                    await send(events)
+        except RequestError as error:
+            if not opening:  # the usual error event follows, on which OpenAI's clients raise
+                failed = begun | {"status": "failed", "output": output.items, "error": _failure(error)}
+                await send([{"type": "response.failed", "response": failed}])
+            raise
+
+
+def _failure(error: RequestError) -> Json:
+    """Codex retries by the code."""
+    return {"code": _FAILURE_CODES.get(status_of(error), "server_error"), "message": str(error)}
 
 
 def _usage(usage: Usage) -> Json:
