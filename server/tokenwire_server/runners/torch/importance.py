@@ -14,6 +14,8 @@ from tokenwire_server.engine.batch import Batch, Span, blocks_for
 from tokenwire_server.models.lora.low_rank import by_expert
 from tokenwire_server.models.spec import Attention, KeysAndValues, Linear, ModelSpec
 from tokenwire_server.models.weights import Weight, Weights, dense, moved
+from tokenwire_server.models.weights.fp8 import Fp8
+from tokenwire_server.models.weights.mxfp4 import Mxfp4
 from tokenwire_server.runners.torch import onednn
 from tokenwire_server.runners.torch.cache import PagedCache
 from tokenwire_server.runners.torch.context import ForwardContext
@@ -70,16 +72,19 @@ def _single_threaded_pool() -> Iterator[ThreadPoolExecutor]:
         torch.set_num_threads(threads)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Product:
     """A linear layer that reads its weight at each call."""
 
     device: torch.device
-    matrix: Callable[[], Weight]
+    read: Callable[[], Weight]
     apply: Callable[[Tensor, Weight], Tensor]
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.apply(x, self.matrix())
+        return self.apply(x, self.read())
+
+    def matrix(self) -> Weight:
+        return self.read()
 
 
 class _MeasuringLoader(Loader):
@@ -113,6 +118,7 @@ class _MeasuringLoader(Loader):
 
         def product(x: Tensor, routing: Routing, context: ForwardContext) -> Tensor:
             stack, importance = read(), torch.ones(spec.experts, spec.inputs, dtype=torch.bfloat16)
+            assert isinstance(stack, Tensor | Fp8 | Mxfp4)
             self.importance[spec.path] = importance
 
             def of_expert(expert: int, rows: Tensor) -> Tensor:

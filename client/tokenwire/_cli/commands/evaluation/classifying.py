@@ -68,8 +68,8 @@ class LabelMeasurer:
             gold = {self._index(names, label) for label in labels}
         chosen = {index for index, score in enumerate(scores) if score > 0}
         loss = fmean(_softplus(-score if index in gold else score) for index, score in enumerate(scores))
-        named = ([names[index] for index in sorted(each)] for each in (gold, chosen))
-        return Measure(loss, 1, {ACCURACY: chosen == gold}, *named)
+        gold_names, chosen_names = ([names[index] for index in sorted(each)] for each in (gold, chosen))
+        return Measure(loss, 1, {ACCURACY: chosen == gold}, gold_names, chosen_names)
 
     def _index(self, names: Sequence[str], label: Any) -> int:
         """A number is an index, unless every label in the file is a name, as with ratings named 1 to 5."""
@@ -87,7 +87,8 @@ class LabelMeasurer:
 def _regression(scores: Sequence[float], label: Any) -> Measure:
     targets = _numbers(label, len(scores))
     loss = fmean((score - target) ** 2 for score, target in zip(scores, targets, strict=True))
-    return Measure(loss, 1, {}, *(each if len(each) > 1 else each[0] for each in (targets, list(scores))))
+    gold, reply = (each if len(each) > 1 else each[0] for each in (targets, list(scores)))
+    return Measure(loss, 1, {}, gold, reply)
 
 
 def _binary(score: float, label: Any) -> Measure:

@@ -24,7 +24,7 @@ async def measure_model(
     advance: Callable[[], None],
 ) -> dict[int, Measure]:
     """The measures by line. Skips the lines in `refused`, and adds those that the model refuses."""
-    measures = {}
+    measures: dict[int, Measure] = {}
 
     async def take(example: Example) -> None:
         try:

@@ -114,7 +114,7 @@ def build_report(
         is_rate={LOSS: False, **is_rate},
         models=tuple(results.values()),
         best=best.name,
-        comparison=second and _compare(examples, best, second, is_rate, rank_by, shown),
+        comparison=_compare(examples, best, second, is_rate, rank_by, shown) if second else None,
     )
 
 

@@ -71,7 +71,7 @@ def _as_input(field: str, entry: object) -> str | TextPair:
 
 
 class _TextParameters(_Parameters):
-    top_k: int | None = Field(None, ge=1)
+    top_k: int | None = Field(default=None, ge=1)
     function_to_apply: Activation | None = None
 
     @model_validator(mode="before")
