@@ -83,3 +83,18 @@ def families(tmp_path_factory):
     from tests.support.models.families import Families
 
     return Families(tmp_path_factory.mktemp("families"))
+
+
+@pytest.fixture
+def rank_threads(monkeypatch):
+    """Makes the ranks of --tensor-parallel threads, and lists them."""
+    from tests.support.ranks import RankThread
+
+    ranks = []
+
+    def spawn(*given):
+        ranks.append(RankThread(*given))
+        return ranks[-1]
+
+    monkeypatch.setattr("tokenwire_server.startup.parallel.processes.spawn", spawn)
+    return ranks

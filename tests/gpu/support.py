@@ -111,5 +111,5 @@ def launches_of(runner, batch):
     with pytest.MonkeyPatch.context() as patch, torch.inference_mode(), launches:
         patch.setattr(launching, "launch", lambda kernel, *_, **__: launches.counts.update([kernel.__name__]))
         patch.setattr(gpu, "upload", uncounted_upload)
-        runner._logits(batch)
+        runner.forward(batch)
     return launches.counts

@@ -12,6 +12,7 @@ from tokenwire_server.decoding.generation_job import GenerationJob
 from tokenwire_server.engine.blocking_job import BlockingJob
 from tokenwire_server.hf.lora.opening import open_adapter
 from tokenwire_server.hf.lora.plain import read_plain
+from tokenwire_server.hf.lora.renaming import fit_adapter
 from tokenwire_server.models.files.source import Source
 from tokenwire_server.prompts.vocabulary import Vocabulary
 from tokenwire_server.startup.selection import start_backend
@@ -24,7 +25,8 @@ class Backend:
         self.served = started.served_adapter and Adapter(1, started.served_adapter)
 
     def load(self, folder, version):
-        updates = read_plain(open_adapter(Source.find(str(folder))), self.started.host.layers())
+        files = fit_adapter(open_adapter(Source.find(str(folder))), self.started.metadata.tree)
+        updates = read_plain(files, self.started.host.layers())
         return Adapter(version, self.started.host.prepare(updates))
 
     def submit(self, prompt_ids, adapter=None, **sampling):

@@ -20,6 +20,7 @@ from tokenwire_server.models import gpu
 from tokenwire_server.runners.cpu import runner as native
 from tokenwire_server.runners.torch.kernels import attention, launching
 from tokenwire_server.runners.torch.kernels.linear import lora
+from tokenwire_server.runners.torch.parallel import collectives
 from tokenwire_server.startup import capacity
 
 FREE_BYTES = 2**28
@@ -55,13 +56,21 @@ class GraphRecorder:
         pass
 
     def record(self, work):
-        recording, launch = _Recording(), launching.launch
+        recording, launch, collective = _Recording(), launching.launch, collectives.launch
 
         def note_launch(*arguments, **constants):
             recording.calls.append(partial(launch, *arguments, **constants))
 
+        def note_collective(*arguments):
+            recording.calls.append(partial(collective, *arguments))
+
         no_upload = mock.patch.object(gpu, "upload", side_effect=RuntimeError("a capture cannot upload"))
-        with mock.patch.object(launching, "launch", note_launch), no_upload, recording:
+        with (
+            mock.patch.object(launching, "launch", note_launch),
+            mock.patch.object(collectives, "launch", note_collective),
+            no_upload,
+            recording,
+        ):
             work()
 
         def replay():

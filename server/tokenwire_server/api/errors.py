@@ -138,7 +138,7 @@ class NonFiniteLogitsError(ArithmeticError):
 
 
 class DeviceLostError(Exception):
-    """A GPU has failed, and this process cannot use it again."""
+    """A GPU or a rank has failed, and this process cannot use it again."""
 
 
 class StartupError(_PortableError):
@@ -183,4 +183,5 @@ class UnsupportedError(Exception):
 def cause_of(error: Exception) -> str:
     """Why a runner cannot serve a model, in one line. The traceback goes to the debug log."""
     logging.getLogger(__name__).debug("a runner failed", exc_info=error)
-    return str(error) if isinstance(error, UnsupportedError) else f"it raised {error!r:.200}"
+    is_worded = isinstance(error, UnsupportedError | StartupError | DeviceLostError)
+    return str(error) if is_worded else f"it raised {error!r:.200}"

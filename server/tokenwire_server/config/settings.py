@@ -1,5 +1,6 @@
 """The declaration of every setting. Flags, variables, TOML keys and --help are derived from it."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -107,6 +108,9 @@ class Config:
         "DEVICE",
         "auto, cpu, cuda, cuda:N or mps; auto takes one GPU, or all if need be",
     )
+    tensor_parallel: int | None = _setting(
+        None, count(1, 64), "N", "shard the model over N cards; by default over all, if one has no room"
+    )
     dtype: str = _choice(("auto", "float32", "bfloat16", "float16"), "auto keeps the weights as saved")
     quantize: str = _choice(
         ("auto", "int8", "int4", "nf4", "fp8"), "quantize the linear layers on loading; auto does not"
@@ -198,6 +202,10 @@ class Config:
             ),
             "--draft-model needs speculation, and so the native runner on a CPU": self.draft_model
             and (self.speculation == "off" or self.backend == "generate" or self.runner == "torch"),
+            "--tensor-parallel needs the torch runner, on Linux": (self.tensor_parallel or 1) > 1
+            and (self.backend == "generate" or self.runner == "native" or sys.platform != "linux"),
+            "--draft-model cannot go with --tensor-parallel": self.draft_model
+            and (self.tensor_parallel or 1) > 1,
             "two --adapter flags have the same name": len(set(names)) < len(names),
             f"there are more --adapter flags than --max-adapters, which is {self.max_adapters}; "
             "each checkpoint in a Trainer's folder counts as one": (len(names) > self.max_adapters),

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol
 
 from tokenwire_server.api.errors import UnavailableError
 from tokenwire_server.decoding.job import Job
@@ -21,6 +22,16 @@ log = logging.getLogger(__name__)
 _MASK_NICENESS = 10  # slow grammar masks get the CPU only after the steps of other streams
 
 
+class OtherRanks(Protocol):
+    """The processes that a runner needs beside this one."""
+
+    @property
+    def loss(self) -> str:
+        """Why they are out of step, which only a new start mends. Empty while all is well."""
+
+    def close(self) -> None: ...
+
+
 class Engine:
     """Continuous batching over a runner. `start` steps it on a thread; without that, call `step`."""
 
@@ -30,6 +41,7 @@ class Engine:
         scheduler: Scheduler,
         check_devices: Callable[[], None] = lambda: None,
         overlap: bool = False,
+        ranks: OtherRanks | None = None,
     ) -> None:
         """`check_devices` is called after a failed step, and ends the engine if it raises.
 
@@ -37,7 +49,7 @@ class Engine:
         last one's tokens are known. A reply that ends before its limit costs one more row for that. While
         drafts pay for the device's idle time, each step is waited for.
         """
-        self.overlap = overlap
+        self.overlap, self._ranks = overlap, ranks
         self.runner = runner
         self.scheduler = scheduler  # only the thread that steps may use it
         self.executor = Executor(runner, scheduler, check_devices, self._start_mask)
@@ -69,7 +81,7 @@ class Engine:
 
     @property
     def alive(self) -> bool:
-        return self._thread.is_alive()
+        return self._thread.is_alive() and not (self._ranks and self._ranks.loss)
 
     @property
     def is_idle(self) -> bool:
@@ -91,6 +103,8 @@ class Engine:
             self._changed.notify()
         self._maskers.close()
         self._thread.join(CLOSE_SECONDS)
+        if self._ranks:
+            self._ranks.close()
 
     def step(self) -> list[Work]:
         """Run one step and return its work, which is empty if no sequence can run now."""

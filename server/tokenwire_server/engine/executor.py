@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
-from tokenwire_server.api.errors import InvalidRequestError, RequestError
+from tokenwire_server.api.errors import DeviceLostError, InvalidRequestError, RequestError
 from tokenwire_server.decoding.beams import BeamSearch
 from tokenwire_server.decoding.generation_job import GenerationJob
 from tokenwire_server.decoding.sampler_io import SamplerInput, SamplerOutput
@@ -108,6 +108,8 @@ class Executor:
         """Run one phase, or return None if it fails. A request that is alone in the step then fails too."""
         try:
             return part()
+        except DeviceLostError:
+            raise
         except Exception as error:
             self._check_devices()
             if len(step) > 1:

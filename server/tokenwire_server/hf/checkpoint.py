@@ -38,6 +38,8 @@ from tokenwire_server.models.weights import Weights
 
 log = logging.getLogger(__name__)
 
+_FIRST_CARD = "cuda:0"
+
 
 @dataclass(frozen=True)
 class PlainModel:
@@ -53,6 +55,7 @@ class Checkpoint:
     """Our reader opens it if it can. Otherwise transformers loads it, and a bridge gives the plain data."""
 
     metadata: ModelMetadata
+    devices: frozenset[torch.device]
     updates: Updates | None  # the served adapter, if it runs without peft
     needs_peft: str | None = None  # why it does not; the model is then a PeftModel
 
@@ -62,11 +65,9 @@ class Checkpoint:
         self._model: Any = None
         with explained(self._failure):
             self._saved = open_model(find_sources(config), config)
+        self.ranks = 1  # of tensor parallelism. The weights are then on the first rank's device
         if config.backend != "generate":
-            try:
-                self._direct = open_directly(self._saved)
-            except Exception as error:  # a fault in the files is then reported in transformers' words
-                log.debug("transformers loads the weights: %s", error, exc_info=True)
+            self._open_directly(config)
         if direct := self._direct:
             model, self.metadata, self.updates = direct.skeleton, direct.metadata, direct.updates
             self.devices = direct.weights.devices
@@ -87,6 +88,18 @@ class Checkpoint:
         self.why_not_batched = (
             "" if self.spec or self.needs_peft else why_not_batched(model, context, self.why_no_spec)
         )
+
+    def _open_directly(self, config: Config) -> None:
+        saved, ranks = self._saved, config.tensor_parallel or 1
+        if saved.plan.devices == "auto" and config.tensor_parallel != 1:  # no one card has room for it
+            saved = replace(saved, plan=replace(saved.plan, devices=_FIRST_CARD))
+            ranks = config.tensor_parallel or torch.cuda.device_count()
+        try:
+            self._direct, self._saved, self.ranks = open_directly(saved), saved, ranks
+        except Exception as error:  # a fault in the files is then reported in transformers' words
+            if (config.tensor_parallel or 1) > 1:
+                raise LoadError(f"--tensor-parallel cannot shard it, because {cause_of(error)}") from error
+            log.debug("transformers loads the weights: %s", error, exc_info=True)
 
     def take_model(self) -> PreTrainedModel:
         """The whole model in transformers, which the caller may change. Another call loads it anew."""

@@ -18,12 +18,13 @@ from tokenwire_server.hf.lora.renaming import fit_adapter
 from tokenwire_server.hf.metadata import ModelMetadata, metadata_of
 from tokenwire_server.hf.module_tree import ModuleTree
 from tokenwire_server.hf.quantized.methods import quantizable_layers
-from tokenwire_server.hf.saved import SavedModel
+from tokenwire_server.hf.saved import LoadPlan, SavedModel
 from tokenwire_server.models.files.source import Source
 from tokenwire_server.models.files.weight_files import weight_files
 from tokenwire_server.models.lora.low_rank import Updates, base_layers
 from tokenwire_server.models.spec import ModelSpec
 from tokenwire_server.models.weights import FLOAT_TYPES, Entry, Weight, Weights, bnb, dense
+from tokenwire_server.models.weights.calibration import Calibration
 from tokenwire_server.models.weights.reader import FORMATS, Outline, read_weights
 from tokenwire_server.models.weights.safetensors import saved_tensors
 
@@ -39,6 +40,19 @@ class DirectModel:
 
 def open_directly(saved: SavedModel) -> DirectModel:
     """Raises if the model or its files are not of a kind that the reader knows."""
+    spec, weights, skeleton = read_directly(saved)
+    plan, tree = saved.plan, ModuleTree.of(skeleton)
+    adapter = saved.adapter and fit_adapter(saved.adapter, tree)
+    updates = read_plain(adapter, base_layers(spec, weights)) if adapter else None
+    skeleton.generation_config = _generation_config(saved.sources.weights)
+    metadata = metadata_of(saved, skeleton, tree, adapter, plan.new_format or plan.saved_format)
+    return DirectModel(spec, weights, metadata, updates, skeleton)
+
+
+def read_directly(
+    saved: SavedModel, calibration: Calibration | None = None
+) -> tuple[ModelSpec, Weights, Any]:
+    """The base's spec, weights and skeleton. Without a `calibration`, --quantize makes its own."""
     plan, paths = saved.plan, weight_files(saved.sources.weights)
     if cause := _why_not(saved, {path.suffix for path in paths}):
         raise UnsupportedError(cause)
@@ -61,17 +75,14 @@ def open_directly(saved: SavedModel) -> DirectModel:
     )
     weights = read_weights(tensors, expected, torch.empty(0, device=plan.devices).device)
     if plan.new_format:
-        weights = _quantized(saved, outline.spec, weights, quantizable_layers(skeleton))
-    adapter = saved.adapter and fit_adapter(saved.adapter, tree)
-    updates = read_plain(adapter, base_layers(outline.spec, weights)) if adapter else None
-    skeleton.generation_config = _generation_config(saved.sources.weights)
-    metadata = metadata_of(saved, skeleton, tree, adapter, plan.new_format or plan.saved_format)
-    return DirectModel(outline.spec, weights, metadata, updates, skeleton)
+        calibration = calibration or saved.calibrator.run(lambda: (outline.spec, weights))
+        return outline.spec, _quantized(plan, calibration, weights, quantizable_layers(skeleton)), skeleton
+    return outline.spec, weights, skeleton
 
 
-def _quantized(saved: SavedModel, spec: ModelSpec, weights: Weights, paths: Iterable[str]) -> Weights:
+def _quantized(plan: LoadPlan, calibration: Calibration, weights: Weights, paths: Iterable[str]) -> Weights:
     """Weights whose layers at those paths are quantized as they are read."""
-    plan, dtype, calibration = saved.plan, weights.dtype, saved.calibrator.run(lambda: (spec, weights))
+    dtype = weights.dtype
 
     def quantizing(entry: Entry, path: str) -> Entry:
         kind = calibration.kind_at(path, plan.new_format)
@@ -82,7 +93,7 @@ def _quantized(saved: SavedModel, spec: ModelSpec, weights: Weights, paths: Iter
                 return bnb.to_nf4(floats, double_quant=True)
             return plan.quantizer(floats, kind, calibration.importance_at(path))
 
-        return replace(entry, read=read, format=kind)
+        return replace(entry, read=read, read_part=None, format=kind)
 
     return weights.replaced({(entry := weights.entry(path)): quantizing(entry, path) for path in paths})
 
@@ -91,8 +102,10 @@ def _why_not(saved: SavedModel, suffixes: set[str]) -> str | None:
     plan, model_config = saved.plan, saved.model_config
     if suffixes != {".safetensors"} or plan.saved_format not in FORMATS:
         return "its files are in another format"
-    if saved.head != "generate" or (saved.adapter and saved.adapter.beyond_plain_lora()):
-        return "it has another head, or an adapter that changes its base"
+    if saved.head != "generate":
+        return "it does not generate text"
+    if saved.adapter and saved.adapter.beyond_plain_lora():
+        return "its adapter changes more than a LoRA does; merge it into its base"
     if saved.config.trust_remote_code and getattr(model_config, "auto_map", None):
         return "it has code of its own"
     if plan.skeleton is None or type(plan.skeleton.config) is not type(model_config):

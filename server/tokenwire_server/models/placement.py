@@ -54,6 +54,16 @@ def _why_no_gpu() -> str:
     return f"{problem}: its CUDA {cuda} needs {driver}, found by ldconfig or on LD_LIBRARY_PATH"
 
 
+def rank_devices(first: torch.device, ranks: int) -> list[torch.device]:
+    """A card for each rank, from `first` on. Ranks on a CPU share it."""
+    if first.type == "cpu":
+        return [first] * ranks
+    start, cards = first.index or 0, torch.cuda.device_count() if first.type == "cuda" else 0
+    if start + ranks > cards:
+        raise StartupError(f"it needs {ranks} cards from {first} on, and torch finds {cards} CUDA devices")
+    return [torch.device("cuda", start + rank) for rank in range(ranks)]
+
+
 def has_fp8(devices: str) -> bool:
     """Whether each card of a `device_map` has FP8 tensor cores."""
     names = [f"cuda:{n}" for n in range(torch.cuda.device_count())] if devices == "auto" else [devices]

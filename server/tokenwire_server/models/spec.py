@@ -63,6 +63,7 @@ class Norm:
     offset: float = 0
     groups: int = 1  # how many groups have weights of their own
     scale: float = 1
+    ranks: int = 1  # in a shard, how many neighbouring ranks each have `size` values of one group
 
 
 @dataclass(frozen=True)

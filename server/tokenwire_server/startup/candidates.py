@@ -23,7 +23,7 @@ from tokenwire_server.models.tolerances import tolerances
 from tokenwire_server.models.weights import Weights, int4, mxfp4
 from tokenwire_server.runners.torch.decoder import Decoder
 from tokenwire_server.runners.torch.peaks import largest_activation
-from tokenwire_server.runners.torch.runner import TorchModel
+from tokenwire_server.runners.torch.runner import TorchModel, TorchRunner
 from tokenwire_server.startup.comparison import Expected, by_position, compared_text
 
 # A model with more weights than this in its layers is compared on a sample of them.
@@ -76,6 +76,9 @@ class Candidate:
     def torch_model(self, use_kernels: bool, whole: bool) -> TorchModel:
         """The `whole` model, or else the part that is compared."""
         raise NotImplementedError
+
+    def new_runner(self, use_kernels: bool, whole: bool) -> TorchRunner:
+        return TorchRunner(self.torch_model(use_kernels, whole))
 
     def _reference(self) -> Any:
         raise NotImplementedError
@@ -138,11 +141,16 @@ class SpecCandidate(Candidate):
             Decoder(self._plain.spec, self.weights.dequantized(mxfp4.KIND)), self.tokens
         )
 
-    def torch_model(self, use_kernels: bool, whole: bool) -> TorchModel:
+    def dense_formats(self, use_kernels: bool) -> list[str]:
+        """The formats that are dequantized as they load."""
         # Plain torch would dequantize int4 for each token, and the 8-bit layers among it.
-        slow = (int4.KIND, "int8") if self.checkpoint.metadata.quantization == int4.KIND else ()
-        weights = self.weights.dequantized(mxfp4.KIND, *(() if use_kernels else slow))
-        return Decoder(self.spec(whole), weights, use_kernels)
+        is_slow = self.checkpoint.metadata.quantization == int4.KIND and not use_kernels
+        return [mxfp4.KIND, *((int4.KIND, "int8") if is_slow else ())]
+
+    def torch_model(self, use_kernels: bool, whole: bool) -> TorchModel:
+        return Decoder(
+            self.spec(whole), self.weights.dequantized(*self.dense_formats(use_kernels)), use_kernels
+        )
 
     def _reference(self) -> Any:
         model = self._plain.reference(self._layers)

@@ -32,7 +32,7 @@ _COPIES_OF_A_PROMPT = 6
 
 
 def deploy(config: Config) -> Deployment:
-    torch.set_num_threads(config.threads or compute_threads())
+    torch.set_num_threads(max(1, (config.threads or compute_threads()) // (config.tensor_parallel or 1)))
     started = start_backend(config)
     gc.collect()  # frees any transformers model that a runner has replaced
     return_freed_memory()

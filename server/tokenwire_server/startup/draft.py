@@ -67,6 +67,9 @@ def load_head(
     try:
         if not (head := describe_head(checkpoint.model_config, spec, dtype)):
             return None
+        if checkpoint.ranks > 1:
+            log.info("no drafts from a multi-token head, which cannot be sharded")
+            return None
         if not (found := _find_head(head, metadata)):
             log.info(
                 "no drafts from a multi-token head: the model has no %s* tensors, which transformers does "

@@ -22,7 +22,7 @@ from tokenwire_server.runners.cpu import runner as native
 from tokenwire_server.runners.cpu.mtp import NativeHead
 from tokenwire_server.runners.torch.mtp import TorchHead
 from tokenwire_server.runners.torch.runner import TorchRunner
-from tokenwire_server.startup.candidates import Candidate, SpecCandidate, candidate_of
+from tokenwire_server.startup.candidates import Candidate, SpecCandidate
 from tokenwire_server.startup.capacity import Capacity, plan_capacity
 from tokenwire_server.startup.comparison import Comparison, Expected
 from tokenwire_server.startup.draft import Draft, load_draft, load_head
@@ -131,15 +131,15 @@ def check_torch(checkpoint: Checkpoint) -> None:
         raise UnsupportedError(checkpoint.why_not_batched)
 
 
-def build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
+def build_torch(candidate: Candidate, config: Config) -> VerifiedRunner:
     """In plain torch, for a device without our kernels."""
-    candidate, updates = candidate_of(checkpoint), checkpoint.updates
+    checkpoint, updates = candidate.checkpoint, candidate.checkpoint.updates
     candidate.cast(placement.computing_dtype(config.dtype, checkpoint.dtype, checkpoint.devices))
     # bitsandbytes' 8-bit layers round their inputs too.
     (expected,) = candidate.expected([updates], is_coarse=checkpoint.metadata.quantization == "int8")
     runner, (adapter,) = build_compared(
         candidate,
-        lambda whole: TorchRunner(candidate.torch_model(False, whole)),
+        partial(candidate.new_runner, False),
         [updates],
         [expected, expected.shortened()],
     )

@@ -1,15 +1,16 @@
 """Backend selection: the native runner, else the torch runner, else `generate` or a pass for each input."""
 
+import gc
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 
-from tokenwire_server.api.errors import StartupError, cause_of
+from tokenwire_server.api.errors import StartupError, UnsupportedError, cause_of
 from tokenwire_server.api.reply import Execution
 from tokenwire_server.config.settings import Config
 from tokenwire_server.engine.backend import Backend
@@ -26,10 +27,13 @@ from tokenwire_server.hf.lora.hooks import AdapterHooks
 from tokenwire_server.hf.metadata import ModelMetadata
 from tokenwire_server.models import gpu, placement, rope
 from tokenwire_server.runners.torch import runner as torch_runner
+from tokenwire_server.runners.torch.parallel.followers import ALONE, Followers
 from tokenwire_server.serving.prepare.sampling_defaults import SamplingDefaults
+from tokenwire_server.startup.candidates import Candidate, candidate_of
 from tokenwire_server.startup.capacity import log_capacity
 from tokenwire_server.startup.encoder_decoder import build_encoder_decoder, check_encoder_decoder
 from tokenwire_server.startup.gpu.runner import build_on_gpu
+from tokenwire_server.startup.parallel.candidate import ShardedCandidate
 from tokenwire_server.startup.pooling import check_settings, start_passes
 from tokenwire_server.startup.runners import (
     AdapterHost,
@@ -63,6 +67,16 @@ class StartedBackend:
 def start_backend(config: Config) -> StartedBackend:
     refusals: list[str] = []
     checkpoint = Checkpoint(config)
+    if checkpoint.ranks > 1:
+        try:
+            return _start_sharded(checkpoint, config)
+        except Exception as error:
+            if config.tensor_parallel:
+                raise StartupError(f"--tensor-parallel {checkpoint.ranks}: {cause_of(error)}") from error
+            log.warning("the cards take turns, with no tensor parallelism, because %s", cause_of(error))
+        gc.collect()
+        torch.cuda.empty_cache()
+        checkpoint = Checkpoint(replace(config, tensor_parallel=1))
     builders = _RUNNERS if checkpoint.metadata.decoder_start_id is None else _ENCODER_DECODER_RUNNERS
     runners = [name for name in builders if config.backend != "generate" and config.runner in ("auto", name)]
     placement.log_faster_dtype(config.dtype, checkpoint.dtype, checkpoint.devices)
@@ -116,8 +130,29 @@ def _why_beams(checkpoint: Checkpoint, config: Config) -> str | None:
     return f"num_beams is {beams}" if beams > 1 and checkpoint.metadata.decoder_start_id is None else None
 
 
-def _build_torch(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
-    return (build_on_gpu if any(map(gpu.is_gpu, checkpoint.devices)) else build_torch)(checkpoint, config)
+def _build_torch(
+    checkpoint: Checkpoint, config: Config, candidate: Candidate | None = None
+) -> VerifiedRunner:
+    build = build_on_gpu if any(map(gpu.is_gpu, checkpoint.devices)) else build_torch
+    return build(candidate or candidate_of(checkpoint), config)
+
+
+def _start_sharded(checkpoint: Checkpoint, config: Config) -> StartedBackend:
+    if cause := _why_not_batching(checkpoint) or _why_beams(checkpoint, config):
+        raise UnsupportedError(cause)
+    if pooling := checkpoint.metadata.pooling:
+        check_settings(config, pooling.task)
+    devices = placement.rank_devices(next(iter(checkpoint.devices)), checkpoint.ranks)
+    candidate = ShardedCandidate(checkpoint, devices)
+    try:
+        candidate.open_ranks(config)
+        verified = _build_torch(checkpoint, config, candidate)
+        verified = replace(verified, title=f"{verified.title} in {len(devices)} ranks")
+        started = _start_batching(checkpoint, config, "torch", verified, [], candidate.followers)
+    except BaseException:
+        candidate.followers.close()
+        raise
+    return replace(started, execution=replace(started.execution, device=placement.device_names({*devices})))
 
 
 # Fastest first. Each has a check that reads no weights, and a builder.
@@ -129,7 +164,12 @@ _ENCODER_DECODER_RUNNERS = _RUNNERS | {"torch": (check_encoder_decoder, build_en
 
 
 def _start_batching(
-    checkpoint: Checkpoint, config: Config, name: str, verified: VerifiedRunner, refusals: list[str]
+    checkpoint: Checkpoint,
+    config: Config,
+    name: str,
+    verified: VerifiedRunner,
+    refusals: list[str],
+    followers: Followers = ALONE,
 ) -> StartedBackend:
     runner, capacity = verified.runner, verified.capacity
     log_capacity(capacity, runner.cache_spec)
@@ -160,7 +200,7 @@ def _start_batching(
     )
     # Without graphs the host is busy launching for most of a step, and running ahead would gain nothing.
     overlap = isinstance(runner, torch_runner.TorchRunner) and runner.graphs is not None
-    engine = Engine(runner, scheduler, partial(gpu.check_usable, verified.gpus), overlap)
+    engine = Engine(runner, scheduler, partial(gpu.check_usable, verified.gpus), overlap, followers)
     engine.start()
     return StartedBackend(engine, execution, checkpoint.metadata, runner, verified.served_adapter)
 

@@ -31,7 +31,7 @@ class Succession:
         self._config, self._info, self._registry = config, info, registry
         self._shape = metadata.shape
         self._parts = _parts(config, metadata, info) if self._shape else {}
-        self._resident_bytes: int = psutil.Process().memory_info().rss
+        self._resident_bytes: int = psutil.Process().memory_info().rss * (config.tensor_parallel or 1)
 
     def changes(self) -> list[str]:
         """What differs from the predecessor beside the weights. Raises if its callers could not be served."""
@@ -75,8 +75,9 @@ class Succession:
         """Both processes run side by side, and the new one takes what this one did."""
         gpus = list(filter(gpu.is_gpu, map(torch.device, self._info.execution.device.split(","))))
         for device in gpus:
-            held, free = gpu.held_bytes(device), gpu.free_bytes(device)
-            _check_fits(held, free, f"{device}; start the server with a lower --kv-cache-bytes")
+            if held := gpu.held_bytes(device):  # another rank's card is as full as this one's
+                place = f"{device}; start the server with a lower --kv-cache-bytes"
+                _check_fits(held, gpu.free_bytes(device), place)
         return_freed_memory()
         cache = 0 if gpus else self._config.kv_cache_bytes or 0  # a default cache adapts to what is free
         _check_fits(self._resident_bytes + cache, available_memory(), "the host")

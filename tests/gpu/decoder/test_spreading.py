@@ -86,7 +86,7 @@ def test_each_layer_finds_all_that_it_needs_on_its_own_device(monkeypatch, name,
         {p: LowRank(torch.ones(2, i), torch.zeros(o, 2)) for p, (o, i) in shapes.items()}
     )
     with torch.inference_mode():
-        logits = runner._logits(
+        logits = runner.forward(
             Batch.of([Span([5, 6], 0, [0], 1, adapter), Span([7], 0, [1], 1, state_slots=(2, 3))])
         )
     assert (logits.device, logits.shape) == (SECOND, (2, 260))

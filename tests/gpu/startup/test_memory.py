@@ -17,13 +17,13 @@ BLOCK_BYTES = 2 * 2 * 16 * 2 * 16 * 4  # layers, keys and values, tokens, heads,
 @pytest.fixture
 def batches(monkeypatch):
     """Each step so far, as its rows, its sequences and its longest context."""
-    seen, logits = [], TorchRunner._logits
+    seen, logits = [], TorchRunner.forward
 
     def noted(runner, batch):
         seen.append((len(batch.token_ids), len(batch.adapters), batch.positions.max() + 1))
         return logits(runner, batch)
 
-    monkeypatch.setattr(TorchRunner, "_logits", noted)
+    monkeypatch.setattr(TorchRunner, "forward", noted)
     return seen
 
 
@@ -41,14 +41,14 @@ def test_the_cache_is_sized_after_the_largest_step(checkpoints, monkeypatch, bat
 
 def test_a_context_whose_step_does_not_fit_is_halved_unless_it_was_asked_for(tmp_path, monkeypatch, caplog):
     save_random(tmp_path, "llama", max_position_embeddings=4096)
-    logits = TorchRunner._logits
+    logits = TorchRunner.forward
 
     def short_of_memory(runner, batch):
         if batch.positions.max() >= 1024:
             raise torch.OutOfMemoryError
         return logits(runner, batch)
 
-    monkeypatch.setattr(TorchRunner, "_logits", short_of_memory)
+    monkeypatch.setattr(TorchRunner, "forward", short_of_memory)
     with backend_for(tmp_path, *PLAIN, "--max-running", 2) as backend:
         assert backend.started.execution.context_tokens == 1024
     assert "trying a context of 1024" in caplog.text

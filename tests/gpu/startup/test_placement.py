@@ -1,13 +1,14 @@
 """The devices and the dtype that a model gets, on cards that the tests describe."""
 
 import logging
+from dataclasses import replace
 
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, modeling_utils
 
 from tests.gpu.support import raising
-from tests.support.devices import DEVICE
+from tests.support.devices import DEVICE, REAL_GPU
 from tests.support.engines import backend_for
 from tests.support.models.checkpoints import random_model
 from tests.support.models.families import random_family_model
@@ -16,6 +17,7 @@ from tests.support.models.tokenizers import byte_level
 from tokenwire_server.api.errors import StartupError
 from tokenwire_server.config.settings import Config
 from tokenwire_server.hf import checkpoint, placed
+from tokenwire_server.hf import saved as saved_models
 from tokenwire_server.hf.checkpoint import Checkpoint
 from tokenwire_server.models import gpu, placement
 
@@ -177,3 +179,27 @@ def test_transformers_reserves_no_one_block_for_all_weights(checkpoints, monkeyp
         AutoModelForCausalLM.from_pretrained(checkpoints["llama"], device_map=DEVICE)
     Checkpoint(Config(str(checkpoints["llama"]), backend="generate", device=DEVICE))
     assert modeling_utils.caching_allocator_warmup is warm_up
+
+
+@pytest.mark.skipif(REAL_GPU, reason="it stands a CPU in for each card")
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_model_that_no_one_card_holds_is_sharded_or_else_spread(
+    checkpoints, rank_threads, monkeypatch, caplog, ranks
+):
+    """Three cards cannot share the heads."""
+    plan, load = saved_models._plan, checkpoint.load_model
+
+    def on_device(saved, *more):
+        return load(replace(saved, plan=replace(saved.plan, devices="cpu")), *more)
+
+    def needing_all(loader, model_config, config):
+        own = plan(loader, model_config, replace(config, device="cpu"))
+        return replace(own, devices="auto") if config.device == "auto" else own
+
+    monkeypatch.setattr(saved_models, "_plan", needing_all)
+    monkeypatch.setattr(checkpoint, "load_model", on_device)
+    monkeypatch.setattr(checkpoint, "_FIRST_CARD", "cpu")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: ranks)
+    flags = ("--device", "auto", "--gpu-kernels", "off", "--max-context", 32)
+    with backend_for(checkpoints["llama"], *flags) as backend:
+        assert ("in 2 ranks" in backend.reason, "cards take turns" in caplog.text) == (ranks == 2, ranks == 3)

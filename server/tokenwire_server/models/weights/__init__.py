@@ -4,14 +4,16 @@ import logging
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tokenwire_server.api.errors import StartupError, UnsupportedError
 from tokenwire_server.config.resources import available_memory
 from tokenwire_server.models.weights.bnb import Quantized
+from tokenwire_server.models.weights.cuts import Cut
 from tokenwire_server.models.weights.fp8 import Fp8
 from tokenwire_server.models.weights.int4 import Int4
 from tokenwire_server.models.weights.mxfp4 import Mxfp4
@@ -34,6 +36,18 @@ class Entry:
     read: Callable[[], Weight]
     format: str = ""  # nf4, fp4, int8, int4, mxfp4 or fp8; empty for floats
     is_linear: bool = False  # a linear module's weight, and not a bare parameter
+    read_part: Callable[[Cut], Weight] | None = None  # if a cut's ascending indices can be read alone
+
+    def part(self, cut: Cut) -> "Entry":
+        def read() -> Weight:
+            if not self.read_part:
+                return cast(Weight, cut(self.read()))
+            ascending = np.sort(cut.indices)
+            weight = self.read_part(Cut(cut.axis, ascending))
+            order = ascending.searchsorted(cut.indices)
+            return weight if (ascending == cut.indices).all() else Cut(cut.axis, order)(weight)
+
+        return replace(self, shape=cut.of_shape(self.shape), read=read, read_part=None)
 
 
 @dataclass(frozen=True)
@@ -65,10 +79,12 @@ class Weights:
         return bias
 
     def converted(self, convert: Callable[[Any], Weight], chosen: Collection[Entry], **changes: Any) -> Self:
-        """Weights whose `chosen` entries go through `convert` as they are read, and get these fields."""
+        """Weights whose `chosen` entries go through the elementwise `convert`, and get these fields."""
 
         def converting(entry: Entry) -> Entry:
-            return replace(entry, read=lambda: convert(entry.read()), **changes)
+            whole, part = entry.read, entry.read_part
+            read_part = part and (lambda cut: convert(part(cut)))
+            return replace(entry, read=lambda: convert(whole()), read_part=read_part, **changes)
 
         return self.replaced({entry: converting(entry) for entry in chosen})
 
@@ -78,8 +94,8 @@ class Weights:
     def cast(self, dtype: torch.dtype) -> Self:
         """In another dtype. Tensors that the model keeps in float32 stay so."""
         chosen = {entry for entry in self.entries.values() if entry.dtype == self.dtype != dtype}
-        cast = self.converted(lambda w: w.to(dtype) if isinstance(w, Tensor) else w, chosen, dtype=dtype)
-        return replace(cast, dtype=dtype)
+        new = self.converted(lambda w: w.to(dtype) if isinstance(w, Tensor) else w, chosen, dtype=dtype)
+        return replace(new, dtype=dtype)
 
     def dequantized(self, *formats: str) -> Self:
         """With the entries of those formats as floats."""

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from tokenwire_server.models.weights import (
     moved,
     mxfp4,
 )
+from tokenwire_server.models.weights.cuts import OUTPUTS, Cut
 from tokenwire_server.models.weights.names import expert_names, saved_names
 from tokenwire_server.models.weights.safetensors import SavedTensor
 
@@ -83,7 +85,11 @@ class _Reader:
             return replace(entry, read=quantized, format=self._outline.format)
         if name in self.left or len(entry.shape) != 3:
             saved = self._floats(name, entry.shape, entry.dtype)
-            return replace(entry, read=lambda: saved.read().to(entry.dtype))
+            return replace(
+                entry,
+                read=lambda: saved.read().to(entry.dtype),
+                read_part=lambda cut: saved.read_part(cut).to(entry.dtype),
+            )
         count, outputs, inputs = entry.shape
         experts = expert_names(name, count)
         names = [f"{module}.weight" for modules in experts for module in modules]
@@ -94,7 +100,9 @@ class _Reader:
                 entry, read=lambda: fp8.stacked([read() for read in reads], entry.shape), format=fp8.KIND
             )
         parts = [self._floats(each, shape, entry.dtype) for each in names]
-        return replace(entry, read=partial(_stacked, entry, parts))
+        return replace(
+            entry, read=partial(_stacked, entry, parts), read_part=partial(_stacked_part, entry, parts)
+        )
 
     def _floats(self, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> SavedTensor:
         saved, outline = self.left.pop(name, None), self._outline
@@ -161,6 +169,15 @@ def _stacked(entry: Entry, parts: list[SavedTensor]) -> Tensor:
     for rows, part in zip(stack.view(len(parts), *parts[0].shape), parts, strict=True):
         rows.copy_(part.read())
     return stack
+
+
+def _stacked_part(entry: Entry, parts: list[SavedTensor], cut: Cut) -> Tensor:
+    """Each expert is saved as one matrix, or as two that each have half of its outputs."""
+    (height, _), each = parts[0].shape, len(parts) // entry.shape[0]
+    halves = [Cut(OUTPUTS, cut.indices[cut.indices // height == half] % height) for half in range(each)]
+    cuts = cycle(halves if cut.axis == OUTPUTS else [cut])
+    rows = torch.cat([part.read_part(own).to(entry.dtype) for part, own in zip(parts, cuts, strict=False)])
+    return rows.view(cut.of_shape(entry.shape))
 
 
 def _four_bit(name: str, entry: Entry, codes: Tensor, parts: dict[str, Tensor]) -> Weight:

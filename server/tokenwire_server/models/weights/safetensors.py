@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from tokenwire_server.api.errors import LoadError
+from tokenwire_server.models.weights.cuts import Cut
 
 _DTYPES = {
     **{"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F64": torch.float64},
@@ -41,17 +42,30 @@ class SavedTensor:
         return _DTYPES.get(self.type_name)
 
     def read(self) -> Tensor:
-        dtype, size = _DTYPES[self.type_name], self.end - self.start
-        if math.prod(self.shape) * dtype.itemsize != size:
+        return self._read([range(self.end - self.start)], self.shape)
+
+    def read_part(self, cut: Cut) -> Tensor:
+        """Reads no other bytes."""
+        length, *inner = self.shape[cut.axis :]
+        step, runs = math.prod(inner) * _DTYPES[self.type_name].itemsize, cut.runs()
+        starts = range(0, math.prod(self.shape[: cut.axis]) * length, length)
+        spans = (range((at + run.start) * step, (at + run.stop) * step) for at in starts for run in runs)
+        return self._read(spans, cut.of_shape(self.shape))
+
+    def _read(self, spans: Iterable[range], shape: tuple[int, ...]) -> Tensor:
+        dtype = _DTYPES[self.type_name]
+        if math.prod(self.shape) * dtype.itemsize != self.end - self.start:
             raise LoadError(f"{self.name} in {self.path} has too many or too few bytes for its shape")
-        data = np.empty(size, np.uint8)  # numpy asks for huge pages, which halves the time of a read
+        # numpy asks for huge pages, which halves the time of a read.
+        data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
         rest = data.data
         with self.path.open("rb", buffering=0) as file:
-            while rest:  # one call reads at most 2 GiB
-                if not (count := os.preadv(file.fileno(), [rest], self.end - len(rest))):
-                    raise changed_error(self.path)
-                rest = rest[count:]
-        return torch.from_numpy(data).view(dtype).view(self.shape)
+            for span in spans:
+                while span:  # one call reads at most 2 GiB
+                    if not (count := os.preadv(file.fileno(), [rest[: len(span)]], self.start + span.start)):
+                        raise changed_error(self.path)
+                    rest, span = rest[count:], span[count:]
+        return torch.from_numpy(data).view(dtype).view(shape)
 
 
 def saved_tensors(paths: Iterable[Path]) -> list[SavedTensor]:

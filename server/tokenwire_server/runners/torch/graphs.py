@@ -7,7 +7,7 @@ takes a decode bucket, in which every row may have logits, as a draft's must. A 
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, product
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from tokenwire_server.runners.torch.adapters import PlacedAdapter
 from tokenwire_server.runners.torch.cache import PagedCache
 from tokenwire_server.runners.torch.graph_inputs import Bucket, GraphInputs
 from tokenwire_server.runners.torch.kernels.context import KernelContext
+from tokenwire_server.runners.torch.parallel.followers import Followers
 from tokenwire_server.runners.torch.sampling import DeviceSampler
 
 # With more sequences, a step takes longer on the device than its launches take in Python.
@@ -53,12 +54,14 @@ class StepGraphs:
         new_context: Callable[[Batch], KernelContext],
         cache: PagedCache,
         sampler: DeviceSampler,
+        followers: Followers,
         largest: Bucket,
         context_tokens: int,
         adapters: Collection[PlacedAdapter | None],
     ) -> None:
         """`adapters` cover every layer that a later adapter may change. A None adds graphs without LoRA."""
         self._forward, self._new_context, self._sampler = forward, new_context, sampler
+        self._followers = followers
         self._device = device = sampler.tokens.device
         self._variants = {adapter is not None for adapter in adapters}
         self._adapted_paths = {path for adapter in filter(None, adapters) for path in adapter.updates}
@@ -83,9 +86,10 @@ class StepGraphs:
         recorder, before = gpu.GraphRecorder(self._device), dict(self._replays)
         self._inputs.clear()  # a capture also runs the step
         try:
-            for bucket in reversed(buckets):  # the smaller ones then fit in the memory of the largest
-                for adapted in self._variants:
-                    self._replays[bucket, adapted] = recorder.record(partial(self._work, bucket, adapted))
+            with self._followers.repeating("capture", buckets):
+                # The smaller ones then fit in the memory of the largest. All ranks take the same order.
+                for key in product(reversed(buckets), sorted(self._variants)):
+                    self._replays[key] = recorder.record(partial(self._work, *key))
             check()
         except Exception:
             self._replays = before  # which frees the recorder's pool
@@ -108,8 +112,8 @@ class StepGraphs:
             and self._adapted_paths.issuperset(step.adapted_paths)
         ):
             return None
-        self._inputs.fill(bucket, step)
-        with gpu.selected(self._device):
+        with self._followers.repeating("replay", bucket, batch), gpu.selected(self._device):
+            self._inputs.fill(bucket, step)
             replay()
         return self._logits[: len(batch.logit_rows)]
 

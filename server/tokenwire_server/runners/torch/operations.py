@@ -3,6 +3,7 @@
 Each computes in float32, and gives the dtype of its input.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,8 +18,12 @@ from tokenwire_server.models.spec import Activation, ClampedSwiglu
 class RmsNorm:
     weight: Tensor  # float32, with any offset added
     epsilon: float
+    over_ranks: Callable[[Tensor], Tensor] | None = None  # averages mean squares, if ranks share a row
 
     def __call__(self, x: Tensor) -> Tensor:
+        if self.over_ranks:
+            squares = self.over_ranks(x.float().square().mean(-1, keepdim=True))
+            return (x * (squares + self.epsilon).rsqrt() * self.weight).to(x.dtype)
         return rms_norm(x.float(), self.weight.shape, self.weight, self.epsilon).to(x.dtype)
 
 

@@ -8,12 +8,12 @@ from torch import Tensor
 from tokenwire_server.engine.batch import Batch, Span, blocks_for
 from tokenwire_server.runners.torch.cache import PagedCache
 from tokenwire_server.runners.torch.context import ForwardContext
-from tokenwire_server.runners.torch.decoder import Decoder
 from tokenwire_server.runners.torch.operations import Residual
+from tokenwire_server.runners.torch.runner import TorchModel
 
 
 @torch.inference_mode()
-def largest_activation(decoder: Decoder, tokens: Sequence[int]) -> float:
+def largest_activation(decoder: TorchModel, tokens: Sequence[int]) -> float:
     """The largest magnitude in the residual stream and linear layers' inputs and outputs, or NaN."""
     peaks: list[Tensor] = []
 

@@ -16,6 +16,7 @@ from tokenwire_server.models.lora.low_rank import BaseLayer, Updates
 from tokenwire_server.runners.torch.adapters import AdapterRoom, PlacedAdapter
 from tokenwire_server.runners.torch.cache import KVLayer, PagedCache
 from tokenwire_server.runners.torch.context import ForwardContext
+from tokenwire_server.runners.torch.parallel.followers import ALONE, Followers
 from tokenwire_server.runners.torch.sampling import DeviceSampler
 
 if TYPE_CHECKING:
@@ -55,7 +56,8 @@ def _block_bytes(layer: KVLayer) -> int:
 class TorchRunner:
     """A Runner for any device. It computes in plain torch until `use_kernels`."""
 
-    def __init__(self, model: TorchModel) -> None:
+    def __init__(self, model: TorchModel, followers: Followers = ALONE) -> None:
+        self.followers = followers
         self._model, self._device, self.devices = model, model.device, model.devices
         self._new_context: Callable[[Batch], ForwardContext] = ForwardContext
         self.adapter_room = AdapterRoom()
@@ -69,11 +71,15 @@ class TorchRunner:
 
     @property
     def cache_spec(self) -> KVCacheSpec:
-        block_bytes, state_bytes = self.block_bytes_by_device().total(), self.state_bytes_by_device().total()
+        """Over all ranks, which each hold as much."""
+        ranks, sizes = 1 + self.followers.count, (self.block_bytes_by_device(), self.state_bytes_by_device())
+        block_bytes, state_bytes = (ranks * each.total() for each in sizes)
         if len(self.devices) > 1:  # each card has its own mix of layers, and no one split would suit them all
             return KVCacheSpec(block_bytes, state_bytes=state_bytes)
         windows = self._cache.windows
-        window_bytes = sum(_block_bytes(layer) for n, layer in self._cache.layers.items() if windows[n])
+        window_bytes = ranks * sum(
+            _block_bytes(layer) for n, layer in self._cache.layers.items() if windows[n]
+        )
         window = max(filter(None, windows.values()), default=0)
         return KVCacheSpec(block_bytes - window_bytes, window_bytes, window, state_bytes)
 
@@ -93,7 +99,9 @@ class TorchRunner:
         return self._model.layers()
 
     def prepare(self, updates: Updates) -> PlacedAdapter:
-        return self.adapter_room.place(updates, self._model.place)
+        adapter = self.adapter_room.place(updates, self._model.place)
+        self.followers.place(adapter, updates)
+        return adapter
 
     @torch.inference_mode()
     def use_kernels(self, context_tokens: int, vocabulary_size: int | None) -> None:
@@ -108,7 +116,8 @@ class TorchRunner:
         numbers = {path: number for number, path in enumerate(self.layers())}
         test = SelfTest(numbers, context_tokens)
         rows = torch.arange(len(test.batch.token_ids), device=self._device)
-        logits = self._forward(torch.zeros_like(rows), rows, test, rows)
+        with self.followers.repeating("use_kernels", context_tokens):
+            logits = self._forward(torch.zeros_like(rows), rows, test, rows)
         self._new_context = partial(KernelContext, layer_numbers=numbers)
         if vocabulary_size:
             sampling.self_test(logits.shape[1], vocabulary_size, logits.device)
@@ -127,25 +136,28 @@ class TorchRunner:
         self.sampler.reserve(largest.tokens + _SPARE_TOKENS, self._device)
         self.sampler.is_captured = True
         new_context = cast("Callable[[Batch], KernelContext]", self._new_context)
-        return StepGraphs(
-            self._forward, new_context, self._cache, self.sampler, largest, context_tokens, adapters
-        )
+        parts = self._forward, new_context, self._cache, self.sampler, self.followers
+        with self.followers.repeating("new_graphs", largest, context_tokens, adapters):
+            return StepGraphs(*parts, largest, context_tokens, adapters)
 
     @torch.inference_mode()
     def allocate(self, block_count: int, state_count: int = 2, window_count: int = 0) -> None:
         self.graphs, self._cache = None, PagedCache(block_count, state_count, window_count or block_count)
-        self._logits(Batch.of([Span([0], 0, [0], 1)]))  # a forward pass creates the layers' tensors
+        with self.followers.repeating("allocate", block_count, state_count, window_count):
+            self.forward(Batch.of([Span([0], 0, [0], 1)]))  # which creates the layers' tensors
 
     @torch.inference_mode()
     def run(self, batch: Batch) -> StepLogits:
         if self.graphs and not batch.images and (logits := self.graphs.run(batch)) is not None:
             return self.sampler.logits_of(logits, batch.draws, is_drawn=True)
-        logits = self._logits(batch)
+        logits = self.forward(batch)
         if not gpu.is_gpu(self._device):
             return HostLogits(logits.cpu().numpy(), batch.draws)
         return self.sampler.logits_of(logits, batch.draws, is_drawn=False)
 
-    def _logits(self, batch: Batch) -> Tensor:
+    @torch.inference_mode()
+    def forward(self, batch: Batch) -> Tensor:
+        """A step's logits, launch by launch."""
         images, ropes = batch.images, batch.rope_positions
         if images and len(images.pair_axes):
             ropes = np.vstack([ropes, images.rope_axes])
@@ -155,7 +167,9 @@ class TorchRunner:
         if batch.token_ids.min() < 0:
             token_ids = self.sampler.fill_placeholders(token_ids)
         rows = batch.logit_rows.astype(np.int64) if len(batch.logit_rows) else np.zeros(1, np.int64)
-        logits = self._forward(token_ids, positions, self._new_context(batch), gpu.upload(rows, self._device))
+        context, kept_rows = self._new_context(batch), gpu.upload(rows, self._device)
+        with self.followers.repeating("forward", batch):
+            logits = self._forward(token_ids, positions, context, kept_rows)
         return logits[: len(batch.logit_rows)].float()
 
     def _forward(

@@ -57,7 +57,10 @@ def _free_blocks(runner: TorchRunner) -> int:
     parts, spec = runner.block_bytes_by_device(), runner.cache_spec
     for device, size in runner.state_bytes_by_device().items():  # any of the memory may go to states
         parts[device] = max(parts[device], -(-size * spec.block_bytes // spec.state_bytes))
-    return min(gpu.free_bytes(device) // size for device, size in parts.items())
+    on_other_ranks = runner.followers.ask("free_bytes")
+    return min(
+        free // size for device, size in parts.items() for free in (gpu.free_bytes(device), *on_other_ranks)
+    )
 
 
 def _reach(runner: TorchRunner, blocks: int) -> int:

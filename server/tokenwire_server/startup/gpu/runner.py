@@ -10,7 +10,6 @@ import torch
 
 from tokenwire_server.api.errors import DeviceLostError, StartupError, UnsupportedError, cause_of
 from tokenwire_server.config.settings import Config
-from tokenwire_server.hf.checkpoint import Checkpoint
 from tokenwire_server.hf.lora.opening import open_adapter
 from tokenwire_server.models import gpu
 from tokenwire_server.models.files.source import Source
@@ -19,7 +18,7 @@ from tokenwire_server.prompts.vocabulary import size_of
 from tokenwire_server.runners.torch.adapters import AdapterRoom
 from tokenwire_server.runners.torch.mtp import TorchHead
 from tokenwire_server.runners.torch.runner import TorchRunner
-from tokenwire_server.startup.candidates import Candidate, candidate_of
+from tokenwire_server.startup.candidates import Candidate
 from tokenwire_server.startup.capacity import Capacity
 from tokenwire_server.startup.comparison import Comparison, Expected
 from tokenwire_server.startup.draft import Draft, load_head
@@ -36,9 +35,8 @@ _PROBE_RANK = 8
 _PROBE_BODY, _PROBE_HEAD = 0.03, 2.0
 
 
-def build_on_gpu(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
-    with _stopping_if_lost(checkpoint.devices, "--backend generate"):
-        candidate = candidate_of(checkpoint)
+def build_on_gpu(candidate: Candidate, config: Config) -> VerifiedRunner:
+    with _stopping_if_lost(candidate.checkpoint.devices, "--backend generate"):
         use_float16_if_safe(candidate, config.dtype)
         return _build_with_fallback(candidate, config)
 
@@ -105,7 +103,7 @@ def _start(
         raise UnsupportedError("the card is older than Ampere")
 
     def new_runner(whole: bool) -> TorchRunner:
-        runner = TorchRunner(candidate.torch_model(use_kernels, whole))
+        runner = candidate.new_runner(use_kernels, whole)
         if use_kernels:
             runner.use_kernels(
                 context, None if metadata.pooling else size_of(metadata.tokenizer, metadata.vocabulary_rows)
@@ -119,11 +117,11 @@ def _start(
     new_head = partial(TorchHead, runner, kernel_context=context if use_kernels else 0)
     draft = load_head(config, candidate.checkpoint, candidate.dtype, new_head)
     room, context = room_for_cache(runner, config, context, placed[-1], candidate.checkpoint.memory_advice)
-    cache_room = max(0, room - _named_bytes(config))
+    cache_room = max(0, room - _named_bytes(config) * candidate.checkpoint.ranks)
     capacity, draft = allocate(runner, draft, config, context, metadata, cache_room)
     spec = draft.added_to(runner.cache_spec) if draft else runner.cache_spec
     taken = capacity.kv_bytes(spec) + capacity.state_count * spec.state_bytes
-    runner.adapter_room = AdapterRoom(room * (1 - _SPARE_FRACTION) - taken)
+    runner.adapter_room = AdapterRoom((room * (1 - _SPARE_FRACTION) - taken) / candidate.checkpoint.ranks)
     return runner, comparison, capacity, draft
 
 
@@ -164,6 +162,8 @@ def _stopping_if_lost(gpus: Collection[torch.device], remedy: str) -> Iterator[N
         yield
     except StartupError:
         raise
+    except DeviceLostError as lost:  # the ranks are out of step
+        raise StartupError(f"{lost}; try {remedy}") from lost
     except Exception:
         try:
             gpu.check_usable(gpus)

@@ -4,6 +4,7 @@ A step's tokens are the rows of one tensor. The forward context decides whether 
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from torch import Tensor
@@ -142,10 +143,11 @@ class Decoder:
 class _Embedding:
     def __init__(self, spec: parts.Embedding, load: Loader) -> None:
         self.table, self._scale = load.table(spec.path), spec.scale
+        self._look_up = partial(load.look_up, spec.path)
         self._norm: RmsNorm | None = load.norm(spec.norm, self.table.device)
 
     def __call__(self, token_ids: Tensor, context: ForwardContext) -> Tensor:
-        rows = self.table.index_select(0, token_ids.to(self.table.device))
+        rows = self._look_up(self.table, token_ids.to(self.table.device))
         return context.norm(self._norm, rows if self._scale == 1 else rows * self._scale)
 
 

@@ -23,7 +23,7 @@ class Attention:
         self.device = device = self._inputs.device
         norms = [spec.query_norm, *((kv.key_norm, kv.value_norm) if self._stores else (None, None))]
         # OLMo 3 norms all heads together, which the rotation cannot do head by head.
-        by_head = [norm if norm and norm.size == spec.head_size else None for norm in norms]
+        by_head = [norm if norm and norm.size * norm.ranks == spec.head_size else None for norm in norms]
         self._whole_norms = [
             load.norm(None if own else n, device) for n, own in zip(norms, by_head, strict=True)
         ]

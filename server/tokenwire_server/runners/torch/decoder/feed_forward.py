@@ -80,7 +80,7 @@ class Experts:
     def __init__(self, spec: parts.Experts, load: Loader) -> None:
         self._spec, self._router = spec, _Router(spec.router, load)
         self._gate_up, self._down = _Stack(spec.routed.gate, load), _Stack(spec.routed.down, load)
-        self.device = self._down.device
+        self.device, self._combine = self._down.device, load.combine(spec.routed.down.path)
         self._shared = Mlp(spec.shared, load) if spec.shared else None
         self._shared_gate = load.projection(spec.shared_gate) if spec.shared_gate else None
         self._router_norm, self._input_norm, self._routed_norm, self._shared_norm = (
@@ -98,6 +98,8 @@ class Experts:
         inner = context.activate(mlp.activation, outputs_of(mlp.gate, inner), up)
         each = self._down(inner, experts, routing, context).unflatten(0, experts.shape)
         routed: Tensor = (each * weights[..., None]).sum(dim=0).to(x.dtype)
+        if self._combine:
+            routed = self._combine(routed)
         if not self._shared:
             return routed
         shared = context.norm(self._shared_norm, self._shared(x, hidden, step))

@@ -1,6 +1,6 @@
 """Linear layers: a weight in any format, a bias, and each row's adapter."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -60,6 +60,7 @@ class Projection:
     parts: Sequence[Linear]
     products: Sequence[tuple[Product, Mapping[str, slice]]]  # each with its modules' columns, by path
     is_head: bool = False
+    combine: Callable[[Tensor], Tensor] | None = None  # see Loader
 
     @property
     def device(self) -> torch.device:
@@ -72,7 +73,8 @@ class Projection:
             outputs |= {path: y[:, own] for path, own in columns.items()}
             if adapted := {path: outputs[path] for path in columns if path in context.adapted_paths}:
                 context.adapt(adapted, x, self.is_head)
-        return [outputs_of(part, outputs[part.path]) for part in self.parts]
+        own_outputs = [outputs_of(part, outputs[part.path]) for part in self.parts]
+        return [*map(self.combine, own_outputs)] if self.combine else own_outputs
 
 
 def outputs_of(part: Linear, y: Tensor) -> Tensor:

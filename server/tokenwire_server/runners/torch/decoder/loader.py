@@ -47,6 +47,13 @@ class Loader:
         table = self._tables[self.weights.entry(path)] = self.weights.floats(path)
         return table
 
+    def look_up(self, path: str, table: Tensor, token_ids: Tensor) -> Tensor:
+        return table.index_select(0, token_ids)
+
+    def combine(self, path: str) -> Callable[[Tensor], Tensor] | None:
+        """In a shard, what makes that layer's whole output from each rank's."""
+        return None
+
     def norm(self, norm: Norm | None, device: torch.device) -> RmsNorm | None:
         if not norm:
             return None
@@ -71,7 +78,7 @@ class Loader:
             products = [self._product(paths, whole, self._joined_bias(paths, biases))]
         else:
             products = [self._product([p], m, b) for p, m, b in zip(paths, matrices, biases, strict=True)]
-        return Projection(parts, products, is_head)
+        return Projection(parts, products, is_head, self.combine(parts[0].path))
 
     def stack(self, spec: Linear) -> StackProduct:
         """The product of a linear layer that each expert has."""

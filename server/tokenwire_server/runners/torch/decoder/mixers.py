@@ -47,6 +47,7 @@ class Recurrence:
         self._skip = floats(spec.skip.path).float()[:, None] if isinstance(spec, parts.Mamba2) else None
         norm = load.norm(spec.norm, self.device)
         assert norm
+        self._over_ranks = norm if norm.over_ranks else None
         self._norm_weight = norm.weight.view(spec.norm.groups, spec.norm.size)
 
     def __call__(self, x: Tensor, hidden: Tensor, step: Step) -> Tensor:
@@ -78,6 +79,8 @@ class Recurrence:
         return heads.repeat_interleave(spec.heads // spec.key_heads, dim=1)
 
     def _norm(self, rows: Tensor) -> Tensor:
+        if self._over_ranks:
+            return self._over_ranks(rows)
         norm = self._spec.norm
         normed = rms_norm(rows.reshape(len(rows), -1, norm.size), [norm.size], eps=norm.epsilon)
         return (normed * self._norm_weight).flatten(1)

@@ -104,7 +104,9 @@ class KernelContext(ForwardContext):
             lora.apply(x, dict(numbered[first : first + lora.MOST_LAYERS]), tiles, self.most_rank, experts)
 
     def norm(self, norm: RmsNorm | None, x: Tensor) -> Tensor:
-        return add_and_norm(Residual(None, 1, 1, norm), x, None)[1] if norm else x
+        if not norm or norm.over_ranks:
+            return super().norm(norm, x)
+        return add_and_norm(Residual(None, 1, 1, norm), x, None)[1]
 
     def add_and_norm(self, residual: Residual, hidden: Tensor, branch: Tensor) -> tuple[Tensor, Tensor]:
         return add_and_norm(residual, hidden, branch)

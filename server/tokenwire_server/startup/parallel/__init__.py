@@ -1,0 +1,1 @@
+"""Starts the ranks of --tensor-parallel, and keeps them in step."""
