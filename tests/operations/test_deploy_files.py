@@ -36,7 +36,7 @@ def rendered(overlay):
 
 
 @needs("kubectl")
-@pytest.mark.parametrize("overlay", ["cpu", "gpu"])
+@pytest.mark.parametrize("overlay", ["cpu", "gpu", "tensor-parallel"])
 def test_the_manifests_fit_the_kubernetes_schemas(overlay):
     resources = rendered(overlay)
     assert len(resources) == 5
@@ -48,7 +48,7 @@ def test_the_manifests_fit_the_kubernetes_schemas(overlay):
 
 
 @needs("kubectl")
-@pytest.mark.parametrize("overlay", ["cpu", "gpu"])
+@pytest.mark.parametrize("overlay", ["cpu", "gpu", "tensor-parallel"])
 def test_the_manifests_agree_with_the_config_that_they_mount(overlay, tmp_path):
     resources = rendered(overlay)
     template = resources["Deployment"]["spec"]["template"]
@@ -76,7 +76,7 @@ def test_the_manifests_agree_with_the_config_that_they_mount(overlay, tmp_path):
 
 
 @needs("kubectl")
-@pytest.mark.parametrize("overlay", ["cpu", "gpu"])
+@pytest.mark.parametrize("overlay", ["cpu", "gpu", "tensor-parallel"])
 def test_a_pod_outlasts_a_busy_node_and_never_blocks_its_drain(overlay):
     resources = rendered(overlay)
     (container,) = resources["Deployment"]["spec"]["template"]["spec"]["containers"]
