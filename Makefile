@@ -30,7 +30,7 @@ TS_MISSING := $(call missing,npm)
 
 .PHONY: help run test test-families test-hybrid test-kernels soak lint format bench bench-paths bench-adapters bench-memory clean
 .PHONY: test-clients test-gpu test-gpu-kernels test-image test-versions gpu-kit gpu-check test-gpu-check test-gpu-kit
-.PHONY: test-tasks bench-features bench-rollouts bench-real-work
+.PHONY: test-ray test-kubernetes bench-ray test-tasks bench-features bench-rollouts bench-real-work
 .PHONY: bench-engine stubs stubs-python check-stubs check-breaking baseline example-go example-ts
 
 help: ## list these targets
@@ -53,6 +53,12 @@ test-clients: .build/kernels/.ready .build/clients/.ready .build/codex/.ready ##
 
 test-tasks: .build/kernels/.ready .build/references/.ready ## check Classify, Embed and `tokenwire eval` against their libraries
 	PYTHONPATH=$(CURDIR)/.build/references $(PYTEST) --dist loadfile tests/tasks $(ARGS)
+
+test-ray: .build/kernels/.ready .venv/.ray ## check Ray Data and Ray Serve on two nodes, each in a network namespace
+	scripts/isolate $(BIN)/pytest tests/ray $(ARGS)
+
+test-kubernetes: .venv/.dev ## apply the manifests to an API server; needs etcd, kube-apiserver and kubectl
+	scripts/isolate $(BIN)/pytest tests/kubernetes $(ARGS)
 
 test-kernels: ## check the NEON and AVX-512 kernels under emulation; see tests/kernels/run
 	tests/kernels/run
@@ -151,6 +157,10 @@ bench-engine: .venv/.dev ## measure the Python around a model, beside the commit
 bench-rollouts: .venv/.dev ## train BENCH_MODEL with GRPO, and measure its rollouts beside TRL's own generate
 	HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python -m benchmarks.rollouts --model "$(BENCH_MODEL)" $(ARGS)
 
+bench-ray: .venv/.ray ## measure Ray Data on one node and on two, and Ray Serve beside direct gRPC
+	$(BIN)/hf download --quiet "$(BENCH_MODEL)" --exclude 'onnx/*' --exclude 'runs/*'
+	scripts/isolate $(BIN)/python -m benchmarks.ray_cluster --model "$(BENCH_MODEL)" $(ARGS)
+
 bench-memory: .venv/.server ## measure start-up and peak memory for a random 8B QLoRA; needs 6 GB of disk
 	$(BIN)/python -m benchmarks.memory $(ARGS)
 
@@ -170,6 +180,10 @@ clean: ## remove the environments and build products
 
 .venv/.dev: .venv/.server
 	$(BIN)/pip install -q -e '.[server,otel,dev]'
+	@touch $@
+
+.venv/.ray: .venv/.server
+	$(BIN)/pip install -q -e '.[server,ray]'
 	@touch $@
 
 .venv/.bench: .venv/.server

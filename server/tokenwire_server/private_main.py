@@ -68,6 +68,9 @@ def main() -> NoReturn:
             "admin_key_file": _key_file(admin_file, admin_key),
             **dict.fromkeys(_UNSET),
         }
+        if "api_key_file" in settings:  # the owner's client then calls with its admin key
+            del private["api_key_file"]
+            api_key = admin_key
         if taken := settings.keys() & private.keys():
             report(error=f"a private server takes no {min(taken)}; for that, run tokenwire-server")
             sys.exit(1)

@@ -61,6 +61,11 @@ def read_batch(source: str, format_name: str | None, encoding: str | None, colum
     return BatchInput(hashlib.sha256(data).hexdigest(), format_name, rows, columns)
 
 
+def rows_of(records: Iterable[Any], columns: Columns) -> list[Row]:
+    """The rows of a table that is already in memory."""
+    return [_in_shape(row, columns) for row in _record_rows(enumerate(records, 1), columns, "column")]
+
+
 def _read_bytes(source: str) -> bytes:
     if source == "-" and (sys.stdin is None or sys.stdin.isatty()):
         raise ValueError("nothing is piped to it")

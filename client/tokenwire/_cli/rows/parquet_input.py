@@ -21,15 +21,19 @@ def parquet_records(data: bytes, max_bytes: int) -> Iterator[dict[str, Any]]:
         names = file.schema_arrow.names
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"the column {repeated[0]!r} appears twice")
-        names = [name for name in names if not _PANDAS_INDEX.fullmatch(name)]
         size = 0
         for batch in file.iter_batches(_ROWS_AT_ONCE):
             if (size := size + batch.nbytes) > max_bytes:
                 raise ValueError(f"it unpacks to more than {max_bytes:,} bytes; split it")
-            for values in zip(*(_values(batch[name]) for name in names), strict=True):
-                yield dict(zip(names, values, strict=True))
+            yield from table_records(batch)
     except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(f"it is not a whole Parquet file ({error})") from None
+
+
+def table_records(table: Any) -> Iterator[dict[str, Any]]:
+    names = [name for name in table.column_names if not _PANDAS_INDEX.fullmatch(name)]
+    for values in zip(*(_values(table[name]) for name in names), strict=True):
+        yield dict(zip(names, values, strict=True))
 
 
 def _values(column: Any) -> list[Any]:

@@ -1,0 +1,1 @@
+"""Ray on two nodes of one core each, on one machine."""
