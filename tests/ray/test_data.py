@@ -105,3 +105,15 @@ def test_two_nodes_give_the_bits_of_one_server_and_lose_no_row_when_one_is_kille
                 node.kill()
     assert len(results) == ROWS
     assert {row["id"]: bits(row["logprobs"]) for row in results} == expected
+
+
+def test_a_server_that_dies_is_replaced_and_held_out_replies_are_kept(nodes, checkpoints):
+    chat = [{"role": "user", "content": "Hi"}]
+    rows = [{"id": n, "messages": [*chat, {"role": "assistant", "content": str(n)}]} for n in range(2000)]
+    results = []
+    for row in answered(rows, checkpoints["llama"], hold_out=True, keep=[], **OPTIONS).iter_rows():
+        if not results:
+            (server,) = servers()
+            server.kill()
+        results.append((row["id"], json.loads(row["held_out_json"])["content"], row["error"]))
+    assert sorted(results) == [(n, str(n), "") for n in range(len(rows))]

@@ -44,6 +44,8 @@ def deployment(
     """
     if not api_key_file:
         raise ValueError("api_key_file is required: Ray's gRPC proxy listens on every interface")
+    if "http_listen" in settings:
+        raise ValueError("http_listen does not apply: Ray's `http_options` set the address")
     scaling = {"min_replicas": 1, "max_replicas": 8, "target_ongoing_requests": max_running}
     shared = {"graceful_shutdown_timeout_s": _DRAIN_SECONDS, "logging_config": {"enable_access_log": False}}
     replicas = serve.deployment(

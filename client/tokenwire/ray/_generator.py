@@ -10,7 +10,7 @@ from typing import Any, Unpack, get_args, get_origin, get_type_hints
 
 import pyarrow as pa
 
-from tokenwire import GenerateOptions, Reply
+from tokenwire import GenerateOptions, Reply, TokenwireError
 from tokenwire._cli.commands.batch.calls import Caller
 from tokenwire._cli.commands.batch.table import Table
 from tokenwire._cli.commands.batch.tasks import Generation, Job, Result
@@ -20,7 +20,7 @@ from tokenwire._cli.rows.row import EVERY_COLUMN, Columns, Defaults, Row, normal
 from tokenwire._cli.terminal.json_output import json_text
 from tokenwire._many.ordered import run_in_order
 from tokenwire._wire.requests import generate_request
-from tokenwire.ray._placement import Source, serve_in_actor
+from tokenwire.ray._placement import Source, end_with_server, serve_in_actor
 
 _SCALARS = {str: pa.string(), int: pa.int64(), float: pa.float64(), bytes: pa.list_(pa.int64())}
 
@@ -79,6 +79,9 @@ class Generator:
         table = Table([{}], 1, Generation.columns, ())
         lines = [table.line({}, answer) for answer in asyncio.run(self._answer(rows))]
         results = pa.Table.from_pylist(json.loads(json_text(lines)), _ANSWER)
+        if self._defaults.hold_out:
+            held_out = [json_text(self._defaults.final_reply(row)) for row in rows]
+            results = results.add_column(0, "held_out_json", pa.array(held_out, pa.string()))
         names = {normal_name(name): name for name in batch.column_names}
         own_id, _ = names.pop("id", None), names.pop("cache_salt", None)  # a salt is a secret
         if kept := [saved for name, saved in names.items() if self._defaults.columns.keeps(name)]:
@@ -90,7 +93,11 @@ class Generator:
         async with self._server.as_async() as client:
             caller = Caller(client, Generation(self._defaults), wait_seconds=0)
             groups = ([Job(self._checked(row))] for row in rows)
-            await run_in_order(groups, caller.answer, self._concurrency, answers.extend)
+            try:
+                await run_in_order(groups, caller.answer, self._concurrency, answers.extend)
+            except TokenwireError:
+                await end_with_server(client)
+                raise
         return answers
 
     def _checked(self, row: Row) -> Row:

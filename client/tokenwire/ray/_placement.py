@@ -1,8 +1,9 @@
-"""Fits a private server to the CPUs and cards that Ray has given its actor."""
+"""A private server in a Ray actor: it has the actor's CPUs and cards, and they end together."""
 
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -21,3 +22,11 @@ def serve_in_actor(model: Source, settings: Mapping[str, Any]) -> "tokenwire.Pri
         "tensor_parallel": cards if cards > 1 else None,
     }
     return tokenwire.serve(model, **{**own, **settings})
+
+
+async def end_with_server(client: "tokenwire.AsyncClient") -> None:
+    """Ray replaces a dead actor and sends its work elsewhere, but does neither for an exception."""
+    with suppress(tokenwire.UnavailableError):
+        if await client.health("liveness"):
+            return
+    os._exit(1)

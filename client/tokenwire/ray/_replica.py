@@ -1,6 +1,5 @@
 """A Ray Serve replica: a private server, to which it relays calls as they are, with their callers' keys."""
 
-import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import aiohttp
 import grpc
 from yarl import URL
 
-from tokenwire.ray._placement import Source, serve_in_actor
+from tokenwire.ray._placement import Source, end_with_server, serve_in_actor
 
 Pairs = Sequence[tuple[str, Any]]
 _HOP_HEADERS = {"connection", "content-length", "date", "expect", "host", "server", "transfer-encoding"}
@@ -45,10 +44,8 @@ class Replica:
         return aiohttp.ClientSession(connector=connector, timeout=timeout)
 
     async def check_health(self) -> None:
-        """The replica ends with its server, since Ray then stops routing to it at once."""
         async with self._server.as_async() as client:
-            if not await client.health("liveness"):
-                os._exit(1)
+            await end_with_server(client)
 
     async def relay_grpc(
         self, method: str, request: bytes, metadata: Pairs

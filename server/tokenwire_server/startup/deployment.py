@@ -32,7 +32,7 @@ _COPIES_OF_A_PROMPT = 6
 
 
 def deploy(config: Config) -> Deployment:
-    torch.set_num_threads(max(1, (config.threads or compute_threads()) // (config.tensor_parallel or 1)))
+    torch.set_num_threads(config.threads or compute_threads())
     started = start_backend(config)
     gc.collect()  # frees any transformers model that a runner has replaced
     return_freed_memory()
@@ -50,7 +50,7 @@ def deploy(config: Config) -> Deployment:
         end_compute_threads()
         _warm_up(started.backend, registry.preparer(""))
         info = _info(started, registry.preparer(""), config)
-        succession = Succession(config, started.metadata, info, registry)
+        succession = Succession(config, started.metadata, info, registry, started.ranks)
         changes = succession.changes()
     except BaseException:
         started.backend.close()

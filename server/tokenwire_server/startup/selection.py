@@ -62,6 +62,7 @@ class StartedBackend:
     metadata: ModelMetadata
     host: AdapterHost | None  # None only if the server takes no named adapters
     served_adapter: Any
+    ranks: int = 1
 
 
 def start_backend(config: Config) -> StartedBackend:
@@ -140,6 +141,8 @@ def _build_torch(
 def _start_sharded(checkpoint: Checkpoint, config: Config) -> StartedBackend:
     if cause := _why_not_batching(checkpoint) or _why_beams(checkpoint, config):
         raise UnsupportedError(cause)
+    if config.draft_model:
+        raise UnsupportedError("--draft-model needs the native runner")
     if pooling := checkpoint.metadata.pooling:
         check_settings(config, pooling.task)
     devices = placement.rank_devices(next(iter(checkpoint.devices)), checkpoint.ranks)
@@ -152,7 +155,8 @@ def _start_sharded(checkpoint: Checkpoint, config: Config) -> StartedBackend:
     except BaseException:
         candidate.followers.close()
         raise
-    return replace(started, execution=replace(started.execution, device=placement.device_names({*devices})))
+    execution = replace(started.execution, device=placement.device_names({*devices}))
+    return replace(started, execution=execution, ranks=len(devices))
 
 
 # Fastest first. Each has a check that reads no weights, and a builder.

@@ -26,12 +26,12 @@ class Succession:
     """Build it once the model is loaded, and before its cache fills."""
 
     def __init__(
-        self, config: Config, metadata: ModelMetadata, info: ModelInfo, registry: AdapterRegistry
+        self, config: Config, metadata: ModelMetadata, info: ModelInfo, registry: AdapterRegistry, ranks: int
     ) -> None:
         self._config, self._info, self._registry = config, info, registry
         self._shape = metadata.shape
         self._parts = _parts(config, metadata, info) if self._shape else {}
-        self._resident_bytes: int = psutil.Process().memory_info().rss * (config.tensor_parallel or 1)
+        self._resident_bytes: int = psutil.Process().memory_info().rss * ranks
 
     def changes(self) -> list[str]:
         """What differs from the predecessor beside the weights. Raises if its callers could not be served."""

@@ -83,7 +83,7 @@ class StepGraphs:
     @torch.inference_mode()
     def add(self, buckets: Sequence[Bucket], check: Callable[[], None]) -> None:
         """Capture each bucket's graphs, and use them unless `check`, which may `replay` them, raises."""
-        recorder, before = gpu.GraphRecorder(self._device), dict(self._replays)
+        recorder = gpu.GraphRecorder(self._device)
         self._inputs.clear()  # a capture also runs the step
         try:
             with self._followers.repeating("capture", buckets):
@@ -92,9 +92,14 @@ class StepGraphs:
                     self._replays[key] = recorder.record(partial(self._work, *key))
             check()
         except Exception:
-            self._replays = before  # which frees the recorder's pool
+            self.discard(buckets)
             raise
         self.buckets += buckets
+
+    def discard(self, buckets: Sequence[Bucket]) -> None:
+        """Drop the graphs of one `add`, which frees their pool."""
+        self._replays = {key: replay for key, replay in self._replays.items() if key[0] not in buckets}
+        self._followers.ask("discard", buckets)
 
     def run(self, batch: Batch) -> Tensor | None:
         """The batch's logits from a graph, or None if no graph fits it."""

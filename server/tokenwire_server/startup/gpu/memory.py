@@ -34,6 +34,7 @@ def room_for_cache(
     gc.collect()  # frees transformers' reference model
     while True:
         torch.cuda.empty_cache()  # what loading, or the last try, left behind
+        runner.followers.ask("empty_cache")
         longest = min(context, max(BLOCK_TOKENS, _reach(runner, _free_blocks(runner))))
         try:
             run_largest_steps(runner, *step_limits(config, on_gpu=True), longest, adapter)

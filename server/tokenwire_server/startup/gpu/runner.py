@@ -163,7 +163,7 @@ def _stopping_if_lost(gpus: Collection[torch.device], remedy: str) -> Iterator[N
     except StartupError:
         raise
     except DeviceLostError as lost:  # the ranks are out of step
-        raise StartupError(f"{lost}; try {remedy}") from lost
+        raise StartupError(f"{lost}; try {remedy}, or if memory is short a lower --max-context") from lost
     except Exception:
         try:
             gpu.check_usable(gpus)

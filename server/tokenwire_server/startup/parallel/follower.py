@@ -88,6 +88,9 @@ class Follower:
     def free_bytes(self) -> int:
         return gpu.free_bytes(self._device)
 
+    def empty_cache(self) -> None:
+        torch.cuda.empty_cache()
+
     def place(self, number: int, updates: Updates) -> None:
         self._adapters[number] = self._runner.prepare(updates)
 
@@ -111,6 +114,10 @@ class Follower:
 
     def capture(self, buckets: Sequence["Bucket"]) -> None:
         self._graphs.add(buckets, check=lambda: None)
+
+    def discard(self, buckets: Sequence["Bucket"]) -> None:
+        self._graphs.discard(buckets)
+        torch.cuda.empty_cache()
 
     def replay(self, bucket: "Bucket", batch: Batch) -> None:
         self._graphs.replay(bucket, _without_placeholders(batch))

@@ -65,6 +65,7 @@ class FollowerProcesses(Followers):
     @contextmanager
     def repeating(self, call: str, *arguments: Any) -> Iterator[None]:
         if self._is_repeating:
+            self._check()
             yield
             return
         self._send(Call(call, arguments))
@@ -122,9 +123,10 @@ class FollowerProcesses(Followers):
 
     def _lose(self, cause: str) -> None:
         """End every rank, so that none waits in a collective for ever."""
-        if not self.loss:
-            self.loss = cause
-            log.log(logging.DEBUG if cause == _CLOSED else logging.ERROR, "%s", cause)
+        if self.loss:
+            return
+        self.loss = cause
+        log.log(logging.DEBUG if cause == _CLOSED else logging.ERROR, "%s", cause)
         self._lost.set()
         for process in self._processes:
             process.kill()

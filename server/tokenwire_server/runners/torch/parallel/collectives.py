@@ -1,6 +1,7 @@
 """The collectives between ranks: NCCL on cards and gloo on a CPU, both on this machine alone."""
 
 import os
+import threading
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -10,6 +11,7 @@ from torch import Tensor
 
 # A rank waits this long for another to load its shard. While serving, --stuck-seconds comes first.
 _TIMEOUT = timedelta(hours=1)
+_ABORT_SECONDS = 1
 
 
 def launch(collective: Callable[..., Any], *tensors: Any) -> None:
@@ -33,10 +35,14 @@ class Group:
             options._devices = [kind.create_device(hostname="127.0.0.1")]
         options._timeout = _TIMEOUT
         self._backend = kind(store, rank, ranks, options)
+        # NCCL connects at its first collective, and would wait there for a rank that died while loading.
+        self.sum(torch.zeros(1, device=device))
 
     def abort(self) -> None:
         """End the collectives that wait for a dead rank, which NCCL does not notice."""
-        self._backend.abort()
+        # It does not return while a CUDA graph holds one of them.
+        (aborting := threading.Thread(target=self._backend.abort, name="abort", daemon=True)).start()
+        aborting.join(_ABORT_SECONDS)
 
     def sum(self, x: Tensor) -> Tensor:
         """It may overwrite `x`."""
