@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from enum import Enum, auto
 from typing import Any, Literal, Self
 
@@ -223,6 +223,7 @@ class RawRequest:
     max_prompt_tokens: int | None = None  # truncation cuts to this, even if the context has room for more
     # The sampling defaults of the caller's API, for what neither the checkpoint nor a table sets.
     api_defaults: Mapping[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
     streamed: bool = False  # whether the caller reads the reply as it comes; the service sets it
     prompt_only: bool = False  # the reply has no new token
 

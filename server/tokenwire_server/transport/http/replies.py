@@ -85,5 +85,5 @@ def _request(parsed: ParsedBody, index: int, model: Model, record: Record) -> Ra
         parsed.constraint,
         parsed.max_prompt_tokens,
         parsed.api_defaults,
-        parsed.prompt_only,
+        prompt_only=parsed.prompt_only,
     )
