@@ -42,10 +42,13 @@ class InputEncoder:
         self._max_text_tokens, truncation = request.max_text_tokens, request.truncation
         if self._max_text_tokens is not None:
             check_range("max_text_tokens", self._max_text_tokens, 1, MAX_INT32)
-            truncation = truncation or Truncation.KEEP_START
         self._is_zero_shot = request.candidate_labels is not None
         requested, overridden = Options(truncation=truncation).without(preparer.fixed)
         self._truncation = requested.truncation or preparer.default_truncation
+        # A text's own limit asks for a cut, but not for one of the whole input.
+        self._text_truncation = self._truncation
+        if self._truncation is Truncation.REFUSE and not truncation and not preparer.fixed.truncation:
+            self._text_truncation = Truncation.KEEP_START
         self.overridden = dict.fromkeys(overridden)
         self._names_prompt = bool(request.prompt_name)
         name = pooling.default_prompt if request.prompt_name is None else request.prompt_name
@@ -114,7 +117,9 @@ class InputEncoder:
         cut, mode = 0, self._truncation
         if self._max_text_tokens:
             which = 0 if self._is_zero_shot else -1
-            texts[which], cut = prompts.texts.shortened(texts[which], self._max_text_tokens, mode)
+            texts[which], cut = prompts.texts.shortened(
+                texts[which], self._max_text_tokens, self._text_truncation
+            )
         encoded = encode_texts(
             prompts.texts, self._pooling, self._prompt, texts, self._context, mode, self._is_zero_shot
         )
