@@ -87,7 +87,7 @@ def test_version_2_resumes_with_its_prompts_and_seeds_and_in_its_form(cli, serve
     assert request.sampling.seed == 235935842705873
     _, answered, failed, *new = map(json.loads, out.read_text().splitlines())
     assert new == [
-        answered | {"line": 4, "id": "c", "kept": {"history": "long ago"}},
+        answered | {"line": 4, "id": "c", "kept": {"history": "long ago"}, "prompt_token_ids": []},
         failed | {"line": 5, "id": "d"},
     ]
 

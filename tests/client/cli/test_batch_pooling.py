@@ -85,3 +85,19 @@ def test_an_embedder_and_its_flags(batch, server):
     assert (status, stderr.count("\n"), found) == (1, 1, [])
     status, stderr, found = batch(["a"], "--temperature", "0")
     assert (status, "--temperature does not apply" in stderr, found) == (2, True, None)
+
+
+def test_kept_columns_of_a_chat_leave_a_text_plain(batch, server):
+    assert batch([{"prompt": "a", "system": "Be brief", "thinking": True}], "--keep", "*")[0] == 0
+    assert [each.text for each in server.requests[0].inputs] == ["a"]
+
+
+@pytest.mark.parametrize(("name", "role"), [("text", "assistant"), ("answer", "engineer")])
+def test_a_reply_in_json_is_scored_as_it_was_written(batch, server, name, role):
+    reply = json.dumps({"role": role, "content": "x"})
+    assert batch([{"prompt": "Q", name: reply}], "--chat", "--pair-column", name)[:2] == (0, "")
+    assert server.requests[0].inputs[0].chat.messages[-1].content == reply
+
+
+def test_the_note_on_an_unsent_reply_names_the_sample_before_the_gold(batch):
+    assert "give --pair-column text" in batch([{"prompt": "Q", "output": "A", "text": "B"}], "--keep", "*")[1]

@@ -260,6 +260,8 @@ def test_tokenize(cli, server):
         "token_ids": [1, 20],
         "rendered_prompt": "<s>Hi",
         "token_bytes": [[60, 115, 62], [72, 105]],
+        "token_starts": [],
+        "token_ends": [],
     }
 
 

@@ -12,7 +12,7 @@ def test_bash_completes_at_the_tab_key(cli, server, tmp_path):
         "cha\t--no-hi\t": "chat --no-history",
         "adapters unl\t": "adapters unload",
         "generate --truncation keep_e\t": "generate --truncation keep_end",
-        "batch my\t-o scr\t--format js\t": "batch my rows.csv -o script --format jsonl",
+        "batch my\t-o scr\t--format pa\t": "batch my rows.csv -o script --format parquet",
     }
     with on_terminal(["bash", "--norc", "--noprofile"], HOME=str(tmp_path), PS1="ready ") as terminal:
         terminal.expect("ready ")

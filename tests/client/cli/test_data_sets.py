@@ -10,7 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from tokenwire._cli.rows.input import read_batch
-from tokenwire._cli.rows.row import Columns
+from tokenwire._cli.rows.row import Columns, Defaults, Row
 
 
 def chat(**turns):
@@ -81,6 +81,10 @@ def rows_of(path, **columns):
         ({"chosen": "The sky is blue", "rejected": "The sky is red"}, TEXT_PAIR),
         ({"instruction": "The sky is", "chosen": " blue", "rejected": " red"}, TEXT_PAIR),
         (CHAT_PAIR, CHAT_PAIR),
+        (
+            {"prompt": SYSTEM + ASKED, "chosen": ASKED + GOOD, "rejected": ASKED + BAD},
+            CHAT_PAIR | {"prompt": SYSTEM + ASKED},
+        ),
         ({"chosen": ASKED + GOOD, "rejected": ASKED + BAD}, CHAT_PAIR),
         (
             {"prompt": "Sky?", "chosen": ASKED + GOOD, "rejected": ASKED + BAD, "messages": ASKED + GOOD},
@@ -117,6 +121,7 @@ def test_every_shape_in_every_format(tmp_path, suffix, saved, fields):
         ({"messages": [ASKED[0] | {"value": "Sea?"}]}, "two values for its content"),
         ({"conversations": ["Sky?", "Blue"]}, "conversations must be a list of messages"),
         ({"chosen": SYSTEM + ASKED + GOOD, "rejected": SYSTEM + chat(user="Sea?") + BAD}, "no one prompt"),
+        ({"prompt": chat(user="Sea?"), "chosen": ASKED + GOOD, "rejected": ASKED + BAD}, "other messages"),
         ({"instruction": None, "output": "3"}, "this row has no instruction"),
         ({"instruction": "Add", "input": 1}, "must both be text"),
     ],
@@ -164,3 +169,8 @@ def test_a_client_without_pyarrow_is_told_what_to_install(tmp_path, monkeypatch)
 def test_an_array_of_texts_is_prompts(tmp_path, text, prompts):
     (tmp_path / "in").write_text(text)
     assert [row.fields["prompt"] for row in rows_of(tmp_path / "in")] == prompts
+
+
+def test_an_empty_system_cell_leaves_the_flag_in_force():
+    keywords = Defaults(True, False, "Be brief", {}).keywords_for(Row(1, {"prompt": "Sky?", "system": ""}))
+    assert keywords == {"messages": SYSTEM + ASKED}

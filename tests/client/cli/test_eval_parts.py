@@ -244,3 +244,19 @@ def test_few_examples_give_students_interval_or_none():
     five = intervals.loss([Measure(loss, 1) for loss in (11, 12, 13, 14, 15)])
     assert five.high - five.value == pytest.approx(2.776 * 0.5**0.5, rel=0.005)
     assert not intervals.loss_difference([Measure(1, 1)], [Measure(9, 1)]).excludes_zero
+
+
+def test_a_gold_in_json_with_a_role_is_text(read):
+    gold = '{"role": "engineer", "name": "Ada"}'
+    assert read([{"prompt": "Hi", "completion": gold}]) == [(RAW[0], gold)]
+
+
+def test_alpacas_output_can_be_a_label(read):
+    assert read([{"instruction": "Hi", "output": "greeting"}], label="output") == [("Hi", "greeting")]
+
+
+def test_a_mix_of_chats_and_raw_text_is_noted(read, capsys):
+    rows = [{"instruction": "Hi", "output": "Yo", "system": system} for system in ("", "Be brief")]
+    for as_chat in (False, True):
+        read(rows, as_chat=as_chat)
+        assert ("give --chat" in capsys.readouterr().err) != as_chat

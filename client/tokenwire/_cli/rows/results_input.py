@@ -9,8 +9,8 @@ RUN_COLUMN = "tokenwire_batch"
 JSON_SUFFIX = "_json"  # ends the name of a column whose values are JSON text
 # They describe the earlier call. As a row's, `token_ids` and `prompt_logprobs` would shape the next one.
 _BOOKKEEPING = {
-    *(RUN_COLUMN, "line", "kept", "summary", "error", "error_code", "labels"),
-    *("token_ids", "logprobs", "prompt_logprobs", "token_count", "truncated_tokens"),
+    *(RUN_COLUMN, "line", "kept", "summary", "error", "error_code"),
+    *("token_ids", "prompt_token_ids", "logprobs", "prompt_logprobs", "token_count", "truncated_tokens"),
 }
 
 

@@ -103,7 +103,8 @@ class Defaults:
         source = self.source(row)
         if self.hold_out and self.final_reply(row):
             source = {"messages": source["messages"][:-1]}
-        system = own.pop("system", None)
+        if (system := own.pop("system", None)) == "":
+            system = None
         # A reply has one constraint, so a row's replaces the flag's of any kind.
         replaced = CONSTRAINTS if own.keys() & CONSTRAINTS else ()
         options = {name: value for name, value in self.options.items() if name not in replaced}

@@ -99,13 +99,17 @@ def _part_pair(fields: dict[str, Any], name: str, may_replace: bool) -> None:
         elif isinstance(chosen, str):
             raise ValueError("its messages end with a reply, so they are not the prompt of its pair")
     if isinstance(chosen, list) and isinstance(rejected, list):
+        if isinstance(prompt, str):
+            prompt = text_or_messages(name, prompt)
         # Each may repeat the prompt, as in UltraFeedback. A reply starts with the assistant.
         if chosen[0]["role"] != "assistant" or prompt is None:
             start, chosen, rejected = _parted(chosen, rejected)
-            if start != [{"role": "user", "content": prompt}] and (may_replace or prompt is None):
+            if isinstance(prompt, list):  # either may add a system message to the other
+                shorter, prompt = sorted((start, prompt), key=len)
+                if prompt[-len(shorter) :] != shorter:
+                    raise ValueError(f"chosen and rejected start with other messages than its {name}")
+            elif start != [{"role": "user", "content": prompt}] and (may_replace or prompt is None):
                 prompt = start
-        elif isinstance(prompt, str):
-            prompt = text_or_messages(name, prompt)
     elif prompt is None:
         if name in fields:
             raise ValueError(f"its {name} is empty")

@@ -13,7 +13,11 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model"), "assistant"),
     **dict.fromkeys(("observation", "function_response"), "tool"),
 }
-_MESSAGES_START = re.compile(r"""\s*\[?\s*\{\s*['"](role['"]|from['"]\s*:\s*['"](human|gpt|system)['"])""")
+# One object alone is a message only as a reply, since extracted JSON can have a `role` too.
+_MESSAGES_START = re.compile(
+    r"""\s*(\[\s*\{\s*['"]role|\{\s*['"]role['"]\s*:\s*['"]assistant"""
+    r"""|\[?\s*\{\s*['"]from['"]\s*:\s*['"](human|gpt|system))['"]"""
+)
 _CONTENT_FIRST = re.compile(r"""\s*\[\s*\{\s*['"]content['"]""")
 
 

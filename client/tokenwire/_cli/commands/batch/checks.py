@@ -76,5 +76,6 @@ def note_columns(source: BatchInput, sends_no_reply: bool) -> None:
             terminal.note(f"columns that are options too: {', '.join(options)}; rename one that is only data")
         if pictures := [name for name in source.names if name in ("image", "images")]:
             terminal.note(f"{pictures[0]} is only copied, and the model does not see it")
-    if sends_no_reply and (replies := [name for name in source.names if name in REPLY_NAMES]):
+    unsent = {*source.names} - {columns.prompt}
+    if sends_no_reply and (replies := [name for name in ("text", *REPLY_NAMES) if name in unsent]):
         terminal.note(f"only the prompt is classified; to add its reply, give --pair-column {replies[0]}")

@@ -26,7 +26,11 @@ from tokenwire._cli.terminal.json_output import write_json
 from tokenwire._cli.terminal.progress import progress_bar
 from tokenwire._many.ordered import run_in_order
 
-_LOGPROB_OPTIONS = ("top_logprobs", "prompt_logprobs")
+# An option of some rows fills these columns for those rows alone.
+_COLUMNS_BY_OPTION: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("top_logprobs", "prompt_logprobs"), ("logprobs", "prompt_logprobs")),
+    "return_prompt_token_ids": ("prompt_token_ids",),
+}
 
 
 def run_batch(client: "tokenwire.Client", args: argparse.Namespace) -> int:
@@ -138,8 +142,10 @@ def _copies(rows: Sequence[Row], source: BatchInput, defaults: Defaults) -> list
 
 
 def _table(rows: Sequence[Row], copies: Sequence[Result], samples: int, task: Task) -> Table:
-    rows_ask = any(row.fields.get(name) is not None for row in rows for name in _LOGPROB_OPTIONS)
-    table = Table(copies, samples, task.columns, ("logprobs", "prompt_logprobs") if rows_ask else ())
+    asked = {name for row in rows for name in _COLUMNS_BY_OPTION if row.fields.get(name) is not None}
+    table = Table(
+        copies, samples, task.columns, [each for name in asked for each in _COLUMNS_BY_OPTION[name]]
+    )
     moved = [f"{name}_json" for name in table.irregular] + [
         f"kept_json.{name}" for name in table.irregular_kept
     ]

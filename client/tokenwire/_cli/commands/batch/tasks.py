@@ -78,7 +78,11 @@ class Pooling:
 
     def _request(self, row: Row) -> tuple[Any, dict[str, Any]]:
         """The row's input, and its call's options."""
-        options = self.defaults.keywords_for(row)
+        defaults = self.defaults
+        if not (row.problem or defaults.as_chat) and "messages" not in defaults.source(row):
+            copied = filter(defaults.columns.keeps, {"system", *CHAT_OPTIONS} - {defaults.columns.prompt})
+            row = dataclasses.replace(row, fields={**row.fields, **dict.fromkeys(copied)})
+        options = defaults.keywords_for(row)
         [kind] = options.keys() & {"prompt", "messages", "token_ids"}
         value = options.pop(kind)
         for name in options.keys() - self._options:  # such as the `seed` that made a reply to be scored
@@ -128,7 +132,8 @@ def _paired(kind: str, first: Any, name: str, row: Row) -> Any:
     if second is None:
         raise ValueError(f"this row has no {name}")
     if kind == "messages":
-        reply = text_or_messages(name, second)
+        # A result's `text` is what a model wrote, even if that looks like messages.
+        reply = second if name == "text" and isinstance(second, str) else text_or_messages(name, second)
         return [*first, *([{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply)]
     if not (kind == "prompt" and isinstance(second, str)):
         raise ValueError(f"a pair is two texts; if {name} is a reply to the prompt, give --chat")

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from tokenwire._cli import terminal
 from tokenwire._cli.commands.evaluation.answered import CHAT_OPTIONS, AnsweredReader
-from tokenwire._cli.commands.evaluation.held_out import Example, in_users_words
+from tokenwire._cli.commands.evaluation.held_out import Answered, Example, in_users_words
 from tokenwire._cli.commands.evaluation.labelled import TEXT_NAMES, LabelledReader, label_name
 from tokenwire._cli.rows.input import read_batch
 from tokenwire._cli.rows.row import Columns, normal_name
@@ -37,7 +37,9 @@ def read_held_out(args: argparse.Namespace) -> list[Example]:
     """Every row as an example. A row that is none stops the run: leaving it out would bias the result."""
     flags = {flag: getattr(args, f"{flag}_column") for flag in ("prompt", "completion", "label", "pair")}
     named = {flag: normal_name(name) for flag, name in flags.items() if name}
-    columns = _DataColumns(prompt=named.get("prompt"), completion=named.get("completion", "completion"))
+    # Alpaca's `output` becomes the completion, unless a flag names it.
+    completion = named.get("completion", "output" if named.get("label") == "output" else "completion")
+    columns = _DataColumns(prompt=named.get("prompt"), completion=completion)
     if columns.completion == (columns.prompt or "prompt"):
         raise ValueError(f"{columns.completion} cannot be both the prompt and its gold reply")
     found = read_batch(args.input, args.format, args.encoding, columns)
@@ -75,4 +77,6 @@ def read_held_out(args: argparse.Namespace) -> list[Example]:
             f"{len(early)} of {len(examples)} rows, from {found.unit} {early[0]}, have several replies; "
             "only the last is held out"
         )
+    if len({"prompt" in each.keywords for each in examples if isinstance(each, Answered)}) > 1:
+        terminal.note("some rows are chats and others raw text; give --chat to make them all chats")
     return examples
