@@ -222,7 +222,7 @@ BROKEN = {
     "unknown key": (changed_config(use_new_trick=True, unset_new_trick=None), "sets use_new_trick, which"),
     "unknown type": (changed_config(peft_type="NEXT"), "does not know the peft_type 'NEXT'"),
     "unrepeatable base": (changed_config(init_lora_weights="lora_ga"), "convert it to plain LoRA"),
-    "classifier": (changed_config(task_type="TOKEN_CLS"), "trained for TOKEN_CLS"),
+    "span head": (changed_config(task_type="QUESTION_ANS"), "trained for QUESTION_ANS"),
     "cut short": (lambda folder: (folder / "adapter_model.safetensors").write_bytes(b"half"), "cannot load"),
     "no weights": (lambda folder: (folder / "adapter_model.safetensors").unlink(), "has no adapter_model"),
 }

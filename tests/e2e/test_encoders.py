@@ -72,7 +72,8 @@ def test_int8_takes_an_adapters_head_of_two_layers(tmp_path, is_named):
     arguments = [base, "--adapter", f"named={folder}"] if is_named else [folder]
     with Server(*arguments, "--quantize", "int8") as server:
         assert server.client.info().runner == "openvino"
-        assert worst_distance(server, model, "classify", adapter="named" * is_named) < 0.05
+        # Without VNNI it is 0.053.
+        assert worst_distance(server, model, "classify", adapter="named" * is_named) < 0.07
 
 
 def test_an_encoder_that_was_saved_in_8_bits_falls_back_and_says_why(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support.devices import PATHS
+from tests.support import devices
 from tests.support.server import Server
 from tokenwire_server.api.errors import LoadError
 from tokenwire_server.config.settings import Config
@@ -22,6 +22,9 @@ from tokenwire_server.startup import adapter_loader
 from tokenwire_server.startup.deployment import deploy
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+
+# Drafts from the first reply would change the last bits of the second on the torch runner.
+PATHS = {**devices.PATHS, "torch": [*devices.PATHS["torch"], "--speculation", "off"]}
 
 
 def answer(client, **options):

@@ -86,4 +86,4 @@ def test_its_failure_harms_no_reply(caplog):
     guesser = Guesser()
     guesser.caches = None
     assert steps_to_answer(engine_with(guesser), [PROMPT], 30) == 30
-    assert caplog.text.count("the draft model failed") == len(guesser.steps) == 1
+    assert caplog.text.count("drafting failed") == len(guesser.steps) == 1
