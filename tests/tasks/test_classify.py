@@ -306,8 +306,6 @@ def test_bad_input_is_named(encoder, inputs, field, problem):
         ("/classify", {"input": ["a", 1]}, "input[1]: must be a string, a list of two"),
         ("/classify", {"input": ["a", "a" * 300]}, "input[1]: has 302 tokens"),
         ("/classify", {"input": [["a" * 300, "b"]]}, "input[0][0]: has 303 tokens"),
-        ("/v1/embeddings", {"input": [[9906, 1917]]}, "check_embedding_ctx_length=False"),
-        ("/v1/embeddings", {"input": [5, 6]}, "input: must be text"),
         ("/classify", {"input": "a", "top_k": 1}, "top_k: is not supported"),
         ("/v1/rerank", {"query": "a", "documents": ["b"]}, "has 3 labels, and a reranker one"),
         ("/v1/embeddings", {"input": "a"}, "call Classify"),

@@ -17,6 +17,7 @@ from sentence_transformers.sentence_transformer.modules import (
 from transformers import AutoModel
 
 import tokenwire
+from tests.http.clients import call
 from tests.support.devices import PATHS
 from tests.support.models.tokenizers import byte_level
 from tests.support.server import Server
@@ -166,3 +167,14 @@ def test_a_chat_template_goes_around_each_text(tmp_path):
     with Server(saved(model, tmp_path / "model")) as server:
         assert_equal(server, model, [*TEXTS, "too long " * 40])
         assert_equal(server, model, prompt_name="query")
+
+
+def test_openais_token_ids_are_refused_with_the_way_out(tmp_path):
+    folder = saved(build(tmp_path, "bert", Pooling(32)), tmp_path / "model")
+    with Server(folder, "--http-listen", "127.0.0.1:0") as server:
+        for ids, message in (
+            ([[9906, 1917]], "check_embedding_ctx_length=False"),
+            ([5, 6], "input: must be text"),
+        ):
+            response = call(server, "/v1/embeddings", {"input": ids})
+            assert (response.status, message in response.message) == (400, True)

@@ -200,7 +200,7 @@ def test_a_document_is_cut_to_its_tokens_and_the_query_is_not(reranker):
     [result] = server.client.classify([(TEXT, LONG)], max_text_tokens=5, activation="none").classifications
     assert (result.scores[0], result.probabilities) == (like(expected), ())
     whole = call(server, "/v2/rerank", {"query": LONG, "documents": [LONG], "max_tokens_per_doc": 5})
-    assert (whole.status, "shorten it or set truncation" in whole.text) == (400, True)
+    assert (whole.status, "the model takes 256" in whole.message) == (400, True)
 
 
 def test_predict(classifier):
