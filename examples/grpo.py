@@ -30,7 +30,7 @@ def short_words(completions: list[list[dict[str, str]]], **_: Any) -> list[float
 
 
 def trainer_with(rollouts: Any, model: str = MODEL, **settings: Any) -> GRPOTrainer:
-    usual = {
+    usual: dict[str, Any] = {
         "output_dir": "grpo-run",
         "max_steps": 12,
         "learning_rate": 4e-3,
