@@ -107,7 +107,9 @@ class Adapter:
     "other",
     [{"principal": "b"}, {"principal": "a", "cache_salt": "x"}, {"principal": "a", "adapter": Adapter(1)}],
 )
-def test_one_scopes_replies_never_speed_up_anothers(other):
+def test_one_scopes_replies_never_speed_up_anothers(other, monkeypatch):
+    # With one secret, a scope's own contexts collide alike in both tables.
+    monkeypatch.setattr("secrets.token_bytes", bytes)
     writer, fresh = Writer(), Writer()
     assert [writer.steps(SENTENCE, principal="a") for _ in range(8)][-1] <= 4
     for _ in range(3):
