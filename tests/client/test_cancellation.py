@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import sys
 import threading
 
 import pytest
@@ -59,6 +60,24 @@ def test_closing_from_another_thread(client, server, closed):
     with raises_cancelled():
         list(stream)
     closer.join()
+    assert server.saw_cancel()
+
+
+@pytest.mark.parametrize(
+    "call", [lambda client: list(client.stream("Hi")), lambda client: client.generate_many(["Hi"])]
+)
+def test_ctrl_c_just_as_a_wait_lets_go_of_its_lock(client, server, call):
+    def interrupt(frame, event, function):
+        if event == "c_return" and function.__name__ == "_release_save":
+            assert server.is_hanging()
+            raise KeyboardInterrupt
+
+    sys.setprofile(interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            call(client)
+    finally:
+        sys.setprofile(None)
     assert server.saw_cancel()
 
 

@@ -7,6 +7,7 @@ import tokenwire
 from tokenwire._cli import failures, terminal
 from tokenwire._cli.connection import open_client
 from tokenwire._cli.parser import build_parser
+from tokenwire._interrupts import unmasked_interrupts
 
 
 def main() -> int:
@@ -15,7 +16,8 @@ def main() -> int:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     terminal.configure_output()
     try:
-        return _run(sys.argv[1:])
+        with unmasked_interrupts():
+            return _run(sys.argv[1:])
     except KeyboardInterrupt:
         return failures.INTERRUPTED
     except BrokenPipeError:

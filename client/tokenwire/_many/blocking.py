@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import grpc
 
+from tokenwire._interrupts import unmasked_interrupts
 from tokenwire._wire.status import cancelled_error, translated_errors
 
 _Result = TypeVar("_Result")
@@ -22,7 +23,7 @@ def run_blocking(work: Coroutine[Any, Any, _Result]) -> _Result:
         asyncio.wrap_future(abandoned).add_done_callback(lambda _: task.cancel())
         return await task
 
-    with ThreadPoolExecutor(1, "tokenwire") as thread:
+    with ThreadPoolExecutor(1, "tokenwire") as thread, unmasked_interrupts():
         try:
             return thread.submit(asyncio.run, main()).result()
         finally:

@@ -20,6 +20,7 @@ from tokenwire._errors import (
     UnauthenticatedError,
     UnavailableError,
 )
+from tokenwire._interrupts import unmasked_interrupts
 
 _DETAILS_KEY = "grpc-status-details-bin"
 _ERRORS_BY_CODE = {
@@ -35,7 +36,8 @@ _ERRORS_BY_CODE = {
 @contextmanager
 def translated_errors() -> Iterator[None]:
     try:
-        yield
+        with unmasked_interrupts():
+            yield
     except grpc.RpcError as failure:
         raise _to_error(failure) from None
 
