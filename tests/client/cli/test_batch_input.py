@@ -31,6 +31,7 @@ def read(tmp_path):
         TABLE.replace("\n", "\r\n").encode("utf-16"),
         TABLE.replace("\n", "\r"),
         f"Conversations\n{TABLE}",
+        f"Here it is:\n```csv\n{TABLE}```\n\n",
         'ID;Prompt ;Temperature;Ignore EOS;\na;"Café, ""x""\nnext";0,5;TRUE;\n;;;;\n\nb;Bye',
         'My prompts\t\t\n\nprompt\ttemperature\tignoreEos\n"Café, ""x""\nnext"\t.5\t1\nBye\t\t\n',
         TABLE.replace("b,Bye", "id,prompt,temperature,ignore_eos\nb,Bye"),
@@ -43,6 +44,11 @@ def read(tmp_path):
 )
 def test_files_as_people_save_them(read, content):
     assert [RAW.keywords_for(row) for row in read(content)] == CALLS
+
+
+def test_text_after_a_tables_markdown_fence_is_refused(read):
+    with pytest.raises(ValueError, match="line 6 ends a Markdown code block, and text follows"):
+        read(f"```csv\n{TABLE}```\nAnything else?", "in.csv")
 
 
 def test_rows_know_their_lines(read):

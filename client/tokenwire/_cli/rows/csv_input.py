@@ -19,6 +19,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"
 _MAX_HEADER_LINE = 50
 _SAMPLE_LINES = 50
+_FENCE = "```"  # around a table that was copied from a chat or a README
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
@@ -66,7 +67,8 @@ def csv_rows(text: str, columns: Columns) -> Iterator[Row]:
         raise ValueError(f"{error}; if line {header.line} is not a header, give --format lines") from None
     if header.title_lines:
         terminal.note(f"the header is on line {header.line}, and the text above it is left out")
-    lines = islice(lines_of(text), header.line, None)
+    lines = lines_of(text)
+    is_fenced = sum(line.lstrip().startswith(_FENCE) for line in islice(lines, header.line)) % 2
     has_replies = any(name in REPLY_NAMES and name not in columns.copied_only for name in names)
     keeps_spaces = columns.keeps_spaces or has_replies  # a reply often starts with one
     skips_spaces = not keeps_spaces or f"{header.delimiter} " in header.text
@@ -89,6 +91,12 @@ def csv_rows(text: str, columns: Columns) -> Iterator[Row]:
             continue
         if not any(map(str.strip, cells)):
             continue
+        if is_fenced and "".join(cells).strip() == _FENCE:
+            if any(map(str.strip, lines)):
+                raise ValueError(
+                    f"line {line} ends a Markdown code block, and text follows; keep only the table"
+                )
+            return
         # Concatenated files repeat their header. With one column, it cannot be told from a prompt.
         if [*map(normal_name, cells)] != header.names:
             yield _row(line, header.names, cells, columns)
