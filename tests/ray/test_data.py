@@ -107,6 +107,12 @@ def test_two_nodes_give_the_bits_of_one_server_and_lose_no_row_when_one_is_kille
     assert {row["id"]: bits(row["logprobs"]) for row in results} == expected
 
 
+def test_an_expected_reply_is_kept_unasked(nodes, checkpoints):
+    rows = [{"prompt": "Hi", "completion": "Hello", "cache_salt": "secret"}]
+    (row,) = answered(rows, checkpoints["llama"], keep=[], **OPTIONS).iter_rows()
+    assert (row["kept"], row["error"]) == ({"completion": "Hello"}, "")
+
+
 def test_a_server_that_dies_is_replaced_and_held_out_replies_are_kept(nodes, checkpoints):
     chat = [{"role": "user", "content": "Hi"}]
     rows = [{"id": n, "messages": [*chat, {"role": "assistant", "content": str(n)}]} for n in range(2000)]

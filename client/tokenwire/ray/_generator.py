@@ -83,10 +83,9 @@ class Generator:
             held_out = [json_text(self._defaults.final_reply(row)) for row in rows]
             results = results.add_column(0, "held_out_json", pa.array(held_out, pa.string()))
         names = {normal_name(name): name for name in batch.column_names}
-        own_id, _ = names.pop("id", None), names.pop("cache_salt", None)  # a salt is a secret
-        if kept := [saved for name, saved in names.items() if self._defaults.columns.keeps(name)]:
+        if kept := [names[name] for name in self._defaults.columns.copied(names)]:
             results = results.add_column(0, "kept", batch.select(kept).to_struct_array())
-        return results.add_column(0, "id", batch[own_id]) if own_id else results
+        return results.add_column(0, "id", batch[names["id"]]) if "id" in names else results
 
     async def _answer(self, rows: Sequence[Row]) -> list[Result]:
         answers: list[Result] = []

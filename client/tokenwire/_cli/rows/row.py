@@ -3,13 +3,13 @@
 import difflib
 import hashlib
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from tokenwire import GenerateOptions
-from tokenwire._cli.rows.shapes import CONVERSATIONS, INPUT_NAMES, INSTRUCTION, PAIR, shape_names
+from tokenwire._cli.rows.shapes import CONVERSATIONS, INPUT_NAMES, INSTRUCTION, PAIR, REPLY_NAMES, shape_names
 from tokenwire._options import CONSTRAINTS, chat_option
 
 KNOWN_NAMES = ("id", "system", *INPUT_NAMES, *GenerateOptions.__annotations__)
@@ -59,6 +59,12 @@ class Columns:
 
     def keeps(self, name: str) -> bool:
         return name in self.kept or EVERY_COLUMN in self.kept
+
+    def copied(self, names: Iterable[str]) -> list[str]:
+        """Those that go to the results. An expected reply does so unasked, since it is not sent."""
+        named = (*self.kept, *REPLY_NAMES)
+        only_by_name = ("id", "cache_salt")  # the id has its own place, and a salt is a secret
+        return [name for name in names if name in named or (self.keeps(name) and name not in only_by_name)]
 
     def applies(self, name: str) -> bool:
         """Whether the name has its known meaning for the request, and is not only copied."""

@@ -20,8 +20,7 @@ from tokenwire._cli.commands.batch.tasks import Generation, Job, Pooling, Result
 from tokenwire._cli.flags.options import read_options
 from tokenwire._cli.flags.rows import chosen_concurrency
 from tokenwire._cli.rows.input import BatchInput, read_batch
-from tokenwire._cli.rows.row import EVERY_COLUMN, Columns, Defaults, Row, normal_name
-from tokenwire._cli.rows.shapes import REPLY_NAMES
+from tokenwire._cli.rows.row import Columns, Defaults, Row, normal_name
 from tokenwire._cli.terminal.json_output import write_json
 from tokenwire._cli.terminal.progress import progress_bar
 from tokenwire._many.ordered import run_in_order
@@ -128,10 +127,8 @@ def run_batch(client: "tokenwire.Client", args: argparse.Namespace) -> int:
 
 
 def _copies(rows: Sequence[Row], source: BatchInput, defaults: Defaults) -> list[Result]:
-    """What each row gives its results. An expected reply is kept unasked, since it is not sent."""
-    named = [*source.columns.kept, *REPLY_NAMES]
-    unwanted = ("id", "cache_salt") if EVERY_COLUMN in named else source.names  # a salt is a secret
-    kept = [name for name in source.names if name in named or name not in unwanted]
+    """What each row gives its results."""
+    kept = source.columns.copied(source.names)
     copies: list[Result] = [{"id": row.saved.get("id")} for row in rows]
     for row, copy in zip(rows, copies, strict=True):
         if kept:
