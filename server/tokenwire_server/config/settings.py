@@ -202,10 +202,9 @@ class Config:
             ),
             "--draft-model needs speculation, and so the native runner on a CPU": self.draft_model
             and (self.speculation == "off" or self.backend == "generate" or self.runner == "torch"),
-            "--tensor-parallel needs the torch runner, on Linux": (self.tensor_parallel or 1) > 1
+            "--tensor-parallel needs the torch runner, on Linux": self.needs_ranks
             and (self.backend == "generate" or self.runner == "native" or sys.platform != "linux"),
-            "--draft-model cannot go with --tensor-parallel": self.draft_model
-            and (self.tensor_parallel or 1) > 1,
+            "--draft-model cannot go with --tensor-parallel": self.draft_model and self.needs_ranks,
             "two --adapter flags have the same name": len(set(names)) < len(names),
             f"there are more --adapter flags than --max-adapters, which is {self.max_adapters}; "
             "each checkpoint in a Trainer's folder counts as one": (len(names) > self.max_adapters),
@@ -245,6 +244,11 @@ class Config:
     @property
     def takes_named_adapters(self) -> bool:
         return bool(self.adapter) or self.loads_adapters
+
+    @property
+    def needs_ranks(self) -> bool:
+        """Whether one process would ignore a setting."""
+        return (self.tensor_parallel or 1) > 1
 
     @property
     def needs_batching(self) -> bool:

@@ -97,7 +97,7 @@ class Checkpoint:
         try:
             self._direct, self._saved, self.ranks = open_directly(saved), saved, ranks
         except Exception as error:  # a fault in the files is then reported in transformers' words
-            if (config.tensor_parallel or 1) > 1:
+            if config.needs_ranks:
                 raise LoadError(f"--tensor-parallel cannot shard it, because {cause_of(error)}") from error
             log.debug("transformers loads the weights: %s", error, exc_info=True)
 
