@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -27,6 +28,8 @@ settings.load_profile("seeded")
 
 
 def pytest_sessionstart():
+    # A run in the background ignores SIGINT, and its children would too.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if devices.REAL_GPU:
         import torch
 

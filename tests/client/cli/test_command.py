@@ -218,10 +218,7 @@ def test_timeout(cli, server):
 @pytest.mark.parametrize(("flags", "streamed"), [([], b"Hello"), (["--json"], b"")])
 def test_ctrl_c_cancels(start, server, flags, streamed):
     server.hang()
-    # A test run in the background ignores SIGINT, and its children would too.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     process = start("generate", "Hi", *flags)
-    signal.signal(signal.SIGINT, previous)
     assert server.is_hanging()
     assert process.stdout.read(len(streamed)) == streamed
     process.send_signal(signal.SIGINT)
