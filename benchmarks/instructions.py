@@ -15,13 +15,11 @@ _SOURCE = """
 #include "linear/matmul.h"
 using namespace tokenwire;
 void run(const Matrix& matrix, const Inputs& x, int rows, Rows out) {
-  using Dot = std::conditional_t<takes_int8(FORMAT::kFormat), Int8Dot, Int16Dot>;
-  StripProduct<Dot, FORMAT>(matrix, FORMAT(matrix), 0, x, rows, out, false).run();
+  StripProduct<FORMAT::Dot, FORMAT>(matrix, FORMAT(matrix), 0, x, rows, out, false).run();
 }
 """
 # The multiply-adds of each instruction that multiplies weights, for each 128 bits of its registers.
 _PRODUCTS = {"vpmaddubsw": 16, "vpdpbusd": 16, "sdot": 16, "smmla": 32, "smull": 8, "smull2": 8}
-_WIDE_PRODUCTS = {"vpmaddwd": 8, "vpdpwssd": 8, "smlal": 4, "smlal2": 4}
 _SETS = ("avx2", "avx_vnni", "avx512", "avx512_vnni", "neon", "neon_dotprod", "neon_i8mm")
 
 
@@ -41,10 +39,7 @@ def _innermost_loops(assembly: str) -> Iterator[list[str]]:
 
 def _multiply_adds(loop: list[str]) -> int:
     width = 4 if any("%zmm" in line for line in loop) else 2 if any("%ymm" in line for line in loop) else 1
-    narrow, wide = (
-        sum(kind.get(line.split()[0], 0) for line in loop) for kind in (_PRODUCTS, _WIDE_PRODUCTS)
-    )
-    return width * (narrow or wide)  # beside 8-bit products, the others only gather sums
+    return width * sum(_PRODUCTS.get(line.split()[0], 0) for line in loop)
 
 
 def _count(instruction_set: str, weights: str) -> float:

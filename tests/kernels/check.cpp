@@ -41,7 +41,7 @@ void pack_into(std::vector<char>& memory, Matrix& matrix, const void* rows) {
   pack(pool, matrix, static_cast<const uint8_t*>(rows), matrix.outputs);
 }
 
-// With `extreme`, every weight is the largest that its format has, as a test of overflow.
+// With `extreme`, every weight is the largest or the least that its format has, as a test of overflow.
 void make_weights(Weights& w, Format format, int depth, bool extreme) {
   const int outputs = 2 * kStrip, blocks = format == Format::kFourBit ? depth / 64 : 1;
   w.matrix = {.outputs = outputs, .depth = depth, .block_shift = blocks > 1 ? 6 : 20, .format = format};
@@ -52,7 +52,7 @@ void make_weights(Weights& w, Format format, int depth, bool extreme) {
   for (int at = 0; at < outputs * depth; ++at) {
     const int code = engine() % 256;
     if (format == Format::kInt8) {
-      rows[at] = extreme ? 128 : code;
+      rows[at] = extreme ? 127 + at / depth % 2 : code;
       w.values.push_back(int8_t(rows[at]) * scales[at / depth]);
     } else if (format == Format::kFourBit) {
       rows[at / 2] |= code % 16 << (at % 2 ? 0 : 4);
@@ -127,6 +127,22 @@ void make_fp8_weights(Weights& w, int depth, int block_shift) {
   expect(std::equal(unpacked.begin(), unpacked.end(), w.values.begin()), "exact weights", int(Format::kFp8));
 }
 
+// Replaces a row's inputs with what ShortSumDot has made of them, which must be near.
+void take_rounded_inputs(const Inputs& x, int row, int depth) {
+  using Dot = ShortSumDot;
+  const std::vector<float> exact(x.floats[row], x.floats[row] + round_up(depth, Dot::kBlock));
+  for (int k = 0; k < depth; ++k) {
+    const int first = k - k % Dot::kBlock, group = k / 2 % 2;
+    const float* const block = x.integers[row] + k / Dot::kBlock * Dot::kBlockFloats;
+    const double unit = x.scales[row][0], step = unit * read<std::array<int16_t, 2>>(block + Dot::kScale)[group];
+    x.floats[row][k] = step * reinterpret_cast<const int8_t*>(block)[k - first];
+    double size = 0;
+    for (int i = 0; i < Dot::kBlock; ++i) size += i / 2 % 2 == group ? std::abs(exact[first + i]) : 0;
+    const bool is_near = std::abs(x.floats[row][k] - exact[k]) <= 0.501 * step && step <= size / 125 + 1.01 * unit;
+    expect(is_near, "a rounded input", int(Format::kInt8));
+  }
+}
+
 // With `narrow`, inputs are rounded: to bfloat16 for FP8, where that has an instruction, and else to integers.
 void check_linear(Format format, bool narrow, int depth, bool extreme = false, int block_shift = 6) {
   constexpr int kRows = 37;
@@ -143,11 +159,16 @@ void check_linear(Format format, bool narrow, int depth, bool extreme = false, i
   const Inputs x{floats, buffers[1].shape(kRows, depth), buffers[2].shape(kRows, depth), buffers[3].shape(kRows, depth),
                  floats};
   for (int row = 0; row < kRows; ++row) {
-    for (int k = 0; k < depth; ++k) x.floats[row][k] = extreme ? 3 : exact_noise();
+    for (int k = 0; k < depth; ++k) x.floats[row][k] = extreme ? row % 2 * 6 - 3 : exact_noise();
+    // The fewer inputs a short sum has, the larger they become. The last row has one in all.
+    for (int k = 1; extreme && format == Format::kInt8 && k < depth; ++k) {
+      if (k % 16 > row || row == kRows - 1) x.floats[row][k] = 0;
+    }
     // With the largest value in each block, 8 bits hold the inputs exactly.
-    for (int k = 0; takes_int8(format) && !extreme && k < depth; k += 32) x.floats[row][k] = 127.0f / 64;
+    for (int k = 0; integer_form(w.matrix) && !extreme && k < depth; k += 32) x.floats[row][k] = 127.0f / 64;
     BFloat16Dot::convert(x.floats[row], depth, x.bfloat16s[row]);
     round_inputs(w.matrix, x, row);
+    if (integer && format == Format::kInt8 && kShortSums) take_rounded_inputs(x, row, depth);
   }
   const Rows all = buffers[4].shape(kRows, kStrip), some = buffers[5].shape(kRows, kStrip);
   linear(w.matrix, 1, x, kRows, all);

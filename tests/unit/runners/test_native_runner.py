@@ -94,11 +94,6 @@ def make_runner(model, flags, threads=2):
     return runner
 
 
-def has_byte_dot(flags):
-    """Whether the build rounds the inputs of int8 weights to 8 bits."""
-    return any(word in flag.lower() for flag in flags for word in ("vnni", "dotprod"))
-
-
 def tiny(name):
     model_type, settings = MODELS[name]
     return random_model(model_type, **copy.deepcopy(settings))
@@ -229,7 +224,7 @@ def test_integer_products_are_as_close_as_16_bit_arithmetic_and_change_no_bit(fl
         assert all(np.array_equal(row, alone[position]) for position, row in rows.items())
     convert(model, torch.float32)
     dequantize(model)
-    tolerance = 1.5 * error_of_8_bit_inputs(model) if kind == "int8" and has_byte_dot(flags) else 0.02
+    tolerance = 1.5 * error_of_8_bit_inputs(model) if kind == "int8" else 0.02
     assert worst_error(paged, reference_logits(model, SEQUENCES)) < tolerance
 
 
@@ -312,7 +307,7 @@ def test_an_int8_head_stays_close_and_leaves_a_tied_embedding_exact(flags):
     formats = (struct.linears[struct.head].format, struct.embedding.table.format)
     assert formats == (abi.FORMATS[torch.int8], abi.FORMATS[torch.float16])
     error = worst_error(paged_logits(runner, SEQUENCES, 1), reference_logits(model.float(), SEQUENCES))
-    assert error < (0.06 if has_byte_dot(flags) else 0.04)
+    assert error < 0.06
 
 
 def test_int4_takes_8_bit_layers_on_the_same_input_and_embeds_from_a_tied_head(flags):

@@ -114,7 +114,7 @@ class Linears {
   // One strip of the layer at index `slot` among those that share the current input.
   void project_strip(int slot, RowGroup group, int strip, Rows out) const {
     const Matrix& matrix = matrices_[current_[slot] + group.expert];
-    linear(matrix, strip, inputs_[takes_int8(matrix.format)].from(group.first), group.count, out);
+    linear(matrix, strip, inputs_[integer_form(matrix)].from(group.first), group.count, out);
     for (const LoraSegment& segment : std::span(segments_).subspan(group.first_segment, group.segment_count)) {
       const LowRank& update = segment.updates[current_[slot]];
       if (!update.down) continue;
@@ -145,27 +145,28 @@ class Linears {
   void set_input(Rows x, std::span<const int> linears) {
     current_ = linears;
     const int count = int(linears.size()), depth = matrices_[linears[0]].depth, padded = round_up(depth, kDepthStep);
-    bool bfloat16 = false;
-    const Matrix* rounded[2] = {};  // by index in `inputs_`, a layer that takes integers
+    bool bfloat16 = false, integers = false;
+    const Matrix* rounded[kIntegerForms] = {};  // by index in `inputs_`, a layer that takes integers
     const int32_t* order = nullptr;  // quantized layers that share an input have the same
     for (const int linear : linears) {
       const Matrix& matrix = matrices_[linear];
       bfloat16 |= takes_bfloat16(matrix);
-      if (matrix.integer_products) rounded[takes_int8(matrix.format)] = &matrix;
+      integers |= matrix.integer_products;
+      if (matrix.integer_products) rounded[integer_form(matrix)] = &matrix;
       if (matrix.order) order = matrix.order;
     }
     const Rows bfloat16s = bfloat16 ? bfloat16s_.shape(rows_, padded / 2) : Rows{};
     const Rows ordered = order ? ordered_.shape(rows_, padded) : x;
-    for (const int form : {0, 1}) {
+    for (int form = 0; form < kIntegerForms; ++form) {
       inputs_[form] = {x, bfloat16s, rounded[form] ? integers_[form].shape(rows_, padded / 2) : Rows{},
                        scales_[form].shape(rows_, scale_floats(padded)), ordered};
     }
-    if (bfloat16 || rounded[0] || rounded[1] || order || padded != depth) {
+    if (bfloat16 || integers || order || padded != depth) {
       for_rows(pool_, rows_, [&](int row) {
         std::fill(x[row] + depth, x[row] + padded, 0.0f);
         if (bfloat16) BFloat16Dot::convert(x[row], padded, bfloat16s[row]);
         for (int k = 0; order && k < padded; ++k) ordered[row][k] = k < depth ? x[row][order[k]] : 0;
-        for (const int form : {0, 1}) {
+        for (int form = 0; form < kIntegerForms; ++form) {
           if (rounded[form]) round_inputs(*rounded[form], inputs_[form], row);
         }
       });
@@ -187,9 +188,9 @@ class Linears {
   std::vector<RowGroup> groups_;
   std::vector<LoraSegment> segments_;
   std::span<const int> current_;  // the layers that share `inputs_`; valid during a projection
-  Inputs inputs_[2]{};  // with integers of 15 and of 8 bits: an int8 layer may stand beside an int4 one
+  Inputs inputs_[kIntegerForms]{};  // an int8 layer may stand beside an int4 one
   Rows reduced_{};  // adapters' inputs at their rank, side by side for those layers
-  Buffer bfloat16s_, integers_[2], scales_[2], ordered_, reduced_buffer_, scratch_;
+  Buffer bfloat16s_, integers_[kIntegerForms], scales_[kIntegerForms], ordered_, reduced_buffer_, scratch_;
 };
 
 }  // namespace tokenwire

@@ -18,12 +18,17 @@ inline bool takes_bfloat16(const Matrix& matrix) {
 // The floats that a row of this padded depth needs in Inputs::scales.
 constexpr int scale_floats(int depth) { return depth / kDepthStep; }
 
+// Layers that share an input may each want it in another form of integers. This numbers the forms.
+constexpr int kIntegerForms = 3;
+inline int integer_form(const Matrix& matrix) {
+  return matrix.format == Format::kInt4 ? 1 : matrix.format == Format::kInt8 ? 1 + kShortSums : 0;
+}
+
 // Rounds a row of inputs for a matrix that has integer products.
 inline void round_inputs(const Matrix& matrix, const Inputs& x, int row) {
-  if (takes_int8(matrix.format)) {
-    return Int8Dot::convert(x.ordered[row], matrix.depth, x.integers[row], x.scales[row]);
-  }
-  Int16Dot::convert(x.ordered[row], matrix.depth, input_block(matrix.format), x.integers[row], x.scales[row]);
+  with_format(matrix, [&]<class F>(F) {
+    if constexpr (F::kScaled) F::Dot::convert(x.ordered[row], matrix.depth, x.integers[row], x.scales[row]);
+  });
 }
 
 // x[rows][depth] times one strip of weights in format F, written or added to out[rows][kStrip].
@@ -47,7 +52,8 @@ class StripProduct {
   }
 
  private:
-  static constexpr bool kInt8 = std::is_same_v<Dot, Int8Dot>, kInteger = kInt8 || std::is_same_v<Dot, Int16Dot>;
+  static constexpr bool kInt8 = Dot::kDepthPerWord == 4, kInteger = std::is_same_v<typename Dot::Sums, Ints>;
+  static constexpr bool kWholeTotals = std::is_same_v<Dot, ShortSumDot>;  // even scaled sums are integers
   static constexpr bool kScalesSums = F::kScaled && Dot::kDepthPerWord > 1;  // or else each weight, as it is decoded
   static constexpr int kParts = F::kDepth / Dot::kDepthPerWord;  // words in a step
   static constexpr size_t kBlockWords = [] {
@@ -58,7 +64,10 @@ class StripProduct {
   static constexpr int kSlabBytes = 20 * 1024;
   // Decoding needs registers too.
   static constexpr int kStreamedTileRows =
-      !F::kScaled ? kTileRows : !kScalesSums ? 2 : kRegisters == 16 ? 4 + (kInt8 && F::kBits == 4) : kTileRows;
+      !F::kScaled || kWholeTotals ? kTileRows
+      : !kScalesSums              ? 2
+      : kRegisters == 16          ? 4 + (kInt8 && F::kBits == 4)
+                                  : kTileRows;
   // Up to here weights are decoded in registers for each tile. The cheaper that is, the longer it pays.
   static constexpr int kStreamedRows = !F::kScaled || (kScalesSums && F::kBits == 8) ? 32 : kStreamedTileRows;
 
@@ -87,7 +96,7 @@ class StripProduct {
         }
         float input_scale = 1;
         tile.each([&](int row, int v, typename Dot::Sums sum) TW_LAMBDA_INLINE {
-          if (kInteger && !v) input_scale = x_scales_[first + row][block / (input_block(F::kFormat) / F::kSumDepth)];
+          if (kInteger && !v) input_scale = x_scales_[first + row][block / (Int16Dot::kBlock / F::kSumDepth)];
           float* const to = out[row] + v * kLanes;
           store(to, fma(__builtin_convertvector(sum, Vec) * input_scale, scales[v], block || adds_ ? load(to) : Vec{}));
         });
@@ -105,7 +114,7 @@ class StripProduct {
   TW_INLINE void add_int8_tile(size_t first, int first_v, Shift shift, Weights weights) const {
     constexpr bool kBytes = F::kBits == 8;  // then an output has one scale, and no zero
     const float* const words[] = {panels_.words(0, first_v), panels_.words(0, first_v + V - 2)};
-    Tile<Float32Dot, Count, V> totals;
+    Tile<std::conditional_t<kWholeTotals, Int16Dot, Float32Dot>, Count, V> totals;
     RowPointers<Count> inputs(x_.from(first));
     for (size_t block = 0, blocks = panels_.steps * kParts / kBlockWords; block < blocks; ++block) {
       Tile<Dot, Count, V> tile;
@@ -117,7 +126,11 @@ class StripProduct {
         weights(block * (kBlockWords / kParts) + word / kParts, word % kParts, w, !word);
       };
       tile.template add<kBlockWords>(inputs, 1, of_block);
-      if constexpr (kBytes) {
+      if constexpr (kWholeTotals) {
+        totals.each([&](int row, int v, Ints& total) TW_LAMBDA_INLINE {
+          total = dot_int16(Bits(tile.sums[row][v]), read<uint32_t>(inputs[row] + Dot::kScale) - Bits{}, total);
+        });
+      } else if constexpr (kBytes) {
         totals.each([&](int row, int v, Vec& total) TW_LAMBDA_INLINE {
           total = fma(to_floats(tile.sums[row][v]), splat(inputs[row][Dot::kScale]), total);
         });
@@ -134,8 +147,9 @@ class StripProduct {
       }
       inputs.advance(Dot::kBlockFloats);
     }
-    totals.each([&](int row, int v, Vec total) TW_LAMBDA_INLINE {
+    totals.each([&](int row, int v, auto sum) TW_LAMBDA_INLINE {
       float* const to = out_[first + row] + (first_v + v) * kLanes;
+      Vec total = __builtin_convertvector(sum, Vec);
       if (kBytes) total *= panels_.scales(0, first_v + v);
       store(to, fma(total, splat(x_scales_[first + row][0]), adds_ ? load(to) : Vec{}));
     });
@@ -144,7 +158,8 @@ class StripProduct {
   template <bool kOneStream>
   void run_streamed() const {
     // With narrower or slower arithmetic, the wait for memory is a small part of a strip's time.
-    constexpr bool kSpreads = kLanes == 16 && kHasByteDot && !kOneStream && (kInt8 || !F::kScaled || (kScalesSums && !kInteger));
+    constexpr bool kIsWide = kLanes == 16 && !kShortSums && (kInt8 || !F::kScaled || (kScalesSums && !kInteger));
+    constexpr bool kSpreads = kWholeTotals || (kIsWide && !kOneStream);
     const size_t strip_bytes = 2 * panels_.steps * kStepBytes;
     const int tiles = ceil_div(rows_, kStreamedTileRows);
     int tile = 0;
@@ -154,7 +169,7 @@ class StripProduct {
       const bool fetches_next_strip = F::kScaled && count <= kWaitingRows && strip_bytes <= kShortStripBytes;
       const size_t ahead = kOneStream ? 8 * kPrefetchBytes : fetches_next_strip ? strip_bytes : kPrefetchBytes;
       constexpr size_t kSteps = kInt8 ? kBlockWords / kParts : 1;  // from one `advance` to the next
-      StripPrefetcher<2 * kStepBytes * kSteps> spread(panels_.address(0, 0), strip_bytes, tile++, tiles);
+      StripPrefetcher<kVectors / 2 * kStepBytes * kSteps> spread(panels_.address(0, 0), strip_bytes, tile++, tiles);
       for (int panel = 0; panel < 2; panel += kVectors / 2) {
         const auto weights = [&](size_t step, int part, Bits* w, bool starts_block) TW_LAMBDA_INLINE {
           if (kSpreads && starts_block) spread.advance();
@@ -233,7 +248,7 @@ inline void multiply(const Matrix& matrix, int strip, const Inputs& x, int rows,
       using Dot = std::conditional_t<kHasBFloat16Dot, BFloat16Dot, Float32Dot>;
       if (takes_bfloat16(matrix)) return StripProduct<Dot, F>(matrix, format, strip, x, rows, out, adds).run();
     } else if constexpr (F::kScaled) {
-      using Dot = std::conditional_t<takes_int8(F::kFormat), Int8Dot, Int16Dot>;
+      using Dot = typename F::Dot;
       if (matrix.integer_products) return StripProduct<Dot, F>(matrix, format, strip, x, rows, out, adds).run();
     }
     constexpr bool kPairs = kHasBFloat16Dot && std::is_same_v<F, FloatFormat<BFloat16>>;

@@ -34,11 +34,11 @@ struct FloatFormat {
 };
 
 // Codes, with a float32 scale for each block of depth.
-template <Format format>
+template <class IntegerDot>
 struct ScaledFormat {
   static constexpr bool kScaled = true;
-  static constexpr Format kFormat = format;
-  static constexpr int kSumDepth = input_block(format);  // products of narrow values are scaled after this many
+  using Dot = IntegerDot;  // for a matrix that has integer products
+  static constexpr int kSumDepth = Dot::kBlock;  // products of narrow values are scaled after this many
 
   // The scale at depth k, from the word that its block has in Matrix::scales.
   static TW_INLINE Vec scale(Vec word, size_t) { return word; }
@@ -46,37 +46,20 @@ struct ScaledFormat {
   static TW_INLINE Vec zero(Vec) { return Vec{}; }
 };
 
-// Each 16 bits hold a weight of either vector.
-struct Int8PairFormat : ScaledFormat<Format::kInt8> {
-  static constexpr int kDepth = 2, kBits = 8, kZero = 0;
-  static constexpr float kPairUnit = 1;
-  static constexpr int slot(int column, int k) { return (column % kLanes * 2 + k) * 2 + column / kLanes; }
-
-  explicit Int8PairFormat(const Matrix&) {}
-  TW_INLINE Vec floats(const char* step, int k, int v) const {
-    return to_floats(Ints(read<Bits>(step) << (24 - 16 * k - 8 * v)) >> 24);
-  }
-  TW_INLINE Bits pairs(const char* step, int, int v) const {
-    return Bits(Shorts(v ? read<Bits>(step) : read<Bits>(step) << 8) >> 8);
-  }
-};
-
 // Each lane has four depths of one output.
-struct Int8QuadFormat : ScaledFormat<Format::kInt8> {
+struct Int8Format : ScaledFormat<std::conditional_t<kShortSums, ShortSumDot, Int8Dot>> {
   static constexpr int kDepth = 4, kBits = 8, kZero = kByteZero;
   static constexpr int slot(int column, int k) { return column * kDepth + k; }
 
   static TW_INLINE Vec zero(Vec) { return splat(kZero); }
 
-  explicit Int8QuadFormat(const Matrix&) {}
+  explicit Int8Format(const Matrix&) {}
   TW_INLINE Vec floats(const char* step, int k, int v) const {
     const Bits highest = quads(step, 0, v) << (24 - 8 * k);
     return to_floats(kZero ? Ints(highest >> 24) : Ints(highest) >> 24);
   }
   TW_INLINE Bits quads(const char* step, int, int v) const { return read<Bits>(step + v * sizeof(Bits)); }
 };
-
-using Int8Format = std::conditional_t<kHasByteDot, Int8QuadFormat, Int8PairFormat>;
 
 // Low nibbles hold the first two depths, in the order that `zip` undoes.
 struct Nibbles {
@@ -90,7 +73,7 @@ struct Nibbles {
 };
 
 // bitsandbytes' formats. Codes stand for values in [-1, 1].
-struct FourBitFormat : ScaledFormat<Format::kFourBit>, Nibbles {
+struct FourBitFormat : ScaledFormat<Int16Dot>, Nibbles {
   static constexpr float kPairUnit = 1.0f / kLargestWeight;
   static constexpr bool kHighNibbleFirst = true;  // in the rows that are packed
 
@@ -121,8 +104,8 @@ struct FourBitFormat : ScaledFormat<Format::kFourBit>, Nibbles {
 };
 
 // MXFP4: E2M1 codes, and a power of two for each 32 of them. A word of scales holds four exponents.
-struct Mxfp4Format : ScaledFormat<Format::kMxfp4>, Nibbles {
-  static constexpr int kSumDepth = 32;  // 32 * kLargestInput * 6 / kPairUnit < 2^31
+struct Mxfp4Format : ScaledFormat<Int16Dot>, Nibbles {
+  static constexpr int kSumDepth = 32;  // 32 * Int16Dot::kLargestInput * 6 / kPairUnit < 2^31
   static constexpr float kPairUnit = 1.0f / 512;
   static constexpr bool kHighNibbleFirst = false;
 
@@ -145,7 +128,7 @@ struct Mxfp4Format : ScaledFormat<Format::kMxfp4>, Nibbles {
 
 // Uniform codes. A block's word is its float32 scale, whose low byte gives way to the zero, in sixteenths.
 // Each lane has one output's step: four depths in the low nibbles, and the next four in the high ones.
-struct Int4Format : ScaledFormat<Format::kInt4> {
+struct Int4Format : ScaledFormat<Int8Dot> {
   static constexpr int kDepth = 8, kBits = 4;
   static constexpr bool kHighNibbleFirst = false;
   static constexpr int slot(int column, int k) { return column * kDepth + k % 4 * 2 + k / 4; }
@@ -164,7 +147,7 @@ struct Int4Format : ScaledFormat<Format::kInt4> {
 };
 
 // FP8's E4M3 codes, as they are saved. bfloat16 holds each value exactly. A step is in the order that `zip` undoes.
-struct Fp8Format : ScaledFormat<Format::kFp8> {
+struct Fp8Format : ScaledFormat<Int16Dot> {
   static constexpr int kDepth = 2, kBits = 8, kZero = 0;
   static constexpr float kPairUnit = 1;
   static constexpr int slot(int column, int k) { return Nibbles::slot(column, k) / 2; }

@@ -1,4 +1,4 @@
-// The four ways to multiply, and the form in which each takes its inputs.
+// The five ways to multiply, and the form in which each takes its inputs.
 //
 // Each adds the products of one 32-bit word of inputs and one of weights, in every lane. An input is
 // converted from its own row alone, so that a batch cannot change it.
@@ -13,12 +13,6 @@ namespace tokenwire {
 
 // Rows of inputs, and of quantized weights, are padded with zeros to a multiple of this.
 constexpr int kDepthStep = 64;
-// Integer inputs have a scale for each block of depth, and a block's sum must fit in 32 bits:
-// 64 * 16383 * 2047 < 2^31 for 4-bit weights, and 256 * 16383 * 128 < 2^31 for 8-bit ones.
-// For int4, each half of the sum must fit in 16 bits: 16 * 127 * 15 < 2^15.
-constexpr bool takes_int8(Format format) { return format == Format::kInt4 || (format == Format::kInt8 && kHasByteDot); }
-constexpr int input_block(Format format) { return takes_int8(format) ? 32 : format == Format::kInt8 ? 256 : 64; }
-constexpr int kLargestInput = 16383;
 constexpr int kLargestWeight = 2047;
 constexpr float kZeroStep = 1.0f / 16;  // of int4's zeros
 constexpr float kLeastPeak = 1e-30f;    // so that a row of zeros has a scale
@@ -60,27 +54,28 @@ struct BFloat16Dot {
   }
 };
 
-// For quantized weights. 15-bit inputs cost no more than 8-bit ones on AVX2, and outliers do them no harm.
+// For 4-bit codes that stand for values in a table. Outliers do 15-bit inputs no harm.
 struct Int16Dot {
-  static constexpr int kDepthPerWord = 2;
+  static constexpr int kDepthPerWord = 2, kLargestInput = 16383;
+  static constexpr int kBlock = 64;  // its sum must fit in 32 bits: 64 * kLargestInput * kLargestWeight < 2^31
   using Sums = Ints;
   static TW_INLINE Ints add(Bits x, Bits w, Ints sums) { return dot_int16(x, w, sums); }
 
-  static void convert(const float* x, int depth, int block, float* words, float* scales) {
-    for (int start = 0; start < depth; start += block) {
-      const int count = std::min(block, round_up(depth, kDepthStep) - start);
-      const float peak = peak_of(x + start, count), factor = kLargestInput / peak;
+  static void convert(const float* x, int depth, float* words, float* scales) {
+    for (int start = 0; start < depth; start += kBlock) {
+      const float peak = peak_of(x + start, kBlock), factor = kLargestInput / peak;
       int16_t* __restrict const to = reinterpret_cast<int16_t*>(words) + start;
-      for (int k = 0; k < count; ++k) to[k] = int16_t(nearest(x[start + k] * factor));
-      scales[start / block] = peak / kLargestInput;
+      for (int k = 0; k < kBlock; ++k) to[k] = int16_t(nearest(x[start + k] * factor));
+      scales[start / kBlock] = peak / kLargestInput;
     }
   }
 };
 
-// For int4 weights, and for int8 ones where bytes have an instruction.
+// For int4 weights, and for int8 ones where sums have 32 bits.
 // Inputs have 8 bits, in blocks so short that an outlier coarsens few of them.
 struct Int8Dot {
-  static constexpr int kDepthPerWord = 4, kBlock = input_block(Format::kInt4);
+  static constexpr int kDepthPerWord = 4;
+  static constexpr int kBlock = 32;  // for int4, half of its sum must fit in 16 bits: 16 * 127 * 15 < 2^15
   using Sums = Ints;
   static TW_INLINE Ints add(Bits x, Bits w, Ints sums) { return dot_int8(x, w, sums); }
 
@@ -123,6 +118,88 @@ struct Int8Dot {
       }
     }
   }
+};
+
+// For int8 weights where sums have 16 bits. Widening each product would take twice the instructions.
+//
+// Each half of a lane sums a group of 8 products, and the group's inputs are scaled so that no weights can overflow
+// it. A scale that so few inputs share makes up for their smaller range, so they are as exact as Int8Dot's.
+struct ShortSumDot {
+  static constexpr int kDepthPerWord = 4, kBlock = 16;
+  using Sums = Ints;
+  static TW_INLINE Ints add(Bits x, Bits w, Ints sums) { return dot_int8(x, w, sums); }
+
+  // As in Int8Dot, but kScale and kStart have an int16 for either group. A sum may wrap on its way from kStart.
+  enum { kScale = kBlock / kDepthPerWord, kStart, kBlockFloats };
+  // A group's magnitudes add up to at most this, and with rounding to 255: 255 * 128 < 2^15. Two neighbours have at
+  // most half of it, since the instruction saturates their sum, in which a code is up to 255.
+  static constexpr int kGroupSize = 251;
+  // A row's magnitudes add up to this many units, and its scales to at most twice that, plus one for each group.
+  // So a scale fits in 16 bits, and a row's total in 32 up to a depth of 2^18.
+  static constexpr int kRowUnits = 16383;
+
+  static void convert(const float* __restrict x, int depth, float* __restrict blocks, float* unit) {
+    const int count = round_up(depth, kDepthStep) / kBlock;
+    Vec sizes[4] = {};
+    for (int k = 0; k < count * kBlock; k += 4 * kLanes) {
+      TW_UNROLL for (int v = 0; v < 4; ++v) sizes[v] += magnitudes(x + k + v * kLanes);
+    }
+    const float row_size = larger(kLeastPeak, sum_lanes(sizes[0] + sizes[1] + (sizes[2] + sizes[3])));
+    const float per_unit = kRowUnits / row_size;
+    *unit = row_size / (kRowUnits * kGroupSize);
+    // Several blocks go through each stage together, since one block is a long chain.
+    for (int first = 0; first < count; first += kTogether) {
+      const int present = std::min(kTogether, count - first);
+      Vec factors[kTogether];
+      Bits sums[kTogether];  // NaN may make them overflow
+      for (int block = 0; block < present; ++block) factors[block] = group_sizes(x + block * kBlock);
+      for (int block = 0; block < present; ++block) {
+        const Ints units = larger(nearest(factors[block] * per_unit + 0.5f), 1 - Ints{});
+        factors[block] = kGroupSize * per_unit / to_floats(units);
+        blocks[block * kBlockFloats + kScale] = both_groups(Bits(units));
+      }
+      for (int block = 0; block < present; ++block) {
+        Bits sum{};
+        TW_UNROLL for (int k = 0; k < kBlock; k += kLanes) {
+          const Ints rounded = nearest(load(x + block * kBlock + k) * factors[block]);
+          store_bytes(blocks + block * kBlockFloats + k / kDepthPerWord, rounded);
+          sum += Bits(rounded);
+        }
+        sums[block] = sum + swapped<1>(sum);
+      }
+      for (int block = 0; block < present; ++block) {
+        blocks[block * kBlockFloats + kStart] = both_groups(over_words(sums[block], std::plus<Bits>{}) * -kByteZero);
+      }
+      x += present * kBlock, blocks += present * kBlockFloats;
+    }
+  }
+
+ private:
+  static constexpr int kTogether = 64;
+
+  static TW_INLINE Vec magnitudes(const float* x) { return Vec(read<Bits>(x) & 0x7fffffff); }
+
+  // Combines each lane with those in its place in the vector's other words of inputs.
+  template <class V, class Combine>
+  static TW_INLINE V over_words(V values, Combine combine) {
+    if constexpr (kLanes > 4) values = combine(values, swapped<4 % kLanes>(values));
+    if constexpr (kLanes > 8) values = combine(values, swapped<8 % kLanes>(values));
+    return values;
+  }
+
+  // In each lane, the size that kGroupSize bounds, of the group that has that place in a block.
+  static TW_INLINE Vec group_sizes(const float* block) {
+    Vec total{}, peak{};
+    TW_UNROLL for (int k = 0; k < kBlock; k += kLanes) {
+      const Vec each = magnitudes(block + k), pairs = each + swapped<1>(each);
+      total = k ? total + pairs : pairs, peak = k ? larger(peak, pairs) : pairs;
+    }
+    peak = over_words(peak, [](Vec a, Vec b) { return larger(a, b); });
+    return larger(over_words(total, std::plus<Vec>{}), peak + peak);
+  }
+
+  // A word's first two inputs are in the first group.
+  static TW_INLINE float both_groups(Bits values) { return Vec((values & 0xffff) | swapped<2>(values) << 16)[0]; }
 };
 
 // Rows of inputs to linear layers, in each of the forms that those layers take.

@@ -3,7 +3,7 @@
 //   fma           a * b + c
 //   load          float16 to float32
 //   dot_int16     each lane's two int16 products, added to its int32 sum
-//   dot_int8      each lane's four products of an int8 and a code, added to its sums; see kHasByteDot
+//   dot_int8      each lane's four products of an int8 and a code, added to its sums; see kShortSums
 //   scaled_sums   those sums times a 15-bit integer, which `multiplier` has prepared
 //   dot_bfloat16  the same for bfloat16 and a float32 sum; used only where it is an instruction
 //   store_bytes   each lane's int32 as an int8, which it must fit
@@ -43,8 +43,8 @@ TW_INLINE Ints dot_int8(Bits x, Bits codes, Ints sums) {
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(codes), __m512i(x)));
 }
 #else
-TW_INLINE Ints dot_int8(Bits x, Bits nibbles, Ints sums) {
-  sums = Ints(_mm512_add_epi16(__m512i(sums), _mm512_maddubs_epi16(__m512i(nibbles), __m512i(x))));
+TW_INLINE Ints dot_int8(Bits x, Bits codes, Ints sums) {
+  sums = Ints(_mm512_add_epi16(__m512i(sums), _mm512_maddubs_epi16(__m512i(codes), __m512i(x))));
   TW_KEEP_ORDER(sums);
   return sums;
 }
@@ -74,8 +74,8 @@ TW_INLINE Ints dot_int16(Bits a, Bits b, Ints sums) {
   TW_KEEP_ORDER(sums);
   return sums;
 }
-TW_INLINE Ints dot_int8(Bits x, Bits nibbles, Ints sums) {
-  sums = Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(nibbles), __m256i(x))));
+TW_INLINE Ints dot_int8(Bits x, Bits codes, Ints sums) {
+  sums = Ints(_mm256_add_epi16(__m256i(sums), _mm256_maddubs_epi16(__m256i(codes), __m256i(x))));
   TW_KEEP_ORDER(sums);
   return sums;
 }
@@ -101,8 +101,8 @@ TW_INLINE Ints dot_int16(Bits a, Bits b, Ints sums) {
 #if defined(TOKENWIRE_DOTPROD)
 TW_INLINE Ints dot_int8(Bits x, Bits codes, Ints sums) { return vdotq_s32(sums, int8x16_t(codes), int8x16_t(x)); }
 #else
-TW_INLINE Ints dot_int8(Bits x, Bits nibbles, Ints sums) {
-  const auto a = int8x16_t(x), b = int8x16_t(nibbles);
+TW_INLINE Ints dot_int8(Bits x, Bits codes, Ints sums) {
+  const auto a = int8x16_t(x), b = int8x16_t(codes);
   return vpadalq_s16(sums, vpaddq_s16(vmull_s8(vget_low_s8(a), vget_low_s8(b)), vmull_high_s8(a, b)));
 }
 #endif
@@ -147,7 +147,7 @@ __attribute__((noinline, const)) inline Bits zip(Bytes a, Bytes b, int half) {
 
 #endif
 
-#if (defined(TOKENWIRE_AVX512) || defined(TOKENWIRE_AVX2)) && !defined(TOKENWIRE_VNNI)
+#if defined(TOKENWIRE_SHORT_SUMS)
 // A lane's sums are two int16, and the instruction that adds them multiplies for free.
 TW_INLINE float multiplier(int value) { return std::bit_cast<float>(value << 16 | value); }
 TW_INLINE Vec scaled_sums(Ints sums, const float* by) {

@@ -57,16 +57,18 @@ constexpr bool kHasBFloat16Dot = true;
 #else
 constexpr bool kHasBFloat16Dot = false;
 #endif
-// Whether dot_int8 takes whole bytes as codes, and the code for 0: x86 wants them unsigned.
-#if defined(TOKENWIRE_VNNI)
-constexpr bool kHasByteDot = true;
-constexpr int kByteZero = 128;
-#elif defined(TOKENWIRE_DOTPROD)
-constexpr bool kHasByteDot = true;
+// Whether the sums of dot_int8 are two int16 in each lane, and not one int32.
+#if (defined(TOKENWIRE_AVX512) || defined(TOKENWIRE_AVX2)) && !defined(TOKENWIRE_VNNI)
+#define TOKENWIRE_SHORT_SUMS
+constexpr bool kShortSums = true;
+#else
+constexpr bool kShortSums = false;
+#endif
+// The code of dot_int8 for a weight of 0. Only Arm's codes are signed.
+#if defined(TOKENWIRE_NEON)
 constexpr int kByteZero = 0;
 #else
-constexpr bool kHasByteDot = false;
-constexpr int kByteZero = 0;
+constexpr int kByteZero = 128;
 #endif
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
@@ -121,6 +123,14 @@ TW_INLINE Bits every_other(Bits a, Bits b) {
 #else
     return __builtin_shuffle(a, b, Bits{(2 * kLane + kOdd)...});
 #endif
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+// Each lane i trades places with lane i ^ kDistance.
+template <int kDistance, class V>
+TW_INLINE V swapped(V values) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) TW_LAMBDA_INLINE {
+    return V{values[kLane ^ kDistance]...};
   }(std::make_integer_sequence<int, kLanes>{});
 }
 
