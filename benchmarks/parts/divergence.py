@@ -1,6 +1,6 @@
-"""The KL divergence of int4 from float32, beside llama.cpp's Q4_K_M with an importance matrix.
+"""The KL divergence from float32: of int8 beside llama.cpp's Q8_0, and of int4 beside its Q4_K_M.
 
-Both read the same token ids, are scored at every position, and were calibrated on the same other text.
+Both read the same token ids, and are scored at every position. At 4 bits, both are calibrated on other text.
 """
 
 import argparse
@@ -29,6 +29,7 @@ from tokenwire_server.startup.runners import build_native
 
 # Written for this benchmark, so that no model has learnt it by heart.
 TEXT = Path(__file__).parents[1] / "text.txt"
+_PEER_FORMATS = {"int8": "Q8_0", "int4": "Q4_K_M"}
 _CHUNK_TOKENS = 512
 _CHUNKS = {"our text": 3, "Python's manual": 11, "code": 6}
 
@@ -70,9 +71,9 @@ class Reference:
         return [name, f"{size / 1e6:.0f}", *means, f"{torch.cat(agreements).float().mean():.1%}"]
 
 
-def ours(model: str, chunks: list[list[int]]) -> tuple[int, Iterator[Tensor]]:
+def ours(model: str, quantize: str, chunks: list[list[int]]) -> tuple[int, Iterator[Tensor]]:
     """The bytes of the weights, and each chunk's logits. In process, as no API gives all of those."""
-    config = Config(model, quantize="int4", runner="native", max_context=_CHUNK_TOKENS, max_running=1)
+    config = Config(model, quantize=quantize, runner="native", max_context=_CHUNK_TOKENS, max_running=1)
     runner = build_native(Checkpoint(config), config).runner
     assert isinstance(runner, NativeRunner)
     spans = (Span(ids, 0, range(blocks_for(len(ids))), len(ids)) for ids in chunks)
@@ -91,14 +92,14 @@ def llama_cpp(peers: Path, path: Path, chunks: list[list[int]]) -> tuple[int, It
     return size, (onednn.product(torch.tensor(hidden), head) for hidden in states)
 
 
-def table(model: str, peers: Path) -> str:
-    chunks, folder = chunks_of(model), peers / Path(model).name
+def table(model: str, quantize: str, peers: Path) -> str:
+    chunks, folder, peer = chunks_of(model), peers / Path(model).name, _PEER_FORMATS[quantize]
     reference = Reference(model, chunks, folder)
     title = f"{Path(model).name}, {sum(map(len, chunks)):,} tokens"
     return markdown(
         [
             [title, "weights, MB", "KL divergence", *_CHUNKS, "same top token"],
-            reference.row("tokenwire int4", *ours(model, chunks)),
-            reference.row("llama.cpp Q4_K_M", *llama_cpp(peers, folder / "q4_k_m.gguf", chunks)),
+            reference.row(f"tokenwire {quantize}", *ours(model, quantize, chunks)),
+            reference.row(f"llama.cpp {peer}", *llama_cpp(peers, folder / f"{peer.lower()}.gguf", chunks)),
         ]
     )

@@ -83,4 +83,5 @@ def _table(model: str, kinds: Sequence[str], peers: Path) -> str:
 def report(options: argparse.Namespace) -> Iterator[Results | str]:
     yield _table(options.model, ("auto", "int8", "int4", "nf4"), options.peers)
     yield _table(options.larger_model, ("int8", "int4"), options.peers)
-    yield divergence.table(options.larger_model, options.peers)
+    yield divergence.table(options.model, "int8", options.peers)
+    yield divergence.table(options.larger_model, "int4", options.peers)
