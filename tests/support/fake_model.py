@@ -35,6 +35,10 @@ class FakeRunner:
     def __init__(self, block_count, window_count=0):
         self.caches = [np.full((n, BLOCK_TOKENS), -1) for n in (block_count, window_count or block_count)]
 
+    def copy_block(self, source, target):
+        for cache, start, to in zip(self.caches, source, target, strict=True):
+            cache[to] = cache[start]
+
     def run(self, batch):
         if BREAKS_THE_MODEL in batch.token_ids[batch.positions == 0]:
             raise RuntimeError("injected")
@@ -51,8 +55,9 @@ class FakeRunner:
 def stepped_by_hand(block_count, max_running, step_tokens, speculate=False, window_count=0):
     windows = WindowCache(window_count, WINDOW, step_tokens) if window_count else None
     drafter = Drafter(step_cost.CPU) if speculate else None
-    scheduler = Scheduler(KVCache(block_count, windows=windows), max_running, step_tokens, drafter)
-    return Engine(FakeRunner(block_count, window_count), scheduler)
+    runner = FakeRunner(block_count, window_count)
+    cache = KVCache(block_count, windows=windows, copy_block=runner.copy_block)
+    return Engine(runner, Scheduler(cache, max_running, step_tokens, drafter))
 
 
 def next_step(engine):

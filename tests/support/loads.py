@@ -87,7 +87,12 @@ def check_same_bits(
             drafting.allocate(blocks)
             models.append(DraftModel(_Counted(drafting, seen), 0.05, 250, CONTEXT - 20, bool(head_of)))
         limits["drafter"] = Drafter(step_cost.CPU, *models) if speculate else None
-        scheduler = Scheduler(KVCache(blocks, rope_switch, states, windows), **limits)
+
+        def copy_block(source, target):
+            seen["partial hits"] += 1
+            runner.copy_block(source, target)
+
+        scheduler = Scheduler(KVCache(blocks, rope_switch, states, windows, copy_block), **limits)
         engine = Engine(
             _Flaky(runner, fail_every, seen), scheduler
         )  # stepped by hand, so that a seed decides everything
@@ -120,7 +125,8 @@ def check_same_bits(
     check()
     drafts = {"right drafts", "wrong drafts"}
     drafts |= {"draft model's steps"} if draft_runner or head_of else {"own text", "other replies", "grammar"}
-    assert set(+seen) == {"preemptions", "prefix hits", "failed steps", *drafts}
+    hits = {"prefix hits"} if runner_with(1).cache_spec.state_bytes else {"prefix hits", "partial hits"}
+    assert set(+seen) == {"preemptions", "failed steps", *hits, *drafts}
 
 
 def _origin(work):

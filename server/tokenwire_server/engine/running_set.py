@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from itertools import chain, count
 
 from tokenwire_server.decoding.job import Job
-from tokenwire_server.engine.batch import blocks_for
+from tokenwire_server.engine.batch import BLOCK_TOKENS, blocks_for
 from tokenwire_server.engine.cache.kv import KVCache
 from tokenwire_server.engine.fair_queue import FairQueue
 from tokenwire_server.engine.sequence import Sequence
@@ -79,7 +79,8 @@ class RunningSet:
         self.waiting.take(sequence)
         insort(self.running, sequence, key=lambda running: running.number)
         self._held[sequence.tenant] += 1
-        sequence.job.start(cached_tokens=sequence.computed)
+        # Whole blocks only: an exact count would let a caller read a cached prompt token by token.
+        sequence.job.start(cached_tokens=sequence.computed // BLOCK_TOKENS * BLOCK_TOKENS)
         return True, preempted
 
     def preempt(self, sequence: Sequence) -> None:

@@ -26,6 +26,7 @@ from tokenwire_server.hf.checkpoint import Checkpoint
 from tokenwire_server.hf.lora.hooks import AdapterHooks
 from tokenwire_server.hf.metadata import ModelMetadata
 from tokenwire_server.models import gpu, placement, rope
+from tokenwire_server.runners.cpu.runner import NativeRunner
 from tokenwire_server.runners.torch import runner as torch_runner
 from tokenwire_server.runners.torch.parallel.followers import ALONE, Followers
 from tokenwire_server.serving.prepare.sampling_defaults import SamplingDefaults
@@ -198,7 +199,9 @@ def _start_batching(
     if capacity.window_count:
         windows = WindowCache(capacity.window_count, runner.cache_spec.window, capacity.span_tokens)
     rope_switch = rope.recompute_after(checkpoint.model_config)
-    cache = KVCache(capacity.block_count, rope_switch, capacity.state_count, windows)
+    # Only on a CPU are a partial hit's few tokens worth a copy.
+    copy_block = runner.copy_block if isinstance(runner, NativeRunner) else None
+    cache = KVCache(capacity.block_count, rope_switch, capacity.state_count, windows, copy_block)
     scheduler = Scheduler(
         cache, capacity.max_running, capacity.step_tokens, drafter, capacity.draft_step_tokens
     )

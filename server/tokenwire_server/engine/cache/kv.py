@@ -5,6 +5,7 @@ from weakref import WeakValueDictionary
 
 from tokenwire_server.engine.batch import BLOCK_TOKENS, blocks_for
 from tokenwire_server.engine.cache.blocks import BlockPool
+from tokenwire_server.engine.cache.partial import CopyBlock, PartialHits
 from tokenwire_server.engine.cache.state import StateCache
 from tokenwire_server.engine.cache.window import WindowCache
 from tokenwire_server.engine.persistent_batch import PersistentBatch
@@ -16,13 +17,17 @@ def _has_crossed(sequence: Sequence, rope_switch: int) -> bool:
     return len(sequence.tokens) > rope_switch and not sequence.rope_offset
 
 
-def _reusable_blocks(sequence: Sequence) -> int:
-    """The most blocks that a prefix hit can give the sequence."""
+def _reusable_tokens(sequence: Sequence) -> int:
+    """The most tokens that a prefix hit can give the sequence."""
     if sequence.encoder_length:  # an encoder's block depends on the tokens after it, so none is cached
         return 0
     # The last token is always computed, for its logits; so is every token that has to be scored.
     job = sequence.job
-    return (job.first_scored_row if job.scoring_prompt else len(sequence.tokens) - 1) // BLOCK_TOKENS
+    return job.first_scored_row if job.scoring_prompt else len(sequence.tokens) - 1
+
+
+def _reusable_blocks(sequence: Sequence) -> int:
+    return _reusable_tokens(sequence) // BLOCK_TOKENS
 
 
 class KVCache:
@@ -34,10 +39,12 @@ class KVCache:
         rope_switch: int | None = None,
         state_count: int = 0,
         windows: WindowCache | None = None,
+        copy_block: CopyBlock | None = None,
     ) -> None:
         """A sequence longer than `rope_switch` has other rope frequencies, at every one of its positions.
 
-        Without `windows`, sliding layers keep every block, as the others do.
+        Without `windows`, sliding layers keep every block, as the others do. Without `copy_block`, or with
+        a recurrent state, a prefix hit ends with a whole block.
         """
         self.pool = BlockPool(block_count)
         self.states = StateCache(state_count) if state_count else None
@@ -45,6 +52,9 @@ class KVCache:
         self.batch = PersistentBatch(windows is not None)
         self._parts = [part for part in (self.states, windows) if part]
         self._rope_switch = rope_switch
+        self._partial_hits = None
+        if copy_block and not state_count:
+            self._partial_hits = PartialHits(self.pool, (windows or self).pool, copy_block)
         # The last sequence to be admitted with each prompt, by the key of the prompt's last reusable block.
         self._prefilling: WeakValueDictionary[bytes, Sequence] = WeakValueDictionary()
 
@@ -81,6 +91,8 @@ class KVCache:
             return self.extend(sequence, 0)
         self._resume(sequence)
         if reserved := self.extend(sequence, 0):
+            if self._partial_hits:
+                self._partial_hits.resume(sequence, _reusable_tokens(sequence))
             self.batch.add(sequence)
             if blocks := _reusable_blocks(sequence):
                 self._prefilling[sequence.prefix_key(blocks - 1)] = sequence
@@ -125,6 +137,8 @@ class KVCache:
         for index in () if sequence.encoder_length else filled:
             keys.append(sequence.prefix_key(index))
             self.pool.publish(sequence.blocks[index], keys[-1])
+            if self._partial_hits:
+                self._partial_hits.note(sequence, index)
         if (len(sequence.blocks) - 1) * BLOCK_TOKENS >= len(sequence.tokens):  # rejected draft tokens
             used = blocks_for(len(sequence.tokens))
             self.pool.release(sequence.blocks[used:])

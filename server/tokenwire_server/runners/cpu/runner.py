@@ -107,6 +107,16 @@ class NativeRunner:
         # A multi-token head sets this: each token's last hidden state, by its slot in the KV cache.
         self.hidden_states: NDArray[np.floating[Any]] | None = None
 
+    def copy_block(self, source: tuple[int, int], target: tuple[int, int]) -> None:
+        """Each is a full-attention block and a sliding-window one."""
+        sizes = self.cache_spec.full_bytes, self.cache_spec.window_bytes
+        for cache, size, start, to in zip((self._cache, self._windows), sizes, source, target, strict=True):
+            memory = cache.numpy()  # torch would wake its own threads
+            memory[to * size : (to + 1) * size] = memory[start * size : (start + 1) * size]
+        if self.hidden_states is not None:
+            by_block = self.hidden_states.reshape(self._block_count, -1)
+            by_block[target[0]] = by_block[source[0]]
+
     def run(self, batch: Batch) -> HostLogits:
         if self.hidden_states is None:
             return self.forward(batch)
