@@ -79,7 +79,7 @@ class RunningSet:
         self.waiting.take(sequence)
         insort(self.running, sequence, key=lambda running: running.number)
         self._held[sequence.tenant] += 1
-        # Whole blocks only: an exact count would let a caller read a cached prompt token by token.
+        # Whole blocks only, so that usage does not spell out a cached prompt token by token.
         sequence.job.start(cached_tokens=sequence.computed // BLOCK_TOKENS * BLOCK_TOKENS)
         return True, preempted
 

@@ -42,6 +42,7 @@ class Sequence:
         self.recomputed = 0
         self.blocks: list[int] = []
         self.prefix_keys: list[bytes] = []  # the root's, then those of its full blocks, as far as needed
+        self.copied_key = b""  # of the block that its partial hit was copied from
         self.rope_offset = 0
         self.row: int | None = None  # in the persistent batch
         # Only the WindowCache changes these.

@@ -101,7 +101,7 @@ def build_native(checkpoint: Checkpoint, config: Config) -> VerifiedRunner:
     if passed.exists():
         log.info("the native runner matched transformers at an earlier start, and is not compared again")
     else:
-        # The runner rounds the inputs of int4 layers to 8 bits, and on some CPUs those of int8 ones.
+        # The runner rounds the inputs of int4 and int8 layers to 8 bits.
         is_coarse = is_16_bit and (bool(kind) or metadata.quantization in ("int8", int4.KIND))
         (expected,) = candidate.expected([updates], is_coarse, as_native=kind)
     candidate.release()

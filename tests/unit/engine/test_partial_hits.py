@@ -49,6 +49,18 @@ def test_an_evicted_block_is_not_copied():
     assert computed_and_reported(engine, FIRST[:10]) == (10, 0)
 
 
+def test_a_spoiled_block_fails_only_one_request():
+    engine = stepped_by_hand(16, 1, 64)
+    computed_and_reported(engine, FIRST)
+    run = engine.runner.run
+    engine.runner.run = lambda batch: replace(logits := run(batch), values=logits.values * np.nan)
+    delivered = add(engine, FIRST[:10], 1)
+    run_to_the_end(engine)
+    assert "non-finite logits" in str(delivered[-1])
+    engine.runner.run = run
+    assert computed_and_reported(engine, FIRST[:10]) == (10, 0)
+
+
 @pytest.mark.parametrize("digests", [(b"a", b"b"), (b"a", None), (None, b"b")])
 def test_equal_tokens_may_stand_for_another_picture(digests):
     engine = stepped_by_hand(16, 1, 64)

@@ -160,7 +160,7 @@ class KVCache:
 
     def invalidate(self, sequence: Sequence) -> None:
         """Keep a failed sequence's blocks and snapshots, which may hold NaN, from being reused."""
-        self.forget(sequence.prefix_keys)
+        self.forget([*sequence.prefix_keys, sequence.copied_key])
 
     def forget(self, keys: Collection[bytes]) -> None:
         for pool in (self.pool, *(part.pool for part in self._parts)):

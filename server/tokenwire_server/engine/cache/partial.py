@@ -45,5 +45,6 @@ class PartialHits:
         if full and sliding:
             own = sequence.blocks[index], (sequence.window_blocks or sequence.blocks)[index]
             self._copy_block((full[0], sliding[0]), own)
+            sequence.copied_key = key
             differing = (at for at, token_id in enumerate(wanted) if token_id != tokens[at])
             sequence.computed += next(differing, len(wanted))
