@@ -174,8 +174,8 @@ def test_int4_gives_the_answers_of_the_same_weights_in_transformers(families, na
 @pytest.mark.parametrize("flags", ["", "--quantize nf4", "--quantize int8", "--quantize int4"])
 @pytest.mark.parametrize("name", NATIVE)
 def test_a_lora_in_bfloat16_passes_the_start_up_comparison(families, name, flags, monkeypatch):
-    # In these random models, int4's 8-bit inputs throw a few rows far off, so the middle row is judged.
-    if "int4" in flags and name in ("gemma4_e", "gemma4_moe", "granite4_mamba"):
+    # In this random model, 8-bit inputs throw a few rows far off, so the middle row is judged.
+    if "--quantize int" in flags and name == "granite4_mamba":
         monkeypatch.setattr("tokenwire_server.startup.comparison._score", lambda errors, _: median(errors))
     with Server(families[batched_adapters(name)[0]].folder, "--dtype", "bfloat16", *flags.split()) as server:
         info = server.client.info()

@@ -63,6 +63,10 @@ def random_family_model(name, seed=0, **text_settings):
         randomize(module, is_table=isinstance(module, torch.nn.Embedding) or path == "lm_head")
         if path.endswith("post_feedforward_layernorm"):  # or normalised attention drowns the latest token
             module.weight.add_(2.0)
+    for module in model.get_decoder().modules():
+        # Gemma 4 leaves the scale of its scores to this norm. Unscaled, they would amplify every rounding.
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "k_norm"):
+            module.k_norm.weight.mul_(module.head_dim**-0.5)
     # Mixed signs keep a tied head from repeating its input, and a wide spread makes near-ties rare.
     decoder, gain = model.get_decoder(), _LOGIT_GAIN / family.logit_scale
     if norms := [getattr(decoder, name) for name in _FINAL_NORMS if hasattr(decoder, name)]:

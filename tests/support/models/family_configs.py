@@ -307,7 +307,7 @@ FAMILIES = {
     ),
     "muse_glimmer": multimodal(
         "muse_glimmer",
-        {"head_dim": 64, "sliding_window": WINDOW, "num_hidden_layers": 4},
+        {"head_dim": 64, "sliding_window": WINDOW, "num_hidden_layers": 4, "qk_scale_factor": 1.7},
         logit_scale=0.2,
         vision_config=TOWER,
         out_hidden_size=256,

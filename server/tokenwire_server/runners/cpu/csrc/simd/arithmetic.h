@@ -123,7 +123,7 @@ struct Int8Dot {
 // For int8 weights where sums have 16 bits. Widening each product would take twice the instructions.
 //
 // Each half of a lane sums a group of 8 products, and the group's inputs are scaled so that no weights can overflow
-// it. A scale that so few inputs share makes up for their smaller range, so they are as exact as Int8Dot's.
+// it. So few inputs share a scale that, beside outliers, they are about as exact as Int8Dot's.
 struct ShortSumDot {
   static constexpr int kDepthPerWord = 4, kBlock = 16;
   using Sums = Ints;
