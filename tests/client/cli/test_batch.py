@@ -143,7 +143,8 @@ def test_weights_that_change_during_a_run_or_after_it_are_never_mixed(cli, serve
 def test_an_output_that_is_taken_away_fails_the_run(cli, server, batch, out, harm):
     out.with_name("copy").write_text("{}")
     server.before = lambda prompt, _: prompt == "f" and harm(out)
-    assert cli(*batch)[::2] == (1, f"tokenwire: {out} was removed, replaced or edited during the run\n")
+    status, _, stderr = cli(*batch, "--concurrency", "1")  # so that there are results to lose
+    assert (status, stderr) == (1, f"tokenwire: {out} was removed, replaced or edited during the run\n")
 
 
 def test_each_row_has_its_own_seed_which_the_flag_decides(cli, server, tmp_path):

@@ -54,11 +54,16 @@ class Results:
         with writing(self._path):
             while data:  # unbuffered, so that a failed write does not fail again on close
                 data = data[os.write(self._file.fileno(), data) :]
-            # Check that the path still names this file: writes to a deleted one succeed, and are lost.
-            ours = os.fstat(self._file.fileno())
-            is_in_place = self._path.exists() and os.path.samestat(ours, self._path.stat())
-        if not is_in_place or ours.st_size != self._size:
-            raise OutputLostError(f"{self._path} was removed, replaced or edited during the run")
+            if not self._is_intact():
+                raise OutputLostError(f"{self._path} was removed, replaced or edited during the run")
+
+    def _is_intact(self) -> bool:
+        """Whether the path still leads to every result. Writes to a deleted file succeed, and are lost."""
+        ours = os.fstat(self._file.fileno())
+        try:
+            return os.path.samestat(ours, self._path.stat()) and ours.st_size == self._size
+        except FileNotFoundError:
+            return False
 
     def count(self, result: Mapping[str, Any]) -> None:
         self.done += 1
