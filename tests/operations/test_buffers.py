@@ -15,6 +15,7 @@ from tests.support.server import PATIENCE, wait_until
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire_server.api import limits
 from tokenwire_server.serving.telemetry.record import Record
+from tokenwire_server.transport.http import replies
 
 TOTAL = 2**27
 HEAVY, LIGHT = {"authorization": "Bearer heavy"}, {"authorization": "Bearer light"}
@@ -108,8 +109,10 @@ def test_too_many_prompt_logprobs_are_refused_before_they_are_computed(server):
     assert call(server, COMPLETIONS, body | {"n": 2}, HEAVY).status == 200
 
 
-def test_a_reply_that_outgrows_the_share_ends_unless_it_is_streamed(server):
-    body = {"prompt": "a", "max_tokens": 200, "ignore_eos": True, "logprobs": 20, "n": 3}
+@pytest.mark.parametrize(("tokens", "count"), [(200, 3), (1, 400)])
+def test_a_reply_that_outgrows_the_share_ends_unless_it_is_streamed(server, monkeypatch, tokens, count):
+    monkeypatch.setattr(replies, "_MOST_AT_ONCE", 1)  # one reply fits, however far the model runs ahead
+    body = {"prompt": "a", "max_tokens": tokens, "ignore_eos": True, "logprobs": 20, "n": count}
     with ExitStack() as stack:
         for _ in range(4):
             upload(server, stack, 15 * 2**20)

@@ -121,11 +121,14 @@ class Service:
             prompt_ids = await self._start(mailbox, replace(raw, streamed=not kept), pool, record)
             chunk = replace(await mailbox.take(), prompt_ids=prompt_ids, fingerprint=record.fingerprint or "")
             del prompt_ids  # a stalled reader would keep the ids alive in this frame
-            while chunk.summary is None:
-                yield chunk
-                record.reservation.give_back(estimates.freed_bytes(chunk, kept))
+            while True:
+                try:
+                    yield chunk
+                finally:  # after the last chunk too, since a call's other replies share the reservation
+                    record.reservation.give_back(estimates.freed_bytes(chunk, kept))
+                if chunk.summary is not None:
+                    return
                 chunk = await mailbox.take()
-            yield chunk
 
     async def score(self, request: ScoreRequest, record: Record) -> Results[CandidateScore]:
         return await self._prefilled("generate", request, record)
