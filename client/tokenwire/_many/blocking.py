@@ -12,6 +12,8 @@ from tokenwire._interrupts import unmasked_interrupts
 from tokenwire._wire.status import cancelled_error, translated_errors
 
 _Result = TypeVar("_Result")
+# A signal that comes just before a wait begins does not end it, so no wait is longer than this.
+_SIGNAL_CHECK_SECONDS = 0.1
 
 
 def run_blocking(work: Coroutine[Any, Any, _Result]) -> _Result:
@@ -25,7 +27,11 @@ def run_blocking(work: Coroutine[Any, Any, _Result]) -> _Result:
 
     with ThreadPoolExecutor(1, "tokenwire") as thread, unmasked_interrupts():
         try:
-            return thread.submit(asyncio.run, main()).result()
+            outcome = thread.submit(asyncio.run, main())
+            while not outcome.done():
+                with suppress(TimeoutError):
+                    outcome.exception(_SIGNAL_CHECK_SECONDS)
+            return outcome.result()
         finally:
             abandoned.set_result(None)
 
