@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 os.environ.setdefault("TOKENWIRE_KERNEL_CACHE", str(Path(__file__).parent.parent / ".build" / "kernels"))
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -25,6 +26,8 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the constants of our imported modules, which differ with the tests that ran before.
+providers._get_local_constants = lambda: providers._local_constants
 
 
 def pytest_sessionstart():

@@ -186,4 +186,6 @@ def test_the_asynchronous_client_and_rollout_worker(checkpoints, tmp_path):
         logprobs = (logits / 0.7).log_softmax(-1)[generated]
         sampled = logprobs.gather(1, ids[1:][generated, None])[:, 0]
         assert sample.old_log_probs[1:][generated] == pytest.approx(sampled.numpy(), abs=1e-3)
-        assert sample.sampler_ids[1:][generated][:, :8].tolist() == logprobs.topk(8).indices.tolist()
+        # By value, since near ties may come in either order.
+        top = logprobs.gather(1, torch.tensor(sample.sampler_ids[1:][generated][:, :8]).long())
+        assert top.numpy() == pytest.approx(logprobs.topk(8).values.numpy(), abs=1e-4)

@@ -1,5 +1,6 @@
 """Picking tokens, and reporting how likely they were."""
 
+import random
 from functools import partial
 
 import pytest
@@ -70,7 +71,8 @@ def test_processed_logprobs_are_those_after_transformers_processors(tiny, tiny_r
     )
 
 
-def test_each_seed_equals_its_solo_run_whatever_its_neighbours_do(tiny):
+def test_each_seed_equals_its_solo_run_whatever_its_neighbours_do(tiny, monkeypatch):
+    monkeypatch.setattr("secrets.randbits", random.Random(0).getrandbits)
     ask = partial(tiny.client.generate, "Hello", temperature=1.5, max_new_tokens=20, ignore_eos=True)
     penalties = {"repetition_penalty": 3, "presence_penalty": 2, "frequency_penalty": 2}
     requests = [

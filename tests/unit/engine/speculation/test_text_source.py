@@ -66,6 +66,12 @@ def noise(seed, length):
     return "".join(random.Random(seed).choices("abcdefghijklmnopqrstuvwxyz", k=length))
 
 
+@pytest.fixture(autouse=True)
+def _one_secret(monkeypatch):
+    """The secret decides which contexts collide in a table, and so the counts."""
+    monkeypatch.setattr("secrets.token_bytes", bytes)
+
+
 def test_a_copy_takes_few_steps():
     assert Writer().steps(noise(0, 200), prompt=noise(0, 200) + ":") < 25
 
@@ -107,9 +113,7 @@ class Adapter:
     "other",
     [{"principal": "b"}, {"principal": "a", "cache_salt": "x"}, {"principal": "a", "adapter": Adapter(1)}],
 )
-def test_one_scopes_replies_never_speed_up_anothers(other, monkeypatch):
-    # With one secret, a scope's own contexts collide alike in both tables.
-    monkeypatch.setattr("secrets.token_bytes", bytes)
+def test_one_scopes_replies_never_speed_up_anothers(other):
     writer, fresh = Writer(), Writer()
     assert [writer.steps(SENTENCE, principal="a") for _ in range(8)][-1] <= 4
     for _ in range(3):
