@@ -85,7 +85,10 @@ def test_a_replica_that_goes_silent_gets_no_more_calls(server, other, fast_pings
         assert [client.generate("Hi").text for _ in range(6)] == ["Hello 🦙"] * 6
 
 
-def test_a_waiting_call_outlasts_pings_and_fails_once_they_go_unanswered(server, fast_pings):
+def test_a_waiting_call_outlasts_pings_and_fails_once_they_go_unanswered(server, fast_pings, monkeypatch):
+    for name in _KEEPALIVE:
+        if not name.endswith("time_ms"):  # a ping that is merely late must not end the call
+            monkeypatch.setitem(_KEEPALIVE, name, 4000)
     server.hang()
     with (
         closing(Relay(server.address)) as relay,

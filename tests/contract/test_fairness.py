@@ -64,7 +64,7 @@ def test_another_key_is_answered_within_two_steps_of_many_replies_at_once(checkp
         server.steps(hold_at=1) as steps,
     ):
         heavy = send(server, COMPLETIONS, body | {"n": 127}, {"authorization": "Bearer heavy-key"})
-        wait_until(lambda: steps.submitted == 127)
+        wait_until(lambda: steps.submitted == 127 and steps.held.is_set())
         refused = finish(send(server, COMPLETIONS, body, {"authorization": "Bearer heavy-key"}))
         light = server.client.stream("Hi", max_new_tokens=1)
         wait_until(lambda: any(job.tenant == "api-2" for job in [*server.backend._arrivals]))

@@ -1,7 +1,9 @@
 """Probes and calls while the server loads, drains and dies."""
 
+import asyncio
 import threading
 import time
+from dataclasses import replace
 
 import pytest
 
@@ -71,6 +73,7 @@ def test_a_stuck_step_fails_liveness_and_frees_its_callers_until_it_ends(checkpo
             with pytest.raises(UnavailableError, match="no progress"):
                 server.client.generate("a")
         wait_until(lambda: probes(server) == [True, True, True])
+        server._app._config = replace(server._app._config, stuck_seconds=PATIENCE)
         assert server.client.generate(prompt_for("json")).text == '{"a":1}'
 
 
@@ -88,9 +91,16 @@ def test_a_stall_counts_from_the_last_step_and_idling_is_none(scripted):
         list(stream)
 
 
-def test_during_the_drain_delay_the_server_is_unready_and_still_answers(checkpoints, path):
-    server = Server(checkpoints["scripted"], *PATHS[path], "--drain-delay-seconds", 3)
-    with server:
+def test_during_the_drain_delay_the_server_is_unready_and_still_answers(checkpoints, path, monkeypatch):
+    answered = threading.Event()
+
+    def sleep(seconds, real=asyncio.sleep):
+        """The delay lasts until the test has its reply."""
+        return asyncio.to_thread(answered.wait, PATIENCE) if seconds == 17 else real(seconds)
+
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    with Server(checkpoints["scripted"], *PATHS[path], "--drain-delay-seconds", 17) as server:
         server.begin_stop()
         wait_until(lambda: probes(server) == [False, False, True])
         assert server.client.generate(prompt_for("json")).text == '{"a":1}'
+        answered.set()

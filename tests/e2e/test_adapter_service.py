@@ -47,8 +47,8 @@ def server(fine_tunes, root, key_file):
 
 
 def test_a_paused_server_holds_a_request_until_it_resumes(server):
-    server.client.set_paused(True)
     with server.steps() as steps:
+        server.client.set_paused(True)
         stream = server.client.stream("Hi", max_new_tokens=1)
         wait_until(lambda: steps.submitted)
         server.client.tokenize("Hi")  # a round trip, in which a running engine would take its step

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.processes import BIN, run
-from tests.support.server import Server
+from tests.support.server import Server, wait_until
 from tokenwire._load.figures import Figures, Percentiles, Timeline
 
 
@@ -23,6 +23,7 @@ def bench(server, *flags):
 def test_a_sweep_as_json(server):
     with server.steps() as steps:
         result = bench(server, "--concurrency", 1, 4, "--json")
+        wait_until(lambda: steps.submitted >= 1 + 4 + 16)  # a job may end before it is counted
     assert (result.returncode, result.stderr) == (0, "")
     loads = json.loads(result.stdout)["loads"]
     assert [(load["concurrency"], load["figures"]["completed"]) for load in loads] == [(1, 4), (4, 16)]

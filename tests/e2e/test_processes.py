@@ -15,6 +15,7 @@ from tests.support.models.checkpoints import SMOL
 from tests.support.models.scripted import prompt_for
 from tests.support.processes import BIN, needs, run, server_process
 from tests.support.server import PATIENCE
+from tokenwire_server.serving.mailbox import MAX_MERGED_TOKENS
 
 ROOT = Path(__file__).parents[2]
 
@@ -50,7 +51,8 @@ def test_info_health_and_tokenize(smol):
 
 @needs("grpcurl")
 def test_grpcurl_streams_through_reflection(smol):
-    body = {"prompt": "The capital of France is", "sampling": {"temperature": 0, "max_new_tokens": 12}}
+    sampling = {"temperature": 0, "max_new_tokens": MAX_MERGED_TOKENS + 1, "ignore_eos": True}
+    body = {"prompt": "The capital of France is", "sampling": sampling}
     call = [smol.address, "tokenwire.v1.InferenceService/GenerateStream"]
     output = run("grpcurl", "-plaintext", "-d", json.dumps(body), *call).stdout
     messages = json.loads("[" + output.replace("}\n{", "},{") + "]")
@@ -105,7 +107,7 @@ def test_without_a_compiler_the_server_says_so_once_and_uses_torch(checkpoints, 
 def test_a_built_wheel_is_pure_and_serves_on_the_native_runner(checkpoints, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in ("client", "server"):
-        shutil.copytree(ROOT / folder, source / folder)
+        shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, source)
     built = run(sys.executable, "-m", "build", "--wheel", "--no-isolation", source)

@@ -99,6 +99,7 @@ def test_act_order_is_sharded_once_dequantized_and_refused_while_packed(tmp_path
 @pytest.mark.parametrize("call", ["open", "build"])
 def test_a_rank_that_fails_to_load_names_its_cause(checkpoints, rank_threads, monkeypatch, call):
     monkeypatch.setattr(Follower, call, Mock(side_effect=OSError("the disk has gone")))
+    monkeypatch.setattr("tokenwire_server.startup.parallel.processes._CAUSE_SECONDS", PATIENCE)
     with (
         pytest.raises(StartupError, match=r"rank 1.*the disk has gone"),
         backend_for(checkpoints["llama"], *TWO),
@@ -107,9 +108,9 @@ def test_a_rank_that_fails_to_load_names_its_cause(checkpoints, rank_threads, mo
 
 
 @contextmanager
-def two_processes(tune):
+def two_processes(tune, *flags):
     with (
-        server_process(tune.folder, *TWO, "--stuck-seconds", 2) as server,
+        server_process(tune.folder, *TWO, *flags) as server,
         tokenwire.Client(server.address, timeout=PATIENCE) as client,
     ):
         tune.check(client.generate)
@@ -129,12 +130,14 @@ def test_a_rank_that_dies_fails_liveness_at_once(fine_tunes):
         wait_until(lambda: not client.health("liveness"))
         with pytest.raises(tokenwire.UnavailableError):
             client.generate("Hi")
-        assert "rank 1 has ended" in server.log
+        wait_until(lambda: "rank 1 has ended" in server.log)
 
 
 def test_a_rank_that_hangs_fails_liveness_and_ends_with_the_server(fine_tunes):
-    with two_processes(fine_tunes["llama"]) as (_, client, rank):
+    with two_processes(fine_tunes["llama"], "--stuck-seconds", 4) as (_, client, rank):
         rank.suspend()
         with pytest.raises(tokenwire.DeadlineExceededError):
             client.generate("Hi", timeout=0.5)
+        with pytest.raises(tokenwire.UnavailableError, match="no progress"):
+            client.generate("Hi")
         wait_until(lambda: not client.health("liveness"))

@@ -98,7 +98,7 @@ def test_http_and_grpc_share_the_places(scripted):
         wait_until(lambda: scripted.open_calls == 2)
 
         last = scripted.client.stream(ENDLESS, max_new_tokens=2)
-        wait_until(lambda: scripted.open_calls == 3)
+        wait_until(lambda: steps.submitted >= 3 and len(scripted._app._service._admission.open) == 3)
         with pytest.raises(openai.RateLimitError, match="the server is full"):
             client.completions.create(model="", prompt="a", stream=True)
         with pytest.raises(OverloadedError, match="the server is full"):

@@ -114,6 +114,9 @@ def test_anthropics_messages(qwen, limit, unstreamed):
 
 
 def test_anthropics_stream_fails_if_a_begun_call_ends_short_of_a_limit(qwen):
-    *_, last = events = list(messages_events(qwen, 1000, stop_sequences=["148"]))
+    tokens = len(qwen.client.generate(messages=CHAT, tools=TOOLS, stop=["148"]).token_ids)
+    *_, last = events = read_in_step(
+        qwen, tokens, lambda: messages_events(qwen, 1000, stop_sequences=["148"]), partial_json
+    )
     assert any(map(partial_json, events))
     assert "did not finish a tool call" in last["error"]["message"]

@@ -19,7 +19,7 @@ import tokenwire
 from scripts.image.dockerfile import is_ignored, read_stages
 from tests.http.clients import call
 from tests.support.metrics import fetch
-from tests.support.processes import BIN, ServerProcess, free_ports, needs, run
+from tests.support.processes import BIN, ServerProcess, needs, reserved_ports, run
 from tests.support.server import Server, wait_until
 from tokenwire_server.config.reading import read_config
 from tokenwire_server.runners.cpu import build
@@ -132,11 +132,19 @@ def without_ipv6(folder):
     return {"LD_PRELOAD": library}
 
 
-def test_with_the_images_settings_no_compiler_and_no_ipv6_a_mounted_model_is_served(checkpoints, tmp_path):
+@pytest.fixture
+def port():
+    with reserved_ports(1) as (reserved,):
+        yield reserved
+
+
+def test_with_the_images_settings_no_compiler_and_no_ipv6_a_mounted_model_is_served(
+    checkpoints, tmp_path, port
+):
     repository = shutil.copytree(checkpoints["scripted"], tmp_path / "repository")
     shutil.copy(ROOT / "examples/qlora-completion.toml", repository / "tokenwire.toml")
     dockerfile = (ROOT / "Dockerfile").read_text().partition(" AS runtime")[2]
-    dockerfile = re.sub(r":(8000|50051)", ":0", dockerfile).replace(":50052", f":{free_ports(1)[0]}")
+    dockerfile = re.sub(r":(8000|50051)", ":0", dockerfile).replace(":50052", f":{port}")
     variables = dict(re.findall(r"(TOKENWIRE_\w+)=(\S+)", dockerfile))
     assert variables["TOKENWIRE_REPOSITORY"] == "/repository"
     built = build.library_path(build.best_flags())

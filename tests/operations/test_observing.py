@@ -16,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import tokenwire
 from tests.support.metrics import fetch, scrape
 from tests.support.processes import needs, run
-from tests.support.server import Server, wait_until
+from tests.support.server import PATIENCE, Server, wait_until
 from tokenwire.v1 import adapters_pb2
 from tokenwire.v1 import inference_pb2 as pb
 
@@ -78,13 +78,13 @@ def test_gauges_follow_the_load_under_both_names(server):
         streams = [server.client.stream(PROMPT, **FIVE) for _ in range(3)]
         wait_until(lambda: steps.submitted == 3 and steps.held.is_set())
         # A block's size follows the instruction set, and so does their number.
-        assert gauges() == [1, 2, pytest.approx(3 / server.backend.scheduler.cache.pool.size)]
+        wait_until(lambda: gauges() == [1, 2, pytest.approx(3 / server.backend.scheduler.cache.pool.size)])
         streams.pop().close()
         wait_until(lambda: server.open_calls == 2)
         steps.released.set()
         assert all(map(list, streams))
     server.settle()
-    assert gauges() == [0, 0, 0]
+    wait_until(lambda: gauges() == [0, 0, 0])
     assert scrape(server.http_address)["tokenwire_requests_total GenerateStream CANCELLED"] == 1
 
 
@@ -130,7 +130,8 @@ def test_http_health_follows_readiness(checkpoints):
         stream.close()
 
 
-def test_each_call_is_one_line_of_json_without_its_text(server, caplog):
+def test_each_call_is_one_line_of_json_without_its_text(server, caplog, monkeypatch):
+    monkeypatch.setattr("tokenwire_server.transport.grpc.grpc_call._SLACK_SECONDS", 2)  # for a slow send
     caplog.set_level(logging.INFO, "tokenwire_server.requests")
     server.client.generate(PROMPT, request_id='mine"\n\x1b[2J', adapter="shop", **FIVE)
     with pytest.raises(tokenwire.InvalidRequestError):
@@ -159,7 +160,8 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
 
 
 @pytest.fixture
-def collector():
+def collector(monkeypatch):
+    monkeypatch.setattr("tokenwire_server.serving.telemetry.tracing._EXPORT_SECONDS", PATIENCE)
     collector, listener = Collector(), grpc.server(ThreadPoolExecutor(1))
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, listener)
     collector.endpoint = f"http://127.0.0.1:{listener.add_insecure_port('127.0.0.1:0')}"

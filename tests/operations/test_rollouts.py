@@ -15,7 +15,7 @@ import pytest
 import tokenwire
 from tests.support.metrics import scrape
 from tests.support.models.checkpoints import save_random
-from tests.support.processes import free_ports, needs, server_process
+from tests.support.processes import needs, reserved_ports, server_process
 from tests.support.server import PATIENCE, wait_until
 from tokenwire.v1 import inference_pb2 as pb
 from tokenwire.v1 import inference_pb2_grpc
@@ -62,9 +62,9 @@ def haproxy(port, replicas):
 
 @needs("haproxy")
 def test_replicas_restart_in_turn_and_no_call_fails_with_our_client_or_behind_a_proxy(checkpoints):
-    proxy_port, *ports = free_ports(5)
-    replicas = [ports[:2], ports[2:]]
     with ExitStack() as stack:
+        proxy_port, *ports = stack.enter_context(reserved_ports(5))
+        replicas = [ports[:2], ports[2:]]
 
         def start(grpc_port, http_port):
             flags = ["--listen", f"127.0.0.1:{grpc_port}", "--http-listen", f"127.0.0.1:{http_port}"]

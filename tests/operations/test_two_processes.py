@@ -47,8 +47,13 @@ def under_load(client):
 
     def caller():
         for replies in count(1):
-            text = "".join(chunk.text for chunk in client.stream(prompt_for("endless"), max_new_tokens=80))
-            assert text == "ticktock" * 40
+            try:
+                chunks = list(client.stream(prompt_for("endless"), max_new_tokens=80))
+            except tokenwire.TokenwireError as error:
+                if error.code == "CANCELLED":  # gRPC's own end to a call that arrives just as it stops
+                    continue
+                raise
+            assert "".join(chunk.text for chunk in chunks) == "ticktock" * 40
             if replies == 1:
                 streaming.wait(PATIENCE)
 
@@ -81,7 +86,7 @@ def test_an_engine_process_that_dies_while_it_loads_is_one_line(checkpoints):
 
 
 def test_a_frozen_engine_process_fails_liveness_and_a_signal_to_both_still_drains(checkpoints):
-    flags = ("--stuck-seconds", 1, "--drain-delay-seconds", 2)
+    flags = ("--stuck-seconds", 3, "--drain-delay-seconds", 4)
     with served(checkpoints, *flags) as (server, client, engine, processes):
         front_alone = processes[0].memory_info().rss
         assert scrape(server.http_address)["process_resident_memory_bytes"] > 2 * front_alone

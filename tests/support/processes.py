@@ -25,11 +25,15 @@ def needs(program):
     )
 
 
-def free_ports(count):
+@contextmanager
+def reserved_ports(count):
+    """Ports that a server can take by number, and that the system meanwhile gives to no one else."""
     with ExitStack() as stack:
-        return [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)
-        ]
+        holders = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for holder in holders:
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(("127.0.0.1", 0))
+        yield [holder.getsockname()[1] for holder in holders]
 
 
 def run(*command, **options):

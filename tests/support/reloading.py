@@ -52,6 +52,7 @@ def under_load(old, new, *flags):
             reloaded = json.loads(result.stdout)
             assert (reloaded["model"], reloaded["changed"]) == (str(new), [])
             folders[reloaded["fingerprint"]] = new
+            assert client.generate("Hi", max_new_tokens=1).summary.fingerprint == reloaded["fingerprint"]
             wait_until(lambda: not old_engine.is_running())
             seen = len(replies)
             wait_until(lambda: len(replies) > seen + 2 * CALLERS * len(INPUTS) or callers[0].done())
@@ -70,4 +71,3 @@ def under_load(old, new, *flags):
     for index, reply in replies:
         expected[folders[reply.summary.fingerprint]][index].check(reply)
     assert {folders[reply.summary.fingerprint] for _, reply in replies} == {old, new}
-    assert folders[replies[-1][1].summary.fingerprint] == new

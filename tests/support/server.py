@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import grpc
 
@@ -133,7 +133,7 @@ class Server:
         self.channel.close()
 
     def begin_stop(self):
-        if not self.ended.done():
+        with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._app.stopping.set)
 
     @property
@@ -170,6 +170,7 @@ class Server:
         if isinstance(self.backend, Engine):
             scheduler = self.backend.scheduler
             wait_until(lambda: not scheduler.cache.usage and not scheduler.running_set.waiting)
+            wait_until(lambda: not self.backend.stalled_seconds or not self.backend.alive)  # the last step
             scheduler.audit()
         else:
             wait_until(lambda: not self.backend._waiting)

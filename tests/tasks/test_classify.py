@@ -28,6 +28,7 @@ from tokenwire_server.api.errors import StartupError
 from tokenwire_server.api.request import Request
 from tokenwire_server.app import _sample_command
 from tokenwire_server.config.reading import read_config
+from tokenwire_server.serving.prepare.prefills import _Waves
 from tokenwire_server.startup.check.command import run_check
 from tokenwire_server.startup.check.pooling import ask_pooled
 
@@ -237,6 +238,11 @@ def test_callers_share_passes_take_turns_and_are_counted(encoder, monkeypatch):
         with tokenwire.Client(server.address) as client:
             return client.classify(["Hello"])
 
+    def all_at_once(waves, wave, submit=_Waves._submit):
+        with server.backend._changed:  # or the first pass may begin with part of a wave
+            submit(waves, wave)
+
+    monkeypatch.setattr(_Waves, "_submit", all_at_once)
     monkeypatch.setattr(server.backend._runner_for(None), "run", noted)
     before = scrape(server.http_address)
     results = at_once(partial(server.client.classify, ["Hi"] * 80), *[newcomer] * others)

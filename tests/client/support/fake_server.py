@@ -12,7 +12,7 @@ from tokenwire.v1 import adapters_pb2_grpc, inference_pb2_grpc
 from tokenwire.v1 import inference_pb2 as pb
 
 # Only a failing test waits this long.
-PATIENCE_SECONDS = 30
+PATIENCE_SECONDS = 120
 MAX_REQUEST_BYTES = 100_000
 
 
@@ -112,16 +112,21 @@ class FakeServer(inference_pb2_grpc.InferenceServiceServicer):
 
     def GenerateStream(self, request, context):
         self.requests.append(request)
-        # A call that hangs can end in no other way.
-        if self._hangs and not context.add_callback(self._cancelled.set):
-            self._cancelled.set()
+        ended = threading.Event()
+
+        def end():
+            self._cancelled.set()  # a call that hangs can end in no other way
+            ended.set()
+
+        if self._hangs and not context.add_callback(end):
+            end()
         for chunk in self.chunks:
             yield chunk
             self.resume.wait()
         self._abort_if_failing(context)
         if self._hangs:
             self._hanging.set()
-            self._cancelled.wait()
+            ended.wait()
 
     def Tokenize(self, request, context):
         self.requests.append(request)

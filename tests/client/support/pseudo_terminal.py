@@ -11,11 +11,8 @@ from contextlib import contextmanager
 
 from tests.client.support.fake_server import PATIENCE_SECONDS
 
-# Ctrl-C is a signal only on a controlling terminal, and a test run in the background ignores it.
-_LOG_IN = (
-    "import os, signal, sys; os.login_tty(os.dup(0)); signal.signal(signal.SIGINT, signal.SIG_DFL); "
-    "os.execvp(sys.argv[1], sys.argv[1:])"
-)
+# Ctrl-C is a signal only on a controlling terminal.
+_LOG_IN = "import os, sys; os.login_tty(os.dup(0)); os.execvp(sys.argv[1], sys.argv[1:])"
 _CSI = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 
 
