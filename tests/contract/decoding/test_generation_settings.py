@@ -60,6 +60,8 @@ def check_mix(source_folder, folder, flags, seed, beams):
     settings = random_settings(draw, usual) | (random_beams(draw) if beams else {})
     with_settings(source_folder, folder, **settings)
     reference.model.generation_config = GenerationConfig.from_pretrained(folder)
+    if biases := settings.get("sequence_bias"):  # transformers 5.17 refuses token 0 in the list form
+        reference.model.generation_config.sequence_bias = {tuple(ids): bias for ids, bias in biases}
     with Server(folder, *flags) as server:
         replies = at_once(*(partial(server.client.generate, **source) for source in SOURCES))
     for source, reply in zip(SOURCES, replies, strict=True):
