@@ -147,6 +147,14 @@ def test_an_output_that_is_taken_away_fails_the_run(cli, server, batch, out, har
     assert (status, stderr) == (1, f"tokenwire: {out} was removed, replaced or edited during the run\n")
 
 
+def test_so_does_a_file_in_the_place_of_its_folder(cli, server, batch, tmp_path):
+    (folder := tmp_path / "results").mkdir()
+    out = folder / "out.jsonl"
+    server.before = lambda prompt, _: prompt == "f" and folder.rename(tmp_path / "moved") and folder.touch()
+    status, _, stderr = cli(*batch[:2], "-o", out)
+    assert (status, stderr) == (1, f"tokenwire: {out} was removed, replaced or edited during the run\n")
+
+
 def test_each_row_has_its_own_seed_which_the_flag_decides(cli, server, tmp_path):
     for name, seed in (("a", "1"), ("b", "2"), ("c", "1")):
         flags = ["--seed", seed, "--concurrency", "1"]

@@ -62,7 +62,7 @@ class Results:
         ours = os.fstat(self._file.fileno())
         try:
             return os.path.samestat(ours, self._path.stat()) and ours.st_size == self._size
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return False
 
     def count(self, result: Mapping[str, Any]) -> None:
